@@ -1,0 +1,50 @@
+"""Gate the speed and the quality drift of quantized LLMs with pytest.
+
+The names in `__all__` are the public Python API; every submodule is internal.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from quantgate.engines.engine import Engine
+    from quantgate.engines.protocol import Adapter, Completion, EngineInfo, Launch, Position
+    from quantgate.errors import EngineError, InputError, Unsupported
+    from quantgate.matrix.sampling import Sampling
+    from quantgate.matrix.variant import Variant
+    from quantgate.workloads.prompts import Prompt
+
+__all__ = [
+    "Adapter",
+    "Completion",
+    "Engine",
+    "EngineError",
+    "EngineInfo",
+    "InputError",
+    "Launch",
+    "Position",
+    "Prompt",
+    "Sampling",
+    "Unsupported",
+    "Variant",
+]
+
+# Imported on first use, lightest first: every pytest run imports this package, and so do
+# engine processes whose interpreters lack quantgate's dependencies.
+_HOMES = (
+    "errors",
+    "matrix.sampling",
+    "matrix.variant",
+    "engines.protocol",
+    "workloads.prompts",
+    "engines.engine",
+)
+
+
+def __getattr__(name: str) -> Any:
+    if name in __all__:
+        for home in _HOMES:
+            module = import_module(f"{__name__}.{home}")
+            if hasattr(module, name):
+                return getattr(module, name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,1 @@
+"""Finding, identifying and building the weights that a variant loads."""

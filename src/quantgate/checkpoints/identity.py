@@ -1,0 +1,54 @@
+"""What a checkpoint is: hashes of its weights, and its settings."""
+
+import hashlib
+import json
+import re
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from quantgate.checkpoints.fetch import weight_files
+from quantgate.errors import InputError
+from quantgate.files import cache_root, digest, write_atomic
+from quantgate.progress import Progress, ticking
+
+_SHA256 = re.compile(r"[0-9a-f]{64}")
+
+
+def weights_digest(checkpoint: Path, progress: Progress) -> str:
+    files = weight_files(checkpoint) if checkpoint.is_dir() else [checkpoint]
+    with ticking(progress, f"hashing the weights in {checkpoint.name}"):
+        return digest([file_digest(file) for file in files])
+
+
+def file_digest(file: Path) -> str:
+    """SHA-256, remembered until the file is touched: weights can take minutes to read."""
+    real = file.resolve()
+    if real.parent.name == "blobs" and _SHA256.fullmatch(real.name):
+        return real.name  # The Hub's cache names large files by their hash.
+    try:
+        stat = real.stat()
+        key = digest([str(real), stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns])
+        note = cache_root() / "hashes" / key
+        with suppress(OSError):
+            return note.read_text()
+        with real.open("rb") as stream:
+            found = hashlib.file_digest(stream, "sha256").hexdigest()
+    except OSError as error:
+        raise InputError(f"cannot read {file}: {error.strerror}") from None
+    with suppress(InputError):  # A read-only cache only costs time.
+        write_atomic(note, found)
+    return found
+
+
+def read_config(checkpoint: Path) -> dict[str, Any]:
+    file = checkpoint / "config.json"
+    if not file.is_file():
+        return {}
+    try:
+        config = json.loads(file.read_bytes())
+    except ValueError as error:
+        raise InputError(f"{file} is not valid JSON: {error}") from None
+    if not isinstance(config, dict):
+        raise InputError(f"{file} does not hold a JSON object")
+    return config

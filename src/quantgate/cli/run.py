@@ -1,0 +1,48 @@
+"""`quantgate run`: the shipped benchmarks, from any folder."""
+
+import shlex
+import sys
+from argparse import ArgumentParser, Namespace
+from collections.abc import Iterator
+from pathlib import Path
+
+import pytest
+
+from quantgate import options
+from quantgate.files import shipped_root
+
+
+def main(parser: ArgumentParser, argv: list[str]) -> int:
+    parser.usage = "%(prog)s [options] [pytest options]"
+    parser.epilog = "Anything else goes to pytest, such as --snapshot-update, -k drift or -x."
+    for title, declared in options.GROUPS.items():
+        group = parser.add_argument_group(title)
+        for name, spec in declared.items():
+            group.add_argument(f"--{name}", dest=options.dest(name), **spec)
+    parsed, rest = parser.parse_known_args(argv)
+    root = shipped_root()
+    # The installed package is not ours to write to.
+    sys.dont_write_bytecode = True
+    return pytest.main(
+        [
+            # An ini file and a root of our own keep the test ids the same in every folder, and
+            # keep out the settings of whatever project this is run in.
+            f"--config-file={Path(__file__).with_name('pytest.ini')}",
+            f"--rootdir={root}",
+            f"--confcutdir={root / 'benchmarks'}",
+            f"--override-ini=cache_dir={Path.cwd() / '.pytest_cache'}",
+            f"--qg-launched-as={shlex.join(['quantgate', 'run', *argv])}",
+            str(root / "benchmarks"),
+            *_for_pytest(parsed),
+            *rest,
+        ]
+    )
+
+
+def _for_pytest(parsed: Namespace) -> Iterator[str]:
+    for name in (name for declared in options.GROUPS.values() for name in declared):
+        value = getattr(parsed, options.dest(name))
+        if value is True:
+            yield f"--qg-{name}"
+        elif value is not None:
+            yield from (f"--qg-{name}={v}" for v in (value if isinstance(value, list) else [value]))

@@ -1,0 +1,1 @@
+"""The engine protocol, the process boundary and the adapters."""

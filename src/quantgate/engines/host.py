@@ -1,0 +1,45 @@
+"""Facts about the process and the machine that an adapter runs on."""
+
+import os
+import platform
+import re
+import resource
+import sys
+from contextlib import suppress
+from importlib import metadata
+from pathlib import Path
+
+
+def cpu_name() -> str:
+    with suppress(OSError):
+        if match := re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text()):
+            return match[1].strip()
+    return platform.processor() or platform.machine()
+
+
+def usable_cores() -> int:
+    if sys.platform == "linux":
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def versions(*distributions: str) -> dict[str, str]:
+    """The versions of those that are installed."""
+    found = {}
+    for name in distributions:
+        with suppress(metadata.PackageNotFoundError):
+            found[name] = metadata.version(name)
+    return found
+
+
+def take_peak_resident(pid: int | None = None) -> int | None:
+    """A process's peak resident bytes. On Linux the peak then starts afresh."""
+    process = Path("/proc", str(pid or os.getpid()))
+    with suppress(OSError):
+        if match := re.search(r"VmHWM:\s*(\d+) kB", (process / "status").read_text()):
+            with suppress(OSError):
+                (process / "clear_refs").write_text("5")
+            return int(match[1]) * 1024
+    if pid is None and sys.platform == "darwin":
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return None

@@ -1,0 +1,111 @@
+"""The contract between quantgate and an engine.
+
+An adapter runs in a child process, perhaps under another interpreter, so this module and all
+that it imports use the standard library alone.
+"""
+
+import zlib
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, Protocol
+
+from quantgate.matrix.sampling import Sampling
+from quantgate.matrix.variant import Variant
+from quantgate.progress import ignore_steps
+
+Tokens = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Position:
+    """The model's distribution at one position, before any penalty or temperature."""
+
+    token: int
+    # Of `token`. None when it is outside `top` and the engine cannot look it up.
+    logprob: float | None
+    # (token, logprob), likeliest first.
+    top: tuple[tuple[int, float], ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Completion:
+    # With the end-of-sequence token, if one ended it.
+    tokens: Tokens
+    finish_reason: Literal["stop", "length"]
+    # Filled in by quantgate, with the model's tokenizer.
+    text: str = ""
+    logprobs: tuple[Position, ...] = ()
+    # Seconds on any one clock: when work began, the first token and the last token.
+    times: tuple[float, float, float] | None = None
+    # Prompt tokens that came from a prefix cache.
+    cached_tokens: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineInfo:
+    """What really ran."""
+
+    versions: Mapping[str, str]
+    # "cpu", "cuda", ...
+    device_type: str
+    device: str
+    # Of the activations.
+    dtype: str | None
+    # As found in the loaded weights: "bf16", "nf4", "w4a16", ... None if they cannot be seen.
+    quantization: str | None
+    bits_per_weight: float | None = None
+    # "dense": not quantized. "expanded": stored quantized, but computed on dense weights.
+    kernels: Literal["dense", "quantized", "sparse", "expanded"] | None = None
+    weight_bytes: int | None = None
+    max_length: int | None = None
+    # Settings in force that the user may not have chosen, such as the number of threads.
+    settings: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Launch:
+    """What an adapter is constructed from."""
+
+    variant: Variant
+    # The folder or file to load.
+    weights: str
+    # The folder with the model's tokenizer.
+    tokenizer: str
+    # The tokens that end an answer.
+    end_ids: Tokens
+    # To be called with (done, total) as work proceeds. A silent engine is taken for hung.
+    progress: Callable[[int, int], None] = ignore_steps
+
+
+class Adapter(Protocol):
+    """An engine. Constructing it loads the model.
+
+    Raise `Unsupported` for what this machine or engine cannot do, and `InputError` for a
+    setting that is refused. Any other exception ends the engine.
+    """
+
+    def __init__(self, launch: Launch) -> None: ...
+
+    def describe(self) -> EngineInfo: ...
+
+    def generate(self, prompts: Sequence[Tokens], sampling: Sampling) -> list[Completion]:
+        """One completion for each prompt, in order."""
+
+    def score(
+        self, prompts: Sequence[Tokens], answers: Sequence[Tokens], top: int
+    ) -> list[tuple[Position, ...]]:
+        """For each prompt, one position for each token of its answer."""
+
+    def peak_memory(self) -> int | None:
+        """The most bytes in use since the last call."""
+
+
+def request_seeds(prompts: Sequence[Tokens], seed: int) -> list[int]:
+    """A seed for each request that depends on neither its place nor its neighbours."""
+    seen: Counter[Tokens] = Counter()
+    seeds = []
+    for prompt in prompts:
+        seeds.append(zlib.crc32(repr((seed, seen[prompt], prompt)).encode()) >> 1)
+        seen[prompt] += 1
+    return seeds

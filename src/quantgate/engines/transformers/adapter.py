@@ -1,0 +1,127 @@
+"""Hugging Face transformers, on CPU or CUDA."""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+from transformers import AutoTokenizer, GenerationConfig, LogitsProcessorList, StoppingCriteriaList
+
+from quantgate.engines import host, torch_facts
+from quantgate.engines.protocol import (
+    Completion,
+    EngineInfo,
+    Launch,
+    Position,
+    Tokens,
+    request_seeds,
+)
+from quantgate.engines.transformers import scoring, weights
+from quantgate.engines.transformers.decoding import Decoder
+from quantgate.engines.transformers.loading import load_model
+from quantgate.matrix.sampling import Sampling
+
+
+class TransformersAdapter:
+    def __init__(self, launch: Launch) -> None:
+        self._launch = launch
+        args = launch.variant.args
+        if "threads" in args:
+            torch.set_num_threads(args["threads"])
+        self._model = load_model(launch)
+        found = {parameter.device for parameter in self._model.parameters()}
+        self._devices = sorted((d for d in found if d.type == "cuda"), key=str) or [
+            self._model.device
+        ]
+        self._batch_size: int = args.get("batch_size", 8 if self._devices[0].type == "cpu" else 32)
+        self._layers = list(weights.linear_layers(self._model))
+        # Weights are repacked or expanded on first use. That belongs to loading, not to a round.
+        with torch.no_grad():
+            self._model(torch.zeros((1, 2), dtype=torch.long, device=self._model.device))
+
+    def describe(self) -> EngineInfo:
+        quantization, kernels, bits = torch_facts.summarize(self._layers)
+        libraries = ["torch", "transformers"]
+        if quantization in ("nf4", "int8"):
+            libraries.append("bitsandbytes")
+        elif kernels == "expanded":
+            libraries.append("compressed-tensors")
+        config = self._model.config
+        return EngineInfo(
+            versions=host.versions(*libraries),
+            device_type=self._devices[0].type,
+            device=torch_facts.device_name(self._devices),
+            dtype=torch_facts.dtype_name(self._model.dtype),
+            quantization=quantization,
+            bits_per_weight=bits,
+            kernels=kernels,
+            weight_bytes=weights.weight_bytes(self._model),
+            max_length=getattr(config.get_text_config(), "max_position_embeddings", None),
+            settings={
+                "batch_size": str(self._batch_size),
+                "threads": str(torch.get_num_threads()),
+                "attention": str(config._attn_implementation),
+            },
+        )
+
+    def generate(self, prompts: Sequence[Tokens], sampling: Sampling) -> list[Completion]:
+        seeds = request_seeds(prompts, sampling.seed)
+        order = sorted(range(len(prompts)), key=lambda index: len(prompts[index]))
+        done: dict[int, Completion] = {}
+        for at in range(0, len(order), self._batch_size):
+            indices = order[at : at + self._batch_size]
+            batch = [prompts[index] for index in indices]
+            decoder = Decoder(
+                batch,
+                [seeds[index] for index in indices],
+                sampling,
+                self._end_rule(sampling),
+                lambda: self._launch.progress(len(done), len(prompts)),
+            )
+            self._generate_batch(batch, decoder, sampling.max_tokens)
+            done.update(zip(indices, decoder.completions(), strict=True))
+        return [done[index] for index in range(len(prompts))]
+
+    def score(
+        self, prompts: Sequence[Tokens], answers: Sequence[Tokens], top: int
+    ) -> list[tuple[Position, ...]]:
+        with torch.no_grad():
+            return scoring.score(
+                self._model, prompts, answers, top, self._batch_size, self._launch.progress
+            )
+
+    def peak_memory(self) -> int | None:
+        return torch_facts.take_peak_memory(self._devices)
+
+    def _generate_batch(self, batch: list[Tokens], decoder: Decoder, max_tokens: int) -> None:
+        width = max(map(len, batch))
+        pads = [[0] * (width - len(prompt)) for prompt in batch]
+        input_ids = [[*pad, *prompt] for pad, prompt in zip(pads, batch, strict=True)]
+        mask = [pad + [1] * (width - len(pad)) for pad in pads]
+        self._model.generate(
+            input_ids=torch.tensor(input_ids, device=self._model.device),
+            attention_mask=torch.tensor(mask, device=self._model.device),
+            generation_config=GenerationConfig(
+                max_new_tokens=max_tokens, do_sample=False, use_cache=True, pad_token_id=0
+            ),
+            logits_processor=LogitsProcessorList([decoder.choose]),
+            stopping_criteria=StoppingCriteriaList([decoder.finished]),
+        )
+
+    def _end_rule(self, sampling: Sampling) -> Callable[[list[int]], bool]:
+        end_ids = () if sampling.ignore_eos else self._launch.end_ids
+        # A token is at least one byte, so this many tokens hold any stop string that just ended.
+        window = max((len(stop.encode()) for stop in sampling.stop), default=0) + 1
+
+        def has_ended(tokens: list[int]) -> bool:
+            if tokens[-1] in end_ids or not sampling.stop:
+                return tokens[-1] in end_ids
+            tail = self._tokenizer.decode(tokens[-window:], clean_up_tokenization_spaces=False)
+            return any(stop in tail for stop in sampling.stop)
+
+        return has_ended
+
+    @cached_property
+    def _tokenizer(self) -> Any:
+        trust = self._launch.variant.trust_remote_code
+        return AutoTokenizer.from_pretrained(self._launch.tokenizer, trust_remote_code=trust)

@@ -1,0 +1,34 @@
+"""Errors whose message is the whole story: they are shown without a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class QuantgateError(Exception):
+    """The first line of the message names the cause; later lines add detail."""
+
+
+class InputError(QuantgateError):
+    """A file, an option or a request is wrong."""
+
+
+class EngineError(QuantgateError):
+    """An engine crashed, hung, or gave an answer that cannot be judged."""
+
+
+class Unsupported(QuantgateError):
+    """This machine or engine cannot run the variant."""
+
+
+def nearest(word: str, known: Iterable[str]) -> str:
+    """A sentence that suggests the closest known word, or lists them all."""
+    choices = sorted(known)
+    close = difflib.get_close_matches(word.lower(), choices, n=1)
+    return f"Did you mean {close[0]!r}?" if close else f"Choose from: {', '.join(choices)}."
+
+
+def missing_extra(module: str, extra: str, python: str | None = None) -> Unsupported:
+    """The one-line error for an optional dependency; `python` is a variant's own interpreter."""
+    if python:
+        return Unsupported(f"{module} is not installed in {python}: install it there")
+    return Unsupported(f"{module} is not installed: pip install 'pytest-quantgate[{extra}]'")

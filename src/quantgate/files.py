@@ -1,0 +1,51 @@
+"""Where quantgate's files live, and how they are written."""
+
+import hashlib
+import json
+import os
+import secrets
+from pathlib import Path
+
+from quantgate.errors import InputError
+
+
+def shipped_root() -> Path:
+    """The folder with the shipped `benchmarks`, `fixtures` and `snapshots`."""
+    package = Path(__file__).parent
+    packed = package / "_shipped"
+    # An editable install has no packed copy, so it uses the checkout's folders.
+    return packed if packed.is_dir() else package.parents[1]
+
+
+def cache_root() -> Path:
+    from platformdirs import user_cache_path
+
+    chosen = os.environ.get("QUANTGATE_CACHE")
+    return Path(chosen).expanduser().absolute() if chosen else user_cache_path("quantgate")
+
+
+def write_atomic(path: Path, text: str) -> None:
+    """Replace `path` in one step, so that no reader ever sees half of it."""
+    draft = path.with_name(f".{secrets.token_hex(6)}.tmp")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with draft.open("xb") as file:
+                file.write(text.encode())
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}") from None
+
+
+def digest(value: object) -> str:
+    """A short hash of plain data, the same on every machine."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def shown(path: Path) -> str:
+    """A path as a person would type it from the current folder."""
+    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)

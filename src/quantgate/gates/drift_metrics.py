@@ -1,0 +1,86 @@
+"""From a variant's answers and the reference's to figures of drift."""
+
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from quantgate.engines.protocol import Completion, Position
+from quantgate.gates.divergence import Divergence, divergence
+from quantgate.gates.text import common_prefix, is_looping, mean_prefix_kept
+
+
+@dataclass(frozen=True)
+class PromptDrift:
+    """One prompt, answered by the reference and by the variant."""
+
+    id: str
+    tags: Sequence[str]
+    reference: Completion
+    # The variant's own greedy answer.
+    free: Completion
+    # The variant's view of the reference's tokens.
+    forced: Sequence[Position]
+
+    @cached_property
+    def divergences(self) -> list[Divergence]:
+        return list(map(divergence, self.reference.logprobs, self.forced))
+
+    @cached_property
+    def decode_divergences(self) -> list[Divergence]:
+        """While decoding, at each position that has the reference's context."""
+        reach = common_prefix(self.reference.tokens, self.free.tokens) + 1
+        return list(map(divergence, self.reference.logprobs[:reach], self.free.logprobs[:reach]))
+
+    @property
+    def total_kl(self) -> float:
+        return sum(d.kl for d in self.divergences)
+
+    @property
+    def kl(self) -> float:
+        return self.total_kl / max(len(self.divergences), 1)
+
+    @property
+    def own_logprobs(self) -> list[float]:
+        """Of each forced token. One that the engine could not look up takes its upper bound."""
+        return [p.top[-1][1] if p.logprob is None else p.logprob for p in self.forced]
+
+    @property
+    def first_divergence(self) -> int | None:
+        """The index of the first token that differs."""
+        if self.free.tokens == self.reference.tokens:
+            return None
+        return common_prefix(self.reference.tokens, self.free.tokens)
+
+
+def drift_metrics(prompts: Sequence[PromptDrift]) -> dict[str, float | None]:
+    """Forced figures are means over all positions; free-running ones are over prompts."""
+    forced = [d for prompt in prompts for d in prompt.divergences]
+    decoded = [d for prompt in prompts for d in prompt.decode_divergences]
+    partings = [p.first_divergence for p in prompts if p.first_divergence is not None]
+    return {
+        "kl": _mean([d.kl for d in forced]),
+        "kl_mass_covered": _mean([d.mass for d in forced]),
+        "kl_max": max((d.kl for d in forced), default=None),
+        "top1_agreement": _mean([d.same_top for d in forced]),
+        "positions": len(forced),
+        "prompts": len(prompts),
+        "exact_match": _mean([p.free.text == p.reference.text for p in prompts]),
+        "mean_prefix_kept": mean_prefix_kept((p.reference.text, p.free.text) for p in prompts),
+        "median_first_divergence": statistics.median(partings) if partings else None,
+        "empty_rate": _mean([not p.free.text.strip() for p in prompts]),
+        "looping_rate": _mean([is_looping(p.free.tokens) for p in prompts]),
+        "reference_empty_rate": _mean([not p.reference.text.strip() for p in prompts]),
+        "reference_looping_rate": _mean([is_looping(p.reference.tokens) for p in prompts]),
+        "decode_kl": _mean([d.kl for d in decoded]),
+        "decode_positions": len(decoded),
+    }
+
+
+def kl_by_tag(prompts: Sequence[PromptDrift]) -> dict[str, float | None]:
+    tags = sorted({tag for prompt in prompts for tag in prompt.tags})
+    return {t: _mean([d.kl for p in prompts if t in p.tags for d in p.divergences]) for t in tags}
+
+
+def _mean(values: Sequence[float]) -> float | None:
+    return statistics.fmean(values) if values else None

@@ -1,0 +1,58 @@
+"""From timed rounds to figures of speed."""
+
+import math
+import statistics
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from quantgate.engines.protocol import Completion
+
+
+@dataclass(frozen=True)
+class Round:
+    # Taken in the engine's process.
+    seconds: float
+    # Taken in pytest's, with the cost of sending and checking.
+    wall_seconds: float
+    prompts: Sequence[Sequence[int]]
+    completions: Sequence[Completion]
+
+
+def speed_metrics(rounds: Sequence[Round]) -> dict[str, float | None]:
+    """Rates are over the median round. Every round has done the same work."""
+    requests = len(rounds[0].prompts)
+    given = sum(map(len, rounds[0].prompts))
+    made = sum(len(completion.tokens) for completion in rounds[0].completions)
+    seconds = statistics.median(r.seconds for r in rounds)
+    return {
+        "output_tokens_per_second": made / seconds,
+        "total_tokens_per_second": (given + made) / seconds,
+        "requests_per_second": requests / seconds,
+        "prefill_tokens_per_second": _phase_rate(rounds, 0, given),
+        # Each request's first token comes out of prefill.
+        "decode_tokens_per_second": _phase_rate(rounds, 1, made - requests),
+        "round_seconds": seconds,
+        "rounds": len(rounds),
+        "requests": requests,
+        "input_tokens": given,
+        "output_tokens": made,
+        "harness_overhead": sum(r.wall_seconds for r in rounds) / sum(r.seconds for r in rounds)
+        - 1,
+    }
+
+
+def _phase_rate(rounds: Sequence[Round], phase: int, tokens: int) -> float | None:
+    """Tokens over the time in which at least one request was in that phase."""
+    seconds = statistics.median(
+        _covered((c.times[phase], c.times[phase + 1]) for c in r.completions if c.times)
+        for r in rounds
+    )
+    return tokens / seconds if tokens and seconds else None
+
+
+def _covered(spans: Iterable[tuple[float, float]]) -> float:
+    total, reached = 0.0, -math.inf
+    for start, end in sorted(spans):
+        total += max(0.0, end - max(start, reached))
+        reached = max(reached, end)
+    return total

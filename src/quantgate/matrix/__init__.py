@@ -1,0 +1,1 @@
+"""What to run: variants, quantizations and the matrix file."""

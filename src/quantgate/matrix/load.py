@@ -1,0 +1,152 @@
+"""From a matrix file and options to the variants and workloads of a run."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import product
+from pathlib import Path
+from typing import Any, TypeVar
+
+from msgspec import structs
+
+from quantgate.errors import InputError
+from quantgate.files import shipped_root
+from quantgate.matrix.parse import convert, parse_matrix
+from quantgate.matrix.quantizations import quantization_named
+from quantgate.matrix.schema import (
+    BudgetTable,
+    DriftWorkload,
+    Entry,
+    MatrixFile,
+    Regression,
+    ThroughputWorkload,
+)
+from quantgate.matrix.selection import Selection, select
+from quantgate.matrix.sources import resolve_path, resolve_program, resolve_source
+from quantgate.matrix.variant import Budget, Variant
+
+W = TypeVar("W", DriftWorkload, ThroughputWorkload)
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """Variants by id in running order (each reference first), and workloads by name."""
+
+    variants: Mapping[str, Variant]
+    drift: Mapping[str, DriftWorkload]
+    throughput: Mapping[str, ThroughputWorkload]
+    regression: Regression
+
+
+def load_matrix(path: Path | None, selection: Selection) -> Matrix:
+    """Read `path`, or the default matrix if it is None, and apply the options."""
+    path = path or shipped_root() / "fixtures" / "default.toml"
+    file = parse_matrix(path)
+    try:
+        reference = quantization_named(file.reference).name
+        budgets = {quantization_named(name).name: table for name, table in file.budget.items()}
+        listed = _with_references(list(_listed(file, budgets, path.parent)), reference)
+        _refuse_collisions(listed)
+        drift = _workloads(file.drift, selection.drift, path.parent, "drift")
+        speed = _workloads(file.throughput, selection.throughput, path.parent, "throughput")
+        for workload in speed.values():
+            _check_throughput(workload)
+    except InputError as error:
+        overridden = " (with the options given)" if selection.drift or selection.throughput else ""
+        raise InputError(f"{path}{overridden}: {error}") from None
+    variants = select(listed, selection, lambda name: _budget(name, budgets), reference)
+    _refuse_collisions(variants)
+    groups = list(dict.fromkeys((v.engine, v.model) for v in variants))
+    variants.sort(key=lambda v: (groups.index((v.engine, v.model)), not v.is_reference))
+    return Matrix({v.id: v for v in variants}, drift, speed, file.regression)
+
+
+def _listed(file: MatrixFile, budgets: Mapping[str, BudgetTable], base: Path) -> Iterator[Variant]:
+    for number, entry in enumerate(file.variants, 1):
+        try:
+            yield from _expand(entry, budgets, base)
+        except InputError as error:
+            raise InputError(f"variants #{number}: {error}") from None
+
+
+def _expand(entry: Entry, budgets: Mapping[str, BudgetTable], base: Path) -> Iterator[Variant]:
+    engines, models, names = (
+        [value] if isinstance(value, str) else value
+        for value in (entry.engine, entry.model, entry.quantization)
+    )
+    if entry.checkpoint and len(models) * len(names) > 1:
+        raise InputError("a checkpoint is one model in one quantization: give it its own entry")
+    for engine, model, name in product(engines, models, names):
+        quantization = quantization_named(name).name
+        yield Variant(
+            engine=engine.lower(),
+            model=resolve_source(model, base, "model"),
+            quantization=quantization,
+            name=entry.name or "",
+            revision=entry.revision,
+            checkpoint=entry.checkpoint and resolve_source(entry.checkpoint, base, "checkpoint"),
+            checkpoint_revision=entry.checkpoint_revision,
+            tokenizer=entry.tokenizer and resolve_source(entry.tokenizer, base, "tokenizer"),
+            python=entry.python and resolve_program(entry.python, base),
+            trust_remote_code=entry.trust_remote_code,
+            timeout=entry.timeout,
+            load_timeout=entry.load_timeout,
+            args=entry.args,
+            env=entry.env,
+            budget=_over(_budget(quantization, budgets), entry.budget),
+        )
+
+
+def _budget(quantization: str, budgets: Mapping[str, BudgetTable]) -> Budget:
+    default = Budget(kl=quantization_named(quantization).max_kl)
+    return _over(default, budgets.get(quantization, BudgetTable()))
+
+
+def _over(budget: Budget, table: BudgetTable) -> Budget:
+    return replace(budget, **{k: v for k, v in structs.asdict(table).items() if v is not None})
+
+
+def _with_references(variants: list[Variant], reference: str) -> list[Variant]:
+    """The unnamed reference serves its engine and model; failing that, one of the same name."""
+    present = {(v.engine, v.model, v.build) for v in variants}
+
+    def reference_of(variant: Variant) -> str:
+        builds = (reference, replace(variant, quantization=reference).build)
+        return next((b for b in builds if (variant.engine, variant.model, b) in present), reference)
+
+    return [replace(variant, reference=reference_of(variant)) for variant in variants]
+
+
+def _refuse_collisions(variants: Sequence[Variant]) -> None:
+    seen: set[str] = set()
+    for variant in variants:
+        # Letter case is ignored, as some file systems ignore it.
+        if variant.id.casefold() in seen:
+            raise InputError(
+                f"two variants are both {variant.id}: give one a `name` in the matrix file"
+            )
+        seen.add(variant.id.casefold())
+
+
+def _workloads(listed: list[W], changes: Mapping[str, Any], base: Path, kind: str) -> dict[str, W]:
+    named: dict[str, W] = {}
+    for workload in listed:
+        fields = structs.asdict(workload)
+        if workload.prompts:
+            fields["prompts"] = str(resolve_path(workload.prompts, base))
+        changed = convert({**fields, **changes}, type(workload))
+        if changed.name.casefold() in map(str.casefold, named):
+            raise InputError(f"two {kind} workloads are named {changed.name!r}: set `name`")
+        named[changed.name] = changed
+    return named
+
+
+def _check_throughput(workload: ThroughputWorkload) -> None:
+    try:
+        _ = workload.sampling
+    except InputError as error:
+        raise InputError(f"throughput {workload.name!r}: {error}") from None
+    if workload.prompts and workload.input_len:
+        raise InputError(
+            f"throughput {workload.name!r}: input_len is for synthetic prompts; "
+            "leave it out, or leave out `prompts`"
+        )

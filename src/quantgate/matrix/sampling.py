@@ -1,0 +1,43 @@
+"""How tokens are chosen."""
+
+import math
+from dataclasses import dataclass
+
+from quantgate.errors import InputError
+
+MAX_LOGPROBS = 20
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sampling:
+    """Every field is sent to the engine, so a model's own defaults never apply."""
+
+    max_tokens: int = 64
+    temperature: float = 0.0
+    top_p: float = 1.0
+    top_k: int = 0
+    seed: int = 0
+    repetition_penalty: float = 1.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    stop: tuple[str, ...] = ()
+    ignore_eos: bool = False
+    logprobs: int = 0
+
+    def __post_init__(self) -> None:
+        stop: str | tuple[str, ...] = self.stop
+        object.__setattr__(self, "stop", (stop,) if isinstance(stop, str) else tuple(stop))
+        rules = {
+            "max_tokens": (self.max_tokens >= 1, "at least 1"),
+            "temperature": (0 <= self.temperature < math.inf, "0 (greedy) or more"),
+            "top_p": (0 < self.top_p <= 1, "above 0 and at most 1"),
+            "top_k": (self.top_k >= 0, "0 (off) or more"),
+            "repetition_penalty": (0 < self.repetition_penalty < math.inf, "above 0"),
+            "frequency_penalty": (abs(self.frequency_penalty) <= 2, "from -2 to 2"),
+            "presence_penalty": (abs(self.presence_penalty) <= 2, "from -2 to 2"),
+            "stop": (all(self.stop), "free of empty strings"),
+            "logprobs": (0 <= self.logprobs <= MAX_LOGPROBS, f"from 0 to {MAX_LOGPROBS}"),
+        }
+        for name, (holds, rule) in rules.items():
+            if not holds:
+                raise InputError(f"{name} must be {rule}, not {getattr(self, name)!r}")

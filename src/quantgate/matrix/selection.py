@@ -1,0 +1,94 @@
+"""What the command line changes in a matrix."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from quantgate.errors import InputError
+from quantgate.matrix.variant import Budget, Variant
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Options, with their paths resolved and their quantization names made canonical."""
+
+    engines: Sequence[str] = ()
+    models: Sequence[str] = ()
+    quantizations: Sequence[str] = ()
+    checkpoints: Mapping[str, str] = field(default_factory=dict)
+    args: Mapping[str, Any] = field(default_factory=dict)
+    # Fields to set on every variant, and on every workload of each kind.
+    variant: Mapping[str, Any] = field(default_factory=dict)
+    drift: Mapping[str, Any] = field(default_factory=dict)
+    throughput: Mapping[str, Any] = field(default_factory=dict)
+
+
+def select(
+    listed: Sequence[Variant],
+    selection: Selection,
+    budget_of: Callable[[str], Budget],
+    reference: str,
+) -> list[Variant]:
+    """Keep the variants that the options name, and derive the ones that the matrix lacks."""
+
+    def derive(like: Variant, engine: str, model: str, quantization: str) -> Variant:
+        if like.engine != engine:
+            like = replace(like, engine=engine, args={}, env={}, python=None, reference=reference)
+        if like.model != model:
+            like = replace(like, model=model, reference=reference)
+            like = replace(like, revision=None, tokenizer=None, trust_remote_code=False)
+        return replace(
+            like,
+            quantization=quantization,
+            name="",
+            checkpoint=None,
+            checkpoint_revision=None,
+            budget=budget_of(quantization),
+        )
+
+    variants = list(listed)
+    if selection.engines:
+        variants = _along(
+            variants,
+            "engine",
+            selection.engines,
+            lambda v, e: derive(v, e, v.model, v.quantization),
+        )
+    if selection.models:
+        variants = _along(
+            variants, "model", selection.models, lambda v, m: derive(v, v.engine, m, v.quantization)
+        )
+    if selection.quantizations:
+        variants = _along(
+            variants,
+            "quantization",
+            selection.quantizations,
+            lambda v, q: derive(v, v.engine, v.model, q),
+        )
+    if unused := selection.checkpoints.keys() - {v.quantization for v in variants}:
+        raise InputError(f"a checkpoint is given for {min(unused)}, which is not being run")
+    return [_adjusted(variant, selection) for variant in variants]
+
+
+def _along(
+    variants: list[Variant],
+    axis: str,
+    wanted: Sequence[str],
+    derive: Callable[[Variant, str], Variant],
+) -> list[Variant]:
+    chosen: list[Variant] = []
+    for value in dict.fromkeys(wanted):
+        found = [variant for variant in variants if getattr(variant, axis) == value]
+        if not found:
+            derived: dict[tuple[str, str, str], Variant] = {}
+            for new in (derive(variant, value) for variant in variants):
+                derived.setdefault((new.engine, new.model, new.quantization), new)
+            found = list(derived.values())
+        chosen += found
+    return chosen
+
+
+def _adjusted(variant: Variant, selection: Selection) -> Variant:
+    if checkpoint := selection.checkpoints.get(variant.quantization):
+        variant = replace(variant, checkpoint=checkpoint, checkpoint_revision=None)
+    return replace(variant, args={**variant.args, **selection.args}, **selection.variant)

@@ -1,0 +1,79 @@
+"""One cell of the matrix."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from quantgate.matrix.quantizations import QUANTIZATIONS, Quantization
+
+
+@dataclass(frozen=True)
+class Budget:
+    """How far a variant may drift from its reference."""
+
+    kl: float
+    top1_agreement: float = 0.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Variant:
+    """A model, a quantization and the engine that runs them.
+
+    `model`, `checkpoint` and `tokenizer` are Hub ids or absolute paths.
+    """
+
+    engine: str
+    model: str
+    quantization: str
+    name: str = ""
+    revision: str | None = None
+    checkpoint: str | None = None
+    checkpoint_revision: str | None = None
+    tokenizer: str | None = None
+    python: str | None = None
+    trust_remote_code: bool = False
+    timeout: float = 600.0
+    load_timeout: float = 1800.0
+    args: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    env: Mapping[str, str] = field(default_factory=dict, hash=False, repr=False)
+    budget: Budget = Budget(kl=0.0)
+    # The `build` of the variant that this one is compared with.
+    reference: str = "bf16"
+
+    @property
+    def scheme(self) -> Quantization:
+        return QUANTIZATIONS[self.quantization]
+
+    @property
+    def model_name(self) -> str:
+        """The Hub id, or a folder's own name, so that keys travel between machines."""
+        return portable_name(self.model)
+
+    @property
+    def build(self) -> str:
+        """What tells this variant from the others of its engine and model."""
+        return f"{self.quantization}+{self.name}" if self.name else self.quantization
+
+    @property
+    def is_reference(self) -> bool:
+        return self.build == self.reference
+
+    @property
+    def id(self) -> str:
+        parts = (self.engine, self.model_name.rpartition("/")[2], self.quantization, self.name)
+        return "-".join(_slug(part) for part in parts if part)
+
+    @property
+    def folder(self) -> Path:
+        """`ENGINE/MODEL`, where this variant's stored files go."""
+        return Path(_slug(self.engine), _slug(self.model_name.replace("/", "--")))
+
+
+def portable_name(source: str) -> str:
+    return Path(source).name if Path(source).is_absolute() else source
+
+
+def _slug(text: str) -> str:
+    return re.sub(r"[^\w.-]", "_", text)

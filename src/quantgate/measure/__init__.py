@@ -1,0 +1,1 @@
+"""Drives an engine through a workload and returns plain measurements."""

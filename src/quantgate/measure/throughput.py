@@ -1,0 +1,66 @@
+"""Running a throughput workload on an engine."""
+
+import time
+from collections.abc import Sequence
+
+from msgspec import structs
+
+from quantgate.engines.engine import Engine
+from quantgate.engines.protocol import Tokens
+from quantgate.errors import EngineError
+from quantgate.files import digest
+from quantgate.gates.speed_metrics import Round, speed_metrics
+from quantgate.matrix.schema import ThroughputWorkload
+from quantgate.workloads.rounds import RoundPrompts
+
+# Engines cache whole blocks, so a chance match of a leading token or two is no cache hit.
+_CHANCE_MATCH = 4
+
+
+class ThroughputProbe:
+    def __init__(self, engine: Engine, workload: ThroughputWorkload) -> None:
+        self.engine, self.workload = engine, workload
+        self.rounds: list[Round] = []
+        self._prompts = RoundPrompts(workload, engine.tokenizer)
+        self._drawn = 0
+
+    @property
+    def work(self) -> str:
+        """A hash that is equal for two timings only if their rounds did the same work."""
+        settings = structs.asdict(self.workload)
+        for free in ("name", "prompts", "input_len", "warmup", "rounds", "seed"):
+            del settings[free]
+        return digest([settings, [len(prompt) for prompt in self._prompts.for_round(0)]])
+
+    def warm_up(self) -> None:
+        for number in range(1, self.workload.warmup + 1):
+            self._run(self.fresh_prompts(), f"warm-up {number} of {self.workload.warmup}")
+        # Read and dropped, so that the next reading covers the timed rounds alone.
+        self.engine.peak_memory()
+
+    def fresh_prompts(self) -> list[Tokens]:
+        self._drawn += 1
+        return self._prompts.for_round(self._drawn)
+
+    def timed_round(self, prompts: Sequence[Tokens]) -> Round:
+        done = self._run(prompts, f"round {len(self.rounds) + 1} of {self.workload.rounds}")
+        self.rounds.append(done)
+        return done
+
+    def metrics(self) -> dict[str, float | None]:
+        return {
+            **speed_metrics(self.rounds),
+            "load_seconds": self.engine.load_seconds,
+            "weight_bytes": self.engine.info.weight_bytes,
+            "peak_memory_bytes": self.engine.peak_memory(),
+        }
+
+    def _run(self, prompts: Sequence[Tokens], label: str) -> Round:
+        start = time.perf_counter()
+        # EOS is ignored, so the engine's answers are checked to be of full length.
+        answers, seconds = self.engine.generate_timed(
+            prompts, self.workload.sampling, f"in {label}"
+        )
+        if cached := sum(a.cached_tokens for a in answers if a.cached_tokens > _CHANCE_MATCH):
+            raise EngineError(f"{cached} prompt tokens of {label} came from a prefix cache")
+        return Round(seconds, time.perf_counter() - start, prompts, answers)

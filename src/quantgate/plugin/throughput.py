@@ -1,0 +1,96 @@
+"""The value of the `throughput` fixture."""
+
+from typing import Any
+
+import pytest
+
+from quantgate.engines.engine import Engine
+from quantgate.engines.protocol import Tokens
+from quantgate.errors import Unsupported
+from quantgate.gates.verdict import Judgement, combine
+from quantgate.measure.throughput import ThroughputProbe
+from quantgate.plugin.benchmark_hooks import benchmark_hooks
+from quantgate.plugin.items import checks_of, conclude, note_engine
+from quantgate.plugin.run import Run
+from quantgate.report.figures import rate
+
+
+class _EngineClock:
+    """A timer for pytest-benchmark that moves only by the time taken inside the engine."""
+
+    __name__ = "engine_clock"
+
+    def __init__(self) -> None:
+        self.seconds = 0.0
+
+    def __call__(self) -> float:
+        return self.seconds
+
+
+_CLOCK = pytest.StashKey[_EngineClock]()
+
+
+def use_engine_clock(item: pytest.Item) -> None:
+    clock = item.stash[_CLOCK] = _EngineClock()
+    theirs = item.get_closest_marker("benchmark")
+    settings = {**(theirs.kwargs if theirs else {}), "timer": clock}
+    item.add_marker(pytest.mark.benchmark(**settings), append=False)
+
+
+class Throughput:
+    """Public: `measure()`."""
+
+    def __init__(
+        self, run: Run, item: pytest.Item, engine: Engine, workload: str, benchmark: Any
+    ) -> None:
+        self._run, self._item, self._engine, self._benchmark = run, item, engine, benchmark
+        self._workload = run.matrix.throughput[workload]
+        self._check = checks_of(item)["speed"]
+
+    def measure(self) -> dict[str, float | None]:
+        """Run the rounds, and return the figures that `results.json` holds."""
+        __tracebackhide__ = True
+        if self._benchmark.disabled:
+            raise Unsupported("timing is switched off (--benchmark-disable)")
+        probe = ThroughputProbe(self._engine, self._workload)
+        self._time(probe)
+        check = self._check
+        check.metrics.update(probe.metrics())
+        note_engine(check, self._engine)
+        speed = check.metrics["output_tokens_per_second"] or 0.0
+        check.metrics["relative_speed"] = self._relative(speed)
+        check.details |= {"work": probe.work, "round_seconds": [r.seconds for r in probe.rounds]}
+        if self._run.config.option.qg_show_outputs:
+            last = probe.rounds[-1]
+            check.details["outputs"] = [
+                {"prompt": self._engine.tokenizer.decode(prompt), "output": answer.text}
+                for prompt, answer in zip(last.prompts, last.completions, strict=True)
+            ]
+        self._benchmark.extra_info.update(check.metrics, work=probe.work)
+        hooks = benchmark_hooks(self._run.config)
+        hooks.note_engine(self._engine)
+        timed = Judgement("pass", f"{rate(speed)} output tokens/s")
+        judgement = combine([timed, *hooks.compare(self._benchmark)])
+        conclude(self._item, check, judgement)
+        return dict(check.metrics)
+
+    def _time(self, probe: ThroughputProbe) -> None:
+        clock = self._item.stash[_CLOCK]
+
+        def one_round(prompts: list[Tokens]) -> None:
+            clock.seconds += probe.timed_round(prompts).seconds
+
+        probe.warm_up()
+        benchmark = self._benchmark
+        benchmark.group = benchmark.group or f"{self._check.model} {self._workload.name}"
+        benchmark.pedantic(
+            one_round, setup=lambda: ((probe.fresh_prompts(),), {}), rounds=self._workload.rounds
+        )
+
+    def _relative(self, speed: float) -> float | None:
+        variant = self._engine.variant
+        key = (variant.engine, variant.model, variant.reference, self._workload.name)
+        if variant.is_reference:
+            self._run.reference_speeds[key] = speed
+        reference = self._run.reference_speeds.get(key)
+        return speed / reference if reference else None

@@ -1,0 +1,105 @@
+"""A command and all that it starts, ended together."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from quantgate.errors import InputError
+
+_PACKAGE = Path(__file__).parents[1]
+
+
+class ProcessGroup:
+    """Runs `command` with its output appended to `log`, and with quantgate importable."""
+
+    def __init__(
+        self,
+        command: Sequence[str],
+        log: Path,
+        env: Mapping[str, str],
+        pass_fds: Sequence[int] = (),
+    ) -> None:
+        # A folder with nothing but a link to this package: another interpreter can import
+        # quantgate from it without seeing the rest of our site-packages.
+        self._scratch = Path(tempfile.mkdtemp(prefix="quantgate-"))
+        (self._scratch / "quantgate").symlink_to(_PACKAGE)
+        environment = {**os.environ, **env, "PYTHONUNBUFFERED": "1", "PYTHONSAFEPATH": "1"}
+        paths = [str(self._scratch), environment.get("PYTHONPATH")]
+        environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+        guard = Path(__file__).with_name("guard.py")
+        self._guard = subprocess.Popen(
+            [sys.executable, "-I", "-S", guard, str(os.getpid()), self._scratch],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            process_group=0,
+        )
+        try:
+            log.parent.mkdir(parents=True, exist_ok=True)
+            with log.open("ab") as output:
+                self.process = subprocess.Popen(
+                    command,
+                    stdin=subprocess.DEVNULL,
+                    stdout=output,
+                    stderr=output,
+                    env=environment,
+                    pass_fds=pass_fds,
+                    process_group=self._guard.pid,
+                )
+        except OSError as error:
+            self._end_group()
+            raise InputError(
+                f"cannot start {command[0]}: {error.strerror} ({error.filename})"
+            ) from None
+
+    def close(self, grace: float = 0.0) -> None:
+        """Give the command `grace` seconds to exit, then kill whatever is left and wait for it."""
+        if self._guard.returncode is not None:
+            return
+        members = self._members()
+        try:
+            with suppress(subprocess.TimeoutExpired):
+                self.process.wait(grace)
+        finally:
+            self._end_group()
+            for member in members:
+                with suppress(psutil.Error):
+                    member.kill()
+        self.process.wait()
+        # A device's memory is free only once the last worker has gone.
+        for _ in range(600):
+            if not psutil.wait_procs([m for m in members if _alive(m)], timeout=0.05)[1]:
+                break
+
+    def _members(self) -> list[psutil.Process]:
+        """Workers in the group, even if orphaned, and descendants that have left it."""
+        found = []
+        for process in psutil.process_iter():
+            with suppress(OSError):
+                if os.getpgid(process.pid) == self._guard.pid:
+                    found.append(process)
+        if self.process.poll() is None:
+            with suppress(psutil.Error):
+                found += psutil.Process(self.process.pid).children(recursive=True)
+        return [p for p in found if p.pid not in (self._guard.pid, self.process.pid)]
+
+    def _end_group(self) -> None:
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._guard.pid, signal.SIGKILL)
+        self._guard.communicate()
+        shutil.rmtree(self._scratch, ignore_errors=True)
+
+
+def _alive(process: psutil.Process) -> bool:
+    try:
+        return bool(process.is_running() and process.status() != psutil.STATUS_ZOMBIE)
+    except psutil.Error:
+        return False

@@ -1,0 +1,133 @@
+"""An object that lives in a child process."""
+
+import selectors
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from quantgate.errors import EngineError, QuantgateError
+from quantgate.process.channel import receive, send
+from quantgate.process.group import ProcessGroup
+from quantgate.process.logs import exit_reason, explain
+from quantgate.progress import Progress
+
+_SHUTDOWN_GRACE = 15.0
+
+
+class Reply(NamedTuple):
+    value: Any
+    # Taken inside the child, around the call alone.
+    seconds: float
+
+
+class Wait(NamedTuple):
+    """How a call is waited for."""
+
+    # Completes "while ...".
+    doing: str
+    # The seconds of silence after which the child is taken for hung, and the key that sets them.
+    timeout: float
+    setting: str
+
+
+class Remote:
+    """A child that has failed is ended, and every later call raises the same error."""
+
+    def __init__(
+        self,
+        label: str,
+        *,
+        python: str | None,
+        env: Mapping[str, str],
+        log: Path,
+        progress: Progress,
+        on_missing: Callable[[str], QuantgateError],
+    ) -> None:
+        self._label, self._log, self._progress, self._on_missing = label, log, progress, on_missing
+        self._failure: QuantgateError | None = None
+        self._busy = False
+        self._channel, theirs = socket.socketpair()
+        command = [python or sys.executable, "-m", "quantgate.process.child", str(theirs.fileno())]
+        try:
+            with theirs:
+                self._group = ProcessGroup(command, log, env, [theirs.fileno()])
+        except BaseException:
+            self._channel.close()
+            raise
+
+    def build(self, target: str, argument: object, wait: Wait) -> Reply:
+        """Construct `target` from `argument`, a dataclass whose `progress` the child fills in."""
+        return self._exchange((target, argument), wait)
+
+    def call(self, method: str, *arguments: object, wait: Wait) -> Reply:
+        return self._exchange((method, arguments), wait)
+
+    def close(self) -> None:
+        # An idle child exits when its channel closes. One that was interrupted would not notice.
+        grace = 0.0 if self._busy else _SHUTDOWN_GRACE
+        self._failure = self._failure or EngineError(f"{self._label} has been closed")
+        self._channel.close()
+        self._group.close(grace)
+
+    def _exchange(self, message: object, wait: Wait) -> Reply:
+        if self._failure:
+            raise self._failure
+        if self._busy:  # The answer to an abandoned call must not pass for this one's.
+            raise self._fail("was interrupted in an earlier call")
+        self._busy = True
+        try:
+            self._channel.settimeout(wait.timeout)
+            send(self._channel, message)
+            kind, payload = self._await_reply(wait)
+        except TimeoutError:
+            self._group.process.send_signal(signal.SIGUSR1)
+            time.sleep(0.3)
+            raise self._fail(
+                f"hung while {wait.doing}: no progress for {wait.timeout:g} s "
+                f"(if it is only slow, raise `{wait.setting}` in the matrix)"
+            ) from None
+        except (EOFError, ConnectionError):
+            status = None
+            with suppress(subprocess.TimeoutExpired):
+                status = self._group.process.wait(5)
+            how = "stopped answering" if status is None else exit_reason(status)
+            raise self._fail(f"{how} while {wait.doing}") from None
+        if kind == "failed":
+            raise self._fail(f"failed while {wait.doing}: {payload}")
+        if kind == "missing":
+            self._failure = self._on_missing(payload)
+            self.close()
+            raise self._failure
+        self._busy = False
+        if kind == "refused":
+            raise payload
+        return Reply(*payload)
+
+    def _await_reply(self, wait: Wait) -> tuple[str, Any]:
+        status = f"{self._label}: {wait.doing}"
+        heard = time.monotonic()
+        with selectors.DefaultSelector() as selector:
+            selector.register(self._channel, selectors.EVENT_READ)
+            while True:
+                if selector.select(0.5):
+                    kind, payload = receive(self._channel)
+                    if kind != "progress":
+                        return kind, payload
+                    heard = time.monotonic()
+                    status = f"{self._label}: {wait.doing}, {payload[0]}/{payload[1]}"
+                elif self._group.process.poll() is not None:
+                    raise EOFError  # A worker that it forked still holds the channel open.
+                elif time.monotonic() - heard > wait.timeout:
+                    raise TimeoutError
+                self._progress(status)
+
+    def _fail(self, what: str) -> QuantgateError:
+        self.close()
+        self._failure = EngineError(explain(f"{self._label} {what}", self._log))
+        return self._failure

@@ -1,0 +1,66 @@
+"""The note that a failed check leaves: verdict and figure, worst cases, suspects, next step."""
+
+from quantgate.report.figures import nats, percent, printable, quoted
+from quantgate.results.checks import Check, WorstPrompt
+
+_PROMPTS_SHOWN = 3
+_CHANGES_SHOWN = 12
+
+
+def failure_note(check: Check) -> str:
+    lines = [f"{check.verdict.upper()}: {printable(check.reason)}"]
+    if "exact_match" in check.metrics:
+        lines += _drift_lines(check)
+    if check.changes:
+        lines += ["", "Changed since the snapshot:"]
+        lines += [f"  {printable(change)}" for change in check.changes[:_CHANGES_SHOWN]]
+        if (more := len(check.changes) - _CHANGES_SHOWN) > 0:
+            lines.append(f"  and {more} more, in results.json")
+    elif check.changes is not None:
+        lines += ["", "Since the snapshot, no weight, setting, version or device has changed."]
+    if detail := check.details.get("error"):
+        lines += detail
+    if step := check.details.get("next"):
+        lines += ["", *step]
+    return "\n".join(lines)
+
+
+def _drift_lines(check: Check) -> list[str]:
+    metrics = check.metrics
+    lines = [
+        f"{check.variant} on {metrics['prompts']} prompts: KL {nats(metrics['kl'])} "
+        f"(a lower bound, covering {percent(metrics['kl_mass_covered'])} of the mass), "
+        f"top-1 {percent(metrics['top1_agreement'])}, exact {percent(metrics['exact_match'])}"
+    ]
+    if check.verdict != "invalid":
+        lines += ["", "Worst prompts:"]
+        for prompt in check.worst_prompts[:_PROMPTS_SHOWN]:
+            lines += _prompt_lines(prompt, check)
+    return lines
+
+
+def _prompt_lines(prompt: WorstPrompt, check: Check) -> list[str]:
+    labels = (
+        ("snapshot", "now") if check.build == check.reference else (check.reference, check.build)
+    )
+    rows = {
+        "prompt": quoted(prompt.prompt),
+        labels[0]: quoted(prompt.reference_text),
+        labels[1]: quoted(prompt.text),
+    }
+    width = max(map(len, rows))
+    tags = f" [{', '.join(prompt.tags)}]" if prompt.tags else ""
+    was = "" if prompt.accepted_kl is None else f", accepted {nats(prompt.accepted_kl)}"
+    lines = [f"  {printable(prompt.id + tags)}: KL {nats(prompt.kl)}{was}"]
+    lines += [f"    {label:<{width}}  {text}" for label, text in rows.items()]
+    if prompt.first_divergence is None:
+        parting = "The texts are the same"
+    else:
+        old, new = (
+            "the end" if t is None else quoted(t) for t in (prompt.reference_token, prompt.token)
+        )
+        parting = f"They part at token {prompt.first_divergence + 1}: {old} became {new}"
+    if prompt.positions:
+        at, (piece, kl) = max(enumerate(prompt.positions, 1), key=lambda entry: entry[1][1])
+        parting += f". KL peaks at token {at}, {quoted(piece)}: {kl:.2f}"
+    return [*lines, f"    {parting}."]

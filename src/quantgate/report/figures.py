@@ -1,0 +1,35 @@
+"""Numbers and foreign text, as they are shown to people."""
+
+
+def printable(text: str) -> str:
+    """`text` on one line, with nothing left in it that a terminal would act on."""
+    keep = "\u200c\u200d"  # Joiners are part of Indic and Arabic spelling.
+    return "".join(c if c.isprintable() or c in keep else repr(c)[1:-1] for c in text)
+
+
+def quoted(text: str) -> str:
+    return f'"{printable(text)}"'
+
+
+def rate(value: float | None) -> str:
+    if value is None:
+        return "-"
+    return f"{value:,.0f}" if value >= 100 else f"{value:.1f}"
+
+
+def times(value: float | None) -> str:
+    return "-" if value is None else f"{value:.2f}x"
+
+
+def percent(value: float | None) -> str:
+    return "-" if value is None else f"{value:.1%}"
+
+
+def nats(value: float | None) -> str:
+    return "-" if value is None else f"{value:.4f}"
+
+
+def size(value: float | None) -> str:
+    if value is None:
+        return "-"
+    return f"{value / 2**30:.2f} GiB" if value >= 2**30 else f"{value / 2**20:.0f} MiB"

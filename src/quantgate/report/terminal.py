@@ -1,0 +1,62 @@
+"""The closing table."""
+
+from collections.abc import Sequence
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from quantgate.report.figures import printable, quoted
+from quantgate.report.rows import headings, rows_by_model
+from quantgate.results.checks import Check
+
+_COLOURS = {"pass": "green", "fail": "red", "invalid": "red"}
+
+
+def closing_lines(checks: Sequence[Check], colour: bool) -> list[str]:
+    lines = [line for check in checks for line in _outputs(check)]
+    for model, rows in rows_by_model(checks).items():
+        lines += [
+            printable(model),
+            *table_lines(headings(rows), [r.cells() for r in rows], colour),
+            "",
+        ]
+    if any(check.metrics.get("kl") is not None for check in checks):
+        lines.append("KL is in nats, and a lower bound: it is taken over the top 20 tokens.")
+    lines += dict.fromkeys(printable(note) for check in checks for note in check.notes)
+    told: dict[tuple[str, str, str], list[str]] = {}
+    for check in checks:
+        if check.verdict != "pass":
+            told.setdefault((check.verdict, check.variant, check.reason), []).append(check.kind)
+    for (verdict, variant, reason), kinds in told.items():
+        lines.append(
+            f"{verdict}: {variant}, {' and '.join(dict.fromkeys(kinds))}: {printable(reason)}"
+        )
+    return lines
+
+
+def table_lines(heads: Sequence[str], rows: Sequence[Sequence[str]], colour: bool) -> list[str]:
+    """Words to the left, figures to the right. The last column is a verdict."""
+    table = Table(box=None, pad_edge=False, header_style="bold")
+    for index, head in enumerate(heads):
+        table.add_column(Text(head), justify="right" if 0 < index < len(heads) - 1 else "left")
+    for *cells, verdict in rows:
+        marked = Text(verdict, style=_COLOURS.get(verdict, "yellow"))
+        table.add_row(*(Text(printable(cell)) for cell in cells), marked)
+    # Wide enough never to wrap or cut a figure, whatever a CI log claims its width to be.
+    console = Console(
+        width=1000, force_terminal=colour, color_system="standard" if colour else None
+    )
+    with console.capture() as captured:
+        console.print(table)
+    return [line.rstrip() for line in captured.get().splitlines()]
+
+
+def _outputs(check: Check) -> list[str]:
+    outputs = check.details.get("outputs")
+    if not outputs:
+        return []
+    lines = [f"{check.variant}, {check.workload}: the last round"]
+    for pair in outputs:
+        lines += [f"  prompt  {quoted(pair['prompt'])}", f"  output  {quoted(pair['output'])}"]
+    return [*lines, ""]

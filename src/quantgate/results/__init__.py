@@ -1,0 +1,1 @@
+"""The files that quantgate stores and reads back."""

@@ -1,0 +1,59 @@
+"""The accepted snapshot: how far a variant drifted when someone last agreed to it."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Self
+
+from msgspec import Meta, Struct
+
+from quantgate.gates.drift_metrics import PromptDrift
+from quantgate.results.reference import Reference
+from quantgate.results.stored import compact, document, read_stored
+
+FORMAT, VERSION = "quantgate-accepted", 1
+
+
+class AcceptedPrompt(Struct, frozen=True):
+    id: str
+    kl: Annotated[float, Meta(ge=0)]
+    top1_agreement: float
+    first_divergence: int | None
+    # The variant's own logprob of each of the reference's tokens.
+    logprobs: list[float]
+
+
+class Accepted(Struct, frozen=True):
+    # The hash of the reference that this was measured against.
+    reference: str
+    provenance: dict[str, str]
+    prompts: list[AcceptedPrompt]
+
+    @classmethod
+    def of(
+        cls, reference: Reference, provenance: dict[str, str], prompts: Sequence[PromptDrift]
+    ) -> Self:
+        rows = [
+            AcceptedPrompt(
+                id=prompt.id,
+                kl=round(prompt.kl, 6),
+                top1_agreement=round(
+                    sum(d.same_top for d in prompt.divergences) / max(len(prompt.forced), 1), 4
+                ),
+                first_divergence=prompt.first_divergence,
+                logprobs=[round(value, 3) + 0.0 for value in prompt.own_logprobs],
+            )
+            for prompt in prompts
+        ]
+        return cls(reference.hash, provenance, rows)
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        return read_stored(path, cls, FORMAT, VERSION)
+
+    def covers(self, reference: Reference) -> bool:
+        ours = [(prompt.id, len(prompt.logprobs)) for prompt in self.prompts]
+        return ours == [(answer.id, len(answer.tokens)) for answer in reference.prompts]
+
+    def text(self) -> str:
+        head = {"reference": self.reference, "provenance": self.provenance}
+        return document(FORMAT, VERSION, head, "prompts", [*map(compact, self.prompts)])

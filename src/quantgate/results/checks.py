@@ -1,0 +1,78 @@
+"""`results.json`: every check of one run."""
+
+from pathlib import Path
+from typing import Any, Literal, Self
+
+import msgspec
+from msgspec import Struct, field
+
+from quantgate.engines.protocol import EngineInfo
+from quantgate.files import write_atomic
+from quantgate.gates.verdict import Verdict
+from quantgate.results.stored import read_stored
+
+FORMAT, VERSION = "quantgate-results", 1
+Kind = Literal["drift", "speed", "accuracy"]
+
+
+class WorstPrompt(Struct, kw_only=True):
+    id: str
+    tags: list[str]
+    prompt: str
+    kl: float | None
+    accepted_kl: float | None
+    reference_text: str
+    text: str
+    # The index of the first token that differs, and that token in each answer.
+    first_divergence: int | None
+    reference_token: str | None
+    token: str | None
+    # The reference's tokens, each with the KL at its position.
+    positions: list[tuple[str, float]]
+
+
+class Check(Struct, kw_only=True):
+    # The pytest node id.
+    id: str
+    kind: Kind
+    variant: str
+    engine: str
+    model: str
+    quantization: str
+    name: str = ""
+    # The build that this one is compared with; its own, for a reference.
+    reference: str = "bf16"
+    workload: str
+    verdict: Verdict = "invalid"
+    reason: str = ""
+    metrics: dict[str, float | None] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    # What changed since the snapshot. None if there was no snapshot to compare with.
+    changes: list[str] | None = None
+    worst_prompts: list[WorstPrompt] = field(default_factory=list)
+    # By kind of check: KL by tag, the seconds of each round, the end of a log, ...
+    details: dict[str, Any] = field(default_factory=dict)
+    ran: EngineInfo | None = None
+    provenance: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def build(self) -> str:
+        return f"{self.quantization}+{self.name}" if self.name else self.quantization
+
+
+class Results(Struct, kw_only=True):
+    format: str = FORMAT
+    version: int = VERSION
+    quantgate: str
+    started: str
+    # pytest's. None while the run is going, and for ever if it was killed.
+    exit_status: int | None = None
+    checks: list[Check] = field(default_factory=list)
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        return read_stored(path, cls, FORMAT, VERSION)
+
+    def write(self, path: Path) -> None:
+        # msgspec writes NaN and infinity as null.
+        write_atomic(path, msgspec.json.format(msgspec.json.encode(self), indent=1).decode() + "\n")

@@ -1,0 +1,65 @@
+"""What every stored file has: a format name, a version, and errors that say what to do."""
+
+import json
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+
+from quantgate.errors import InputError
+from quantgate.files import shown
+from quantgate.text import read_text
+
+T = TypeVar("T")
+
+
+class Damaged(InputError):
+    """The file cannot be read, so nothing is lost by recording it again."""
+
+
+class _Header(msgspec.Struct):
+    format: str
+    version: int
+
+
+def read_stored(path: Path, kind: type[T], name: str, version: int) -> T:
+    """Read a file of format `name`, at `version` or an earlier one."""
+    try:
+        text = read_text(path, max_characters=2_000_000_000)
+    except InputError as error:
+        if isinstance(error.__context__, OSError):
+            raise
+        raise damaged(path, "it is not UTF-8 text") from None
+    try:
+        header = msgspec.json.decode(text, type=_Header)
+        if header.format != name:
+            raise InputError(
+                f"{shown(path)} holds {header.format}, where {name} belongs. Move it away."
+            )
+        if header.version > version:
+            raise InputError(
+                f"{shown(path)} has format version {header.version}, and this quantgate reads up "
+                f"to version {version}. Upgrade quantgate."
+            )
+        return msgspec.json.decode(text, type=kind)
+    except (msgspec.DecodeError, RecursionError) as error:
+        if text.startswith("version https://git-lfs"):
+            raise InputError(f"{shown(path)} is a Git LFS pointer. Run `git lfs pull`.") from None
+        cause = "it holds a merge conflict" if "\n<<<<<<< " in f"\n{text}" else str(error)
+        raise damaged(path, cause) from None
+
+
+def damaged(path: Path, cause: str) -> Damaged:
+    return Damaged(f"{shown(path)} is damaged ({cause}).")
+
+
+def compact(value: object) -> str:
+    return msgspec.json.encode(value).decode()
+
+
+def document(name: str, version: int, head: dict[str, Any], key: str, rows: list[str]) -> str:
+    """JSON that diffs well: an indented head, then a list with its rows laid out by the caller."""
+    fields = msgspec.to_builtins({"format": name, "version": version, **head})
+    opening = json.dumps(fields, indent=1, ensure_ascii=False, allow_nan=False).removesuffix("\n}")
+    body = ",\n".join(rows)
+    return f'{opening},\n "{key}": [\n{body}\n ]\n}}\n'

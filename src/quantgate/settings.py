@@ -1,0 +1,77 @@
+"""From parsed options to a matrix."""
+
+from argparse import Namespace
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from quantgate import options
+from quantgate.engines.registry import check_variant
+from quantgate.errors import InputError
+from quantgate.matrix.load import Matrix, load_matrix
+from quantgate.matrix.parse import parse_value
+from quantgate.matrix.quantizations import quantization_named
+from quantgate.matrix.selection import Selection
+from quantgate.matrix.sources import resolve_path, resolve_program, resolve_source
+
+CONFIG_NAME = "quantgate.toml"
+
+
+def matrix_from(parsed: Namespace, cwd: Path, project: Path) -> Matrix:
+    """Paths in options are relative to `cwd`; the default matrix file is looked for in `project`."""
+    given = _given(parsed, options.MATRIX)
+    path = resolve_path(given["config"], cwd) if "config" in given else project / CONFIG_NAME
+    matrix = load_matrix(
+        path if "config" in given or path.exists() else None, _selection(parsed, cwd)
+    )
+    for variant in matrix.variants.values():
+        check_variant(variant)
+    return matrix
+
+
+def _selection(parsed: Namespace, cwd: Path) -> Selection:
+    given = _given(parsed, options.MATRIX)
+    variant = _given(parsed, ["revision", "python", "timeout", "trust-remote-code"])
+    if "python" in variant:
+        variant["python"] = resolve_program(variant["python"], cwd)
+    if not 0 < variant.get("timeout", 1) <= 1e7:
+        raise InputError(
+            f"the timeout must be a positive number of seconds, not {variant['timeout']}"
+        )
+    drift = _given(parsed, options.DRIFT)
+    speed = _given(parsed, options.THROUGHPUT.keys() - {"show-outputs"})
+    if "throughput_prompts" in speed:
+        speed = {"input_len": None, "prompts": speed.pop("throughput_prompts"), **speed}
+    for workload in (drift, speed):
+        if "prompts" in workload:
+            workload["prompts"] = str(resolve_path(workload["prompts"], cwd))
+    return Selection(
+        engines=[name.lower() for name in _split(given.get("engine", []))],
+        models=[resolve_source(model, cwd, "model") for model in given.get("model", [])],
+        quantizations=[quantization_named(name).name for name in _split(given.get("quant", []))],
+        checkpoints={
+            quantization_named(name).name: resolve_source(source, cwd, "checkpoint")
+            for name, source in _pairs(given, "checkpoint")
+        },
+        args={key.replace("-", "_"): parse_value(text) for key, text in _pairs(given, "arg")},
+        variant=variant,
+        drift=drift,
+        throughput=speed,
+    )
+
+
+def _given(parsed: Namespace, names: Iterable[str]) -> dict[str, Any]:
+    values = {name.replace("-", "_"): getattr(parsed, options.dest(name), None) for name in names}
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def _split(values: list[str]) -> list[str]:
+    return [part.strip() for value in values for part in value.split(",")]
+
+
+def _pairs(given: dict[str, Any], name: str) -> Iterable[tuple[str, str]]:
+    for text in given.get(name, []):
+        key, _, value = text.partition("=")
+        if not key or not value:
+            raise InputError(f"{name} takes {options.MATRIX[name]['metavar']}, not {text!r}")
+        yield key.strip(), value

@@ -1,0 +1,1 @@
+"""What to ask: prompts, their files, and their token ids."""
