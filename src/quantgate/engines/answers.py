@@ -35,14 +35,14 @@ def checked_completion(
         answer,
         text=text[: min(stops, default=None)],
         finish_reason="stop" if ended else "length",
-        logprobs=checked_positions(answer.logprobs, answer.tokens, number)
+        logprobs=checked_positions(answer.logprobs, answer.tokens, number, sampling.logprobs)
         if sampling.logprobs
         else (),
     )
 
 
 def checked_positions(
-    positions: Sequence[Position], tokens: Tokens, number: int
+    positions: Sequence[Position], tokens: Tokens, number: int, keep: int
 ) -> tuple[Position, ...]:
     if tuple(position.token for position in positions) != tokens:
         raise EngineError(
@@ -60,5 +60,5 @@ def checked_positions(
             raise EngineError(f"the engine's logprobs are NaN or missing {where}")
         if values[0] > 0.01 or sum(map(math.exp, values)) > 1.02:
             raise EngineError(f"the engine's logprobs {where} are not those of a distribution")
-        checked.append(Position(position.token, own, tuple(top)))
+        checked.append(Position(position.token, own, tuple(top[:keep])))
     return tuple(checked)

@@ -6,8 +6,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
-from quantgate.checkpoints.locate import locate_weights
 from quantgate.checkpoints.fetch import fetch_settings
+from quantgate.checkpoints.locate import locate_weights
 from quantgate.engines.answers import check_count, checked_completion, checked_positions
 from quantgate.engines.protocol import Completion, EngineInfo, Launch, Position, Tokens
 from quantgate.engines.provenance import provenance
@@ -79,7 +79,7 @@ class Engine:
         scored = self._call("scoring", "score", encoded, forced, MAX_LOGPROBS)[0]
         check_count(scored, encoded)
         return [
-            checked_positions(positions, answer, number)
+            checked_positions(positions, answer, number, MAX_LOGPROBS)
             for number, (positions, answer) in enumerate(zip(scored, forced, strict=True), 1)
         ]
 

@@ -1,0 +1,50 @@
+import os
+
+import pytest
+
+# pytester forgets the modules that an in-process run imports, and these cannot be imported twice.
+import scipy.special
+import scipy.stats  # noqa: F401
+from huggingface_hub import constants
+from hypothesis import settings
+from support.project import CHECKOUT, Project
+from support.tiny import write_tokenizer
+
+import quantgate.plugin.collection
+import quantgate.plugin.drift  # noqa: F401
+from quantgate.workloads.tokenizer import Tokenizer
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_caches(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        if "QUANTGATE_CACHE" not in os.environ:
+            patch.setenv("QUANTGATE_CACHE", str(tmp_path_factory.mktemp("cache")))
+        # pytester moves HOME, and the models should not be downloaded again.
+        patch.setenv("HF_HOME", constants.HF_HOME)
+        yield
+
+
+@pytest.fixture(scope="session")
+def tiny_tokenizer(tmp_path_factory):
+    return Tokenizer(write_tokenizer(tmp_path_factory.mktemp("tokenizer")))
+
+
+@pytest.fixture
+def project(pytester, monkeypatch, tiny_tokenizer):
+    """The scripted engine is added as a third party would add one: through an entry point."""
+    site = pytester.mkdir("site")
+    info = site / "scripted-1.dist-info"
+    info.mkdir()
+    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: scripted\nVersion: 1\n")
+    (info / "entry_points.txt").write_text(
+        "[quantgate.engines]\nscripted = support.scripted:Scripted"
+    )
+    monkeypatch.syspath_prepend(site)
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(site), str(CHECKOUT / "tests")]))
+    monkeypatch.setenv("SCRIPTED_JOURNAL", str(pytester.path / "journal"))
+    monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)
+    return Project(pytester)

@@ -1,0 +1,143 @@
+import shlex
+import shutil
+from xml.etree import ElementTree
+
+import pytest
+from support.tiny import write_tokenizer
+
+
+def test_a_failure_reads_in_order_and_its_command_works(project):
+    project.record()
+    project.configure({"bf16": {}, "nf4": {"noise": 0.8, "version": "2"}})
+    result = project.drift("--junitxml=junit.xml")
+    result.stdout.fnmatch_lines(
+        [
+            "FAIL: KL rose from the accepted 0.0* to 0.*, x* (at least x*; the limit is x1.10)",
+            "Worst prompts:",
+            "  q*: KL 0.*, accepted 0.*",
+            '    prompt  "Question *?"',
+            '    bf16    "*"',
+            '    nf4     "*"',
+            '    They part at token *: "*" became "*". KL peaks at token *',
+            "Changed since the snapshot:",
+            "  version.scripted: 1 -> 2",
+            "To accept this drift:",
+        ]
+    )
+    [failure] = ElementTree.parse(project.path / "junit.xml").iter("failure")
+    assert "FAIL: KL rose" in failure.get("message")
+    command = result.outlines[result.outlines.index("To accept this drift:") + 1]
+    project.run(*shlex.split(command)[1:]).assert_outcomes(passed=1)
+    project.drift().assert_outcomes(passed=2)
+
+
+def test_changed_weights_and_config_are_suspects_not_excuses(project):
+    project.record()
+    (project.model / "model.safetensors").write_text("other weights")
+    (project.model / "config.json").write_text('{"rope_theta": 500}')
+    project.drift().stdout.fnmatch_lines(
+        [
+            "FAIL: KL * over the noise limit*",
+            "  weights: * -> *",
+            "  config.rope_theta: 10000 -> 500",
+        ]
+    )
+    assert project.verdicts() == {"bf16": "fail", "nf4": "fail"}
+
+
+def test_the_reference_may_move_within_noise(project):
+    project.record()
+    project.configure({"bf16": {"noise": 0.04}, "nf4": {}})
+    project.drift().assert_outcomes(passed=2)
+    assert project.check("bf16")["metrics"]["kl"] > 0
+
+
+def test_a_fault_in_decoding_alone_fails(project):
+    project.record()
+    project.configure({"bf16": {"decode_noise": 2}})
+    project.drift().stdout.fnmatch_lines(["FAIL: KL while decoding is *"])
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        (lambda p: p.write_prompts([f"Question {n}{'?!'[n == 4]}" for n in range(12)]), "ids*'q4'"),
+        (lambda p: p.write_prompts([f"Question {n}?" for n in range(11)]), "removed: 'q11'"),
+        (lambda p: p.write_prompts([f"Question {n}?" for n in range(13)]), "added: 'q12'"),
+        (lambda p: write_tokenizer(p.model, "{{ messages[0].content }}"), "chat template changed"),
+        (lambda p: p.configure(drift={"prompts": "prompts.jsonl"}), "max_tokens: 12 -> 64"),
+    ],
+)
+def test_a_changed_fingerprint_is_invalid_and_named(project, change, named):
+    project.record()
+    change(project)
+    project.drift().stdout.fnmatch_lines([f"INVALID: this run is not comparable*{named}*"])
+    assert project.verdicts() == {"bf16": "invalid", "nf4": "invalid"}
+
+
+def test_the_order_of_prompts_does_not_matter(project):
+    project.record()
+    file = project.path / "prompts.jsonl"
+    file.write_text("\n".join(reversed(file.read_text().splitlines())))
+    project.drift().assert_outcomes(passed=2)
+
+
+def test_too_few_prompts_are_inconclusive_and_fail_when_strict(project):
+    project.write_prompts(["One?", "Two?"])
+    project.record()
+    project.configure({"bf16": {}, "nf4": {"noise": 0.8}})
+    result = project.drift()
+    result.assert_outcomes(passed=2, warnings=1)
+    result.stdout.fnmatch_lines(["inconclusive: *nf4, drift: KL rose*3 more prompts"])
+    project.drift("--qg-strict").assert_outcomes(passed=1, failed=1)
+
+
+def test_the_cap_on_prompts_is_reported(project):
+    result = project.drift("--snapshot-update", "--qg-max-prompts=5")
+    result.stdout.fnmatch_lines(["*used the first 5 of 12 prompts*"])
+
+
+@pytest.fixture
+def shipped(project, monkeypatch):
+    """The recorded snapshots, moved to where the shipped ones are."""
+    project.record()
+    shutil.move(project.path / "snapshots", project.path / "package" / "snapshots")
+    monkeypatch.setattr("quantgate.results.store.shipped_root", lambda: project.path / "package")
+
+
+@pytest.mark.usefixtures("shipped")
+class TestShippedSnapshots:
+    def test_they_gate_on_the_same_type_of_device(self, project):
+        project.configure({"bf16": {}, "nf4": {"noise": 0.8}})
+        project.drift()
+        assert project.verdicts() == {"bf16": "pass", "nf4": "fail"}
+
+    def test_only_the_budget_applies_on_another(self, project):
+        project.configure({"nf4": {"noise": 0.8, "device_type": "cuda"}})
+        result = project.drift()
+        result.assert_outcomes(passed=1)
+        result.stdout.fnmatch_lines(["*only the budget applies*pytest *--snapshot-update"])
+        project.configure({"nf4": {"noise": 3, "device_type": "cuda"}})
+        project.drift().assert_outcomes(failed=1)
+
+    def test_an_update_writes_the_projects_own(self, project):
+        project.configure({"bf16": {}, "nf4": {"noise": 0.8}})
+        before = {p: p.read_bytes() for p in (project.path / "package").rglob("*.json")}
+        project.record()
+        assert len(project.stored()) == 2
+        assert {p: p.read_bytes() for p in before} == before
+
+
+def test_ones_own_snapshot_gates_on_any_device(project):
+    project.record()
+    project.configure({"nf4": {"noise": 0.8, "device_type": "cuda"}})
+    project.drift().stdout.fnmatch_lines(["FAIL: KL rose*", "  device_type: cpu -> cuda"])
+
+
+def test_secrets_in_arguments_are_not_stored(project):
+    project.configure({"bf16": {"hf_token": "hunter2", "max_num_batched_tokens": 512}})
+    project.record()
+    stored = b"".join(project.stored().values()).decode() + str(project.results())
+    assert "hunter2" not in stored
+    assert '"arg.max_num_batched_tokens": "512"' in stored
+    assert str(project.path) not in stored

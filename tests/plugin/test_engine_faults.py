@@ -1,0 +1,108 @@
+import signal
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+
+
+@pytest.mark.parametrize(
+    ("fault", "reason"),
+    [
+        ("kill@load", "was killed (SIGKILL*memory runs out) while loading"),
+        ("kill@score", "was killed (SIGKILL*) while scoring"),
+        ("segfault@generate", "was killed by signal 11 *while generating"),
+        ("hang@load", "hung while loading: no progress for 2 s*`load_timeout`"),
+        ("hang@score", "hung while scoring: no progress for 2 s*`timeout`"),
+        ("oom@generate", "failed while generating: MemoryError*ran out of memory"),
+    ],
+)
+def test_a_fault_fails_its_own_variant_with_the_end_of_its_log(project, fault, reason):
+    project.configure({"bf16": {}, "nf4": {}, "int8": {}})
+    project.record()
+    broken = {"quantization": "nf4", "args": {"fault": fault, "helper": True}}
+    if fault.startswith("hang"):
+        broken["load_timeout" if fault.endswith("load") else "timeout"] = 2
+    project.configure([{"quantization": "bf16"}, broken, {"quantization": "int8"}])
+    result = project.run("benchmarks")
+    result.assert_outcomes(passed=4, failed=2)
+    result.stdout.fnmatch_lines(
+        [f"INVALID: scripted-tiny-nf4 {reason}*", "The end of *nf4.log:", "  | last words before*"]
+    )
+    for kind in ("drift", "speed"):
+        assert project.verdicts(kind) == {"bf16": "pass", "nf4": "invalid", "int8": "pass"}
+    assert len(project.journal("load")) == 3
+    assert not any(is_alive(int(pid)) for pid in project.journal("pid"))
+
+
+def test_nan_is_an_error_and_never_a_figure(project):
+    project.record()
+    project.configure({"nf4": {"nan": True}})
+    project.drift().stdout.fnmatch_lines(["INVALID: the engine's logprobs are NaN*"])
+
+
+@pytest.mark.parametrize(
+    ("fault", "reason"), [("unsupported", "add more beads"), ("import", "is not installed")]
+)
+def test_what_cannot_run_here_is_skipped_unless_strict(project, fault, reason):
+    project.configure({"bf16": {}, "nf4": {"fault": f"{fault}@load"}})
+    result = project.speed()
+    result.assert_outcomes(passed=1, skipped=1)
+    assert result.ret == 0
+    result.stdout.fnmatch_lines([f"skipped: scripted-tiny-nf4, speed: *{reason}*"])
+    project.speed("--qg-strict").assert_outcomes(passed=1, failed=1)
+    assert project.speed("-k", "nf4").ret == 1
+    assert project.results()["exit_status"] == 1
+
+
+def test_a_missing_interpreter_is_named(project):
+    project.speed("--qg-python=no/such/python").stdout.fnmatch_lines(
+        ["INVALID: cannot start *no/such/python: No such file*"]
+    )
+
+
+def test_an_interpreter_without_quantgate_can_run_an_engine(project):
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", "bare"], check=True)
+    project.speed("--qg-python=bare/bin/python").assert_outcomes(passed=2)
+    result = project.speed("--qg-python=bare/bin/python", "--qg-engine=transformers")
+    result.stdout.fnmatch_lines(["skipped: *torch is not installed in *bare/bin/python*"])
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_no_process_outlives_pytest(project, number):
+    project.configure({"bf16": {}, "nf4": {"fault": "hang@generate", "helper": True}})
+    (project.path / "journal").write_text("")
+    command = [sys.executable, "-m", "pytest", "benchmarks/test_throughput.py"]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, preexec_fn=hear_ctrl_c) as run:
+        try:
+            wait_until(lambda: project.journal("fault"))
+            family = psutil.Process(run.pid).children(recursive=True)
+            assert len(family) == 3  # The guard, the engine and its helper.
+            run.send_signal(number)
+            assert run.wait(60) != 0
+        finally:
+            run.kill()
+    wait_until(lambda: not any(is_alive(process.pid) for process in family))
+    # What had finished is kept, and the file does not claim a finished, green run.
+    assert project.verdicts("speed") == {"bf16": "pass"}
+    assert project.results()["exit_status"] != 0
+
+
+def hear_ctrl_c():
+    """A job started in the background inherits an ignored SIGINT."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
+def is_alive(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)

@@ -1,0 +1,85 @@
+"""Users' own tests: with quantgate's fixtures, and with none of them."""
+
+import pytest
+
+
+def test_an_unrelated_run_is_left_alone(pytester):
+    pytester.makefile(".toml", quantgate="not even TOML")
+    pytester.makepyfile(
+        """
+        import sys
+        import pytest
+
+        @pytest.fixture
+        def engine():
+            return "a database"
+
+        def test_it(engine):
+            assert engine == "a database"
+            assert not {"torch", "transformers", "msgspec", "scipy"} & sys.modules.keys()
+            ours = {name for name in sys.modules if name.startswith("quantgate.")}
+            assert ours == {"quantgate.options", "quantgate.plugin", "quantgate.plugin.hooks"}
+        """
+    )
+    pytester.runpytest_subprocess().assert_outcomes(passed=1)
+    assert not (pytester.path / "quantgate-results").exists()
+
+
+def test_generating_and_scoring(project):
+    project.pytester.makepyfile(
+        test_own="""
+        from quantgate import Prompt
+
+        def test_it(engine):
+            chat, plain = engine.generate(["Hi", Prompt(text="Hi")], max_tokens=5, logprobs=3)
+            assert len(chat.text) == 5 and chat.text != plain.text
+            [scored] = engine.score(["Hi"], [chat.tokens])
+            assert [p.top[:3] for p in scored] == [p.top for p in chat.logprobs]
+        """
+    )
+    project.run("test_own.py").assert_outcomes(passed=2)
+
+
+@pytest.mark.parametrize(
+    ("fixture", "advice"), [("drift", "drift == snapshot"), ("throughput", "throughput.measure()")]
+)
+def test_a_test_that_checks_nothing_fails(project, fixture, advice):
+    project.pytester.makepyfile(test_own=f"def test_it({fixture}): assert {fixture}")
+    result = project.run("test_own.py")
+    result.assert_outcomes(failed=2)
+    result.stdout.fnmatch_lines([f"INVALID: *{advice}*"])
+
+
+def test_a_tests_own_assertion_reaches_the_results(project):
+    project.record()
+    project.pytester.makepyfile(test_own="def test_it(drift): assert drift.metrics['kl'] < 0.001")
+    project.run("test_own.py").assert_outcomes(passed=1, failed=1)
+    assert project.verdicts() == {"bf16": "pass", "nf4": "fail"}
+
+
+def test_two_tests_share_one_measurement(project):
+    project.pytester.makepyfile(test_own="def test_it(drift): assert drift.metrics['kl'] < 1")
+    project.run("benchmarks/test_drift.py", "test_own.py", "--snapshot-update").assert_outcomes(4)
+    assert len(project.journal("generate")) == 2
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        (["--qg-quant=nf5"], "unknown quantization 'nf5'. Did you mean 'nf4'?"),
+        (["--qg-engine=vlm"], "unknown engine 'vlm'. Did you mean 'vllm'?"),
+        (["--qg-engine=transformers", "--qg-arg=batchsize=2"], "Did you mean 'batch_size'?"),
+        (["--qg-arg=threads"], "arg takes KEY=VALUE"),
+        (["--qg-config=gone.toml"], "gone.toml: No such file"),
+        (["--qg-prompts=gone.jsonl"], "gone.jsonl: No such file"),
+        (["--qg-rounds=0"], "rounds: Expected `int` >= 1"),
+        (["--qg-top-p=7"], "top_p must be above 0 and at most 1, not 7.0"),
+        (["--qg-out=prompts.jsonl"], "cannot write"),
+    ],
+)
+def test_bad_options_are_one_usage_error_before_any_load(project, args, message):
+    result = project.run("benchmarks", *args)
+    assert result.ret == pytest.ExitCode.USAGE_ERROR
+    assert message in result.stderr.str()
+    assert "Traceback" not in result.stdout.str() + result.stderr.str()
+    assert not project.journal("load")

@@ -1,0 +1,73 @@
+"""A user's project in a temporary folder, with the shipped benchmarks and a scripted engine."""
+
+import json
+import shutil
+from pathlib import Path
+
+import tomli_w
+
+from support.tiny import write_scripted_model
+
+CHECKOUT = Path(__file__).parents[2]
+
+
+class Project:
+    def __init__(self, pytester):
+        self.pytester, self.path = pytester, pytester.path
+        shutil.copytree(CHECKOUT / "benchmarks", self.path / "benchmarks")
+        pytester.makeini("[pytest]\naddopts = --import-mode=importlib -p no:hypothesispytest")
+        self.model = write_scripted_model(self.path / "tiny")
+        self.snapshots = self.path / "snapshots" / "scripted" / "tiny" / "default"
+        self.write_prompts([f"Question {number}?" for number in range(12)])
+        self.configure()
+
+    def write_prompts(self, prompts):
+        rows = [json.dumps({"id": f"q{n}", "prompt": text}) for n, text in enumerate(prompts)]
+        (self.path / "prompts.jsonl").write_text("\n".join(rows))
+
+    def configure(self, variants=None, **tables):
+        """`variants` maps a quantization to its engine arguments, or lists whole entries."""
+        variants = variants or {"nf4": {}, "bf16": {}}
+        if isinstance(variants, dict):
+            variants = [{"quantization": name, "args": args} for name, args in variants.items()]
+        matrix = {
+            "variants": [{"engine": "scripted", "model": "tiny", **entry} for entry in variants],
+            "drift": [{"prompts": "prompts.jsonl", "max_tokens": 12}],
+            "throughput": [{"requests": 2, "input_len": 8, "output_len": 4}],
+            **tables,
+        }
+        (self.path / "quantgate.toml").write_text(tomli_w.dumps(matrix))
+
+    def run(self, *args):
+        (self.path / "journal").write_text("")
+        return self.pytester.runpytest_inprocess(*args)
+
+    def drift(self, *args):
+        return self.run("benchmarks/test_drift.py", *args)
+
+    def speed(self, *args):
+        return self.run("benchmarks/test_throughput.py", *args)
+
+    def record(self):
+        assert self.drift("--snapshot-update").ret == 0
+
+    def results(self):
+        return json.loads((self.path / "quantgate-results" / "results.json").read_text())
+
+    def check(self, quantization, kind="drift"):
+        checks = self.results()["checks"]
+        [found] = [c for c in checks if (c["quantization"], c["kind"]) == (quantization, kind)]
+        return found
+
+    def verdicts(self, kind="drift"):
+        return {
+            c["quantization"]: c["verdict"] for c in self.results()["checks"] if c["kind"] == kind
+        }
+
+    def journal(self, event):
+        lines = (self.path / "journal").read_text().splitlines()
+        return [line.partition(" ")[2] for line in lines if line.startswith(f"{event} ")]
+
+    def stored(self):
+        files = (self.path / "snapshots").rglob("*")
+        return {str(f.relative_to(self.path)): f.read_bytes() for f in files if f.is_file()}

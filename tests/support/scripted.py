@@ -1,0 +1,115 @@
+"""An engine with no model, for plugin logic and injected faults. Standard library only.
+
+Its logits are a hash of the context. Quantization adds seeded noise to them, and the variant's
+`args` inject faults.
+"""
+
+import ctypes
+import math
+import os
+import random
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from quantgate import Completion, EngineInfo, Position, Unsupported
+
+VOCABULARY = range(3, 99)
+NOISE = {"bf16": 0.0, "fp32": 0.02, "nf4": 0.5, "int8": 0.15}
+
+
+class Scripted:
+    def __init__(self, launch):
+        self.launch, self.args = launch, launch.variant.args
+        self.noise = self.args.get("noise", NOISE[launch.variant.quantization])
+        self.seed = Path(launch.weights, "model.safetensors").read_text()
+        self._journal(f"load {launch.variant.id}")
+        print(f"scripted engine {launch.variant.id} is loading")
+        if self.args.get("helper"):
+            helper = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(300)"])
+            self._journal(f"pid {helper.pid}")
+        self._journal(f"pid {os.getpid()}")
+        self._fault("load")
+
+    def describe(self):
+        return EngineInfo(
+            versions={"scripted": self.args.get("version", "1")},
+            device_type=self.args.get("device_type", "cpu"),
+            device="abacus",
+            dtype="bf16",
+            quantization=self.args.get("found", self.launch.variant.quantization),
+            weight_bytes=2**20,
+            max_length=self.args.get("max_length", 4096),
+        )
+
+    def generate(self, prompts, sampling):
+        self._fault("generate")
+        self._journal(f"generate {hash(tuple(prompts))}")
+        start = time.perf_counter()
+        time.sleep(self.args.get("delay", 0))
+        length = sampling.max_tokens - self.args.get("short", 0)
+        answers = []
+        for prompt in prompts[self.args.get("drop", 0) :]:
+            rows = []
+            for _ in range(length):
+                context = (*prompt, *(row.token for row in rows))
+                noise = self.noise + (self.args.get("decode_noise", 0) if rows else 0)
+                rows.append(self._position(context, None, noise))
+            answers.append(
+                Completion(
+                    tokens=tuple(row.token for row in rows),
+                    finish_reason="length",
+                    logprobs=tuple(rows),
+                    times=(start, start + 0.001, time.perf_counter()),
+                    cached_tokens=self.args.get("cached", 0),
+                )
+            )
+        return answers
+
+    def score(self, prompts, answers, top):
+        self._fault("score")
+        return [
+            tuple(
+                self._position(prompt + answer[:at], t, self.noise) for at, t in enumerate(answer)
+            )
+            for prompt, answer in zip(prompts, answers, strict=True)
+        ]
+
+    def peak_memory(self):
+        return self.args.get("memory", 2**21)
+
+    def _position(self, context, token, noise):
+        model = random.Random(f"{self.seed}{context}")
+        error = random.Random(f"{self.args.get('noise_seed')}{context}")
+        logits = {t: model.gauss(0, 3) + noise * error.gauss(0, 1) for t in VOCABULARY}
+        total = math.nan if self.args.get("nan") else math.log(sum(map(math.exp, logits.values())))
+        top = sorted(((t, v - total) for t, v in logits.items()), key=lambda e: -e[1])[:20]
+        token = top[0][0] if token is None else token
+        return Position(token, logits[token] - total, tuple(top))
+
+    def _fault(self, stage):
+        fault, _, at = self.args.get("fault", "").partition("@")
+        if at != stage:
+            return
+        print(f"last words before the {fault}")
+        self._journal(f"fault {fault}")
+        if fault == "kill":
+            os.kill(os.getpid(), signal.SIGKILL)
+        elif fault == "segfault":
+            ctypes.string_at(0)
+        elif fault == "hang":
+            # In native code and holding the GIL, as a stuck kernel would.
+            while True:
+                ctypes.PyDLL(None).sleep(300)
+        elif fault == "oom":
+            bytearray(2**60)
+        elif fault == "unsupported":
+            raise Unsupported("this abacus has no such kernel: add more beads")
+        elif fault == "import":
+            __import__("a_library_that_is_not_there")
+
+    def _journal(self, line):
+        with Path(os.environ["SCRIPTED_JOURNAL"]).open("a") as journal:
+            journal.write(line + "\n")
