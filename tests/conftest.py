@@ -8,7 +8,7 @@ import scipy.stats  # noqa: F401
 from huggingface_hub import constants
 from hypothesis import settings
 from support.project import CHECKOUT, Project
-from support.tiny import write_tokenizer
+from support.tiny import write_random_model, write_tokenizer
 
 import quantgate.plugin.collection
 import quantgate.plugin.drift  # noqa: F401
@@ -48,3 +48,8 @@ def project(pytester, monkeypatch, tiny_tokenizer):
     monkeypatch.setenv("SCRIPTED_JOURNAL", str(pytester.path / "journal"))
     monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)
     return Project(pytester)
+
+
+@pytest.fixture(scope="session")
+def random_model(tmp_path_factory):
+    return write_random_model(tmp_path_factory.mktemp("models") / "random")

@@ -5,6 +5,8 @@ Every pytest run imports this module, so it imports nothing that is slow.
 
 from typing import Any
 
+DEFAULT_OUT = "quantgate-results"
+
 
 def _option(help: str, metavar: str, type: type = str, many: bool = False) -> dict[str, Any]:
     return {"help": help, "metavar": metavar, "type": type, "action": "append" if many else "store"}
@@ -39,6 +41,7 @@ THROUGHPUT = {
     "output-len": _option("tokens generated for each request", "N", int),
     "warmup": _option("untimed rounds", "N", int),
     "rounds": _option("timed rounds", "N", int),
+    "concurrency": _option("stream from a server, this many requests at once", "N[,N...]"),
     **SAMPLING,
     "show-outputs": _flag("print the last round's outputs"),
 }
@@ -48,7 +51,7 @@ DRIFT = {
     "max-tokens": _option("tokens compared for each prompt", "N", int),
 }
 RUN = {
-    "out": _option("the folder for results.json and logs (default: quantgate-results)", "DIR"),
+    "out": _option(f"the folder for results and logs (default: {DEFAULT_OUT})", "DIR"),
     "snapshots": _option("the folder of snapshots (default: snapshots)", "DIR"),
     "strict": _flag("fail inconclusive and skipped checks too"),
 }

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from quantgate import options
-from quantgate.engines.registry import check_variant
+from quantgate.engines.registry import check_variants, engine_kind
 from quantgate.errors import InputError
 from quantgate.matrix.load import Matrix, load_matrix
 from quantgate.matrix.parse import parse_value
@@ -18,14 +18,19 @@ CONFIG_NAME = "quantgate.toml"
 
 
 def matrix_from(parsed: Namespace, cwd: Path, project: Path) -> Matrix:
-    """Paths in options are relative to `cwd`; the default matrix file is looked for in `project`."""
+    """Paths in options are relative to `cwd`; `quantgate.toml` is looked for in `project`."""
     given = _given(parsed, options.MATRIX)
     path = resolve_path(given["config"], cwd) if "config" in given else project / CONFIG_NAME
     matrix = load_matrix(
         path if "config" in given or path.exists() else None, _selection(parsed, cwd)
     )
-    for variant in matrix.variants.values():
-        check_variant(variant)
+    check_variants(matrix.variants.values())
+    if _given(parsed, ["concurrency"]):
+        for variant in matrix.variants.values():
+            if not engine_kind(variant.engine).serves:
+                raise InputError(
+                    f"concurrency is for llamacpp and openai; {variant.engine} does not stream"
+                )
     return matrix
 
 
@@ -42,6 +47,8 @@ def _selection(parsed: Namespace, cwd: Path) -> Selection:
     speed = _given(parsed, options.THROUGHPUT.keys() - {"show-outputs"})
     if "throughput_prompts" in speed:
         speed = {"input_len": None, "prompts": speed.pop("throughput_prompts"), **speed}
+    if "concurrency" in speed:
+        speed["concurrency"] = [parse_value(level) for level in _split([speed["concurrency"]])]
     for workload in (drift, speed):
         if "prompts" in workload:
             workload["prompts"] = str(resolve_path(workload["prompts"], cwd))

@@ -4,7 +4,7 @@ import pytest
 from support.project import CHECKOUT
 
 from quantgate import InputError
-from quantgate.engines.registry import check_variant
+from quantgate.engines.registry import check_variants
 from quantgate.matrix.load import load_matrix
 from quantgate.matrix.selection import Selection
 
@@ -115,5 +115,4 @@ def test_a_folder_is_keyed_by_its_name_alone(load, tmp_path):
 def test_every_shipped_matrix_loads(path):
     variants = load_matrix(path, Selection()).variants.values()
     assert next(iter(variants)).is_reference
-    for variant in variants:
-        check_variant(variant)
+    check_variants(variants)

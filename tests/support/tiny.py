@@ -33,3 +33,15 @@ def write_scripted_model(folder):
     (folder / "config.json").write_text('{"rope_theta": 10000}')
     (folder / "model.safetensors").write_text("weights")
     return folder
+
+
+def write_random_model(folder, dtype="bfloat16", **settings):
+    """A real Llama, two layers deep, with seeded random weights."""
+    import torch
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "vocab_size": 259}
+    config = LlamaConfig(**sizes | settings, num_attention_heads=2, initializer_range=0.1)
+    LlamaForCausalLM(config).to(getattr(torch, dtype)).save_pretrained(folder)
+    return write_tokenizer(folder)

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from quantgate.checkpoints.gguf_file import is_gguf, pick_gguf
 from quantgate.errors import InputError
 from quantgate.progress import Progress, ticking
 
@@ -24,6 +25,21 @@ def fetch_weights(source: str, revision: str | None, progress: Progress) -> Path
     return folder
 
 
+def fetch_gguf(source: str, revision: str | None, kind: str, progress: Progress) -> Path | None:
+    """A ready-made GGUF file: named outright, or of type `kind` in a folder or repository."""
+    if is_gguf(Path(source)):
+        if Path(source).is_absolute():
+            return Path(source)
+        owner, repository, name = source.split("/", 2)
+        pattern = name.replace("-00001-of-", "-*-of-")
+        file = fetch(f"{owner}/{repository}", revision, [pattern], progress) / name
+        if not file.is_file():
+            raise InputError(f"{owner}/{repository} has no file {name}")
+        return file
+    patterns = [f"*{spelling}*.gguf" for spelling in (kind.upper(), kind.lower())]
+    return pick_gguf(fetch(source, revision, ["config.json", *patterns], progress), kind)
+
+
 def weight_files(folder: Path) -> list[Path]:
     return sorted(folder.glob("*.safetensors")) or sorted(folder.glob("pytorch_model*.bin"))
 
@@ -39,7 +55,10 @@ def fetch(source: str, revision: str | None, patterns: list[str], progress: Prog
         with ticking(progress, f"fetching {source}"):
             return Path(
                 snapshot_download(
-                    source, revision=revision, allow_patterns=patterns, ignore_patterns=_REPEATS
+                    source,
+                    revision=revision,
+                    allow_patterns=patterns,
+                    ignore_patterns=None if patterns[-1].endswith(".gguf") else _REPEATS,
                 )
             )
     except Exception as error:  # The Hub's errors and its HTTP client's share no base class.

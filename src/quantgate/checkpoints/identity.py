@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from quantgate.checkpoints.fetch import weight_files
+from quantgate.checkpoints.gguf_file import shards
 from quantgate.errors import InputError
 from quantgate.files import cache_root, digest, write_atomic
 from quantgate.progress import Progress, ticking
@@ -16,9 +17,18 @@ _SHA256 = re.compile(r"[0-9a-f]{64}")
 
 
 def weights_digest(checkpoint: Path, progress: Progress) -> str:
-    files = weight_files(checkpoint) if checkpoint.is_dir() else [checkpoint]
+    files = weight_files(checkpoint) if checkpoint.is_dir() else shards(checkpoint)
     with ticking(progress, f"hashing the weights in {checkpoint.name}"):
         return digest([file_digest(file) for file in files])
+
+
+def source_digest(checkpoint: Path, progress: Progress) -> str:
+    """Of all that a build reads: the weights, the configuration and the tokenizer."""
+    kinds = (".json", ".model", ".jinja", ".py")
+    small = (
+        sorted(f for f in checkpoint.iterdir() if f.suffix in kinds) if checkpoint.is_dir() else []
+    )
+    return digest([weights_digest(checkpoint, progress), {f.name: file_digest(f) for f in small}])
 
 
 def file_digest(file: Path) -> str:

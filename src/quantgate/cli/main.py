@@ -12,6 +12,7 @@ from quantgate.errors import QuantgateError
 _COMMANDS = {
     "run": "measure throughput and gate drift, with the shipped tests",
     "init": "write a quantgate.toml and an example test",
+    "prepare": "build and cache the quantized checkpoints of a matrix",
 }
 EXIT_BAD_INPUT = 2
 

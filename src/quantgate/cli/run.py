@@ -9,16 +9,14 @@ from pathlib import Path
 import pytest
 
 from quantgate import options
+from quantgate.cli.arguments import add_options
 from quantgate.files import shipped_root
 
 
 def main(parser: ArgumentParser, argv: list[str]) -> int:
     parser.usage = "%(prog)s [options] [pytest options]"
     parser.epilog = "Anything else goes to pytest, such as --snapshot-update, -k drift or -x."
-    for title, declared in options.GROUPS.items():
-        group = parser.add_argument_group(title)
-        for name, spec in declared.items():
-            group.add_argument(f"--{name}", dest=options.dest(name), **spec)
+    add_options(parser, **options.GROUPS)
     parsed, rest = parser.parse_known_args(argv)
     root = shipped_root()
     # The installed package is not ours to write to.

@@ -1,37 +1,27 @@
 """The engine as tests see it."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
-from quantgate.checkpoints.fetch import fetch_settings
-from quantgate.checkpoints.locate import locate_weights
-from quantgate.engines.answers import check_count, checked_completion, checked_positions
-from quantgate.engines.protocol import Completion, EngineInfo, Launch, Position, Tokens
+from quantgate.engines.answers import Examiner
+from quantgate.engines.loading import Loaded, load
+from quantgate.engines.protocol import Completion, EngineInfo, Load, Position, Served, Tokens
 from quantgate.engines.provenance import provenance
-from quantgate.engines.registry import engine_kind
-from quantgate.errors import EngineError, InputError, QuantgateError, Unsupported, missing_extra
+from quantgate.errors import InputError, QuantgateError
 from quantgate.files import write_atomic
 from quantgate.matrix.sampling import MAX_LOGPROBS, Sampling
 from quantgate.matrix.variant import Variant
-from quantgate.process.remote import Remote, Wait
-from quantgate.progress import Progress, silent, ticking
+from quantgate.process.remote import Reply, Wait
+from quantgate.progress import Progress, silent
 from quantgate.workloads.prompts import Prompt
 from quantgate.workloads.tokenizer import Tokenizer
 
 # A string is one user message. A list of integers is token ids, sent as they are.
 AnyPrompt = str | Prompt | Sequence[int]
-
-
-@dataclass(frozen=True)
-class _Loaded:
-    remote: Remote
-    tokenizer: Tokenizer
-    weights: Path
-    info: EngineInfo
-    seconds: float
 
 
 class Engine:
@@ -45,14 +35,11 @@ class Engine:
         self.variant = variant
         self.log = logs / f"{variant.id}.log"
         self._progress = progress
-        self._remote: Remote | None = None
-        self._state: _Loaded | QuantgateError
+        self._state: Loaded | QuantgateError
         try:
-            self._state = self._load()
-        except BaseException as error:
-            self.close()
-            if not isinstance(error, QuantgateError):
-                raise
+            write_atomic(self.log, "")
+            self._state = load(variant, self.log, progress)
+        except QuantgateError as error:
             self._state = error
 
     @property
@@ -69,35 +56,59 @@ class Engine:
         self, prompts: Sequence[AnyPrompt], answers: Sequence[str | Sequence[int]]
     ) -> list[tuple[Position, ...]]:
         """The model's top logprobs at each token of each answer."""
-        encoded = self._encode(prompts)
         forced = [
             self.tokenizer.encode_text(a) if isinstance(a, str) else tuple(a) for a in answers
         ]
-        if len(forced) != len(encoded) or not all(forced):
+        if len(forced) != len(prompts) or not all(forced):
             raise InputError("score needs one answer, not empty, for each prompt")
-        self._check_lengths(encoded, [len(answer) for answer in forced])
-        scored = self._call("scoring", "score", encoded, forced, MAX_LOGPROBS)[0]
-        check_count(scored, encoded)
-        return [
-            checked_positions(positions, answer, number, MAX_LOGPROBS)
-            for number, (positions, answer) in enumerate(zip(scored, forced, strict=True), 1)
-        ]
+        encoded = self._encode(prompts, [len(answer) for answer in forced])
+        scored = self._call("scoring", "score", encoded, forced, MAX_LOGPROBS).value
+        return self._examiner.scores(scored, forced, MAX_LOGPROBS)
 
     def generate_timed(
         self, prompts: Sequence[AnyPrompt], sampling: Sampling, doing: str = "generating"
     ) -> tuple[list[Completion], float]:
         """The completions, and the seconds that the engine took for them."""
-        encoded = self._encode(prompts)
-        self._check_lengths(encoded, [sampling.max_tokens] * len(encoded))
+        encoded = self._encode(prompts, [sampling.max_tokens] * len(prompts))
         answers, seconds = self._call(doing, "generate", encoded, sampling)
-        check_count(answers, encoded)
-        numbered = enumerate(answers, 1)
-        return [checked_completion(a, n, sampling, self.tokenizer) for n, a in numbered], seconds
+        return self._examiner.completions(answers, encoded, sampling), seconds
+
+    def serve_timed(
+        self, prompts: Sequence[Tokens], load: Load, doing: str
+    ) -> tuple[Served, float]:
+        """Stream the prompts. The completions are checked only if no request failed."""
+        encoded = self._encode(prompts, [load.sampling.max_tokens] * len(prompts))
+        served, seconds = self._call(doing, "serve", encoded, load.sampling, load.concurrency)
+        if not served.errors:
+            checked = self._examiner.completions(served.completions, encoded, load.sampling)
+            served = replace(served, completions=checked)
+        return served, seconds
+
+    @contextmanager
+    def timing(self, load: Load) -> Iterator[None]:
+        """Tell an engine that cares that the calls in the body are timed."""
+        wait = Wait("preparing for timed rounds", self.variant.load_timeout, "load_timeout")
+        self._loaded.remote.notify("expect", load, wait)
+        try:
+            yield
+        finally:
+            with suppress(QuantgateError):  # A dead engine has already said why.
+                self._loaded.remote.notify("expect", None, wait)
 
     def peak_memory(self) -> int | None:
         """The most bytes in use since the last call."""
-        peak: int | None = self._call("reading its memory use", "peak_memory")[0]
+        peak: int | None = self._call("reading its memory use", "peak_memory").value
         return peak
+
+    def overflow(self, prompt: Tokens, added: int) -> str | None:
+        """Why a prompt is too long for this engine, if it is."""
+        limit = self.info.max_length
+        if limit is None or len(prompt) + added <= limit:
+            return None
+        return (
+            f"has {len(prompt)} tokens; with {added} more for the answer "
+            f"it is over the engine's maximum length of {limit}"
+        )
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -107,17 +118,13 @@ class Engine:
     def load_seconds(self) -> float:
         return self._loaded.seconds
 
-    @property
-    def is_loaded(self) -> bool:
-        return isinstance(self._state, _Loaded)
-
     @cached_property
     def provenance(self) -> dict[str, str]:
         return provenance(self.variant, self.info, self._loaded.weights, self._progress)
 
     def close(self) -> None:
-        if self._remote:
-            self._remote.close()
+        if isinstance(self._state, Loaded):
+            self._state.remote.close()
 
     def __enter__(self) -> Self:
         return self
@@ -129,76 +136,30 @@ class Engine:
         return f"<Engine {self.variant.id}>"
 
     @property
-    def _loaded(self) -> _Loaded:
+    def _loaded(self) -> Loaded:
         if isinstance(self._state, QuantgateError):
             raise self._state
         return self._state
 
-    def _load(self) -> _Loaded:
-        variant = self.variant
-        kind = engine_kind(variant.engine)
-        write_atomic(self.log, "")
-        tokenizer = load_tokenizer(variant, self._progress)
-        weights = locate_weights(variant, self.log, self._progress)
+    @cached_property
+    def _examiner(self) -> Examiner:
+        return Examiner(self.tokenizer, self.info)
 
-        def on_missing(module: str) -> QuantgateError:
-            if kind.extra:
-                return missing_extra(module, kind.extra, variant.python)
-            return Unsupported(f"{module} is not installed, and {variant.engine} needs it")
-
-        self._remote = Remote(
-            variant.id,
-            python=variant.python,
-            env=variant.env,
-            log=self.log,
-            progress=self._progress,
-            on_missing=on_missing,
-        )
-        launch = Launch(
-            variant=variant,
-            weights=str(weights),
-            tokenizer=str(tokenizer.folder),
-            end_ids=tokenizer.end_ids,
-        )
-        wait = Wait("loading", variant.load_timeout, "load_timeout")
-        seconds = self._remote.build(kind.adapter, launch, wait).seconds
-        info: EngineInfo = self._remote.call("describe", wait=wait).value
-        if info.quantization is not None and not variant.scheme.matches(info.quantization):
-            raise EngineError(
-                f"{variant.id} is labelled {variant.quantization}, but the loaded weights are "
-                f"{info.quantization}. Correct the label, the checkpoint or the engine arguments."
-            )
-        return _Loaded(self._remote, tokenizer, weights, info, seconds)
-
-    def _call(self, doing: str, method: str, *arguments: object) -> tuple[Any, float]:
+    def _call(self, doing: str, method: str, *arguments: object) -> Reply:
         wait = Wait(doing, self.variant.timeout, "timeout")
         return self._loaded.remote.call(method, *arguments, wait=wait)
 
-    def _encode(self, prompts: Sequence[AnyPrompt]) -> list[Tokens]:
-        if isinstance(prompts, str | Prompt):
+    def _encode(self, prompts: Sequence[AnyPrompt], added: Sequence[int]) -> list[Tokens]:
+        if isinstance(prompts, str):
             raise InputError("pass a list of prompts, even for one")
         encoded = []
-        for prompt in prompts:
+        for number, (prompt, more) in enumerate(zip(prompts, added, strict=True), 1):
             if isinstance(prompt, str):
                 prompt = Prompt(messages=[{"role": "user", "content": prompt}])
             tokens = self.tokenizer.encode(prompt) if isinstance(prompt, Prompt) else tuple(prompt)
             if not tokens or not all(isinstance(token, int) for token in tokens):
                 raise InputError("a prompt is a string, a quantgate.Prompt or a list of token ids")
+            if problem := self.overflow(tokens, more):
+                raise InputError(f"prompt {number} {problem}")
             encoded.append(tokens)
         return encoded
-
-    def _check_lengths(self, prompts: Sequence[Tokens], added: Sequence[int]) -> None:
-        limit = self.info.max_length
-        for number, (prompt, more) in enumerate(zip(prompts, added, strict=True), 1):
-            if limit and len(prompt) + more > limit:
-                raise InputError(
-                    f"prompt {number} has {len(prompt)} tokens; with {more} more for the answer "
-                    f"it is over the engine's maximum length of {limit}"
-                )
-
-
-def load_tokenizer(variant: Variant, progress: Progress) -> Tokenizer:
-    revision = None if variant.tokenizer else variant.revision
-    folder = fetch_settings(variant.tokenizer or variant.model, revision, progress)
-    with ticking(progress, f"{variant.id}: loading the tokenizer"):
-        return Tokenizer(folder, variant.trust_remote_code)

@@ -17,10 +17,10 @@ def cpu_name() -> str:
     return platform.processor() or platform.machine()
 
 
-def usable_cores() -> int:
-    if sys.platform == "linux":
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
+def allotted_cores() -> int | None:
+    """How many cores this process may use, if that is fewer than the machine has."""
+    usable = len(os.sched_getaffinity(0)) if sys.platform == "linux" else None
+    return usable if usable != os.cpu_count() else None
 
 
 def versions(*distributions: str) -> dict[str, str]:

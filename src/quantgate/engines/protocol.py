@@ -40,6 +40,33 @@ class Completion:
     times: tuple[float, float, float] | None = None
     # Prompt tokens that came from a prefix cache.
     cached_tokens: int = 0
+    # Set by an engine that gives `text` and no token ids; `tokens` is then that text, encoded.
+    token_count: int | None = None
+
+    @property
+    def n_tokens(self) -> int:
+        """How many tokens the engine generated."""
+        return len(self.tokens) if self.token_count is None else self.token_count
+
+
+@dataclass(frozen=True)
+class Load:
+    """The timed rounds that are about to begin."""
+
+    # Requests in flight, and the most tokens in one of them, prompt included.
+    concurrency: int
+    tokens: int
+    sampling: Sampling
+
+
+@dataclass(frozen=True)
+class Served:
+    """One round of streamed requests."""
+
+    completions: list[Completion]
+    errors: list[str]
+    # The client's own processor time.
+    cpu_seconds: float
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,6 +86,10 @@ class EngineInfo:
     kernels: Literal["dense", "quantized", "sparse", "expanded"] | None = None
     weight_bytes: int | None = None
     max_length: int | None = None
+    # "partial": only when scoring, and not for tokens that it names by an ambiguous text.
+    logprobs: Literal["full", "partial", "none"] = "full"
+    # Whether a prefix cache may outlive this run.
+    keeps_cache: bool = False
     # Settings in force that the user may not have chosen, such as the number of threads.
     settings: Mapping[str, str] = field(default_factory=dict)
 
@@ -74,6 +105,8 @@ class Launch:
     tokenizer: str
     # The tokens that end an answer.
     end_ids: Tokens
+    # A few words of plain text, to warm up or probe with.
+    sample: Tokens
     # To be called with (done, total) as work proceeds. A silent engine is taken for hung.
     progress: Callable[[int, int], None] = ignore_steps
 
@@ -83,6 +116,9 @@ class Adapter(Protocol):
 
     Raise `Unsupported` for what this machine or engine cannot do, and `InputError` for a
     setting that is refused. Any other exception ends the engine.
+
+    Two methods are optional. A static `require(variant)` is called before any weights are
+    fetched. `expect(load)` is called before timed rounds, and with None after them.
     """
 
     def __init__(self, launch: Launch) -> None: ...

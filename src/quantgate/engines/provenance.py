@@ -17,14 +17,15 @@ _BOOKKEEPING = {"_name_or_path", "transformers_version", "transformers.js_config
 
 
 def provenance(
-    variant: Variant, info: EngineInfo, weights: Path, progress: Progress
+    variant: Variant, info: EngineInfo, weights: Path | None, progress: Progress
 ) -> dict[str, str]:
-    config = {k: v for k, v in read_config(weights).items() if k not in _BOOKKEEPING}
+    config = read_config(weights) if weights else {}
+    # The Hub's cache keeps each commit in `snapshots/COMMIT`.
+    commit = weights.name if weights and weights.parent.name == "snapshots" else None
     facts = {
-        "weights": weights_digest(weights, progress),
+        "weights": weights and weights_digest(weights, progress),
         "checkpoint": variant.checkpoint,
-        # The Hub's cache keeps each commit in `snapshots/COMMIT`.
-        "revision": weights.name if weights.parent.name == "snapshots" else variant.revision,
+        "revision": commit or variant.revision,
         "device_type": info.device_type,
         "device": info.device,
         "dtype": info.dtype,
@@ -33,7 +34,7 @@ def provenance(
         "version": info.versions,
         "setting": info.settings,
         "arg": variant.args,
-        "config": config,
+        "config": {key: value for key, value in config.items() if key not in _BOOKKEEPING},
     }
     return dict(_flat(facts, ""))
 

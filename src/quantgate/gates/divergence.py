@@ -19,6 +19,10 @@ class Divergence(NamedTuple):
 
 def divergence(reference: Position, other: Position) -> Divergence:
     """KL over the tokens that both list, plus one bucket for all the rest."""
+    if not reference.top or not other.top:
+        # A server named these tokens by a text that several share. Nothing is known, so the
+        # bound is 0, and the mass covered says so.
+        return Divergence(0.0, 0.0, True)
     p, q = _known(reference), _known(other)
     lead = reference.top[0][0]
     if lead not in q:

@@ -63,3 +63,29 @@ def judge_regression(
         return Judgement("fail", figure)
     more = ratio.units_to_exceed(rule.ratio) - ratio.units
     return Judgement("inconclusive", f"{figure}; about {more} more prompts would decide it")
+
+
+def judge_text(prompts: Sequence[PromptDrift], unchanged: bool) -> Judgement:
+    """All that can be said without logprobs. `unchanged`: every answer is as it was recorded.
+
+    Harmless noise changes greedy text, so a difference alone is no failure.
+    """
+    if unchanged:
+        return Judgement("pass", "every answer is as recorded; KL is unavailable")
+    lost = sum(bool(p.reference.text.strip()) and not p.free.text.strip() for p in prompts)
+    if lost * 2 > len(prompts):
+        return Judgement("fail", f"{lost} of {len(prompts)} answers have become empty")
+    return Judgement(
+        "inconclusive",
+        "the answers have changed, and without logprobs that cannot be told from noise: "
+        "switch logprobs on in the server, or gate on a task",
+    )
+
+
+def judge_distinct(prompts: Sequence[PromptDrift], quantization: str) -> Judgement | None:
+    """For weights that cannot be seen: no quantized model matches its reference to the digit."""
+    forced = [d.kl for prompt in prompts for d in prompt.divergences]
+    if forced and sum(forced) / len(forced) < _LEAST_KL:
+        reason = f"its logprobs are the reference's own, so it is not running {quantization}"
+        return Judgement("invalid", reason)
+    return None

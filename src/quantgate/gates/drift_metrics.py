@@ -19,7 +19,7 @@ class PromptDrift:
     reference: Completion
     # The variant's own greedy answer.
     free: Completion
-    # The variant's view of the reference's tokens.
+    # The variant's view of the reference's tokens. Empty if either side has no logprobs.
     forced: Sequence[Position]
 
     @cached_property
@@ -29,7 +29,7 @@ class PromptDrift:
     @cached_property
     def decode_divergences(self) -> list[Divergence]:
         """While decoding, at each position that has the reference's context."""
-        reach = common_prefix(self.reference.tokens, self.free.tokens) + 1
+        reach = common_prefix(self.reference.tokens, self.free.tokens) + 1 if self.forced else 0
         return list(map(divergence, self.reference.logprobs[:reach], self.free.logprobs[:reach]))
 
     @property
@@ -43,7 +43,10 @@ class PromptDrift:
     @property
     def own_logprobs(self) -> list[float]:
         """Of each forced token. One that the engine could not look up takes its upper bound."""
-        return [p.top[-1][1] if p.logprob is None else p.logprob for p in self.forced]
+        return [
+            min((value for _, value in p.top), default=0.0) if p.logprob is None else p.logprob
+            for p in self.forced
+        ]
 
     @property
     def first_divergence(self) -> int | None:

@@ -5,7 +5,13 @@ import statistics
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+import numpy
+
 from quantgate.engines.protocol import Completion
+
+PERCENTILES = (50, 90, 99)
+# Python runs one thread at a time, so a client that is busy for this share of a round delays it.
+BUSY_CLIENT = 0.5
 
 
 @dataclass(frozen=True)
@@ -16,13 +22,15 @@ class Round:
     wall_seconds: float
     prompts: Sequence[Sequence[int]]
     completions: Sequence[Completion]
+    # The processor time of a streaming client.
+    client_seconds: float = 0.0
 
 
 def speed_metrics(rounds: Sequence[Round]) -> dict[str, float | None]:
     """Rates are over the median round. Every round has done the same work."""
     requests = len(rounds[0].prompts)
     given = sum(map(len, rounds[0].prompts))
-    made = sum(len(completion.tokens) for completion in rounds[0].completions)
+    made = sum(completion.n_tokens for completion in rounds[0].completions)
     seconds = statistics.median(r.seconds for r in rounds)
     return {
         "output_tokens_per_second": made / seconds,
@@ -38,6 +46,25 @@ def speed_metrics(rounds: Sequence[Round]) -> dict[str, float | None]:
         "output_tokens": made,
         "harness_overhead": sum(r.wall_seconds for r in rounds) / sum(r.seconds for r in rounds)
         - 1,
+    }
+
+
+def latency_metrics(rounds: Sequence[Round]) -> dict[str, float | None]:
+    """Percentiles in seconds, over the streamed requests of all rounds."""
+    timed = [(c.times, c.n_tokens) for r in rounds for c in r.completions if c.times]
+    samples = {
+        "ttft": [first - start for (start, first, _), _ in timed],
+        "tpot": [(last - first) / (n - 1) for (_, first, last), n in timed if n > 1],
+        "latency": [last - start for (start, _, last), _ in timed],
+    }
+    return {
+        **{
+            f"{name}_p{level}": float(numpy.percentile(values, level)) if values else None
+            for name, values in samples.items()
+            for level in PERCENTILES
+        },
+        "errors": 0,
+        "client_cpu": sum(r.client_seconds for r in rounds) / sum(r.seconds for r in rounds),
     }
 
 

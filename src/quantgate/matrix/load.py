@@ -12,6 +12,7 @@ from quantgate.errors import InputError
 from quantgate.files import shipped_root
 from quantgate.matrix.parse import convert, parse_matrix
 from quantgate.matrix.quantizations import quantization_named
+from quantgate.matrix.recipe import Recipe
 from quantgate.matrix.schema import (
     BudgetTable,
     DriftWorkload,
@@ -48,6 +49,7 @@ def load_matrix(path: Path | None, selection: Selection) -> Matrix:
         _refuse_collisions(listed)
         drift = _workloads(file.drift, selection.drift, path.parent, "drift")
         speed = _workloads(file.throughput, selection.throughput, path.parent, "throughput")
+        speed = {level.name: level for workload in speed.values() for level in workload.levels()}
         for workload in speed.values():
             _check_throughput(workload)
     except InputError as error:
@@ -92,8 +94,19 @@ def _expand(entry: Entry, budgets: Mapping[str, BudgetTable], base: Path) -> Ite
             load_timeout=entry.load_timeout,
             args=entry.args,
             env=entry.env,
+            recipe=_resolved(entry.recipe, base),
             budget=_over(_budget(quantization, budgets), entry.budget),
         )
+
+
+def _resolved(recipe: Recipe, base: Path) -> Recipe:
+    return replace(
+        recipe,
+        calibration=recipe.calibration and resolve_source(recipe.calibration, base, "calibration"),
+        python=recipe.python and resolve_program(recipe.python, base),
+        converter=resolve_program(recipe.converter, base),
+        quantizer=resolve_program(recipe.quantizer, base),
+    )
 
 
 def _budget(quantization: str, budgets: Mapping[str, BudgetTable]) -> Budget:
@@ -149,4 +162,9 @@ def _check_throughput(workload: ThroughputWorkload) -> None:
         raise InputError(
             f"throughput {workload.name!r}: input_len is for synthetic prompts; "
             "leave it out, or leave out `prompts`"
+        )
+    if workload.streams and workload.streams > workload.requests:
+        raise InputError(
+            f"throughput {workload.name!r}: a concurrency of {workload.streams} needs at least "
+            f"that many `requests`, not {workload.requests}"
         )

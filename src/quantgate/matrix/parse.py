@@ -53,7 +53,9 @@ def parse_value(text: str) -> Any:
 
 
 def _fields(kind: inspect.Type) -> dict[str, inspect.Type]:
-    return {f.name: f.type for f in kind.fields} if isinstance(kind, inspect.StructType) else {}
+    if isinstance(kind, inspect.StructType | inspect.DataclassType):
+        return {f.name: f.type for f in kind.fields}
+    return {}
 
 
 def _refuse_unknown_keys(data: object, kind: inspect.Type, place: str) -> None:

@@ -2,8 +2,9 @@
 
 from typing import Annotated, Any
 
-from msgspec import Meta, Struct, field
+from msgspec import Meta, Struct, field, structs
 
+from quantgate.matrix.recipe import Recipe
 from quantgate.matrix.sampling import Sampling
 
 Name = Annotated[str, Meta(pattern=r"^\w[\w.-]{0,63}\Z")]
@@ -39,6 +40,7 @@ class Entry(Table, frozen=True, kw_only=True):
     load_timeout: Seconds = 1800.0
     args: dict[str, Any] = field(default_factory=dict)
     env: dict[str, str] = field(default_factory=dict)
+    recipe: Recipe = field(default_factory=Recipe)
     budget: BudgetTable = BudgetTable()
 
 
@@ -62,6 +64,8 @@ class ThroughputWorkload(Table, frozen=True, kw_only=True):
     output_len: Count = 16
     warmup: Annotated[int, Meta(ge=0)] = 1
     rounds: Count = 3
+    # Set, it is a serving benchmark. A list becomes one workload for each level.
+    concurrency: Count | Annotated[list[Count], Meta(min_length=1)] | None = None
     temperature: float = 0.0
     top_p: float = 1.0
     top_k: int = 0
@@ -69,6 +73,16 @@ class ThroughputWorkload(Table, frozen=True, kw_only=True):
     repetition_penalty: float = 1.0
     frequency_penalty: float = 0.0
     presence_penalty: float = 0.0
+
+    @property
+    def streams(self) -> int | None:
+        return self.concurrency if isinstance(self.concurrency, int) else None
+
+    def levels(self) -> list["ThroughputWorkload"]:
+        if self.concurrency is None:
+            return [self]
+        listed = [self.concurrency] if isinstance(self.concurrency, int) else self.concurrency
+        return [structs.replace(self, name=f"{self.name}-c{n}", concurrency=n) for n in listed]
 
     @property
     def sampling(self) -> Sampling:

@@ -7,7 +7,9 @@ from pathlib import Path
 
 from quantgate.errors import InputError
 
-_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+# `name`, `owner/name` or `owner/name/FILE.gguf`.
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*(/\w[\w./-]*\.gguf)?)?", re.ASCII)
+_FILE_NAME = re.compile(r"([^/]*/)?[^/]*\.(gguf|jsonl?|[ct]sv|txt|parquet)", re.IGNORECASE)
 
 
 def resolve_path(text: str, base: Path) -> Path:
@@ -20,7 +22,7 @@ def resolve_source(text: str, base: Path, what: str) -> str:
     path = resolve_path(text, base)
     if text and path.exists():
         return str(path)
-    if _HUB_ID.fullmatch(text):
+    if _HUB_ID.fullmatch(text) and not _FILE_NAME.fullmatch(text):
         return text
     raise InputError(f"{what} {text!r} is not a Hub id, and there is nothing at {path}")
 

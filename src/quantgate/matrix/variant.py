@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from quantgate.matrix.quantizations import QUANTIZATIONS, Quantization
+from quantgate.matrix.recipe import Recipe
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,7 @@ class Variant:
     load_timeout: float = 1800.0
     args: Mapping[str, Any] = field(default_factory=dict, hash=False)
     env: Mapping[str, str] = field(default_factory=dict, hash=False, repr=False)
+    recipe: Recipe = field(default_factory=Recipe)
     budget: Budget = Budget(kl=0.0)
     # The `build` of the variant that this one is compared with.
     reference: str = "bf16"

@@ -49,7 +49,8 @@ class DriftProbe:
         """
         if not any(answer.text.strip() for answer in self._free):
             raise EngineError("every answer of the reference is empty, so it cannot show drift")
-        scored = self._score([answer.tokens for answer in self._free])
+        tokens = [answer.tokens for answer in self._free]
+        scored = self._score(tokens) or [tuple(Position(t, None, ()) for t in ts) for ts in tokens]
         answers = [replace(a, logprobs=rows) for a, rows in zip(self._free, scored, strict=True)]
         named = dict(zip(self._prompts, answers, strict=True))
         return Reference.of(self.fingerprint, self.engine.provenance, named, self._piece)
@@ -57,7 +58,8 @@ class DriftProbe:
     def measure(self, reference: Reference) -> list[PromptDrift]:
         """Drift from a reference with this fingerprint, in the reference's order."""
         expected = {answer.id: answer.completion() for answer in reference.prompts}
-        scored = self._score([expected[id_].tokens for id_ in self._prompts])
+        tokens = [expected[id_].tokens for id_ in self._prompts]
+        scored = (reference.has_logprobs and self._score(tokens)) or [()] * len(tokens)
         found = {
             id_: PromptDrift(id_, prompt.tags, expected[id_], free, forced)
             for (id_, prompt), free, forced in zip(
@@ -98,6 +100,8 @@ class DriftProbe:
         return [replace(a, logprobs=tuple(map(as_stored, a.logprobs))) for a in answers]
 
     def _score(self, answers: list[Tokens]) -> list[tuple[Position, ...]]:
+        if self.engine.info.logprobs == "none":
+            return []
         key = tuple(answers)
         if key not in self._scored:
             scored = self.engine.score(self._encoded, answers)

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import TypeVar
 
 from quantgate.errors import InputError
-from quantgate.files import shown
-from quantgate.gates.drift import judge_budget, judge_regression
+from quantgate.files import digest, shown
+from quantgate.gates.drift import judge_budget, judge_distinct, judge_regression, judge_text
 from quantgate.gates.drift_metrics import PromptDrift
 from quantgate.gates.verdict import Judgement, combine
 from quantgate.matrix.schema import Regression
@@ -16,8 +16,8 @@ from quantgate.measure.drift import DriftProbe
 from quantgate.results.accepted import Accepted
 from quantgate.results.fingerprint import changes
 from quantgate.results.reference import Reference
-from quantgate.results.store import Slot, slot
-from quantgate.results.stored import Damaged, damaged
+from quantgate.results.store import slot
+from quantgate.stored import Damaged, damaged
 
 T = TypeVar("T")
 
@@ -68,10 +68,15 @@ class DriftCheck:
 
     def _hold_reference(self, reference: Reference) -> DriftOutcome:
         prompts = self._probe.measure(reference)
-        judgement = judge_budget(prompts, self._variant.budget, "noise limit")
+        judgement = self._within_noise(prompts)
         outcome = DriftOutcome(judgement, prompts, reference.text())
         self._compare_provenance(outcome, reference.provenance)
         return outcome
+
+    def _within_noise(self, prompts: Sequence[PromptDrift]) -> Judgement:
+        if not prompts[0].forced:
+            return judge_text(prompts, all(p.free.text == p.reference.text for p in prompts))
+        return judge_budget(prompts, self._variant.budget, "noise limit")
 
     def _record_reference(self) -> DriftOutcome:
         stored = _readable(self.slot.own, Reference.read)
@@ -83,7 +88,7 @@ class DriftCheck:
             if outcome.judgement.verdict == "pass":
                 return outcome
         prompts = self._probe.measure(fresh)
-        judgement = judge_budget(prompts, self._variant.budget, "noise limit")
+        judgement = self._within_noise(prompts)
         if judgement.verdict == "fail":
             return self._refused(judgement, prompts)
         outcome = DriftOutcome(Judgement("pass", "recorded the reference"), prompts, fresh.text())
@@ -95,7 +100,7 @@ class DriftCheck:
     def _accept(self) -> DriftOutcome:
         stored = _readable(self.slot.own, Accepted.read)
         outcome, reference = self._within_budget()
-        if outcome.judgement.verdict == "fail":
+        if not outcome.can_update:
             return self._refused(outcome.judgement, outcome.prompts)
         if stored and stored.reference == reference.hash and stored.covers(reference):
             outcome.accepted = stored
@@ -111,7 +116,13 @@ class DriftCheck:
             outcome.judgement = combine([outcome.judgement, Judgement("invalid", str(error))])
             outcome.can_update &= isinstance(error, Damaged | _Unaccepted)
             return outcome
-        if self._compare_provenance(outcome, accepted.provenance):
+        if not self._compare_provenance(outcome, accepted.provenance):
+            return outcome
+        if accepted.kl is None or not outcome.prompts[0].forced:
+            now = [digest(prompt.free.text) for prompt in outcome.prompts]
+            text = judge_text(outcome.prompts, now == [p.answer for p in accepted.prompts])
+            outcome.judgement = combine([outcome.judgement, text])
+        else:
             before = [prompt.kl for prompt in accepted.prompts]
             regression = judge_regression(outcome.prompts, before, self._rule)
             outcome.judgement = combine([outcome.judgement, regression])
@@ -120,9 +131,15 @@ class DriftCheck:
     def _within_budget(self) -> tuple[DriftOutcome, Reference]:
         reference = self.reference()
         prompts = self._probe.measure(reference)
-        judgement = judge_budget(prompts, self._variant.budget)
+        variant = self._variant
+        if prompts[0].forced:
+            judgement = judge_budget(prompts, variant.budget)
+        elif (judgement := judge_text(prompts, unchanged=False)).verdict != "fail":
+            judgement = Judgement("pass", "no budget applies without KL")
+        if self._probe.engine.info.quantization is None and not variant.scheme.dtype:
+            judgement = judge_distinct(prompts, variant.quantization) or judgement
         snapshot = Accepted.of(reference, self._probe.engine.provenance, prompts).text()
-        within = judgement.verdict != "fail"
+        within = judgement.verdict == "pass"
         return DriftOutcome(judgement, prompts, snapshot, can_update=within), reference
 
     def _accepted(self, reference: Reference) -> Accepted:
@@ -146,25 +163,22 @@ class DriftCheck:
         """List the suspects. False for a shipped snapshot from another type of device."""
         now = self._probe.engine.provenance
         outcome.changes = changes(recorded, now)
-        foreign = is_foreign(self.slot, recorded, now)
+        foreign = recorded.get("device_type") != now["device_type"] and self.slot.is_shipped
         if foreign:
             outcome.notes.append(
                 f"The shipped snapshot is from {recorded.get('device_type')} and this is "
-                f"{now['device_type']}, so only the budget applies. Record your own with: {{update}}"
+                f"{now['device_type']}, so only the budget applies. "
+                "Record your own with: {update}"
             )
         return not foreign
 
     def _refused(self, judgement: Judgement, prompts: Sequence[PromptDrift]) -> DriftOutcome:
         reason = f"{judgement.reason}, so nothing was recorded"
-        return DriftOutcome(Judgement("fail", reason), prompts, can_update=False)
+        return DriftOutcome(Judgement(judgement.verdict, reason), prompts, can_update=False)
 
 
 class _Unaccepted(InputError):
     pass
-
-
-def is_foreign(place: Slot, recorded: dict[str, str], now: dict[str, str]) -> bool:
-    return recorded.get("device_type") != now["device_type"] and place.is_shipped
 
 
 def _readable(path: Path, read: Callable[[Path], T]) -> T | None:

@@ -1,15 +1,17 @@
 """Running a throughput workload on an engine."""
 
+import secrets
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from msgspec import structs
 
 from quantgate.engines.engine import Engine
-from quantgate.engines.protocol import Tokens
+from quantgate.engines.protocol import Load, Tokens
 from quantgate.errors import EngineError
 from quantgate.files import digest
-from quantgate.gates.speed_metrics import Round, speed_metrics
+from quantgate.gates.speed_metrics import Round, latency_metrics, speed_metrics
 from quantgate.matrix.schema import ThroughputWorkload
 from quantgate.workloads.rounds import RoundPrompts
 
@@ -17,11 +19,25 @@ from quantgate.workloads.rounds import RoundPrompts
 _CHANCE_MATCH = 4
 
 
+class RequestsFailed(EngineError):
+    def __init__(self, message: str, count: int) -> None:
+        super().__init__(message)
+        self.count = count
+
+
 class ThroughputProbe:
     def __init__(self, engine: Engine, workload: ThroughputWorkload) -> None:
         self.engine, self.workload = engine, workload
         self.rounds: list[Round] = []
-        self._prompts = RoundPrompts(workload, engine.tokenizer)
+        # A server may still hold the prompts of an earlier run with this seed.
+        salt = secrets.token_hex(8) if engine.info.keeps_cache else ""
+        self._prompts = RoundPrompts(workload, engine.tokenizer, salt)
+        self._lengths = [len(prompt) for prompt in self._prompts.for_round(0)]
+        self._load = Load(
+            concurrency=workload.streams or workload.requests,
+            tokens=max(self._lengths) + workload.output_len,
+            sampling=workload.sampling,
+        )
         self._drawn = 0
 
     @property
@@ -30,13 +46,17 @@ class ThroughputProbe:
         settings = structs.asdict(self.workload)
         for free in ("name", "prompts", "input_len", "warmup", "rounds", "seed"):
             del settings[free]
-        return digest([settings, [len(prompt) for prompt in self._prompts.for_round(0)]])
+        return digest([settings, self._lengths])
 
-    def warm_up(self) -> None:
-        for number in range(1, self.workload.warmup + 1):
-            self._run(self.fresh_prompts(), f"warm-up {number} of {self.workload.warmup}")
-        # Read and dropped, so that the next reading covers the timed rounds alone.
-        self.engine.peak_memory()
+    @contextmanager
+    def warmed_up(self) -> Iterator[None]:
+        """Timed rounds and `metrics` belong in the body."""
+        with self.engine.timing(self._load):
+            for number in range(1, self.workload.warmup + 1):
+                self._run(self.fresh_prompts(), f"warm-up {number} of {self.workload.warmup}")
+            # Read and dropped, so that the next reading covers the timed rounds alone.
+            self.engine.peak_memory()
+            yield
 
     def fresh_prompts(self) -> list[Tokens]:
         self._drawn += 1
@@ -50,17 +70,27 @@ class ThroughputProbe:
     def metrics(self) -> dict[str, float | None]:
         return {
             **speed_metrics(self.rounds),
+            **(latency_metrics(self.rounds) if self.workload.streams else {}),
             "load_seconds": self.engine.load_seconds,
             "weight_bytes": self.engine.info.weight_bytes,
             "peak_memory_bytes": self.engine.peak_memory(),
         }
 
     def _run(self, prompts: Sequence[Tokens], label: str) -> Round:
-        start = time.perf_counter()
-        # EOS is ignored, so the engine's answers are checked to be of full length.
-        answers, seconds = self.engine.generate_timed(
-            prompts, self.workload.sampling, f"in {label}"
-        )
+        """EOS is ignored, so the engine's answers are checked to be of full length."""
+        start, busy = time.perf_counter(), 0.0
+        if self.workload.streams:
+            served, seconds = self.engine.serve_timed(prompts, self._load, f"in {label}")
+            if failed := len(served.errors):
+                reason = (
+                    f"{failed} of {len(prompts)} requests failed in {label}: {served.errors[0]}"
+                )
+                raise RequestsFailed(reason, failed)
+            answers, busy = served.completions, served.cpu_seconds
+        else:
+            answers, seconds = self.engine.generate_timed(
+                prompts, self._load.sampling, f"in {label}"
+            )
         if cached := sum(a.cached_tokens for a in answers if a.cached_tokens > _CHANCE_MATCH):
             raise EngineError(f"{cached} prompt tokens of {label} came from a prefix cache")
-        return Round(seconds, time.perf_counter() - start, prompts, answers)
+        return Round(seconds, time.perf_counter() - start, prompts, answers, busy)

@@ -2,6 +2,7 @@
 
 import pytest
 
+from quantgate.engines.registry import engine_kind
 from quantgate.errors import InputError
 from quantgate.plugin.benchmark_hooks import BenchmarkHooks
 from quantgate.plugin.items import WORKLOAD_FIXTURES, variant_id, workloads_of
@@ -28,12 +29,14 @@ class Collector:
         # The parameters are strings, because pytest-benchmark stores them in its JSON.
         ids = list(matrix.variants)
         metafunc.parametrize("qg_variant", ids, indirect=True, scope="session")
-        for kind, names in (("drift", matrix.drift), ("speed", matrix.throughput)):
-            if WORKLOAD_FIXTURES[kind] in metafunc.fixturenames:
-                metafunc.parametrize(WORKLOAD_FIXTURES[kind], list(names), indirect=True)
+        names = {"drift": list(matrix.drift), "speed": list(matrix.throughput)}
+        for kind, fixture in WORKLOAD_FIXTURES.items():
+            if fixture in metafunc.fixturenames:
+                metafunc.parametrize(fixture, names[kind], indirect=True)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
+        items[:] = [item for item in items if self._applies(item)]
         for item in items:
             if name := variant_id(item):
                 variant = current_run(self._config).matrix.variants[name]
@@ -67,6 +70,14 @@ class Collector:
                 recorder(self._config).save()
             except InputError as error:
                 raise pytest.UsageError(str(error)) from None
+
+    def _applies(self, item: pytest.Item) -> bool:
+        """A serving workload is for the engines that are servers."""
+        if (name := workloads_of(item).get("speed")) is None:
+            return True
+        matrix = current_run(self._config).matrix
+        engine = matrix.variants[variant_id(item)].engine
+        return not matrix.throughput[name].streams or engine_kind(engine).serves
 
     def _xdist_problem(self, items: list[pytest.Item]) -> str | None:
         option = self._config.option

@@ -83,9 +83,14 @@ class Drift:
         check.details["kl_by_tag"] = kl_by_tag(prompts)
         before = {prompt.id: prompt.kl for prompt in accepted.prompts} if accepted else {}
         if accepted:
-            total = sum(p.kl * len(p.logprobs) for p in accepted.prompts)
-            check.metrics["accepted_kl"] = total / sum(len(p.logprobs) for p in accepted.prompts)
-        ranked = sorted(prompts, key=lambda p: (before.get(p.id, 0.0) - p.kl, -p.kl))
+            check.metrics["accepted_kl"] = accepted.kl
+        if check.metrics["kl"] is None:
+            check.notes.append(
+                f"{check.variant}: KL is unavailable, as the server gives no logprobs."
+            )
+        ranked = sorted(
+            prompts, key=lambda p: (before.get(p.id, 0.0) - p.kl, -p.kl, p.first_divergence is None)
+        )
         check.worst_prompts = [
             self._probe.exhibit(p, before.get(p.id)) for p in ranked[:_PROMPTS_KEPT]
         ]

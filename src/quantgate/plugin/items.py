@@ -55,6 +55,10 @@ def note_engine(check: Check, engine: Engine) -> None:
     check.ran, check.provenance = engine.info, engine.provenance
     check.metrics["weight_bytes"] = engine.info.weight_bytes
     check.metrics["bits_per_weight"] = engine.info.bits_per_weight
+    if engine.info.quantization is None:
+        check.notes.append(
+            f"{check.variant}: the weights cannot be seen, so its label is unverified."
+        )
     if engine.info.kernels == "expanded":
         check.notes.append(
             f"{check.variant} ran on weights expanded to dense {engine.info.dtype}: its drift is "

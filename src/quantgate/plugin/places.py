@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from quantgate.matrix.sources import resolve_path
+from quantgate.options import DEFAULT_OUT
 from quantgate.settings import CONFIG_NAME
 
 
@@ -19,7 +20,7 @@ def project_folder(config: pytest.Config) -> Path:
 
 
 def out_folder(config: pytest.Config) -> Path:
-    return _folder(config, config.option.qg_out, "quantgate-results")
+    return _folder(config, config.option.qg_out, DEFAULT_OUT)
 
 
 def snapshot_folder(config: pytest.Config) -> Path:

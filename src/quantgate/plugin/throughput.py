@@ -7,8 +7,9 @@ import pytest
 from quantgate.engines.engine import Engine
 from quantgate.engines.protocol import Tokens
 from quantgate.errors import Unsupported
+from quantgate.gates.speed_metrics import BUSY_CLIENT
 from quantgate.gates.verdict import Judgement, combine
-from quantgate.measure.throughput import ThroughputProbe
+from quantgate.measure.throughput import RequestsFailed, ThroughputProbe
 from quantgate.plugin.benchmark_hooks import benchmark_hooks
 from quantgate.plugin.items import checks_of, conclude, note_engine
 from quantgate.plugin.run import Run
@@ -53,9 +54,19 @@ class Throughput:
         if self._benchmark.disabled:
             raise Unsupported("timing is switched off (--benchmark-disable)")
         probe = ThroughputProbe(self._engine, self._workload)
-        self._time(probe)
         check = self._check
-        check.metrics.update(probe.metrics())
+        try:
+            with probe.warmed_up():
+                self._time(probe)
+                check.metrics.update(probe.metrics())
+        except RequestsFailed as error:
+            check.metrics["errors"] = error.count
+            raise
+        if (busy := check.metrics.get("client_cpu") or 0) > BUSY_CLIENT:
+            check.notes.append(
+                f"{check.variant}, {check.workload}: the client was busy for {busy:.0%} of the "
+                "time, so it may be the bottleneck and the server faster than shown."
+            )
         note_engine(check, self._engine)
         speed = check.metrics["output_tokens_per_second"] or 0.0
         check.metrics["relative_speed"] = self._relative(speed)
@@ -80,7 +91,6 @@ class Throughput:
         def one_round(prompts: list[Tokens]) -> None:
             clock.seconds += probe.timed_round(prompts).seconds
 
-        probe.warm_up()
         benchmark = self._benchmark
         benchmark.group = benchmark.group or f"{self._check.model} {self._workload.name}"
         benchmark.pedantic(

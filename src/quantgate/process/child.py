@@ -28,11 +28,23 @@ class _Server:
         self._served: Any = None
 
     def serve(self) -> None:
-        target, argument = receive(self._channel)
-        self._answer(lambda: self._build(target, argument))
+        verbs: dict[str, Callable[..., tuple[Any, float]]] = {
+            "require": self._require,
+            "build": self._build,
+            "call": self._call,
+            "notify": self._notify,
+        }
         while True:
-            method, arguments = receive(self._channel)
-            self._answer(partial(self._call, method, arguments))
+            verb, *arguments = receive(self._channel)
+            self._answer(partial(verbs[verb], *arguments))
+
+    def _require(self, target: str, argument: Any) -> tuple[None, float]:
+        if check := getattr(pkgutil.resolve_name(target), "require", None):
+            check(argument)
+        return None, 0.0
+
+    def _notify(self, method: str, argument: Any) -> tuple[Any, float]:
+        return self._call(method, (argument,)) if hasattr(self._served, method) else (None, 0.0)
 
     def _build(self, target: str, argument: Any) -> tuple[None, float]:
         factory = pkgutil.resolve_name(target)

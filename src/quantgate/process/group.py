@@ -31,7 +31,7 @@ class ProcessGroup:
         # quantgate from it without seeing the rest of our site-packages.
         self._scratch = Path(tempfile.mkdtemp(prefix="quantgate-"))
         (self._scratch / "quantgate").symlink_to(_PACKAGE)
-        environment = {**os.environ, **env, "PYTHONUNBUFFERED": "1", "PYTHONSAFEPATH": "1"}
+        environment = {**os.environ, **env, "PYTHONUNBUFFERED": "1"}
         paths = [str(self._scratch), environment.get("PYTHONPATH")]
         environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
         guard = Path(__file__).with_name("guard.py")

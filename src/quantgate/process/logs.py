@@ -47,7 +47,7 @@ def explain(headline: str, log: Path) -> str:
             m[0] for line in lines if (m := _EXCEPTION.search(line)) and not _ECHO.search(line)
         ]
         parts[0] += f" Root cause: {errors[-1][:400]}" if errors else ""
-    parts.append(f"The end of {shown(log)}:" if lines else f"{shown(log)} is empty.")
+    parts += [f"The end of {shown(log)}:"] if lines else []
     parts += [f"  | {line[:400]}" for line in lines[-_TAIL_LINES:]]
     return "\n".join(parts)
 

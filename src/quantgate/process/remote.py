@@ -53,7 +53,14 @@ class Remote:
         self._failure: QuantgateError | None = None
         self._busy = False
         self._channel, theirs = socket.socketpair()
-        command = [python or sys.executable, "-m", "quantgate.process.child", str(theirs.fileno())]
+        # -P: a `vllm` folder in the user's project must not hide the installed package.
+        command = [
+            python or sys.executable,
+            "-P",
+            "-m",
+            "quantgate.process.child",
+            str(theirs.fileno()),
+        ]
         try:
             with theirs:
                 self._group = ProcessGroup(command, log, env, [theirs.fileno()])
@@ -61,12 +68,20 @@ class Remote:
             self._channel.close()
             raise
 
+    def require(self, target: str, argument: object, wait: Wait) -> None:
+        """Import the class `target`, and call its static `require` if it has one."""
+        self._exchange(("require", target, argument), wait)
+
+    def notify(self, method: str, argument: object, wait: Wait) -> None:
+        """Call a method that the object need not have."""
+        self._exchange(("notify", method, argument), wait)
+
     def build(self, target: str, argument: object, wait: Wait) -> Reply:
         """Construct `target` from `argument`, a dataclass whose `progress` the child fills in."""
-        return self._exchange((target, argument), wait)
+        return self._exchange(("build", target, argument), wait)
 
     def call(self, method: str, *arguments: object, wait: Wait) -> Reply:
-        return self._exchange((method, arguments), wait)
+        return self._exchange(("call", method, arguments), wait)
 
     def close(self) -> None:
         # An idle child exits when its channel closes. One that was interrupted would not notice.

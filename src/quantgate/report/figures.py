@@ -17,6 +17,10 @@ def rate(value: float | None) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:.1f}"
 
 
+def milliseconds(seconds: float | None) -> str:
+    return rate(None if seconds is None else seconds * 1000)
+
+
 def times(value: float | None) -> str:
     return "-" if value is None else f"{value:.2f}x"
 

@@ -15,6 +15,7 @@ class Status:
     def __init__(self, write: Callable[[str], object], live: bool) -> None:
         self._emit, self._live = write, live
         self.showing = False
+        self._start = self._due = 0.0
         self.clear()
 
     def __call__(self, status: str) -> None:

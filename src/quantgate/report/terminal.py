@@ -6,7 +6,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from quantgate.report.figures import printable, quoted
+from quantgate.gates.speed_metrics import PERCENTILES
+from quantgate.report.figures import milliseconds, printable, quoted
 from quantgate.report.rows import headings, rows_by_model
 from quantgate.results.checks import Check
 
@@ -21,6 +22,7 @@ def closing_lines(checks: Sequence[Check], colour: bool) -> list[str]:
             *table_lines(headings(rows), [r.cells() for r in rows], colour),
             "",
         ]
+    lines += _serving(checks, colour)
     if any(check.metrics.get("kl") is not None for check in checks):
         lines.append("KL is in nats, and a lower bound: it is taken over the top 20 tokens.")
     lines += dict.fromkeys(printable(note) for check in checks for note in check.notes)
@@ -50,6 +52,25 @@ def table_lines(heads: Sequence[str], rows: Sequence[Sequence[str]], colour: boo
     with console.capture() as captured:
         console.print(table)
     return [line.rstrip() for line in captured.get().splitlines()]
+
+
+def _serving(checks: Sequence[Check], colour: bool) -> list[str]:
+    spans = {"ttft": "first token", "tpot": "per token", "latency": "whole request"}
+    rows = [
+        [
+            f"{check.variant} ({check.workload})",
+            *(
+                " / ".join(milliseconds(check.metrics.get(f"{s}_p{p}")) for p in PERCENTILES)
+                for s in spans
+            ),
+            f"{check.metrics['errors']:.0f}",
+            check.verdict,
+        ]
+        for check in checks
+        if "errors" in check.metrics
+    ]
+    heads = ["ms: median / p90 / p99", *spans.values(), "errors", "verdict"]
+    return [*table_lines(heads, rows, colour), ""] if rows else []
 
 
 def _outputs(check: Check) -> list[str]:

@@ -6,9 +6,10 @@ from typing import Annotated, Self
 
 from msgspec import Meta, Struct
 
+from quantgate.files import digest
 from quantgate.gates.drift_metrics import PromptDrift
 from quantgate.results.reference import Reference
-from quantgate.results.stored import compact, document, read_stored
+from quantgate.stored import compact, document, read_stored
 
 FORMAT, VERSION = "quantgate-accepted", 1
 
@@ -18,6 +19,8 @@ class AcceptedPrompt(Struct, frozen=True):
     kl: Annotated[float, Meta(ge=0)]
     top1_agreement: float
     first_divergence: int | None
+    # A hash of the variant's own answer.
+    answer: str
     # The variant's own logprob of each of the reference's tokens.
     logprobs: list[float]
 
@@ -40,6 +43,7 @@ class Accepted(Struct, frozen=True):
                     sum(d.same_top for d in prompt.divergences) / max(len(prompt.forced), 1), 4
                 ),
                 first_divergence=prompt.first_divergence,
+                answer=digest(prompt.free.text),
                 logprobs=[round(value, 3) + 0.0 for value in prompt.own_logprobs],
             )
             for prompt in prompts
@@ -52,7 +56,14 @@ class Accepted(Struct, frozen=True):
 
     def covers(self, reference: Reference) -> bool:
         ours = [(prompt.id, len(prompt.logprobs)) for prompt in self.prompts]
-        return ours == [(answer.id, len(answer.tokens)) for answer in reference.prompts]
+        scored = self.kl is not None
+        return ours == [(answer.id, len(answer.tokens) * scored) for answer in reference.prompts]
+
+    @property
+    def kl(self) -> float | None:
+        """None if the engine gave no logprobs."""
+        positions = sum(len(prompt.logprobs) for prompt in self.prompts)
+        return sum(p.kl * len(p.logprobs) for p in self.prompts) / positions if positions else None
 
     def text(self) -> str:
         head = {"reference": self.reference, "provenance": self.provenance}

@@ -9,7 +9,7 @@ from msgspec import Struct, field
 from quantgate.engines.protocol import EngineInfo
 from quantgate.files import write_atomic
 from quantgate.gates.verdict import Verdict
-from quantgate.results.stored import read_stored
+from quantgate.stored import read_stored
 
 FORMAT, VERSION = "quantgate-results", 1
 Kind = Literal["drift", "speed", "accuracy"]

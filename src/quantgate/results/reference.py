@@ -11,7 +11,7 @@ from msgspec import Struct
 from quantgate.engines.protocol import Completion, Position
 from quantgate.files import digest
 from quantgate.results.fingerprint import Fingerprint
-from quantgate.results.stored import compact, damaged, document, read_stored
+from quantgate.stored import compact, damaged, document, read_stored
 
 FORMAT, VERSION = "quantgate-reference", 1
 _PIECE_CHARACTERS = 16
@@ -30,7 +30,7 @@ class TokenRow(Struct, array_like=True, frozen=True):
 
     @classmethod
     def of(cls, position: Position, piece: str = "") -> Self:
-        best = position.top[0][1]
+        best = position.top[0][1] if position.top else 0.0
         falls = [round((best - value) * 1000) for _, value in position.top]
         return cls(
             token=position.token,
@@ -42,7 +42,7 @@ class TokenRow(Struct, array_like=True, frozen=True):
 
     def position(self) -> Position:
         values = (self.best - fall / 1000 for fall in accumulate(self.steps, initial=0))
-        top = dict(zip(self.top_ids, values, strict=True))
+        top = dict(zip(self.top_ids, values, strict=False))
         return Position(self.token, top.get(self.token), tuple(top.items()))
 
 
@@ -97,6 +97,10 @@ class Reference(Struct, frozen=True):
         if reference.hash != _content_hash(reference.fingerprint, reference.prompts):
             raise damaged(path, "its content does not match its hash")
         return reference
+
+    @property
+    def has_logprobs(self) -> bool:
+        return any(row.top_ids for answer in self.prompts for row in answer.tokens)
 
     def text(self) -> str:
         head = {"hash": self.hash, "fingerprint": self.fingerprint, "provenance": self.provenance}

@@ -39,16 +39,20 @@ def read_prompts(path: str | None) -> list[Prompt]:
     file = Path(path) if path else shipped_root() / "fixtures" / "prompts" / "default.jsonl"
     prompts: dict[str, Prompt] = {}
     for number, (place, fields) in enumerate(read_records(file, _COLUMNS), 1):
-        try:
-            prompt = _prompt({k: v for k, v in fields.items() if not _blank(v)}, number)
-        except InputError as error:
-            raise InputError(f"{place}: {error}") from None
+        prompt = prompt_from(place, fields, number)
         if prompt.id in prompts:
             raise InputError(f"{place}: the id {prompt.id!r} is used twice")
         prompts[prompt.id] = prompt
     if not prompts:
         raise InputError(f"{file} holds no prompts")
     return list(prompts.values())
+
+
+def prompt_from(place: str, fields: Mapping[str, Any], number: int = 1) -> Prompt:
+    try:
+        return _prompt({k: v for k, v in fields.items() if not _blank(v)}, number)
+    except InputError as error:
+        raise InputError(f"{place}: {error}") from None
 
 
 def _blank(value: object) -> bool:

@@ -4,6 +4,7 @@ import csv
 import json
 import re
 from collections.abc import Collection, Iterator
+from functools import lru_cache
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -32,11 +33,9 @@ def read_records(path: Path, columns: Collection[str]) -> Iterator[Record]:
     differ from one only in case or spacing are renamed to it. A line of plain text, or a bare
     JSON string, goes under the first.
     """
-    known = {column_key(name): name for name in columns}
-    first = next(iter(columns))
     suffix = path.suffix.lower()
     if suffix in (".csv", ".tsv", ".tab"):
-        rows = _table(path, known, tabs=suffix != ".csv")
+        rows = _table(path, columns, tabs=suffix != ".csv")
     elif suffix in (".json", ".jsonl", ".ndjson"):
         rows = _json(path)
     elif suffix in (".txt", ".text", ""):
@@ -44,15 +43,25 @@ def read_records(path: Path, columns: Collection[str]) -> Iterator[Record]:
     else:
         raise InputError(f"{path}: cannot read {suffix} files. Use .jsonl .json .csv .tsv or .txt")
     for where, row in rows:
-        place = f"{path}, {where}"
-        if isinstance(row, str):
-            row = {first: row}
-        if not isinstance(row, dict):
-            raise InputError(f"{place}: expected an object, found {type(row).__name__}")
-        fields = {known.get(column_key(key), key): value for key, value in row.items()}
-        if len(fields) < len(row):
-            raise InputError(f"{place}: two keys differ only in case or spacing: {', '.join(row)}")
-        yield Record(place, fields)
+        yield named_record(f"{path}, {where}", row, columns)
+
+
+def named_record(place: str, row: object, columns: Collection[str]) -> Record:
+    if isinstance(row, str):
+        return Record(place, {next(iter(columns)): row})
+    if not isinstance(row, dict):
+        raise InputError(f"{place}: expected an object, found {type(row).__name__}")
+    keys = _renamed(tuple(row), tuple(columns))
+    fields = dict(zip(keys, row.values(), strict=True))
+    if len(fields) < len(row):
+        raise InputError(f"{place}: two keys differ only in case or spacing: {', '.join(row)}")
+    return Record(place, fields)
+
+
+@lru_cache(maxsize=64)
+def _renamed(keys: tuple[str, ...], columns: tuple[str, ...]) -> list[str]:
+    known = {column_key(name): name for name in columns}
+    return [key if key in columns else known.get(column_key(key), key) for key in keys]
 
 
 def column_key(name: str) -> str:
@@ -159,7 +168,8 @@ def _header(
         for at, line in enumerate(lines)
         for delimiter in delimiters
     ]
-    scores = [sum(column_key(cell) in known for cell in cells) for _, _, cells in candidates]
+    keys = {column_key(name) for name in known}
+    scores = [sum(column_key(cell) in keys for cell in cells) for _, _, cells in candidates]
     if not any(scores):
         raise InputError(
             f"{path}: no header in the first {_HEADER_SEARCH} lines. "

@@ -13,8 +13,8 @@ _LEAD = 2
 
 
 class RoundPrompts:
-    def __init__(self, workload: ThroughputWorkload, tokenizer: Tokenizer) -> None:
-        self._seed = workload.seed
+    def __init__(self, workload: ThroughputWorkload, tokenizer: Tokenizer, salt: str = "") -> None:
+        self._seed = f"{workload.seed}{salt}"
         self._vocabulary = tokenizer.ordinary_ids
         start = tokenizer.start_ids
         # Each request is a fixed head, some random tokens, and a fixed tail.

@@ -1,6 +1,7 @@
 """The model's own tokenizer and chat template. Prompts become token ids here and nowhere else."""
 
 import json
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from functools import cached_property
@@ -37,10 +38,22 @@ class Tokenizer:
         return digest(self._inner.get_vocab())
 
     @cached_property
+    def special_ids(self) -> set[int]:
+        return {*self._inner.all_special_ids, *self._inner.added_tokens_decoder}
+
+    @cached_property
     def ordinary_ids(self) -> list[int]:
-        """Every token that is not special or added."""
-        special = {*self._inner.all_special_ids, *self._inner.added_tokens_decoder}
-        return sorted(set(self._inner.get_vocab().values()) - special)
+        return sorted(set(self._inner.get_vocab().values()) - self.special_ids)
+
+    def ids_by_text(self) -> dict[str, int]:
+        """The tokens that their text alone identifies."""
+        # After a letter, since some tokenizers drop the space that a text starts with.
+        lead = self.encode_text("a")
+        skip = len(self.decode(lead))
+        ids = self._inner.get_vocab().values()
+        texts = {id_: self.decode([*lead, id_], special=True)[skip:] for id_ in ids}
+        counts = Counter(texts.values())
+        return {t: id_ for id_, t in texts.items() if t and counts[t] == 1 and "\ufffd" not in t}
 
     @cached_property
     def start_ids(self) -> tuple[int, ...]:

@@ -1,6 +1,7 @@
 """Hugging Face transformers, on CPU or CUDA."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -19,10 +20,17 @@ from quantgate.engines.protocol import (
 from quantgate.engines.transformers import scoring, weights
 from quantgate.engines.transformers.decoding import Decoder
 from quantgate.engines.transformers.loading import load_model
+from quantgate.errors import Unsupported
 from quantgate.matrix.sampling import Sampling
+from quantgate.matrix.variant import Variant
 
 
 class TransformersAdapter:
+    @staticmethod
+    def require(variant: Variant) -> None:
+        if variant.scheme.builder == "gguf":
+            raise Unsupported(f"{variant.quantization} is a GGUF type: use the llamacpp engine")
+
     def __init__(self, launch: Launch) -> None:
         self._launch = launch
         args = launch.variant.args
@@ -35,6 +43,9 @@ class TransformersAdapter:
         ]
         self._batch_size: int = args.get("batch_size", 8 if self._devices[0].type == "cpu" else 32)
         self._layers = list(weights.linear_layers(self._model))
+        self._weight_bytes: int | None = None
+        if args.get("sparse_kernels") and launch.variant.quantization == "sparse24":
+            self._use_sparse_kernels()
         # Weights are repacked or expanded on first use. That belongs to loading, not to a round.
         with torch.no_grad():
             self._model(torch.zeros((1, 2), dtype=torch.long, device=self._model.device))
@@ -44,7 +55,7 @@ class TransformersAdapter:
         libraries = ["torch", "transformers"]
         if quantization in ("nf4", "int8"):
             libraries.append("bitsandbytes")
-        elif kernels == "expanded":
+        elif kernels == "expanded" and quantization != "sparse24":
             libraries.append("compressed-tensors")
         config = self._model.config
         return EngineInfo(
@@ -55,7 +66,7 @@ class TransformersAdapter:
             quantization=quantization,
             bits_per_weight=bits,
             kernels=kernels,
-            weight_bytes=weights.weight_bytes(self._model),
+            weight_bytes=self._weight_bytes or weights.weight_bytes(self._model),
             max_length=getattr(config.get_text_config(), "max_position_embeddings", None),
             settings={
                 "batch_size": str(self._batch_size),
@@ -92,6 +103,16 @@ class TransformersAdapter:
 
     def peak_memory(self) -> int | None:
         return torch_facts.take_peak_memory(self._devices)
+
+    def _use_sparse_kernels(self) -> None:
+        dense_bytes, before = weights.weight_bytes(self._model), torch.cuda.memory_allocated()
+        weights.use_sparse_kernels(self._model)
+        # A semi-structured tensor reports its dense size, so the allocator is asked.
+        self._weight_bytes = dense_bytes + torch.cuda.memory_allocated() - before
+        self._layers = [
+            replace(layer, kernels="sparse") if layer.format == "sparse24" else layer
+            for layer in self._layers
+        ]
 
     def _generate_batch(self, batch: list[Tokens], decoder: Decoder, max_tokens: int) -> None:
         width = max(map(len, batch))

@@ -6,6 +6,7 @@ this module has already made the choice.
 """
 
 import time
+from collections import Counter
 from collections.abc import Callable, Sequence
 
 import torch
@@ -88,7 +89,7 @@ class Decoder:
             met = torch.tensor([*{*prompt, *answer}], device=row.device)
             row[met] = torch.where(row[met] > 0, row[met] / repetition, row[met] * repetition)
             if answer:
-                said, counts = torch.tensor(answer, device=row.device).unique(return_counts=True)
+                said, counts = torch.tensor([*Counter(answer).items()], device=row.device).T
                 row[said] -= sampling.frequency_penalty * counts + sampling.presence_penalty
         return scores
 

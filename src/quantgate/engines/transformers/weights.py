@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from quantgate.engines.torch_facts import DTYPE_NAMES, Layer, dtype_name, tensor_bytes
+from quantgate.errors import Unsupported
 
 
 def linear_layers(model: Any) -> Iterator[Layer]:
@@ -56,7 +57,28 @@ def _layer(module: Any) -> Layer | None:
     return _dense(weight, stored)
 
 
+def use_sparse_kernels(model: Any) -> None:
+    """Swap each 2:4 weight for torch's semi-structured form, which needs Ampere or later."""
+    if model.device.type != "cuda" or torch.cuda.get_device_capability(model.device) < (8, 0):
+        raise Unsupported("sparse_kernels needs a CUDA device of compute capability 8.0 or more")
+    for module in model.modules():
+        if isinstance(module, torch.nn.Linear) and _is_two_of_four(module.weight):
+            packed = torch.sparse.to_sparse_semi_structured(module.weight.detach())
+            module.weight = torch.nn.Parameter(packed, requires_grad=False)
+
+
+def _is_two_of_four(weight: Any) -> bool:
+    if weight.is_meta or weight.shape[-1] % 4:
+        return False
+    # The first row settles it for a dense weight, without a pass over the rest.
+    return all(
+        bool((rows.reshape(-1, 4) != 0).sum(1).max() <= 2) for rows in (weight[:1], weight)
+    ) and bool(weight.any())
+
+
 def _dense(weight: Any, stored: int) -> Layer:
+    if _is_two_of_four(weight):
+        return Layer("sparse24", "expanded", weight.numel(), stored)
     return Layer(dtype_name(weight.dtype), "dense", weight.numel(), stored)
 
 

@@ -1,9 +1,6 @@
 """vLLM's offline `LLM`."""
 
-import dataclasses
-import inspect
 import os
-import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,38 +13,31 @@ from quantgate.engines.protocol import (
     Tokens,
     request_seeds,
 )
-from quantgate.errors import InputError, Unsupported, nearest
+from quantgate.engines.vllm.arguments import PROBE, check_supported, llm_arguments
 from quantgate.matrix.sampling import Sampling
+from quantgate.matrix.variant import Variant
 
-OLDEST_VERSION = (0, 32)
 # vLLM returns Python objects for every prompt position, so scoring goes in slices.
 _SCORED_TOKENS_A_CALL = 32_768
-_PROBE = "quantgate.engines.vllm.probe.Probe"
-_OURS = {
-    "model": "set `model` or `checkpoint` on the variant",
-    "revision": "set `revision` on the variant",
-    "tokenizer": "set `tokenizer` on the variant",
-    "trust_remote_code": "set `trust_remote_code` on the variant",
-}
 
 
 class VllmAdapter:
-    def __init__(self, launch: Launch) -> None:
+    @staticmethod
+    def require(variant: Variant) -> None:
         os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
+        check_supported(variant)
+
+    def __init__(self, launch: Launch) -> None:
         import vllm
 
         self._launch, self._vllm = launch, vllm
-        release = tuple(map(int, re.findall(r"\d+", vllm.__version__)[:2]))
-        # A build from source without tags calls itself 0.1.
-        if (0, 1) < release < OLDEST_VERSION:
-            raise Unsupported(f"vLLM {vllm.__version__} is too old: quantgate needs 0.32 or later")
-        arguments = _arguments(launch)
-        self._has_probe = arguments.get("worker_extension_cls") == _PROBE
+        arguments = llm_arguments(launch)
+        self._has_probe = arguments.get("worker_extension_cls") == PROBE
         self._llm = vllm.LLM(**arguments)
         self._done = self._total = 0
         self._report_steps()
         # Kernels are compiled on first use. That belongs to loading, not to a round.
-        self.generate([(0, 1)], Sampling(max_tokens=2, ignore_eos=True))
+        self.generate([launch.sample], Sampling(max_tokens=2, ignore_eos=True))
 
     def describe(self) -> EngineInfo:
         from vllm.platforms import current_platform
@@ -103,8 +93,8 @@ class VllmAdapter:
         return scored
 
     def peak_memory(self) -> int | None:
-        peaks = self._llm.collective_rpc("quantgate_peak_memory") if self._has_probe else [None]
-        return None if None in peaks else sum(peaks)
+        peaks = self._llm.collective_rpc("quantgate_peak_memory") if self._has_probe else []
+        return sum(peaks) if peaks and None not in peaks else None
 
     def _run(self, prompts: Sequence[Tokens], parameters: object) -> list[Any]:
         inputs = [{"prompt_token_ids": list(prompt)} for prompt in prompts]
@@ -144,52 +134,6 @@ class VllmAdapter:
             return outputs
 
         engine.step = reported_step
-
-
-def _arguments(launch: Launch) -> dict[str, Any]:
-    from vllm import LLM, EngineArgs
-
-    variant = launch.variant
-    known = {f.name for f in dataclasses.fields(EngineArgs)} | {*inspect.signature(LLM).parameters}
-    for name in variant.args:
-        if name in _OURS:
-            raise InputError(f"{name} is not an engine argument here: {_OURS[name]}")
-        if name not in known:
-            raise InputError(f"vLLM has no argument {name!r}. {nearest(name, known)}")
-    if variant.args.get("enable_prefix_caching"):
-        raise InputError("enable_prefix_caching would inflate throughput: leave it out")
-    arguments = {
-        "model": launch.weights,
-        "tokenizer": launch.tokenizer,
-        "trust_remote_code": variant.trust_remote_code,
-        "dtype": variant.scheme.dtype or "auto",
-        "enable_prefix_caching": False,
-        # Without this, the checkpoint's own sampling defaults apply.
-        "generation_config": "vllm",
-        # The times of each request are kept only with the statistics on.
-        "disable_log_stats": False,
-        "worker_extension_cls": _PROBE,
-    }
-    if variant.quantization in ("nf4", "int8"):
-        _require_bitsandbytes()
-        if not variant.checkpoint:
-            if variant.quantization == "int8":
-                raise Unsupported(
-                    "vLLM cannot make int8 as it loads: give a `checkpoint`, or use w8a8"
-                )
-            arguments["quantization"] = "bitsandbytes"
-    return arguments | dict(variant.args)
-
-
-def _require_bitsandbytes() -> None:
-    from vllm.model_executor.layers.quantization import QUANTIZATION_METHODS
-    from vllm.plugins import load_general_plugins
-
-    load_general_plugins()
-    if "bitsandbytes" not in QUANTIZATION_METHODS:
-        raise Unsupported(
-            "this vLLM runs bitsandbytes through a plugin: pip install vllm-bnb-plugin"
-        )
 
 
 def _completion(output: Any) -> Completion:

@@ -1,0 +1,149 @@
+"""Quantizing and pruning. This runs in a child process, perhaps under another interpreter."""
+
+import shutil
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from quantgate.errors import InputError
+from quantgate.matrix.recipe import Recipe
+from quantgate.progress import ignore_steps
+
+_PRESETS = {"w8a8": "W8A8", "fp8": "FP8_DYNAMIC"}
+_GROUP_SIZES = (128, 64, 32)
+# The head, and the routers of mixture-of-experts models, are too sensitive to quantize.
+_LEFT_ALONE = ["lm_head", r"re:.*\.(gate|router|shared_expert_gate)$"]
+
+
+@dataclass(frozen=True)
+class Job:
+    source: str
+    quantization: str
+    recipe: Recipe
+    trust_remote_code: bool
+    progress: Callable[[int, int], None] = ignore_steps
+
+
+class Builder:
+    def __init__(self, job: Job) -> None:
+        self._job = job
+
+    def tool_versions(self) -> dict[str, str]:
+        """Read without importing the tools, which takes seconds that a cache hit can save."""
+        pruning = self._job.quantization == "sparse24"
+        try:
+            names = ["torch"] if pruning else ["llmcompressor", "compressed-tensors"]
+            return {name: metadata.version(name) for name in names}
+        except metadata.PackageNotFoundError as error:
+            raise ModuleNotFoundError(str(error), name=error.name) from None
+
+    def build(self, target: str, samples: Sequence[Sequence[int]]) -> None:
+        import torch
+        from transformers import AutoModelForCausalLM
+
+        job = self._job
+        torch.manual_seed(0)
+        model = AutoModelForCausalLM.from_pretrained(
+            job.source, dtype="auto", trust_remote_code=job.trust_remote_code
+        )
+        if job.quantization == "sparse24":
+            _prune(model)
+            model.save_pretrained(target)
+        else:
+            self._quantize(model, samples)
+            model.save_pretrained(target, save_compressed=True)
+        # The tokenizer goes with it, so that the folder can be served as it is.
+        for file in Path(job.source).iterdir():
+            small = file.suffix in (".json", ".txt", ".model", ".jinja", ".tiktoken", ".py")
+            if small and ".index" not in file.suffixes and not Path(target, file.name).exists():
+                shutil.copyfile(file, Path(target, file.name))
+
+    def _quantize(self, model: Any, samples: Sequence[Sequence[int]]) -> None:
+        import torch
+        from llmcompressor import oneshot
+        from llmcompressor.pipelines.cache import IntermediatesCache
+
+        stored = model.dtype
+        if not torch.accelerator.is_available():
+            # llm-compressor 0.15's AWQ pins memory, which fails without an accelerator.
+            IntermediatesCache.pin_memory = lambda *_: None
+            if samples:
+                model.to(torch.float32)  # Most CPUs emulate 16-bit arithmetic, slowly.
+        rows: Any = [
+            {
+                "input_ids": torch.tensor([ids]),
+                "attention_mask": torch.ones(1, len(ids), dtype=torch.long),
+            }
+            for ids in samples
+        ]
+        loader = torch.utils.data.DataLoader(rows, batch_size=None) if rows else None
+        oneshot(
+            model=model,
+            recipe=self._modifiers(model),
+            dataset=loader,
+            trust_remote_code_model=self._job.trust_remote_code,
+        )
+        for parameter in model.parameters():
+            if parameter.dtype == torch.float32 and samples:
+                parameter.data = parameter.data.to(stored)
+        model.config.dtype = stored
+
+    def _modifiers(self, model: Any) -> list[Any]:
+        from llmcompressor.modifiers.gptq import GPTQModifier
+        from llmcompressor.modifiers.quantization import QuantizationModifier
+        from llmcompressor.modifiers.transform.awq import AWQModifier
+
+        name, recipe = self._job.quantization, self._job.recipe
+        if name in _PRESETS:
+            return [
+                QuantizationModifier(targets="Linear", scheme=_PRESETS[name], ignore=_LEFT_ALONE)
+            ]
+        weights = {
+            "num_bits": 4 if name == "w4a16" else recipe.bits,
+            "type": "int",
+            "symmetric": name != "awq",
+            "strategy": "group",
+            "group_size": _group_size(model, recipe.group_size),
+        }
+        scheme = {
+            "config_groups": {"group_0": {"targets": ["Linear"], "weights": weights}},
+            "ignore": _LEFT_ALONE,
+        }
+        if name == "gptq":
+            return [GPTQModifier(**scheme)]
+        return [*([AWQModifier()] if name == "awq" else []), QuantizationModifier(**scheme)]
+
+
+def _linear_layers(model: Any) -> dict[str, Any]:
+    import torch
+
+    head = model.get_output_embeddings()
+    found = {
+        n: m for n, m in model.named_modules() if isinstance(m, torch.nn.Linear) and m is not head
+    }
+    if not found:
+        raise InputError(f"{type(model).__name__} has no torch.nn.Linear layers to compress")
+    return found
+
+
+def _group_size(model: Any, chosen: int | None) -> int:
+    widths = sorted({layer.in_features for layer in _linear_layers(model).values()})
+    fitting = [size for size in _GROUP_SIZES if not any(width % size for width in widths)]
+    size = chosen or next(iter(fitting), _GROUP_SIZES[-1])
+    if any(width % size for width in widths):
+        raise InputError(
+            f"group_size {size} does not divide the layer widths {widths}"
+            + (f": use {fitting[0]}" if fitting else "")
+        )
+    return size
+
+
+def _prune(model: Any) -> None:
+    """Zero the two smallest of every four neighbouring weights."""
+    for name, layer in _linear_layers(model).items():
+        if layer.in_features % 4:
+            raise InputError(f"{name} is {layer.in_features} wide, and 2:4 needs a multiple of 4")
+        fours = layer.weight.data.view(-1, 4)
+        fours.scatter_(1, fours.abs().topk(2, largest=False).indices, 0)

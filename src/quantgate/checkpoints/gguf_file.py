@@ -1,0 +1,76 @@
+"""Finding a GGUF file, and reading what is really in it."""
+
+import re
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+
+from quantgate.errors import InputError
+
+_PLAIN = {"bf16": "bf16", "f16": "fp16", "f32": "fp32"}
+_SHARD = re.compile(r"-\d{5}(-of-\d{5}\.gguf)$")
+
+
+@dataclass(frozen=True)
+class GgufFacts:
+    quantization: str
+    bits_per_weight: float
+    weight_bytes: int
+    context: int | None
+    # Each tensor type's share of the layers' weights: a "q4_k_m" file may be mostly q5_0.
+    mix: str
+
+
+def is_gguf(path: Path) -> bool:
+    return path.suffix.lower() == ".gguf"
+
+
+def shards(first: Path) -> list[Path]:
+    """All the files of a model that is split, or else the one."""
+    match = _SHARD.search(first.name)
+    if match is None:
+        return [first]
+    stem = first.name[: match.start()]
+    return sorted(f for f in first.parent.glob(f"*{match[1]}") if _SHARD.sub("", f.name) == stem)
+
+
+def pick_gguf(folder: Path, kind: str) -> Path | None:
+    """The file in a folder of GGUF files whose name ends in `kind`, as publishers name them."""
+    named = re.compile(rf"(^|[._-]){re.escape(kind)}(-00001-of-\d+)?\.gguf$", re.IGNORECASE)
+    found = [
+        f for f in sorted(folder.rglob("*.gguf")) if named.search(f.name) and "mmproj" not in f.name
+    ]
+    if len(found) > 1:
+        raise InputError(f"{folder} has several {kind} files: name one, such as {found[0].name}")
+    return next(iter(found), None)
+
+
+def read_gguf(path: Path) -> GgufFacts:
+    from gguf import GGUFReader, LlamaFileType
+
+    try:
+        readers = [GGUFReader(file) for file in shards(path)]
+        fields = {
+            k: f.contents() for k, f in readers[0].fields.items() if not k.startswith("tokenizer.")
+        }
+    except (ValueError, OSError, IndexError) as error:
+        raise InputError(f"{path} is not a whole GGUF file ({error})") from None
+    tensors = [tensor for reader in readers for tensor in reader.tensors]
+    layers = [t for t in tensors if t.name.startswith("blk.") and len(t.shape) > 1]
+    if not layers:
+        raise InputError(f"{path} holds no model layers")
+    sizes: Counter[str] = Counter()
+    for tensor in layers:
+        sizes[tensor.tensor_type.name.lower()] += tensor.n_elements
+    commonest = sizes.most_common(1)[0][0]
+    # A mix has no name but the one in the header. Tensors that are not quantized overrule it.
+    claims = {kind.value: kind.name.lower().removeprefix("mostly_") for kind in LlamaFileType}
+    claimed = claims.get(fields.get("general.file_type", -1), commonest)
+    mix_name = commonest if claimed in (*_PLAIN, "all_f32") else claimed
+    return GgufFacts(
+        quantization=_PLAIN.get(commonest, mix_name),
+        bits_per_weight=round(8 * sum(t.n_bytes for t in layers) / sizes.total(), 2),
+        weight_bytes=sum(tensor.n_bytes for tensor in tensors),
+        context=fields.get(f"{fields.get('general.architecture')}.context_length"),
+        mix=", ".join(f"{name} {size / sizes.total():.0%}" for name, size in sizes.most_common()),
+    )

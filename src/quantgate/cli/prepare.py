@@ -1,0 +1,37 @@
+"""`quantgate prepare`: build a matrix's checkpoints ahead of a run."""
+
+import sys
+from argparse import ArgumentParser
+from pathlib import Path
+
+from quantgate import options
+from quantgate.checkpoints.locate import load_tokenizer
+from quantgate.cli.arguments import add_options, terminal_status
+from quantgate.engines.loading import weights_for
+from quantgate.errors import QuantgateError, Unsupported
+from quantgate.files import write_atomic
+from quantgate.settings import matrix_from
+
+
+def main(parser: ArgumentParser, argv: list[str]) -> int:
+    parser.epilog = "Prints each variant's id and the path of its weights, separated by a tab."
+    add_options(parser, matrix=options.MATRIX, run={k: options.RUN[k] for k in ("out", "strict")})
+    parsed = parser.parse_args(argv)
+    matrix = matrix_from(parsed, Path.cwd(), Path.cwd())
+    status = terminal_status()
+    ready = failed = 0
+    for variant in matrix.variants.values():
+        log = Path(parsed.qg_out or options.DEFAULT_OUT, "logs", f"{variant.id}.log").absolute()
+        write_atomic(log, "")
+        try:
+            weights = weights_for(variant, load_tokenizer(variant, status), log, status)
+        except QuantgateError as error:
+            skipped = isinstance(error, Unsupported)
+            failed += not skipped or bool(parsed.qg_strict)
+            status.clear()
+            print(f"{'skipped' if skipped else 'failed'}: {variant.id}: {error}", file=sys.stderr)
+        else:
+            ready += 1
+            status.clear()
+            print(f"{variant.id}\t{weights or '(on its server)'}", flush=True)
+    return 1 if failed or not ready else 0

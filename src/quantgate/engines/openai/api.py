@@ -1,0 +1,186 @@
+"""`/v1/completions`, with whichever extensions the server turned out to have."""
+
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from quantgate.engines.openai.logprobs import LogprobReader, prompt_position
+from quantgate.engines.protocol import Completion, Position, Tokens
+from quantgate.engines.servers.api import Request, expecting_shape
+from quantgate.engines.servers.client import Client
+from quantgate.errors import EngineError, InputError
+from quantgate.matrix.sampling import MAX_LOGPROBS, Sampling
+
+Choice = dict[str, Any]
+
+
+@dataclass
+class Abilities:
+    """What a server was seen to do. Before probing, it is taken to do everything."""
+
+    # Whether it accepts fields beyond OpenAI's own.
+    extensions: bool = True
+    token_ids: bool = False
+    top_logprobs: int = MAX_LOGPROBS
+    scoring: str = "none"
+    # Whether its logprobs name tokens by id rather than by text.
+    logprob_ids: bool = False
+    # Sampling fields that made no difference to its answer.
+    ignored: set[str] = field(default_factory=set)
+
+
+class OpenAiApi:
+    def __init__(self, client: Client, api: str, model: str, reader: LogprobReader) -> None:
+        self.url = f"{api}/completions"
+        self.abilities = Abilities()
+        self.batch_size = 1
+        self.reader = reader
+        self._client, self._model = client, model
+
+    def complete(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
+        self._refuse_ignored(sampling)
+        if sampling.temperature and len(requests) > 1:  # A call has only one seed.
+            return [answer for request in requests for answer in self.complete([request], sampling)]
+        full = self.abilities.token_ids and self.abilities.logprob_ids
+        top = min(sampling.logprobs, self.abilities.top_logprobs) if full else 0
+        prompts = [prompt for prompt, _ in requests]
+        choices, usage = self.post(prompts, sampling, requests[0][1], logprobs=top or None)
+        with expecting_shape(self.url):
+            # Usage covers the whole call, so it can only be put down to a lone prompt.
+            return [self._completion(c, usage if len(choices) == 1 else {}) for c in choices]
+
+    def stream(self, request: Request, sampling: Sampling) -> Completion:
+        self._refuse_ignored(sampling)
+        body = self._body([request[0]], sampling, request[1])
+        body |= {"stream": True, "stream_options": {"include_usage": True}}
+        start = first = last = time.perf_counter()
+        pieces: list[str] = []
+        usage: Mapping[str, Any] = {}
+        reason, counted = None, 0
+        with expecting_shape(self.url):
+            for event in self._client.events(self.url, body):
+                usage = event.get("usage") or usage
+                for choice in event.get("choices") or ():
+                    last = time.perf_counter()
+                    first = first if pieces else last
+                    pieces.append(choice["text"])
+                    counted += len(choice.get("token_ids") or choice["text"][:1])
+                    reason = choice.get("finish_reason") or reason
+            if reason is None:
+                raise EngineError(f"the stream from {self.url} ended early")
+            return Completion(
+                tokens=(),
+                text="".join(pieces),
+                token_count=usage.get("completion_tokens", counted),
+                finish_reason="stop" if reason == "stop" else "length",
+                times=(start, first, last),
+                cached_tokens=_cached(usage),
+            )
+
+    def score(self, pairs: Sequence[tuple[Tokens, Tokens]], top: int) -> list[tuple[Position, ...]]:
+        route, top = self.abilities.scoring, min(top, self.abilities.top_logprobs)
+        if route == "none":
+            raise InputError(f"{self.url} gives no logprobs, so it cannot score")
+        with expecting_shape(self.url):
+            if route == "stepwise":
+                return [self._stepwise(prompt, answer, top) for prompt, answer in pairs]
+            asked = {"echo": True, "logprobs": top} if route == "echo" else {"prompt_logprobs": top}
+            choices, _ = self.post([p + a for p, a in pairs], Sampling(max_tokens=1), 0, **asked)
+            return [self._forced(c, *pair) for c, pair in zip(choices, pairs, strict=True)]
+
+    def post(
+        self, prompts: Sequence[Tokens], sampling: Sampling, seed: int, **more: object
+    ) -> tuple[list[Choice], dict[str, Any]]:
+        """The choices in the order of the prompts, and the usage."""
+        body = self._body(prompts, sampling, seed) | {
+            k: v for k, v in more.items() if v is not None
+        }
+        answer = self._client.json(self.url, body)
+        with expecting_shape(self.url):
+            choices = sorted(answer["choices"], key=lambda choice: int(choice["index"]))
+            indices = [choice["index"] for choice in choices]
+            if indices != list(range(len(prompts))):
+                raise EngineError(
+                    f"{self.url} answered {len(prompts)} prompts with the choices {indices}"
+                )
+            for choice, prompt in zip(choices, prompts, strict=True):
+                if tuple(choice.get("prompt_token_ids") or prompt) != prompt:
+                    raise EngineError(
+                        f"{self.url} answered another prompt than the one it was sent"
+                    )
+            return choices, dict(answer.get("usage") or {})
+
+    def _forced(self, choice: Choice, prompt: Tokens, answer: Tokens) -> tuple[Position, ...]:
+        echoed = self.abilities.scoring == "echo"
+        # An echo ends with the row of the token that was generated.
+        rows = self.reader.rows(choice)[:-1] if echoed else choice["prompt_logprobs"]
+        if len(rows) != len(prompt) + len(answer):
+            raise EngineError(
+                f"{self.url} gave {len(rows)} logprobs for {len(prompt) + len(answer)} tokens"
+            )
+        pairs = zip(answer, rows[len(prompt) :], strict=True)
+        return tuple(
+            self.reader.position(t, r, True) if echoed else prompt_position(t, r) for t, r in pairs
+        )
+
+    def _stepwise(self, prompt: Tokens, answer: Tokens, top: int) -> tuple[Position, ...]:
+        positions = []
+        for at in range(0, len(answer), self.batch_size):
+            ends = range(at, min(at + self.batch_size, len(answer)))
+            contexts = [prompt + answer[:end] for end in ends]
+            choices, _ = self.post(contexts, Sampling(max_tokens=1), 0, logprobs=top)
+            for end, choice in zip(ends, choices, strict=True):
+                # Some servers give no row for half of a character.
+                rows = self.reader.rows(choice) or [{"top_logprobs": []}]
+                positions.append(self.reader.position(answer[end], rows[0], False))
+        return tuple(positions)
+
+    def _completion(self, choice: Choice, usage: Mapping[str, Any]) -> Completion:
+        if choice["finish_reason"] not in ("stop", "length"):
+            raise EngineError(f"{self.url} ended an answer with {choice['finish_reason']!r}")
+        tokens = tuple(choice["token_ids"]) if self.abilities.token_ids else ()
+        rows = zip(tokens, self.reader.rows(choice), strict=False)
+        return Completion(
+            tokens=tokens,
+            text=choice["text"],
+            token_count=None if self.abilities.token_ids else int(usage["completion_tokens"]),
+            finish_reason=choice["finish_reason"],
+            logprobs=tuple(self.reader.position(token, row, True) for token, row in rows),
+            cached_tokens=_cached(usage),
+        )
+
+    def _body(self, prompts: Sequence[Tokens], sampling: Sampling, seed: int) -> dict[str, Any]:
+        # A field left out would be filled from the model's generation_config.json.
+        body = {
+            "model": self._model,
+            "prompt": prompts if len(prompts) > 1 else prompts[0],
+            "n": 1,
+            "max_tokens": sampling.max_tokens,
+            "temperature": sampling.temperature,
+            "top_p": sampling.top_p,
+            "seed": seed,
+            "frequency_penalty": sampling.frequency_penalty,
+            "presence_penalty": sampling.presence_penalty,
+            "stop": sampling.stop or None,
+        }
+        extensions = {
+            "top_k": sampling.top_k or -1,
+            "min_p": 0.0,
+            "repetition_penalty": sampling.repetition_penalty,
+            "repeat_penalty": sampling.repetition_penalty,  # llama.cpp's name.
+            "ignore_eos": sampling.ignore_eos,
+            "return_token_ids": True,
+            "return_tokens_as_token_ids": True,
+        }
+        return body | extensions if self.abilities.extensions else body
+
+    def _refuse_ignored(self, sampling: Sampling) -> None:
+        plain = Sampling()
+        for name in sorted(self.abilities.ignored):
+            if getattr(sampling, name) != getattr(plain, name):
+                raise InputError(f"{self.url} does not apply {name}")
+
+
+def _cached(usage: Mapping[str, Any]) -> int:
+    return int((usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0)

@@ -1,0 +1,1 @@
+"""Speaking HTTP to an inference server: shared by `llamacpp` and `openai`."""

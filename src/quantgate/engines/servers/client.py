@@ -1,0 +1,168 @@
+"""One server's connection pool, with bounded retries and errors that name the cause."""
+
+import json
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from datetime import UTC, datetime
+from email.utils import parsedate_to_datetime
+from itertools import count
+from typing import Any
+
+import httpx
+
+from quantgate.errors import EngineError
+
+_FIRST_PAUSE = 0.5
+_LONGEST_PAUSE = 60.0
+_RESETS = (httpx.NetworkError, httpx.RemoteProtocolError)
+_EXCERPT = 300
+
+
+class Refused(EngineError):
+    """The server answered, and said no."""
+
+    def __init__(self, message: str, status: int, retry_after: float | None = None) -> None:
+        super().__init__(message)
+        self.status, self.retry_after = status, retry_after
+
+
+class _Reset(EngineError):
+    pass
+
+
+class Client:
+    """Safe to share between threads. `key_name` is the variable that `key` came from."""
+
+    def __init__(
+        self,
+        *,
+        key: str | None,
+        key_name: str,
+        timeout: float,
+        retries: int,
+        use_proxies: bool = True,
+    ) -> None:
+        self.retries = retries
+        self._key, self._key_name, self._timeout = key, key_name, timeout
+        self._http = httpx.Client(
+            headers={"Authorization": f"Bearer {key}"} if key else {},
+            timeout=httpx.Timeout(timeout, connect=min(timeout, 10.0)),
+            # The number of threads is the limit; a queue in the pool would count as latency.
+            limits=httpx.Limits(max_connections=None, max_keepalive_connections=1024),
+            trust_env=use_proxies,
+        )
+
+    def json(self, url: str, body: Mapping[str, Any] | None = None) -> dict[str, Any]:
+        """GET, or POST `body`. 429, 5xx and broken connections are tried again."""
+        for attempt in count():
+            try:
+                with self._open(url, body) as response:
+                    response.read()
+                    return self._parse(response.text, url)
+            except (Refused, _Reset) as error:
+                time.sleep(self._pause(error, attempt))
+        raise AssertionError
+
+    def optional_json(self, url: str) -> dict[str, Any]:
+        """For an address that only some servers have: empty if this one lacks it."""
+        try:
+            with self._open(url, None) as response:
+                response.read()
+                return self._parse(response.text, url)
+        except EngineError:
+            return {}
+
+    def events(self, url: str, body: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+        """Server-sent events. Never retried: streams are for timing."""
+        with self._open(url, body) as response:
+            if "event-stream" not in response.headers.get("content-type", ""):
+                response.read()
+                self._parse(response.text, url)
+                raise EngineError(f"{url} ignored `stream`, and answered in one piece")
+            # Split as bytes: `iter_lines` also breaks at U+2028, which JSON may hold as it is.
+            rest = b""
+            for block in response.iter_bytes():
+                *lines, rest = (rest + block).split(b"\n")
+                for line in lines:
+                    data = line[5:].strip() if line.startswith(b"data:") else b""
+                    if data and data != b"[DONE]":
+                        yield self._parse(data.decode(errors="replace"), url)
+
+    def hide_key(self, text: str) -> str:
+        return text.replace(self._key, "[key]") if self._key else text
+
+    def _pause(self, error: EngineError, attempt: int) -> float:
+        """How long to wait before the next attempt. Raises if there is to be none."""
+        if isinstance(error, Refused) and error.status != 429 and error.status < 500:
+            raise error
+        asked = error.retry_after if isinstance(error, Refused) else None
+        if attempt >= self.retries:
+            error.args = (f"{error} ({attempt + 1} attempts)" if attempt else str(error),)
+            raise error
+        if asked is not None and asked > _LONGEST_PAUSE:
+            raise EngineError(f"{error} (it asks for a wait of {asked:.0f} s, which is too long)")
+        return min(_FIRST_PAUSE * 2.0**attempt, _LONGEST_PAUSE) if asked is None else asked
+
+    @contextmanager
+    def _open(self, url: str, body: Mapping[str, Any] | None) -> Iterator[httpx.Response]:
+        try:
+            with self._http.stream("GET" if body is None else "POST", url, json=body) as response:
+                if response.status_code != 200:
+                    response.read()
+                    raise self._refusal(response, url)
+                yield response
+        except (httpx.ConnectError, httpx.ConnectTimeout) as error:
+            raise _Reset(f"cannot connect to {url} ({error}): is the server up?") from None
+        except httpx.TimeoutException:
+            raise EngineError(
+                f"{url} sent nothing for {self._timeout:g} s "
+                "(if it is only slow, raise `request_timeout`)"
+            ) from None
+        except _RESETS as error:
+            raise _Reset(f"{url} dropped the connection ({self.hide_key(str(error))})") from None
+        except httpx.HTTPError as error:
+            raise EngineError(f"{url} failed: {self.hide_key(str(error))}") from None
+
+    def _refusal(self, response: httpx.Response, url: str) -> Refused:
+        status = response.status_code
+        if status in (401, 403):
+            # The body is left out: servers quote the key back, whole or in part.
+            problem = "rejected the key in" if self._key else "wants a key: set"
+            return Refused(f"{url} {problem} ${self._key_name} (HTTP {status})", status)
+        wait = _seconds(response.headers.get("retry-after"))
+        return Refused(
+            f"{url} answered HTTP {status}: {self._excerpt(response.text)}", status, wait
+        )
+
+    def _parse(self, text: str, url: str) -> dict[str, Any]:
+        try:
+            # A short key, such as the customary "EMPTY", is no secret and may be part of the JSON.
+            data = json.loads(self.hide_key(text) if len(self._key or "") >= 12 else text)
+        except (ValueError, RecursionError):
+            data = None
+        if not isinstance(data, dict):
+            raise EngineError(
+                f"{url} did not answer with a JSON object, but with {self._excerpt(text)}. "
+                "Is this the API's address?"
+            )
+        if data.get("error"):
+            raise EngineError(f"{url} answered with an error: {self._excerpt(text)}")
+        return data
+
+    def _excerpt(self, text: str) -> str:
+        flat = " ".join(self.hide_key(text).split())
+        kind = "HTML: " if flat.startswith("<") else ""
+        return f"{kind}{flat[:_EXCERPT] or 'nothing'}"
+
+
+def _seconds(retry_after: str | None) -> float | None:
+    """`Retry-After` is a number of seconds or a date."""
+    if not retry_after:
+        return None
+    try:
+        if retry_after.replace(".", "", 1).isdecimal():
+            return float(retry_after)
+        return max(0.0, (parsedate_to_datetime(retry_after) - datetime.now(UTC)).total_seconds())
+    except (ValueError, TypeError):
+        return None

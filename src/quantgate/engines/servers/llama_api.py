@@ -1,0 +1,119 @@
+"""llama-server's own `/completion`, which has token ids and timings that its `/v1` lacks."""
+
+import math
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from quantgate.engines.protocol import Completion, Position, Tokens
+from quantgate.engines.servers.api import Request, expecting_shape
+from quantgate.engines.servers.client import Client
+from quantgate.errors import EngineError
+from quantgate.matrix.sampling import Sampling
+
+_FIELDS = ["tokens", "completion_probabilities", "timings", "stop", "stop_type", "tokens_predicted"]
+
+
+class LlamaApi:
+    batch_size = 1
+
+    def __init__(self, client: Client, root: str) -> None:
+        self._client, self._url = client, f"{root}/completion"
+        with expecting_shape(f"{root}/tokenize"):
+            self._plain_token: int = client.json(f"{root}/tokenize", {"content": "a"})["tokens"][-1]
+
+    def complete(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
+        [(prompt, seed)] = requests
+        answer = self._client.json(self._url, _body(prompt, sampling, seed))
+        end = time.perf_counter()
+        with expecting_shape(self._url):
+            timings, tokens = answer["timings"], tuple(answer["tokens"])
+            first = end - timings["predicted_ms"] / 1000
+            rows = answer.get("completion_probabilities") or []
+            completion = Completion(
+                tokens=tokens,
+                finish_reason="length" if answer["stop_type"] == "limit" else "stop",
+                logprobs=tuple(_position(row["id"], row) for row in rows),
+                times=(first - timings["prompt_ms"] / 1000, first, end),
+                cached_tokens=timings.get("cache_n", 0),
+            )
+        if sampling.logprobs and tuple(p.token for p in completion.logprobs) != tokens:
+            # The server merges the rows of tokens that split a character (b9222), and drops
+            # those of a stop string. Scoring its own answer gives one row for each token.
+            [rows] = self.score([(prompt, tokens)], sampling.logprobs)
+            return [replace(completion, logprobs=rows)]
+        return [completion]
+
+    def stream(self, request: Request, sampling: Sampling) -> Completion:
+        start = first = time.perf_counter()
+        pieces: list[str] = []
+        last: dict[str, Any] = {}
+        for last in self._client.events(
+            self._url, _body(request[0], sampling, request[1], stream=True)
+        ):
+            first = first if pieces else time.perf_counter()
+            pieces.append(last.get("content", ""))
+        if not last.get("stop"):
+            raise EngineError(f"the stream from {self._url} ended early")
+        with expecting_shape(self._url):
+            return Completion(
+                tokens=(),
+                text="".join(pieces),
+                token_count=last["tokens_predicted"],
+                finish_reason="length" if last["stop_type"] == "limit" else "stop",
+                times=(start, first, time.perf_counter()),
+                cached_tokens=last["timings"].get("cache_n", 0),
+            )
+
+    def score(self, pairs: Sequence[tuple[Tokens, Tokens]], top: int) -> list[tuple[Position, ...]]:
+        """One request a position, as there are no prompt logprobs. Its cache makes that cheap."""
+        [(prompt, answer)] = pairs
+        return [
+            tuple(self._next(prompt + answer[:at], t, top, at > 0) for at, t in enumerate(answer))
+        ]
+
+    def _next(self, context: Tokens, token: int, top: int, cache: bool) -> Position:
+        # A token that is half a character would come back with no row, so a plain letter is
+        # forced. The logprobs are taken before the bias.
+        body = _body(context, Sampling(max_tokens=1, logprobs=top), 0)
+        body |= {"cache_prompt": cache, "logit_bias": [[self._plain_token, 1000]]}
+        answer = self._client.json(self._url, body)
+        with expecting_shape(self._url):
+            [row] = answer["completion_probabilities"]
+            return _position(token, row)
+
+
+def _body(prompt: Tokens, sampling: Sampling, seed: int, stream: bool = False) -> dict[str, Any]:
+    return {
+        "prompt": prompt,
+        "n_predict": sampling.max_tokens,
+        # Naming the samplers switches off the rest, and puts these in vLLM's order.
+        "samplers": ["penalties", "temperature", "top_k", "top_p"],
+        "temperature": sampling.temperature,
+        "top_k": sampling.top_k,
+        "top_p": sampling.top_p,
+        "min_p": 0.0,
+        "mirostat": 0,
+        "dynatemp_range": 0.0,
+        "seed": seed,
+        "repeat_penalty": sampling.repetition_penalty,
+        "repeat_last_n": len(prompt) + sampling.max_tokens,
+        "frequency_penalty": sampling.frequency_penalty,
+        "presence_penalty": sampling.presence_penalty,
+        "stop": sampling.stop,
+        "ignore_eos": sampling.ignore_eos,
+        "n_probs": sampling.logprobs,
+        "post_sampling_probs": False,
+        "cache_prompt": False,
+        "return_tokens": True,
+        "stream": stream,
+        "response_fields": _FIELDS,
+    }
+
+
+def _position(token: int, row: dict[str, Any]) -> Position:
+    # JSON has no NaN: the server writes null for it.
+    top = {e["id"]: math.nan if e["logprob"] is None else e["logprob"] for e in row["top_logprobs"]}
+    own = row["logprob"] if row["id"] == token else top.get(token)
+    return Position(token, own, tuple(top.items()))

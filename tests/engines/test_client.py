@@ -1,0 +1,36 @@
+from datetime import UTC, datetime, timedelta
+from email.utils import format_datetime
+
+import pytest
+from support.server import serving
+
+from quantgate import EngineError
+from quantgate.engines.servers.client import Client
+
+
+def pauses_before_success(monkeypatch, faults, retries=3):
+    pauses, faults = [], list(faults)
+    monkeypatch.setattr("quantgate.engines.servers.client.time.sleep", pauses.append)
+    with serving() as server:
+        server.fault = lambda handler, body: faults and faults.pop(0)(handler)
+        client = Client(key=None, key_name="KEY", timeout=30, retries=retries)
+        assert client.json(f"{server.url}/models") == {"data": [{"id": "tiny"}]}
+    return pauses
+
+
+def test_back_off_doubles_over_each_kind_of_passing_fault(monkeypatch):
+    faults = [lambda h: h.reply("", 429), lambda h: h.reply("", 503), lambda h: h.hang_up()]
+    assert pauses_before_success(monkeypatch, faults) == [0.5, 1, 2]
+
+
+def test_retry_after_is_honoured_as_seconds_or_a_date(monkeypatch):
+    soon = format_datetime(datetime.now(UTC) + timedelta(seconds=55), usegmt=True)
+    faults = [lambda h, v=value: h.reply("", 429, Retry_After=v) for value in (7, soon, "soon")]
+    seconds, until, unreadable = pauses_before_success(monkeypatch, faults)
+    assert (seconds, unreadable) == (7, 2)
+    assert 7 < until <= 55
+
+
+def test_retries_are_bounded(monkeypatch):
+    with pytest.raises(EngineError, match=r"HTTP 500: nothing \(3 attempts\)"):
+        pauses_before_success(monkeypatch, [lambda h: h.reply("", 500)] * 3, retries=2)

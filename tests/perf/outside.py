@@ -1,0 +1,91 @@
+"""quantgate's figures beside those of llama.cpp's own tools."""
+
+import json
+import os
+import re
+import statistics
+import struct
+import subprocess
+from pathlib import Path
+
+from perf.harness import throughput
+from support import real
+
+from quantgate.gates.divergence import divergence
+
+CONTEXT, CHUNKS, THREADS = 256, 8, 2
+
+
+def llama_kl(scratch):
+    """Both score the second half of each chunk of the same wikitext tokens."""
+    text = Path(os.environ["QUANTGATE_TEST_DATA"], "wikitext2", "wiki.test.raw")
+    base = scratch / "base.kld"
+
+    def perplexity(name, *more):
+        command = ["llama-perplexity", "-m", real.weights("llamacpp", name, scratch), "-f", text]
+        command += ["-c", CONTEXT, "--chunks", CHUNKS, "-t", THREADS, "--kl-divergence-base", base]
+        done = subprocess.run(
+            [*map(str, command), *more], capture_output=True, text=True, check=True
+        )
+        return done.stdout + done.stderr
+
+    perplexity("bf16")
+    with base.open("rb") as file:
+        # The file starts with a magic word, three counts, and the tokens that were used.
+        file.seek(8 + 3 * 4)
+        chunks = [struct.unpack(f"{CONTEXT}i", file.read(4 * CONTEXT)) for _ in range(CHUNKS)]
+    split = CONTEXT // 2 + 1
+
+    def score(name):
+        with real.engine("llamacpp", scratch, name, args={"threads": THREADS}) as engine:
+            scored = engine.score([c[:split] for c in chunks], [c[split:] for c in chunks])
+        return [position for positions in scored for position in positions]
+
+    reference = score("bf16")
+    for name in ("q8_0", "q4_k_m", "q2_k"):
+        found = list(map(divergence, reference, score(name)))
+        report = perplexity(name, "--kl-divergence")
+        kl, error = map(float, re.search(r"Mean\s+KLD:\s+([\d.]+) ±\s+([\d.]+)", report).groups())
+        same = float(re.search(r"Same top p:\s+([\d.]+)", report)[1])
+        ours = statistics.fmean(d.kl for d in found)
+        yield (
+            f"{name}, {len(found)} positions: KL {ours:.4f} against {kl:.4f} ± {error:.4f} "
+            f"({ours / kl:.0%}); "
+            f"top-1 {statistics.fmean(d.same_top for d in found):.1%} against {same:.1f}%"
+        )
+
+
+def llama_speed(scratch, tokens=48, pairs=5):
+    """One request, decoding from a near-empty context, in alternation."""
+    for name in ("bf16", "q8_0", "q4_k_m"):
+        file = real.weights("llamacpp", name, scratch)
+        command = [
+            "llama-bench",
+            "-m",
+            file,
+            "-p",
+            0,
+            "-n",
+            tokens,
+            "-r",
+            1,
+            "-t",
+            THREADS,
+            "-o",
+            "json",
+        ]
+        ours, theirs = [], []
+        with real.engine("llamacpp", scratch, name, args={"threads": THREADS}) as engine:
+            for pair in range(pairs):
+                workload = {"requests": 1, "input_len": 1, "output_len": tokens, "rounds": 1}
+                ours.append(
+                    throughput(engine, warmup=int(not pair), **workload)["decode_tokens_per_second"]
+                )
+                done = subprocess.run([*map(str, command)], capture_output=True, check=True)
+                theirs.append(json.loads(done.stdout)[0]["avg_ts"])
+        ratios = sorted(a / b - 1 for a, b in zip(ours, theirs, strict=True))
+        yield (
+            f"{name}: {statistics.median(ours):.1f} against {statistics.median(theirs):.1f} "
+            f"tokens/s; gap {statistics.median(ratios):+.0%} "
+            f"(pairs from {ratios[0]:+.0%} to {ratios[-1]:+.0%})"
+        )

@@ -1,0 +1,39 @@
+import pytest
+from support import real
+
+
+@pytest.fixture
+def real_project(pytester, tiny_tokenizer):
+    return real.RealProject(pytester)
+
+
+@pytest.fixture(scope="session")
+def logs(tmp_path_factory):
+    return tmp_path_factory.mktemp("logs")
+
+
+@pytest.fixture(scope="session")
+def server_key():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("OPENAI_API_KEY", real.KEY)
+        yield
+
+
+@pytest.fixture(scope="session")
+def vllm_server(logs, server_key):
+    # The `vllm` script does not start in the CPU build, whose distribution has another name.
+    command = [real.vllm_python(), "-m", "vllm.entrypoints.launchers.api_server.entry"]
+    command += ["--model", real.weights("vllm", "bf16", logs), "--served-model-name", real.MODEL]
+    command += ["--enable-prompt-tokens-details"]
+    for name, value in real.VLLM_ARGS.items():
+        command.append(f"--{name.replace('_', '-')}" + ("" if value is True else f"={value}"))
+    with real.server(command, logs / "vllm-server.log", {"VLLM_NO_USAGE_STATS": "1"}) as url:
+        yield url
+
+
+@pytest.fixture(scope="session")
+def llama_server(logs, server_key):
+    command = ["llama-server", "--model", real.weights("llamacpp", "bf16", logs)]
+    command += ["--parallel", 2, "--ctx-size", 2048]
+    with real.server(command, logs / "llama-server.log") as url:
+        yield url

@@ -1,0 +1,61 @@
+import psutil
+import pytest
+from support import real
+
+from quantgate import EngineError
+
+pytestmark = pytest.mark.llamacpp
+SMALL = {"requests": 2, "input_len": 8, "output_len": 6, "rounds": 2}
+
+
+def servers():
+    return [p for p in psutil.Process().children(recursive=True) if "--cache-ram" in p.cmdline()]
+
+
+def test_a_matrix_converts_quantizes_times_and_gates(real_project):
+    real_project.configure(
+        [{"engine": "llamacpp", "quantization": ["bf16", "Q8_0", "q4_k_m", "nf4"]}],
+        drift={"max_prompts": 3, "max_tokens": 12},
+        throughput=[SMALL, {"name": "serve", "concurrency": 2, **SMALL}],
+    )
+    checks = real_project.run("--snapshot-update")
+    assert {c["verdict"] for key, c in checks.items() if key[0] != "nf4"} == {"pass"}
+    assert checks["nf4", "drift"]["verdict"] == "skipped"
+    kl = [checks[name, "drift"]["metrics"]["kl"] for name in ("bf16", "q8_0", "q4_k_m")]
+    assert kl[0] == 0 < kl[1] < kl[2]
+    ran = checks["q4_k_m", "drift"]["ran"]
+    assert (ran["quantization"], ran["kernels"]) == ("q4_k_m", "quantized")
+    assert ran["settings"]["tensor_types"].startswith("q5_0")
+    assert checks["q8_0", "drift"]["ran"]["bits_per_weight"] == 8.5
+    assert checks["q8_0", "speed"]["metrics"]["decode_tokens_per_second"] > 0
+    serving = checks["q8_0", "serve-c2"]["metrics"]
+    assert 0 < serving["ttft_p50"] < serving["latency_p50"] <= serving["latency_p99"]
+    log = (
+        real_project.path / "quantgate-results/logs/llamacpp-SmolLM2-135M-Instruct-q8_0.log"
+    ).read_text()
+    assert log.index("--parallel 1") < log.index("--parallel 2")
+    assert real.verdicts(real_project.run("-k", "drift and q8_0")) == {"pass"}
+    assert not servers()
+
+
+def test_a_ready_made_file_is_checked_against_its_label(logs):
+    file = str(real.weights("llamacpp", "q8_0", logs))
+    with real.engine("llamacpp", logs, "q8_0", checkpoint=file) as engine:
+        assert engine.generate(["Hello"], max_tokens=2)[0].text
+    with real.engine("llamacpp", logs, "q4_k_m", checkpoint=file) as engine:
+        with pytest.raises(EngineError, match="labelled q4_k_m, but the loaded weights are q8_0"):
+            engine.generate(["Hello"])
+
+
+def test_a_server_that_dies_is_reported_with_its_log(logs):
+    with real.engine("llamacpp", logs, "q8_0") as engine:
+        [server] = servers()
+        server.kill()
+        with pytest.raises(EngineError, match=r"(?s)llama-server was killed.*The end of"):
+            engine.generate(["Hello"])
+
+
+def test_extra_arguments_reach_the_server(logs):
+    with real.engine("llamacpp", logs, "q8_0", args={"extra_args": ["--no-such-flag"]}) as engine:
+        with pytest.raises(EngineError, match=r"(?s)exited with status 1.*--no-such-flag"):
+            engine.generate(["Hello"])

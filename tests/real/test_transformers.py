@@ -1,0 +1,24 @@
+import pytest
+from safetensors.torch import load_file, save_file
+from support import real
+
+pytestmark = pytest.mark.real
+
+
+def test_a_planted_fault_fails_and_harmless_changes_pass(real_project):
+    model = real.copy_model(real_project.path / "model")
+    real_project.configure(
+        [{"model": "model", "quantization": ["bf16", "nf4"]}],
+        drift={"max_prompts": 6, "max_tokens": 32},
+    )
+    assert real.verdicts(real_project.run("-k", "drift", "--snapshot-update")) == {"pass"}
+    harmless = ["--qg-arg=batch_size=4", "--qg-arg=threads=1"]
+    assert real.verdicts(real_project.run("-k", "drift", *harmless)) == {"pass"}
+
+    tensors = load_file(model / "model.safetensors")
+    tensors["model.layers.15.mlp.down_proj.weight"] *= 2
+    save_file(tensors, model / "doubled", metadata={"format": "pt"})
+    (model / "doubled").replace(model / "model.safetensors")
+    checks = real_project.run("-k", "drift")
+    assert real.verdicts(checks) == {"fail"}
+    assert all(check["changes"][0].startswith("weights: ") for check in checks.values())

@@ -1,0 +1,107 @@
+"""Real models, engines and servers for the tests that need them."""
+
+import json
+import os
+import shutil
+import socket
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import httpx
+import pytest
+import tomli_w
+
+from quantgate import Engine, Variant
+from quantgate.checkpoints.fetch import fetch_weights
+from quantgate.checkpoints.locate import load_tokenizer
+from quantgate.engines.loading import weights_for
+from quantgate.process.group import ProcessGroup
+from quantgate.progress import silent
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+KEY = "sk-only-for-these-tests"
+VLLM_ARGS = {
+    "enforce_eager": True,
+    "max_model_len": 1024,
+    "kv_cache_memory_bytes": 1 << 29,
+    "gpu_memory_utilization": 0.3,
+}
+
+
+def vllm_python():
+    if "QUANTGATE_TEST_VLLM" not in os.environ:
+        pytest.fail("run these through `tox -e vllm`")
+    return str(Path(os.environ["QUANTGATE_TEST_VLLM"], "bin", "python"))
+
+
+def engine(name, logs, quantization="bf16", **fields):
+    return Engine(Variant(engine=name, model=MODEL, quantization=quantization, **fields), logs)
+
+
+def weights(name, quantization, logs):
+    variant = Variant(engine=name, model=MODEL, quantization=quantization)
+    return weights_for(variant, load_tokenizer(variant, silent), logs / "build.log", silent)
+
+
+def copy_model(folder):
+    return shutil.copytree(fetch_weights(MODEL, None, silent), folder)
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+@contextmanager
+def server(command, log, env=None):
+    """Run a server on loopback, behind `KEY`, and yield its base URL once it is healthy."""
+    port = free_port()
+    words = [*map(str, command), "--host", "127.0.0.1", "--port", str(port), "--api-key", KEY]
+    group = ProcessGroup(words, log, env or {})
+    try:
+        deadline = time.monotonic() + 600
+        while not _healthy(f"http://127.0.0.1:{port}/health"):
+            assert group.process.poll() is None, log.read_text()[-3000:]
+            assert time.monotonic() < deadline, log.read_text()[-3000:]
+            time.sleep(0.5)
+        yield f"http://127.0.0.1:{port}/v1"
+    finally:
+        group.process.terminate()
+        group.close(grace=15)
+
+
+def _healthy(url):
+    try:
+        return httpx.get(url, trust_env=False).status_code == 200
+    except httpx.TransportError:
+        return False
+
+
+class RealProject:
+    """A folder in which the shipped benchmarks run on real engines."""
+
+    def __init__(self, pytester):
+        self.pytester, self.path = pytester, pytester.path
+        shutil.copytree(Path(__file__).parents[2] / "benchmarks", self.path / "benchmarks")
+        pytester.makeini("[pytest]\naddopts = --import-mode=importlib")
+
+    def configure(self, variants, **tables):
+        matrix = {"variants": [{"model": MODEL, **entry} for entry in variants], **tables}
+        (self.path / "quantgate.toml").write_text(tomli_w.dumps(matrix))
+
+    def run(self, *args):
+        """The checks by quantization and kind, or by workload for those that are named."""
+        self.result = self.pytester.runpytest_inprocess("benchmarks", *args)
+        checks = json.loads((self.path / "quantgate-results" / "results.json").read_text())[
+            "checks"
+        ]
+        return {
+            (c["quantization"], c["kind"] if c["workload"] == "default" else c["workload"]): c
+            for c in checks
+        }
+
+
+def verdicts(checks):
+    return {check["verdict"] for check in checks.values()}
