@@ -5,57 +5,69 @@ Every pytest run imports this module, so it imports nothing that is slow.
 
 from typing import Any
 
+CONFIG_NAME = "quantgate.toml"
 DEFAULT_OUT = "quantgate-results"
 
 
-def _option(help: str, metavar: str, type: type = str, many: bool = False) -> dict[str, Any]:
+def option(help: str, metavar: str, type: type = str, many: bool = False) -> dict[str, Any]:
     return {"help": help, "metavar": metavar, "type": type, "action": "append" if many else "store"}
 
 
-def _flag(help: str) -> dict[str, Any]:
+def flag(help: str) -> dict[str, Any]:
     return {"help": help, "action": "store_true", "default": None}
 
 
 MATRIX = {
-    "config": _option("the matrix file (default: quantgate.toml, else the shipped one)", "FILE"),
-    "engine": _option("run this engine; may be repeated", "NAME", many=True),
-    "model": _option("run this Hub id or folder; may be repeated", "MODEL", many=True),
-    "quant": _option("run this quantization; may be repeated", "QUANT", many=True),
-    "revision": _option("the model's branch, tag or commit on the Hub", "REV"),
-    "checkpoint": _option("ready-made weights for a quantization", "QUANT=MODEL", many=True),
-    "arg": _option("an engine argument, such as batch_size=4", "KEY=VALUE", many=True),
-    "python": _option("the interpreter that runs the engine", "PATH"),
-    "timeout": _option("seconds without progress after which an engine is hung", "S", float),
-    "trust-remote-code": _flag("let the model run code of its own"),
+    "config": option("the matrix file (default: quantgate.toml, else the shipped one)", "FILE"),
+    "engine": option("run this engine; may be repeated", "NAME", many=True),
+    "model": option("run this Hub id or folder; may be repeated", "MODEL", many=True),
+    "quant": option("run this quantization; may be repeated", "QUANT", many=True),
+    "revision": option("the model's branch, tag or commit on the Hub", "REV"),
+    "checkpoint": option("ready-made weights for a quantization", "QUANT=MODEL", many=True),
+    "arg": option("an engine argument, such as batch_size=4", "KEY=VALUE", many=True),
+    "python": option("the interpreter that runs the engine", "PATH"),
+    "timeout": option("seconds without progress after which an engine is hung", "S", float),
+    "trust-remote-code": flag("let the model run code of its own"),
 }
 SAMPLING = {
-    "temperature": _option("0 is greedy", "T", float),
-    "top-p": _option("keep the likeliest tokens that make up this probability", "P", float),
-    "top-k": _option("keep this many of the likeliest tokens; 0 keeps all", "K", int),
-    "seed": _option("seeds sampling and synthetic prompts", "N", int),
+    "temperature": option("0 is greedy", "T", float),
+    "top-p": option("keep the likeliest tokens that make up this probability", "P", float),
+    "top-k": option("keep this many of the likeliest tokens; 0 keeps all", "K", int),
+    "seed": option("seeds sampling and synthetic prompts", "N", int),
 }
 THROUGHPUT = {
-    "throughput-prompts": _option("time these prompts in place of synthetic ones", "FILE"),
-    "requests": _option("requests in a round", "N", int),
-    "input-len": _option("tokens in a synthetic prompt", "N", int),
-    "output-len": _option("tokens generated for each request", "N", int),
-    "warmup": _option("untimed rounds", "N", int),
-    "rounds": _option("timed rounds", "N", int),
-    "concurrency": _option("stream from a server, this many requests at once", "N[,N...]"),
+    "throughput-prompts": option("time these prompts in place of synthetic ones", "FILE"),
+    "requests": option("requests in a round", "N", int),
+    "input-len": option("tokens in a synthetic prompt", "N", int),
+    "output-len": option("tokens generated for each request", "N", int),
+    "warmup": option("untimed rounds", "N", int),
+    "rounds": option("timed rounds", "N", int),
+    "concurrency": option("stream from a server, this many requests at once", "N[,N...]"),
     **SAMPLING,
-    "show-outputs": _flag("print the last round's outputs"),
+    "show-outputs": flag("print the last round's outputs"),
 }
 DRIFT = {
-    "prompts": _option("measure drift on these prompts in place of the shipped ones", "FILE"),
-    "max-prompts": _option("use no more than the first N prompts", "N", int),
-    "max-tokens": _option("tokens compared for each prompt", "N", int),
+    "prompts": option("measure drift on these prompts in place of the shipped ones", "FILE"),
+    "max-prompts": option("use no more than the first N prompts", "N", int),
+    "max-tokens": option("tokens compared for each prompt", "N", int),
 }
+TASK_DATA = {
+    "data": option("the task's rows: a file, a folder or a data set on the Hub", "SOURCE"),
+    "limit": option("use only this many of the task's items", "N", int),
+}
+ACCURACY = {"task": option("gate on this task; may be repeated", "NAME", many=True), **TASK_DATA}
 RUN = {
-    "out": _option(f"the folder for results and logs (default: {DEFAULT_OUT})", "DIR"),
-    "snapshots": _option("the folder of snapshots (default: snapshots)", "DIR"),
-    "strict": _flag("fail inconclusive and skipped checks too"),
+    "out": option(f"the folder for results and logs (default: {DEFAULT_OUT})", "DIR"),
+    "snapshots": option("the folder of snapshots (default: snapshots)", "DIR"),
+    "strict": flag("fail inconclusive and skipped checks too"),
 }
-GROUPS = {"matrix": MATRIX, "drift": DRIFT, "throughput": THROUGHPUT, "run": RUN}
+GROUPS = {
+    "matrix": MATRIX,
+    "drift": DRIFT,
+    "throughput": THROUGHPUT,
+    "accuracy": ACCURACY,
+    "run": RUN,
+}
 
 
 def dest(name: str) -> str:

@@ -1,7 +1,7 @@
 """From parsed options to a matrix."""
 
 from argparse import Namespace
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,16 +13,19 @@ from quantgate.matrix.parse import parse_value
 from quantgate.matrix.quantizations import quantization_named
 from quantgate.matrix.selection import Selection
 from quantgate.matrix.sources import resolve_path, resolve_program, resolve_source
+from quantgate.matrix.task_list import from_command_line
 
-CONFIG_NAME = "quantgate.toml"
 
-
-def matrix_from(parsed: Namespace, cwd: Path, project: Path) -> Matrix:
+def matrix_from(
+    parsed: Namespace, cwd: Path, project: Path, task: Mapping[str, Any] | None = None
+) -> Matrix:
     """Paths in options are relative to `cwd`; `quantgate.toml` is looked for in `project`."""
     given = _given(parsed, options.MATRIX)
-    path = resolve_path(given["config"], cwd) if "config" in given else project / CONFIG_NAME
+    path = (
+        resolve_path(given["config"], cwd) if "config" in given else project / options.CONFIG_NAME
+    )
     matrix = load_matrix(
-        path if "config" in given or path.exists() else None, _selection(parsed, cwd)
+        path if "config" in given or path.exists() else None, _selection(parsed, cwd, task or {})
     )
     check_variants(matrix.variants.values())
     if _given(parsed, ["concurrency"]):
@@ -34,7 +37,7 @@ def matrix_from(parsed: Namespace, cwd: Path, project: Path) -> Matrix:
     return matrix
 
 
-def _selection(parsed: Namespace, cwd: Path) -> Selection:
+def _selection(parsed: Namespace, cwd: Path, task: Mapping[str, Any]) -> Selection:
     given = _given(parsed, options.MATRIX)
     variant = _given(parsed, ["revision", "python", "timeout", "trust-remote-code"])
     if "python" in variant:
@@ -44,6 +47,8 @@ def _selection(parsed: Namespace, cwd: Path) -> Selection:
             f"the timeout must be a positive number of seconds, not {variant['timeout']}"
         )
     drift = _given(parsed, options.DRIFT)
+    if "prompts" in drift:
+        drift["task"] = None
     speed = _given(parsed, options.THROUGHPUT.keys() - {"show-outputs"})
     if "throughput_prompts" in speed:
         speed = {"input_len": None, "prompts": speed.pop("throughput_prompts"), **speed}
@@ -64,6 +69,8 @@ def _selection(parsed: Namespace, cwd: Path) -> Selection:
         variant=variant,
         drift=drift,
         throughput=speed,
+        tasks=_split(_given(parsed, ["task"]).get("task", [])),
+        task=from_command_line({**_given(parsed, options.TASK_DATA), **task}, cwd),
     )
 
 

@@ -1,11 +1,14 @@
 """Reading text files as people save them."""
 
 import codecs
+import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TextIO
 
 from quantgate.errors import InputError
 
+MAX_LINE = 16_000_000
 # UTF-32 goes first: its little-endian mark starts with UTF-16's.
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -34,6 +37,24 @@ def read_text(path: Path, max_characters: int) -> str:
     if len(text) > max_characters:
         raise InputError(f"{path} is over the limit of {max_characters:,} characters")
     return text
+
+
+def column_key(name: str) -> str:
+    return re.sub(r"[\s_-]+", "", name).casefold()
+
+
+def read_lines(path: Path) -> Iterator[tuple[int, str]]:
+    with open_text(path) as file:
+        try:
+            for number, line in enumerate(iter(lambda: file.readline(MAX_LINE + 1), ""), 1):
+                if len(line) > MAX_LINE:
+                    raise InputError(f"{path}, line {number}: over {MAX_LINE:,} characters long")
+                if "\0" in line:
+                    raise InputError(f"{path}, line {number}: a NUL byte; this is not a text file")
+                # Files joined with `cat` carry a byte order mark at each joint.
+                yield number, line.removeprefix("\ufeff")
+        except UnicodeError:
+            raise undecodable(path) from None
 
 
 def undecodable(path: Path) -> InputError:

@@ -58,7 +58,7 @@ def test_a_file_saved_on_windows(load, encoding):
         (entry(model='"./gone"'), "model './gone' is not a Hub id, and there is nothing at"),
         (entry() + "[[drift]]\n[[drift]]", "two drift workloads are named 'default'"),
         (entry() + "[throughput]\nprompts = 'p'\ninput_len = 4", "input_len is for synthetic"),
-        ("", "missing required field `variants`"),
+        ("", "it lists no [[variants]]"),
         ("[[variants]\n", "is not valid TOML"),
     ],
 )

@@ -20,3 +20,7 @@ def terminal_status() -> Status:
     return Status(
         lambda text: print(text, end="", file=sys.stderr, flush=True), sys.stderr.isatty()
     )
+
+
+def say(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)

@@ -13,6 +13,9 @@ _COMMANDS = {
     "run": "measure throughput and gate drift, with the shipped tests",
     "init": "write a quantgate.toml and an example test",
     "prepare": "build and cache the quantized checkpoints of a matrix",
+    "generate": "run a task on a model, and write the answers to files",
+    "score": "grade stored answers, with no engine",
+    "compare": "compare two sets of stored answers, item by item",
 }
 EXIT_BAD_INPUT = 2
 

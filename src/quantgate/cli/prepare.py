@@ -1,12 +1,11 @@
 """`quantgate prepare`: build a matrix's checkpoints ahead of a run."""
 
-import sys
 from argparse import ArgumentParser
 from pathlib import Path
 
 from quantgate import options
 from quantgate.checkpoints.locate import load_tokenizer
-from quantgate.cli.arguments import add_options, terminal_status
+from quantgate.cli.arguments import add_options, say, terminal_status
 from quantgate.engines.loading import weights_for
 from quantgate.errors import QuantgateError, Unsupported
 from quantgate.files import write_atomic
@@ -29,7 +28,7 @@ def main(parser: ArgumentParser, argv: list[str]) -> int:
             skipped = isinstance(error, Unsupported)
             failed += not skipped or bool(parsed.qg_strict)
             status.clear()
-            print(f"{'skipped' if skipped else 'failed'}: {variant.id}: {error}", file=sys.stderr)
+            say(f"{'skipped' if skipped else 'failed'}: {variant.id}: {error}")
         else:
             ready += 1
             status.clear()

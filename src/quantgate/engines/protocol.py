@@ -86,6 +86,8 @@ class EngineInfo:
     kernels: Literal["dense", "quantized", "sparse", "expanded"] | None = None
     weight_bytes: int | None = None
     max_length: int | None = None
+    # How many prompts keep it busy. A task hands it this many at a time.
+    batch_size: int = 32
     # "partial": only when scoring, and not for tokens that it names by an ambiguous text.
     logprobs: Literal["full", "partial", "none"] = "full"
     # Whether a prefix cache may outlive this run.

@@ -23,6 +23,9 @@ from quantgate.matrix.schema import (
 )
 from quantgate.matrix.selection import Selection, select
 from quantgate.matrix.sources import resolve_path, resolve_program, resolve_source
+from quantgate.matrix.tables import as_list
+from quantgate.matrix.task_list import select_tasks, task_for_drift
+from quantgate.matrix.task_spec import AccuracyRule, TaskSpec
 from quantgate.matrix.variant import Budget, Variant
 
 W = TypeVar("W", DriftWorkload, ThroughputWorkload)
@@ -36,12 +39,26 @@ class Matrix:
     drift: Mapping[str, DriftWorkload]
     throughput: Mapping[str, ThroughputWorkload]
     regression: Regression
+    tasks: Mapping[str, TaskSpec]
+    accuracy: AccuracyRule
+    # The task behind each drift workload that has one, by the workload's name.
+    drift_tasks: Mapping[str, TaskSpec]
+
+
+def default_matrix() -> Path:
+    return shipped_root() / "fixtures" / "default.toml"
 
 
 def load_matrix(path: Path | None, selection: Selection) -> Matrix:
     """Read `path`, or the default matrix if it is None, and apply the options."""
-    path = path or shipped_root() / "fixtures" / "default.toml"
+    path = path or default_matrix()
     file = parse_matrix(path)
+    if not file.variants:
+        if not selection.models:
+            raise InputError(
+                f"{path}: it lists no [[variants]]. Add one, or name a model as an option."
+            )
+        file = structs.replace(file, variants=parse_matrix(default_matrix()).variants)
     try:
         reference = quantization_named(file.reference).name
         budgets = {quantization_named(name).name: table for name, table in file.budget.items()}
@@ -52,6 +69,9 @@ def load_matrix(path: Path | None, selection: Selection) -> Matrix:
         speed = {level.name: level for workload in speed.values() for level in workload.levels()}
         for workload in speed.values():
             _check_throughput(workload)
+        drift_tasks = {
+            w.name: task_for_drift(w, file, path.parent) for w in drift.values() if w.task
+        }
     except InputError as error:
         overridden = " (with the options given)" if selection.drift or selection.throughput else ""
         raise InputError(f"{path}{overridden}: {error}") from None
@@ -59,7 +79,11 @@ def load_matrix(path: Path | None, selection: Selection) -> Matrix:
     _refuse_collisions(variants)
     groups = list(dict.fromkeys((v.engine, v.model) for v in variants))
     variants.sort(key=lambda v: (groups.index((v.engine, v.model)), not v.is_reference))
-    return Matrix({v.id: v for v in variants}, drift, speed, file.regression)
+    tasks = select_tasks(file, path, selection)
+    if shared := {name.casefold() for name in drift} & {name.casefold() for name in tasks}:
+        raise InputError(f"{path}: a task and a drift workload are both named {min(shared)!r}")
+    by_id = {variant.id: variant for variant in variants}
+    return Matrix(by_id, drift, speed, file.regression, tasks, file.accuracy, drift_tasks)
 
 
 def _listed(file: MatrixFile, budgets: Mapping[str, BudgetTable], base: Path) -> Iterator[Variant]:
@@ -71,10 +95,7 @@ def _listed(file: MatrixFile, budgets: Mapping[str, BudgetTable], base: Path) ->
 
 
 def _expand(entry: Entry, budgets: Mapping[str, BudgetTable], base: Path) -> Iterator[Variant]:
-    engines, models, names = (
-        [value] if isinstance(value, str) else value
-        for value in (entry.engine, entry.model, entry.quantization)
-    )
+    engines, models, names = map(as_list, (entry.engine, entry.model, entry.quantization))
     if entry.checkpoint and len(models) * len(names) > 1:
         raise InputError("a checkpoint is one model in one quantization: give it its own entry")
     for engine, model, name in product(engines, models, names):

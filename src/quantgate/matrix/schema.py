@@ -2,25 +2,17 @@
 
 from typing import Annotated, Any
 
-from msgspec import Meta, Struct, field, structs
+from msgspec import Meta, field, structs
 
 from quantgate.matrix.recipe import Recipe
 from quantgate.matrix.sampling import Sampling
-
-Name = Annotated[str, Meta(pattern=r"^\w[\w.-]{0,63}\Z")]
-Text = Annotated[str, Meta(min_length=1)]
-Texts = Annotated[list[Text], Meta(min_length=1)]
-Count = Annotated[int, Meta(ge=1)]
-Seconds = Annotated[float, Meta(gt=0, le=1e7)]
-
-
-class Table(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    pass
+from quantgate.matrix.tables import Count, Index, Name, Sampled, Seconds, Share, Table, Text, Texts
+from quantgate.matrix.task_spec import AccuracyRule, TaskSpec
 
 
 class BudgetTable(Table, frozen=True, kw_only=True):
     kl: Annotated[float, Meta(ge=0, le=100)] | None = None
-    top1_agreement: Annotated[float, Meta(ge=0, le=1)] | None = None
+    top1_agreement: Share | None = None
 
 
 class Entry(Table, frozen=True, kw_only=True):
@@ -47,32 +39,27 @@ class Entry(Table, frozen=True, kw_only=True):
 class DriftWorkload(Table, frozen=True, kw_only=True):
     name: Name = "default"
     prompts: Text | None = None
+    # The name of a task whose prompts to use instead.
+    task: Name | None = None
     max_prompts: Count = 64
     max_tokens: Count | None = None
 
     @property
     def tokens(self) -> int:
         """The shipped prompts take the length of the shipped snapshots."""
-        return self.max_tokens or (64 if self.prompts else 32)
+        return self.max_tokens or (64 if self.prompts or self.task else 32)
 
 
-class ThroughputWorkload(Table, frozen=True, kw_only=True):
+class ThroughputWorkload(Sampled, frozen=True, kw_only=True):
     name: Name = "default"
     prompts: Text | None = None
     requests: Count = 8
     input_len: Count | None = None
     output_len: Count = 16
-    warmup: Annotated[int, Meta(ge=0)] = 1
+    warmup: Index = 1
     rounds: Count = 3
     # Set, it is a serving benchmark. A list becomes one workload for each level.
     concurrency: Count | Annotated[list[Count], Meta(min_length=1)] | None = None
-    temperature: float = 0.0
-    top_p: float = 1.0
-    top_k: int = 0
-    seed: int = 0
-    repetition_penalty: float = 1.0
-    frequency_penalty: float = 0.0
-    presence_penalty: float = 0.0
 
     @property
     def streams(self) -> int | None:
@@ -86,17 +73,7 @@ class ThroughputWorkload(Table, frozen=True, kw_only=True):
 
     @property
     def sampling(self) -> Sampling:
-        return Sampling(
-            max_tokens=self.output_len,
-            temperature=self.temperature,
-            top_p=self.top_p,
-            top_k=self.top_k,
-            seed=self.seed,
-            repetition_penalty=self.repetition_penalty,
-            frequency_penalty=self.frequency_penalty,
-            presence_penalty=self.presence_penalty,
-            ignore_eos=True,
-        )
+        return self.sampling_with(max_tokens=self.output_len, ignore_eos=True)
 
 
 class Regression(Table, frozen=True, kw_only=True):
@@ -107,9 +84,11 @@ class Regression(Table, frozen=True, kw_only=True):
 
 
 class MatrixFile(Table, frozen=True, kw_only=True):
-    variants: Annotated[list[Entry], Meta(min_length=1)]
+    variants: list[Entry] = field(default_factory=list)
     reference: Text = "bf16"
     budget: dict[str, BudgetTable] = field(default_factory=dict)
     regression: Regression = Regression()
+    accuracy: AccuracyRule = AccuracyRule()
+    tasks: list[TaskSpec] = field(default_factory=list)
     drift: list[DriftWorkload] = field(default_factory=lambda: [DriftWorkload()])
     throughput: list[ThroughputWorkload] = field(default_factory=lambda: [ThroughputWorkload()])

@@ -21,6 +21,9 @@ class Selection:
     variant: Mapping[str, Any] = field(default_factory=dict)
     drift: Mapping[str, Any] = field(default_factory=dict)
     throughput: Mapping[str, Any] = field(default_factory=dict)
+    # The tasks to run, and fields to set on each.
+    tasks: Sequence[str] = ()
+    task: Mapping[str, Any] = field(default_factory=dict)
 
 
 def select(

@@ -1,10 +1,8 @@
 """Running a drift workload on an engine."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import cached_property
-
-import msgspec
 
 from quantgate.engines.engine import Engine
 from quantgate.engines.protocol import Completion, Position, Tokens
@@ -34,12 +32,9 @@ class DriftProbe:
 
     @cached_property
     def fingerprint(self) -> Fingerprint:
-        return Fingerprint(
-            scorer=SCORER_VERSION,
-            tokenizer=self.engine.tokenizer.fingerprint,
-            sampling=msgspec.json.decode(msgspec.json.encode(asdict(self._sampling))),
-            prompts=dict(zip(self._prompts, map(digest, self._encoded), strict=True)),
-        )
+        hashes = dict(zip(self._prompts, map(digest, self._encoded), strict=True))
+        tokenizer = self.engine.tokenizer.fingerprint
+        return Fingerprint.of(SCORER_VERSION, tokenizer, self._sampling, hashes)
 
     def record(self) -> Reference:
         """This engine's answers, as a reference.

@@ -1,10 +1,8 @@
 """A variant's drift, held to its snapshots: which files apply, and what an update may write."""
 
-from collections.abc import Callable, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
 
 from quantgate.errors import InputError
 from quantgate.files import digest, shown
@@ -13,31 +11,18 @@ from quantgate.gates.drift_metrics import PromptDrift
 from quantgate.gates.verdict import Judgement, combine
 from quantgate.matrix.schema import Regression
 from quantgate.measure.drift import DriftProbe
+from quantgate.measure.held import Outcome, ReferenceUnusable, read_reference, replaceable
 from quantgate.results.accepted import Accepted
 from quantgate.results.fingerprint import changes
 from quantgate.results.reference import Reference
 from quantgate.results.store import slot
 from quantgate.stored import Damaged, damaged
 
-T = TypeVar("T")
-
-
-class ReferenceUnusable(InputError):
-    """Only a run of the reference variant can put this right."""
-
 
 @dataclass
-class DriftOutcome:
-    judgement: Judgement
+class DriftOutcome(Outcome):
     prompts: Sequence[PromptDrift]
-    # What this run would store. It is written only if `write` is set.
-    snapshot: str = ""
-    write: bool = False
     accepted: Accepted | None = None
-    changes: list[str] | None = None
-    notes: list[str] = field(default_factory=list)
-    # Whether `--snapshot-update` is a way forward.
-    can_update: bool = True
 
 
 class DriftCheck:
@@ -53,23 +38,15 @@ class DriftCheck:
         return self._accept() if update else self._hold_variant()
 
     def reference(self) -> Reference:
-        path = self._reference_slot.existing
-        if path is None:
-            raise ReferenceUnusable(f"no reference snapshot at {shown(self._reference_slot.own)}.")
-        try:
-            reference = Reference.read(path)
-        except Damaged as error:
-            raise ReferenceUnusable(f"{error} Restore it from git, or record it again.") from None
+        path, reference = read_reference(self._reference_slot, Reference.read)
         if differences := reference.fingerprint.differences(self._probe.fingerprint):
-            raise ReferenceUnusable(
-                f"this run is not comparable with {shown(path)}: {'; '.join(differences)}."
-            )
+            raise ReferenceUnusable.not_comparable(path, differences)
         return reference
 
     def _hold_reference(self, reference: Reference) -> DriftOutcome:
         prompts = self._probe.measure(reference)
         judgement = self._within_noise(prompts)
-        outcome = DriftOutcome(judgement, prompts, reference.text())
+        outcome = DriftOutcome(judgement, prompts, snapshot=reference.text())
         self._compare_provenance(outcome, reference.provenance)
         return outcome
 
@@ -79,7 +56,7 @@ class DriftCheck:
         return judge_budget(prompts, self._variant.budget, "noise limit")
 
     def _record_reference(self) -> DriftOutcome:
-        stored = _readable(self.slot.own, Reference.read)
+        stored = replaceable(self.slot.own, Reference.read)
         fresh = self._probe.record()
         same_setting = (fresh.fingerprint, fresh.provenance)
         if stored and (stored.fingerprint, stored.provenance) == same_setting:
@@ -91,14 +68,16 @@ class DriftCheck:
         judgement = self._within_noise(prompts)
         if judgement.verdict == "fail":
             return self._refused(judgement, prompts)
-        outcome = DriftOutcome(Judgement("pass", "recorded the reference"), prompts, fresh.text())
+        outcome = DriftOutcome(
+            Judgement("pass", "recorded the reference"), prompts, snapshot=fresh.text()
+        )
         outcome.write = True
         if stored and stored.hash != fresh.hash:
             outcome.notes.append("The reference is new: each variant must be accepted again.")
         return outcome
 
     def _accept(self) -> DriftOutcome:
-        stored = _readable(self.slot.own, Accepted.read)
+        stored = replaceable(self.slot.own, Accepted.read)
         outcome, reference = self._within_budget()
         if not outcome.can_update:
             return self._refused(outcome.judgement, outcome.prompts)
@@ -140,7 +119,7 @@ class DriftCheck:
             judgement = judge_distinct(prompts, variant.quantization) or judgement
         snapshot = Accepted.of(reference, self._probe.engine.provenance, prompts).text()
         within = judgement.verdict == "pass"
-        return DriftOutcome(judgement, prompts, snapshot, can_update=within), reference
+        return DriftOutcome(judgement, prompts, snapshot=snapshot, can_update=within), reference
 
     def _accepted(self, reference: Reference) -> Accepted:
         path = self.slot.existing
@@ -179,10 +158,3 @@ class DriftCheck:
 
 class _Unaccepted(InputError):
     pass
-
-
-def _readable(path: Path, read: Callable[[Path], T]) -> T | None:
-    """What an update would replace. A newer format or another kind of file stops the update."""
-    with suppress(Damaged):
-        return read(path) if path.exists() else None
-    return None

@@ -29,10 +29,15 @@ class Collector:
         # The parameters are strings, because pytest-benchmark stores them in its JSON.
         ids = list(matrix.variants)
         metafunc.parametrize("qg_variant", ids, indirect=True, scope="session")
-        names = {"drift": list(matrix.drift), "speed": list(matrix.throughput)}
+        names = {
+            "drift": [*matrix.drift],
+            "speed": [*matrix.throughput],
+            "accuracy": [*matrix.tasks],
+        }
         for kind, fixture in WORKLOAD_FIXTURES.items():
             if fixture in metafunc.fixturenames:
-                metafunc.parametrize(fixture, names[kind], indirect=True)
+                # With none, pytest would make a skipped test. These are dropped instead.
+                metafunc.parametrize(fixture, names[kind] or [""], indirect=True)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
@@ -72,7 +77,9 @@ class Collector:
                 raise pytest.UsageError(str(error)) from None
 
     def _applies(self, item: pytest.Item) -> bool:
-        """A serving workload is for the engines that are servers."""
+        """A test needs a workload, and a serving workload is for the engines that are servers."""
+        if "" in workloads_of(item).values():
+            return False
         if (name := workloads_of(item).get("speed")) is None:
             return True
         matrix = current_run(self._config).matrix

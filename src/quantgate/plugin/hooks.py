@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
     from quantgate.engines.engine import Engine
     from quantgate.matrix.variant import Variant
+    from quantgate.plugin.accuracy import Accuracy
     from quantgate.plugin.drift import Drift
     from quantgate.plugin.run import Run
     from quantgate.plugin.throughput import Throughput
@@ -104,6 +105,19 @@ def _qg_drift_workload(request: pytest.FixtureRequest) -> str:
 @pytest.fixture
 def _qg_speed_workload(request: pytest.FixtureRequest) -> str:
     return _parameter(request)
+
+
+@pytest.fixture
+def _qg_task(request: pytest.FixtureRequest) -> str:
+    return _parameter(request)
+
+
+@pytest.fixture
+def accuracy(request: pytest.FixtureRequest, engine: Engine, _qg_task: str) -> Accuracy:
+    """A variant's scores, on each task of the matrix: `assert accuracy == snapshot`."""
+    from quantgate.plugin.accuracy import Accuracy
+
+    return Accuracy(_run(request), request.node, engine, _qg_task)
 
 
 @pytest.fixture

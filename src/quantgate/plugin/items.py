@@ -11,7 +11,11 @@ from quantgate.plugin.run import current_run
 from quantgate.report.failure import failure_note
 from quantgate.results.checks import Check, Kind
 
-WORKLOAD_FIXTURES: dict[Kind, str] = {"drift": "_qg_drift_workload", "speed": "_qg_speed_workload"}
+WORKLOAD_FIXTURES: dict[Kind, str] = {
+    "drift": "_qg_drift_workload",
+    "speed": "_qg_speed_workload",
+    "accuracy": "_qg_task",
+}
 _CHECKS = pytest.StashKey[dict[Kind, Check]]()
 
 
@@ -91,6 +95,4 @@ def lineno(item: pytest.Item) -> int:
 
 def _parameters(item: pytest.Item) -> dict[str, str]:
     callspec = getattr(item, "callspec", None)
-    given = callspec.params if callspec else {}
-    # An empty list of workloads leaves pytest's own placeholder, which is not a string.
-    return {name: value for name, value in given.items() if isinstance(value, str)}
+    return callspec.params if callspec else {}

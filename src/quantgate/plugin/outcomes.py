@@ -14,6 +14,7 @@ from quantgate.results.checks import Check
 
 _UNUSED = {
     "drift": "the test never looked at its drift: write `assert drift == snapshot`",
+    "accuracy": "the test never looked at its scores: write `assert accuracy == snapshot`",
     "speed": "the test never timed anything: call `throughput.measure()`",
 }
 

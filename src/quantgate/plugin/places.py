@@ -6,8 +6,7 @@ from pathlib import Path
 import pytest
 
 from quantgate.matrix.sources import resolve_path
-from quantgate.options import DEFAULT_OUT
-from quantgate.settings import CONFIG_NAME
+from quantgate.options import CONFIG_NAME, DEFAULT_OUT
 
 
 def project_folder(config: pytest.Config) -> Path:

@@ -1,6 +1,7 @@
 """The note that a failed check leaves: verdict and figure, worst cases, suspects, next step."""
 
 from quantgate.report.figures import nats, percent, printable, quoted
+from quantgate.report.task_summary import flip_lines
 from quantgate.results.checks import Check, WorstPrompt
 
 _PROMPTS_SHOWN = 3
@@ -11,6 +12,10 @@ def failure_note(check: Check) -> str:
     lines = [f"{check.verdict.upper()}: {printable(check.reason)}"]
     if "exact_match" in check.metrics:
         lines += _drift_lines(check)
+    if "causes" in check.details:
+        details = check.details
+        lines += flip_lines(details["causes"], details["fallen"], details["binary"])
+        lines.append(f"  The graded answers are in {details['outputs_in']}.")
     if check.changes:
         lines += ["", "Changed since the snapshot:"]
         lines += [f"  {printable(change)}" for change in check.changes[:_CHANGES_SHOWN]]

@@ -59,7 +59,7 @@ def headings(rows: Sequence[Row]) -> list[str]:
 
 def rows_by_model(checks: Sequence[Check]) -> dict[str, list[Row]]:
     models: dict[str, dict[tuple[str, str], Row]] = {}
-    for check in checks:
+    for check in (check for check in checks if check.kind != "accuracy"):
         rows = models.setdefault(check.model, {})
         rows.setdefault((check.variant, check.workload), Row()).checks.append(check)
     return {model: list(rows.values()) for model, rows in models.items()}

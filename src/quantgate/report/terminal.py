@@ -7,7 +7,7 @@ from rich.table import Table
 from rich.text import Text
 
 from quantgate.gates.speed_metrics import PERCENTILES
-from quantgate.report.figures import milliseconds, printable, quoted
+from quantgate.report.figures import milliseconds, percent, printable, quoted
 from quantgate.report.rows import headings, rows_by_model
 from quantgate.results.checks import Check
 
@@ -22,14 +22,16 @@ def closing_lines(checks: Sequence[Check], colour: bool) -> list[str]:
             *table_lines(headings(rows), [r.cells() for r in rows], colour),
             "",
         ]
-    lines += _serving(checks, colour)
+    lines += _serving(checks, colour) + _accuracy(checks, colour)
     if any(check.metrics.get("kl") is not None for check in checks):
         lines.append("KL is in nats, and a lower bound: it is taken over the top 20 tokens.")
     lines += dict.fromkeys(printable(note) for check in checks for note in check.notes)
     told: dict[tuple[str, str, str], list[str]] = {}
     for check in checks:
         if check.verdict != "pass":
-            told.setdefault((check.verdict, check.variant, check.reason), []).append(check.kind)
+            told.setdefault((check.verdict, check.variant, check.reason), []).append(
+                check.workload if check.kind == "accuracy" else check.kind
+            )
     for (verdict, variant, reason), kinds in told.items():
         lines.append(
             f"{verdict}: {variant}, {' and '.join(dict.fromkeys(kinds))}: {printable(reason)}"
@@ -70,6 +72,24 @@ def _serving(checks: Sequence[Check], colour: bool) -> list[str]:
         if "errors" in check.metrics
     ]
     heads = ["ms: median / p90 / p99", *spans.values(), "errors", "verdict"]
+    return [*table_lines(heads, rows, colour), ""] if rows else []
+
+
+def _accuracy(checks: Sequence[Check], colour: bool) -> list[str]:
+    rows = []
+    for check in (check for check in checks if check.kind == "accuracy"):
+        get = check.metrics.get
+        drop = flips = "-"
+        if get("drop") is not None:
+            middle, low, high = (
+                100 * (get(name) or 0) for name in ("drop", "drop_low", "drop_high")
+            )
+            drop = f"{middle:.1f} [{low:.1f}, {high:.1f}]"
+            flips = f"{get('right_to_wrong'):.0f}/{get('wrong_to_right'):.0f}"
+        shares = map(percent, (get("score"), get("reference_score")))
+        label = f"{check.variant} ({check.workload})"
+        rows.append([label, f"{get('items') or 0:.0f}", *shares, drop, flips, check.verdict])
+    heads = ["task", "items", "score", "against", "drop [95%]", "down/up", "verdict"]
     return [*table_lines(heads, rows, colour), ""] if rows else []
 
 

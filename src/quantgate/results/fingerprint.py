@@ -1,18 +1,27 @@
 """What must be the same for two runs to be comparable."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Self
 
-from msgspec import Struct
+from msgspec import Struct, json
+
+from quantgate.matrix.sampling import Sampling
 
 
 class Fingerprint(Struct, frozen=True):
     # The version of the rules that turn answers into figures.
-    scorer: int
+    scorer: int | str
     tokenizer: str
     sampling: dict[str, Any]
     # A hash of each prompt's token ids, by the prompt's id.
     prompts: dict[str, str]
+
+    @classmethod
+    def of(
+        cls, scorer: int | str, tokenizer: str, sampling: Sampling, prompts: dict[str, str]
+    ) -> Self:
+        # Through JSON, so that it equals the one that was stored.
+        return cls(scorer, tokenizer, json.decode(json.encode(sampling)), prompts)
 
     def differences(self, now: "Fingerprint") -> list[str]:
         found = []
@@ -24,7 +33,7 @@ class Fingerprint(Struct, frozen=True):
         for what, ids in {
             "added": [i for i in now.prompts if i not in self.prompts],
             "removed": [i for i in self.prompts if i not in now.prompts],
-            "with other token ids (the text or the chat template changed)": [
+            "with other token ids or answers (the text or the chat template changed)": [
                 i for i, ids in now.prompts.items() if self.prompts.get(i, ids) != ids
             ],
         }.items():

@@ -1,22 +1,18 @@
 """Rows from JSON Lines, JSON, CSV, TSV and plain text, read one at a time."""
 
-import csv
 import json
 import re
 from collections.abc import Collection, Iterator
 from functools import lru_cache
-from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from quantgate.errors import InputError
-from quantgate.text import open_text, read_text, undecodable
+from quantgate.text import column_key, open_text, read_lines, read_text, undecodable
+from quantgate.workloads.tables import read_table
 
-MAX_LINE = 16_000_000
 MAX_JSON_DOCUMENT = 256_000_000
 MAX_NESTING = 64
-_HEADER_SEARCH = 20
-_DELIMITERS = ",;\t|"
 _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 
 
@@ -34,12 +30,13 @@ def read_records(path: Path, columns: Collection[str]) -> Iterator[Record]:
     JSON string, goes under the first.
     """
     suffix = path.suffix.lower()
+    rows: Iterator[tuple[str, object]]
     if suffix in (".csv", ".tsv", ".tab"):
-        rows = _table(path, columns, tabs=suffix != ".csv")
+        rows = ((f"line {number}", row) for number, row in read_table(path, columns))
     elif suffix in (".json", ".jsonl", ".ndjson"):
         rows = _json(path)
     elif suffix in (".txt", ".text", ""):
-        rows = ((f"line {n}", line.rstrip("\n")) for n, line in _lines(path) if line.strip())
+        rows = ((f"line {n}", line.rstrip("\n")) for n, line in read_lines(path) if line.strip())
     else:
         raise InputError(f"{path}: cannot read {suffix} files. Use .jsonl .json .csv .tsv or .txt")
     for where, row in rows:
@@ -64,24 +61,6 @@ def _renamed(keys: tuple[str, ...], columns: tuple[str, ...]) -> list[str]:
     return [key if key in columns else known.get(column_key(key), key) for key in keys]
 
 
-def column_key(name: str) -> str:
-    return re.sub(r"[\s_-]+", "", name).casefold()
-
-
-def _lines(path: Path) -> Iterator[tuple[int, str]]:
-    with open_text(path) as file:
-        try:
-            for number, line in enumerate(iter(lambda: file.readline(MAX_LINE + 1), ""), 1):
-                if len(line) > MAX_LINE:
-                    raise InputError(f"{path}, line {number}: over {MAX_LINE:,} characters long")
-                if "\0" in line:
-                    raise InputError(f"{path}, line {number}: a NUL byte; this is not a text file")
-                # Files joined with `cat` carry a byte order mark at each joint.
-                yield number, line.removeprefix("\ufeff")
-        except UnicodeError:
-            raise undecodable(path) from None
-
-
 def _json(path: Path) -> Iterator[tuple[str, Any]]:
     with open_text(path) as file:
         try:
@@ -93,7 +72,7 @@ def _json(path: Path) -> Iterator[tuple[str, Any]]:
         items = document if isinstance(document, list) else [document]
         yield from ((f"item {n}", item) for n, item in enumerate(items, 1))
         return
-    for number, line in _lines(path):
+    for number, line in read_lines(path):
         if line.strip():
             yield f"line {number}", parse_json(line.rstrip("\n"), path, number)
 
@@ -134,51 +113,3 @@ def _deeper_than(value: Any, levels: int) -> bool:
         return False
     items = value.values() if isinstance(value, dict) else value
     return levels == 0 or any(_deeper_than(item, levels - 1) for item in items)
-
-
-def _table(path: Path, known: Collection[str], tabs: bool) -> Iterator[tuple[str, Any]]:
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
-    lines = _lines(path)
-    head = list(islice(lines, _HEADER_SEARCH))
-    at, delimiter, header = _header(path, [line for _, line in head], known, tabs)
-    body = (line for _, line in chain(head[at + 1 :], lines))
-    reader = csv.reader(body, delimiter=delimiter, strict=True)
-    start = at + 2
-    try:
-        for cells in reader:
-            if any(cell.strip() for cell in cells[len(header) :]):
-                raise InputError(
-                    f"{path}, line {start}: {len(cells)} cells under {len(header)} columns. "
-                    f"Put quotes around a cell that holds {delimiter!r}."
-                )
-            if any(cell.strip() for cell in cells) and [c.strip() for c in cells] != header:
-                yield f"line {start}", {k: v for k, v in zip(header, cells, strict=False) if k}
-            start = at + 2 + reader.line_num
-    except csv.Error as error:
-        raise InputError(f"{path}, line {start}: a quoted cell is malformed ({error})") from None
-
-
-def _header(
-    path: Path, lines: list[str], known: Collection[str], tabs: bool
-) -> tuple[int, str, list[str]]:
-    """The line and delimiter that show the most known columns; a title above it is skipped."""
-    delimiters = "\t" + _DELIMITERS if tabs else _DELIMITERS
-    candidates = [
-        (at, delimiter, [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter))])
-        for at, line in enumerate(lines)
-        for delimiter in delimiters
-    ]
-    keys = {column_key(name) for name in known}
-    scores = [sum(column_key(cell) in keys for cell in cells) for _, _, cells in candidates]
-    if not any(scores):
-        raise InputError(
-            f"{path}: no header in the first {_HEADER_SEARCH} lines. "
-            f"It needs a column named one of: {', '.join(known)}."
-        )
-    at, delimiter, header = candidates[scores.index(max(scores))]
-    named = [column_key(cell) for cell in header if cell]
-    if len(set(named)) < len(named):
-        raise InputError(
-            f"{path}, line {at + 1}: two columns are named {max(named, key=named.count)!r}"
-        )
-    return at, delimiter, header

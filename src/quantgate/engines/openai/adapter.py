@@ -79,6 +79,7 @@ class OpenAiAdapter:
             max_length=self._settings.max_length or (limit - 1 if limit else None),
             logprobs=logprobs,
             keeps_cache=True,
+            batch_size=2 * self._settings.workers * self._api.batch_size,
             settings={"served_model": self._card["id"], "scoring": route},
         )
 

@@ -147,7 +147,7 @@ class Client:
                 "Is this the API's address?"
             )
         if data.get("error"):
-            raise EngineError(f"{url} answered with an error: {self._excerpt(text)}")
+            raise EngineError(f"{url} answered with an error: {self._excerpt(str(data['error']))}")
         return data
 
     def _excerpt(self, text: str) -> str:

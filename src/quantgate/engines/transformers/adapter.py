@@ -68,6 +68,7 @@ class TransformersAdapter:
             kernels=kernels,
             weight_bytes=self._weight_bytes or weights.weight_bytes(self._model),
             max_length=getattr(config.get_text_config(), "max_position_embeddings", None),
+            batch_size=self._batch_size,
             settings={
                 "batch_size": str(self._batch_size),
                 "threads": str(torch.get_num_threads()),

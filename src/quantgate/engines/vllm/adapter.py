@@ -60,6 +60,7 @@ class VllmAdapter:
             kernels=kernels,
             weight_bytes=sum(worker["weight_bytes"] for worker in workers) or None,
             max_length=config.model_config.max_model_len,
+            batch_size=config.scheduler_config.max_num_seqs,
             settings={
                 "max_num_seqs": str(config.scheduler_config.max_num_seqs),
                 "kv_cache_dtype": str(config.cache_config.cache_dtype),

@@ -1,0 +1,9 @@
+"""Does the drift matter?
+
+Runs once for each variant and each task that the matrix lists, and pairs the variant's answers
+item by item with the reference's. `--snapshot-update` records the scores.
+"""
+
+
+def test_accuracy(accuracy, snapshot):
+    assert accuracy == snapshot

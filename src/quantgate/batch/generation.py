@@ -1,0 +1,74 @@
+"""One run of one task on one variant, to files."""
+
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from quantgate.batch.journal import Journal, check_resumable
+from quantgate.batch.layout import Layout
+from quantgate.engines.engine import Engine
+from quantgate.files import digest
+from quantgate.matrix.variant import Variant
+from quantgate.measure.answering import Answerer
+from quantgate.tasks.base import Task
+
+# Engine arguments that set capacity or place. They may change when a run that died is resumed.
+_CAPACITY = {
+    *("batch_size", "threads", "slots", "workers", "retries", "request_timeout", "device"),
+    *("base_url", "api_key_env", "server", "gpu_memory_utilization", "kv_cache_memory_bytes"),
+    *("max_num_seqs", "max_num_batched_tokens"),
+}
+
+
+@dataclass(frozen=True)
+class PlannedRun:
+    task: Task
+    number: int
+    path: Path
+    # Those that are known before the engine loads.
+    settings: dict[str, Any]
+
+
+def plan_runs(task: Task, variant: Variant, layout: Layout, offset: int) -> Iterator[PlannedRun]:
+    """Refuses what it can before a model is loaded."""
+    for number in range(offset, offset + task.spec.runs):
+        settings = {
+            "task": task.spec.name,
+            "engine": variant.engine,
+            "model": variant.model_name,
+            "quantization": variant.quantization,
+            "run": number,
+            "items": len(task.items),
+            "data": digest([[item.id, repr(item.fields)] for item in task.items]),
+            **asdict(task.sampling(number)),
+        }
+        path = layout.rows_path(task.spec, variant, number)
+        layout.refuse_foreign_export(task.spec, path)
+        check_resumable(path, settings)
+        yield PlannedRun(task, number, path, settings)
+
+
+def generate(run: PlannedRun, engine: Engine, layout: Layout, say: Callable[[str], None]) -> None:
+    task, facts = run.task, engine.provenance
+    answerer = Answerer(engine, task)
+    deciding = {
+        key: value
+        for key, value in facts.items()
+        if key.startswith(("arg.", "config.")) and key.removeprefix("arg.") not in _CAPACITY
+    }
+    settings = run.settings | {
+        "prompts": digest(answerer.prompts),
+        "weights": facts.get("weights") or facts.get("setting.served_model"),
+        "model config and engine arguments": digest(deciding),
+    }
+    with closing(Journal(run.path, list(answerer.prompts), settings, facts)) as journal:
+        if journal.done:
+            say(f"{run.path.name}: {journal.done} of {len(task.items)} rows are there already.")
+        layout.export(task.spec, journal)
+        for rows in answerer.batches(task.sampling(run.number), journal.done):
+            journal.append(rows)
+            layout.export(task.spec, journal, rows)
+        layout.conclude(task.spec, journal)
+        journal.finish()

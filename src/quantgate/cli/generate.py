@@ -1,0 +1,102 @@
+"""`quantgate generate`: batch inference to files."""
+
+import re
+from argparse import ArgumentParser, Namespace
+from contextlib import closing
+from pathlib import Path
+
+from quantgate import options
+from quantgate.batch.generation import generate, plan_runs
+from quantgate.batch.layout import Layout
+from quantgate.cli import task_options
+from quantgate.cli.arguments import add_options, say, terminal_status
+from quantgate.cli.score import summarize
+from quantgate.engines.engine import Engine
+from quantgate.errors import InputError, nearest
+from quantgate.files import shown
+from quantgate.matrix.load import Matrix
+from quantgate.matrix.variant import Variant
+from quantgate.settings import matrix_from
+from quantgate.tasks.registry import make_task
+
+
+def main(parser: ArgumentParser, argv: list[str]) -> int:
+    parser.epilog = "Run the same command again to resume. The paths written are printed."
+    parser.add_argument(
+        "--task",
+        dest="qg_task",
+        action="append",
+        required=True,
+        metavar="NAME",
+        help=task_options.NAMES,
+    )
+    parser.add_argument(
+        "--out", type=Path, required=True, metavar="DIR", help="the folder to write in"
+    )
+    parser.add_argument("--name", help="the output file's name, without its suffix")
+    parser.add_argument(
+        "--run-offset",
+        type=int,
+        default=0,
+        metavar="N",
+        help="number the runs from N, to add to earlier ones",
+    )
+    parser.add_argument(
+        "--raw-cells",
+        action="store_true",
+        help="do not guard TSV cells that a spreadsheet would run",
+    )
+    parser.add_argument("--variant", metavar="ID", help="which variant of the matrix to run")
+    add_options(parser, engine=options.MATRIX)
+    task_options.add(parser, "data", "prompting", "translation", "sampling")
+    parsed = parser.parse_args(argv)
+    _check(parsed)
+    matrix = matrix_from(parsed, Path.cwd(), Path.cwd(), task_options.given(parsed))
+    variant = _only_variant(matrix, parsed)
+    layout = Layout(
+        parsed.out.absolute(), parsed.name and parsed.name.removesuffix(".jsonl"), parsed.raw_cells
+    )
+    tasks = [make_task(spec) for spec in matrix.tasks.values()]
+    planned = [list(plan_runs(task, variant, layout, parsed.run_offset)) for task in tasks]
+    if len({run.path for runs in planned for run in runs}) < sum(map(len, planned)):
+        raise InputError("two of these tasks would write one file: give each a command of its own")
+    status = terminal_status()
+    with Engine(variant, layout.out / "logs", status) as engine:
+        for run in (run for runs in planned for run in runs):
+            status.clear()
+            try:
+                generate(run, engine, layout, say)
+            finally:
+                status.clear()
+            print(shown(layout.export_path(run.task.spec, run.path) or run.path), flush=True)
+    errors = 0
+    for task, runs in zip(tasks, planned, strict=True):
+        with closing(task):
+            errors += summarize(task, [run.path for run in runs], emit=None)
+    return 1 if errors else 0
+
+
+def _check(parsed: Namespace) -> None:
+    if parsed.run_offset < 0:
+        raise InputError(f"--run-offset must be 0 or more, not {parsed.run_offset}")
+    if parsed.name is not None and not re.fullmatch(r"\w[\w .+-]*", parsed.name):
+        raise InputError(f"--name is a file's name, with no folder: not {parsed.name!r}")
+
+
+def _only_variant(matrix: Matrix, parsed: Namespace) -> Variant:
+    """The one that the options leave. With no quantization named, the reference."""
+    variants = list(matrix.variants.values())
+    if parsed.variant:
+        if parsed.variant not in matrix.variants:
+            raise InputError(
+                f"no variant {parsed.variant!r}. {nearest(parsed.variant, matrix.variants)}"
+            )
+        return matrix.variants[parsed.variant]
+    if not parsed.qg_quant:
+        variants = [variant for variant in variants if variant.is_reference] or variants
+    if len(variants) > 1:
+        raise InputError(
+            "generate runs one variant. Narrow it with --engine, --model and --quant, or pass "
+            f"--variant with one of: {', '.join(variant.id for variant in variants)}"
+        )
+    return variants[0]

@@ -1,0 +1,67 @@
+"""`quantgate score`: grade stored outputs, with no engine."""
+
+import sys
+from argparse import ArgumentParser
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from pathlib import Path
+
+import msgspec
+
+from quantgate.batch.scoring import graded_rows, unfinished
+from quantgate.cli import task_options
+from quantgate.cli.arguments import say, terminal_status
+from quantgate.errors import InputError
+from quantgate.files import shown
+from quantgate.report.task_summary import spread_line, summary_lines
+from quantgate.tasks.base import Row, Task
+
+
+def main(parser: ArgumentParser, argv: list[str]) -> int:
+    parser.epilog = (
+        "Graded rows go to standard output as JSON Lines, the summary to standard error."
+    )
+    parser.add_argument(
+        "files", nargs="+", type=Path, metavar="FILE", help="several runs get a mean"
+    )
+    parser.add_argument("--task", required=True, metavar="NAME", help=task_options.NAMES)
+    parser.add_argument("--config", metavar="FILE", help="the matrix file, for a task of your own")
+    task_options.add(parser, "translation")
+    parsed = parser.parse_intermixed_args(argv)
+    groups: dict[str, tuple[Task, list[Path]]] = {}
+    for file in parsed.files:
+        if not file.exists():
+            raise InputError(f"cannot read {file}: No such file or directory")
+        task = task_options.task_for_grading(parsed, parsed.task, file)
+        if task.spec.kind == "greedy":
+            raise InputError("greedy outputs have no score: compare two with `quantgate compare`")
+        groups.setdefault(task.spec.name, (task, []))[1].append(file)
+    for task, files in groups.values():
+        with closing(task):
+            summarize(task, files, emit=_write)
+    return 0
+
+
+def summarize(task: Task, files: Sequence[Path], emit: Callable[[Row], None] | None) -> int:
+    """Grade each file and tell its figures. Returns the number of rows with an error."""
+    status, runs = terminal_status(), []
+    for file in files:
+        tally = task.tally()
+        for number, row in enumerate(graded_rows(task, file), 1):
+            tally.add(row)
+            if emit:
+                emit(row)
+            status(f"grading {file.name}, row {number}")
+        status.clear()
+        sys.stdout.flush()
+        runs.append(tally.figures())
+        notes = [*tally.notes(), *filter(None, [unfinished(file, tally.outcomes.total())])]
+        say("\n".join(summary_lines(f"{task.spec.name}: {shown(file)}", runs[-1], notes)))
+    if spread := spread_line(task.spec.name, runs):
+        say(spread)
+    return int(sum(figures["errors"] or 0 for figures in runs))
+
+
+def _write(row: Row) -> None:
+    # As bytes, so that the locale cannot change the encoding.
+    sys.stdout.buffer.write(msgspec.json.encode(row) + b"\n")

@@ -1,0 +1,85 @@
+"""Running a task on an engine, and grading it."""
+
+from collections.abc import Mapping
+from functools import cached_property
+
+from quantgate.engines.engine import Engine
+from quantgate.errors import InputError
+from quantgate.files import digest
+from quantgate.measure.answering import Answerer
+from quantgate.results.fingerprint import Fingerprint
+from quantgate.results.task_scores import ItemScores
+from quantgate.tasks.answers import after_thinking
+from quantgate.tasks.base import Row, Tally, Task, score_of
+from quantgate.workloads.records import Record
+
+# The fields that decide an item's score, besides the answer.
+_GOLD = ("gold_answer", "reference", "gold_label", "summary_text")
+
+
+class AccuracyProbe:
+    def __init__(self, engine: Engine, task: Task) -> None:
+        self.engine, self.task = engine, task
+        self._answerer = Answerer(engine, task)
+        self._asked = [item for item in task.items if item.prompt]
+        # Translations with no reference in the data are scored against the reference variant's.
+        self.lacks_references = task.spec.kind == "translation" and any(
+            "reference" not in item.fields for item in self._asked
+        )
+        self.graded: list[list[Row]] = []
+
+    @cached_property
+    def fingerprint(self) -> Fingerprint:
+        tokenizer = self.engine.tokenizer.fingerprint
+        return Fingerprint.of(self.task.scorer_identity, tokenizer, self.task.sampling(), {})
+
+    @cached_property
+    def hashes(self) -> dict[str, str]:
+        prompts = self._answerer.prompts
+        return {
+            i.id: digest([prompts[i.id], [i.fields.get(key) for key in _GOLD]]) for i in self._asked
+        }
+
+    def own_outputs(self) -> dict[str, str]:
+        return {row["problem_id"]: after_thinking(row["output"]).strip() for row in self._runs[0]}
+
+    def scores(self, stand_ins: Mapping[str, str], keep_outputs: bool) -> list[ItemScores]:
+        """`stand_ins` are the references of the items that have none."""
+        self.graded = [[self._grade(row, stand_ins) for row in rows] for rows in self._runs]
+        return [
+            ItemScores(
+                id=item.id,
+                hash=self.hashes[item.id],
+                scores=[round(float(score_of(row) or 0), 6) for row in rows],
+                outcomes=[row["outcome"] for row in rows],
+                output=stand_ins.get(item.id)
+                if keep_outputs and "reference" not in item.fields
+                else None,
+            )
+            for item, *rows in zip(self.task.items, *self.graded, strict=True)
+            if item.prompt
+        ]
+
+    def tally(self, *runs: list[Row]) -> Tally:
+        tally = self.task.tally()
+        for row in (row for rows in runs for row in rows):
+            tally.add(row)
+        return tally
+
+    def _grade(self, row: Row, stand_ins: Mapping[str, str]) -> Row:
+        id_ = row["problem_id"]
+        with_reference = {"reference": stand_ins[id_], **row} if id_ in stand_ins else row
+        return self.task.grade(Record(f"{self.task.spec.name}, {id_}", with_reference))
+
+    @cached_property
+    def _runs(self) -> list[list[Row]]:
+        task = self.task
+        if errors := self._answerer.errors(task.sampling(), task.items):
+            id_, problem = next(iter(errors.items()))
+            raise InputError(
+                f"{len(errors)} items cannot be asked, and none may be left out. {id_}: {problem}"
+            )
+        return [
+            [row for rows in self._answerer.batches(task.sampling(run)) for row in rows]
+            for run in range(task.spec.runs)
+        ]

@@ -1,0 +1,145 @@
+"""A variant's scores on a task, held to the reference's and to those that were accepted."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+
+from quantgate.errors import InputError
+from quantgate.files import digest, shown
+from quantgate.gates.accuracy import Comparison, Score, blind_spot, compare_scores, mean_score
+from quantgate.gates.verdict import Judgement, combine
+from quantgate.matrix.task_spec import AccuracyRule
+from quantgate.measure.accuracy import AccuracyProbe
+from quantgate.measure.held import Outcome, ReferenceUnusable, read_reference, replaceable
+from quantgate.results.fingerprint import changes
+from quantgate.results.store import slot
+from quantgate.results.task_scores import ACCEPTED, REFERENCE, ItemScores, TaskScores
+from quantgate.stored import Damaged
+
+
+@dataclass
+class AccuracyOutcome(Outcome):
+    comparison: Comparison | None = None
+
+
+class AccuracyCheck:
+    def __init__(self, probe: AccuracyProbe, root: Path, rule: AccuracyRule) -> None:
+        self._probe, self._rule = probe, rule
+        self._variant = variant = probe.engine.variant
+        self.slot = slot(root, variant, probe.task.spec.name, variant.build)
+        self._reference_slot = slot(root, variant, probe.task.spec.name, variant.reference)
+
+    def run(self, update: bool) -> AccuracyOutcome:
+        if self._variant.is_reference and update:
+            return self._record_reference()
+        if update:
+            replaceable(self.slot.own, lambda path: TaskScores.read(path, ACCEPTED))
+        reference = self._reference()
+        stand_ins = {item.id: item.output for item in reference.items if item.output is not None}
+        scores = self._probe.scores(stand_ins, keep_outputs=False)
+        outcome = self._against_reference(reference, scores)
+        outcome.snapshot = self._snapshot(scores, _hash(reference)).text(ACCEPTED)
+        if self._variant.is_reference:
+            outcome.changes = changes(reference.provenance, self._probe.engine.provenance)
+        elif outcome.judgement.verdict == "fail":
+            outcome.can_update = False
+        elif update:
+            outcome.write = True
+            if self._probe.lacks_references:
+                outcome.judgement = Judgement(
+                    "pass", "accepted its likeness to the reference's outputs"
+                )
+        if not self._variant.is_reference and not update:
+            self._hold_to_accepted(outcome, _hash(reference), scores)
+        return outcome
+
+    def _reference(self) -> TaskScores:
+        path, reference = read_reference(
+            self._reference_slot, lambda p: TaskScores.read(p, REFERENCE)
+        )
+        if differences := self._differences(reference):
+            raise ReferenceUnusable.not_comparable(path, differences)
+        return reference
+
+    def _record_reference(self) -> AccuracyOutcome:
+        probe = self._probe
+        stored = replaceable(self.slot.own, lambda path: TaskScores.read(path, REFERENCE))
+        scores = probe.scores(
+            probe.own_outputs() if probe.lacks_references else {}, keep_outputs=True
+        )
+        if stored and not self._differences(stored) and len(stored.items) > len(scores):
+            raise InputError(
+                f"{shown(self.slot.own)} holds {len(stored.items)} items, and this run would "
+                f"cut it down to {len(scores)}. Run them all, or move the file away."
+            )
+        means = [score.value for score in _means(scores).values()]
+        recorded = Judgement(
+            "pass", f"recorded the reference: {sum(means) / len(means):.1%} on {len(means)} items"
+        )
+        snapshot = self._snapshot(scores, None).text(REFERENCE)
+        return AccuracyOutcome(
+            blind_spot(means, self._rule) or recorded, snapshot=snapshot, write=True
+        )
+
+    def _against_reference(
+        self, reference: TaskScores, scores: Sequence[ItemScores]
+    ) -> AccuracyOutcome:
+        comparison = compare_scores(_means(reference.items), _means(scores), self._rule)
+        judgement = comparison.judgement
+        if self._probe.lacks_references and comparison.fallen:
+            # The reference scores 100 against itself, which harmless noise is enough to lower.
+            judgement = Judgement(
+                "inconclusive",
+                f"chrF++ {100 * comparison.statistics.new:.1f} against the reference's own "
+                "outputs, which shows likeness and not quality: only a fall from an accepted "
+                "figure can fail",
+            )
+        outcome = AccuracyOutcome(judgement, comparison=comparison)
+        if len(scores) < len(reference.items):
+            outcome.notes.append(
+                f"{self._probe.task.spec.name}: paired on the same {len(scores)} of the "
+                f"reference's {len(reference.items)} items."
+            )
+        return outcome
+
+    def _hold_to_accepted(
+        self, outcome: AccuracyOutcome, reference: str, scores: Sequence[ItemScores]
+    ) -> None:
+        """The reference gates a variant with no accepted file. One that is there counts too."""
+        path = self.slot.existing
+        if path is None:
+            return
+        try:
+            accepted = TaskScores.read(path, ACCEPTED)
+            if accepted.reference != reference:
+                raise Damaged(f"{shown(path)} was accepted against another reference.")
+        except InputError as error:
+            outcome.judgement = combine([outcome.judgement, Judgement("invalid", str(error))])
+            outcome.can_update &= isinstance(error, Damaged)
+            return
+        outcome.changes = changes(accepted.provenance, self._probe.engine.provenance)
+        before = _means(accepted.items)
+        shared = {id_: score for id_, score in _means(scores).items() if id_ in before}
+        if not shared:
+            return
+        comparison = compare_scores(before, shared, self._rule)
+        found = comparison.judgement
+        judgement = Judgement(found.verdict, f"against its accepted scores, {found.reason}")
+        if self._probe.lacks_references or (found.verdict == "fail" != outcome.judgement.verdict):
+            outcome.judgement, outcome.comparison = judgement, comparison
+
+    def _differences(self, stored: TaskScores) -> list[str]:
+        return stored.differences(self._probe.fingerprint, self._probe.hashes)
+
+    def _snapshot(self, scores: list[ItemScores], reference: str | None) -> TaskScores:
+        return TaskScores(self._probe.fingerprint, reference, self._probe.engine.provenance, scores)
+
+
+def _means(items: Sequence[ItemScores]) -> dict[str, Score]:
+    return {item.id: mean_score([*map(Score, item.scores, item.outcomes)]) for item in items}
+
+
+def _hash(reference: TaskScores) -> str:
+    return digest(msgspec.to_builtins([reference.fingerprint, reference.items]))
