@@ -4,6 +4,8 @@ import hashlib
 import json
 import os
 import secrets
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from quantgate.errors import InputError
@@ -39,6 +41,24 @@ def write_atomic(path: Path, text: str) -> None:
             draft.unlink(missing_ok=True)
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror}") from None
+
+
+def remembered(kind: str, files: Sequence[Path], work_out: Callable[[], str]) -> str:
+    """A fact about `files`, kept in the cache until one of them is touched."""
+    try:
+        stats = [(str(file.resolve()), file.stat()) for file in files]
+        key = digest(
+            [[name, s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns] for name, s in stats]
+        )
+        note = cache_root() / kind / key
+        with suppress(OSError):
+            return note.read_text()
+        found = work_out()
+    except OSError as error:
+        raise InputError(f"cannot read {error.filename}: {error.strerror}") from None
+    with suppress(InputError):  # A read-only cache only costs time.
+        write_atomic(note, found)
+    return found
 
 
 def digest(value: object) -> str:

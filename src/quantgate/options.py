@@ -44,6 +44,8 @@ THROUGHPUT = {
     "rounds": option("timed rounds", "N", int),
     "concurrency": option("stream from a server, this many requests at once", "N[,N...]"),
     **SAMPLING,
+    "history": option("gate speed on the earlier runs in this folder, and add this one", "DIR"),
+    "accept-speed": flag("take this run's timings as the new normal in the history"),
     "show-outputs": flag("print the last round's outputs"),
 }
 DRIFT = {

@@ -28,6 +28,8 @@ def matrix_from(
         path if "config" in given or path.exists() else None, _selection(parsed, cwd, task or {})
     )
     check_variants(matrix.variants.values())
+    if _given(parsed, ["accept-speed"]) and not matrix.speed.history:
+        raise InputError("accept-speed needs a history: name its folder with the history option")
     if _given(parsed, ["concurrency"]):
         for variant in matrix.variants.values():
             if not engine_kind(variant.engine).serves:
@@ -49,7 +51,8 @@ def _selection(parsed: Namespace, cwd: Path, task: Mapping[str, Any]) -> Selecti
     drift = _given(parsed, options.DRIFT)
     if "prompts" in drift:
         drift["task"] = None
-    speed = _given(parsed, options.THROUGHPUT.keys() - {"show-outputs"})
+    speed = _given(parsed, options.THROUGHPUT.keys() - {"show-outputs", "history", "accept-speed"})
+    history = _given(parsed, ["history"]).get("history")
     if "throughput_prompts" in speed:
         speed = {"input_len": None, "prompts": speed.pop("throughput_prompts"), **speed}
     if "concurrency" in speed:
@@ -71,6 +74,7 @@ def _selection(parsed: Namespace, cwd: Path, task: Mapping[str, Any]) -> Selecti
         throughput=speed,
         tasks=_split(_given(parsed, ["task"]).get("task", [])),
         task=from_command_line({**_given(parsed, options.TASK_DATA), **task}, cwd),
+        history=history and str(resolve_path(history, cwd)),
     )
 
 

@@ -17,6 +17,10 @@ class Damaged(InputError):
     """The file cannot be read, so nothing is lost by recording it again."""
 
 
+class OtherFormat(InputError):
+    """A sound file of quantgate's, of another kind than the one asked for."""
+
+
 class _Header(msgspec.Struct):
     format: str
     version: int
@@ -33,7 +37,7 @@ def read_stored(path: Path, kind: type[T], name: str, version: int) -> T:
     try:
         header = msgspec.json.decode(text, type=_Header)
         if header.format != name:
-            raise InputError(
+            raise OtherFormat(
                 f"{shown(path)} holds {header.format}, where {name} belongs. Move it away."
             )
         if header.version > version:

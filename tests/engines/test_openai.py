@@ -231,6 +231,16 @@ def test_serving_reports_each_level_and_warns_of_a_busy_client(served, monkeypat
         assert 0 < metrics["ttft_p50"] <= metrics["latency_p50"] <= metrics["latency_p99"]
 
 
+@pytest.mark.parametrize(("limit", "verdict"), [(1e-9, "fail"), (1e6, "pass")])
+def test_a_limit_on_a_latency_percentile(served, server, limit, verdict):
+    workload = {"requests": 2, "concurrency": 2, "max_seconds": {"ttft_p90": limit}}
+    variant = {"engine": "openai", "quantization": "bf16", "args": {"base_url": server.url}}
+    served.configure([variant], throughput=workload)
+    served.speed()
+    check = served.check("bf16", "speed")
+    assert (check["verdict"], "ttft_p90 is" in check["reason"]) == (verdict, True)
+
+
 def test_the_key_reaches_no_file_even_if_the_server_repeats_it(served, server):
     served.run("benchmarks", "--snapshot-update", "--benchmark-json=b.json").assert_outcomes(2)
     server.fault = lambda handler, body: body and handler.reply(f"{handler.headers}", 418)

@@ -26,11 +26,7 @@ def timed(function, *args, **kwargs):
 
 
 def throughput(engine, **workload):
-    probe = ThroughputProbe(engine, ThroughputWorkload(**workload))
-    with probe.warmed_up():
-        for _ in range(probe.workload.rounds):
-            probe.timed_round(probe.fresh_prompts())
-        return probe.metrics()
+    return ThroughputProbe(engine, ThroughputWorkload(**workload)).measure()
 
 
 def startup(scratch):

@@ -12,7 +12,7 @@ def test_a_failure_reads_in_order_and_its_command_works(project):
     result = project.drift("--junitxml=junit.xml")
     result.stdout.fnmatch_lines(
         [
-            "FAIL: KL rose from the accepted 0.0* to 0.*, x* (at least x*; the limit is x1.10)",
+            "FAIL: KL rose from the accepted 0.0* to 0.*, x* (at least x*; the limit is x1.10)*",
             "Worst prompts:",
             "  q*: KL 0.*, accepted 0.*",
             '    prompt  "Question *?"',
@@ -52,10 +52,33 @@ def test_the_reference_may_move_within_noise(project):
     assert project.check("bf16")["metrics"]["kl"] > 0
 
 
-def test_a_fault_in_decoding_alone_fails(project):
+@pytest.mark.parametrize("name", ["bf16", "nf4", "int8"])
+def test_a_fault_in_decoding_alone_fails(project, name):
+    project.configure({"bf16": {}, name: {}})
     project.record()
-    project.configure({"bf16": {"decode_noise": 2}})
-    project.drift().stdout.fnmatch_lines(["FAIL: KL while decoding is *"])
+    project.configure({name: {"decode_noise": 0.5}})
+    project.drift().stdout.fnmatch_lines(["FAIL: decoding strays from the build's own forced*"])
+
+
+@pytest.mark.parametrize(("name", "verdict"), [("nf4", "fail"), ("int8", "pass")])
+def test_a_weight_only_build_may_not_move_sideways(project, name, verdict):
+    """Other noise of the same size: no further from the reference, but not the same build."""
+    project.write_prompts([f"Question {number}?" for number in range(40)])
+    project.configure({"bf16": {}, name: {}})
+    project.record()
+    project.configure({name: {"noise_seed": 1}})
+    project.drift()
+    check = project.check(name)
+    assert (check["verdict"], "own accepted" in check["reason"]) == (verdict, verdict == "fail")
+    assert check["metrics"]["own_logprob_shift"] > 0.045
+
+
+def test_an_improvement_passes_and_a_pass_says_what_it_could_have_seen(project):
+    project.record()
+    project.drift().stdout.fnmatch_lines(["  *nf4, drift: KL rising to 0.*; its own logprobs*"])
+    project.configure({"nf4": {"noise": 0.2}})
+    project.drift().stdout.fnmatch_lines(["*nf4 has improved*--snapshot-update"])
+    assert project.verdicts() == {"nf4": "pass"}
 
 
 @pytest.mark.parametrize(

@@ -21,11 +21,17 @@ NOISE = {"bf16": 0.0, "fp32": 0.02, "nf4": 0.5, "int8": 0.15}
 
 
 class Scripted:
+    now = pace = 0.0
+
     def __init__(self, launch):
         self.launch, self.args = launch, launch.variant.args
         self.noise = self.args.get("noise", NOISE[launch.variant.quantization])
         self.seed = Path(launch.weights, "model.safetensors").read_text()
         self._journal(f"load {launch.variant.id}")
+        self.noise_seed = self.args.get("noise_seed")
+        self.noise_seed = os.getpid() if self.noise_seed == "each load" else self.noise_seed
+        if "seconds" in self.args:
+            self._set_clock(self.args["seconds"])
         print(f"scripted engine {launch.variant.id} is loading")
         if self.args.get("helper"):
             helper = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(300)"])
@@ -37,7 +43,7 @@ class Scripted:
         return EngineInfo(
             versions={"scripted": self.args.get("version", "1")},
             device_type=self.args.get("device_type", "cpu"),
-            device="abacus",
+            device=self.args.get("device", "abacus"),
             dtype="bf16",
             quantization=self.args.get("found", self.launch.variant.quantization),
             weight_bytes=2**20,
@@ -49,6 +55,7 @@ class Scripted:
         self._journal(f"generate {hash(tuple(prompts))}")
         start = time.perf_counter()
         time.sleep(self.args.get("delay", 0))
+        self.now += self.pace
         length = sampling.max_tokens - self.args.get("short", 0)
         answers = []
         for prompt in prompts[self.args.get("drop", 0) :]:
@@ -82,12 +89,19 @@ class Scripted:
 
     def _position(self, context, token, noise):
         model = random.Random(f"{self.seed}{context}")
-        error = random.Random(f"{self.args.get('noise_seed')}{context}")
+        error = random.Random(f"{self.noise_seed}{context}")
         logits = {t: model.gauss(0, 3) + noise * error.gauss(0, 1) for t in VOCABULARY}
         total = math.nan if self.args.get("nan") else math.log(sum(map(math.exp, logits.values())))
         top = sorted(((t, v - total) for t, v in logits.items()), key=lambda e: -e[1])[:20]
         token = top[0][0] if token is None else token
         return Position(token, logits[token] - total, tuple(top))
+
+    def _set_clock(self, seconds):
+        """Each call takes exactly so long. A list has a figure for each load, the last for the rest."""
+        paces = seconds if isinstance(seconds, list) else [seconds]
+        lines = Path(os.environ["SCRIPTED_JOURNAL"]).read_text().splitlines()
+        self.pace = paces[min(lines.count(f"load {self.launch.variant.id}"), len(paces)) - 1]
+        time.perf_counter = lambda: self.now
 
     def _fault(self, stage):
         fault, _, at = self.args.get("fault", "").partition("@")

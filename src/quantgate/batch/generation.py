@@ -67,7 +67,7 @@ def generate(run: PlannedRun, engine: Engine, layout: Layout, say: Callable[[str
         if journal.done:
             say(f"{run.path.name}: {journal.done} of {len(task.items)} rows are there already.")
         layout.export(task.spec, journal)
-        for rows in answerer.batches(task.sampling(run.number), journal.done):
+        for rows in answerer.batches(task.sampling(run.number), task.items, journal.done):
             journal.append(rows)
             layout.export(task.spec, journal, rows)
         layout.conclude(task.spec, journal)

@@ -1,5 +1,8 @@
 """From a Hub id or a path to files on disk."""
 
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from quantgate.checkpoints.gguf_file import is_gguf, pick_gguf
@@ -52,7 +55,7 @@ def fetch(source: str, revision: str | None, patterns: list[str], progress: Prog
     from huggingface_hub import snapshot_download
 
     try:
-        with ticking(progress, f"fetching {source}"):
+        with ticking(progress, f"fetching {source}"), _without_bars():
             return Path(
                 snapshot_download(
                     source,
@@ -68,3 +71,22 @@ def fetch(source: str, revision: str | None, patterns: list[str], progress: Prog
             f"{source}{at} is not a folder here, and the Hub did not serve it ({cause}). "
             "Check the name; a gated or private model needs `hf auth login`."
         ) from None
+
+
+@contextmanager
+def _without_bars() -> Iterator[None]:
+    """The Hub draws its bars even for files that are cached. The user's own setting is kept."""
+    from huggingface_hub.utils.tqdm import (
+        are_progress_bars_disabled,
+        disable_progress_bars,
+        enable_progress_bars,
+    )
+
+    ours = "HF_HUB_DISABLE_PROGRESS_BARS" not in os.environ and not are_progress_bars_disabled()
+    if ours:
+        disable_progress_bars()
+    try:
+        yield
+    finally:
+        if ours:
+            enable_progress_bars()

@@ -1,11 +1,13 @@
 """Finding a GGUF file, and reading what is really in it."""
 
+import json
 import re
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from quantgate.errors import InputError
+from quantgate.files import remembered
 
 _PLAIN = {"bf16": "bf16", "f16": "fp16", "f32": "fp32"}
 _SHARD = re.compile(r"-\d{5}(-of-\d{5}\.gguf)$")
@@ -46,6 +48,12 @@ def pick_gguf(folder: Path, kind: str) -> Path | None:
 
 
 def read_gguf(path: Path) -> GgufFacts:
+    """Remembered, as the reader takes seconds over a vocabulary."""
+    facts = remembered("gguf-1", shards(path), lambda: json.dumps(asdict(_read(path))))
+    return GgufFacts(**json.loads(facts))
+
+
+def _read(path: Path) -> GgufFacts:
     from gguf import GGUFReader, LlamaFileType
 
     try:

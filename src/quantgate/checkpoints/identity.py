@@ -3,14 +3,13 @@
 import hashlib
 import json
 import re
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from quantgate.checkpoints.fetch import weight_files
 from quantgate.checkpoints.gguf_file import shards
 from quantgate.errors import InputError
-from quantgate.files import cache_root, digest, write_atomic
+from quantgate.files import digest, remembered
 from quantgate.progress import Progress, ticking
 
 _SHA256 = re.compile(r"[0-9a-f]{64}")
@@ -36,19 +35,12 @@ def file_digest(file: Path) -> str:
     real = file.resolve()
     if real.parent.name == "blobs" and _SHA256.fullmatch(real.name):
         return real.name  # The Hub's cache names large files by their hash.
-    try:
-        stat = real.stat()
-        key = digest([str(real), stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns])
-        note = cache_root() / "hashes" / key
-        with suppress(OSError):
-            return note.read_text()
+
+    def read() -> str:
         with real.open("rb") as stream:
-            found = hashlib.file_digest(stream, "sha256").hexdigest()
-    except OSError as error:
-        raise InputError(f"cannot read {file}: {error.strerror}") from None
-    with suppress(InputError):  # A read-only cache only costs time.
-        write_atomic(note, found)
-    return found
+            return hashlib.file_digest(stream, "sha256").hexdigest()
+
+    return remembered("hashes", [real], read)
 
 
 def read_config(checkpoint: Path) -> dict[str, Any]:

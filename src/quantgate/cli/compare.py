@@ -20,7 +20,7 @@ from quantgate.batch.scoring import graded_rows, unfinished
 from quantgate.cli import task_options
 from quantgate.errors import InputError, nearest
 from quantgate.files import write_atomic
-from quantgate.gates.accuracy import Comparison, compare_scores
+from quantgate.gates.accuracy import Comparison, Standard, compare_scores
 from quantgate.gates.verdict import worst
 from quantgate.report.figures import percent, printable
 from quantgate.report.task_summary import flip_lines
@@ -83,15 +83,16 @@ def _paired(parsed: Namespace, label: str) -> Told:
             )
     elif reference.keys() != new.keys():
         raise NotComparable("the two are not the same kind of file, or have different filters")
-    rule = task_options.matrix_file(parsed)[0].accuracy
+    standard = Standard(task_options.matrix_file(parsed)[0].accuracy)
     results, lines = {}, []
     for name in [parsed.filter] if parsed.filter else sorted(reference):
         check_same_items(parsed.reference, reference[name], parsed.new, new[name])
-        found = compare_scores(reference[name].by_id, new[name].by_id, rule)
+        found = compare_scores(reference[name].by_id, new[name].by_id, standard)
         results[name] = _as_json(found)
         where = f" ({printable(name)})" if name else ""
         lines.append(f"{found.judgement.verdict.upper()}{where}: {found.judgement.reason}")
         lines += flip_lines(found.causes, found.fallen, found.statistics.is_binary)
+        lines.append(f"  could have seen: {found.judgement.could_see}")
     verdict = worst(result["verdict"] for result in results.values())
     deciding = next(name for name, result in results.items() if result["verdict"] == verdict)
     filters = {"filter": deciding, "filters": results} if deciding else {}
@@ -120,6 +121,7 @@ def _as_json(found: Comparison) -> dict[str, Any]:
     return {
         "verdict": found.judgement.verdict,
         "reason": found.judgement.reason,
+        "could_see": found.judgement.could_see,
         "n": statistics.n,
         "reference": statistics.reference,
         "new": statistics.new,

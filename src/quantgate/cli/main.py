@@ -16,6 +16,7 @@ _COMMANDS = {
     "generate": "run a task on a model, and write the answers to files",
     "score": "grade stored answers, with no engine",
     "compare": "compare two sets of stored answers, item by item",
+    "selftest": "plant faults in your model, and show which the gates catch",
 }
 EXIT_BAD_INPUT = 2
 

@@ -44,11 +44,13 @@ def main(parser: ArgumentParser, argv: list[str]) -> int:
 
 def summarize(task: Task, files: Sequence[Path], emit: Callable[[Row], None] | None) -> int:
     """Grade each file and tell its figures. Returns the number of rows with an error."""
-    status, runs = terminal_status(), []
+    status, runs, makers = terminal_status(), [], set()
     for file in files:
         tally = task.tally()
         for number, row in enumerate(graded_rows(task, file), 1):
             tally.add(row)
+            if number == 1:
+                makers.add(str([row.get(key) for key in ("model", "model_path", "quantization")]))
             if emit:
                 emit(row)
             status(f"grading {file.name}, row {number}")
@@ -57,7 +59,8 @@ def summarize(task: Task, files: Sequence[Path], emit: Callable[[Row], None] | N
         runs.append(tally.figures())
         notes = [*tally.notes(), *filter(None, [unfinished(file, tally.outcomes.total())])]
         say("\n".join(summary_lines(f"{task.spec.name}: {shown(file)}", runs[-1], notes)))
-    if spread := spread_line(task.spec.name, runs):
+    # The files of different models are not runs of one.
+    if len(makers) == 1 and (spread := spread_line(task.spec.name, runs)):
         say(spread)
     return int(sum(figures["errors"] or 0 for figures in runs))
 

@@ -31,14 +31,18 @@ class Engine:
     Public: `variant`, `info`, `generate` and `score`.
     """
 
+    # "module:Class", for a subclass that replaces the engine's own adapter.
+    adapter: str | None = None
+
     def __init__(self, variant: Variant, logs: Path, progress: Progress = silent) -> None:
         self.variant = variant
         self.log = logs / f"{variant.id}.log"
         self._progress = progress
-        self._state: Loaded | QuantgateError
+        # None while it is unloaded.
+        self._state: Loaded | QuantgateError | None = None
         try:
             write_atomic(self.log, "")
-            self._state = load(variant, self.log, progress)
+            _ = self._loaded
         except QuantgateError as error:
             self._state = error
 
@@ -115,6 +119,10 @@ class Engine:
         return self._loaded.tokenizer
 
     @property
+    def weights(self) -> Path | None:
+        return self._loaded.weights
+
+    @property
     def load_seconds(self) -> float:
         return self._loaded.seconds
 
@@ -125,6 +133,12 @@ class Engine:
     def close(self) -> None:
         if isinstance(self._state, Loaded):
             self._state.remote.close()
+
+    def unload(self) -> None:
+        """Free the device for another engine. This one loads again when it is next used."""
+        if isinstance(self._state, Loaded):
+            self.close()
+            self._state = None
 
     def __enter__(self) -> Self:
         return self
@@ -137,6 +151,11 @@ class Engine:
 
     @property
     def _loaded(self) -> Loaded:
+        if self._state is None:
+            try:
+                self._state = load(self.variant, self.log, self._progress, self.adapter)
+            except QuantgateError as error:
+                self._state = error
         if isinstance(self._state, QuantgateError):
             raise self._state
         return self._state

@@ -17,6 +17,11 @@ def cpu_name() -> str:
     return platform.processor() or platform.machine()
 
 
+def hardware(device: str) -> str:
+    """What makes two timings comparable: the device, and the processor that drives it."""
+    return f"{device}; {allotted_cores() or os.cpu_count()} cores of {cpu_name()}"
+
+
 def allotted_cores() -> int | None:
     """How many cores this process may use, if that is fewer than the machine has."""
     usable = len(os.sched_getaffinity(0)) if sys.platform == "linux" else None

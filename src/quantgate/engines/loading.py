@@ -27,8 +27,9 @@ class Loaded:
     seconds: float
 
 
-def load(variant: Variant, log: Path, progress: Progress) -> Loaded:
+def load(variant: Variant, log: Path, progress: Progress, adapter: str | None = None) -> Loaded:
     kind = engine_kind(variant.engine)
+    adapter = adapter or kind.adapter
 
     def on_missing(module: str) -> QuantgateError:
         if kind.extra:
@@ -47,7 +48,7 @@ def load(variant: Variant, log: Path, progress: Progress) -> Loaded:
     try:
         tokenizer = load_tokenizer(variant, progress)
         # Asked first, so that nothing is downloaded or built for a variant that cannot run.
-        remote.require(kind.adapter, variant, wait)
+        remote.require(adapter, variant, wait)
         weights = weights_for(variant, tokenizer, log, progress)
         launch = Launch(
             variant=variant,
@@ -56,7 +57,7 @@ def load(variant: Variant, log: Path, progress: Progress) -> Loaded:
             end_ids=tokenizer.end_ids,
             sample=tokenizer.start_ids + tokenizer.encode_text(_SAMPLE),
         )
-        seconds = remote.build(kind.adapter, launch, wait).seconds
+        seconds = remote.build(adapter, launch, wait).seconds
         info: EngineInfo = remote.call("describe", wait=wait).value
         if weights and is_gguf(weights) and "gguf" in (info.quantization or ""):
             # vLLM's plugin knows no more than that the layers came from a GGUF file.

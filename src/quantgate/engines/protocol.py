@@ -90,6 +90,8 @@ class EngineInfo:
     batch_size: int = 32
     # "partial": only when scoring, and not for tokens that it names by an ambiguous text.
     logprobs: Literal["full", "partial", "none"] = "full"
+    # Whether forced scoring goes a token at a time, through the kernels that decode.
+    scores_by_decoding: bool = False
     # Whether a prefix cache may outlive this run.
     keeps_cache: bool = False
     # Settings in force that the user may not have chosen, such as the number of threads.

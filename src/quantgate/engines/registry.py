@@ -40,6 +40,7 @@ _BUILT_IN = {
             "dtype": str,
             "attn_implementation": str,
             "sparse_kernels": bool,
+            "upcast": bool,
             "model_args": dict,
         },
     ),

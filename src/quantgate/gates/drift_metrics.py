@@ -9,6 +9,9 @@ from quantgate.engines.protocol import Completion, Position
 from quantgate.gates.divergence import Divergence, divergence
 from quantgate.gates.text import common_prefix, is_looping, mean_prefix_kept
 
+# Rounding in 16 bits swaps top tokens that are this close in logprob.
+_NEAR_TIE = 0.25
+
 
 @dataclass(frozen=True)
 class PromptDrift:
@@ -21,6 +24,8 @@ class PromptDrift:
     free: Completion
     # The variant's view of the reference's tokens. Empty if either side has no logprobs.
     forced: Sequence[Position]
+    # Its view, by forced scoring, of its own answer.
+    rescored: Sequence[Position] = ()
 
     @cached_property
     def divergences(self) -> list[Divergence]:
@@ -32,6 +37,17 @@ class PromptDrift:
         reach = common_prefix(self.reference.tokens, self.free.tokens) + 1 if self.forced else 0
         return list(map(divergence, self.reference.logprobs[:reach], self.free.logprobs[:reach]))
 
+    @cached_property
+    def decode_gaps(self) -> list[float]:
+        """At each token of its own answer: how far decoding strayed from forced scoring.
+
+        That is their KL, plus what the chosen token lacked of being the likeliest.
+        """
+        return [
+            divergence(forced, decoded).kl + max(forced.top[0][1] - _own(forced) - _NEAR_TIE, 0)
+            for forced, decoded in zip(self.rescored, self.free.logprobs, strict=False)
+        ]
+
     @property
     def total_kl(self) -> float:
         return sum(d.kl for d in self.divergences)
@@ -42,11 +58,8 @@ class PromptDrift:
 
     @property
     def own_logprobs(self) -> list[float]:
-        """Of each forced token. One that the engine could not look up takes its upper bound."""
-        return [
-            min((value for _, value in p.top), default=0.0) if p.logprob is None else p.logprob
-            for p in self.forced
-        ]
+        """Of each forced token."""
+        return list(map(_own, self.forced))
 
     @property
     def first_divergence(self) -> int | None:
@@ -77,12 +90,20 @@ def drift_metrics(prompts: Sequence[PromptDrift]) -> dict[str, float | None]:
         "reference_looping_rate": _mean([is_looping(p.reference.tokens) for p in prompts]),
         "decode_kl": _mean([d.kl for d in decoded]),
         "decode_positions": len(decoded),
+        "decode_gap": _mean([gap for prompt in prompts for gap in prompt.decode_gaps]),
     }
 
 
 def kl_by_tag(prompts: Sequence[PromptDrift]) -> dict[str, float | None]:
     tags = sorted({tag for prompt in prompts for tag in prompt.tags})
     return {t: _mean([d.kl for p in prompts if t in p.tags for d in p.divergences]) for t in tags}
+
+
+def _own(position: Position) -> float:
+    """A token that the engine could not look up takes its upper bound."""
+    if position.logprob is None:
+        return min((value for _, value in position.top), default=0.0)
+    return position.logprob
 
 
 def _mean(values: Sequence[float]) -> float | None:

@@ -4,9 +4,10 @@ import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from scipy.optimize import brentq
-from scipy.special import betainc, ndtri, stdtr, stdtrit
+from scipy.special import betainc, ndtr, ndtri, stdtr, stdtrit
 
 _Z = float(ndtri(0.975))
 
@@ -19,27 +20,32 @@ class Paired:
     # Reference minus new, with its 95% interval.
     drop: float
     interval: tuple[float, float]
-    # One-sided: the chance of a drop this clear if nothing had changed.
+    # One-sided: the chance of a drop this clear if the true drop were only the tolerated one.
     p_value: float
     # For scores that are not all 0 or 1, the items that fell and rose.
     right_to_wrong: int
     wrong_to_right: int
     is_binary: bool
-
-    @property
-    def test(self) -> str:
-        return "exact McNemar" if self.is_binary else "paired t"
+    test: str
+    standard_error: float
 
 
-def paired(reference: Sequence[float], new: Sequence[float]) -> Paired:
+def paired(reference: Sequence[float], new: Sequence[float], tolerated: float = 0.0) -> Paired:
     falls = [before - after for before, after in zip(reference, new, strict=True)]
     n, down, up = len(falls), sum(f > 0 for f in falls), sum(f < 0 for f in falls)
     binary = {*reference, *new} <= {0, 1}
-    p_value, interval = (
-        (mcnemar(down, up), tango_interval(down, up, n)) if binary else _paired_t(falls)
-    )
+    error = statistics.stdev(falls) / math.sqrt(n) if n > 1 else 0.0
+    if not binary:
+        test, (p_value, interval) = "paired t", _paired_t(falls, error, tolerated)
+    elif tolerated:
+        test, interval = "Tango score", tango_interval(down, up, n)
+        p_value = float(ndtr(-_tango_score(down, up, n, tolerated)))
+    else:
+        test, p_value, interval = "exact McNemar", mcnemar(down, up), tango_interval(down, up, n)
     means = statistics.fmean(reference), statistics.fmean(new)
-    return Paired(n, *means, statistics.fmean(falls), interval, p_value, down, up, binary)
+    return Paired(
+        n, *means, statistics.fmean(falls), interval, p_value, down, up, binary, test, error
+    )
 
 
 def mcnemar(down: int, up: int) -> float:
@@ -52,26 +58,29 @@ def tango_interval(down: int, up: int, n: int) -> tuple[float, float]:
 
     Unlike a t interval it stays wide when there are few items and no flips.
     """
-
-    def score(drop: float) -> float:
-        # The likeliest share of upward flips, given this drop.
-        b = -down - up + (2 * n - down + up) * drop
-        rises = (math.sqrt(max(b * b + 8 * n * up * drop * (1 - drop), 0)) - b) / (4 * n)
-        return (down - up - n * drop) / math.sqrt(max(n * (2 * rises + drop * (1 - drop)), 1e-300))
-
+    score = partial(_tango_score, down, up, n)
     seen = (down - up) / n
     lower = -1.0 if up == n else brentq(lambda d: score(d) - _Z, -1 + 1e-12, seen)
     upper = 1.0 if down == n else brentq(lambda d: score(d) + _Z, seen, 1 - 1e-12)
     return float(lower), float(upper)
 
 
-def _paired_t(falls: Sequence[float]) -> tuple[float, tuple[float, float]]:
+def _tango_score(down: int, up: int, n: int, drop: float) -> float:
+    # The likeliest share of upward flips, given this drop.
+    b = -down - up + (2 * n - down + up) * drop
+    rises = (math.sqrt(max(b * b + 8 * n * up * drop * (1 - drop), 0)) - b) / (4 * n)
+    return (down - up - n * drop) / math.sqrt(max(n * (2 * rises + drop * (1 - drop)), 1e-300))
+
+
+def _paired_t(
+    falls: Sequence[float], error: float, tolerated: float
+) -> tuple[float, tuple[float, float]]:
     n, mean = len(falls), statistics.fmean(falls)
     if n < 2:
         return 1.0, (-1.0, 1.0)
-    error = statistics.stdev(falls) / math.sqrt(n)
+    over = mean - tolerated
     # Equal falls have no spread to test against, which leaves the sign test.
-    p_value = float(stdtr(n - 1, -mean / error)) if error > 1e-12 else 0.5**n if mean > 0 else 1.0
+    p_value = float(stdtr(n - 1, -over / error)) if error > 1e-12 else 0.5**n if over > 0 else 1.0
     # Never narrower than Tango's with no flips: a few steady items cannot rule out that some
     # other item falls all the way.
     margin = max(float(stdtrit(n - 1, 0.975)) * error, _Z**2 / (n + _Z**2))

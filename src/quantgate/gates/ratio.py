@@ -22,7 +22,7 @@ class Ratio:
     def units_to_exceed(self, limit: float, confidence: float = 0.95) -> int:
         """How many units would put the lower bound over `limit`, if the ratio stayed as it is."""
         needed = self.units * (self.margin(confidence) / (self.value - limit)) ** 2
-        return max(self.units + 1, math.ceil(min(needed, 1e6)))
+        return math.floor(min(needed, 1e6)) + 1
 
 
 def ratio_of_totals(above: Sequence[float], below: Sequence[float]) -> Ratio:

@@ -13,6 +13,8 @@ class Judgement:
     verdict: Verdict
     # One line, with the figure that decided it.
     reason: str
+    # The smallest regression that would have been caught.
+    could_see: str = ""
 
 
 def worst(verdicts: Iterable[Verdict]) -> Verdict:
@@ -23,4 +25,7 @@ def combine(judgements: Iterable[Judgement]) -> Judgement:
     """The worst verdict, with the reason of every gate that reached it."""
     judged = list(judgements)
     verdict = worst(judgement.verdict for judgement in judged)
-    return Judgement(verdict, "; ".join(j.reason for j in judged if j.verdict == verdict))
+    reasons = (j.reason for j in judged if j.verdict == verdict and j.reason)
+    return Judgement(
+        verdict, "; ".join(reasons), "; ".join(j.could_see for j in judged if j.could_see)
+    )

@@ -8,27 +8,27 @@ from typing import Any, TypeVar
 
 from msgspec import structs
 
-from quantgate.errors import InputError
+from quantgate.errors import InputError, nearest
 from quantgate.files import shipped_root
 from quantgate.matrix.parse import convert, parse_matrix
 from quantgate.matrix.quantizations import quantization_named
 from quantgate.matrix.recipe import Recipe
+from quantgate.matrix.rules import BudgetTable, Regression, SpeedRule
 from quantgate.matrix.schema import (
-    BudgetTable,
     DriftWorkload,
     Entry,
     MatrixFile,
-    Regression,
     ThroughputWorkload,
 )
-from quantgate.matrix.selection import Selection, select
+from quantgate.matrix.selection import Selection, adjusted, select
 from quantgate.matrix.sources import resolve_path, resolve_program, resolve_source
 from quantgate.matrix.tables import as_list
 from quantgate.matrix.task_list import select_tasks, task_for_drift
-from quantgate.matrix.task_spec import AccuracyRule, TaskSpec
+from quantgate.matrix.task_spec import AccuracyRule, TaskSpec, pair_count
 from quantgate.matrix.variant import Budget, Variant
 
 W = TypeVar("W", DriftWorkload, ThroughputWorkload)
+_OWN_LOGPROB = 0.045
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,21 @@ class Matrix:
     accuracy: AccuracyRule
     # The task behind each drift workload that has one, by the workload's name.
     drift_tasks: Mapping[str, TaskSpec]
+    speed: SpeedRule
+    false_alarms: float
+    # With those that the options left out. Error rates are shared among these, whatever runs.
+    all_variants: Mapping[str, Variant]
+    task_count: int
+
+    def sibling(self, variant: Variant, build: str) -> Variant:
+        """Another build of the same engine and model."""
+        builds = {v.build: v for v in self.all_variants.values() if v.folder == variant.folder}
+        if build not in builds:
+            raise InputError(
+                f"{variant.id} is timed against {build!r}, which the matrix does not list for its "
+                f"engine and model. {nearest(build, builds)}"
+            )
+        return builds[build]
 
 
 def default_matrix() -> Path:
@@ -53,6 +68,7 @@ def load_matrix(path: Path | None, selection: Selection) -> Matrix:
     """Read `path`, or the default matrix if it is None, and apply the options."""
     path = path or default_matrix()
     file = parse_matrix(path)
+    is_pattern = path == default_matrix() or not file.variants
     if not file.variants:
         if not selection.models:
             raise InputError(
@@ -83,7 +99,30 @@ def load_matrix(path: Path | None, selection: Selection) -> Matrix:
     if shared := {name.casefold() for name in drift} & {name.casefold() for name in tasks}:
         raise InputError(f"{path}: a task and a drift workload are both named {min(shared)!r}")
     by_id = {variant.id: variant for variant in variants}
-    return Matrix(by_id, drift, speed, file.regression, tasks, file.accuracy, drift_tasks)
+    # The shipped matrix is only a pattern for a model that is named as an option.
+    listed = [] if is_pattern and selection.models else listed
+    history = selection.history or (
+        file.speed.history and resolve_path(file.speed.history, path.parent)
+    )
+    matrix = Matrix(
+        variants=by_id,
+        drift=drift,
+        throughput=speed,
+        regression=file.regression,
+        tasks=tasks,
+        accuracy=file.accuracy,
+        drift_tasks=drift_tasks,
+        speed=structs.replace(file.speed, history=history and str(history)),
+        false_alarms=file.false_alarms,
+        all_variants={v.id: adjusted(v, selection) for v in listed} | by_id,
+        task_count=max(len(tasks), sum(map(pair_count, file.tasks))),
+    )
+    for variant in variants:
+        if variant.speed_against == variant.build:
+            raise InputError(f"{path}: {variant.id} cannot be timed against itself")
+        if variant.speed_against:
+            matrix.sibling(variant, variant.speed_against)
+    return matrix
 
 
 def _listed(file: MatrixFile, budgets: Mapping[str, BudgetTable], base: Path) -> Iterator[Variant]:
@@ -117,7 +156,13 @@ def _expand(entry: Entry, budgets: Mapping[str, BudgetTable], base: Path) -> Ite
             env=entry.env,
             recipe=_resolved(entry.recipe, base),
             budget=_over(_budget(quantization, budgets), entry.budget),
+            speed_against=entry.speed_against and _build_named(entry.speed_against),
         )
+
+
+def _build_named(text: str) -> str:
+    quantization, plus, name = text.partition("+")
+    return quantization_named(quantization).name + plus + name
 
 
 def _resolved(recipe: Recipe, base: Path) -> Recipe:
@@ -131,7 +176,8 @@ def _resolved(recipe: Recipe, base: Path) -> Recipe:
 
 
 def _budget(quantization: str, budgets: Mapping[str, BudgetTable]) -> Budget:
-    default = Budget(kl=quantization_named(quantization).max_kl)
+    scheme = quantization_named(quantization)
+    default = Budget(kl=scheme.max_kl, own_logprob=_OWN_LOGPROB if scheme.weight_only else None)
     return _over(default, budgets.get(quantization, BudgetTable()))
 
 
@@ -183,6 +229,10 @@ def _check_throughput(workload: ThroughputWorkload) -> None:
         raise InputError(
             f"throughput {workload.name!r}: input_len is for synthetic prompts; "
             "leave it out, or leave out `prompts`"
+        )
+    if workload.max_seconds and not workload.streams:
+        raise InputError(
+            f"throughput {workload.name!r}: `max_seconds` is for latency, which needs `concurrency`"
         )
     if workload.streams and workload.streams > workload.requests:
         raise InputError(

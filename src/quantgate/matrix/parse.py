@@ -64,6 +64,9 @@ def _refuse_unknown_keys(data: object, kind: inspect.Type, place: str) -> None:
             _refuse_unknown_keys(item, kind.item_type, f"{place} #{number}")
     elif isinstance(kind, inspect.DictType) and isinstance(data, dict):
         for key, item in data.items():
+            if isinstance(kind.key_type, inspect.LiteralType) and key not in kind.key_type.values:
+                known = map(str, kind.key_type.values)
+                raise InputError(f"unknown key {key!r} in {place}. {nearest(key, known)}")
             _refuse_unknown_keys(item, kind.value_type, f"{place}.{key}")
     elif (fields := _fields(kind)) and isinstance(data, dict):
         for key, item in data.items():

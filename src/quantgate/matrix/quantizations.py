@@ -21,6 +21,8 @@ class Quantization:
     # What builds its checkpoint for the engines that run on torch. Unset, they need none.
     builder: Literal["compressor", "sparse", "gguf"] | None = None
     calibrated: bool = False
+    # Whether activations are left alone. llama.cpp rounds them to 8 bits for its own types.
+    weight_only: bool = True
 
     def matches(self, found: str) -> bool:
         return re.fullmatch(self.stored_as or self.name, found) is not None
@@ -39,15 +41,15 @@ _ROWS = (
     Quantization("fp16", 0.005, dtype="float16", gguf="F16"),
     Quantization("fp32", 0.005, dtype="float32", gguf="F32"),
     Quantization("nf4", 0.5),
-    Quantization("int8", 0.15),
-    Quantization("w8a8", 0.15, builder="compressor"),
-    Quantization("fp8", 0.15, builder="compressor"),
+    Quantization("int8", 0.15, weight_only=False),
+    Quantization("w8a8", 0.15, builder="compressor", weight_only=False),
+    Quantization("fp8", 0.15, builder="compressor", weight_only=False),
     Quantization("w4a16", 0.6, builder="compressor"),
     Quantization("gptq", 0.6, _WEIGHT_ONLY, builder="compressor", calibrated=True),
     Quantization("awq", 0.6, _WEIGHT_ONLY, builder="compressor", calibrated=True),
     Quantization("sparse24", 1.0, builder="sparse"),
     *(
-        Quantization(name, max_kl, gguf=name.upper(), builder="gguf")
+        Quantization(name, max_kl, gguf=name.upper(), builder="gguf", weight_only=False)
         for max_kl, names in _GGUF_BUDGETS.items()
         for name in names.split()
     ),

@@ -5,14 +5,10 @@ from typing import Annotated, Any
 from msgspec import Meta, field, structs
 
 from quantgate.matrix.recipe import Recipe
+from quantgate.matrix.rules import BudgetTable, Latency, Regression, SpeedRule
 from quantgate.matrix.sampling import Sampling
-from quantgate.matrix.tables import Count, Index, Name, Sampled, Seconds, Share, Table, Text, Texts
+from quantgate.matrix.tables import Count, Index, Name, Sampled, Seconds, Table, Text, Texts
 from quantgate.matrix.task_spec import AccuracyRule, TaskSpec
-
-
-class BudgetTable(Table, frozen=True, kw_only=True):
-    kl: Annotated[float, Meta(ge=0, le=100)] | None = None
-    top1_agreement: Share | None = None
 
 
 class Entry(Table, frozen=True, kw_only=True):
@@ -34,6 +30,8 @@ class Entry(Table, frozen=True, kw_only=True):
     env: dict[str, str] = field(default_factory=dict)
     recipe: Recipe = field(default_factory=Recipe)
     budget: BudgetTable = BudgetTable()
+    # Another build of this engine and model, to time in alternation with this one.
+    speed_against: Text | None = None
 
 
 class DriftWorkload(Table, frozen=True, kw_only=True):
@@ -60,6 +58,7 @@ class ThroughputWorkload(Sampled, frozen=True, kw_only=True):
     rounds: Count = 3
     # Set, it is a serving benchmark. A list becomes one workload for each level.
     concurrency: Count | Annotated[list[Count], Meta(min_length=1)] | None = None
+    max_seconds: dict[Latency, Seconds] = field(default_factory=dict)
 
     @property
     def streams(self) -> int | None:
@@ -76,18 +75,14 @@ class ThroughputWorkload(Sampled, frozen=True, kw_only=True):
         return self.sampling_with(max_tokens=self.output_len, ignore_eos=True)
 
 
-class Regression(Table, frozen=True, kw_only=True):
-    """A variant fails when its KL is surely over `ratio` times the accepted KL."""
-
-    ratio: Annotated[float, Meta(ge=1, le=100)] = 1.10
-    min_rise: Annotated[float, Meta(ge=0, le=100)] = 0.002
-
-
 class MatrixFile(Table, frozen=True, kw_only=True):
     variants: list[Entry] = field(default_factory=list)
     reference: Text = "bf16"
     budget: dict[str, BudgetTable] = field(default_factory=dict)
+    # The chance that a night with nothing wrong is red. At 1, each check is judged on its own.
+    false_alarms: Annotated[float, Meta(ge=1e-6, le=1)] = 0.01
     regression: Regression = Regression()
+    speed: SpeedRule = SpeedRule()
     accuracy: AccuracyRule = AccuracyRule()
     tasks: list[TaskSpec] = field(default_factory=list)
     drift: list[DriftWorkload] = field(default_factory=lambda: [DriftWorkload()])

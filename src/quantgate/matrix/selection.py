@@ -24,6 +24,7 @@ class Selection:
     # The tasks to run, and fields to set on each.
     tasks: Sequence[str] = ()
     task: Mapping[str, Any] = field(default_factory=dict)
+    history: str | None = None
 
 
 def select(
@@ -46,6 +47,7 @@ def select(
             name="",
             checkpoint=None,
             checkpoint_revision=None,
+            speed_against=None,
             budget=budget_of(quantization),
         )
 
@@ -70,7 +72,7 @@ def select(
         )
     if unused := selection.checkpoints.keys() - {v.quantization for v in variants}:
         raise InputError(f"a checkpoint is given for {min(unused)}, which is not being run")
-    return [_adjusted(variant, selection) for variant in variants]
+    return [adjusted(variant, selection) for variant in variants]
 
 
 def _along(
@@ -91,7 +93,7 @@ def _along(
     return chosen
 
 
-def _adjusted(variant: Variant, selection: Selection) -> Variant:
+def adjusted(variant: Variant, selection: Selection) -> Variant:
     if checkpoint := selection.checkpoints.get(variant.quantization):
         variant = replace(variant, checkpoint=checkpoint, checkpoint_revision=None)
     return replace(variant, args={**variant.args, **selection.args}, **selection.variant)

@@ -80,6 +80,12 @@ class TaskSpec(Sampled, frozen=True, kw_only=True):
         return self.task or (self.name if self.name in BUILT_IN else "own")
 
 
+def pair_count(spec: TaskSpec) -> int:
+    """How many tasks `spec` stands for, without looking for its files."""
+    sides = (as_list(side or "en") for side in (spec.src, spec.tgt))
+    return sum(src != tgt for src, tgt in product(*sides)) or 1
+
+
 def expand_task(spec: TaskSpec, base: Path) -> Iterator[TaskSpec]:
     """Check `spec`, and resolve its paths. Translation becomes one task for each language pair."""
     try:

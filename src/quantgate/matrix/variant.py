@@ -12,10 +12,15 @@ from quantgate.matrix.recipe import Recipe
 
 @dataclass(frozen=True)
 class Budget:
-    """How far a variant may drift from its reference."""
+    """What a variant is allowed, and what it must deliver."""
 
     kl: float
     top1_agreement: float = 0.0
+    # How far its logprobs may move from its own accepted ones.
+    own_logprob: float | None = None
+    accuracy_drop: float = 0.0
+    min_speedup: float | None = None
+    peak_memory_gib: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,6 +48,7 @@ class Variant:
     budget: Budget = Budget(kl=0.0)
     # The `build` of the variant that this one is compared with.
     reference: str = "bf16"
+    speed_against: str | None = None
 
     @property
     def scheme(self) -> Quantization:

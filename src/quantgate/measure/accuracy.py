@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from functools import cached_property
 
+from msgspec import structs
+
 from quantgate.engines.engine import Engine
 from quantgate.errors import InputError
 from quantgate.files import digest
@@ -11,10 +13,13 @@ from quantgate.results.fingerprint import Fingerprint
 from quantgate.results.task_scores import ItemScores
 from quantgate.tasks.answers import after_thinking
 from quantgate.tasks.base import Row, Tally, Task, score_of
+from quantgate.tasks.registry import make_task
 from quantgate.workloads.records import Record
 
 # The fields that decide an item's score, besides the answer.
 _GOLD = ("gold_answer", "reference", "gold_label", "summary_text")
+# A sampled task is confirmed on this many times its runs.
+_CONFIRMING = 4
 
 
 class AccuracyProbe:
@@ -27,6 +32,24 @@ class AccuracyProbe:
             "reference" not in item.fields for item in self._asked
         )
         self.graded: list[list[Row]] = []
+        # By run and id.
+        self._answered: dict[tuple[int, str], Row] = {}
+
+    def widened(self, items: int) -> "AccuracyProbe | None":
+        """A probe that adds evidence to this one's: up to `items` items, or else more runs.
+
+        None for a greedy task on all its items, which would only give the same answers again.
+        """
+        spec = self.task.spec
+        if spec.limit and items > len(self._asked):
+            spec = structs.replace(spec, limit=items + len(self.task.items) - len(self._asked))
+        elif spec.temperature:
+            spec = structs.replace(spec, runs=_CONFIRMING * spec.runs)
+        else:
+            return None
+        wider = AccuracyProbe(self.engine, make_task(spec))
+        wider._answered = self._answered
+        return wider
 
     @cached_property
     def fingerprint(self) -> Fingerprint:
@@ -79,7 +102,8 @@ class AccuracyProbe:
             raise InputError(
                 f"{len(errors)} items cannot be asked, and none may be left out. {id_}: {problem}"
             )
-        return [
-            [row for rows in self._answerer.batches(task.sampling(run)) for row in rows]
-            for run in range(task.spec.runs)
-        ]
+        for run in range(task.spec.runs):
+            wanted = [item for item in task.items if (run, item.id) not in self._answered]
+            for rows in self._answerer.batches(task.sampling(run), wanted):
+                self._answered.update({(run, row["problem_id"]): row for row in rows})
+        return [[self._answered[run, i.id] for i in task.items] for run in range(task.spec.runs)]

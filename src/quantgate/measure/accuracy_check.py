@@ -1,14 +1,22 @@
 """A variant's scores on a task, held to the reference's and to those that were accepted."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from contextlib import closing
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import msgspec
 
 from quantgate.errors import InputError
 from quantgate.files import digest, shown
-from quantgate.gates.accuracy import Comparison, Score, blind_spot, compare_scores, mean_score
+from quantgate.gates.accuracy import (
+    Comparison,
+    Score,
+    Standard,
+    blind_spot,
+    compare_scores,
+    mean_score,
+)
 from quantgate.gates.verdict import Judgement, combine
 from quantgate.matrix.task_spec import AccuracyRule
 from quantgate.measure.accuracy import AccuracyProbe
@@ -25,9 +33,11 @@ class AccuracyOutcome(Outcome):
 
 
 class AccuracyCheck:
-    def __init__(self, probe: AccuracyProbe, root: Path, rule: AccuracyRule) -> None:
-        self._probe, self._rule = probe, rule
+    def __init__(self, probe: AccuracyProbe, root: Path, rule: AccuracyRule, level: float) -> None:
+        self._probe = probe
         self._variant = variant = probe.engine.variant
+        self._to_accepted = Standard(rule, 0.0, level)
+        self._to_reference = Standard(rule, variant.budget.accuracy_drop, level)
         self.slot = slot(root, variant, probe.task.spec.name, variant.build)
         self._reference_slot = slot(root, variant, probe.task.spec.name, variant.reference)
 
@@ -37,8 +47,7 @@ class AccuracyCheck:
         if update:
             replaceable(self.slot.own, lambda path: TaskScores.read(path, ACCEPTED))
         reference = self._reference()
-        stand_ins = {item.id: item.output for item in reference.items if item.output is not None}
-        scores = self._probe.scores(stand_ins, keep_outputs=False)
+        scores = self._probe.scores(_stand_ins(reference), keep_outputs=False)
         outcome = self._against_reference(reference, scores)
         outcome.snapshot = self._snapshot(scores, _hash(reference)).text(ACCEPTED)
         if self._variant.is_reference:
@@ -52,7 +61,7 @@ class AccuracyCheck:
                     "pass", "accepted its likeness to the reference's outputs"
                 )
         if not self._variant.is_reference and not update:
-            self._hold_to_accepted(outcome, _hash(reference), scores)
+            self._hold_to_accepted(outcome, reference, scores)
         return outcome
 
     def _reference(self) -> TaskScores:
@@ -80,13 +89,15 @@ class AccuracyCheck:
         )
         snapshot = self._snapshot(scores, None).text(REFERENCE)
         return AccuracyOutcome(
-            blind_spot(means, self._rule) or recorded, snapshot=snapshot, write=True
+            blind_spot(means, self._to_accepted) or recorded, snapshot=snapshot, write=True
         )
 
     def _against_reference(
         self, reference: TaskScores, scores: Sequence[ItemScores]
     ) -> AccuracyOutcome:
-        comparison = compare_scores(_means(reference.items), _means(scores), self._rule)
+        comparison = compare_scores(_means(reference.items), _means(scores), self._to_reference)
+        if not self._probe.lacks_references:
+            comparison = self._confirmed(comparison, reference, reference, self._to_reference)
         judgement = comparison.judgement
         if self._probe.lacks_references and comparison.fallen:
             # The reference scores 100 against itself, which harmless noise is enough to lower.
@@ -97,15 +108,15 @@ class AccuracyCheck:
                 "figure can fail",
             )
         outcome = AccuracyOutcome(judgement, comparison=comparison)
-        if len(scores) < len(reference.items):
+        if (paired := comparison.statistics.n) < len(reference.items):
             outcome.notes.append(
-                f"{self._probe.task.spec.name}: paired on the same {len(scores)} of the "
+                f"{self._probe.task.spec.name}: paired on the same {paired} of the "
                 f"reference's {len(reference.items)} items."
             )
         return outcome
 
     def _hold_to_accepted(
-        self, outcome: AccuracyOutcome, reference: str, scores: Sequence[ItemScores]
+        self, outcome: AccuracyOutcome, reference: TaskScores, scores: Sequence[ItemScores]
     ) -> None:
         """The reference gates a variant with no accepted file. One that is there counts too."""
         path = self.slot.existing
@@ -113,7 +124,7 @@ class AccuracyCheck:
             return
         try:
             accepted = TaskScores.read(path, ACCEPTED)
-            if accepted.reference != reference:
+            if accepted.reference != _hash(reference):
                 raise Damaged(f"{shown(path)} was accepted against another reference.")
         except InputError as error:
             outcome.judgement = combine([outcome.judgement, Judgement("invalid", str(error))])
@@ -124,11 +135,31 @@ class AccuracyCheck:
         shared = {id_: score for id_, score in _means(scores).items() if id_ in before}
         if not shared:
             return
-        comparison = compare_scores(before, shared, self._rule)
+        comparison = compare_scores(before, shared, self._to_accepted)
+        comparison = self._confirmed(comparison, accepted, reference, self._to_accepted)
         found = comparison.judgement
-        judgement = Judgement(found.verdict, f"against its accepted scores, {found.reason}")
-        if self._probe.lacks_references or (found.verdict == "fail" != outcome.judgement.verdict):
+        judgement = replace(found, reason=f"against its accepted scores, {found.reason}")
+        alarming = found.verdict == "fail" or (comparison.is_suspect and found.verdict != "pass")
+        if self._probe.lacks_references or (alarming and outcome.judgement.verdict != "fail"):
             outcome.judgement, outcome.comparison = judgement, comparison
+
+    def _confirmed(
+        self, first: Comparison, stored: TaskScores, reference: TaskScores, standard: Standard
+    ) -> Comparison:
+        """A suspect is judged again on more items or runs, where there are any to be had."""
+        wider = self._probe.widened(len(stored.items)) if first.is_suspect else None
+        if wider is None:
+            return first
+        with closing(wider.task):
+            scores = wider.scores(_stand_ins(reference), keep_outputs=False)
+        known = {item.id: item.hash for item in stored.items}
+        same = [item for item in scores if known.get(item.id) == item.hash]
+        second = compare_scores(_means(stored.items), _means(same), standard)
+        reason = (
+            f"{second.judgement.reason} (a second look, with {wider.task.spec.runs} runs of "
+            f"{len(same)} items; the first gave p = {first.statistics.p_value:.2g})"
+        )
+        return replace(second, judgement=replace(second.judgement, reason=reason))
 
     def _differences(self, stored: TaskScores) -> list[str]:
         return stored.differences(self._probe.fingerprint, self._probe.hashes)
@@ -139,6 +170,10 @@ class AccuracyCheck:
 
 def _means(items: Sequence[ItemScores]) -> dict[str, Score]:
     return {item.id: mean_score([*map(Score, item.scores, item.outcomes)]) for item in items}
+
+
+def _stand_ins(reference: TaskScores) -> dict[str, str]:
+    return {item.id: item.output for item in reference.items if item.output is not None}
 
 
 def _hash(reference: TaskScores) -> str:

@@ -18,9 +18,11 @@ class Answerer:
             for item in task.items
         }
 
-    def batches(self, sampling: Sampling, start: int = 0) -> Iterator[list[Row]]:
+    def batches(
+        self, sampling: Sampling, items: Sequence[Item], start: int = 0
+    ) -> Iterator[list[Row]]:
         """Output rows in the order of the items, a batch at a time, from item `start` on."""
-        items, size = self.task.items, self.engine.info.batch_size
+        size = self.engine.info.batch_size
         for at in range(start, len(items), size):
             done = round(20 * at / len(items))
             bar = f"{self.task.spec.name} [{'#' * done:-<20}] {at}/{len(items)}"

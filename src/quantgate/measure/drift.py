@@ -9,15 +9,26 @@ from quantgate.engines.protocol import Completion, Position, Tokens
 from quantgate.errors import EngineError
 from quantgate.files import digest
 from quantgate.gates.drift_metrics import PromptDrift
+from quantgate.matrix.load import Matrix
 from quantgate.matrix.sampling import MAX_LOGPROBS, Sampling
+from quantgate.progress import Progress, ticking
 from quantgate.results.checks import WorstPrompt
 from quantgate.results.fingerprint import Fingerprint
 from quantgate.results.reference import Reference, as_stored
-from quantgate.workloads.prompts import Prompt
+from quantgate.tasks.registry import make_task
+from quantgate.workloads.prompts import Prompt, read_prompts
 
 # Raise this when a change makes new figures incomparable with stored ones.
 SCORER_VERSION = 1
 _GIST_CHARACTERS = 300
+
+
+def workload_prompts(matrix: Matrix, name: str, progress: Progress) -> list[Prompt]:
+    """All that the workload lists, before `max_prompts`."""
+    if spec := matrix.drift_tasks.get(name):
+        with ticking(progress, f"loading {spec.name}"):
+            return [item.prompt for item in make_task(spec).items if item.prompt]
+    return read_prompts(matrix.drift[name].prompts)
 
 
 class DriftProbe:
@@ -28,7 +39,7 @@ class DriftProbe:
         self._prompts = {prompt.id: prompt for prompt in prompts}
         self._sampling = Sampling(max_tokens=max_tokens, logprobs=MAX_LOGPROBS)
         self._encoded = [engine.tokenizer.encode(prompt) for prompt in prompts]
-        self._scored: dict[tuple[Tokens, ...], list[tuple[Position, ...]]] = {}
+        self._scored: dict[tuple[Tokens, Tokens], tuple[Position, ...]] = {}
 
     @cached_property
     def fingerprint(self) -> Fingerprint:
@@ -56,9 +67,9 @@ class DriftProbe:
         tokens = [expected[id_].tokens for id_ in self._prompts]
         scored = (reference.has_logprobs and self._score(tokens)) or [()] * len(tokens)
         found = {
-            id_: PromptDrift(id_, prompt.tags, expected[id_], free, forced)
-            for (id_, prompt), free, forced in zip(
-                self._prompts.items(), self._free, scored, strict=True
+            id_: PromptDrift(id_, prompt.tags, expected[id_], free, forced, rescored)
+            for (id_, prompt), free, forced, rescored in zip(
+                self._prompts.items(), self._free, scored, self._rescored(), strict=True
             )
         }
         return [found[id_] for id_ in expected]
@@ -97,11 +108,18 @@ class DriftProbe:
     def _score(self, answers: list[Tokens]) -> list[tuple[Position, ...]]:
         if self.engine.info.logprobs == "none":
             return []
-        key = tuple(answers)
-        if key not in self._scored:
-            scored = self.engine.score(self._encoded, answers)
-            self._scored[key] = [tuple(map(as_stored, rows)) for rows in scored]
-        return self._scored[key]
+        pairs = list(zip(self._encoded, answers, strict=True))
+        if new := [pair for pair in dict.fromkeys(pairs) if pair not in self._scored]:
+            scored = self.engine.score(*zip(*new, strict=True))
+            for pair, rows in zip(new, scored, strict=True):
+                self._scored[pair] = tuple(map(as_stored, rows))
+        return [self._scored[pair] for pair in pairs]
+
+    def _rescored(self) -> list[tuple[Position, ...]]:
+        info = self.engine.info
+        if info.logprobs != "full" or info.scores_by_decoding:
+            return [answer.logprobs for answer in self._free]
+        return self._score([answer.tokens for answer in self._free])
 
     def _piece(self, token: int) -> str:
         return self.engine.tokenizer.decode([token], special=True)

@@ -1,15 +1,25 @@
 """A variant's drift, held to its snapshots: which files apply, and what an update may write."""
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from quantgate.errors import InputError
 from quantgate.files import digest, shown
-from quantgate.gates.drift import judge_budget, judge_distinct, judge_regression, judge_text
+from quantgate.gates.drift import (
+    has_improved,
+    judge_budget,
+    judge_decoding,
+    judge_distinct,
+    judge_own_shift,
+    judge_regression,
+    judge_text,
+    own_shift,
+)
 from quantgate.gates.drift_metrics import PromptDrift
 from quantgate.gates.verdict import Judgement, combine
-from quantgate.matrix.schema import Regression
+from quantgate.matrix.rules import Regression
 from quantgate.measure.drift import DriftProbe
 from quantgate.measure.held import Outcome, ReferenceUnusable, read_reference, replaceable
 from quantgate.results.accepted import Accepted
@@ -23,11 +33,14 @@ from quantgate.stored import Damaged, damaged
 class DriftOutcome(Outcome):
     prompts: Sequence[PromptDrift]
     accepted: Accepted | None = None
+    own_shift: float | None = None
 
 
 class DriftCheck:
-    def __init__(self, probe: DriftProbe, root: Path, workload: str, rule: Regression) -> None:
-        self._probe, self._rule = probe, rule
+    def __init__(
+        self, probe: DriftProbe, root: Path, workload: str, rule: Regression, level: float
+    ) -> None:
+        self._probe, self._rule, self._level = probe, rule, level
         self._variant = variant = probe.engine.variant
         self.slot = slot(root, variant, workload, variant.build)
         self._reference_slot = slot(root, variant, workload, variant.reference)
@@ -53,7 +66,12 @@ class DriftCheck:
     def _within_noise(self, prompts: Sequence[PromptDrift]) -> Judgement:
         if not prompts[0].forced:
             return judge_text(prompts, all(p.free.text == p.reference.text for p in prompts))
-        return judge_budget(prompts, self._variant.budget, "noise limit")
+        return self._budget(prompts, "noise limit")
+
+    def _budget(self, prompts: Sequence[PromptDrift], name: str = "budget") -> Judgement:
+        budget = self._variant.budget
+        decoding = judge_decoding(prompts, max(budget.kl, self._rule.decode_gap), self._level)
+        return combine([judge_budget(prompts, budget, name), decoding])
 
     def _record_reference(self) -> DriftOutcome:
         stored = replaceable(self.slot.own, Reference.read)
@@ -83,7 +101,9 @@ class DriftCheck:
             return self._refused(outcome.judgement, outcome.prompts)
         if stored and stored.reference == reference.hash and stored.covers(reference):
             outcome.accepted = stored
-        outcome.judgement = Judgement("pass", f"accepted: {outcome.judgement.reason}")
+        outcome.judgement = replace(
+            outcome.judgement, reason=f"accepted: {outcome.judgement.reason}"
+        )
         outcome.write = True
         return outcome
 
@@ -102,23 +122,44 @@ class DriftCheck:
             text = judge_text(outcome.prompts, now == [p.answer for p in accepted.prompts])
             outcome.judgement = combine([outcome.judgement, text])
         else:
-            before = [prompt.kl for prompt in accepted.prompts]
-            regression = judge_regression(outcome.prompts, before, self._rule)
-            outcome.judgement = combine([outcome.judgement, regression])
+            self._hold_to_accepted(outcome, accepted)
         return outcome
+
+    def _hold_to_accepted(self, outcome: DriftOutcome, accepted: Accepted) -> None:
+        prompts, rule, level = outcome.prompts, self._rule, self._level
+        before = [prompt.kl for prompt in accepted.prompts]
+        # These gates are finer than the budget, so they say what could have been seen.
+        found = [replace(outcome.judgement, could_see="")]
+        found.append(judge_regression(prompts, before, rule, level))
+        shift = own_shift(prompts, [prompt.logprobs for prompt in accepted.prompts])
+        outcome.own_shift, limit = shift.value, self._own_shift_limit()
+        if has_improved(prompts, before):
+            outcome.notes.append(f"{self._variant.id} has improved. To hold it to that: {{update}}")
+        elif limit is not None:
+            found.append(judge_own_shift(shift, limit, level))
+        # Where activations are quantized, two sound passes differ as much as each does from bf16.
+        noise = rule.decode_gap + ((accepted.kl or 0) if limit is None else 0)
+        if found[0].verdict == "pass":
+            found.append(judge_decoding(prompts, max(noise, 2 * (accepted.decode_gap or 0)), level))
+        outcome.judgement = combine(found)
+
+    def _own_shift_limit(self) -> float | None:
+        limit = self._variant.budget.own_logprob
+        cache = self._probe.engine.info.settings.get("kv_cache_dtype", "auto")
+        return None if limit is None or limit == math.inf or "8" in cache else limit
 
     def _within_budget(self) -> tuple[DriftOutcome, Reference]:
         reference = self.reference()
         prompts = self._probe.measure(reference)
         variant = self._variant
         if prompts[0].forced:
-            judgement = judge_budget(prompts, variant.budget)
+            judgement = self._budget(prompts)
         elif (judgement := judge_text(prompts, unchanged=False)).verdict != "fail":
             judgement = Judgement("pass", "no budget applies without KL")
         if self._probe.engine.info.quantization is None and not variant.scheme.dtype:
             judgement = judge_distinct(prompts, variant.quantization) or judgement
         snapshot = Accepted.of(reference, self._probe.engine.provenance, prompts).text()
-        within = judgement.verdict == "pass"
+        within = judgement.verdict in ("pass", "inconclusive")
         return DriftOutcome(judgement, prompts, snapshot=snapshot, can_update=within), reference
 
     def _accepted(self, reference: Reference) -> Accepted:
@@ -153,7 +194,7 @@ class DriftCheck:
 
     def _refused(self, judgement: Judgement, prompts: Sequence[PromptDrift]) -> DriftOutcome:
         reason = f"{judgement.reason}, so nothing was recorded"
-        return DriftOutcome(Judgement(judgement.verdict, reason), prompts, can_update=False)
+        return DriftOutcome(replace(judgement, reason=reason), prompts, can_update=False)
 
 
 class _Unaccepted(InputError):

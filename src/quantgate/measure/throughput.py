@@ -44,7 +44,7 @@ class ThroughputProbe:
     def work(self) -> str:
         """A hash that is equal for two timings only if their rounds did the same work."""
         settings = structs.asdict(self.workload)
-        for free in ("name", "prompts", "input_len", "warmup", "rounds", "seed"):
+        for free in ("name", "prompts", "input_len", "warmup", "rounds", "seed", "max_seconds"):
             del settings[free]
         return digest([settings, self._lengths])
 
@@ -66,6 +66,13 @@ class ThroughputProbe:
         done = self._run(prompts, f"round {len(self.rounds) + 1} of {self.workload.rounds}")
         self.rounds.append(done)
         return done
+
+    def measure(self) -> dict[str, float | None]:
+        """One whole run, for callers that need no hand in the rounds."""
+        with self.warmed_up():
+            for _ in range(self.workload.rounds):
+                self.timed_round(self.fresh_prompts())
+            return self.metrics()
 
     def metrics(self) -> dict[str, float | None]:
         return {

@@ -8,7 +8,7 @@ from quantgate.measure.accuracy import AccuracyProbe
 from quantgate.measure.accuracy_check import AccuracyCheck
 from quantgate.measure.held import Outcome
 from quantgate.plugin.items import note_engine
-from quantgate.plugin.places import out_folder, snapshot_folder
+from quantgate.plugin.places import out_folder
 from quantgate.plugin.snapshot_gate import SnapshotGate
 from quantgate.report.task_summary import spread_line
 from quantgate.results.store import Slot
@@ -37,7 +37,7 @@ class Accuracy(SnapshotGate):
     def _over_limit(self) -> str:
         return (
             "--snapshot-update never accepts such a drop from the reference. If it is acceptable, "
-            "raise `min_drop` and `max_drop` under [accuracy] in the matrix file"
+            f"set `accuracy_drop` under [budget.{self._engine.variant.quantization}] in the matrix file"
         )
 
     @cached_property
@@ -46,8 +46,9 @@ class Accuracy(SnapshotGate):
 
     @cached_property
     def _gate(self) -> AccuracyCheck:
+        run = self._run
         return AccuracyCheck(
-            self._probe, snapshot_folder(self._run.config), self._run.matrix.accuracy
+            self._probe, run.snapshots, run.matrix.accuracy, run.levels["accuracy"]
         )
 
     def _describe(self, comparison: Comparison | None) -> None:

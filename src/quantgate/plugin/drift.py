@@ -8,7 +8,6 @@ from quantgate.measure.drift import DriftProbe
 from quantgate.measure.drift_check import DriftCheck
 from quantgate.measure.held import Outcome
 from quantgate.plugin.items import note_engine
-from quantgate.plugin.places import snapshot_folder
 from quantgate.plugin.snapshot_gate import SnapshotGate
 from quantgate.results.accepted import Accepted
 from quantgate.results.store import Slot
@@ -28,6 +27,7 @@ class Drift(SnapshotGate):
     def _judge(self, update: bool) -> Outcome:
         outcome = self._gate.run(update)
         self._describe(outcome.prompts, outcome.accepted)
+        self._check.metrics["own_logprob_shift"] = outcome.own_shift
         return outcome
 
     def _over_limit(self) -> str:
@@ -42,8 +42,8 @@ class Drift(SnapshotGate):
 
     @cached_property
     def _gate(self) -> DriftCheck:
-        root = snapshot_folder(self._run.config)
-        return DriftCheck(self._probe, root, self._workload, self._run.matrix.regression)
+        run, rule = self._run, self._run.matrix.regression
+        return DriftCheck(self._probe, run.snapshots, self._workload, rule, run.levels["drift"])
 
     def _describe(self, prompts: Sequence[PromptDrift], accepted: Accepted | None) -> None:
         check = self._check

@@ -74,6 +74,7 @@ def conclude(item: pytest.Item, check: Check, judgement: Judgement) -> None:
     """Record the verdict, and make it the test's."""
     __tracebackhide__ = True
     check.verdict, check.reason = judgement.verdict, judgement.reason
+    check.could_see = judgement.could_see
     if check.verdict == "inconclusive" and not item.config.option.qg_strict:
         warnings.warn_explicit(
             f"{check.variant}: {check.reason}", InconclusiveWarning, str(item.path), lineno(item)

@@ -3,6 +3,7 @@
 from collections.abc import Generator
 from datetime import UTC, datetime
 from importlib.metadata import version
+from pathlib import Path
 
 import msgspec
 import pytest
@@ -10,8 +11,10 @@ import pytest
 from quantgate.errors import InputError
 from quantgate.files import shown
 from quantgate.plugin.places import out_folder
+from quantgate.plugin.run import current_run
 from quantgate.report.terminal import closing_lines
 from quantgate.results.checks import Check, Results
+from quantgate.results.history import add_to_history
 
 _NAME = "quantgate-recorder"
 
@@ -20,7 +23,7 @@ class Recorder:
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
         self._path = out_folder(config) / "results.json"
-        started = datetime.now(UTC).isoformat(timespec="seconds")
+        started = datetime.now(UTC).isoformat(timespec="milliseconds")
         self.results = Results(quantgate=version("pytest-quantgate"), started=started)
         self.usage_error: str | None = None
         self._problem: str | None = None
@@ -41,6 +44,8 @@ class Recorder:
     def save(self) -> None:
         """Called at the start and after every check, so the file is never an earlier run's."""
         self.results.write(self._path)
+        if self.results.checks and (history := current_run(self._config).matrix.speed.history):
+            add_to_history(Path(history), self.results)
 
     @pytest.hookimpl(trylast=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> None:

@@ -2,19 +2,23 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
 
 import pytest
 
 from quantgate.engines.engine import Engine
 from quantgate.errors import InputError
+from quantgate.gates.levels import levels
 from quantgate.matrix.variant import Variant
 from quantgate.measure.accuracy import AccuracyProbe
-from quantgate.measure.drift import DriftProbe
-from quantgate.plugin.places import out_folder, project_folder
+from quantgate.measure.census import count_tests
+from quantgate.measure.drift import DriftProbe, workload_prompts
+from quantgate.plugin.places import out_folder, project_folder, snapshot_folder
 from quantgate.plugin.status import StatusLine
 from quantgate.progress import ticking
+from quantgate.results.history import History, read_history
 from quantgate.settings import matrix_from
-from quantgate.tasks.base import Item, Task
 from quantgate.tasks.registry import make_task
 from quantgate.workloads.prompts import Prompt, read_prompts
 from quantgate.workloads.sources import is_file
@@ -28,6 +32,8 @@ class Run:
         self.matrix = matrix = matrix_from(
             config.option, config.invocation_params.dir, project_folder(config)
         )
+        self.levels = levels(count_tests(matrix), matrix.false_alarms)
+        self.snapshots = snapshot_folder(config)
         self.status = StatusLine(config)
         # Output tokens a second of each reference, by engine, model, build and workload.
         self.reference_speeds: dict[tuple[str, str, str, str], float] = {}
@@ -40,6 +46,11 @@ class Run:
         self._prompts: dict[str, list[Prompt]] = {}
         self._read_files()
 
+    @cached_property
+    def history(self) -> History:
+        folder = self.matrix.speed.history
+        return read_history(Path(folder)) if folder else History()
+
     @contextmanager
     def load(self, variant: Variant) -> Iterator[Engine]:
         self._drift_probes.clear()
@@ -49,11 +60,7 @@ class Run:
 
     def prompts(self, workload: str) -> list[Prompt]:
         if workload not in self._prompts:
-            if spec := self.matrix.drift_tasks.get(workload):
-                found = [item.prompt for item in self._items(make_task(spec)) if item.prompt]
-            else:
-                found = read_prompts(self.matrix.drift[workload].prompts)
-            self._prompts[workload] = found
+            self._prompts[workload] = workload_prompts(self.matrix, workload, self.status)
         return self._prompts[workload]
 
     def drift_probe(self, engine: Engine, name: str) -> DriftProbe:
@@ -65,16 +72,14 @@ class Run:
 
     def accuracy_probe(self, engine: Engine, name: str) -> AccuracyProbe:
         if name not in self._accuracy_probes:
-            self._items(self._tasks[name])
+            with ticking(self.status, f"loading {name}"):
+                _ = self._tasks[name].items
             self._accuracy_probes[name] = AccuracyProbe(engine, self._tasks[name])
         return self._accuracy_probes[name]
 
-    def _items(self, task: Task) -> list[Item]:
-        with ticking(self.status, f"loading {task.spec.name}"):
-            return task.items
-
     def _read_files(self) -> None:
         """A bad file stops the run before any model is loaded. The Hub is left for later."""
+        _ = self.history
         for name in self.matrix.drift.keys() - self.matrix.drift_tasks.keys():
             self.prompts(name)
         for workload in self.matrix.throughput.values():

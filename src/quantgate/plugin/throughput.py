@@ -1,19 +1,25 @@
 """The value of the `throughput` fixture."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import pytest
 
+from quantgate.engines import host
 from quantgate.engines.engine import Engine
 from quantgate.engines.protocol import Tokens
 from quantgate.errors import Unsupported
 from quantgate.gates.speed_metrics import BUSY_CLIENT
 from quantgate.gates.verdict import Judgement, combine
+from quantgate.matrix.variant import Variant
+from quantgate.measure.speed_check import SPEED, Metrics, SpeedCheck
 from quantgate.measure.throughput import RequestsFailed, ThroughputProbe
 from quantgate.plugin.benchmark_hooks import benchmark_hooks
 from quantgate.plugin.items import checks_of, conclude, note_engine
+from quantgate.plugin.places import command_with
 from quantgate.plugin.run import Run
 from quantgate.report.figures import rate
+from quantgate.results.fingerprint import changes
 
 
 class _EngineClock:
@@ -70,7 +76,11 @@ class Throughput:
         note_engine(check, self._engine)
         speed = check.metrics["output_tokens_per_second"] or 0.0
         check.metrics["relative_speed"] = self._relative(speed)
-        check.details |= {"work": probe.work, "round_seconds": [r.seconds for r in probe.rounds]}
+        check.details |= {
+            "work": probe.work,
+            "hardware": host.hardware(self._engine.info.device),
+            "round_seconds": [r.seconds for r in probe.rounds],
+        }
         if self._run.config.option.qg_show_outputs:
             last = probe.rounds[-1]
             check.details["outputs"] = [
@@ -81,9 +91,50 @@ class Throughput:
         hooks = benchmark_hooks(self._run.config)
         hooks.note_engine(self._engine)
         timed = Judgement("pass", f"{rate(speed)} output tokens/s")
-        judgement = combine([timed, *hooks.compare(self._benchmark)])
+        judgement = combine([timed, *hooks.compare(self._benchmark), *self._gates()])
         conclude(self._item, check, judgement)
         return dict(check.metrics)
+
+    def _gates(self) -> Iterator[Judgement]:
+        matrix, check, variant = self._run.matrix, self._check, self._engine.variant
+        level = self._run.levels["speed"]
+        gate = SpeedCheck(
+            variant, self._workload, matrix.speed, level, self._fresh_run, [dict(check.metrics)]
+        )
+        yield from gate.limits()
+        if matrix.speed.history:
+            yield from self._against_history(gate)
+        if variant.speed_against:
+            yield gate.against(matrix.sibling(variant, variant.speed_against))
+        if variant.budget.min_speedup and not variant.is_reference:
+            reference = matrix.sibling(variant, variant.reference)
+            yield gate.speedup(reference, check.metrics["relative_speed"])
+        if len(gate.runs) > 1:
+            check.details["confirmations"] = [run[SPEED] for run in gate.runs[1:]]
+        if gate.pairs:
+            check.details["pairs"] = {
+                other: [[old[SPEED], new[SPEED]] for old, new in pairs]
+                for other, pairs in gate.pairs.items()
+            }
+
+    def _against_history(self, gate: SpeedCheck) -> list[Judgement]:
+        check, config, history = self._check, self._run.config, self._run.history
+        check.notes += history.problems
+        if config.option.qg_accept_speed:
+            check.details["accepted"] = True
+            return [Judgement("pass", "accepted as the new normal")]
+        series = (check.variant, check.model, check.workload, check.details["work"])
+        found = list(gate.against_history(history.of(series), check.details["hardware"]))
+        if any(judgement.verdict == "fail" for judgement in found):
+            check.changes = changes(history.last_provenance(series), check.provenance)
+            accept = command_with(config, "--qg-accept-speed", "-k", self._item.name)
+            check.details["next"] = ["If the change is intended:", f"  {accept}"]
+        return found
+
+    def _fresh_run(self, variant: Variant) -> Metrics:
+        self._engine.unload()
+        with Engine(variant, self._engine.log.parent / "again", self._run.status) as engine:
+            return ThroughputProbe(engine, self._workload).measure()
 
     def _time(self, probe: ThroughputProbe) -> None:
         clock = self._item.stash[_CLOCK]

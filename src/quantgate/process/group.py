@@ -6,7 +6,8 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -78,6 +79,24 @@ class ProcessGroup:
         for _ in range(600):
             if not psutil.wait_procs([m for m in members if _alive(m)], timeout=0.05)[1]:
                 break
+
+    def pauser(self) -> Callable[[float], None]:
+        """A function that stops the command and its workers for so many seconds."""
+        members = [psutil.Process(self.process.pid), *self._members()]
+
+        def send(number: int) -> None:
+            for member in members:
+                with suppress(psutil.Error):
+                    member.send_signal(number)
+
+        def pause(seconds: float) -> None:
+            try:
+                send(signal.SIGSTOP)
+                time.sleep(seconds)
+            finally:
+                send(signal.SIGCONT)
+
+        return pause
 
     def _members(self) -> list[psutil.Process]:
         """Workers in the group, even if orphaned, and descendants that have left it."""

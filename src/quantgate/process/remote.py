@@ -63,7 +63,7 @@ class Remote:
         ]
         try:
             with theirs:
-                self._group = ProcessGroup(command, log, env, [theirs.fileno()])
+                self.group = ProcessGroup(command, log, env, [theirs.fileno()])
         except BaseException:
             self._channel.close()
             raise
@@ -88,7 +88,7 @@ class Remote:
         grace = 0.0 if self._busy else _SHUTDOWN_GRACE
         self._failure = self._failure or EngineError(f"{self._label} has been closed")
         self._channel.close()
-        self._group.close(grace)
+        self.group.close(grace)
 
     def _exchange(self, message: object, wait: Wait) -> Reply:
         if self._failure:
@@ -101,7 +101,7 @@ class Remote:
             send(self._channel, message)
             kind, payload = self._await_reply(wait)
         except TimeoutError:
-            self._group.process.send_signal(signal.SIGUSR1)
+            self.group.process.send_signal(signal.SIGUSR1)
             time.sleep(0.3)
             raise self._fail(
                 f"hung while {wait.doing}: no progress for {wait.timeout:g} s "
@@ -110,7 +110,7 @@ class Remote:
         except (EOFError, ConnectionError):
             status = None
             with suppress(subprocess.TimeoutExpired):
-                status = self._group.process.wait(5)
+                status = self.group.process.wait(5)
             how = "stopped answering" if status is None else exit_reason(status)
             raise self._fail(f"{how} while {wait.doing}") from None
         if kind == "failed":
@@ -136,7 +136,7 @@ class Remote:
                         return kind, payload
                     heard = time.monotonic()
                     status = f"{self._label}: {wait.doing}, {payload[0]}/{payload[1]}"
-                elif self._group.process.poll() is not None:
+                elif self.group.process.poll() is not None:
                     raise EOFError  # A worker that it forked still holds the channel open.
                 elif time.monotonic() - heard > wait.timeout:
                     raise TimeoutError

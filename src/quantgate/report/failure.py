@@ -10,19 +10,22 @@ _CHANGES_SHOWN = 12
 
 def failure_note(check: Check) -> str:
     lines = [f"{check.verdict.upper()}: {printable(check.reason)}"]
+    then = "the last good run" if check.kind == "speed" else "the snapshot"
     if "exact_match" in check.metrics:
         lines += _drift_lines(check)
     if "causes" in check.details:
         details = check.details
         lines += flip_lines(details["causes"], details["fallen"], details["binary"])
         lines.append(f"  The graded answers are in {details['outputs_in']}.")
+    if check.could_see and check.verdict != "invalid":
+        lines += ["", f"This check could have seen: {check.could_see}."]
     if check.changes:
-        lines += ["", "Changed since the snapshot:"]
+        lines += ["", f"Changed since {then}:"]
         lines += [f"  {printable(change)}" for change in check.changes[:_CHANGES_SHOWN]]
         if (more := len(check.changes) - _CHANGES_SHOWN) > 0:
             lines.append(f"  and {more} more, in results.json")
     elif check.changes is not None:
-        lines += ["", "Since the snapshot, no weight, setting, version or device has changed."]
+        lines += ["", f"Since {then}, no weight, setting, version or device has changed."]
     if detail := check.details.get("error"):
         lines += detail
     if step := check.details.get("next"):

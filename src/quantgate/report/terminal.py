@@ -11,7 +11,10 @@ from quantgate.report.figures import milliseconds, percent, printable, quoted
 from quantgate.report.rows import headings, rows_by_model
 from quantgate.results.checks import Check
 
-_COLOURS = {"pass": "green", "fail": "red", "invalid": "red"}
+_COLOURS = {
+    **dict.fromkeys(("pass", "caught", "quiet"), "green"),
+    **dict.fromkeys(("fail", "invalid", "false alarm", "error"), "red"),
+}
 
 
 def closing_lines(checks: Sequence[Check], colour: bool) -> list[str]:
@@ -25,13 +28,14 @@ def closing_lines(checks: Sequence[Check], colour: bool) -> list[str]:
     lines += _serving(checks, colour) + _accuracy(checks, colour)
     if any(check.metrics.get("kl") is not None for check in checks):
         lines.append("KL is in nats, and a lower bound: it is taken over the top 20 tokens.")
+    if sighted := [check for check in checks if check.could_see]:
+        lines.append("The smallest regressions that could have been seen:")
+        lines += [printable(f"  {c.variant}, {c.subject}: {c.could_see}") for c in sighted]
     lines += dict.fromkeys(printable(note) for check in checks for note in check.notes)
     told: dict[tuple[str, str, str], list[str]] = {}
     for check in checks:
         if check.verdict != "pass":
-            told.setdefault((check.verdict, check.variant, check.reason), []).append(
-                check.workload if check.kind == "accuracy" else check.kind
-            )
+            told.setdefault((check.verdict, check.variant, check.reason), []).append(check.subject)
     for (verdict, variant, reason), kinds in told.items():
         lines.append(
             f"{verdict}: {variant}, {' and '.join(dict.fromkeys(kinds))}: {printable(reason)}"

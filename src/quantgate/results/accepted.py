@@ -7,7 +7,7 @@ from typing import Annotated, Self
 from msgspec import Meta, Struct
 
 from quantgate.files import digest
-from quantgate.gates.drift_metrics import PromptDrift
+from quantgate.gates.drift_metrics import PromptDrift, drift_metrics
 from quantgate.results.reference import Reference
 from quantgate.stored import compact, document, read_stored
 
@@ -29,6 +29,8 @@ class Accepted(Struct, frozen=True):
     # The hash of the reference that this was measured against.
     reference: str
     provenance: dict[str, str]
+    # How far its decoding strayed from its own forced scoring. None without logprobs.
+    decode_gap: Annotated[float, Meta(ge=0)] | None
     prompts: list[AcceptedPrompt]
 
     @classmethod
@@ -48,7 +50,8 @@ class Accepted(Struct, frozen=True):
             )
             for prompt in prompts
         ]
-        return cls(reference.hash, provenance, rows)
+        gap = drift_metrics(prompts)["decode_gap"]
+        return cls(reference.hash, provenance, None if gap is None else round(gap, 6), rows)
 
     @classmethod
     def read(cls, path: Path) -> Self:
@@ -66,5 +69,9 @@ class Accepted(Struct, frozen=True):
         return sum(p.kl * len(p.logprobs) for p in self.prompts) / positions if positions else None
 
     def text(self) -> str:
-        head = {"reference": self.reference, "provenance": self.provenance}
+        head = {
+            "reference": self.reference,
+            "provenance": self.provenance,
+            "decode_gap": self.decode_gap,
+        }
         return document(FORMAT, VERSION, head, "prompts", [*map(compact, self.prompts)])

@@ -1,5 +1,6 @@
 """`results.json`: every check of one run."""
 
+import secrets
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -45,6 +46,8 @@ class Check(Struct, kw_only=True):
     workload: str
     verdict: Verdict = "invalid"
     reason: str = ""
+    # The smallest regression that would have failed.
+    could_see: str = ""
     metrics: dict[str, float | None] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     # What changed since the snapshot. None if there was no snapshot to compare with.
@@ -59,11 +62,20 @@ class Check(Struct, kw_only=True):
     def build(self) -> str:
         return f"{self.quantization}+{self.name}" if self.name else self.quantization
 
+    @property
+    def subject(self) -> str:
+        """What was checked, in a word or two."""
+        if self.kind == "accuracy":
+            return self.workload
+        return self.kind if self.workload == "default" else f"{self.kind} ({self.workload})"
+
 
 class Results(Struct, kw_only=True):
     format: str = FORMAT
     version: int = VERSION
     quantgate: str
+    # Tells this run from any other.
+    run: str = field(default_factory=lambda: secrets.token_hex(4))
     started: str
     # pytest's. None while the run is going, and for ever if it was killed.
     exit_status: int | None = None

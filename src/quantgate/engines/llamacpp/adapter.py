@@ -60,6 +60,7 @@ class LlamaCppAdapter:
             kernels="dense" if facts.quantization in ("bf16", "fp16", "fp32") else "quantized",
             weight_bytes=facts.weight_bytes,
             max_length=min(self._max_length, self._context) - _SPARE_TOKENS,
+            scores_by_decoding=True,
             batch_size=4 * self._usual[0],
             settings={"tensor_types": facts.mix},
         )

@@ -78,6 +78,7 @@ class OpenAiAdapter:
             # Scoring has a server generate one token more.
             max_length=self._settings.max_length or (limit - 1 if limit else None),
             logprobs=logprobs,
+            scores_by_decoding=isinstance(self._api, LlamaApi),
             keeps_cache=True,
             batch_size=2 * self._settings.workers * self._api.batch_size,
             settings={"served_model": self._card["id"], "scoring": route},

@@ -1,6 +1,7 @@
 """Hugging Face transformers, on CPU or CUDA."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -13,6 +14,7 @@ from quantgate.engines.protocol import (
     Completion,
     EngineInfo,
     Launch,
+    Load,
     Position,
     Tokens,
     request_seeds,
@@ -20,6 +22,7 @@ from quantgate.engines.protocol import (
 from quantgate.engines.transformers import scoring, weights
 from quantgate.engines.transformers.decoding import Decoder
 from quantgate.engines.transformers.loading import load_model
+from quantgate.engines.transformers.upcast import emulates_16_bits, multiplying_in_fp32
 from quantgate.errors import Unsupported
 from quantgate.matrix.sampling import Sampling
 from quantgate.matrix.variant import Variant
@@ -42,6 +45,8 @@ class TransformersAdapter:
             self._model.device
         ]
         self._batch_size: int = args.get("batch_size", 8 if self._devices[0].type == "cpu" else 32)
+        self._upcast: bool = args.get("upcast", emulates_16_bits(self._devices[0]))
+        self._timed = False
         self._layers = list(weights.linear_layers(self._model))
         self._weight_bytes: int | None = None
         if args.get("sparse_kernels") and launch.variant.quantization == "sparse24":
@@ -73,8 +78,12 @@ class TransformersAdapter:
                 "batch_size": str(self._batch_size),
                 "threads": str(torch.get_num_threads()),
                 "attention": str(config._attn_implementation),
+                "upcast": str(self._upcast).lower(),
             },
         )
+
+    def expect(self, load: Load | None) -> None:
+        self._timed = load is not None
 
     def generate(self, prompts: Sequence[Tokens], sampling: Sampling) -> list[Completion]:
         seeds = request_seeds(prompts, sampling.seed)
@@ -90,20 +99,25 @@ class TransformersAdapter:
                 self._end_rule(sampling),
                 lambda: self._launch.progress(len(done), len(prompts)),
             )
-            self._generate_batch(batch, decoder, sampling.max_tokens)
+            with self._kernels():
+                self._generate_batch(batch, decoder, sampling.max_tokens)
             done.update(zip(indices, decoder.completions(), strict=True))
         return [done[index] for index in range(len(prompts))]
 
     def score(
         self, prompts: Sequence[Tokens], answers: Sequence[Tokens], top: int
     ) -> list[tuple[Position, ...]]:
-        with torch.no_grad():
+        with torch.no_grad(), self._kernels():
             return scoring.score(
                 self._model, prompts, answers, top, self._batch_size, self._launch.progress
             )
 
     def peak_memory(self) -> int | None:
         return torch_facts.take_peak_memory(self._devices)
+
+    def _kernels(self) -> AbstractContextManager[None]:
+        """Timed rounds run on the kernels that transformers itself would use."""
+        return multiplying_in_fp32() if self._upcast and not self._timed else nullcontext()
 
     def _use_sparse_kernels(self) -> None:
         dense_bytes, before = weights.weight_bytes(self._model), torch.cuda.memory_allocated()

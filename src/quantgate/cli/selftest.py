@@ -1,0 +1,127 @@
+"""`quantgate selftest`: plant faults in the user's model, and show which the gates catch."""
+
+import json
+import sys
+import tempfile
+from argparse import ArgumentParser
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from quantgate import options
+from quantgate.cli.arguments import add_options, say, terminal_status
+from quantgate.errors import InputError, QuantgateError, nearest
+from quantgate.files import shown, write_atomic
+from quantgate.report.figures import nats, printable, times
+from quantgate.report.terminal import table_lines
+from quantgate.selftest.bench import Bench, Finding
+from quantgate.selftest.trials import TRIALS, Trial
+from quantgate.settings import matrix_from
+
+_NOT_HERE = ("history", "accept-speed", "show-outputs")
+
+
+def main(parser: ArgumentParser, argv: list[str]) -> int:
+    parser.epilog = (
+        "Your model and snapshots are not touched. Exits with 1 on a false alarm, on an error, or "
+        f"if no fault was caught. The changes: {', '.join(TRIALS)}."
+    )
+    parser.add_argument("--only", metavar="NAME[,NAME...]", help="make only these changes")
+    add_options(
+        parser,
+        matrix=options.MATRIX,
+        drift=options.DRIFT,
+        throughput={k: v for k, v in options.THROUGHPUT.items() if k not in _NOT_HERE},
+        accuracy=options.ACCURACY,
+        run={"out": options.RUN["out"]},
+    )
+    parsed = parser.parse_args(argv)
+    trials = _chosen(parsed.only)
+    matrix = matrix_from(parsed, Path.cwd(), Path.cwd())
+    variants = list(matrix.variants.values())
+    out = Path(parsed.qg_out or options.DEFAULT_OUT).absolute() / "selftest"
+    status, stored, sound = terminal_status(), [], True
+    _save(out, [])
+    # Beside the results: a temporary folder may be too small for a model.
+    with tempfile.TemporaryDirectory(prefix="scratch-", dir=out) as scratch:
+        for variant in [v for v in variants if not v.is_reference] or variants:
+            bench, findings = Bench(matrix, variant, Path(scratch), out / "logs", status), []
+            try:
+                if not all(trial.timed for trial in trials):
+                    bench.record()
+            except QuantgateError as error:
+                status.clear()
+                say(f"{variant.id} cannot be tested: {error}")
+                sound = False
+                continue
+            for number, trial in enumerate(trials, 1):
+                findings.append(bench.run(trial))
+                status.clear()
+                say(f"{variant.id}, {number}/{len(trials)}: {trial.name}: {findings[-1].outcome}")
+                stored.append({"variant": variant.id, **_as_json(findings[-1])})
+                _save(out, stored)
+            print("\n".join(["", variant.id, *_lines(findings)]), flush=True)
+            sound &= _is_sound(findings)
+    print(f"Reasons and figures: {shown(out / 'selftest.json')}")
+    return 0 if sound else 1
+
+
+def _chosen(only: str | None) -> list[Trial]:
+    names = [name.strip().lower() for name in only.split(",")] if only else [*TRIALS]
+    for name in names:
+        if name not in TRIALS:
+            raise InputError(f"unknown change {name!r}. {nearest(name, TRIALS)}")
+    return [TRIALS[name] for name in dict.fromkeys(names)]
+
+
+def _is_sound(findings: Sequence[Finding]) -> bool:
+    seen = {finding.outcome for finding in findings}
+    is_blind = "caught" not in seen and ("missed" in seen or "quiet" not in seen)
+    return not is_blind and not seen & {"false alarm", "error"}
+
+
+def _lines(findings: Sequence[Finding]) -> list[str]:
+    rows = []
+    for finding in findings:
+        get = finding.figures.get
+        kl, accepted = get("kl"), get("accepted_kl")
+        rows.append(
+            [
+                f"{finding.trial.name}: {finding.trial.about}",
+                nats(kl),
+                times(kl / accepted if kl and accepted else None),
+                nats(get("own_logprob_shift")),
+                nats(get("decode_gap")),
+                finding.judgement.verdict,
+                finding.outcome,
+            ]
+        )
+    heads = ["change", "KL", "vs accepted", "own shift", "decode gap", "verdict", "outcome"]
+    count = [finding.outcome for finding in findings].count
+    return [
+        *table_lines(heads, rows, sys.stdout.isatty()),
+        *(
+            printable(f"{f.trial.name}: {f.judgement.reason}")
+            for f in findings
+            if f.trial.timed or f.outcome in ("false alarm", "error", "not applicable")
+        ),
+        f"Caught {count('caught')} of {count('caught') + count('missed')} faults; falsely flagged "
+        f"{count('false alarm')} of {count('false alarm') + count('quiet')} harmless changes.",
+    ]
+
+
+def _as_json(finding: Finding) -> dict[str, Any]:
+    return {
+        "change": finding.trial.name,
+        "harmless": finding.trial.harmless,
+        "outcome": finding.outcome,
+        "verdict": finding.judgement.verdict,
+        "reason": finding.judgement.reason,
+        "could_see": finding.judgement.could_see,
+        "metrics": finding.figures,
+    }
+
+
+def _save(out: Path, trials: list[dict[str, Any]]) -> None:
+    document = {"format": "quantgate-selftest", "version": 1, "trials": trials}
+    write_atomic(out / "selftest.json", json.dumps(document, indent=1, allow_nan=False) + "\n")

@@ -1,0 +1,1 @@
+"""Planting harmless changes and faults, to see what the gates make of them."""

@@ -1,0 +1,86 @@
+import json
+
+import pytest
+from support.data import write_rows
+
+from quantgate.cli.main import main
+
+
+def graded(count, wrong=(), **more):
+    return [{"problem_id": f"p{n}", "correct": n not in wrong, **more} for n in range(count)]
+
+
+@pytest.fixture
+def compare(tmp_path, capsys):
+    def compare(reference, new, *args, suffix=".jsonl"):
+        files = [write_rows(tmp_path / f"{n}{suffix}", r) for n, r in enumerate((reference, new))]
+        status = main(["compare", *map(str, files), "--json", *args])
+        return status, json.loads(capsys.readouterr().out)
+
+    return compare
+
+
+@pytest.mark.parametrize(
+    ("reference", "new", "status", "verdict", "words"),
+    [
+        (graded(200), graded(200, range(20)), 1, "fail", "a drop of 10.0 points"),
+        (graded(200, range(20)), graded(200), 0, "pass", "a drop of -10.0 points"),
+        (graded(10), graded(10), 0, "inconclusive", "63 more items"),
+        (graded(200, range(200)), graded(200, range(200)), 0, "inconclusive", "a dead model"),
+        (graded(200), graded(50), 2, "invalid", "150 are only in"),
+        (graded(9), graded(9) + graded(1), 2, "invalid", "'p0' is there twice"),
+        (graded(9), graded(9, outcome="error"), 2, "invalid", "an error is no answer"),
+        (graded(9, question="a"), graded(9, question="b"), 2, "invalid", "another question"),
+    ],
+    ids=["drop", "gain", "few", "zero", "subset", "repeat", "error", "other items"],
+)
+def test_verdicts(compare, reference, new, status, verdict, words):
+    found = compare(reference, new)
+    assert (found[0], found[1]["verdict"]) == (status, verdict)
+    assert words in found[1]["reason"]
+
+
+def test_flips_have_causes(compare):
+    new = graded(100, range(3))
+    new[0]["outcome"] = "truncated"
+    causes = compare(graded(100, [50]), new)[1]["causes"]
+    assert causes == {
+        "right_to_wrong": {"truncated": 1, "wrong": 2},
+        "wrong_to_right": {"wrong": 1},
+    }
+
+
+def test_continuous_scores_get_a_paired_t(compare):
+    before = [{"problem_id": n, "score": 0.5 + n % 7 / 20} for n in range(40)]
+    after = [{**row, "score": row["score"] - 0.1 + n % 3 / 50} for n, row in enumerate(before)]
+    status, found = compare(before, after)
+    assert (status, found["test"]) == (1, "paired t")
+
+
+def test_greedy_outputs_give_the_comparison_that_scripts_read(compare, tmp_path):
+    def outputs(**texts):
+        return [{name: {"text": text, "token_ids": None} for name, text in texts.items()}]
+
+    out = tmp_path / "out.json"
+    sides = outputs(a="same", b="abcdef"), outputs(b="abX", a="same")
+    compare(*sides, "--label=awq", f"--out={out}", suffix=".json")
+    assert json.loads(out.read_text()) == {
+        "label": "awq",
+        "prompts": 2,
+        "exact_match": "1/2",
+        "mean_prefix_kept": 0.6,
+        "detail": [
+            {"prompt": "a", "exact": True, "common_prefix_chars": 4, "ref_chars": 4},
+            {"prompt": "b", "exact": False, "common_prefix_chars": 2, "ref_chars": 6},
+        ],
+    }
+
+
+@pytest.mark.parametrize(("models", "has_mean"), [("aa", True), ("ab", False)])
+def test_score_gives_a_mean_only_over_runs_of_one_model(tmp_path, capsys, models, has_mean):
+    files = [
+        write_rows(tmp_path / f"{n}.jsonl", [{"output": str(n), "gold_answer": "1", "model": m}])
+        for n, m in enumerate(models)
+    ]
+    assert main(["score", "--task=gsm8k", *map(str, files)]) == 0
+    assert ("2 runs: accuracy 50.0%" in capsys.readouterr().err) is has_mean

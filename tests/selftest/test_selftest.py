@@ -1,0 +1,70 @@
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from quantgate.checkpoints.plant import CannotPlant, ModelCopy
+from quantgate.cli.main import main
+from quantgate.selftest.trials import TRIALS
+
+
+def outcomes():
+    stored = json.loads(Path("quantgate-results/selftest/selftest.json").read_text())
+    return {trial["change"]: trial["outcome"] for trial in stored["trials"]}
+
+
+@pytest.mark.parametrize("name", [name for name, trial in TRIALS.items() if trial.edit])
+def test_each_fault_changes_the_copy_and_never_the_model(random_model, tmp_path, name):
+    before = {file.name: file.read_bytes() for file in random_model.iterdir()}
+    copy = ModelCopy(random_model, tmp_path / "copy")
+    if name == "eps-1e-6":  # That is this model's own value.
+        with pytest.raises(CannotPlant):
+            TRIALS[name].edit(copy)
+        return
+    TRIALS[name].edit(copy)
+    assert {file.name: file.read_bytes() for file in random_model.iterdir()} == before
+    old, new = (load_file(folder / "model.safetensors") for folder in (random_model, copy.folder))
+    changed = {key for key in old if not torch.equal(old[key], new[key])}
+    if name.startswith(("rope", "eps")):
+        assert not changed
+        assert json.loads((copy.folder / "config.json").read_text()) != json.loads(
+            before["config.json"]
+        )
+    else:
+        assert changed
+        assert all(key.startswith(("model.layers.1.", "lm_head")) for key in changed)
+
+
+def test_what_was_caught_and_what_does_not_apply(project, capsys):
+    assert main(["selftest", "--only=reload,kernel,bos,template"]) == 0
+    assert outcomes() == {
+        "reload": "quiet",
+        "kernel": "not applicable",
+        "bos": "caught",
+        "template": "caught",
+    }
+    assert "Caught 2 of 2 faults; falsely flagged 0 of 1" in capsys.readouterr().out
+    assert not project.stored()
+    assert not list(project.path.glob("quantgate-results/selftest/scratch*"))
+
+
+def test_a_gate_that_catches_nothing_is_no_success(project):
+    # The scripted engine ignores penalties, so this fault changes nothing.
+    assert main(["selftest", "--only=decode-penalty"]) == 1
+    assert outcomes() == {"decode-penalty": "missed"}
+
+
+def test_a_false_alarm_is_no_success(project):
+    project.configure({"bf16": {}, "nf4": {"noise_seed": "each load"}})
+    assert main(["selftest", "--only=reload,bos"]) == 1
+    assert outcomes()["reload"] == "false alarm"
+
+
+@pytest.mark.real
+def test_faults_in_a_real_engine(random_model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    words = [f"--model={random_model}", "--quant=nf4", "--max-prompts=6", "--max-tokens=16"]
+    assert main(["selftest", *words, "--only=down-x2,decode-keys"]) == 0
+    assert outcomes() == {"down-x2": "caught", "decode-keys": "caught"}

@@ -1,0 +1,54 @@
+"""Rows for tests: small ones of our own, and public data sets where they are at hand."""
+
+import json
+import os
+from pathlib import Path
+
+import pytest
+
+from quantgate.matrix.task_spec import TaskSpec
+from quantgate.tasks.registry import make_task
+from quantgate.workloads.records import Record
+
+
+def public(*parts):
+    """A path under $QUANTGATE_TEST_DATA."""
+    root = os.environ.get("QUANTGATE_TEST_DATA")
+    if not root:
+        pytest.skip("QUANTGATE_TEST_DATA does not name the folder of public data sets")
+    return Path(root, *parts)
+
+
+def write_rows(path, rows):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def read_rows(path):
+    return [json.loads(line) for line in Path(path).read_bytes().splitlines()]
+
+
+def sums(count):
+    """In GSM8K's schema."""
+    return [{"question": f"What is {n}+7?", "answer": f"#### {n + 7}"} for n in range(count)]
+
+
+def science(count):
+    """In GPQA's schema."""
+    return [
+        {
+            "Question": f"A neutral atom has {n} protons. How many electrons has it?",
+            "Correct Answer": f"[{n}]",
+            **{f"Incorrect Answer {k}": f"[{n + k}]" for k in (1, 2, 3)},
+        }
+        for n in range(1, count + 1)
+    ]
+
+
+def task(name, **keys):
+    return make_task(TaskSpec(name=name, **keys))
+
+
+def grade(grader, output, gold, **row):
+    return grader.grade(Record("here", {"output": output, "gold_answer": gold, **row}))
