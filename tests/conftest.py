@@ -1,8 +1,9 @@
 import os
 
-import pytest
-
 # pytester forgets the modules that an in-process run imports, and these cannot be imported twice.
+import matplotlib.figure  # noqa: F401
+import pytest
+import sacrebleu  # noqa: F401
 import scipy.special
 import scipy.stats  # noqa: F401
 from huggingface_hub import constants
@@ -23,6 +24,7 @@ def _own_caches(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         if "QUANTGATE_CACHE" not in os.environ:
             patch.setenv("QUANTGATE_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.delenv("GITHUB_STEP_SUMMARY", raising=False)
         # pytester moves HOME, and the models should not be downloaded again.
         patch.setenv("HF_HOME", constants.HF_HOME)
         yield

@@ -61,6 +61,7 @@ ACCURACY = {"task": option("gate on this task; may be repeated", "NAME", many=Tr
 RUN = {
     "out": option(f"the folder for results and logs (default: {DEFAULT_OUT})", "DIR"),
     "snapshots": option("the folder of snapshots (default: snapshots)", "DIR"),
+    "shard": option("run only part I of N of the variants", "I/N"),
     "strict": flag("fail inconclusive and skipped checks too"),
 }
 GROUPS = {

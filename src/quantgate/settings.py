@@ -16,17 +16,18 @@ from quantgate.matrix.sources import resolve_path, resolve_program, resolve_sour
 from quantgate.matrix.task_list import from_command_line
 
 
+def matrix_path(parsed: Namespace, cwd: Path, project: Path) -> Path | None:
+    """None for the shipped matrix."""
+    if chosen := _given(parsed, ["config"]).get("config"):
+        return resolve_path(chosen, cwd)
+    return path if (path := project / options.CONFIG_NAME).exists() else None
+
+
 def matrix_from(
     parsed: Namespace, cwd: Path, project: Path, task: Mapping[str, Any] | None = None
 ) -> Matrix:
     """Paths in options are relative to `cwd`; `quantgate.toml` is looked for in `project`."""
-    given = _given(parsed, options.MATRIX)
-    path = (
-        resolve_path(given["config"], cwd) if "config" in given else project / options.CONFIG_NAME
-    )
-    matrix = load_matrix(
-        path if "config" in given or path.exists() else None, _selection(parsed, cwd, task or {})
-    )
+    matrix = load_matrix(matrix_path(parsed, cwd, project), _selection(parsed, cwd, task or {}))
     check_variants(matrix.variants.values())
     if _given(parsed, ["accept-speed"]) and not matrix.speed.history:
         raise InputError("accept-speed needs a history: name its folder with the history option")

@@ -11,9 +11,10 @@ from pathlib import Path
 from perf.harness import throughput
 from support import real
 
+from quantgate.engines.devices import visible_devices
 from quantgate.gates.divergence import divergence
 
-CONTEXT, CHUNKS, THREADS = 256, 8, 2
+CONTEXT, CHUNKS, THREADS = 256, 4, len(visible_devices().cores)
 
 
 def llama_kl(scratch):
@@ -55,7 +56,7 @@ def llama_kl(scratch):
         )
 
 
-def llama_speed(scratch, tokens=48, pairs=5):
+def llama_speed(scratch, tokens=32, pairs=5):
     """One request, decoding from a near-empty context, in alternation."""
     for name in ("bf16", "q8_0", "q4_k_m"):
         file = real.weights("llamacpp", name, scratch)

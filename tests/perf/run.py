@@ -1,4 +1,4 @@
-"""Measures quantgate itself: `tox -e perf`, or `tox -e perf -- NAME...`."""
+"""Measures quantgate itself: `tox -e perf`, or `tox -e perf -- NAME[:ARGUMENT...]...`."""
 
 import sys
 import tempfile
@@ -6,7 +6,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from perf import harness, outside
+from perf import drift_rules, files, harness, outside, simulated, speed_rules
 
 BENCHMARKS = {
     "startup": harness.startup,
@@ -14,12 +14,24 @@ BENCHMARKS = {
     "forced": harness.forced,
     "logits": harness.logits,
     "streaming": harness.streaming,
+    "report": files.report,
+    "drift-rules": drift_rules.table,
+    "speed-rules": speed_rules.table,
+    "accuracy-rules": simulated.accuracy,
+    "night": simulated.night,
 }
-# These need llama.cpp's tools on PATH, and run only when named.
-ON_REQUEST = {"llama-kl": outside.llama_kl, "llama-speed": outside.llama_speed}
+# These are slow or need public data, and run only when named.
+ON_REQUEST = {
+    "score": files.score,
+    "llama-kl": outside.llama_kl,
+    "llama-speed": outside.llama_speed,
+    "measure-drift": drift_rules.measure,
+    "measure-speed": speed_rules.measure,
+}
 
 if __name__ == "__main__":
-    for name in sys.argv[1:] or BENCHMARKS:
+    for word in sys.argv[1:] or BENCHMARKS:
+        name, *arguments = word.split(":")
         with tempfile.TemporaryDirectory() as scratch:
-            for line in (BENCHMARKS | ON_REQUEST)[name](Path(scratch)):
+            for line in (BENCHMARKS | ON_REQUEST)[name](Path(scratch), *arguments):
                 print(f"{name}: {line}", flush=True)

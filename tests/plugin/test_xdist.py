@@ -1,23 +1,149 @@
+import json
+import os
+import shutil
+import subprocess
+import sys
+from contextlib import ExitStack
+
 import pytest
 
+from quantgate.engines.devices import visible_devices
 
-@pytest.mark.parametrize("args", [["-n2"], ["-n2", "--dist=loadgroup"], ["--dist=load"]])
-def test_timing_under_xdist_is_a_usage_error(project, args):
-    result = project.pytester.runpytest_subprocess("benchmarks", *args)
+THREE = {"bf16": {}, "nf4": {}, "int8": {}}
+
+
+@pytest.fixture
+def parallel(project, monkeypatch):
+    """Runs pytest in a process of its own, which believes that it has these GPUs."""
+
+    def parallel(*args, gpus="GPU-a,GPU-b"):
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", gpus)
+        (project.path / "journal").write_text("")
+        return project.pytester.runpytest_subprocess("benchmarks", *args, timeout=300)
+
+    return parallel
+
+
+def test_workers_record_and_time_side_by_side_and_the_controller_gathers(parallel, project):
+    # The reference is slow, so that the others would reach its snapshot before it does.
+    project.configure({**THREE, "bf16": {"delay": 1}}, speed={"history": "nights"})
+    result = parallel("-n2", "--snapshot-update", "--benchmark-json=b.json", "--qg-rounds=2")
+    result.assert_outcomes(passed=6)
+    assert "automatically disabled" not in result.stdout.str() + result.stderr.str()
+    assert len(set(project.journal("load"))) == len(project.journal("load")) == 3
+    assert {line.split()[1] for line in project.journal("devices")} == {"GPU-a", "GPU-b"}
+    assert [c["quantization"] for c in project.results()["checks"][::2]] == [*THREE]
+    assert project.check("nf4", "speed")["metrics"]["relative_speed"] > 1
+    timings = json.loads((project.path / "b.json").read_text())
+    assert [len(timing["stats"]["data"]) for timing in timings["benchmarks"]] == [2, 2, 2]
+    assert len(timings["machine_info"]["quantgate"]) == 3
+    compared = project.pytester.run(sys.executable, "-m", "pytest_benchmark", "compare", "b.json")
+    compared.stdout.fnmatch_lines(["test_throughput[[]scripted-tiny-int8-default]*"])
+    assert len(list((project.path / "nights").iterdir())) == 1
+    project.configure(THREE)
+    project.drift().assert_outcomes(passed=3)
+
+
+def test_a_slowdown_does_not_pass_for_running_in_parallel(parallel, project):
+    project.configure({"bf16": {"seconds": 1}})
+    project.speed("--benchmark-save=base")
+    project.configure({"bf16": {"seconds": 5}})
+    compare = ["--benchmark-compare", "--benchmark-compare-fail=median:10%"]
+    result = parallel("-n1", "-k", "throughput", *compare)
+    result.assert_outcomes(failed=1)
+    assert "Traceback" not in result.stdout.str() + result.stderr.str()
+
+
+def test_a_wide_variant_goes_to_the_worker_that_has_the_gpus(parallel, project):
+    project.configure({**THREE, "int8": {"tensor_parallel_size": 2}})
+    parallel("-n2", "-k", "throughput", gpus="5,6,7").assert_outcomes(passed=3)
+    assert sorted(project.journal("devices")) == ["bf16 5", "int8 5,6", "nf4 7"]
+
+
+def test_on_a_cpu_each_worker_has_its_own_cores(parallel, project):
+    if len(visible_devices().cores) < 2 or sys.platform != "linux":
+        pytest.skip("needs two cores, and Linux to pin them")
+    parallel("-n2", "-k", "throughput", gpus="").assert_outcomes(passed=2)
+    first, second = (set(line.split()) for line in project.journal("cores"))
+    assert first.isdisjoint(second)
+
+
+def test_timing_on_a_shared_device_is_a_usage_error_and_its_fix_works(parallel, project):
+    result = parallel("-n2", gpus="0")
     assert result.ret == pytest.ExitCode.USAGE_ERROR
-    assert (
-        "throughput cannot be timed under pytest-xdist" in result.stdout.str() + result.stderr.str()
-    )
+    result.stdout.fnmatch_lines(["ERROR: *two workers would share GPU 0*(-n 1)*--benchmark-skip."])
+    assert not project.journal("load")
+    parallel("-n2", "--benchmark-skip", "--snapshot-update", gpus="0").assert_outcomes(2, skipped=2)
 
 
-def test_drift_under_xdist_needs_groups(project):
-    result = project.pytester.runpytest_subprocess("benchmarks", "-n1", "--benchmark-skip")
+def test_a_bad_matrix_is_one_usage_error(parallel):
+    result = parallel("-n1", "--qg-quant=nf5")
     assert result.ret == pytest.ExitCode.USAGE_ERROR
-    result.stdout.fnmatch_lines(["*add --dist loadgroup*"])
+    result.stdout.fnmatch_lines(["ERROR: unknown quantization 'nf5'*"])
 
 
-def test_drift_runs_in_groups_and_results_reach_the_controller(project):
-    args = ["benchmarks/test_drift.py", "-n2", "--dist=loadgroup", "--snapshot-update"]
-    project.pytester.runpytest_subprocess(*args).assert_outcomes(passed=2)
-    assert project.journal("load") == ["scripted-tiny-bf16", "scripted-tiny-nf4"]
-    assert project.check("nf4")["id"].endswith("::test_drift[scripted-tiny-nf4-default]")
+@pytest.mark.parametrize("restarts", [[], ["--max-worker-restart=0"]], ids=["replaced", "not"])
+def test_a_killed_worker_loses_no_finished_result_and_the_run_is_red(parallel, project, restarts):
+    project.configure(THREE)
+    project.record()
+    project.configure({**THREE, "int8": {"fault": "kill worker@score"}})
+    assert parallel("-n2", *restarts).ret == pytest.ExitCode.TESTS_FAILED
+    assert project.verdicts() == {"bf16": "pass", "nf4": "pass", "int8": "invalid"}
+    assert "crashed in this test" in project.check("int8")["reason"]
+    assert ("int8" in project.verdicts("speed")) == (not restarts)
+    assert project.results()["problems"] == ["1 of 6 checks were never made."] * len(restarts)
+
+
+def test_other_tests_keep_xdists_own_scheduler(pytester):
+    pytester.makepyfile("def test_a(): pass\ndef test_b(): pass")
+    result = pytester.runpytest_subprocess("-n1", "-v")
+    result.stdout.fnmatch_lines(["scheduling tests via LoadScheduling", "*2 passed*"])
+
+
+# execnet's own server, but on a port that the system chooses.
+SERVE = """
+from execnet.gateway_base import get_execmodel
+from execnet.script import socketserver
+
+socketserver.execmodel = get_execmodel("thread")
+listening = socketserver.bind_and_listen(("127.0.0.1", 0), socketserver.execmodel)
+print(listening.getsockname()[1], flush=True)
+socketserver.startserver(listening, loop=True)
+"""
+
+
+@pytest.fixture
+def hosts(project, tmp_path):
+    """Two workers on loopback, each with a copy of the project and a GPU."""
+    project.configure(THREE)
+    project.pytester.makeini("[pytest]\naddopts = --import-mode=importlib\ntestpaths = benchmarks")
+    with ExitStack() as stack:
+        options = ["--dist=load"]
+        for name in "ab":
+            folder = shutil.copytree(project.path, tmp_path / name)
+            command = [sys.executable, "-c", SERVE]
+            env = {**os.environ, "CUDA_VISIBLE_DEVICES": f"GPU-{name}"}
+            server = subprocess.Popen(
+                command, cwd=folder, env=env, stdout=subprocess.PIPE, text=True
+            )
+            stack.enter_context(server)
+            stack.callback(server.kill)
+            options += [
+                "--tx",
+                f"socket=127.0.0.1:{server.stdout.readline().strip()}//chdir={folder}",
+            ]
+        yield options
+
+
+def test_remote_workers_need_no_shared_disk(project, hosts, tmp_path):
+    def run(*args):
+        return project.pytester.runpytest_subprocess(*hosts, *args, timeout=300)
+
+    run("--snapshot-update").assert_outcomes(passed=6)
+    assert {line.split()[1] for line in project.journal("devices")} == {"GPU-a", "GPU-b"}
+    assert (len(project.stored()), len(project.results()["checks"])) == (3, 6)
+    assert len(list(project.path.glob("quantgate-results/logs/*.log"))) == 3
+    assert not list(tmp_path.glob("?/snapshots"))
+    run("-k", "drift").assert_outcomes(passed=3)
+    project.configure(THREE, regression={"ratio": 1.01})
+    run().stdout.fnmatch_lines(["ERROR: worker * has another matrix file*"])

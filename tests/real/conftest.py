@@ -24,7 +24,7 @@ def vllm_server(logs, server_key):
     # The `vllm` script does not start in the CPU build, whose distribution has another name.
     command = [real.vllm_python(), "-m", "vllm.entrypoints.launchers.api_server.entry"]
     command += ["--model", real.weights("vllm", "bf16", logs), "--served-model-name", real.MODEL]
-    command += ["--enable-prompt-tokens-details"]
+    command += ["--enable-prompt-tokens-details", "--dtype=float32"]
     for name, value in real.VLLM_ARGS.items():
         command.append(f"--{name.replace('_', '-')}" + ("" if value is True else f"={value}"))
     with real.server(command, logs / "vllm-server.log", {"VLLM_NO_USAGE_STATS": "1"}) as url:
@@ -33,7 +33,7 @@ def vllm_server(logs, server_key):
 
 @pytest.fixture(scope="session")
 def llama_server(logs, server_key):
-    command = ["llama-server", "--model", real.weights("llamacpp", "bf16", logs)]
+    command = ["llama-server", "--model", real.weights("llamacpp", real.QUICK, logs)]
     command += ["--parallel", 2, "--ctx-size", 2048]
     with real.server(command, logs / "llama-server.log") as url:
         yield url

@@ -1,13 +1,16 @@
 """What every engine must do, checked against the real thing."""
 
 import math
+from contextlib import closing
 
 import pytest
 from support import real
+from support.data import public, task
 from support.project import CHECKOUT
 
 from quantgate import InputError, Prompt
 from quantgate.gates.divergence import divergence
+from quantgate.measure.accuracy import AccuracyProbe
 from quantgate.results.reference import Reference
 from quantgate.workloads.prompts import read_prompts
 
@@ -30,7 +33,7 @@ def subject(request, logs):
     fields = {"args": {"base_url": request.getfixturevalue(server)}} if server else {}
     if name == "vllm":
         fields = {"args": real.VLLM_ARGS, "python": real.vllm_python()}
-    with real.engine(name, logs, **fields) as engine:
+    with real.engine(name, logs, real.QUICK, **fields) as engine:
         yield engine
 
 
@@ -44,12 +47,9 @@ def test_it_describes_what_ran(subject):
     assert info.versions
     assert info.logprobs == "full"
     if subject.variant.engine != "openai":
-        assert (info.quantization, info.kernels, round(info.bits_per_weight)) == (
-            "bf16",
-            "dense",
-            16,
-        )
-        assert info.weight_bytes == pytest.approx(2 * 134.5e6, rel=0.02)
+        assert (info.quantization, info.kernels) == ("fp32", "dense")
+        assert round(info.bits_per_weight) == 32
+        assert info.weight_bytes == pytest.approx(4 * 134.5e6, rel=0.02)
         assert subject.peak_memory() > 0
 
 
@@ -129,6 +129,18 @@ def test_penalties_move_repetition_both_ways(subject, name, against, towards):
         return len(set(answer.tokens))
 
     assert distinct(against) > distinct(towards)
+
+
+def test_a_task_runs_and_is_graded(subject):
+    with closing(
+        task("gsm8k", data=str(public("gsm8k", "test.jsonl")), limit=2, max_tokens=8)
+    ) as gsm8k:
+        probe = AccuracyProbe(subject, gsm8k)
+        scores = probe.scores({}, keep_outputs=False)
+    assert [(item.id, item.outcomes) for item in scores] == [
+        (f"gsm8k_{n}", ["truncated"]) for n in (0, 1)
+    ]
+    assert all(row["output"].strip() for row in probe.graded[0])
 
 
 def test_an_overlong_prompt_is_refused_and_the_engine_lives(subject):

@@ -68,5 +68,5 @@ def test_a_wrong_key_is_named_and_not_shown(request, logs, monkeypatch, server):
 @pytest.mark.llamacpp
 def test_a_server_whose_size_belies_the_label_is_invalid(llama_server, logs):
     with real.engine("openai", logs, "q4_k_m", args={"base_url": llama_server}) as engine:
-        with pytest.raises(EngineError, match="labelled q4_k_m, but the loaded weights are 16"):
+        with pytest.raises(EngineError, match="labelled q4_k_m, but the loaded weights are 32"):
             engine.generate(["Hello"])

@@ -2,6 +2,8 @@ import pytest
 from safetensors.torch import load_file, save_file
 from support import real
 
+from quantgate.engines.devices import visible_devices
+
 pytestmark = pytest.mark.real
 
 
@@ -22,3 +24,16 @@ def test_a_planted_fault_fails_and_harmless_changes_pass(real_project):
     checks = real_project.run("-k", "drift")
     assert real.verdicts(checks) == {"fail"}
     assert all(check["changes"][0].startswith("weights: ") for check in checks.values())
+
+
+def test_two_workers_give_the_verdicts_of_a_serial_run(real_project, random_model, monkeypatch):
+    if len(visible_devices().cores) < 2:
+        pytest.skip("needs two cores")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    entry = {"model": str(random_model), "quantization": ["bf16", "nf4"]}
+    real_project.configure([entry], drift={"max_prompts": 6, "max_tokens": 8})
+    assert (
+        real_project.pytester.runpytest_subprocess("benchmarks", "-n2", "--snapshot-update").ret
+        == 0
+    )
+    assert real.verdicts(real_project.run("-k", "drift")) == {"pass"}

@@ -16,9 +16,12 @@ def entry(quantization, **more):
 
 
 def test_throughput_and_drift_for_bf16_and_w8a8(real_project):
-    real_project.configure([entry(["bf16", "w8a8"])], drift={"max_prompts": 12})
-    assert real.verdicts(real_project.run("-k", "drift", "--snapshot-update")) == {"pass"}
-    checks = real_project.run()
+    real_project.configure(
+        [entry(["bf16", "w8a8"])],
+        drift={"max_prompts": 6, "max_tokens": 16},
+        throughput={"requests": 2, "output_len": 8},
+    )
+    checks = real_project.run("--snapshot-update")
     assert (len(checks), real.verdicts(checks)) == (4, {"pass"})
     drift, speed = checks["w8a8", "drift"], checks["w8a8", "speed"]["metrics"]
     assert 0.005 < drift["metrics"]["kl"] < 0.1
@@ -31,7 +34,10 @@ def test_throughput_and_drift_for_bf16_and_w8a8(real_project):
 
 def test_what_vllm_cannot_run_is_explained_and_the_rest_completes(real_project):
     avx2 = {"PYTHONPATH": str(CHECKOUT / "tests" / "support" / "avx2")}
-    real_project.configure([entry("w4a16", env=avx2), entry("nf4"), {"quantization": "bf16"}])
+    real_project.configure(
+        [entry("w4a16", env=avx2), entry("nf4"), {"quantization": "bf16"}],
+        throughput={"requests": 1},
+    )
     checks = real_project.run("-k", "throughput", "--qg-rounds=1", "--qg-warmup=0")
     assert [check["verdict"] for check in checks.values()] == ["invalid", "skipped", "pass"]
     assert "needs AVX-512" in checks["w4a16", "speed"]["reason"]

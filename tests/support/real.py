@@ -20,6 +20,8 @@ from quantgate.process.group import ProcessGroup
 from quantgate.progress import silent
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# Most CPUs emulate bf16, several times more slowly.
+QUICK = "fp32"
 KEY = "sk-only-for-these-tests"
 VLLM_ARGS = {
     "enforce_eager": True,

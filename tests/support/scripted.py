@@ -28,6 +28,9 @@ class Scripted:
         self.noise = self.args.get("noise", NOISE[launch.variant.quantization])
         self.seed = Path(launch.weights, "model.safetensors").read_text()
         self._journal(f"load {launch.variant.id}")
+        self._journal(f"devices {launch.variant.quantization} {os.getenv('CUDA_VISIBLE_DEVICES')}")
+        if sys.platform == "linux":
+            self._journal(f"cores {' '.join(map(str, os.sched_getaffinity(0)))}")
         self.noise_seed = self.args.get("noise_seed")
         self.noise_seed = os.getpid() if self.noise_seed == "each load" else self.noise_seed
         if "seconds" in self.args:
@@ -97,7 +100,7 @@ class Scripted:
         return Position(token, logits[token] - total, tuple(top))
 
     def _set_clock(self, seconds):
-        """Each call takes exactly so long. A list has a figure for each load, the last for the rest."""
+        """Each call takes exactly so long. A list has a figure for each load in turn."""
         paces = seconds if isinstance(seconds, list) else [seconds]
         lines = Path(os.environ["SCRIPTED_JOURNAL"]).read_text().splitlines()
         self.pace = paces[min(lines.count(f"load {self.launch.variant.id}"), len(paces)) - 1]
@@ -111,6 +114,8 @@ class Scripted:
         self._journal(f"fault {fault}")
         if fault == "kill":
             os.kill(os.getpid(), signal.SIGKILL)
+        elif fault == "kill worker":
+            os.kill(os.getppid(), signal.SIGKILL)
         elif fault == "segfault":
             ctypes.string_at(0)
         elif fault == "hang":

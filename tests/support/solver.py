@@ -26,6 +26,8 @@ class Solver(Scripted):
         return replace(super().describe(), batch_size=self.args.get("chunk", 500))
 
     def generate(self, prompts, sampling):
+        if sampling.logprobs or sampling.ignore_eos:  # Drift and throughput.
+            return super().generate(prompts, sampling)
         self.calls += 1
         if str(self.calls) == os.environ.get("SOLVER_KILLS_PARENT_AT"):
             os.kill(os.getppid(), signal.SIGKILL)

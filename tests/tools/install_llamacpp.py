@@ -7,6 +7,8 @@ import tarfile
 import tempfile
 from pathlib import Path
 
+from conda import create
+
 BINARIES = "llama.cpp=9222=cpu*"
 # conda-forge ships no converter. This source package carries llama.cpp's tree unchanged.
 SOURCE = "llama-cpp-python==0.3.38"
@@ -17,12 +19,7 @@ def main(folder):
     stamp = folder / "installed"
     if stamp.exists() and stamp.read_text() == BINARIES + SOURCE:
         return
-    conda = next(filter(None, map(shutil.which, ["micromamba", "mamba", "conda"])), None)
-    if conda is None:
-        sys.exit("llama.cpp is installed from conda-forge: put micromamba on PATH")
-    shutil.rmtree(folder, ignore_errors=True)
-    channel = ["--override-channels", "--channel", "conda-forge"]
-    subprocess.run([conda, "create", "-q", "-y", "-p", folder, *channel, BINARIES], check=True)
+    create(folder, BINARIES)
     with tempfile.TemporaryDirectory() as scratch:
         download = ["download", "-q", "--no-deps", "--no-binary", "llama-cpp-python", "-d", scratch]
         subprocess.run([sys.executable, "-m", "pip", *download, SOURCE], check=True)

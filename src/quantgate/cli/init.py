@@ -1,27 +1,57 @@
 """`quantgate init`: a starting point in the user's own project."""
 
+import json
 from argparse import ArgumentParser
+from importlib.metadata import distribution
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from quantgate.files import shipped_root, write_atomic
 
 _FILES = {"quantgate.toml": "quantgate.toml", "test_quantgate.py": "example_test.py"}
+_WORKFLOWS = {
+    ".github/workflows/quantgate-nightly.yml": "nightly.yml",
+    ".github/workflows/quantgate-pull-request.yml": "pull-request.yml",
+}
+_REQUIREMENTS = "requirements-quantgate.txt"
 
 
 def main(parser: ArgumentParser, argv: list[str]) -> int:
+    parser.epilog = "Files that are already there are kept."
     parser.add_argument("folder", nargs="?", type=Path, default=Path(), help="default: here")
-    folder: Path = parser.parse_args(argv).folder
-    for name, template in _FILES.items():
-        target = folder / name
+    parser.add_argument("--github", action="store_true", help="write GitHub Actions workflows too")
+    parsed = parser.parse_args(argv)
+    templates = shipped_root() / "fixtures" / "init"
+    names = _FILES | (_WORKFLOWS if parsed.github else {})
+    files = {name: (templates / source).read_text("utf-8") for name, source in names.items()}
+    if parsed.github:
+        files[_REQUIREMENTS] = f"# What the workflows install.\n{_requirement()}\n"
+    for name, text in files.items():
+        target = parsed.folder / name
         if target.exists() or target.is_symlink():
             print(f"Kept {target}: it is already there.")
         else:
-            write_atomic(
-                target, (shipped_root() / "fixtures" / "init" / template).read_text("utf-8")
-            )
+            write_atomic(target, text)
             print(f"Wrote {target}.")
     print(
         "Name your model in quantgate.toml, record with `pytest --snapshot-update`, "
         "and commit `snapshots`. From then on, `pytest` is the gate."
     )
+    if parsed.github:
+        print(f"Check that your runners can install what {_REQUIREMENTS} names.")
     return 0
+
+
+def _requirement() -> str:
+    """This very release, from where it was installed."""
+    installed, name = distribution("pytest-quantgate"), "pytest-quantgate[transformers]"
+    origin = json.loads(installed.read_text("direct_url.json") or "{}")
+    if vcs := origin.get("vcs_info"):
+        return f"{name} @ {vcs['vcs']}+{origin['url']}@{vcs['commit_id']}"
+    if origin and urlsplit(origin["url"]).scheme != "file":
+        return f"{name} @ {origin['url']}"
+    if origin:
+        return (
+            f"# It was installed from a local path: put a git URL here.\n{name} @ {origin['url']}"
+        )
+    return f"{name}=={installed.version}"

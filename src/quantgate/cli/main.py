@@ -17,6 +17,8 @@ _COMMANDS = {
     "score": "grade stored answers, with no engine",
     "compare": "compare two sets of stored answers, item by item",
     "selftest": "plant faults in your model, and show which the gates catch",
+    "merge": "put the shards of a run together",
+    "report": "write a report on one run, two, or a folder of nights",
 }
 EXIT_BAD_INPUT = 2
 

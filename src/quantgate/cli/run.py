@@ -10,6 +10,7 @@ import pytest
 
 from quantgate import options
 from quantgate.cli.arguments import add_options
+from quantgate.errors import InputError
 from quantgate.files import shipped_root
 
 
@@ -18,6 +19,11 @@ def main(parser: ArgumentParser, argv: list[str]) -> int:
     parser.epilog = "Anything else goes to pytest, such as --snapshot-update, -k drift or -x."
     add_options(parser, **options.GROUPS)
     parsed, rest = parser.parse_known_args(argv)
+    if any(word.partition("=")[0] == "--tx" for word in rest):
+        raise InputError(
+            "workers given by --tx need tests of their own: run `quantgate init`, give each host "
+            "a copy of the project, and call pytest"
+        )
     root = shipped_root()
     # The installed package is not ours to write to.
     sys.dont_write_bytecode = True

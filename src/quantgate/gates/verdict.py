@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 Verdict = Literal["pass", "fail", "inconclusive", "invalid", "skipped"]
-_WORST_FIRST: tuple[Verdict, ...] = ("fail", "invalid", "inconclusive", "skipped", "pass")
+WORST_FIRST: tuple[Verdict, ...] = ("fail", "invalid", "inconclusive", "skipped", "pass")
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class Judgement:
 
 
 def worst(verdicts: Iterable[Verdict]) -> Verdict:
-    return min(verdicts, key=_WORST_FIRST.index)
+    return min(verdicts, key=WORST_FIRST.index)
 
 
 def combine(judgements: Iterable[Judgement]) -> Judgement:

@@ -49,9 +49,12 @@ class Matrix:
     all_variants: Mapping[str, Variant]
     task_count: int
 
+    def family(self, variant: Variant) -> list[Variant]:
+        """All the builds of its engine and model."""
+        return [other for other in self.all_variants.values() if other.folder == variant.folder]
+
     def sibling(self, variant: Variant, build: str) -> Variant:
-        """Another build of the same engine and model."""
-        builds = {v.build: v for v in self.all_variants.values() if v.folder == variant.folder}
+        builds = {other.build: other for other in self.family(variant)}
         if build not in builds:
             raise InputError(
                 f"{variant.id} is timed against {build!r}, which the matrix does not list for its "
@@ -150,6 +153,7 @@ def _expand(entry: Entry, budgets: Mapping[str, BudgetTable], base: Path) -> Ite
             tokenizer=entry.tokenizer and resolve_source(entry.tokenizer, base, "tokenizer"),
             python=entry.python and resolve_program(entry.python, base),
             trust_remote_code=entry.trust_remote_code,
+            gpus=entry.gpus,
             timeout=entry.timeout,
             load_timeout=entry.load_timeout,
             args=entry.args,

@@ -24,6 +24,7 @@ class Entry(Table, frozen=True, kw_only=True):
     tokenizer: Text | None = None
     python: Text | None = None
     trust_remote_code: bool = False
+    gpus: Index | None = None
     timeout: Seconds = 600.0
     load_timeout: Seconds = 1800.0
     args: dict[str, Any] = field(default_factory=dict)

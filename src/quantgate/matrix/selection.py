@@ -37,7 +37,9 @@ def select(
 
     def derive(like: Variant, engine: str, model: str, quantization: str) -> Variant:
         if like.engine != engine:
-            like = replace(like, engine=engine, args={}, env={}, python=None, reference=reference)
+            like = replace(
+                like, engine=engine, args={}, env={}, python=None, gpus=None, reference=reference
+            )
         if like.model != model:
             like = replace(like, model=model, reference=reference)
             like = replace(like, revision=None, tokenizer=None, trust_remote_code=False)

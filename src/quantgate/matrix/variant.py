@@ -40,6 +40,8 @@ class Variant:
     tokenizer: str | None = None
     python: str | None = None
     trust_remote_code: bool = False
+    # How many GPUs it needs, where its arguments do not say.
+    gpus: int | None = None
     timeout: float = 600.0
     load_timeout: float = 1800.0
     args: Mapping[str, Any] = field(default_factory=dict, hash=False)

@@ -37,7 +37,7 @@ class Accuracy(SnapshotGate):
     def _over_limit(self) -> str:
         return (
             "--snapshot-update never accepts such a drop from the reference. If it is acceptable, "
-            f"set `accuracy_drop` under [budget.{self._engine.variant.quantization}] in the matrix file"
+            f"set `accuracy_drop` under [budget.{self._engine.variant.quantization}] in the matrix"
         )
 
     @cached_property
@@ -91,5 +91,7 @@ class Accuracy(SnapshotGate):
             lines = (
                 compact({k: v for k, v in row.items() if k not in hidden}) + "\n" for row in rows
             )
-            write_atomic(folder / f"{self._workload}_run{run}.jsonl", "".join(lines))
+            path = folder / f"{self._workload}_run{run}.jsonl"
+            write_atomic(path, "".join(lines))
+            self._run.peers.return_outputs([path])
         return shown(folder)

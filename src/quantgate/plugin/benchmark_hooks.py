@@ -1,12 +1,17 @@
-"""Makes pytest-benchmark's machine info and `--benchmark-compare-fail` tell the truth."""
+"""Makes pytest-benchmark tell the truth: in its machine info, its comparisons and under xdist."""
 
+import json
 from collections.abc import Generator, Iterator
+from types import SimpleNamespace
 from typing import Any
 
 import pytest
+from pytest_benchmark.stats import Metadata
 
 from quantgate.engines.engine import Engine
 from quantgate.gates.verdict import Judgement
+
+TIMING = pytest.StashKey[str]()
 
 
 class BenchmarkHooks:
@@ -15,10 +20,29 @@ class BenchmarkHooks:
         self._session: Any = config._benchmarksession  # type: ignore[attr-defined]
         self._engines: dict[str, dict[str, Any]] = {}
         self._reported: set[str] = set()
+        self._is_worker = hasattr(config, "workerinput")
 
-    def note_engine(self, engine: Engine) -> None:
+    def note_timing(self, item: pytest.Item, benchmark: Any, engine: Engine) -> None:
         info = engine.info
-        self._engines[engine.variant.id] = {"device": info.device, "versions": dict(info.versions)}
+        ran = {engine.variant.id: {"device": info.device, "versions": dict(info.versions)}}
+        self._engines |= ran
+        if self._is_worker:
+            # Each worker would write the one JSON file, so the controller is given the rounds.
+            self._session.benchmarks.remove(benchmark.stats)
+            item.stash[TIMING] = json.dumps([benchmark.stats.as_dict(), ran], default=str)
+
+    def gather(self, timing: str) -> None:
+        """On the controller: add a worker's timing, as if it had been made here."""
+        made, ran = json.loads(timing)
+        self._engines |= ran
+        fixture = SimpleNamespace(**made, cprofile_stats=None, has_error=False)
+        stats = Metadata(fixture, made["stats"]["iterations"], made["options"])
+        for seconds in made["stats"]["data"]:
+            stats.update(seconds)
+        self._session.benchmarks.append(stats)
+        self._session.xdist_warning = False
+        # The worker has held it to `--benchmark-compare-fail` already.
+        self._session.compare_fail = []
 
     def compare(self, benchmark: Any) -> Iterator[Judgement]:
         """Apply `--benchmark-compare-fail` inside the test, where JUnit sees it.
@@ -62,6 +86,8 @@ class BenchmarkHooks:
 
 
 def benchmark_hooks(config: pytest.Config) -> BenchmarkHooks:
-    hooks: Any = config.pluginmanager.get_plugin("quantgate-benchmark")
-    assert isinstance(hooks, BenchmarkHooks)
+    hooks: BenchmarkHooks | None = config.pluginmanager.get_plugin("quantgate-benchmark")
+    if hooks is None:
+        hooks = BenchmarkHooks(config)
+        config.pluginmanager.register(hooks, "quantgate-benchmark")
     return hooks

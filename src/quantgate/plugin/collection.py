@@ -4,9 +4,11 @@ import pytest
 
 from quantgate.engines.registry import engine_kind
 from quantgate.errors import InputError
-from quantgate.plugin.benchmark_hooks import BenchmarkHooks
-from quantgate.plugin.items import WORKLOAD_FIXTURES, variant_id, workloads_of
+from quantgate.plugin.benchmark_hooks import benchmark_hooks
+from quantgate.plugin.items import WORKLOAD_FIXTURES, checks_of, variant_id, workloads_of
 from quantgate.plugin.outcomes import Outcomes
+from quantgate.plugin.parallel.planning import make_plan
+from quantgate.plugin.parallel.worker import Worker
 from quantgate.plugin.recorder import recorder
 from quantgate.plugin.run import current_run
 from quantgate.plugin.throughput import use_engine_clock
@@ -21,13 +23,13 @@ class Collector:
 
     def parametrize(self, metafunc: pytest.Metafunc) -> None:
         try:
-            matrix = current_run(self._config).matrix
+            run = current_run(self._config)
         except InputError as error:
             # Raised here, it would be one collection error with a traceback for each file.
             self._problem = str(error)
             return
         # The parameters are strings, because pytest-benchmark stores them in its JSON.
-        ids = list(matrix.variants)
+        matrix, ids = run.matrix, run.variant_ids
         metafunc.parametrize("qg_variant", ids, indirect=True, scope="session")
         names = {
             "drift": [*matrix.drift],
@@ -43,38 +45,40 @@ class Collector:
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
         items[:] = [item for item in items if self._applies(item)]
         for item in items:
-            if name := variant_id(item):
-                variant = current_run(self._config).matrix.variants[name]
-                if self._config.pluginmanager.hasplugin("xdist"):
-                    item.add_marker(pytest.mark.xdist_group("-".join(variant.folder.parts)))
-                if "speed" in workloads_of(item):
-                    use_engine_clock(item)
+            if "speed" in workloads_of(item):
+                use_engine_clock(item)
 
     # Not in `modifyitems`: `--ff` and pytest's own reordering come after that.
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection_finish(self, session: pytest.Session) -> None:
-        ours = [item for item in session.items if variant_id(item)]
-        if problem := self._problem or self._xdist_problem(ours):
+        try:
+            if self._problem:
+                raise InputError(self._problem)
+            self._begin(session)
+        except InputError as error:
             if not hasattr(self._config, "workeroutput"):
-                raise pytest.UsageError(problem)
+                raise pytest.UsageError(str(error)) from None
             # An exception in a worker would reach the user as an internal error.
-            self._config.workeroutput["quantgate_usage_error"] = problem
+            self._config.workeroutput["quantgate_usage_error"] = str(error)
             session.items.clear()
-            return
-        if not ours:
-            return
-        order = {name: at for at, name in enumerate(current_run(self._config).matrix.variants)}
+
+    def _begin(self, session: pytest.Session) -> None:
+        run = current_run(self._config)
+        ours = [item for item in session.items if variant_id(item)]
+        order = {name: at for at, name in enumerate(run.matrix.variants)}
         # Within a variant the order is the files', so `--ff` cannot move a reader of the
         # snapshot before the test that records it.
         ours.sort(
             key=lambda item: (order[variant_id(item)], item.location[0], item.location[1] or 0)
         )
         session.items[:] = [item for item in session.items if not variant_id(item)] + ours
-        if not self._config.option.collectonly and not hasattr(self._config, "workerinput"):
-            try:
-                recorder(self._config).save()
-            except InputError as error:
-                raise pytest.UsageError(str(error)) from None
+        if self._config.option.collectonly or not ours:
+            return
+        if isinstance(run.peers, Worker):
+            run.peers.announce(make_plan(run, session.items))
+        else:
+            planned = [check for item in ours for check in checks_of(item).values()]
+            recorder(self._config).begin(planned, run.shard)
 
     def _applies(self, item: pytest.Item) -> bool:
         """A test needs a workload, and a serving workload is for the engines that are servers."""
@@ -86,26 +90,6 @@ class Collector:
         engine = matrix.variants[variant_id(item)].engine
         return not matrix.throughput[name].streams or engine_kind(engine).serves
 
-    def _xdist_problem(self, items: list[pytest.Item]) -> str | None:
-        option = self._config.option
-        worker = hasattr(self._config, "workerinput")
-        if not items or not (worker or getattr(option, "dist", "no") != "no"):
-            return None
-        timing_off = option.benchmark_skip or (
-            option.benchmark_disable and not option.benchmark_enable
-        )
-        if not timing_off and any("speed" in workloads_of(item) for item in items):
-            return (
-                "throughput cannot be timed under pytest-xdist, where pytest-benchmark switches "
-                "itself off. Drop -n and --dist, or leave the timing out with --benchmark-skip."
-            )
-        if worker and not getattr(option, "loadgroup", False):
-            return (
-                "under pytest-xdist, add --dist loadgroup: without it a variant loads on every "
-                "worker, and may run before its reference."
-            )
-        return None
-
 
 def collector(config: pytest.Config) -> Collector:
     found: Collector | None = config.pluginmanager.get_plugin(_NAME)
@@ -113,5 +97,5 @@ def collector(config: pytest.Config) -> Collector:
         found = Collector(config)
         config.pluginmanager.register(found, _NAME)
         config.pluginmanager.register(Outcomes(), "quantgate-outcomes")
-        config.pluginmanager.register(BenchmarkHooks(config), "quantgate-benchmark")
+        benchmark_hooks(config)
     return found

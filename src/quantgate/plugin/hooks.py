@@ -56,6 +56,29 @@ class _Doorman:
 
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
+        self._spoken: set[Any] = set()
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_configure_node(self, node: Any) -> None:
+        """Give each xdist worker a line to this process. Unrelated tests never use it."""
+        channel, spec = node.gateway.newchannel(), node.gateway.spec
+
+        def answer(message: tuple[Any, ...]) -> None:
+            from quantgate.plugin.parallel.controller import controller
+
+            self._spoken.add(node)
+            channel.send(controller(self._config).answer(node, *message))
+
+        channel.setcallback(answer)
+        node.workerinput["quantgate_channel"] = channel
+        node.workerinput["quantgate_is_remote"] = bool(not spec.popen or spec.chdir)
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_xdist_node_collection_finished(self, node: Any) -> None:
+        if node in self._spoken:
+            from quantgate.plugin.parallel.controller import take_over
+
+            take_over(self._config, node)
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if hasattr(report, "quantgate") and not hasattr(self._config, "workerinput"):

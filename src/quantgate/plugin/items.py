@@ -39,8 +39,7 @@ def checks_of(item: pytest.Item) -> dict[Kind, Check]:
         variant = current_run(item.config).matrix.variants[variant_id(item)]
         item.stash[_CHECKS] = {
             kind: Check(
-                # Built anew, because xdist appends the group to `item.nodeid`.
-                id=f"{item.parent.nodeid if item.parent else ''}::{item.name}",
+                id=item.nodeid,
                 kind=kind,
                 variant=variant.id,
                 engine=variant.engine,

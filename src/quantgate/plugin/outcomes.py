@@ -7,8 +7,10 @@ import msgspec
 import pytest
 
 from quantgate.errors import QuantgateError, Unsupported
+from quantgate.plugin.benchmark_hooks import TIMING
 from quantgate.plugin.items import checks_of, skip, variant_id
 from quantgate.plugin.run import current_run
+from quantgate.report.exports import properties
 from quantgate.report.failure import failure_note
 from quantgate.results.checks import Check
 
@@ -44,6 +46,8 @@ class Outcomes:
                 _explain_by(call.excinfo, checks)
             # Plain data on the report reaches an xdist controller.
             report.quantgate = msgspec.json.encode(checks).decode()
+            report.quantgate_timing = item.stash.get(TIMING, "")
+            item.user_properties += [pair for check in checks for pair in properties(check)]
         return report
 
     def _guard(self, item: pytest.Item) -> Generator[None]:

@@ -5,8 +5,12 @@ from pathlib import Path
 
 import pytest
 
+from quantgate.files import digest
+from quantgate.matrix.load import default_matrix
+from quantgate.matrix.parse import parse_matrix
 from quantgate.matrix.sources import resolve_path
 from quantgate.options import CONFIG_NAME, DEFAULT_OUT
+from quantgate.settings import matrix_path
 
 
 def project_folder(config: pytest.Config) -> Path:
@@ -24,6 +28,24 @@ def out_folder(config: pytest.Config) -> Path:
 
 def snapshot_folder(config: pytest.Config) -> Path:
     return _folder(config, config.option.qg_snapshots, "snapshots")
+
+
+def history_folder(config: pytest.Config) -> Path | None:
+    """Without loading the matrix: an xdist controller need not have the files that it names."""
+    if given := config.option.qg_history:
+        return resolve_path(given, config.invocation_params.dir)
+    path = _matrix_file(config)
+    named = parse_matrix(path).speed.history
+    return resolve_path(named, path.parent) if named else None
+
+
+def matrix_digest(config: pytest.Config) -> str:
+    return digest(repr(parse_matrix(_matrix_file(config))))
+
+
+def _matrix_file(config: pytest.Config) -> Path:
+    found = matrix_path(config.option, config.invocation_params.dir, project_folder(config))
+    return found or default_matrix()
 
 
 def _folder(config: pytest.Config, given: str | None, default: str) -> Path:

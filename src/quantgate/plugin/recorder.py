@@ -1,6 +1,6 @@
 """Gathers the checks of a run into `results.json`, the closing table and the exit status."""
 
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from datetime import UTC, datetime
 from importlib.metadata import version
 from pathlib import Path
@@ -10,10 +10,10 @@ import pytest
 
 from quantgate.errors import InputError
 from quantgate.files import shown
-from quantgate.plugin.places import out_folder
-from quantgate.plugin.run import current_run
+from quantgate.plugin.benchmark_hooks import benchmark_hooks
+from quantgate.plugin.places import history_folder, out_folder
 from quantgate.report.terminal import closing_lines
-from quantgate.results.checks import Check, Results
+from quantgate.results.checks import Check, Results, Shard, fill_relative_speeds
 from quantgate.results.history import add_to_history
 
 _NAME = "quantgate-recorder"
@@ -28,6 +28,13 @@ class Recorder:
         self.usage_error: str | None = None
         self._problem: str | None = None
         self._judged = self._skipped = 0
+        self._order: dict[tuple[str, str], int] = {}
+        self._history: Path | None = None
+
+    def begin(self, planned: Sequence[Check], shard: Shard | None) -> None:
+        self._order = {(check.id, check.kind): at for at, check in enumerate(planned)}
+        self._history, self.results.shard = history_folder(self._config), shard
+        self.save()
 
     def add(self, report: pytest.TestReport) -> None:
         checks = msgspec.json.decode(report.quantgate, type=list[Check])
@@ -39,13 +46,18 @@ class Recorder:
         self.results.checks = [
             c for c in self.results.checks if (c.id, c.kind) not in again
         ] + checks
+        self.results.checks.sort(key=lambda check: self._order.get((check.id, check.kind), 0))
+        fill_relative_speeds(self.results.checks)
+        if timing := getattr(report, "quantgate_timing", ""):
+            benchmark_hooks(self._config).gather(timing)
         self._try_to_save()
 
     def save(self) -> None:
         """Called at the start and after every check, so the file is never an earlier run's."""
         self.results.write(self._path)
-        if self.results.checks and (history := current_run(self._config).matrix.speed.history):
-            add_to_history(Path(history), self.results)
+        # Shards join the history when they are merged: none may count for another's earlier run.
+        if self._history and self.results.checks and not self.results.shard:
+            add_to_history(self._history, self.results)
 
     @pytest.hookimpl(trylast=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
@@ -54,9 +66,12 @@ class Recorder:
             return
         if self._skipped and not self._judged:
             self._problem = "Nothing was judged: every quantgate test was skipped."
+        elif missing := len(self._order.keys() - {(c.id, c.kind) for c in self.results.checks}):
+            self._problem = f"{missing} of {len(self._order)} checks were never made."
         for _ in range(2):  # The second pass records a failure to save in the exit status.
             if self._problem and session.exitstatus == pytest.ExitCode.OK:
                 session.exitstatus = pytest.ExitCode.TESTS_FAILED
+            self.results.problems = [self._problem] if self._problem else []
             self.results.exit_status = int(session.exitstatus)
             if self._try_to_save():
                 break

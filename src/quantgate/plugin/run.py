@@ -2,22 +2,24 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cached_property
 from pathlib import Path
 
 import pytest
 
 from quantgate.engines.engine import Engine
 from quantgate.errors import InputError
+from quantgate.files import digest
 from quantgate.gates.levels import levels
+from quantgate.matrix.shards import parse_shard, shard_of
 from quantgate.matrix.variant import Variant
 from quantgate.measure.accuracy import AccuracyProbe
 from quantgate.measure.census import count_tests
 from quantgate.measure.drift import DriftProbe, workload_prompts
-from quantgate.plugin.places import out_folder, project_folder, snapshot_folder
+from quantgate.plugin.parallel.worker import Alone, Worker
+from quantgate.plugin.places import out_folder, project_folder
 from quantgate.plugin.status import StatusLine
 from quantgate.progress import ticking
-from quantgate.results.history import History, read_history
+from quantgate.results.checks import Shard
 from quantgate.settings import matrix_from
 from quantgate.tasks.registry import make_task
 from quantgate.workloads.prompts import Prompt, read_prompts
@@ -33,7 +35,16 @@ class Run:
             config.option, config.invocation_params.dir, project_folder(config)
         )
         self.levels = levels(count_tests(matrix), matrix.false_alarms)
-        self.snapshots = snapshot_folder(config)
+        self.peers = Worker(config) if hasattr(config, "workerinput") else Alone(config)
+        self.snapshots = self.peers.snapshots
+        self.is_recording = bool(
+            config.getoption("--snapshot-update", False)
+            or config.getoption("--snapshot-update-new-only", False)
+        )
+        self.shard: Shard | None = None
+        self.variant_ids = list(matrix.variants)
+        if config.option.qg_shard:
+            self._take_shard(*parse_shard(config.option.qg_shard))
         self.status = StatusLine(config)
         # Output tokens a second of each reference, by engine, model, build and workload.
         self.reference_speeds: dict[tuple[str, str, str, str], float] = {}
@@ -46,17 +57,20 @@ class Run:
         self._prompts: dict[str, list[Prompt]] = {}
         self._read_files()
 
-    @cached_property
-    def history(self) -> History:
-        folder = self.matrix.speed.history
-        return read_history(Path(folder)) if folder else History()
-
     @contextmanager
     def load(self, variant: Variant) -> Iterator[Engine]:
         self._drift_probes.clear()
         self._accuracy_probes.clear()
-        with Engine(variant, out_folder(self.config) / "logs", self.status) as engine:
+        with self.start(variant, out_folder(self.config) / "logs") as engine:
             yield engine
+
+    @contextmanager
+    def start(self, variant: Variant, logs: Path) -> Iterator[Engine]:
+        with Engine(self.peers.placed(variant), logs, self.status) as engine:
+            try:
+                yield engine
+            finally:
+                self.peers.return_outputs([engine.log])
 
     def prompts(self, workload: str) -> list[Prompt]:
         if workload not in self._prompts:
@@ -77,9 +91,16 @@ class Run:
             self._accuracy_probes[name] = AccuracyProbe(engine, self._tasks[name])
         return self._accuracy_probes[name]
 
+    def _take_shard(self, index: int, count: int) -> None:
+        matrix, everything = self.matrix, self.variant_ids
+        work = [everything, *map(list, (matrix.drift, matrix.throughput, matrix.tasks))]
+        self.shard = Shard(index, count, digest([work, self.is_recording]), everything)
+        self.variant_ids = shard_of([*matrix.variants.values()], index, count, self.is_recording)
+
     def _read_files(self) -> None:
         """A bad file stops the run before any model is loaded. The Hub is left for later."""
-        _ = self.history
+        if not isinstance(self.peers, Worker):
+            _ = self.peers.history
         for name in self.matrix.drift.keys() - self.matrix.drift_tasks.keys():
             self.prompts(name)
         for workload in self.matrix.throughput.values():

@@ -31,6 +31,7 @@ class SnapshotGate(ABC):
     def metrics(self) -> dict[str, float | None]:
         """The figures that `results.json` holds."""
         if not self._check.metrics:
+            self._catch_up()
             with self._advising():
                 self._measure()
         return dict(self._check.metrics)
@@ -42,6 +43,7 @@ class SnapshotGate(ABC):
             raise TypeError(f"{self.kind} compares with `snapshot`; for figures use its `metrics`")
         slot = self._slot()
         self._check.notes.clear()
+        self._catch_up()
         with self._advising():
             outcome = self._judge(update=wants_update(snapshot, slot))
         self._check.changes = outcome.changes
@@ -49,6 +51,8 @@ class SnapshotGate(ABC):
         verdict = outcome.judgement.verdict
         within = verdict in ("pass", "inconclusive")
         assert_through(snapshot, slot, outcome.snapshot, within_limits=within, write=outcome.write)
+        if outcome.write:
+            self._run.peers.return_snapshot(slot.own)
         if not within:
             self._check.details["next"] = self._next_step(outcome)
         conclude(self._item, self._check, outcome.judgement)
@@ -71,6 +75,15 @@ class SnapshotGate(ABC):
     @abstractmethod
     def _over_limit(self) -> str:
         """How to allow what an update refuses to accept."""
+
+    def _catch_up(self) -> None:
+        """Under xdist the reference may be on another worker, and the snapshots on another host."""
+        run, variant, own = self._run, self._engine.variant, self._slot().own
+        if run.is_recording and not variant.is_reference:
+            for other in run.matrix.family(variant):
+                if other.build == variant.reference:
+                    run.peers.await_reference(other.id, run.status)
+        run.peers.fetch_snapshots([own, own.with_name(f"{variant.reference}.json")])
 
     def _update(self, *more: str) -> str:
         return command_with(self._run.config, "--snapshot-update", *more)

@@ -37,6 +37,11 @@ class _EngineClock:
 _CLOCK = pytest.StashKey[_EngineClock]()
 
 
+def timing_is_off(config: pytest.Config) -> bool:
+    option = config.option
+    return bool(option.benchmark_skip or (option.benchmark_disable and not option.benchmark_enable))
+
+
 def use_engine_clock(item: pytest.Item) -> None:
     clock = item.stash[_CLOCK] = _EngineClock()
     theirs = item.get_closest_marker("benchmark")
@@ -57,8 +62,10 @@ class Throughput:
     def measure(self) -> dict[str, float | None]:
         """Run the rounds, and return the figures that `results.json` holds."""
         __tracebackhide__ = True
-        if self._benchmark.disabled:
+        if timing_is_off(self._run.config):
             raise Unsupported("timing is switched off (--benchmark-disable)")
+        # pytest-benchmark switches itself off under xdist. Here each worker has its own devices.
+        self._benchmark.disabled = False
         probe = ThroughputProbe(self._engine, self._workload)
         check = self._check
         try:
@@ -89,7 +96,7 @@ class Throughput:
             ]
         self._benchmark.extra_info.update(check.metrics, work=probe.work)
         hooks = benchmark_hooks(self._run.config)
-        hooks.note_engine(self._engine)
+        hooks.note_timing(self._item, self._benchmark, self._engine)
         timed = Judgement("pass", f"{rate(speed)} output tokens/s")
         judgement = combine([timed, *hooks.compare(self._benchmark), *self._gates()])
         conclude(self._item, check, judgement)
@@ -118,7 +125,7 @@ class Throughput:
             }
 
     def _against_history(self, gate: SpeedCheck) -> list[Judgement]:
-        check, config, history = self._check, self._run.config, self._run.history
+        check, config, history = self._check, self._run.config, self._run.peers.history
         check.notes += history.problems
         if config.option.qg_accept_speed:
             check.details["accepted"] = True
@@ -133,7 +140,9 @@ class Throughput:
 
     def _fresh_run(self, variant: Variant) -> Metrics:
         self._engine.unload()
-        with Engine(variant, self._engine.log.parent / "again", self._run.status) as engine:
+        with self._run.start(
+            variant, self._engine.log.parent / "again" / self._check.variant
+        ) as engine:
             return ThroughputProbe(engine, self._workload).measure()
 
     def _time(self, probe: ThroughputProbe) -> None:

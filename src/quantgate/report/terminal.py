@@ -6,9 +6,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from quantgate.gates.speed_metrics import PERCENTILES
-from quantgate.report.figures import milliseconds, percent, printable, quoted
-from quantgate.report.rows import headings, rows_by_model
+from quantgate.report.figures import printable, quoted
+from quantgate.report.tables import accuracy_table, matrix_tables, serving_table
 from quantgate.results.checks import Check
 
 _COLOURS = {
@@ -19,13 +18,10 @@ _COLOURS = {
 
 def closing_lines(checks: Sequence[Check], colour: bool) -> list[str]:
     lines = [line for check in checks for line in _outputs(check)]
-    for model, rows in rows_by_model(checks).items():
-        lines += [
-            printable(model),
-            *table_lines(headings(rows), [r.cells() for r in rows], colour),
-            "",
-        ]
-    lines += _serving(checks, colour) + _accuracy(checks, colour)
+    for table in matrix_tables(checks):
+        lines += [printable(table.title), *table_lines(table.heads, table.rows, colour), ""]
+    for table in (serving_table(checks), accuracy_table(checks)):
+        lines += [*table_lines(table.heads, table.rows, colour), ""] if table.rows else []
     if any(check.metrics.get("kl") is not None for check in checks):
         lines.append("KL is in nats, and a lower bound: it is taken over the top 20 tokens.")
     if sighted := [check for check in checks if check.could_see]:
@@ -58,43 +54,6 @@ def table_lines(heads: Sequence[str], rows: Sequence[Sequence[str]], colour: boo
     with console.capture() as captured:
         console.print(table)
     return [line.rstrip() for line in captured.get().splitlines()]
-
-
-def _serving(checks: Sequence[Check], colour: bool) -> list[str]:
-    spans = {"ttft": "first token", "tpot": "per token", "latency": "whole request"}
-    rows = [
-        [
-            f"{check.variant} ({check.workload})",
-            *(
-                " / ".join(milliseconds(check.metrics.get(f"{s}_p{p}")) for p in PERCENTILES)
-                for s in spans
-            ),
-            f"{check.metrics['errors']:.0f}",
-            check.verdict,
-        ]
-        for check in checks
-        if "errors" in check.metrics
-    ]
-    heads = ["ms: median / p90 / p99", *spans.values(), "errors", "verdict"]
-    return [*table_lines(heads, rows, colour), ""] if rows else []
-
-
-def _accuracy(checks: Sequence[Check], colour: bool) -> list[str]:
-    rows = []
-    for check in (check for check in checks if check.kind == "accuracy"):
-        get = check.metrics.get
-        drop = flips = "-"
-        if get("drop") is not None:
-            middle, low, high = (
-                100 * (get(name) or 0) for name in ("drop", "drop_low", "drop_high")
-            )
-            drop = f"{middle:.1f} [{low:.1f}, {high:.1f}]"
-            flips = f"{get('right_to_wrong'):.0f}/{get('wrong_to_right'):.0f}"
-        shares = map(percent, (get("score"), get("reference_score")))
-        label = f"{check.variant} ({check.workload})"
-        rows.append([label, f"{get('items') or 0:.0f}", *shares, drop, flips, check.verdict])
-    heads = ["task", "items", "score", "against", "drop [95%]", "down/up", "verdict"]
-    return [*table_lines(heads, rows, colour), ""] if rows else []
 
 
 def _outputs(check: Check) -> list[str]:

@@ -1,6 +1,7 @@
 """`results.json`: every check of one run."""
 
 import secrets
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -9,7 +10,7 @@ from msgspec import Struct, field
 
 from quantgate.engines.protocol import EngineInfo
 from quantgate.files import write_atomic
-from quantgate.gates.verdict import Verdict
+from quantgate.gates.verdict import Verdict, worst
 from quantgate.stored import read_stored
 
 FORMAT, VERSION = "quantgate-results", 1
@@ -70,6 +71,15 @@ class Check(Struct, kw_only=True):
         return self.kind if self.workload == "default" else f"{self.kind} ({self.workload})"
 
 
+class Shard(Struct):
+    # From 1.
+    index: int
+    count: int
+    # A hash of what all the shards run together, and the ids of their variants.
+    matrix: str
+    variants: list[str]
+
+
 class Results(Struct, kw_only=True):
     format: str = FORMAT
     version: int = VERSION
@@ -79,7 +89,25 @@ class Results(Struct, kw_only=True):
     started: str
     # pytest's. None while the run is going, and for ever if it was killed.
     exit_status: int | None = None
+    shard: Shard | None = None
+    # What is wrong with the run as a whole.
+    problems: list[str] = field(default_factory=list)
     checks: list[Check] = field(default_factory=list)
+
+    def all_problems(self) -> list[str]:
+        if self.exit_status is None:
+            return [*self.problems, "The run did not finish."]
+        explained = self.problems or any(c.verdict in ("fail", "invalid") for c in self.checks)
+        if self.exit_status and not explained:
+            return [f"pytest exited with {self.exit_status}: see its output."]
+        return self.problems
+
+    @property
+    def verdict(self) -> Verdict:
+        """A run that is incomplete or has judged nothing is no pass."""
+        verdicts = [check.verdict for check in self.checks]
+        judged = any(verdict != "skipped" for verdict in verdicts)
+        return worst([*verdicts, "pass" if judged and not self.all_problems() else "invalid"])
 
     @classmethod
     def read(cls, path: Path) -> Self:
@@ -88,3 +116,20 @@ class Results(Struct, kw_only=True):
     def write(self, path: Path) -> None:
         # msgspec writes NaN and infinity as null.
         write_atomic(path, msgspec.json.format(msgspec.json.encode(self), indent=1).decode() + "\n")
+
+
+def fill_relative_speeds(checks: Sequence[Check]) -> None:
+    """For variants whose reference was timed by another worker or shard, on the same hardware."""
+
+    def key(check: Check, build: str) -> tuple[object, ...]:
+        return check.engine, check.model, build, check.workload, check.details.get("hardware")
+
+    speeds = {
+        key(c, c.build): c.metrics.get("output_tokens_per_second")
+        for c in checks
+        if c.kind == "speed"
+    }
+    for check in (check for check in checks if check.kind == "speed"):
+        own, theirs = speeds[key(check, check.build)], speeds.get(key(check, check.reference))
+        if own and theirs:
+            check.metrics["relative_speed"] = own / theirs

@@ -55,7 +55,7 @@ class Bench:
         self.baseline: Sequence[PromptDrift] = ()
 
     def record(self) -> None:
-        """The reference, unless an earlier bench in this folder has recorded it, then the variant."""
+        """The reference, unless an earlier bench has recorded it here, and then the variant."""
         variant = self._variant
         marker = self._snapshots / variant.folder / variant.reference
         if not variant.is_reference and not marker.exists():

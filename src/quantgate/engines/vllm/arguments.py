@@ -3,6 +3,7 @@
 import dataclasses
 import inspect
 import re
+from importlib.util import find_spec
 from typing import Any
 
 from quantgate.engines.protocol import Launch
@@ -31,6 +32,8 @@ def check_supported(variant: Variant) -> None:
             raise InputError(f"vLLM has no argument {name!r}. {nearest(name, known)}")
     if variant.args.get("enable_prefix_caching"):
         raise InputError("enable_prefix_caching would inflate throughput: leave it out")
+    if variant.args.get("distributed_executor_backend") == "ray" and not find_spec("ray"):
+        raise Unsupported("vLLM's Ray back end needs Ray beside it: pip install 'ray[default]'")
     if variant.quantization == "sparse24":
         raise Unsupported("vLLM has no 2:4 kernels: run sparse24 on the transformers engine")
     if variant.quantization == "int8" and not variant.checkpoint:

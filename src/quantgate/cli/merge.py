@@ -1,0 +1,39 @@
+"""`quantgate merge`: the shards of a run, as one."""
+
+import sys
+from argparse import ArgumentParser
+from pathlib import Path
+
+from quantgate.errors import InputError
+from quantgate.files import shown
+from quantgate.report.figures import printable
+from quantgate.report.terminal import closing_lines
+from quantgate.results.checks import Results
+from quantgate.results.history import add_to_history
+from quantgate.results.merge import merge_shards
+from quantgate.results.runs import find_results
+
+
+def main(parser: ArgumentParser, argv: list[str]) -> int:
+    parser.epilog = "Exits with 1 if a shard failed, did not finish or is missing."
+    parser.add_argument("shards", nargs="+", type=Path, metavar="DIR", help="searched for results")
+    parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="gets results.json")
+    parser.add_argument("--history", type=Path, metavar="DIR", help="add the run to this history")
+    parsed = parser.parse_args(argv)
+    target = parsed.out / "results.json"
+    parts = {}
+    for file in (file for place in parsed.shards for file in find_results(place)):
+        part = Results.read(file)
+        if file.resolve() != target.resolve():
+            parts[part.run] = part
+        elif part.shard:
+            raise InputError(f"--out would overwrite the shard in {parsed.out}")
+    if not parts:
+        raise InputError(f"there are no shards in {', '.join(map(str, parsed.shards))}")
+    merged = merge_shards(list(parts.values()))
+    merged.write(target)
+    if parsed.history:
+        add_to_history(parsed.history, merged)
+    lines = closing_lines(merged.checks, sys.stdout.isatty())
+    print("\n".join([*lines, *map(printable, merged.problems), f"Results: {shown(target)}"]))
+    return 1 if merged.exit_status else 0

@@ -1,0 +1,110 @@
+"""Sharing a host's GPUs and cores among workers."""
+
+import math
+import os
+import shutil
+import socket
+import subprocess
+import sys
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import combinations, takewhile
+
+from quantgate.engines.registry import engine_kind
+from quantgate.matrix.variant import Variant
+
+_PARALLEL_SIZES = ("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size")
+
+
+@dataclass(frozen=True)
+class Devices:
+    """What a process may use. GPUs are named as in CUDA_VISIBLE_DEVICES: by index or UUID."""
+
+    host: str
+    gpus: tuple[str, ...]
+    cores: tuple[int, ...]
+
+
+def visible_devices() -> Devices:
+    cores = os.sched_getaffinity(0) if sys.platform == "linux" else range(os.cpu_count() or 1)
+    return Devices(socket.gethostname(), _visible_gpus(), tuple(sorted(cores)))
+
+
+def gpus_needed(variant: Variant) -> int:
+    """On a host that has GPUs."""
+    args = variant.args
+    if variant.gpus is not None:
+        return variant.gpus
+    on_cpu = args.get("device") == "cpu" or args.get("gpu_layers") == 0
+    if on_cpu or engine_kind(variant.engine).weights is None:
+        return 0
+    sizes = [args.get(name, 1) for name in _PARALLEL_SIZES]
+    return math.prod(size for size in sizes if isinstance(size, int))
+
+
+def share_out(workers: Sequence[Devices], needs: Sequence[int]) -> list[Devices]:
+    """Each worker's own part of what it sees. `needs` are the variants' numbers of GPUs.
+
+    Workers that see the same devices divide them. Where there are too few, some get the same.
+    """
+    shares = list(workers)
+    for key, divide in (("gpus", _gpu_slices), ("cores", _core_slices)):
+        groups = defaultdict(list)
+        for index, seen in enumerate(workers):
+            groups[seen.host, getattr(seen, key)].append(index)
+        for (_, devices), members in groups.items():
+            for index, part in zip(members, divide(devices, len(members), needs), strict=True):
+                shares[index] = replace(shares[index], **{key: part})
+    return shares
+
+
+def contended(shares: Sequence[Devices], on_cpu: bool) -> str | None:
+    """A device that two workers would use. `on_cpu`: some variant computes on the cores."""
+    for left, right in combinations(shares, 2):
+        if left.host != right.host:
+            continue
+        if both := set(left.gpus) & set(right.gpus):
+            return f"GPU {min(both)} of {left.host}"
+        cores = set(left.cores) & set(right.cores)
+        if cores and on_cpu:
+            return f"core {min(cores)} of {left.host}"
+    return None
+
+
+def _gpu_slices(gpus: tuple[str, ...], workers: int, needs: Sequence[int]) -> list[tuple[str, ...]]:
+    """The widest variant gets its slice first, even if that leaves a worker without a GPU."""
+    # A variant that spans hosts through Ray takes all of this one's.
+    wanted = sorted((min(need, len(gpus)) for need in needs if need), reverse=True) or [1]
+    if not gpus or workers == 1:
+        return [gpus] * workers
+    if workers > len(gpus):
+        return [(gpus * 2)[n * wanted[0] % len(gpus) :][: wanted[0]] for n in range(workers)]
+    slices, at = [], 0
+    for worker in range(workers):
+        # Leave the later workers enough for the narrowest variant, as far as that can be done.
+        room = len(gpus) - at - (workers - worker - 1) * wanted[-1]
+        fitting = [need for need in wanted[worker:] if need <= room]
+        size = wanted[0] if worker == 0 else next(iter(fitting), wanted[-1])
+        size = size if at + size <= len(gpus) else 0
+        slices.append(gpus[at : at + size])
+        at += size
+    return slices
+
+
+def _core_slices(cores: tuple[int, ...], workers: int, _: Sequence[int]) -> list[tuple[int, ...]]:
+    """Equal in size, so that a timing does not depend on which worker made it."""
+    size = len(cores) // workers
+    return [cores[n * size : (n + 1) * size] or (cores[n % len(cores)],) for n in range(workers)]
+
+
+def _visible_gpus() -> tuple[str, ...]:
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if listed is None and shutil.which("nvidia-smi"):
+        # By UUID: CUDA and nvidia-smi number the same cards in different orders.
+        command = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
+        listed = ",".join(subprocess.run(command, capture_output=True, text=True).stdout.split())
+    names = (name.strip() for name in (listed or "").split(","))
+    # CUDA reads the list as far as the first entry that is no device, such as -1.
+    valid = takewhile(lambda name: name.isdecimal() or name.startswith(("GPU-", "MIG-")), names)
+    return tuple(dict.fromkeys(valid))

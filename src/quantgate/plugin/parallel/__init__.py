@@ -1,0 +1,1 @@
+"""Runs under pytest-xdist: devices, scheduling, and what passes between the processes."""

@@ -1,0 +1,151 @@
+"""The controller's side: it holds the snapshots and the history, and answers the workers."""
+
+import threading
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import pytest
+
+from quantgate.engines.devices import Devices, contended, share_out
+from quantgate.errors import InputError, QuantgateError
+from quantgate.files import write_atomic
+from quantgate.plugin.parallel.plan import Plan
+from quantgate.plugin.parallel.scheduler import Node, VariantScheduling
+from quantgate.plugin.places import history_folder, matrix_digest, out_folder, snapshot_folder
+from quantgate.plugin.recorder import recorder
+from quantgate.results.history import History, read_history
+from quantgate.stored import compact
+
+_NAME = "quantgate-controller"
+_MAKING = threading.Lock()
+
+
+class Controller:
+    """`answer` runs in xdist's receiving threads; the hooks run in the main one."""
+
+    def __init__(self, config: pytest.Config) -> None:
+        self._config = config
+        self._plans: dict[Node, Plan] = {}
+        self._scheduler: VariantScheduling | None = None
+        self._history = History()
+
+    def answer(self, node: Node, verb: str, *arguments: Any) -> tuple[str | None, Any]:
+        """A problem or None, and the value."""
+        try:
+            return None, getattr(self, f"_on_{verb}")(node, *arguments)
+        except QuantgateError as error:
+            return str(error), None
+        except Exception as error:  # Raised here, it would leave the worker waiting for ever.
+            return f"the controller failed: {error!r}", None
+
+    def _on_plan(self, node: Node, plan: str) -> None:
+        self._plans[node] = msgspec.json.decode(plan, type=Plan)
+
+    def _on_devices(self, node: Node) -> str:
+        return compact(self._running.shares[node])
+
+    def _on_is_recorded(self, node: Node, reference: str) -> bool:
+        plan = self._plans[node]
+        tests = [index for unit in plan.units if unit.variant == reference for index in unit.tests]
+        recording = {i for i in tests if any(check.kind != "speed" for check in plan.checks[i])}
+        if recording <= self._running.done:
+            return True
+        session: Any = self._config.pluginmanager.get_plugin("dsession")
+        if session.shouldstop or session._summary_report:
+            raise InputError(f"the run is stopping, and {reference} has not been recorded")
+        return False
+
+    def _on_history(self, node: Node) -> str:
+        return compact(self._history)
+
+    def _on_read_snapshot(self, node: Node, relative: str) -> bytes | None:
+        path = _within(snapshot_folder(self._config), relative)
+        return path.read_bytes() if path.exists() else None
+
+    def _on_write_snapshot(self, node: Node, relative: str, text: str) -> None:
+        write_atomic(_within(snapshot_folder(self._config), relative), text)
+
+    def _on_write_output(self, node: Node, relative: str, text: str) -> None:
+        write_atomic(_within(out_folder(self._config), relative), text)
+
+    def take_over(self, node: Node) -> None:
+        """Only now is it known that these are quantgate's tests. Others keep xdist's scheduler."""
+        if self._scheduler is None:
+            session: Any = self._config.pluginmanager.get_plugin("dsession")
+            count = len(session.nodemanager.specs)
+            self._scheduler = VariantScheduling(count, self._plans[node].units, self._start)
+            for known in session.sched.nodes:
+                self._scheduler.add_node(known)
+            session.sched = self._scheduler
+
+    def pytest_handlecrashitem(self, crashitem: str, report: Any) -> None:
+        index = (self._running.collection or []).index(crashitem)
+        checks = next(iter(self._plans.values())).checks.get(index)
+        if checks is not None:
+            for check in checks:
+                check.reason = f"the worker {report.node.gateway.id} crashed in this test"
+            report.quantgate = compact(checks)
+
+    @property
+    def _running(self) -> VariantScheduling:
+        assert self._scheduler
+        return self._scheduler
+
+    def _start(self, collections: dict[Node, list[str]]) -> dict[Node, Devices] | None:
+        keeper = recorder(self._config)
+        try:
+            shares = self._shares(collections)
+            folder = history_folder(self._config)
+            self._history = read_history(folder) if folder else History()
+            plan = next(iter(self._plans.values()))
+            keeper.begin([check for checks in plan.checks.values() for check in checks], plan.shard)
+        except InputError as error:
+            keeper.usage_error = str(error)
+            return None
+        return shares
+
+    def _shares(self, collections: dict[Node, list[str]]) -> dict[Node, Devices]:
+        nodes = sorted(collections, key=lambda node: (len(node.gateway.id), node.gateway.id))
+        for node in nodes:
+            plan = self._plans.get(node)
+            if plan is None or collections[node] != collections[nodes[0]]:
+                raise InputError(f"worker {node.gateway.id} collected other tests than the rest")
+            if plan.matrix != matrix_digest(self._config):
+                raise InputError(
+                    f"worker {node.gateway.id} on {plan.devices.host} has another matrix file than "
+                    "this process: bring its checkout up to date"
+                )
+        plan, seen = self._plans[nodes[0]], [self._plans[node].devices for node in nodes]
+        shares = share_out(seen, [unit.gpus for unit in plan.units])
+        local = [unit for unit in plan.units if unit.is_local]
+        on_cpu = any(not unit.gpus for unit in local) or not all(devices.gpus for devices in seen)
+        if plan.is_timed and local and (device := contended(shares, on_cpu)):
+            most = min(len(devices.gpus) or len(devices.cores) for devices in seen)
+            raise InputError(
+                f"throughput cannot be timed here: two workers would share {device}. Use at most "
+                f"{most} on that host (-n {most}), or leave the timing out with --benchmark-skip."
+            )
+        return dict(zip(nodes, shares, strict=True))
+
+
+def _within(root: Path, relative: str) -> Path:
+    if Path(relative).is_absolute() or ".." in Path(relative).parts:
+        raise InputError(f"a worker named {relative!r}, which is outside {root}")
+    return root / relative
+
+
+def controller(config: pytest.Config) -> Controller:
+    with _MAKING:
+        if _KEY not in config.stash:
+            config.stash[_KEY] = Controller(config)
+    return config.stash[_KEY]
+
+
+def take_over(config: pytest.Config, node: Node) -> None:
+    if not config.pluginmanager.has_plugin(_NAME):
+        config.pluginmanager.register(controller(config), _NAME)
+    controller(config).take_over(node)
+
+
+_KEY = pytest.StashKey[Controller]()

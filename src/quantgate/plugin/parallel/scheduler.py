@@ -1,0 +1,143 @@
+"""An xdist scheduler that hands out whole variants, each to a worker with the devices for it."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from quantgate.engines.devices import Devices
+from quantgate.plugin.parallel.plan import Unit
+
+Node = Any
+
+
+class VariantScheduling:
+    """`start` is called once all have collected. It shares out the devices, or returns None."""
+
+    def __init__(
+        self,
+        count: int,
+        units: list[Unit],
+        start: Callable[[dict[Node, list[str]]], dict[Node, Devices] | None],
+    ) -> None:
+        self._count, self._start = count, start
+        self._queue = list(units)
+        self._collections: dict[Node, list[str]] = {}
+        self._pending: dict[Node, list[int]] = {}
+        self._owners = {index: unit for unit in units for index in unit.tests}
+        self._servers: dict[str, Node] = {}
+        # The devices of workers that crashed, for those that replace them.
+        self._spare: dict[str, list[Devices]] = {}
+        self.collection: list[str] | None = None
+        self.shares: dict[Node, Devices] = {}
+        self.done: set[int] = set()
+
+    @property
+    def nodes(self) -> list[Node]:
+        return list(self._pending)
+
+    @property
+    def collection_is_completed(self) -> bool:
+        return len(self._collections) >= self._count
+
+    @property
+    def tests_finished(self) -> bool:
+        # A worker runs its last test only once it is told that there are no more.
+        waiting = self._queue or any(len(tests) > 1 for tests in self._pending.values())
+        return self.collection is not None and not waiting
+
+    @property
+    def has_pending(self) -> bool:
+        return bool(self._queue) or any(self._pending.values())
+
+    def add_node(self, node: Node) -> None:
+        self._pending[node] = []
+
+    def add_node_collection(self, node: Node, collection: Sequence[str], _: object = None) -> None:
+        self._collections[node] = list(collection)
+
+    def schedule(self) -> None:
+        if self.collection is None:
+            self.collection = next(iter(self._collections.values()))
+            shares = self._start(self._collections)
+            self.shares = shares or {}
+            self._queue = self._with_other_tests() if shares else []
+        ready = [node for node in self._pending if node in self._collections]
+        for node in ready:
+            if node not in self.shares and (spare := self._spare.get(_place(node))):
+                self.shares[node] = spare.pop()
+        for _ in range(2):  # One unit each, before anyone gets a second.
+            for node in ready:
+                self._give(node)
+        for node in ready:
+            self._feed(node)
+
+    def mark_test_complete(self, node: Node, item_index: int, duration: float = 0) -> None:
+        self._pending[node].remove(item_index)
+        self.done.add(item_index)
+        self._feed(node)
+
+    def mark_test_pending(self, item: str) -> None:
+        self._requeue([(self.collection or []).index(item)])
+
+    def remove_pending_tests_from_node(self, node: Node, indices: Sequence[int]) -> None:
+        raise NotImplementedError("only work stealing takes tests back")
+
+    def remove_node(self, node: Node) -> str | None:
+        """The test that it crashed in, if any. Its other tests go back in the queue."""
+        pending = self._pending.pop(node)
+        if node in self.shares:
+            self._spare.setdefault(_place(node), []).append(self.shares.pop(node))
+        self._servers = {url: owner for url, owner in self._servers.items() if owner is not node}
+        if not pending or self.collection is None:
+            return None
+        self.done.add(pending[0])
+        self._requeue(pending[1:])
+        return self.collection[pending[0]]
+
+    def _with_other_tests(self) -> list[Unit]:
+        """Tests that do not use quantgate go first, a file at a time."""
+        files: dict[str, list[int]] = {}
+        for index, name in enumerate(self.collection or ()):
+            if index not in self._owners:
+                files.setdefault(name.partition("::")[0], []).append(index)
+        others = [Unit("", tests, 0, False, []) for tests in files.values()]
+        self._owners |= {index: unit for unit in others for index in unit.tests}
+        return others + self._queue
+
+    def _requeue(self, tests: list[int]) -> None:
+        for unit in {id(self._owners[index]): self._owners[index] for index in tests}.values():
+            left = [index for index in tests if self._owners[index] is unit]
+            self._queue.append(Unit(unit.variant, left, unit.gpus, unit.is_local, unit.servers))
+        # In the collection's order, each reference is before the variants that wait for it.
+        self._queue.sort(key=lambda unit: unit.tests[0])
+
+    def _feed(self, node: Node) -> None:
+        while self._give(node):
+            pass
+        if len(self._pending[node]) < 2 and not node.shutting_down:
+            node.shutdown()
+
+    def _give(self, node: Node) -> bool:
+        if len(self._pending[node]) > 1 or node.shutting_down or node not in self.shares:
+            return False
+        unit = next((unit for unit in self._queue if self._fits(unit, node)), None)
+        if unit is None:
+            return False
+        self._queue.remove(unit)
+        self._servers |= dict.fromkeys(unit.servers, node)
+        self._pending[node] += unit.tests
+        node.send_runtest_some(unit.tests)
+        return True
+
+    def _fits(self, unit: Unit, node: Node) -> bool:
+        owners = [self._servers[url] for url in unit.servers if url in self._servers]
+        if owners and owners[0] is not node:
+            return False
+        spare = [share for shares in self._spare.values() for share in shares]
+        widest = max(len(share.gpus) for share in [*self.shares.values(), *spare])
+        # One that fits nowhere goes to the widest worker, where its engine will say what it lacks.
+        return len(self.shares[node].gpus) >= min(unit.gpus, widest)
+
+
+def _place(node: Node) -> str:
+    """A replacement has the specification of the worker that it replaces."""
+    return str(node.gateway.spec)

@@ -1,0 +1,125 @@
+"""What a report says, whatever its format."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from quantgate.gates.verdict import WORST_FIRST, Verdict
+from quantgate.report.figures import nats, percent, rate, size
+from quantgate.results.checks import Check, Results
+from quantgate.results.fingerprint import changes
+from quantgate.results.runs import Runs
+
+# For each kind of check: the figures that are followed, and the least change worth a mention.
+FOLLOWED: dict[str, dict[str, tuple[str, Callable[[float | None], str], float]]] = {
+    "drift": {"kl": ("KL", nats, 0.05)},
+    "speed": {
+        "output_tokens_per_second": ("tokens/s", rate, 0.05),
+        "peak_memory_bytes": ("peak memory", size, 0.05),
+    },
+    "accuracy": {"score": ("score", percent, 0.005)},
+}
+
+
+@dataclass(frozen=True)
+class Alert:
+    """A check that did not pass."""
+
+    check: Check
+    # Its verdict and figures in the run before.
+    before: str
+    # Weights, settings and versions that differ from the snapshot, or else from the run before.
+    suspects: list[str]
+
+
+@dataclass(frozen=True)
+class Overview:
+    verdict: Verdict
+    headline: str
+    problems: list[str]
+    alerts: list[Alert]
+    # Since the run before: of what ran, and of the figures.
+    changed: list[str]
+    moved: list[str]
+
+
+def overview(runs: Runs) -> Overview:
+    latest, previous = runs.latest, runs.previous
+    earlier = {_key(check): check for check in previous.checks} if previous else {}
+    troubled = sorted(
+        (check for check in latest.checks if check.verdict != "pass"),
+        key=lambda check: WORST_FIRST.index(check.verdict),
+    )
+    alerts = []
+    for check in troubled:
+        old = earlier.get(_key(check))
+        before = "; ".join([old.verdict, *_movements(old, check)]) if old else ""
+        since = (
+            changes(old.provenance, check.provenance)
+            if old and old.provenance and check.provenance
+            else []
+        )
+        alerts.append(Alert(check, before, check.changes or since))
+    pairs = [(earlier[_key(c)], c) for c in latest.checks if _key(c) in earlier]
+    moved = [
+        f"{new.variant}, {new.subject}: {'; '.join(found)}"
+        for old, new in pairs
+        if new.verdict == "pass"
+        and (
+            found := [f"{old.verdict} -> pass"] * (old.verdict != "pass") + [*_movements(old, new)]
+        )
+    ]
+    changed = [*_membership(latest, previous), *_provenance(pairs)]
+    problems = [*latest.all_problems(), *runs.problems]
+    return Overview(latest.verdict, _headline(latest), problems, alerts, changed, moved)
+
+
+def when(started: str) -> str:
+    return f"{started[:10]} {started[11:16]} UTC"
+
+
+def _key(check: Check) -> tuple[str, str, str]:
+    return check.variant, check.kind, check.workload
+
+
+def _headline(results: Results) -> str:
+    counts = Counter(check.verdict for check in results.checks)
+    if not counts.keys() - {"skipped"}:
+        return "nothing was judged"
+    told = ", ".join(f"{counts[verdict]} {verdict}" for verdict in WORST_FIRST if counts[verdict])
+    return told + (", and the run as a whole has a problem" if results.all_problems() else "")
+
+
+def _movements(old: Check, new: Check) -> Iterator[str]:
+    for name, (label, shown, least) in FOLLOWED[new.kind].items():
+        was, now = old.metrics.get(name), new.metrics.get(name)
+        if was is None or now is None or shown(was) == shown(now):
+            continue
+        if abs(now - was) >= least * was:
+            yield f"{label} {shown(was)} -> {shown(now)}" + (
+                f" ({now / was - 1:+.0%})" if was else ""
+            )
+
+
+def _membership(latest: Results, previous: Results | None) -> Iterator[str]:
+    """A check that has quietly gone is a change too."""
+    if previous:
+        for words, ours, theirs in (("No longer run", previous, latest), ("New", latest, previous)):
+            known = set(map(_key, theirs.checks))
+            only = [f"{c.variant}, {c.subject}" for c in ours.checks if _key(c) not in known]
+            if only:
+                yield f"{words}: {_some(only, '; ')}"
+
+
+def _provenance(pairs: Sequence[tuple[Check, Check]]) -> Iterator[str]:
+    affected: dict[str, dict[str, None]] = {}
+    for old, new in pairs:
+        if old.provenance and new.provenance:
+            for change in changes(old.provenance, new.provenance):
+                affected.setdefault(change, {})[new.variant] = None
+    for change, variants in affected.items():
+        yield f"{change} ({_some(list(variants), ', ')})"
+
+
+def _some(names: Sequence[str], separator: str) -> str:
+    return separator.join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")

@@ -1,0 +1,135 @@
+"""Plots as inline SVG. Their text stays text, and their ink follows the page's theme."""
+
+import io
+import re
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import matplotlib
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter, PercentFormatter
+
+from quantgate.report.tradeoff import Tradeoff
+from quantgate.report.trends import Chart, Mark
+
+# Each has enough contrast on both the light and the dark page.
+PALETTE = ("#2f7ed8", "#e08a00", "#1a9e77", "#c45cc0", "#8c7b3f", "#18a5bd", "#8468e0", "#8a8f98")
+_FAIL = "#e5484d"
+# Replaced by the page's own text colour.
+_INK = "#010203"
+_STYLE: Any = {
+    "svg.fonttype": "none",
+    "svg.hashsalt": "quantgate",
+    "text.parse_math": False,
+    "font.size": 10,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "grid.alpha": 0.12,
+    **dict.fromkeys(
+        (
+            "text.color",
+            "axes.labelcolor",
+            "axes.edgecolor",
+            "xtick.color",
+            "ytick.color",
+            "grid.color",
+        ),
+        _INK,
+    ),
+}
+_PLAIN = FuncFormatter(lambda value, _: f"{value:,.0f}" if value >= 1000 else f"{value:g}")
+# Beyond this, numbers on the marks would run into each other.
+_NUMBERED_MARKS = 12
+
+
+@contextmanager
+def _axes(height: float, svg: list[str]) -> Iterator[Any]:
+    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph")  # The browser's fonts draw the text.
+        figure = Figure(figsize=(4.8, height))
+        # Fixed margins: a layout engine would draw every figure twice.
+        figure.subplots_adjust(left=0.15, right=0.96, top=0.92, bottom=0.55 / height)
+        yield figure.add_subplot()
+        buffer = io.StringIO()
+        blank = dict.fromkeys(("Creator", "Date", "Format", "Type"))
+        figure.savefig(buffer, format="svg", transparent=True, metadata=blank)
+    text = buffer.getvalue()
+    text = re.sub(r'<g id="[^"]*"', "<g", text[text.index("<svg") :])
+    svg.append(text.replace(_INK, "currentColor"))
+
+
+def tradeoff_plot(tradeoff: Tradeoff) -> str:
+    """Variants are numbered, as the list beside the plot is."""
+    svg: list[str] = []
+    points, front = tradeoff.candidates, tradeoff.front
+    largest = max(point.memory or 0 for point in points) or 1
+    with _axes(3.6, svg) as axes:
+        axes.plot(
+            [p.kl for p in front],
+            [p.speed for p in front],
+            "--",
+            color=_INK,
+            linewidth=1,
+            alpha=0.6,
+            drawstyle="steps-post",
+        )
+        for number, point in enumerate(points, 1):
+            failed = point.verdict in ("fail", "invalid")
+            colour = _FAIL if failed else PALETTE[0] if point in front else PALETTE[-1]
+            area = max(700 * (point.memory or 0) / largest, 120)
+            axes.scatter(
+                point.kl, point.speed, area, color=colour, alpha=0.45, zorder=3, clip_on=False
+            )
+            axes.text(point.kl, point.speed, str(number), ha="center", va="center", zorder=4)
+        axes.set_xscale("symlog", linthresh=0.001, linscale=0.5)
+        axes.set_xlim(-0.0005, max(2 * max(point.kl for point in points), 0.01))
+        axes.set_xticks([x for x in (0, 0.001, 0.01, 0.1, 1, 10) if x <= axes.get_xlim()[1]])
+        axes.set_ylim(0, 1.15 * max(point.speed for point in points))
+        axes.xaxis.set_major_formatter(_PLAIN)
+        axes.yaxis.set_major_formatter(_PLAIN)
+        axes.set_xlabel("KL from the reference (less is better)")
+        axes.set_ylabel("output tokens/s")
+    return svg[0]
+
+
+def trend_plot(chart: Chart, days: Sequence[str], marks: Sequence[Mark]) -> str:
+    svg: list[str] = []
+    with _axes(2.7, svg) as axes:
+        for line, colour in zip(chart.lines, PALETTE, strict=False):
+            marker = "." if len(line.values) < 40 else None
+            axes.plot(line.nights, line.values, color=colour, linewidth=1.2, marker=marker)
+        failures = [
+            (night, value)
+            for line in chart.lines
+            for night, value, failed in zip(line.nights, line.values, line.failed, strict=True)
+            if failed
+        ]
+        if failures:
+            axes.plot(*zip(*failures, strict=True), "x", color=_FAIL, markeredgewidth=2)
+        top = axes.get_xaxis_transform()
+        axes.vlines(
+            [m.night for m in marks], 0, 1, _INK, ":", linewidth=0.8, alpha=0.6, transform=top
+        )
+        step = len(marks) // _NUMBERED_MARKS + 1
+        for number, mark in list(enumerate(marks, 1))[::-step]:
+            axes.text(mark.night, 1.02, f"v{number}", transform=top, ha="center", fontsize=8)
+        _scale(axes, chart)
+        axes.xaxis.set_major_locator(MaxNLocator(3, integer=True))
+        axes.xaxis.set_major_formatter(lambda x, _: days[int(x)] if 0 <= x < len(days) else "")
+    return svg[0]
+
+
+def _scale(axes: Any, chart: Chart) -> None:
+    """Logarithmic where the lines lie far apart, so that a change shows in the lowest too."""
+    peaks = [peak for line in chart.lines if (peak := max(line.values)) > 0]
+    if chart.is_share:
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
+        return
+    if peaks and max(peaks) > 30 * min(peaks):
+        axes.set_yscale("symlog", linthresh=max(min(peaks), 1e-4), linscale=0.5)
+        axes.yaxis.set_minor_formatter(NullFormatter())
+    axes.set_ylim(0, (max(peaks) if peaks else 1) * 1.12)
+    axes.yaxis.set_major_formatter(_PLAIN)

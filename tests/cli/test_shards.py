@@ -1,0 +1,54 @@
+import json
+from pathlib import Path
+
+import pytest
+
+from quantgate.cli.main import main
+
+
+@pytest.fixture
+def shards(project):
+    project.configure({"bf16": {}, "nf4": {}, "int8": {}})
+    project.record()
+    loads = []
+    for index in (1, 2):
+        assert (
+            project.run("benchmarks", f"--qg-shard={index}/2", f"--qg-out=parts/{index}").ret == 0
+        )
+        loads.append([name.rpartition("-")[2] for name in project.journal("load")])
+    return loads
+
+
+def test_shards_split_the_variants_and_merge_into_one_run(shards, capsys):
+    assert shards == [["bf16", "int8"], ["nf4"]]
+    assert main(["merge", "parts", "--out=all", "--history=nights"]) == 0
+    checks = json.loads(Path("all/results.json").read_text())["checks"]
+    assert [check["quantization"] for check in checks[::2]] == ["bf16", "nf4", "int8"]
+    assert checks[3]["metrics"]["relative_speed"] > 0
+    assert len(list(Path("nights").iterdir())) == 1
+    capsys.readouterr()
+    assert main(["report", "parts"]) == 0
+    assert "quantgate: pass\n\n6 pass." in capsys.readouterr().out
+
+
+def test_a_missing_repeated_or_foreign_shard_is_noticed(shards, project, capsys):
+    assert main(["merge", "parts/2", "--out=all"]) == 1
+    assert "Shard 1 of 2: Its results are missing." in capsys.readouterr().out
+    main(["report", "parts/2"])
+    assert "quantgate: invalid" in capsys.readouterr().out
+    for shard, message in (("2/2", "shard 2 is there twice"), ("3/3", "of different matrices")):
+        project.speed(f"--qg-shard={shard}", "--qg-out=other")
+        assert main(["merge", "parts", "other", "--out=all"]) == 2
+        assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        (["--qg-shard=0/2"], "I from 1 to N"),
+        (["--qg-shard=1/3"], "the matrix has 2 variants"),
+        (["--qg-shard=1/2", "--snapshot-update"], "each variant is recorded beside its own"),
+    ],
+)
+def test_shards_that_cannot_work_are_usage_errors(project, args, message):
+    assert message in project.drift(*args).stderr.str()

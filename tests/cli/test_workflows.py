@@ -1,0 +1,71 @@
+"""The workflows that `quantgate init --github` writes."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+
+from quantgate.cli.main import main
+
+
+@pytest.fixture
+def play(project, monkeypatch):
+    """Runs a workflow's own Gate and Report steps. Gives the gate's status and the summary."""
+    assert main(["init", "--github"]) == 0
+    # The example asks about France, which the scripted engine knows nothing of.
+    example = project.path / "test_quantgate.py"
+    example.write_text(example.read_text().partition("def test_knows")[0])
+    assert project.run("test_quantgate.py", "--snapshot-update").ret == 0
+    summary = project.path / "summary.md"
+    monkeypatch.setenv("GITHUB_STEP_SUMMARY", str(summary))
+    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
+
+    def play(name):
+        workflow = yaml.safe_load(Path(f".github/workflows/quantgate-{name}.yml").read_text())
+        steps = {step.get("name"): step for step in workflow["jobs"]["gate"]["steps"]}
+        assert "cancelled" in steps["Report"]["if"]
+        summary.write_text("")
+        gate, report = (
+            project.pytester.run("bash", "-ec", steps[s]["run"]) for s in ("Gate", "Report")
+        )
+        assert report.ret == 0
+        return gate.ret, summary.read_text().replace("<!---->", "")
+
+    return play
+
+
+def test_green_nights_and_then_a_red_one(play, project):
+    def configure(**nf4):
+        project.configure(
+            {"bf16": {"seconds": 1}, "nf4": {"seconds": 0.5, **nf4}}, speed={"min_runs": 3}
+        )
+
+    configure()
+    nights = [play("nightly") for _ in range(4)]
+    assert [status for status, _ in nights] == [0] * 4
+    assert "quantgate: pass" in nights[-1][1]
+    configure(noise=0.8, seconds=0.7, version="2")
+    status, summary = play("nightly")
+    assert status == 1
+    assert "**scripted-tiny-nf4, drift**, fail: KL rose" in summary
+    assert "**scripted-tiny-nf4, speed**, fail: speed: 40% worse than the last 4 runs" in summary
+    assert "Changed: version.scripted: 1 -\\> 2" in summary
+    page = (project.path / "quantgate-results" / "report.html").read_text()
+    assert "(5 runs in all)" in page
+    assert "scripted: 1 -&gt; 2" in page[page.index('id="trends"') :]
+
+
+def test_a_pull_request(play):
+    status, summary = play("pull-request")
+    assert (status, "2 pass." in summary) == (0, True)
+
+
+@pytest.mark.tools
+def test_actionlint_accepts_them(tmp_path):
+    main(["init", "--github", str(tmp_path)])
+    workflows = list(tmp_path.glob(".github/workflows/*.yml"))
+    assert len(workflows) == 2
+    subprocess.run(["actionlint", *workflows], check=True)

@@ -1,0 +1,120 @@
+"""Error rates by seeded simulation, through the real gate functions."""
+
+import json
+import math
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+from perf import speed_rules
+
+from quantgate.gates.accuracy import Standard
+from quantgate.gates.drift import judge_decoding, judge_own_shift, judge_regression
+from quantgate.gates.levels import SINGLE, levels
+from quantgate.gates.paired import mcnemar, paired
+from quantgate.gates.ratio import ratio_of_totals
+from quantgate.matrix.rules import Regression
+from quantgate.matrix.task_spec import AccuracyRule
+
+ITEMS, ACCURACY, RULE = 1319, 0.75, AccuracyRule()
+# 20 drift checks, 20 timings against history and 10 accuracy checks, all of quantized builds.
+NIGHT = levels({"drift": 20 * 3, "speed": 20 * 2, "accuracy": 10 * 2}, 0.01)
+
+
+def flips(rng, drop, size):
+    return rng.multinomial(ITEMS, [0.05 + drop / 2, 0.05 - drop / 2, 0.9], size)[:, :2]
+
+
+def fails(down, up, alpha):
+    found = SimpleNamespace(p_value=mcnemar(down, up), drop=(down - up) / ITEMS)
+    return Standard(RULE).is_beyond(found, alpha)
+
+
+def accuracy(scratch):
+    """10% of the items flip, at true drops of 0, 1, 2, 3 and 5 points."""
+    # Two independent samples, at a one-sided 5%.
+    unpaired = 1.645 * math.sqrt(2 * 0.25 / ITEMS)
+    rules = {
+        "quantgate": lambda down, up: fails(down, up, RULE.alpha),
+        "a fixed 8 points": lambda down, up: (down - up) / ITEMS > 0.08,
+        f"unpaired z ({100 * unpaired:.1f} points)": lambda down, up: (
+            (down - up) / ITEMS > unpaired
+        ),
+    }
+    draws = [flips(np.random.default_rng(0), drop, 100_000) for drop in (0, 0.01, 0.02, 0.03, 0.05)]
+    for name, rule in rules.items():
+        yield f"{name}: " + " / ".join(
+            f"{np.mean([rule(*row) for row in rows]):.1%}" for rows in draws
+        )
+
+
+def sampled_fails(rng, drop, alpha):
+    """A fifth of the items are coin tosses, which gives 10% flips. A suspect gets four runs."""
+    unsure = rng.random(ITEMS) < 0.2
+    chance = np.where(unsure, 0.5, rng.random(ITEMS) < ACCURACY)
+    reference = (rng.random(ITEMS) < chance).astype(float)
+    runs = (rng.random((4, ITEMS)) < chance - unsure * drop / 0.2).astype(float)
+    down, up = int((reference > runs[0]).sum()), int((reference < runs[0]).sum())
+    if not fails(down, up, RULE.alpha) or fails(down, up, alpha / 10):
+        return fails(down, up, alpha)
+    return Standard(RULE).is_beyond(paired(reference.tolist(), runs.mean(0).tolist()), alpha)
+
+
+def drift_fails(rng, rows, weight_only, level):
+    """One harmless change, on prompts drawn with replacement from those that it was measured on."""
+    drawn = [rows[at] for at in rng.integers(len(rows), size=len(rows))]
+    prompts = [
+        SimpleNamespace(divergences=range(n), total_kl=kl, decode_gaps=[gap / decoded] * decoded)
+        for n, _, kl, _, decoded, gap in drawn
+    ]
+    lengths, accepted, _, shifts, _, _ = zip(*drawn, strict=True)
+    rule = Regression()
+    gap_limit = rule.decode_gap + (0 if weight_only else sum(accepted) / sum(lengths))
+    found = [
+        judge_regression(
+            prompts, [kl / n for kl, n in zip(accepted, lengths, strict=True)], rule, level
+        ),
+        judge_decoding(prompts, gap_limit, level),
+        *([judge_own_shift(ratio_of_totals(shifts, lengths), 0.045, level)] * weight_only),
+    ]
+    return any(judgement.verdict == "fail" for judgement in found)
+
+
+def night(scratch, nights=4000):
+    """Every night, every variant gets a harmless change: the worst case for false alarms."""
+    rng, costs = np.random.default_rng(0), speed_rules.unchanged_costs()
+    harmless = [
+        (row["prompts"], "nf4" in file.name)
+        for file in sorted(Path(__file__).parent.glob("measured/drift-360M-*.json"))
+        for row in json.loads(file.read_text()).values()
+        if row.get("prompts")
+    ]
+
+    def speed_fails(slowdown, level):
+        """A history of runs drawn at random, then three runs as they followed each other."""
+        at = rng.integers(len(costs) - 2)
+        return speed_rules.history_fails(
+            [*rng.choice(costs, 20), *costs[at : at + 3]], 20, slowdown, level
+        )
+
+    for name, level in (("each check alone", SINGLE | {"accuracy": 0.01}), ("shared", NIGHT)):
+        red = np.zeros((nights, 3), bool)
+        for row in red:
+            row[0] = any(
+                drift_fails(rng, *harmless[rng.integers(len(harmless))], level["drift"])
+                for _ in range(20)
+            )
+            row[1] = any(speed_fails(0, level["speed"]) for _ in range(20))
+            row[2] = any(fails(*pair, level["accuracy"]) for pair in flips(rng, 0, 20))
+        drift, speed, tasks = red.mean(0)
+        yield f"{name}: {red.any(1).mean():.2%} of {nights} nights are red (drift {drift:.2%}, speed {speed:.2%}, accuracy {tasks:.2%})"
+        greedy = np.mean([fails(*pair, level["accuracy"]) for pair in flips(rng, 0.03, 20_000)])
+        slow = np.mean([speed_fails(0.2, level["speed"]) for _ in range(4000)])
+        yield f"{name}: a 3-point drop fails {greedy:.0%} of the time, and a 20% slowdown {slow:.0%}"
+    for drop in (0, 0.03):
+        rate = np.mean(
+            [sampled_fails(rng, drop, NIGHT["accuracy"]) for _ in range(4000 if drop else 40_000)]
+        )
+        yield f"shared, with a sampled task that is confirmed: a drop of {drop:.0%} fails {rate:.2%}"
+    even = np.mean([fails(*pair, 0.01 / 120) for pair in flips(rng, 0.03, 20_000)])
+    yield f"split evenly among the 120 tests, a 3-point drop would fail {even:.0%}"

@@ -1,0 +1,91 @@
+"""The speed gates on real runs, beside pytest-benchmark's `median:10%`."""
+
+import json
+import math
+import statistics
+from dataclasses import replace
+from pathlib import Path
+
+from quantgate import Engine, Variant
+from quantgate.checkpoints.locate import load_tokenizer
+from quantgate.engines.loading import weights_for
+from quantgate.gates.levels import SINGLE
+from quantgate.gates.speed_history import judge_history
+from quantgate.matrix.rules import SpeedRule
+from quantgate.matrix.schema import ThroughputWorkload
+from quantgate.measure.speed_check import SPEED, SpeedCheck
+from quantgate.measure.throughput import ThroughputProbe
+from quantgate.progress import silent
+from quantgate.selftest.engines import Slowed
+
+FILE = Path(__file__).parent / "measured" / "speed.json"
+MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+WORKLOAD = ThroughputWorkload(requests=1, input_len=2, output_len=6, warmup=1, rounds=3)
+RULE = SpeedRule()
+
+
+def measure(scratch):
+    """40 comparisons through the real gate. In every fourth, one side is really 20% slower."""
+    old = Variant(engine="llamacpp", model=MODEL, quantization="q8_0", args={"context": 64})
+    tokenizer = load_tokenizer(old, silent)
+    weights = weights_for(old, tokenizer, scratch / "build.log", silent)
+    old = replace(old, model=str(tokenizer.folder), checkpoint=str(weights))
+    new, stored = replace(old, name="new"), []
+    for number in range(40):
+        slowed, runs = number % 4 == 3, []
+
+        def fresh_run(variant, slowed=slowed, runs=runs):
+            is_slow = slowed and variant is new
+            with (Slowed if is_slow else Engine)(variant, scratch) as engine:
+                metrics = ThroughputProbe(engine, WORKLOAD).measure()
+            runs.append([variant.name or "old", round(metrics[SPEED], 3)])
+            return metrics
+
+        found = SpeedCheck(new, WORKLOAD, RULE, SINGLE["speed"], fresh_run, []).against(old)
+        stored.append({"slowed": slowed, "verdict": found.verdict, "runs": runs})
+        FILE.write_text("[\n" + ",\n".join(map(json.dumps, stored)) + "\n]\n")
+        yield f"{'slowed' if slowed else 'unchanged'}: {found.verdict}: {found.reason}"
+
+
+def unchanged_costs():
+    """Of every run that was not slowed, in the order in which they were made."""
+    return [
+        -math.log(speed)
+        for one in json.loads(FILE.read_text())
+        for side, speed in one["runs"]
+        if side == "old" or not one["slowed"]
+    ]
+
+
+def history_fails(costs, at, slowdown, level=SINGLE["speed"], spacing=1):
+    """Run `at` against the 20 before it, `spacing` apart. The next two confirm it."""
+    past = costs[at - RULE.window * spacing : at : spacing]
+    tonight = [cost + math.log1p(slowdown) for cost in costs[at : at + 1 + RULE.confirmations]]
+    return judge_history([past], tonight, RULE, level).verdict == "fail"
+
+
+def table(scratch):
+    comparisons, costs = json.loads(FILE.read_text()), unchanged_costs()
+    yield f"{len(costs)} unchanged runs vary by {statistics.stdev(costs):.1%}"
+    for slowed in (False, True):
+        some = [one for one in comparisons if one["slowed"] == slowed]
+        sides = [
+            [[speed for side, speed in one["runs"] if side == s] for s in ("old", "new")]
+            for one in some
+        ]
+        ratios = [old / new for olds, news in sides for old, new in zip(olds, news, strict=True)]
+        verdicts = [one["verdict"] for one in some]
+        yield (
+            f"{'slowed' if slowed else 'unchanged'}: interleaved fails {verdicts.count('fail')}/{len(some)} "
+            f"({verdicts.count('inconclusive')} inconclusive; {len(ratios) / len(some):.1f} pairs each); "
+            f"median:10% fails {sum(ratio > 1.1 for ratio in ratios)}/{len(ratios)} single pairs; "
+            f"measured slowdown {statistics.geometric_mean(ratios) - 1:+.1%}"
+        )
+    # Five runs apart, a history spans minutes of this machine's moods, as nights would.
+    nights = range(RULE.window * 5, len(costs) - RULE.confirmations)
+    for slowdown in (0, 0.1, 0.2, 0.3):
+        ours = statistics.fmean(history_fails(costs, at, slowdown, spacing=5) for at in nights)
+        theirs = statistics.fmean(
+            costs[at] + math.log1p(slowdown) - costs[at - 5] > math.log(1.1) for at in nights
+        )
+        yield f"history, {len(nights)} nights scaled by {slowdown:.0%}: quantgate {ours:.1%}, median:10% {theirs:.1%}"
