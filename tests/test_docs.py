@@ -31,7 +31,7 @@ def commands(page):
     ]
 
 
-@pytest.mark.parametrize("page", filter(commands, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*filter(commands, PAGES)], ids=lambda page: page.name)
 def test_the_commands_run(page, project, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1")
     project.configure(
@@ -45,7 +45,8 @@ def test_the_commands_run(page, project, monkeypatch):
     (data / "health.json").write_text(json.dumps([row]))
     for program, *words in commands(page):
         assert program in ("quantgate", "pytest")
-        assert (main(words) if program == "quantgate" else project.run(*words).ret) == 0, words
+        run = project.pytester.runpytest_subprocess if "-n" in words else project.run
+        assert (main(words) if program == "quantgate" else run(*words).ret) == 0, words
     for code in blocks(page, "python"):
         project.pytester.makepyfile(test_page=code)
         assert project.run("test_page.py", "--snapshot-update").ret == 0

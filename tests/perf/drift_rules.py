@@ -13,6 +13,8 @@ from quantgate.selftest.bench import Bench
 from quantgate.selftest.trials import TRIALS
 
 HERE = Path(__file__).parent
+# One thread, so that two builds can be measured at once.
+ARGS = {"batch_size": 34, "threads": 1}
 # Thresholds are chosen on the first, and reported on the second.
 SETS = {
     "135M": (real.MODEL, {}),
@@ -31,7 +33,7 @@ def fails_top5(left, right):
 def measure(scratch, size, quantization, *names):
     """Adds to measured/drift-SIZE-QUANTIZATION.json, from which the tables are made."""
     model, workload = SETS[size]
-    entry = {"model": model, "quantization": ["bf16", quantization], "args": {"batch_size": 34}}
+    entry = {"model": model, "quantization": ["bf16", quantization], "args": ARGS}
     settings = {"false_alarms": 1, "variants": [entry], "drift": {"max_tokens": 32, **workload}}
     (scratch / "matrix.toml").write_text(tomli_w.dumps(settings))
     matrix = load_matrix(scratch / "matrix.toml", Selection())
@@ -54,13 +56,9 @@ def measure(scratch, size, quantization, *names):
             stored[name]["prompts"] = [_noise(old, new) for old, new in pairs]
         rows = (f"{json.dumps(key)}: {json.dumps(row)}" for key, row in stored.items())
         file.write_text("{\n" + ",\n".join(rows) + "\n}\n")
-        figures = finding.figures
-        shown = {
-            key: round(figures[key] or 0, 4)
-            for key in ("accepted_kl", "kl", "own_logprob_shift", "decode_gap")
-            if key in figures
-        }
-        yield f"{name}: {finding.outcome}, {finding.judgement.verdict} {shown or finding.judgement.reason}"
+        keys = ("accepted_kl", "kl", "own_logprob_shift", "decode_gap")
+        shown = ", ".join(f"{k} {finding.figures[k]:.4f}" for k in keys if k in finding.figures)
+        yield f"{name}: {finding.outcome}, {finding.judgement.verdict}: {shown}"
 
 
 def _noise(old, new):
@@ -97,4 +95,5 @@ def table(scratch):
             }
             counts = (f"{len(flagged & set(group))}/{len(group)}" for group in groups)
             yield " | ".join([file.stem, rule, *counts])
-        yield f"{file.stem} missed: {', '.join(n for n, r in rows.items() if r['outcome'] == 'missed')}"
+        missed = [name for name, row in rows.items() if row["outcome"] == "missed"]
+        yield f"{file.stem} missed: {', '.join(missed)}"

@@ -12,7 +12,8 @@ from support.nights import night
 
 # In a small process of its own: a child's peak memory starts from its parent's.
 PEAK = (
-    "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True, stdout=-3, stderr=-3);"
+    "import resource, subprocess, sys; quiet = subprocess.DEVNULL;"
+    "subprocess.run(sys.argv[1:], check=True, stdout=quiet, stderr=quiet);"
     "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
 )
 

@@ -107,14 +107,17 @@ def night(scratch, nights=4000):
             row[1] = any(speed_fails(0, level["speed"]) for _ in range(20))
             row[2] = any(fails(*pair, level["accuracy"]) for pair in flips(rng, 0, 20))
         drift, speed, tasks = red.mean(0)
-        yield f"{name}: {red.any(1).mean():.2%} of {nights} nights are red (drift {drift:.2%}, speed {speed:.2%}, accuracy {tasks:.2%})"
+        yield (
+            f"{name}: {red.any(1).mean():.2%} of {nights} nights are red "
+            f"(drift {drift:.2%}, speed {speed:.2%}, accuracy {tasks:.2%})"
+        )
         greedy = np.mean([fails(*pair, level["accuracy"]) for pair in flips(rng, 0.03, 20_000)])
         slow = np.mean([speed_fails(0.2, level["speed"]) for _ in range(4000)])
-        yield f"{name}: a 3-point drop fails {greedy:.0%} of the time, and a 20% slowdown {slow:.0%}"
+        yield f"{name}: a 3-point drop fails {greedy:.0%}, and a 20% slowdown {slow:.0%}"
     for drop in (0, 0.03):
         rate = np.mean(
             [sampled_fails(rng, drop, NIGHT["accuracy"]) for _ in range(4000 if drop else 40_000)]
         )
-        yield f"shared, with a sampled task that is confirmed: a drop of {drop:.0%} fails {rate:.2%}"
+        yield f"shared, with a sampled task: a drop of {drop:.0%} fails {rate:.2%}"
     even = np.mean([fails(*pair, 0.01 / 120) for pair in flips(rng, 0.03, 20_000)])
     yield f"split evenly among the 120 tests, a 3-point drop would fail {even:.0%}"

@@ -76,8 +76,10 @@ def table(scratch):
         ratios = [old / new for olds, news in sides for old, new in zip(olds, news, strict=True)]
         verdicts = [one["verdict"] for one in some]
         yield (
-            f"{'slowed' if slowed else 'unchanged'}: interleaved fails {verdicts.count('fail')}/{len(some)} "
-            f"({verdicts.count('inconclusive')} inconclusive; {len(ratios) / len(some):.1f} pairs each); "
+            f"{'slowed' if slowed else 'unchanged'}: "
+            f"interleaved fails {verdicts.count('fail')}/{len(some)} "
+            f"({verdicts.count('inconclusive')} inconclusive; "
+            f"{len(ratios) / len(some):.1f} pairs each); "
             f"median:10% fails {sum(ratio > 1.1 for ratio in ratios)}/{len(ratios)} single pairs; "
             f"measured slowdown {statistics.geometric_mean(ratios) - 1:+.1%}"
         )
@@ -88,4 +90,7 @@ def table(scratch):
         theirs = statistics.fmean(
             costs[at] + math.log1p(slowdown) - costs[at - 5] > math.log(1.1) for at in nights
         )
-        yield f"history, {len(nights)} nights scaled by {slowdown:.0%}: quantgate {ours:.1%}, median:10% {theirs:.1%}"
+        yield (
+            f"history, {len(nights)} nights scaled by {slowdown:.0%}: "
+            f"quantgate {ours:.1%}, median:10% {theirs:.1%}"
+        )

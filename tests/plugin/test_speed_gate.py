@@ -87,7 +87,7 @@ class TestPairs:
 
     def test_an_unknown_baseline_is_a_usage_error(self, project):
         project.configure([paced(1), paced(1, name="new", speed_against="bf16+old")])
-        assert "is timed against 'bf16+old', which the matrix" in project.speed().stderr.str()
+        assert "is held to 'bf16+old', which the matrix" in project.speed().stderr.str()
 
 
 @pytest.mark.parametrize(("seconds", "verdict", "loads"), [(0.5, "pass", 2), (0.9, "fail", 12)])

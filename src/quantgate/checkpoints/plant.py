@@ -86,7 +86,7 @@ class ModelCopy:
     def _places(self) -> dict[str, Path]:
         from safetensors import safe_open
 
-        places = {}
+        places: dict[str, Path] = {}
         for file in sorted(self.folder.glob("*.safetensors")):
             with safe_open(file, "numpy") as opened:
                 places |= dict.fromkeys(opened.keys(), file)

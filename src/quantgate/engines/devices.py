@@ -6,9 +6,8 @@ import shutil
 import socket
 import subprocess
 import sys
-from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import combinations, takewhile
 
 from quantgate.engines.registry import engine_kind
@@ -48,14 +47,14 @@ def share_out(workers: Sequence[Devices], needs: Sequence[int]) -> list[Devices]
 
     Workers that see the same devices divide them. Where there are too few, some get the same.
     """
-    shares = list(workers)
-    for key, divide in (("gpus", _gpu_slices), ("cores", _core_slices)):
-        groups = defaultdict(list)
-        for index, seen in enumerate(workers):
-            groups[seen.host, getattr(seen, key)].append(index)
-        for (_, devices), members in groups.items():
-            for index, part in zip(members, divide(devices, len(members), needs), strict=True):
-                shares[index] = replace(shares[index], **{key: part})
+    shares = []
+    for index, seen in enumerate(workers):
+        neighbours = [n for n, other in enumerate(workers) if other.host == seen.host]
+        on_gpus = [n for n in neighbours if workers[n].gpus == seen.gpus]
+        on_cores = [n for n in neighbours if workers[n].cores == seen.cores]
+        gpus = _gpu_slices(seen.gpus, len(on_gpus), needs)[on_gpus.index(index)]
+        cores = _core_slices(seen.cores, len(on_cores))[on_cores.index(index)]
+        shares.append(Devices(seen.host, gpus, cores))
     return shares
 
 
@@ -92,7 +91,7 @@ def _gpu_slices(gpus: tuple[str, ...], workers: int, needs: Sequence[int]) -> li
     return slices
 
 
-def _core_slices(cores: tuple[int, ...], workers: int, _: Sequence[int]) -> list[tuple[int, ...]]:
+def _core_slices(cores: tuple[int, ...], workers: int) -> list[tuple[int, ...]]:
     """Equal in size, so that a timing does not depend on which worker made it."""
     size = len(cores) // workers
     return [cores[n * size : (n + 1) * size] or (cores[n % len(cores)],) for n in range(workers)]

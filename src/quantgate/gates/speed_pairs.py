@@ -18,7 +18,7 @@ class _Pairs:
         self.error = statistics.stdev(costs) / math.sqrt(self.n)
         # Looking after every pair gives chance several tries. This is Pocock's correction, fitted
         # to simulations of the t test.
-        self.level = level / (1 + 5 * math.log(rule.max_pairs / rule.pairs))
+        self.level = level / (1 + 7 * math.log(rule.max_pairs / rule.pairs))
         self.to_fail = self.margin(1 - self.level)
 
     def margin(self, confidence: float) -> float:

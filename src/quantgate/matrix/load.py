@@ -20,7 +20,7 @@ from quantgate.matrix.schema import (
     MatrixFile,
     ThroughputWorkload,
 )
-from quantgate.matrix.selection import Selection, adjusted, select
+from quantgate.matrix.selection import Selection, adjusted, rebuilt, select
 from quantgate.matrix.sources import resolve_path, resolve_program, resolve_source
 from quantgate.matrix.tables import as_list
 from quantgate.matrix.task_list import select_tasks, task_for_drift
@@ -53,11 +53,17 @@ class Matrix:
         """All the builds of its engine and model."""
         return [other for other in self.all_variants.values() if other.folder == variant.folder]
 
+    def reference_of(self, variant: Variant) -> Variant:
+        """As listed, or else the model itself on this engine. A server's must be listed."""
+        if variant.engine == "openai" or any(v.is_reference for v in self.family(variant)):
+            return self.sibling(variant, variant.reference)
+        return rebuilt(variant, variant.reference, _budget(variant.reference, {}))
+
     def sibling(self, variant: Variant, build: str) -> Variant:
         builds = {other.build: other for other in self.family(variant)}
         if build not in builds:
             raise InputError(
-                f"{variant.id} is timed against {build!r}, which the matrix does not list for its "
+                f"{variant.id} is held to {build!r}, which the matrix does not list for its "
                 f"engine and model. {nearest(build, builds)}"
             )
         return builds[build]

@@ -43,15 +43,7 @@ def select(
         if like.model != model:
             like = replace(like, model=model, reference=reference)
             like = replace(like, revision=None, tokenizer=None, trust_remote_code=False)
-        return replace(
-            like,
-            quantization=quantization,
-            name="",
-            checkpoint=None,
-            checkpoint_revision=None,
-            speed_against=None,
-            budget=budget_of(quantization),
-        )
+        return rebuilt(like, quantization, budget_of(quantization))
 
     variants = list(listed)
     if selection.engines:
@@ -75,6 +67,19 @@ def select(
     if unused := selection.checkpoints.keys() - {v.quantization for v in variants}:
         raise InputError(f"a checkpoint is given for {min(unused)}, which is not being run")
     return [adjusted(variant, selection) for variant in variants]
+
+
+def rebuilt(like: Variant, quantization: str, budget: Budget) -> Variant:
+    """Another quantization of the same model, with the same engine settings."""
+    return replace(
+        like,
+        quantization=quantization,
+        name="",
+        checkpoint=None,
+        checkpoint_revision=None,
+        speed_against=None,
+        budget=budget,
+    )
 
 
 def _along(

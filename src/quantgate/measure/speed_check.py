@@ -44,7 +44,7 @@ class SpeedCheck:
 
     def limits(self) -> Iterator[Judgement]:
         gib = self.variant.budget.peak_memory_gib
-        limits: dict[str, float] = {**self.workload.max_seconds}
+        limits = {str(name): limit for name, limit in self.workload.max_seconds.items()}
         if gib is not None:
             limits["peak_memory_bytes"] = gib * 2**30
         for name, limit in limits.items():

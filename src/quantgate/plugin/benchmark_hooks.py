@@ -31,6 +31,10 @@ class BenchmarkHooks:
             self._session.benchmarks.remove(benchmark.stats)
             item.stash[TIMING] = json.dumps([benchmark.stats.as_dict(), ran], default=str)
 
+    def hush_xdist_warning(self) -> None:
+        """pytest-benchmark says at exit that nothing was timed, which is not so for our tests."""
+        self._session.xdist_benchmark_found = False
+
     def gather(self, timing: str) -> None:
         """On the controller: add a worker's timing, as if it had been made here."""
         made, ran = json.loads(timing)
@@ -40,7 +44,6 @@ class BenchmarkHooks:
         for seconds in made["stats"]["data"]:
             stats.update(seconds)
         self._session.benchmarks.append(stats)
-        self._session.xdist_warning = False
         # The worker has held it to `--benchmark-compare-fail` already.
         self._session.compare_fail = []
 

@@ -75,6 +75,9 @@ class Collector:
         if self._config.option.collectonly or not ours:
             return
         if isinstance(run.peers, Worker):
+            others = (item for item in session.items if not variant_id(item))
+            if not any("benchmark" in getattr(item, "fixturenames", ()) for item in others):
+                benchmark_hooks(self._config).hush_xdist_warning()
             run.peers.announce(make_plan(run, session.items))
         else:
             planned = [check for item in ours for check in checks_of(item).values()]

@@ -114,7 +114,7 @@ class Throughput:
         if variant.speed_against:
             yield gate.against(matrix.sibling(variant, variant.speed_against))
         if variant.budget.min_speedup and not variant.is_reference:
-            reference = matrix.sibling(variant, variant.reference)
+            reference = matrix.reference_of(variant)
             yield gate.speedup(reference, check.metrics["relative_speed"])
         if len(gate.runs) > 1:
             check.details["confirmations"] = [run[SPEED] for run in gate.runs[1:]]

@@ -19,7 +19,8 @@ _LONGEST_TEXT = 1000
 
 
 def as_markdown(runs: Runs, limit: int = COMMENT_BYTES) -> str:
-    kept, room = [], limit - len(_CUT.encode())
+    kept: list[str] = []
+    room = limit - len(_CUT.encode())
     for block in _blocks(runs):
         room -= len(block.encode()) + 1
         if room < 0:

@@ -59,7 +59,7 @@ class Bench:
         variant = self._variant
         marker = self._snapshots / variant.folder / variant.reference
         if not variant.is_reference and not marker.exists():
-            self._record(self._matrix.sibling(variant, variant.reference))
+            self._record(self._matrix.reference_of(variant))
             write_atomic(marker, "")
         self._record(variant)
 

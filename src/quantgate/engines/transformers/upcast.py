@@ -27,8 +27,8 @@ def multiplying_in_fp32() -> Iterator[None]:
     def linear(input: Any, weight: Any, bias: Any = None) -> torch.Tensor:
         if input.numel() < _LEAST_ROWS * input.shape[-1]:
             return plain(input, weight, bias)
-        wide = (None if tensor is None else tensor.float() for tensor in (weight, bias))
-        return plain(input.float(), *wide).to(input.dtype)
+        wide_bias = None if bias is None else bias.float()
+        return plain(input.float(), weight.float(), wide_bias).to(input.dtype)
 
     torch.nn.functional.linear = linear
     try:
