@@ -62,6 +62,7 @@ RUN = {
     "out": option(f"the folder for results and logs (default: {DEFAULT_OUT})", "DIR"),
     "snapshots": option("the folder of snapshots (default: snapshots)", "DIR"),
     "shard": option("run only part I of N of the variants", "I/N"),
+    "no-skips": flag("fail skipped checks, such as those whose engine or GPU is missing"),
     "strict": flag("fail inconclusive and skipped checks too"),
 }
 GROUPS = {

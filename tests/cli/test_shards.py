@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 from quantgate.cli.main import main
+from quantgate.results.history import read_history
 
 
 @pytest.fixture
@@ -52,3 +53,28 @@ def test_a_missing_repeated_or_foreign_shard_is_noticed(shards, project, capsys)
 )
 def test_shards_that_cannot_work_are_usage_errors(project, args, message):
     assert message in project.drift(*args).stderr.str()
+
+
+def test_a_shard_that_is_all_skips_is_judged_with_the_rest(project):
+    project.configure({"bf16": {}, "nf4": {"fault": "unsupported@load"}})
+    for index in (1, 2):
+        assert project.speed(f"--qg-shard={index}/2", f"--qg-out=parts/{index}").ret == 0
+    assert main(["merge", "parts", "--out=all"]) == 0
+    assert project.speed("--qg-shard=2/2", "--qg-no-skips").ret == 1
+
+
+def test_a_stale_shard_is_noticed_and_a_timing_merged_twice_counts_once(shards, capsys):
+    main(["merge", "parts/1", "--out=all", "--history=nights"])
+    file = Path("parts/2/results.json")
+    file.write_text(json.dumps({**json.loads(file.read_text()), "started": "2020-01-01T00:00Z"}))
+    assert main(["merge", "parts", "--out=all", "--history=nights"]) == 1
+    assert "A shard is stale" in capsys.readouterr().out
+    assert [len(runs) for _, runs, _ in read_history(Path("nights")).series] == [1, 1, 1]
+
+
+def test_a_run_that_is_refused_leaves_no_earlier_pass_behind(project, capsys):
+    project.record()
+    project.drift("--qg-shard=9/2")
+    capsys.readouterr()
+    main(["report", "quantgate-results"])
+    assert "quantgate: invalid" in capsys.readouterr().out

@@ -87,7 +87,7 @@ def table(scratch):
             [name for name in rows if TRIALS[name].harmless],
             [name for name in rows if TRIALS[name].edit],
             # A changed template stops the run before it has measured anything.
-            [name for name in rows if name.startswith(("decode", "bos"))],
+            [name for name in rows if name.startswith(("decode", "bos", "long"))],
         ]
         for rule in ("quantgate", "exact_text", "top5", "top5_against_bf16"):
             flagged = {

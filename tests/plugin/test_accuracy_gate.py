@@ -48,12 +48,12 @@ def test_a_tolerated_drop_is_accepted_and_then_held_to(gate, project):
     assert gate("--snapshot-update", nf4=wrong(90), budget=budget)["nf4"] == "fail"
 
 
-def test_a_subset_is_paired_on_its_own_items_and_cannot_shrink_the_reference(gate, project):
+def test_a_subset_is_paired_on_its_own_items_and_cannot_shrink_a_snapshot(gate, project):
     gate("--snapshot-update", bf16=wrong(50), nf4=wrong(50))
     assert gate("--qg-limit=150", bf16=wrong(50), nf4=wrong(50))["nf4"] == "pass"
     gate.result.stdout.fnmatch_lines(["*paired on the same 150 of the reference's 300 items."])
     before = project.stored()
-    assert gate("--qg-limit=150", "--snapshot-update", "-k", "bf16") == {"bf16": "invalid"}
+    assert gate("--qg-limit=150", "--snapshot-update") == {"bf16": "invalid", "nf4": "invalid"}
     assert project.stored() == before
 
 
@@ -66,6 +66,19 @@ def test_other_settings_or_prompts_are_invalid(gate, change):
 def test_a_reference_that_scores_zero_decides_nothing(gate):
     dead = {"reply": "no"}
     assert set(gate("--snapshot-update", nf4=dead, bf16=dead).values()) == {"inconclusive"}
+
+
+def test_a_dead_run_does_not_replace_a_sound_reference(gate, project):
+    gate("--snapshot-update")
+    before = project.stored()
+    assert gate("--snapshot-update", "-k", "bf16", bf16={"reply": "no"}) == {"bf16": "invalid"}
+    assert project.stored() == before
+
+
+def test_one_missing_reference_does_not_switch_the_translation_gate_off(gate, project):
+    write_rows(project.path / "t.jsonl", [{"en": "One", "hi": "एक"}, {"en": "Two", "hi": ""}])
+    gate("--snapshot-update", task={"name": "translation", "data": "t.jsonl", "tgt": "hi"})
+    gate.result.stdout.fnmatch_lines(["INVALID: *1 of 2 rows have no reference, such as en-hi_1*"])
 
 
 def test_the_matrixs_level_does_not_change_with_the_selection(gate, project):
@@ -118,6 +131,7 @@ def test_translations_with_no_references_are_held_to_their_accepted_likeness(gat
     }
     assert gate(nf4={"reply": "Line number"}, task=task)["nf4"] != "fail"
     assert gate(nf4={"reply": "Line"}, task=task)["nf4"] == "fail"
+    assert gate("--snapshot-update", nf4={"reply": "?"}, task=task)["nf4"] == "fail"
 
 
 def test_a_tasks_prompts_can_be_a_drift_workload_but_not_gpqas(project):

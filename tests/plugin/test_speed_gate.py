@@ -1,6 +1,7 @@
 """The speed gates. The scripted engine's clock is set by the test, so nothing here is timed."""
 
 import json
+import re
 import shlex
 from xml.etree import ElementTree
 
@@ -49,10 +50,15 @@ class TestHistory:
         assert night(1.0, memory=2**22)["reason"].startswith("peak memory: 100% worse")
 
     def test_other_hardware_or_work_is_inconclusive(self, night):
-        assert (
-            "3 runs are from other hardware (abacus;" in night(9.0, device="slide rule")["reason"]
+        assert night(9.0, device="slide rule")["reason"].endswith(
+            "3 earlier runs ran on other hardware"
         )
-        assert night(9.0, "--qg-output-len=2")["verdict"] == "inconclusive"
+        assert night(9.0, "--qg-output-len=2")["reason"].endswith("4 earlier runs did other work")
+
+    def test_what_histories_are_filed_under_never_changes(self, night):
+        timing = night(1.0)["timing"]
+        assert timing["work"] == "3e7a1eb4ac043bbd"
+        assert re.fullmatch(r"abacus; \d+ cores of .+", timing["hardware"])
 
     def test_a_damaged_file_is_named_and_a_copy_counts_once(self, night, project):
         first, second, _ = sorted((project.path / "nights").iterdir())
@@ -90,8 +96,10 @@ class TestPairs:
         assert "is held to 'bf16+old', which the matrix" in project.speed().stderr.str()
 
 
-@pytest.mark.parametrize(("seconds", "verdict", "loads"), [(0.5, "pass", 2), (0.9, "fail", 12)])
-def test_a_required_speedup_fails_only_on_pairs(project, seconds, verdict, loads):
+@pytest.mark.parametrize(
+    ("seconds", "verdict", "loads"), [(0.4, "pass", 2), (0.6, "pass", 12), (0.9, "fail", 12)]
+)
+def test_a_required_speedup_takes_pairs_unless_it_is_ample(project, seconds, verdict, loads):
     variants = [paced(1.0), paced(seconds, quantization="nf4")]
     project.configure(variants, budget={"nf4": {"min_speedup": 1.5}})
     project.speed()
@@ -109,3 +117,16 @@ def test_the_engine_is_there_again_for_a_later_test(project):
     project.configure({"bf16": {}}, budget={"bf16": {"peak_memory_gib": 1e-6}})
     project.pytester.makepyfile(test_z="def test_it(engine): assert engine.generate(['Hi'])")
     project.run("benchmarks/test_throughput.py", "test_z.py").assert_outcomes(passed=1, failed=1)
+
+
+def test_a_baseline_that_cannot_run_neither_hides_a_failure_nor_skips(project):
+    old = {"quantization": "bf16", "args": {"fault": "unsupported@load"}}
+    for budget, verdict in (({}, "invalid"), ({"peak_memory_gib": 1e-6}, "fail")):
+        project.configure([old, paced(1, name="new", speed_against="bf16", budget=budget)])
+        project.speed("-k", "new")
+        assert project.verdicts("speed") == {"bf16": verdict}
+
+
+def test_a_limit_that_no_workload_would_test_is_a_usage_error(project):
+    project.configure(budget={"nf4": {"min_speedup": 2}}, throughput={"concurrency": 2})
+    assert "no throughput workload runs on it" in project.speed().stderr.str()

@@ -52,8 +52,8 @@ def test_what_was_caught_and_what_does_not_apply(project, capsys):
 
 def test_a_gate_that_catches_nothing_is_no_success(project):
     # The scripted engine ignores penalties, so this fault changes nothing.
-    assert main(["selftest", "--only=decode-penalty"]) == 1
-    assert outcomes() == {"decode-penalty": "missed"}
+    assert main(["selftest", "--only=decode-penalty,template"]) == 1
+    assert outcomes() == {"decode-penalty": "missed", "template": "caught"}
 
 
 def test_a_false_alarm_is_no_success(project):

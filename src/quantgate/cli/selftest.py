@@ -76,7 +76,9 @@ def _chosen(only: str | None) -> list[Trial]:
 
 def _is_sound(findings: Sequence[Finding]) -> bool:
     seen = {finding.outcome for finding in findings}
-    is_blind = "caught" not in seen and ("missed" in seen or "quiet" not in seen)
+    # A changed template is `invalid` at any threshold, so it shows nothing about the gates.
+    has_failed = any(finding.judgement.verdict == "fail" for finding in findings)
+    is_blind = not has_failed and ("missed" in seen or not seen & {"quiet", "caught"})
     return not is_blind and not seen & {"false alarm", "error"}
 
 

@@ -74,9 +74,11 @@ def contended(shares: Sequence[Devices], on_cpu: bool) -> str | None:
 def _gpu_slices(gpus: tuple[str, ...], workers: int, needs: Sequence[int]) -> list[tuple[str, ...]]:
     """The widest variant gets its slice first, even if that leaves a worker without a GPU."""
     # A variant that spans hosts through Ray takes all of this one's.
-    wanted = sorted((min(need, len(gpus)) for need in needs if need), reverse=True) or [1]
-    if not gpus or workers == 1:
-        return [gpus] * workers
+    wanted = sorted((min(need, len(gpus)) for need in needs if need), reverse=True)
+    if not gpus or not wanted:
+        return [()] * workers
+    if workers == 1:
+        return [gpus]
     if workers > len(gpus):
         return [(gpus * 2)[n * wanted[0] % len(gpus) :][: wanted[0]] for n in range(workers)]
     slices, at = [], 0

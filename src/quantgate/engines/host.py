@@ -18,7 +18,10 @@ def cpu_name() -> str:
 
 
 def hardware(device: str) -> str:
-    """What makes two timings comparable: the device, and the processor that drives it."""
+    """What makes two timings comparable: the device, and the processor that drives it.
+
+    Histories are filed under this text, so it must not be reworded.
+    """
     return f"{device}; {allotted_cores() or os.cpu_count()} cores of {cpu_name()}"
 
 

@@ -14,6 +14,8 @@ from quantgate.matrix.variant import Budget
 MIN_PROMPTS = 5
 # Stands in for an accepted KL of zero, which has no ratio.
 _LEAST_KL = 1e-6
+# A prompt is broken if its total is over this many times its limit, and by this many nats more.
+_BROKEN = 3.0
 
 
 @dataclass(frozen=True)
@@ -28,8 +30,17 @@ class _Bar:
         least = max(self.limit + found.margin(), self.harmless + found.margin(1 - self.level))
         return least + found.margin(0.8)
 
+    def broken(self, found: Ratio) -> int:
+        """How many prompts are far beyond anything that noise does. One alone counts as none."""
+        count = sum(total > _BROKEN * (self.limit * base + 1) for total, base in found.parts)
+        return count if count > 1 else 0
+
     def judge(self, found: Ratio, figure: str, could_see: str) -> Judgement:
-        """For a figure that is over the limit."""
+        """For a figure that is over the limit, or has broken prompts."""
+        # A test of the mean cannot fail on a few prompts, however badly they are broken.
+        if broken := self.broken(found):
+            reason = f"{figure}, with {broken} of {found.units} prompts far beyond the limit"
+            return Judgement("fail", reason, could_see)
         needed = max(
             MIN_PROMPTS,
             found.units_to_exceed(self.limit),
@@ -75,9 +86,9 @@ def judge_regression(
     now, bar = ratio.value * was, _Bar(rule.ratio, 1.0, level)
     least = max(bar.smallest_seen(ratio) * was, was + rule.min_rise)
     could_see = f"KL rising to {least:.4f}" if ratio.units >= MIN_PROMPTS else ""
-    if now - was <= rule.min_rise or ratio.value <= rule.ratio:
+    if (now - was <= rule.min_rise or ratio.value <= rule.ratio) and not bar.broken(ratio):
         return Judgement("pass", f"no worse than the accepted {was:.4f}", could_see)
-    figure = f"KL rose from the accepted {was:.4f} to {now:.4f}"
+    figure = f"KL {'rose' if now > was else 'went'} from the accepted {was:.4f} to {now:.4f}"
     if ratio.units >= MIN_PROMPTS:
         lower = max(ratio.value - ratio.margin(), 0)
         figure += f", x{ratio.value:.2f} (at least x{lower:.2f}; the limit is x{rule.ratio:.2f})"
@@ -104,7 +115,7 @@ def judge_own_shift(shift: Ratio, limit: float, level: float = SINGLE["drift"]) 
     bar = _Bar(limit, limit * 2 / 3, level)
     could_see = f"its own logprobs moving by {bar.smallest_seen(shift):.3f}"
     could_see = could_see if shift.units >= MIN_PROMPTS else ""
-    if shift.value <= limit:
+    if shift.value <= limit and not bar.broken(shift):
         return Judgement("pass", "", could_see)
     figure = (
         f"its logprobs moved by {shift.value:.3f} a token from its own accepted ones "
@@ -123,7 +134,7 @@ def judge_decoding(
     gap = ratio_of_totals([*map(math.fsum, decoded)], [*map(len, decoded)])
     bar = _Bar(limit, limit / 2, level)
     could_see = f"a decode gap of {bar.smallest_seen(gap):.4f}" if gap.units >= MIN_PROMPTS else ""
-    if gap.value <= limit:
+    if gap.value <= limit and not bar.broken(gap):
         return Judgement("pass", "", could_see)
     figure = (
         f"decoding strays from the build's own forced scoring by {gap.value:.4f} a token "

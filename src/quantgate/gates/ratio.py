@@ -11,7 +11,12 @@ from scipy.special import stdtrit
 class Ratio:
     value: float
     standard_error: float
-    units: int
+    # Each unit's numerator and denominator.
+    parts: Sequence[tuple[float, float]]
+
+    @property
+    def units(self) -> int:
+        return len(self.parts)
 
     def margin(self, confidence: float = 0.95) -> float:
         """The distance to a one-sided confidence bound."""
@@ -31,4 +36,4 @@ def ratio_of_totals(above: Sequence[float], below: Sequence[float]) -> Ratio:
     value = math.fsum(above) / total
     squares = math.fsum((a - value * b) ** 2 for a, b in zip(above, below, strict=True))
     error = math.sqrt(squares * units / (units - 1)) / total if units > 1 else math.inf
-    return Ratio(value, error, units)
+    return Ratio(value, error, list(zip(above, below, strict=True)))

@@ -68,11 +68,13 @@ def judge_speedup(
         f"where {required:g}x is required"
     )
     could_see = f"a speed-up under {required / math.exp(pairs.to_fail + pairs.margin(0.8)):.2f}x"
-    if shortfall <= 0:
+    if shortfall + pairs.margin(0.95) <= 0:
         return Judgement("pass", figure, could_see)
     if shortfall > pairs.to_fail:
         return Judgement("fail", figure, could_see)
-    more = pairs.more_to_clear(shortfall, 1 - pairs.level)
+    more = pairs.more_to_clear(
+        max(abs(shortfall), 1e-6), 1 - pairs.level if shortfall > 0 else 0.95
+    )
     return Judgement(
         "inconclusive", f"{figure}; about {more} more pairs would decide it", could_see
     )

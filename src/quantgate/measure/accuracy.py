@@ -28,9 +28,13 @@ class AccuracyProbe:
         self._answerer = Answerer(engine, task)
         self._asked = [item for item in task.items if item.prompt]
         # Translations with no reference in the data are scored against the reference variant's.
-        self.lacks_references = task.spec.kind == "translation" and any(
-            "reference" not in item.fields for item in self._asked
-        )
+        bare = [item.id for item in self._asked if "reference" not in item.fields]
+        self.lacks_references = task.spec.kind == "translation" and bool(bare)
+        if self.lacks_references and len(bare) < len(self._asked):
+            raise InputError(
+                f"{task.spec.name}: {len(bare)} of {len(self._asked)} rows have no reference, such "
+                f"as {bare[0]}. The gate needs one for every row, or for none."
+            )
         self.graded: list[list[Row]] = []
         # By run and id.
         self._answered: dict[tuple[int, str], Row] = {}

@@ -26,6 +26,9 @@ from quantgate.results.store import slot
 from quantgate.results.task_scores import ACCEPTED, REFERENCE, ItemScores, TaskScores
 from quantgate.stored import Damaged
 
+# A translation that shares less chrF++ than this with the reference's is no translation.
+_LEAST_LIKENESS = 0.1
+
 
 @dataclass
 class AccuracyOutcome(Outcome):
@@ -44,9 +47,11 @@ class AccuracyCheck:
     def run(self, update: bool) -> AccuracyOutcome:
         if self._variant.is_reference and update:
             return self._record_reference()
-        if update:
-            replaceable(self.slot.own, lambda path: TaskScores.read(path, ACCEPTED))
         reference = self._reference()
+        if update:
+            stored = replaceable(self.slot.own, lambda path: TaskScores.read(path, ACCEPTED))
+            if stored and stored.reference == _hash(reference):
+                self._refuse_to_cut(stored)
         scores = self._probe.scores(_stand_ins(reference), keep_outputs=False)
         outcome = self._against_reference(reference, scores)
         outcome.snapshot = self._snapshot(scores, _hash(reference)).text(ACCEPTED)
@@ -78,19 +83,28 @@ class AccuracyCheck:
         scores = probe.scores(
             probe.own_outputs() if probe.lacks_references else {}, keep_outputs=True
         )
-        if stored and not self._differences(stored) and len(stored.items) > len(scores):
+        stored = stored if stored and not self._differences(stored) else None
+        if stored:
+            self._refuse_to_cut(stored)
+        means = _values(scores)
+        blind = blind_spot(means, self._to_accepted)
+        if blind and stored and not blind_spot(_values(stored.items), self._to_accepted):
             raise InputError(
-                f"{shown(self.slot.own)} holds {len(stored.items)} items, and this run would "
-                f"cut it down to {len(scores)}. Run them all, or move the file away."
+                f"{blind.reason.partition(':')[0]}. It would replace {shown(self.slot.own)}, which "
+                "can. Find out what broke, or move the file away."
             )
-        means = [score.value for score in _means(scores).values()]
         recorded = Judgement(
             "pass", f"recorded the reference: {sum(means) / len(means):.1%} on {len(means)} items"
         )
         snapshot = self._snapshot(scores, None).text(REFERENCE)
-        return AccuracyOutcome(
-            blind_spot(means, self._to_accepted) or recorded, snapshot=snapshot, write=True
-        )
+        return AccuracyOutcome(blind or recorded, snapshot=snapshot, write=True)
+
+    def _refuse_to_cut(self, stored: TaskScores) -> None:
+        if len(stored.items) > len(self._probe.hashes):
+            raise InputError(
+                f"{shown(self.slot.own)} holds {len(stored.items)} items, and this run would cut "
+                f"it down to {len(self._probe.hashes)}. Run them all, or move the file away."
+            )
 
     def _against_reference(
         self, reference: TaskScores, scores: Sequence[ItemScores]
@@ -99,7 +113,14 @@ class AccuracyCheck:
         if not self._probe.lacks_references:
             comparison = self._confirmed(comparison, reference, reference, self._to_reference)
         judgement = comparison.judgement
-        if self._probe.lacks_references and comparison.fallen:
+        likeness = comparison.statistics.new
+        if (
+            self._probe.lacks_references
+            and likeness < _LEAST_LIKENESS * comparison.statistics.reference
+        ):
+            reason = f"chrF++ {100 * likeness:.1f} against the reference's own outputs"
+            judgement = Judgement("fail", f"{reason}: they have next to nothing in common")
+        elif self._probe.lacks_references and comparison.fallen:
             # The reference scores 100 against itself, which harmless noise is enough to lower.
             judgement = Judgement(
                 "inconclusive",
@@ -121,6 +142,9 @@ class AccuracyCheck:
         """The reference gates a variant with no accepted file. One that is there counts too."""
         path = self.slot.existing
         if path is None:
+            if self._probe.lacks_references:  # Then nothing else would gate it.
+                missing = Judgement("invalid", f"no accepted snapshot at {shown(self.slot.own)}.")
+                outcome.judgement = combine([outcome.judgement, missing])
             return
         try:
             accepted = TaskScores.read(path, ACCEPTED)
@@ -133,6 +157,11 @@ class AccuracyCheck:
         outcome.changes = changes(accepted.provenance, self._probe.engine.provenance)
         before = _means(accepted.items)
         shared = {id_: score for id_, score in _means(scores).items() if id_ in before}
+        if len(shared) < len(scores):
+            outcome.notes.append(
+                f"{shown(path)} holds only {len(shared)} of these {len(scores)} items. "
+                "To be held to them all: {update}"
+            )
         if not shared:
             return
         comparison = compare_scores(before, shared, self._to_accepted)
@@ -140,7 +169,7 @@ class AccuracyCheck:
         found = comparison.judgement
         judgement = replace(found, reason=f"against its accepted scores, {found.reason}")
         alarming = found.verdict == "fail" or (comparison.is_suspect and found.verdict != "pass")
-        if self._probe.lacks_references or (alarming and outcome.judgement.verdict != "fail"):
+        if (self._probe.lacks_references or alarming) and outcome.judgement.verdict != "fail":
             outcome.judgement, outcome.comparison = judgement, comparison
 
     def _confirmed(
@@ -170,6 +199,10 @@ class AccuracyCheck:
 
 def _means(items: Sequence[ItemScores]) -> dict[str, Score]:
     return {item.id: mean_score([*map(Score, item.scores, item.outcomes)]) for item in items}
+
+
+def _values(items: Sequence[ItemScores]) -> list[float]:
+    return [score.value for score in _means(items).values()]
 
 
 def _stand_ins(reference: TaskScores) -> dict[str, str]:

@@ -1,5 +1,7 @@
-"""How many statistical tests a matrix holds, and so how strict each must be."""
+"""Which tests a matrix holds: how strict each must be, and whether any limit is left idle."""
 
+from quantgate.engines.registry import engine_kind
+from quantgate.errors import InputError
 from quantgate.matrix.load import Matrix
 
 
@@ -15,3 +17,14 @@ def count_tests(matrix: Matrix) -> dict[str, int]:
         each = len(rule.metrics) * (2 * bool(rule.history) + bool(variant.speed_against))
         counts["speed"] += len(matrix.throughput) * (each + bool(variant.budget.min_speedup))
     return counts
+
+
+def refuse_idle_limits(matrix: Matrix) -> None:
+    for variant in matrix.variants.values():
+        serves, budget = engine_kind(variant.engine).serves, variant.budget
+        is_limited = variant.speed_against or budget.min_speedup or budget.peak_memory_gib
+        if is_limited and not any(serves or not w.streams for w in matrix.throughput.values()):
+            raise InputError(
+                f"{variant.id} has a limit on speed or memory, but no throughput workload runs on "
+                "it. Add one without `concurrency`."
+            )

@@ -13,10 +13,13 @@ from quantgate.gates.verdict import Judgement, combine
 from quantgate.matrix.rules import Latency, SpeedRule
 from quantgate.matrix.schema import ThroughputWorkload
 from quantgate.matrix.variant import Variant
-from quantgate.results.history import Timing
+from quantgate.results.checks import Timing
+from quantgate.results.history import Past
 
 Metrics = dict[str, float | None]
 SPEED = "output_tokens_per_second"
+# More than two runs differ by chance, even on a noisy machine.
+_AMPLE = 1.5
 
 
 def cost(metrics: Metrics, name: str) -> float | None:
@@ -50,20 +53,24 @@ class SpeedCheck:
         for name, limit in limits.items():
             yield self._confirmed(partial(self._within, name, limit))
 
-    def against_history(self, past: Sequence[Timing], hardware: str) -> Iterator[Judgement]:
-        here = [timing for timing in past if timing.hardware == hardware]
+    def against_history(self, past: Sequence[Past], now: Timing) -> Iterator[Judgement]:
+        same_work = [run for run in past if run.timing.work == now.work]
+        here = [run for run in same_work if run.timing.hardware == now.hardware]
+        unused = {
+            "did other work": len(past) - len(same_work),
+            "ran on other hardware": len(same_work) - len(here),
+        }
         for name in self._metrics():
             self._require(name)
             epochs: list[list[float]] = [[]]
-            for timing in here:
-                if (value := cost(timing.metrics, name)) is not None:
-                    epochs += [[]] if timing.accepted else []
+            for run in here:
+                if (value := cost(run.metrics, name)) is not None:
+                    epochs += [[]] if run.timing.accepted else []
                     epochs[-1].append(value)
             found = self._confirmed(partial(self._held, name, epochs))
-            if found.verdict == "inconclusive" and len(here) < len(past):
-                other = next(t.hardware for t in reversed(past) if t.hardware != hardware)
-                note = f"{len(past) - len(here)} runs are from other hardware ({other})"
-                found = Judgement(found.verdict, f"{found.reason}; {note}")
+            if found.verdict == "inconclusive":
+                notes = (f"{count} earlier runs {why}" for why, count in unused.items() if count)
+                found = Judgement(found.verdict, "; ".join([found.reason, *notes]))
             yield found
 
     def against(self, other: Variant) -> Judgement:
@@ -79,11 +86,11 @@ class SpeedCheck:
         return self._interleaved(other, judge)
 
     def speedup(self, reference: Variant, seen: float | None) -> Judgement:
-        """`seen` is from the one run of each. That can pass, but it takes pairs to fail."""
+        """`seen` is from the one run of each. Unless it is ample, pairs decide."""
         required = self.variant.budget.min_speedup or 0.0
-        if seen is not None and seen >= required:
+        if seen is not None and seen >= required * _AMPLE:
             reason = f"{seen:.2f}x the reference's speed, where {required:g}x is required"
-            return Judgement("pass", reason, f"a speed-up under {required:g}x in one run")
+            return Judgement("pass", reason, f"a speed-up under {required:g}x")
         return self._interleaved(
             reference,
             lambda: judge_speedup(self._costs(reference, SPEED), required, self.rule, self.level),

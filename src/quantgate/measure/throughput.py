@@ -4,14 +4,14 @@ import secrets
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-
-from msgspec import structs
+from dataclasses import asdict
 
 from quantgate.engines.engine import Engine
 from quantgate.engines.protocol import Load, Tokens
 from quantgate.errors import EngineError
 from quantgate.files import digest
 from quantgate.gates.speed_metrics import Round, latency_metrics, speed_metrics
+from quantgate.matrix.sampling import Sampling
 from quantgate.matrix.schema import ThroughputWorkload
 from quantgate.workloads.rounds import RoundPrompts
 
@@ -42,11 +42,15 @@ class ThroughputProbe:
 
     @property
     def work(self) -> str:
-        """A hash that is equal for two timings only if their rounds did the same work."""
-        settings = structs.asdict(self.workload)
-        for free in ("name", "prompts", "input_len", "warmup", "rounds", "seed", "max_seconds"):
-            del settings[free]
-        return digest([settings, self._lengths])
+        """A hash that is equal for two timings only if their rounds did the same work.
+
+        Histories are filed under it, so a new setting may count only when it is not the default.
+        """
+        workload, plain = self.workload, asdict(Sampling())
+        chosen = {
+            k: v for k, v in asdict(workload.sampling).items() if v != plain[k] and k != "seed"
+        }
+        return digest([chosen, workload.output_len, workload.streams, self._lengths])
 
     @contextmanager
     def warmed_up(self) -> Iterator[None]:

@@ -57,6 +57,8 @@ class Collector:
             self._begin(session)
         except InputError as error:
             if not hasattr(self._config, "workeroutput"):
+                if not self._config.option.collectonly:
+                    recorder(self._config).refuse(str(error))
                 raise pytest.UsageError(str(error)) from None
             # An exception in a worker would reach the user as an internal error.
             self._config.workeroutput["quantgate_usage_error"] = str(error)

@@ -84,8 +84,8 @@ def conclude(item: pytest.Item, check: Check, judgement: Judgement) -> None:
 
 def skip(item: pytest.Item, reason: str) -> NoReturn:
     __tracebackhide__ = True
-    if item.config.option.qg_strict:
-        pytest.fail(f"SKIPPED, which strict mode counts as a failure: {reason}", pytrace=False)
+    if item.config.option.qg_strict or item.config.option.qg_no_skips:
+        pytest.fail(f"SKIPPED, which this run counts as a failure: {reason}", pytrace=False)
     raise pytest.skip.Exception(reason, _use_item_location=True)
 
 

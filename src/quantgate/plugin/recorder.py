@@ -28,6 +28,7 @@ class Recorder:
         self.usage_error: str | None = None
         self._problem: str | None = None
         self._judged = self._skipped = 0
+        self._is_refused = False
         self._order: dict[tuple[str, str], int] = {}
         self._history: Path | None = None
 
@@ -35,6 +36,12 @@ class Recorder:
         self._order = {(check.id, check.kind): at for at, check in enumerate(planned)}
         self._history, self.results.shard = history_folder(self._config), shard
         self.save()
+
+    def refuse(self, problem: str) -> None:
+        """The run will not start. An earlier run's results must not pass for this one's."""
+        self.results.problems, self.results.exit_status = [problem], pytest.ExitCode.USAGE_ERROR
+        self._is_refused = True
+        self._try_to_save()
 
     def add(self, report: pytest.TestReport) -> None:
         checks = msgspec.json.decode(report.quantgate, type=list[Check])
@@ -62,9 +69,12 @@ class Recorder:
     @pytest.hookimpl(trylast=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         if self.usage_error:
+            self.refuse(self.usage_error)
+        if self._is_refused:
             session.exitstatus = pytest.ExitCode.USAGE_ERROR
             return
-        if self._skipped and not self._judged:
+        # For shards that is decided when they are merged.
+        if self._skipped and not self._judged and not self.results.shard:
             self._problem = "Nothing was judged: every quantgate test was skipped."
         elif missing := len(self._order.keys() - {(c.id, c.kind) for c in self.results.checks}):
             self._problem = f"{missing} of {len(self._order)} checks were never made."

@@ -13,7 +13,7 @@ from quantgate.gates.levels import levels
 from quantgate.matrix.shards import parse_shard, shard_of
 from quantgate.matrix.variant import Variant
 from quantgate.measure.accuracy import AccuracyProbe
-from quantgate.measure.census import count_tests
+from quantgate.measure.census import count_tests, refuse_idle_limits
 from quantgate.measure.drift import DriftProbe, workload_prompts
 from quantgate.plugin.parallel.worker import Alone, Worker
 from quantgate.plugin.places import out_folder, project_folder
@@ -56,6 +56,7 @@ class Run:
         self._accuracy_probes: dict[str, AccuracyProbe] = {}
         self._prompts: dict[str, list[Prompt]] = {}
         self._read_files()
+        refuse_idle_limits(matrix)
 
     @contextmanager
     def load(self, variant: Variant) -> Iterator[Engine]:

@@ -8,7 +8,7 @@ import pytest
 from quantgate.engines import host
 from quantgate.engines.engine import Engine
 from quantgate.engines.protocol import Tokens
-from quantgate.errors import Unsupported
+from quantgate.errors import QuantgateError, Unsupported
 from quantgate.gates.speed_metrics import BUSY_CLIENT
 from quantgate.gates.verdict import Judgement, combine
 from quantgate.matrix.variant import Variant
@@ -19,6 +19,7 @@ from quantgate.plugin.items import checks_of, conclude, note_engine
 from quantgate.plugin.places import command_with
 from quantgate.plugin.run import Run
 from quantgate.report.figures import rate
+from quantgate.results.checks import Timing
 from quantgate.results.fingerprint import changes
 
 
@@ -83,11 +84,8 @@ class Throughput:
         note_engine(check, self._engine)
         speed = check.metrics["output_tokens_per_second"] or 0.0
         check.metrics["relative_speed"] = self._relative(speed)
-        check.details |= {
-            "work": probe.work,
-            "hardware": host.hardware(self._engine.info.device),
-            "round_seconds": [r.seconds for r in probe.rounds],
-        }
+        check.timing = Timing(probe.work, host.hardware(self._engine.info.device))
+        check.details["round_seconds"] = [r.seconds for r in probe.rounds]
         if self._run.config.option.qg_show_outputs:
             last = probe.rounds[-1]
             check.details["outputs"] = [
@@ -98,11 +96,19 @@ class Throughput:
         hooks = benchmark_hooks(self._run.config)
         hooks.note_timing(self._item, self._benchmark, self._engine)
         timed = Judgement("pass", f"{rate(speed)} output tokens/s")
-        judgement = combine([timed, *hooks.compare(self._benchmark), *self._gates()])
+        judgement = combine([timed, *hooks.compare(self._benchmark), *self._judged(check.timing)])
         conclude(self._item, check, judgement)
         return dict(check.metrics)
 
-    def _gates(self) -> Iterator[Judgement]:
+    def _judged(self, timing: Timing) -> Iterator[Judgement]:
+        """A gate that cannot run must neither hide an earlier one's failure nor be a skip."""
+        try:
+            yield from self._gates(timing)
+        except QuantgateError as error:
+            reason, *self._check.details["error"] = str(error).splitlines()
+            yield Judgement("invalid", reason)
+
+    def _gates(self, timing: Timing) -> Iterator[Judgement]:
         matrix, check, variant = self._run.matrix, self._check, self._engine.variant
         level = self._run.levels["speed"]
         gate = SpeedCheck(
@@ -110,7 +116,7 @@ class Throughput:
         )
         yield from gate.limits()
         if matrix.speed.history:
-            yield from self._against_history(gate)
+            yield from self._against_history(gate, timing)
         if variant.speed_against:
             yield gate.against(matrix.sibling(variant, variant.speed_against))
         if variant.budget.min_speedup and not variant.is_reference:
@@ -124,16 +130,16 @@ class Throughput:
                 for other, pairs in gate.pairs.items()
             }
 
-    def _against_history(self, gate: SpeedCheck) -> list[Judgement]:
+    def _against_history(self, gate: SpeedCheck, timing: Timing) -> list[Judgement]:
         check, config, history = self._check, self._run.config, self._run.peers.history
         check.notes += history.problems
         if config.option.qg_accept_speed:
-            check.details["accepted"] = True
+            timing.accepted = True
             return [Judgement("pass", "accepted as the new normal")]
-        series = (check.variant, check.model, check.workload, check.details["work"])
-        found = list(gate.against_history(history.of(series), check.details["hardware"]))
+        past, last = history.of((check.variant, check.model, check.workload))
+        found = list(gate.against_history(past, timing))
         if any(judgement.verdict == "fail" for judgement in found):
-            check.changes = changes(history.last_provenance(series), check.provenance)
+            check.changes = changes(last, check.provenance)
             accept = command_with(config, "--qg-accept-speed", "-k", self._item.name)
             check.details["next"] = ["If the change is intended:", f"  {accept}"]
         return found

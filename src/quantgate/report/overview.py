@@ -17,7 +17,7 @@ FOLLOWED: dict[str, dict[str, tuple[str, Callable[[float | None], str], float]]]
         "output_tokens_per_second": ("tokens/s", rate, 0.05),
         "peak_memory_bytes": ("peak memory", size, 0.05),
     },
-    "accuracy": {"score": ("score", percent, 0.005)},
+    "accuracy": {"score": ("score", percent, 0.01)},
 }
 
 
@@ -96,9 +96,8 @@ def _movements(old: Check, new: Check) -> Iterator[str]:
         if was is None or now is None or shown(was) == shown(now):
             continue
         if abs(now - was) >= least * was:
-            yield f"{label} {shown(was)} -> {shown(now)}" + (
-                f" ({now / was - 1:+.0%})" if was else ""
-            )
+            share = f" ({now / was - 1:+.0%})" if was and new.kind != "accuracy" else ""
+            yield f"{label} {shown(was)} -> {shown(now)}{share}"
 
 
 def _membership(latest: Results, previous: Results | None) -> Iterator[str]:

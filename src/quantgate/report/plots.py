@@ -79,7 +79,7 @@ def tradeoff_plot(tradeoff: Tradeoff) -> str:
         for number, point in enumerate(points, 1):
             failed = point.verdict in ("fail", "invalid")
             colour = _FAIL if failed else PALETTE[0] if point in front else PALETTE[-1]
-            area = max(700 * (point.memory or 0) / largest, 120)
+            area = max(1100 * (point.memory or 0) / largest, 120)
             axes.scatter(
                 point.kl, point.speed, area, color=colour, alpha=0.45, zorder=3, clip_on=False
             )

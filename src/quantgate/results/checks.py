@@ -33,6 +33,17 @@ class WorstPrompt(Struct, kw_only=True):
     positions: list[tuple[str, float]]
 
 
+class Timing(Struct):
+    """What the history files a timing under. Two are comparable if work and hardware are equal."""
+
+    work: str
+    hardware: str
+    # Whether it was accepted as the new normal.
+    accepted: bool = False
+    # A timing may be stored more than once: in a shard, and in each merge of it.
+    id: str = field(default_factory=lambda: secrets.token_hex(6))
+
+
 class Check(Struct, kw_only=True):
     # The pytest node id.
     id: str
@@ -56,6 +67,7 @@ class Check(Struct, kw_only=True):
     worst_prompts: list[WorstPrompt] = field(default_factory=list)
     # By kind of check: KL by tag, the seconds of each round, the end of a log, ...
     details: dict[str, Any] = field(default_factory=dict)
+    timing: Timing | None = None
     ran: EngineInfo | None = None
     provenance: dict[str, str] = field(default_factory=dict)
 
@@ -122,7 +134,13 @@ def fill_relative_speeds(checks: Sequence[Check]) -> None:
     """For variants whose reference was timed by another worker or shard, on the same hardware."""
 
     def key(check: Check, build: str) -> tuple[object, ...]:
-        return check.engine, check.model, build, check.workload, check.details.get("hardware")
+        return (
+            check.engine,
+            check.model,
+            build,
+            check.workload,
+            check.timing and check.timing.hardware,
+        )
 
     speeds = {
         key(c, c.build): c.metrics.get("output_tokens_per_second")

@@ -1,12 +1,16 @@
 """Putting the shards of a run together."""
 
 from collections.abc import Sequence
+from datetime import datetime, timedelta
 
 from msgspec import structs
 
 from quantgate.errors import InputError
 from quantgate.files import digest
 from quantgate.results.checks import Results, fill_relative_speeds
+
+# Under a day, so that a shard left over from last night shows.
+_ONE_NIGHT = timedelta(hours=20)
 
 
 def merge_shards(parts: Sequence[Results]) -> Results:
@@ -33,6 +37,13 @@ def merge_shards(parts: Sequence[Results]) -> Results:
     order = {variant: at for at, variant in enumerate(shards[0].variants)}
     checks.sort(key=lambda check: order.get(check.variant, len(order)))
     fill_relative_speeds(checks)
+    if all(check.verdict == "skipped" for check in checks):
+        problems.append("Nothing was judged.")
+    times = sorted(datetime.fromisoformat(part.started) for part in parts)
+    if times[-1] - times[0] > _ONE_NIGHT:
+        problems.append(
+            f"A shard is stale: one began at {times[0]:%F %R}, another at {times[-1]:%F %R}."
+        )
     return Results(
         quantgate=parts[0].quantgate,
         run=digest(sorted(part.run for part in parts))[:8],

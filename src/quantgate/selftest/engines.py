@@ -21,6 +21,19 @@ class DroppedFirstToken(Engine):
         return [tokens[1:] or tokens for tokens in super()._encode(prompts, added)]
 
 
+class CutLongPrompts(Engine):
+    """As with too short an attention window: only the longest fifth of the prompts suffer."""
+
+    _longest_whole: int | None = None
+
+    def _encode(self, prompts: Sequence[AnyPrompt], added: Sequence[int]) -> list[Tokens]:
+        encoded = super()._encode(prompts, added)
+        if self._longest_whole is None and encoded:
+            self._longest_whole = sorted(map(len, encoded))[len(encoded) * 4 // 5 - 1]
+        limit = self._longest_whole or 0
+        return [t if len(t) <= limit else t[-max(len(t) // 4, 1) :] for t in encoded]
+
+
 class LeakedPenalty(Engine):
     """As when a model's own generation settings override the request's."""
 

@@ -6,7 +6,13 @@ from typing import Any
 
 from quantgate.checkpoints.plant import ModelCopy
 from quantgate.engines.engine import Engine
-from quantgate.selftest.engines import CoarseKeys, DroppedFirstToken, LeakedPenalty, Slowed
+from quantgate.selftest.engines import (
+    CoarseKeys,
+    CutLongPrompts,
+    DroppedFirstToken,
+    LeakedPenalty,
+    Slowed,
+)
 
 Args = Mapping[str, Any]
 
@@ -102,6 +108,7 @@ _ROWS = (
         engine=CoarseKeys,
     ),
     Trial("decode-penalty", "a repetition penalty of 1.1 leaks in", engine=LeakedPenalty),
+    Trial("long-prompts", "the longest prompts lose their start", engine=CutLongPrompts),
     Trial("bos", "the engine drops the first token", engine=DroppedFirstToken),
     Trial(
         "template", "a space added to the chat template", edit_tokenizer=ModelCopy.change_template

@@ -43,6 +43,8 @@ class OwnTask(QuestionTask):
                 raise InputError(
                     f"task {spec.name!r}: its template names no column, as in {{question}}"
                 )
+            if not any(_as_text(row[name]).strip() for name in names):
+                raise InputError(f"{place}: {names[0]!r} is empty, so there is nothing to ask")
             question = fill(template, {name: _as_text(row[name]) for name in names})
             id_ = (
                 required_text(record, spec.id_column) if spec.id_column else f"{spec.name}_{index}"

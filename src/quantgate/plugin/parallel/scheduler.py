@@ -130,7 +130,10 @@ class VariantScheduling:
 
     def _fits(self, unit: Unit, node: Node) -> bool:
         owners = [self._servers[url] for url in unit.servers if url in self._servers]
-        if owners and owners[0] is not node:
+        if owners and owners[0] is not node and not owners[0].shutting_down:
+            return False
+        # A reference that a crash put back must not queue behind a test that waits for it.
+        if any(index > unit.tests[0] for index in self._pending[node]):
             return False
         spare = [share for shares in self._spare.values() for share in shares]
         widest = max(len(share.gpus) for share in [*self.shares.values(), *spare])

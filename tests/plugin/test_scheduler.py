@@ -1,0 +1,49 @@
+from types import SimpleNamespace
+
+from quantgate.engines.devices import Devices
+from quantgate.plugin.parallel.plan import Unit
+from quantgate.plugin.parallel.scheduler import VariantScheduling
+
+
+class Node:
+    gateway = SimpleNamespace(spec="popen")
+    shutting_down = False
+
+    def __init__(self):
+        self.given = []
+
+    def send_runtest_some(self, tests):
+        self.given += tests
+
+    def shutdown(self):
+        self.shutting_down = True
+
+
+def started(servers, *nodes):
+    units = [Unit(str(n), [n], 0, True, urls) for n, urls in enumerate(servers)]
+    scheduler = VariantScheduling(2, units, lambda _: dict.fromkeys(nodes, Devices("h", (), (0,))))
+    for node in nodes:
+        join(scheduler, node, len(units))
+    scheduler.schedule()
+    return scheduler
+
+
+def join(scheduler, node, count):
+    scheduler.add_node(node)
+    scheduler.add_node_collection(node, [str(n) for n in range(count)])
+
+
+def test_a_reference_put_back_by_a_crash_never_queues_behind_its_variant():
+    first, second, replacement = Node(), Node(), Node()
+    scheduler = started([[]] * 4, first, second)
+    assert scheduler.remove_node(first) == "0"
+    scheduler.mark_test_complete(second, 1)
+    join(scheduler, replacement, 4)
+    scheduler.schedule()
+    assert (second.given, replacement.given) == ([1, 3], [2])
+
+
+def test_variants_on_one_server_take_turns_on_one_worker():
+    first, second = Node(), Node()
+    started([["a"], ["a"], ["b"]], first, second)
+    assert (first.given, second.given) == ([0, 1], [2])
