@@ -1,6 +1,8 @@
 """Gate the speed and the quality drift of quantized LLMs with pytest.
 
 The names in `__all__` are the public Python API; every submodule is internal.
+
+PYTEST_DONT_REWRITE: `quantgate run` has imported this package before pytest starts.
 """
 
 from importlib import import_module

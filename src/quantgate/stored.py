@@ -1,6 +1,8 @@
 """What every stored file has: a format name, a version, and errors that say what to do."""
 
 import json
+import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -67,3 +69,10 @@ def document(name: str, version: int, head: dict[str, Any], key: str, rows: list
     opening = json.dumps(fields, indent=1, ensure_ascii=False, allow_nan=False).removesuffix("\n}")
     body = ",\n".join(rows)
     return f'{opening},\n "{key}": [\n{body}\n ]\n}}\n'
+
+
+def refuse_overwriting(path: Path) -> None:
+    """For outputs that a user names: they must not replace a file that quantgate stored."""
+    with suppress(OSError), path.open("rb") as file:
+        if found := re.search(rb'"format": ?"quantgate-([\w-]+)"', file.read(200)):
+            raise InputError(f"{path} is a stored {found[1].decode()} file, and is not overwritten")

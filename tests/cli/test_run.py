@@ -14,6 +14,7 @@ def test_run_works_in_any_folder_and_its_advice_works(project):
     project.pytester.makeini("[pytest]\naddopts = --no-such-option")
     result = quantgate(project, "run", "--out", "my out", "--quant", "bf16", "-k", "drift")
     assert result.ret == 1
+    assert "Warning" not in result.stdout.str()
     advice = next(line for line in result.outlines if line.startswith("  quantgate run"))
     assert quantgate(project, *shlex.split(advice)[1:]).ret == 0
     assert list(project.stored()) == ["snapshots/scripted/tiny/default/bf16.json"]

@@ -50,6 +50,7 @@ def test_a_file_saved_on_windows(load, encoding):
         (entry() + "[budget.nf4]\nkll = 3", "'kll' in budget.nf4. Did you mean 'kl'?"),
         (entry() + "[budget.nf5]\nkl = 3", "unknown quantization 'nf5'"),
         (entry() + "[budget.nf4]\nkl = nan", "Expected `float` >= 0"),
+        (entry() + "[budget.nf4]\naccuracy_drop = 2", "a [budget] table, accuracy_drop: Exp"),
         (entry() + entry("4"), "variants #2, quantization: Expected `str | array`, got `int`"),
         (entry("[]"), "length >= 1"),
         (entry(more='name = "../up"'), "name: use up to 64 letters"),

@@ -115,6 +115,17 @@ def test_too_few_prompts_are_inconclusive_and_fail_when_strict(project):
     project.drift("--qg-strict").assert_outcomes(passed=1, failed=1)
 
 
+def test_over_budget_the_worst_prompt_is_the_one_with_most_drift_and_advice_has_one_k(project):
+    project.record()
+    project.configure(budget={"nf4": {"kl": 0.001}})
+    project.drift("-k", "nf4").assert_outcomes(failed=1)
+    kls = [prompt["kl"] for prompt in project.check("nf4")["worst_prompts"]]
+    assert kls == sorted(kls, reverse=True)
+    project.configure({"nf4": {"noise": 0.8}})
+    project.drift("-k", "nf4")
+    assert project.check("nf4")["details"]["next"][1].count(" -k ") == 1
+
+
 def test_the_cap_on_prompts_is_reported(project):
     result = project.drift("--snapshot-update", "--qg-max-prompts=5")
     result.stdout.fnmatch_lines(["*used the first 5 of 12 prompts*"])

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from quantgate.batch.journal import Journal, check_resumable
+from quantgate.batch.journal import Journal, check_resumable, meta_path
 from quantgate.batch.layout import Layout
 from quantgate.engines.engine import Engine
 from quantgate.files import digest
@@ -47,7 +47,16 @@ def plan_runs(task: Task, variant: Variant, layout: Layout, offset: int) -> Iter
         path = layout.rows_path(task.spec, variant, number)
         layout.refuse_foreign_export(task.spec, path)
         check_resumable(path, settings)
+        if number and task.spec.kind != "health_literacy":
+            _refuse_mixing(layout.rows_path(task.spec, variant, 0), settings)
         yield PlannedRun(task, number, path, settings)
+
+
+def _refuse_mixing(first_run: Path, settings: dict[str, Any]) -> None:
+    """Runs in one folder are averaged, so they must be of one build on the same items."""
+    if meta_path(first_run).exists():
+        same = ("engine", "model", "quantization", "items", "data")
+        check_resumable(first_run, {key: settings[key] for key in same})
 
 
 def generate(run: PlannedRun, engine: Engine, layout: Layout, say: Callable[[str], None]) -> None:

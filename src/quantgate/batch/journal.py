@@ -46,7 +46,7 @@ def check_resumable(path: Path, settings: dict[str, Any]) -> Meta | None:
     """The run that `path` belongs to, if there is one. `settings` may be only some of them."""
     if not path.exists() or not path.stat().st_size:
         return None
-    elsewhere = "Choose another --out, or add runs with --run-offset."
+    elsewhere = "Choose another --out."
     if not meta_path(path).exists():
         raise InputError(
             f"{shown(path)} exists with no meta file, and is not overwritten. {elsewhere}"

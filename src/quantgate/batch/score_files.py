@@ -10,7 +10,7 @@ from typing import Any
 from quantgate.errors import InputError, nearest
 from quantgate.files import digest
 from quantgate.gates.accuracy import Score, mean_score
-from quantgate.tasks.base import Row, score_of
+from quantgate.tasks.base import Row, maker, score_of
 from quantgate.workloads.records import Record, read_records
 
 _COLUMNS = ("problem_id", "correct", "score", "outcome", "question", "gold_answer")
@@ -38,8 +38,10 @@ class Scores:
 
     by_id: dict[str, Score] = field(default_factory=dict)
     identity: dict[str, dict[str, str]] = field(default_factory=dict)
+    makers: set[str] = field(default_factory=set)
 
     def add(self, place: str, id_: object, score: Score, row: Row) -> None:
+        self.makers.add(maker(row))
         if str(id_) in self.by_id:
             raise NotComparable(f"{place}: the id {id_!r} is there twice")
         self.by_id[str(id_)] = score
@@ -97,6 +99,11 @@ def merged(runs: dict[Path, Scores]) -> Scores:
     (first_path, first), *rest = runs.items()
     for path, other in rest:
         check_same_items(first_path, first, path, other)
+        if first.makers != other.makers:
+            raise NotComparable(
+                f"{first_path} is from {min(first.makers)} and {path} from {min(other.makers)}, "
+                "so they are not runs of one build"
+            )
     means = {id_: mean_score([run.by_id[id_] for run in runs.values()]) for id_ in first.by_id}
     return Scores(means, first.identity)
 

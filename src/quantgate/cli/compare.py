@@ -24,6 +24,7 @@ from quantgate.gates.accuracy import Comparison, Standard, compare_scores
 from quantgate.gates.verdict import worst
 from quantgate.report.figures import percent, printable
 from quantgate.report.task_summary import flip_lines
+from quantgate.stored import refuse_overwriting
 from quantgate.workloads.records import Record
 
 _EXIT = {"fail": 1, "invalid": 2}
@@ -49,6 +50,8 @@ def main(parser: ArgumentParser, argv: list[str]) -> int:
     parsed = parser.parse_args(argv)
     if parsed.out and parsed.out.resolve() in (parsed.reference.resolve(), parsed.new.resolve()):
         raise InputError(f"--out would overwrite {parsed.out}, which is being compared")
+    if parsed.out:
+        refuse_overwriting(parsed.out)
     label = parsed.label or parsed.new.stem
     try:
         result, lines = _greedy(parsed, label) or _paired(parsed, label)

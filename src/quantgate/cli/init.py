@@ -35,7 +35,8 @@ def main(parser: ArgumentParser, argv: list[str]) -> int:
             print(f"Wrote {target}.")
     print(
         "Name your model in quantgate.toml, record with `pytest --snapshot-update`, "
-        "and commit `snapshots`. From then on, `pytest` is the gate."
+        "and commit these files and `snapshots`. From then on, `pytest` is the gate.\n"
+        "Add quantgate-results/ and quantgate-history/ to your .gitignore."
     )
     if parsed.github:
         print(f"Check that your runners can install what {_REQUIREMENTS} names.")
@@ -46,12 +47,9 @@ def _requirement() -> str:
     """This very release, from where it was installed."""
     installed, name = distribution("pytest-quantgate"), "pytest-quantgate[transformers]"
     origin = json.loads(installed.read_text("direct_url.json") or "{}")
-    if vcs := origin.get("vcs_info"):
-        return f"{name} @ {vcs['vcs']}+{origin['url']}@{vcs['commit_id']}"
-    if origin and urlsplit(origin["url"]).scheme != "file":
-        return f"{name} @ {origin['url']}"
-    if origin:
-        return (
-            f"# It was installed from a local path: put a git URL here.\n{name} @ {origin['url']}"
-        )
-    return f"{name}=={installed.version}"
+    if not origin:
+        return f"{name}=={installed.version}"
+    vcs = origin.get("vcs_info")
+    url = f"{vcs['vcs']}+{origin['url']}@{vcs['commit_id']}" if vcs else origin["url"]
+    local = "# It was installed from a local path: put a URL here that your runners can reach.\n"
+    return f"{local * (urlsplit(origin['url']).scheme == 'file')}{name} @ {url}"

@@ -10,8 +10,8 @@ from quantgate.errors import InputError
 from quantgate.files import shown, write_atomic
 from quantgate.report.exports import as_csv
 from quantgate.report.markdown import COMMENT_BYTES, SUMMARY_BYTES, as_markdown
-from quantgate.results.checks import FORMAT
 from quantgate.results.runs import Runs, read_runs
+from quantgate.stored import refuse_overwriting
 
 _LEAST_ROOM = 1000
 
@@ -35,7 +35,7 @@ def main(parser: ArgumentParser, argv: list[str]) -> int:
     parsed = parser.parse_intermixed_args(argv)
     writers = {parsed.html: _html, parsed.markdown: as_markdown, parsed.csv: _csv}
     targets = [path for path in (parsed.html, parsed.markdown, parsed.csv) if path]
-    _refuse_overwriting(targets)
+    _check_targets(targets)
     runs = read_runs(parsed.runs)
     for problem in runs.problems:
         say(problem)
@@ -59,13 +59,11 @@ def _csv(runs: Runs) -> str:
     return as_csv(runs.nights)
 
 
-def _refuse_overwriting(targets: list[Path]) -> None:
+def _check_targets(targets: list[Path]) -> None:
     if len({path.resolve() for path in targets}) < len(targets):
         raise InputError("each format needs a file of its own")
-    for path in (path for path in targets if path.is_file()):
-        with path.open("rb") as file:
-            if f'"{FORMAT}"'.encode() in file.read(200):
-                raise InputError(f"{path} holds results, and is not overwritten with a report")
+    for path in targets:
+        refuse_overwriting(path)
 
 
 def _add_to_summary(path: Path, runs: Runs) -> None:

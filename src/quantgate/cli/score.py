@@ -14,7 +14,7 @@ from quantgate.cli.arguments import say, terminal_status
 from quantgate.errors import InputError
 from quantgate.files import shown
 from quantgate.report.task_summary import spread_line, summary_lines
-from quantgate.tasks.base import Row, Task
+from quantgate.tasks.base import Row, Task, maker
 
 
 def main(parser: ArgumentParser, argv: list[str]) -> int:
@@ -50,7 +50,7 @@ def summarize(task: Task, files: Sequence[Path], emit: Callable[[Row], None] | N
         for number, row in enumerate(graded_rows(task, file), 1):
             tally.add(row)
             if number == 1:
-                makers.add(str([row.get(key) for key in ("model", "model_path", "quantization")]))
+                makers.add(maker(row))
             if emit:
                 emit(row)
             status(f"grading {file.name}, row {number}")

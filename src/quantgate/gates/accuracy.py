@@ -88,7 +88,7 @@ def blind_spot(reference: Sequence[float], standard: Standard) -> Judgement | No
         "inconclusive",
         f"the reference scores {dead.reference:.1%} on {dead.n} items, too little to tell a dead "
         f"model from it: {advice}",
-        "no drop at all",
+        "nothing, however large the drop",
     )
 
 

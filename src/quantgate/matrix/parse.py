@@ -38,6 +38,9 @@ def convert(data: object, kind: type[T]) -> T:
         problem, _, place = str(error).partition(" - at `$.")
         if "matching regex" in problem:
             problem = "use up to 64 letters, digits, dots, dashes and underscores"
+        elif place.rstrip("`").endswith(("_drop", "agreement", "alpha", "false_alarms")):
+            problem += " (a fraction, so 0.02 is 2%)"
+        place = re.sub(r"budget\[\.{3}]", "a [budget] table", place).replace("[...]", "")
         place = re.sub(r"\[(\d+)]", lambda match: f" #{int(match[1]) + 1}", place.rstrip("`"))
         raise InputError(f"{place.replace('.', ', ')}: {problem}" if place else problem) from None
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from quantgate.errors import InputError
 from quantgate.files import digest, shown
 from quantgate.gates.drift import (
+    MIN_PROMPTS,
     has_improved,
     judge_budget,
     judge_decoding,
@@ -91,7 +92,15 @@ class DriftCheck:
         )
         outcome.write = True
         if stored and stored.hash != fresh.hash:
-            outcome.notes.append("The reference is new: each variant must be accepted again.")
+            why = (
+                "; ".join(stored.fingerprint.differences(fresh.fingerprint)) or "its logprobs moved"
+            )
+            outcome.notes.append(
+                f"{shown(self.slot.own)} was replaced ({why}). Any variant that this run did not "
+                "accept is invalid until it is accepted again."
+            )
+        if len(prompts) < MIN_PROMPTS:
+            outcome.notes.append(f"With under {MIN_PROMPTS} prompts, only gross faults can fail.")
         return outcome
 
     def _accept(self) -> DriftOutcome:

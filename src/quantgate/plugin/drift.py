@@ -56,7 +56,7 @@ class Drift(SnapshotGate):
         if check.metrics["kl"] is None:
             check.notes.append(f"{check.variant}: KL is unavailable, as there are no logprobs.")
         ranked = sorted(
-            prompts, key=lambda p: (before.get(p.id, 0.0) - p.kl, -p.kl, p.first_divergence is None)
+            prompts, key=lambda p: (-_rise(p, before), -p.kl, p.first_divergence is None)
         )
         check.worst_prompts = [
             self._probe.exhibit(p, before.get(p.id)) for p in ranked[:_PROMPTS_KEPT]
@@ -66,3 +66,9 @@ class Drift(SnapshotGate):
                 f"Drift workload {self._workload!r} used the first {len(prompts)} of {listed} "
                 "prompts; `max_prompts` sets how many."
             )
+
+
+def _rise(prompt: PromptDrift, accepted: dict[str, float]) -> float:
+    """Nothing, for a change that is only noise: those prompts are ranked by their KL."""
+    rise = prompt.kl - accepted.get(prompt.id, 0.0)
+    return rise if rise > 0.1 * prompt.kl else 0.0

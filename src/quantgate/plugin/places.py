@@ -61,4 +61,13 @@ def command_with(config: pytest.Config, *more: str) -> str:
         more = tuple(word.replace("--qg-", "--") for word in more)
     else:
         words = ["pytest", *map(str, config.invocation_params.args)]
-    return shlex.join([*(word for word in words if word != "--snapshot-update"), *more])
+    dropped = ["--snapshot-update", "--qg-accept-speed", "--accept-speed"]
+    valued = ["-k"] * ("-k" in more)
+    if "--snapshot-update" in more:  # Recording is no night of the history.
+        valued += ["--qg-history", "--history"]
+    kept = [
+        word
+        for before, word in zip(["", *words], words, strict=False)
+        if word not in dropped and before not in valued and word.partition("=")[0] not in valued
+    ]
+    return shlex.join([*kept, *more])

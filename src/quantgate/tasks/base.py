@@ -185,6 +185,13 @@ def score_of(graded: Mapping[str, Any]) -> Any:
     return graded["score"] if "score" in graded else graded.get("correct")
 
 
+def maker(row: Row) -> str:
+    """The model and quantization that wrote a row, as far as it says."""
+    return " ".join(
+        str(row[key]) for key in ("model", "model_path", "quantization") if row.get(key)
+    )
+
+
 def text_of(row: Mapping[str, Any], column: str) -> str:
     """A cell as text. JSON may hold a number where a table holds its digits."""
     if column not in row:

@@ -54,8 +54,8 @@ def _header(
     number, delimiter, header = max(candidates, key=lambda c: merit(c[2]), default=(0, "", []))
     if not merit(header)[0]:
         raise InputError(
-            f"{path}: no header in the first {_HEADER_SEARCH} lines has a column named "
-            f"{' or '.join(columns)}. The first line is {''.join(head[:1]).strip()[:80]!r}."
+            f"{path}: no header in the first {_HEADER_SEARCH} lines has a column such as "
+            f"{' or '.join(list(columns)[:3])}. The first line is {''.join(head[:1]).strip()[:80]!r}."
         )
     named = [column_key(cell) for cell in header if cell]
     if len(set(named)) < len(named):
