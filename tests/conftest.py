@@ -24,7 +24,8 @@ def _own_caches(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         if "QUANTGATE_CACHE" not in os.environ:
             patch.setenv("QUANTGATE_CACHE", str(tmp_path_factory.mktemp("cache")))
-        patch.delenv("GITHUB_STEP_SUMMARY", raising=False)
+        for name in ("GITHUB_STEP_SUMMARY", "PYTEST_XDIST_WORKER"):
+            patch.delenv(name, raising=False)
         # pytester moves HOME, and the models should not be downloaded again.
         patch.setenv("HF_HOME", constants.HF_HOME)
         yield
@@ -48,7 +49,6 @@ def project(pytester, monkeypatch, tiny_tokenizer):
     monkeypatch.syspath_prepend(site)
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(site), str(CHECKOUT / "tests")]))
     monkeypatch.setenv("SCRIPTED_JOURNAL", str(pytester.path / "journal"))
-    monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)
     return Project(pytester)
 
 

@@ -20,13 +20,15 @@ from quantgate.selftest.engines import Slowed
 
 FILE = Path(__file__).parent / "measured" / "speed.json"
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
-WORKLOAD = ThroughputWorkload(requests=1, input_len=2, output_len=6, warmup=1, rounds=3)
+WORKLOAD = ThroughputWorkload(requests=1, input_len=2, output_len=4, warmup=0, rounds=3)
 RULE = SpeedRule()
 
 
 def measure(scratch):
     """40 comparisons through the real gate. In every fourth, one side is really 20% slower."""
-    old = Variant(engine="llamacpp", model=MODEL, quantization="q8_0", args={"context": 64})
+    old = Variant(
+        engine="llamacpp", model=MODEL, quantization="q8_0", args={"context": 64, "threads": 1}
+    )
     tokenizer = load_tokenizer(old, silent)
     weights = weights_for(old, tokenizer, scratch / "build.log", silent)
     old = replace(old, model=str(tokenizer.folder), checkpoint=str(weights))

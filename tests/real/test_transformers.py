@@ -1,3 +1,6 @@
+import json
+from pathlib import Path
+
 import pytest
 from safetensors.torch import load_file, save_file
 from support import real
@@ -14,7 +17,7 @@ def test_a_planted_fault_fails_and_harmless_changes_pass(real_project):
         drift={"max_prompts": 6, "max_tokens": 32},
     )
     assert real.verdicts(real_project.run("-k", "drift", "--snapshot-update")) == {"pass"}
-    harmless = ["--qg-arg=batch_size=4", "--qg-arg=threads=1"]
+    harmless = ["--qg-arg=batch_size=4", "--qg-arg=threads=2"]
     assert real.verdicts(real_project.run("-k", "drift", *harmless)) == {"pass"}
 
     tensors = load_file(model / "model.safetensors")
@@ -33,7 +36,15 @@ def test_two_workers_give_the_verdicts_of_a_serial_run(real_project, random_mode
     entry = {"model": str(random_model), "quantization": ["bf16", "nf4"]}
     real_project.configure([entry], drift={"max_prompts": 6, "max_tokens": 8})
     assert (
-        real_project.pytester.runpytest_subprocess("benchmarks", "-n2", "--snapshot-update").ret
+        real_project.pytester.runpytest_subprocess(
+            "benchmarks", "-n2", "--benchmark-json=timings.json", "--snapshot-update"
+        ).ret
         == 0
     )
-    assert real.verdicts(real_project.run("-k", "drift")) == {"pass"}
+    parallel = json.loads(Path("quantgate-results/results.json").read_text())["checks"]
+    serial = real_project.run("-k", "drift")
+    assert real.verdicts(serial) == {check["verdict"] for check in parallel} == {"pass"}
+    assert serial["nf4", "drift"]["metrics"]["kl"] == pytest.approx(
+        parallel[2]["metrics"]["kl"], rel=0.05
+    )
+    assert len(json.loads(Path("timings.json").read_text())["benchmarks"]) == 2

@@ -55,7 +55,8 @@ def _header(
     if not merit(header)[0]:
         raise InputError(
             f"{path}: no header in the first {_HEADER_SEARCH} lines has a column such as "
-            f"{' or '.join(list(columns)[:3])}. The first line is {''.join(head[:1]).strip()[:80]!r}."
+            f"{' or '.join(list(columns)[:3])}. "
+            f"The first line is {''.join(head[:1]).strip()[:80]!r}."
         )
     named = [column_key(cell) for cell in header if cell]
     if len(set(named)) < len(named):
