@@ -19,6 +19,11 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(items):
+    """The slowest go first, so that no worker is left alone with one at the end."""
+    items.sort(key=lambda item: item.path.parent.name != "real")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _own_caches(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:

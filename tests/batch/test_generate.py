@@ -116,6 +116,18 @@ def test_a_tsv_is_safe_in_a_spreadsheet_and_scores_as_it_was_written(solver, pro
     assert [json.loads(line)["score"] for line in capsys.readouterr().out.splitlines()] == [1] * 4
 
 
+def test_a_subset_of_translations_is_scored_against_its_own_references(solver, capsys):
+    Path("en.txt").write_text("".join(f"Line {n}\n" for n in range(9)))
+    Path("other.txt").write_text("Other\n" * 9)
+    words = ["--task=translation", "--tgt=hi", "--references=en.txt"]
+    assert (
+        main(["generate", *words, "--data=en.txt", "--limit=3", "--subset=random", "--out=o"]) == 0
+    )
+    assert ["chrF++", "100.0"] in map(str.split, capsys.readouterr().err.splitlines())
+    assert main(["score", *words, "--references=other.txt", "o/en-hi/outputs.tsv"]) == 2
+    assert "9 references for 3 texts" in capsys.readouterr().err
+
+
 def test_health_literacy_rows_and_their_meta_file(solver, project, capsys):
     solver(reply='```json\n{"low_health_literacy": "Rest helps the knee in 9 days."}\n```')
     row = {"doc_id": "d", "fulltext": "A trial of rest.", "summary": "Rest helps a sore knee. Yes."}

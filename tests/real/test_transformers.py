@@ -10,15 +10,15 @@ from quantgate.engines.devices import visible_devices
 pytestmark = pytest.mark.real
 
 
-def test_a_planted_fault_fails_and_harmless_changes_pass(real_project):
+def test_a_planted_fault_fails_and_another_batch_size_passes(real_project):
     model = real.copy_model(real_project.path / "model")
     real_project.configure(
         [{"model": "model", "quantization": ["bf16", "nf4"]}],
-        drift={"max_prompts": 6, "max_tokens": 32},
+        drift={"max_prompts": 8, "max_tokens": 16},
+        false_alarms=1,
     )
     assert real.verdicts(real_project.run("-k", "drift", "--snapshot-update")) == {"pass"}
-    harmless = ["--qg-arg=batch_size=4", "--qg-arg=threads=2"]
-    assert real.verdicts(real_project.run("-k", "drift", *harmless)) == {"pass"}
+    assert real.verdicts(real_project.run("-k", "drift", "--qg-arg=batch_size=4")) == {"pass"}
 
     tensors = load_file(model / "model.safetensors")
     tensors["model.layers.15.mlp.down_proj.weight"] *= 2

@@ -56,10 +56,28 @@ def _translations(task: Task, path: Path, records: Iterator[Record]) -> Iterator
     rows = _whole(path, list(records), task.graded_columns)
     if task.spec.references:
         others = _whole(Path(task.spec.references), task.reference_records(), task.graded_columns)
+        others = _for_subset(rows, others)
         for record, reference in zip(rows, task.paired_references(rows, others), strict=True):
             record.fields["reference"] = reference
     for index, (place, row) in enumerate(rows):
         yield Record(place, {"problem_id": f"{task.spec.src}-{task.spec.tgt}_{index}", **row})
+
+
+def _for_subset(rows: list[Record], references: list[Record]) -> list[Record]:
+    """A run with a `limit` has only some of the rows, and its ids say which.
+
+    They are trusted only where each row shows that it has met its own reference.
+    """
+    numbers = [str(row.fields.get("problem_id")).rpartition("_")[2] for row in rows]
+    if not all(number.isdecimal() and int(number) < len(references) for number in numbers):
+        return references
+    picked = [references[int(number)] for number in numbers]
+    for row, other in zip(rows, picked, strict=True):
+        texts = {str(value).strip() for value in other.fields.values()}
+        known = (row.fields.get("reference"), row.fields.get("input"))
+        if texts.isdisjoint(known) and not row.fields.get("skipped"):
+            return references
+    return picked
 
 
 def _whole(path: Path, records: list[Record], columns: tuple[str, ...]) -> list[Record]:
