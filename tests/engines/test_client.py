@@ -2,7 +2,7 @@ from datetime import UTC, datetime, timedelta
 from email.utils import format_datetime
 
 import pytest
-from support.server import serving
+from support.server import Handler, serving
 
 from quantgate import EngineError
 from quantgate.engines.servers.client import Client
@@ -34,3 +34,18 @@ def test_retry_after_is_honoured_as_seconds_or_a_date(monkeypatch):
 def test_retries_are_bounded(monkeypatch):
     with pytest.raises(EngineError, match=r"HTTP 500: nothing \(3 attempts\)"):
         pauses_before_success(monkeypatch, [lambda h: h.reply("", 500)] * 3, retries=2)
+
+
+@pytest.mark.parametrize(("name", "connections"), [("llama.cpp", 3), ("uvicorn", 1)])
+def test_a_connection_is_not_reused_after_a_stream_from_llama_server(
+    monkeypatch, name, connections
+):
+    monkeypatch.setattr(Handler, "version_string", lambda _: name)
+    with serving() as server:
+        client = Client(key=None, key_name="KEY", timeout=30, retries=0)
+        client.json(f"{server.url}/models")
+        for _ in range(3):
+            assert list(
+                client.events(f"{server.url}/completions", {"stream": True, "max_tokens": 2})
+            )
+    assert len(server.connections) == connections

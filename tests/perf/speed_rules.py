@@ -6,8 +6,11 @@ import statistics
 from dataclasses import replace
 from pathlib import Path
 
+from support import real
+
 from quantgate import Engine, Variant
 from quantgate.checkpoints.locate import load_tokenizer
+from quantgate.engines import loading
 from quantgate.engines.loading import weights_for
 from quantgate.gates.levels import SINGLE
 from quantgate.gates.speed_history import judge_history
@@ -19,19 +22,19 @@ from quantgate.progress import silent
 from quantgate.selftest.engines import Slowed
 
 FILE = Path(__file__).parent / "measured" / "speed.json"
-MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+# The smaller model, since the measurement takes over a thousand loads.
+ARGS = {"context": 64, "threads": 1, "gpu_layers": 0}
 WORKLOAD = ThroughputWorkload(requests=1, input_len=2, output_len=4, warmup=0, rounds=3)
 RULE = SpeedRule()
 
 
 def measure(scratch):
     """40 comparisons through the real gate. In every fourth, one side is really 20% slower."""
-    old = Variant(
-        engine="llamacpp", model=MODEL, quantization="q8_0", args={"context": 64, "threads": 1}
-    )
+    old = Variant(engine="llamacpp", model=real.MODEL, quantization="q8_0", args=ARGS)
     tokenizer = load_tokenizer(old, silent)
     weights = weights_for(old, tokenizer, scratch / "build.log", silent)
     old = replace(old, model=str(tokenizer.folder), checkpoint=str(weights))
+    loading.load_tokenizer = lambda *_: tokenizer  # Not timed, and a quarter of each load.
     new, stored = replace(old, name="new"), []
     for number in range(40):
         slowed, runs = number % 4 == 3, []

@@ -44,12 +44,16 @@ class Client:
         use_proxies: bool = True,
     ) -> None:
         self.retries = retries
+        self._is_llama = False
         self._key, self._key_name, self._timeout = key, key_name, timeout
         self._http = httpx.Client(
             headers={"Authorization": f"Bearer {key}"} if key else {},
             timeout=httpx.Timeout(timeout, connect=min(timeout, 10.0)),
             # The number of threads is the limit; a queue in the pool would count as latency.
-            limits=httpx.Limits(max_connections=None, max_keepalive_connections=1024),
+            # Servers drop an idle connection after 5 s, so ours are retired well before that.
+            limits=httpx.Limits(
+                max_connections=None, max_keepalive_connections=1024, keepalive_expiry=2
+            ),
             trust_env=use_proxies,
         )
 
@@ -106,8 +110,14 @@ class Client:
 
     @contextmanager
     def _open(self, url: str, body: Mapping[str, Any] | None) -> Iterator[httpx.Response]:
+        # llama-server (b9222) hangs up after a stream without saying so. A request that reused
+        # the connection at that moment would fail.
+        once = {"Connection": "close"} if self._is_llama and body and body.get("stream") else {}
         try:
-            with self._http.stream("GET" if body is None else "POST", url, json=body) as response:
+            with self._http.stream(
+                "GET" if body is None else "POST", url, json=body, headers=once
+            ) as response:
+                self._is_llama = response.headers.get("server") == "llama.cpp"
                 if response.status_code != 200:
                     response.read()
                     raise self._refusal(response, url)
