@@ -45,15 +45,20 @@ def llama_kl(scratch):
     reference = score("bf16")
     for name in ("q8_0", "q4_k_m", "q2_k"):
         found = list(map(divergence, reference, score(name)))
-        report = perplexity(name, "--kl-divergence")
-        kl, error = map(float, re.search(r"Mean\s+KLD:\s+([\d.]+) ±\s+([\d.]+)", report).groups())
-        same = float(re.search(r"Same top p:\s+([\d.]+)", report)[1])
         ours = statistics.fmean(d.kl for d in found)
-        yield (
-            f"{name}, {len(found)} positions: KL {ours:.4f} against {kl:.4f} ± {error:.4f} "
-            f"({ours / kl:.0%}); "
-            f"top-1 {statistics.fmean(d.same_top for d in found):.1%} against {same:.1f}%"
-        )
+        # Large batches go through BLAS, which leaves the activations unrounded. Decoding rounds
+        # them to 8 bits, as small batches do. That matters only where the weights lose as little.
+        for more in ([], ["-ub", "16"]) if name == "q8_0" else ([],):
+            report = perplexity(name, "--kl-divergence", *more)
+            kl, error = map(
+                float, re.search(r"Mean\s+KLD:\s+([\d.]+) ±\s+([\d.]+)", report).groups()
+            )
+            same = float(re.search(r"Same top p:\s+([\d.]+)", report)[1])
+            yield (
+                f"{' '.join([name, *more])}, {len(found)} positions: "
+                f"KL {ours:.4f} against {kl:.4f} ± {error:.4f} ({ours / kl:.0%}); "
+                f"top-1 {statistics.fmean(d.same_top for d in found):.1%} against {same:.1f}%"
+            )
 
 
 def llama_speed(scratch, tokens=32, pairs=5):
