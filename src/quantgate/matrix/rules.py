@@ -57,7 +57,7 @@ class SpeedRule(Table, frozen=True, kw_only=True):
 
     # Interleaved: `fail` from `min_slowdown` up; `pass` once `max_slowdown` is ruled out.
     pairs: Annotated[int, Meta(ge=5)] = 5
-    max_pairs: Annotated[int, Meta(ge=5)] = 20
+    max_pairs: Annotated[int, Meta(ge=5)] = 40
     min_slowdown: Change = 0.05
     max_slowdown: Change = 0.10
 
