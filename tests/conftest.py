@@ -1,11 +1,8 @@
 import os
+import sys
 
-# pytester forgets the modules that an in-process run imports, and these cannot be imported twice.
-import matplotlib.figure  # noqa: F401
+import _pytest.pytester
 import pytest
-import sacrebleu  # noqa: F401
-import scipy.special
-import scipy.stats  # noqa: F401
 from huggingface_hub import constants
 from hypothesis import settings
 from support.project import CHECKOUT, Project
@@ -17,6 +14,22 @@ from quantgate.workloads.tokenizer import Tokenizer
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def is_library(module):
+    top = module.partition(".")[0]
+    installed = "site-packages" in (getattr(sys.modules.get(top), "__file__", None) or "")
+    return top in sys.stdlib_module_names or (installed and top != "quantgate")
+
+
+class KeepingLibraries(_pytest.pytester.SysModulesSnapshot):
+    """pytester forgets what a test imported, but torch and SciPy cannot be imported twice."""
+
+    def __init__(self, preserve=None):
+        super().__init__(preserve=is_library)
+
+
+_pytest.pytester.SysModulesSnapshot = KeepingLibraries
 
 
 def pytest_collection_modifyitems(items):
