@@ -6,10 +6,10 @@ from quantgate.plugin.parallel.scheduler import VariantScheduling
 
 
 class Node:
-    gateway = SimpleNamespace(spec="popen")
     shutting_down = False
 
-    def __init__(self):
+    def __init__(self, number):
+        self.gateway = SimpleNamespace(spec="popen", id=f"gw{number}")
         self.given = []
 
     def send_runtest_some(self, tests):
@@ -34,7 +34,7 @@ def join(scheduler, node, count):
 
 
 def test_a_reference_put_back_by_a_crash_never_queues_behind_its_variant():
-    first, second, replacement = Node(), Node(), Node()
+    first, second, replacement = Node(0), Node(1), Node(2)
     scheduler = started([[]] * 4, first, second)
     assert scheduler.remove_node(first) == "0"
     scheduler.mark_test_complete(second, 1)
@@ -44,6 +44,12 @@ def test_a_reference_put_back_by_a_crash_never_queues_behind_its_variant():
 
 
 def test_variants_on_one_server_take_turns_on_one_worker():
-    first, second = Node(), Node()
+    first, second = Node(0), Node(1)
     started([["a"], ["a"], ["b"]], first, second)
     assert (first.given, second.given) == ([0, 1], [2])
+
+
+def test_who_gets_what_does_not_depend_on_who_started_first():
+    first, second = Node(9), Node(10)
+    started([[]] * 2, second, first)
+    assert (first.given, second.given) == ([0], [1])

@@ -11,7 +11,7 @@ from quantgate.engines.devices import Devices, contended, share_out
 from quantgate.errors import InputError, QuantgateError
 from quantgate.files import write_atomic
 from quantgate.plugin.parallel.plan import Plan
-from quantgate.plugin.parallel.scheduler import Node, VariantScheduling
+from quantgate.plugin.parallel.scheduler import Node, VariantScheduling, in_order
 from quantgate.plugin.places import history_folder, matrix_digest, out_folder, snapshot_folder
 from quantgate.plugin.recorder import recorder
 from quantgate.results.history import History, read_history
@@ -106,7 +106,7 @@ class Controller:
         return shares
 
     def _shares(self, collections: dict[Node, list[str]]) -> dict[Node, Devices]:
-        nodes = sorted(collections, key=lambda node: (len(node.gateway.id), node.gateway.id))
+        nodes = in_order(collections)
         for node in nodes:
             plan = self._plans.get(node)
             if plan is None or collections[node] != collections[nodes[0]]:

@@ -1,6 +1,6 @@
 """An xdist scheduler that hands out whole variants, each to a worker with the devices for it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from quantgate.engines.devices import Devices
@@ -60,7 +60,7 @@ class VariantScheduling:
             shares = self._start(self._collections)
             self.shares = shares or {}
             self._queue = self._with_other_tests() if shares else []
-        ready = [node for node in self._pending if node in self._collections]
+        ready = in_order(node for node in self._pending if node in self._collections)
         for node in ready:
             if node not in self.shares and (spare := self._spare.get(_place(node))):
                 self.shares[node] = spare.pop()
@@ -139,6 +139,11 @@ class VariantScheduling:
         widest = max(len(share.gpus) for share in [*self.shares.values(), *spare])
         # One that fits nowhere goes to the widest worker, where its engine will say what it lacks.
         return len(self.shares[node].gpus) >= min(unit.gpus, widest)
+
+
+def in_order(nodes: Iterable[Node]) -> list[Node]:
+    """By number, so that a variant's device does not depend on which worker started first."""
+    return sorted(nodes, key=lambda node: (len(node.gateway.id), node.gateway.id))
 
 
 def _place(node: Node) -> str:
