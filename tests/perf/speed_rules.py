@@ -88,6 +88,11 @@ def table(scratch):
             f"median:10% fails {sum(ratio > 1.1 for ratio in ratios)}/{len(ratios)} single pairs; "
             f"measured slowdown {statistics.geometric_mean(ratios) - 1:+.1%}"
         )
+    yield from history("as measured", costs)
+    yield from history("noise scaled to 3%", [c * 0.03 / statistics.stdev(costs) for c in costs])
+
+
+def history(name, costs):
     # Five runs apart, a history spans minutes of this machine's moods, as nights would.
     nights = range(RULE.window * 5, len(costs) - RULE.confirmations)
     for slowdown in (0, 0.1, 0.2, 0.3):
@@ -96,6 +101,6 @@ def table(scratch):
             costs[at] + math.log1p(slowdown) - costs[at - 5] > math.log(1.1) for at in nights
         )
         yield (
-            f"history, {len(nights)} nights scaled by {slowdown:.0%}: "
+            f"history, {name}, {len(nights)} nights slowed by {slowdown:.0%}: "
             f"quantgate {ours:.1%}, median:10% {theirs:.1%}"
         )
