@@ -71,7 +71,8 @@ def history_fails(costs, at, slowdown, level=SINGLE["speed"], spacing=1):
 
 def table(scratch):
     comparisons, costs = json.loads(FILE.read_text()), unchanged_costs()
-    yield f"{len(costs)} unchanged runs vary by {statistics.stdev(costs):.1%}"
+    noise = statistics.stdev(costs)
+    yield f"{len(costs)} unchanged runs vary by {noise:.1%}"
     for slowed in (False, True):
         some = [one for one in comparisons if one["slowed"] == slowed]
         sides = [
@@ -89,7 +90,7 @@ def table(scratch):
             f"measured slowdown {statistics.geometric_mean(ratios) - 1:+.1%}"
         )
     yield from history("as measured", costs)
-    yield from history("noise scaled to 3%", [c * 0.03 / statistics.stdev(costs) for c in costs])
+    yield from history("noise scaled to 3%", [cost * 0.03 / noise for cost in costs])
 
 
 def history(name, costs):
