@@ -10,7 +10,7 @@ from support.tiny import write_random_model, write_tokenizer
 
 import quantgate.plugin.collection
 import quantgate.plugin.drift  # noqa: F401
-from quantgate.workloads.tokenizer import Tokenizer
+from quantgate.data.tokenizer import Tokenizer
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

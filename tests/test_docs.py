@@ -12,8 +12,8 @@ from support.data import sums, write_rows
 from support.project import CHECKOUT
 
 from quantgate.cli.main import main
-from quantgate.matrix import rules, schema, task_spec
-from quantgate.matrix.parse import parse_matrix
+from quantgate.config import schema, task_spec
+from quantgate.config.parse import parse_matrix
 
 PAGES = [CHECKOUT / "README.md", *sorted(CHECKOUT.glob("docs/*.md"))]
 
@@ -75,7 +75,7 @@ def test_every_key_of_the_matrix_is_documented():
     manual = "".join(page.read_text() for page in PAGES)
     tables = {
         t
-        for m in (rules, schema, task_spec)
+        for m in (schema, task_spec)
         for t in vars(m).values()
         if isinstance(t, msgspec.StructMeta)
     }

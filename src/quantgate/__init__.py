@@ -9,12 +9,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from quantgate.config.sampling import Sampling
+    from quantgate.config.variant import Variant
+    from quantgate.data.prompts import Prompt
     from quantgate.engines.engine import Engine
     from quantgate.engines.protocol import Adapter, Completion, EngineInfo, Launch, Position
     from quantgate.errors import EngineError, InputError, Unsupported
-    from quantgate.matrix.sampling import Sampling
-    from quantgate.matrix.variant import Variant
-    from quantgate.workloads.prompts import Prompt
 
 __all__ = [
     "Adapter",
@@ -35,10 +35,10 @@ __all__ = [
 # engine processes whose interpreters lack quantgate's dependencies.
 _HOMES = (
     "errors",
-    "matrix.sampling",
-    "matrix.variant",
+    "config.sampling",
+    "config.variant",
     "engines.protocol",
-    "workloads.prompts",
+    "data.prompts",
     "engines.engine",
 )
 

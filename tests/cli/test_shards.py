@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from quantgate.cli.main import main
-from quantgate.results.history import read_history
+from quantgate.store.history import read_history
 
 
 @pytest.fixture

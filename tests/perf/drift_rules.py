@@ -6,11 +6,11 @@ from pathlib import Path
 import tomli_w
 from support import real
 
-from quantgate.matrix.load import load_matrix
-from quantgate.matrix.selection import Selection
+from quantgate.config.matrix import load_matrix
+from quantgate.config.selection import Selection
+from quantgate.diagnose.selftest import Bench
+from quantgate.diagnose.trials import TRIALS
 from quantgate.progress import silent
-from quantgate.selftest.bench import Bench
-from quantgate.selftest.trials import TRIALS
 
 HERE = Path(__file__).parent
 # One thread, so that two builds can be measured at once.

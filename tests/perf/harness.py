@@ -11,12 +11,11 @@ from support.project import CHECKOUT
 from support.tiny import write_random_model, write_tokenizer
 
 from quantgate import Engine, Launch, Variant
-from quantgate.matrix.schema import ThroughputWorkload
-from quantgate.measure.throughput import ThroughputProbe
-from quantgate.results.reference import Reference
-from quantgate.workloads.prompts import read_prompts
-from quantgate.workloads.rounds import RoundPrompts
-from quantgate.workloads.tokenizer import Tokenizer
+from quantgate.config.schema import ThroughputWorkload
+from quantgate.data.prompts import read_prompts
+from quantgate.data.tokenizer import Tokenizer
+from quantgate.drift.snapshot import Reference
+from quantgate.speed.measure import RoundPrompts, ThroughputProbe
 
 
 def timed(function, *args, **kwargs):

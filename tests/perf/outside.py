@@ -11,8 +11,8 @@ from pathlib import Path
 from perf.harness import throughput
 from support import real
 
+from quantgate.drift.metrics import divergence
 from quantgate.engines.devices import visible_devices
-from quantgate.gates.divergence import divergence
 
 CONTEXT, CHUNKS, THREADS = 256, 4, len(visible_devices().cores)
 

@@ -8,13 +8,12 @@ from types import SimpleNamespace
 import numpy as np
 from perf import speed_rules
 
-from quantgate.gates.accuracy import Standard
-from quantgate.gates.drift import judge_decoding, judge_own_shift, judge_regression
-from quantgate.gates.levels import SINGLE, levels
-from quantgate.gates.paired import mcnemar, paired
-from quantgate.gates.ratio import ratio_of_totals
-from quantgate.matrix.rules import Regression
-from quantgate.matrix.task_spec import AccuracyRule
+from quantgate.accuracy.gates import Standard
+from quantgate.config.schema import Regression
+from quantgate.config.task_spec import AccuracyRule
+from quantgate.drift.gates import judge_decoding, judge_own_shift, judge_regression
+from quantgate.verdicts.statistics import mcnemar, paired, ratio_of_totals
+from quantgate.verdicts.thresholds import SINGLE, levels
 
 ITEMS, ACCURACY, RULE = 1319, 0.75, AccuracyRule()
 # 20 drift checks, 20 timings against history and 10 accuracy checks, all of quantized builds.

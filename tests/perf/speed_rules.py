@@ -10,16 +10,15 @@ from support import real
 
 from quantgate import Engine, Variant
 from quantgate.checkpoints.locate import load_tokenizer
+from quantgate.config.schema import SpeedRule, ThroughputWorkload
+from quantgate.diagnose.trials import Slowed
 from quantgate.engines import loading
 from quantgate.engines.loading import weights_for
-from quantgate.gates.levels import SINGLE
-from quantgate.gates.speed_history import judge_history
-from quantgate.matrix.rules import SpeedRule
-from quantgate.matrix.schema import ThroughputWorkload
-from quantgate.measure.speed_check import SPEED, SpeedCheck
-from quantgate.measure.throughput import ThroughputProbe
 from quantgate.progress import silent
-from quantgate.selftest.engines import Slowed
+from quantgate.speed.check import SPEED, SpeedCheck
+from quantgate.speed.gates import judge_history
+from quantgate.speed.measure import ThroughputProbe
+from quantgate.verdicts.thresholds import SINGLE
 
 FILE = Path(__file__).parent / "measured" / "speed.json"
 # The smaller model, since the measurement takes over a thousand loads.

@@ -18,7 +18,10 @@ def test_an_unrelated_run_is_left_alone(pytester):
             assert engine == "a database"
             assert not {"torch", "transformers", "msgspec", "scipy"} & sys.modules.keys()
             ours = {name for name in sys.modules if name.startswith("quantgate.")}
-            assert ours == {"quantgate.options", "quantgate.plugin", "quantgate.plugin.hooks"}
+            assert ours == {
+                f"quantgate.{name}"
+                for name in ("config", "config.options", "plugin", "plugin.hooks")
+            }
         """
     )
     pytester.runpytest_subprocess().assert_outcomes(passed=1)

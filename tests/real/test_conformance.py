@@ -9,10 +9,10 @@ from support.data import public, task
 from support.project import CHECKOUT
 
 from quantgate import InputError, Prompt
-from quantgate.gates.divergence import divergence
-from quantgate.measure.accuracy import AccuracyProbe
-from quantgate.results.reference import Reference
-from quantgate.workloads.prompts import read_prompts
+from quantgate.accuracy.measure import AccuracyProbe
+from quantgate.data.prompts import read_prompts
+from quantgate.drift.metrics import divergence
+from quantgate.drift.snapshot import Reference
 
 STORY = Prompt(text="Once upon a time, there was a")
 HINDI = Prompt(text="भारत एक विशाल देश है। भारत की")

@@ -4,7 +4,7 @@ import pytest
 from support import real
 
 from quantgate import EngineError, Prompt
-from quantgate.gates.divergence import divergence
+from quantgate.drift.metrics import divergence
 
 SERVERS = [
     pytest.param("vllm_server", marks=pytest.mark.vllm),

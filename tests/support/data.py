@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from quantgate.matrix.task_spec import TaskSpec
-from quantgate.tasks.registry import make_task
-from quantgate.workloads.records import Record
+from quantgate.accuracy.tasks.registry import make_task
+from quantgate.config.task_spec import TaskSpec
+from quantgate.data.records import Record
 
 
 def public(*parts):

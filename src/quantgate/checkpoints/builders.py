@@ -7,8 +7,8 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from quantgate.config.variant import Recipe
 from quantgate.errors import InputError
-from quantgate.matrix.recipe import Recipe
 from quantgate.progress import ignore_steps
 
 _PRESETS = {"w8a8": "W8A8", "fp8": "FP8_DYNAMIC"}

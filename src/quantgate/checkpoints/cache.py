@@ -8,10 +8,10 @@ from typing import Any
 import msgspec
 from filelock import FileLock
 
+from quantgate.data.stored import Damaged, compact, read_stored
 from quantgate.errors import InputError
 from quantgate.files import cache_root, digest, write_atomic
 from quantgate.progress import Progress, ticking
-from quantgate.stored import Damaged, compact, read_stored
 
 FORMAT, VERSION = "quantgate-checkpoint", 1
 MANIFEST = "quantgate-checkpoint.json"

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from quantgate.checkpoints.gguf_file import is_gguf, pick_gguf
+from quantgate.checkpoints.gguf import is_gguf, pick_gguf
 from quantgate.errors import InputError
 from quantgate.progress import Progress, ticking
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from quantgate.checkpoints.fetch import weight_files
-from quantgate.checkpoints.gguf_file import shards
+from quantgate.checkpoints.gguf import shards
 from quantgate.errors import InputError
 from quantgate.files import digest, remembered
 from quantgate.progress import Progress, ticking

@@ -2,15 +2,14 @@
 
 from pathlib import Path
 
-from quantgate.checkpoints.compress import compressed_checkpoint
+from quantgate.checkpoints.build import compressed_checkpoint, gguf_checkpoint
 from quantgate.checkpoints.fetch import fetch_gguf, fetch_settings, fetch_weights
-from quantgate.checkpoints.gguf_build import gguf_checkpoint
-from quantgate.checkpoints.gguf_file import is_gguf, read_gguf
+from quantgate.checkpoints.gguf import is_gguf, read_gguf
 from quantgate.checkpoints.identity import read_config
+from quantgate.config.variant import Variant
+from quantgate.data.tokenizer import Tokenizer
 from quantgate.errors import InputError
-from quantgate.matrix.variant import Variant
 from quantgate.progress import Progress, ticking
-from quantgate.workloads.tokenizer import Tokenizer
 
 
 def load_tokenizer(variant: Variant, progress: Progress) -> Tokenizer:

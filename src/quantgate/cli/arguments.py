@@ -5,8 +5,8 @@ from argparse import ArgumentParser
 from collections.abc import Mapping
 from typing import Any
 
-from quantgate import options
-from quantgate.report.status import Status
+from quantgate.config import options
+from quantgate.report.terminal import Status
 
 
 def add_options(parser: ArgumentParser, **groups: Mapping[str, Mapping[str, Any]]) -> None:

@@ -6,26 +6,27 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from quantgate.batch.greedy_files import compare_greedy, read_greedy
-from quantgate.batch.score_files import (
+from quantgate.accuracy.batch.compare import (
     NotComparable,
     Scores,
     check_same_items,
+    compare_greedy,
     graded_scores,
     merged,
+    read_greedy,
     read_scores,
     run_files,
 )
-from quantgate.batch.scoring import graded_rows, unfinished
+from quantgate.accuracy.batch.score import graded_rows, unfinished
+from quantgate.accuracy.gates import Comparison, Standard, compare_scores
 from quantgate.cli import task_options
+from quantgate.data.records import Record
+from quantgate.data.stored import refuse_overwriting
 from quantgate.errors import InputError, nearest
 from quantgate.files import write_atomic
-from quantgate.gates.accuracy import Comparison, Standard, compare_scores
-from quantgate.gates.verdict import worst
 from quantgate.report.figures import percent, printable
 from quantgate.report.task_summary import flip_lines
-from quantgate.stored import refuse_overwriting
-from quantgate.workloads.records import Record
+from quantgate.verdicts.gate import worst
 
 _EXIT = {"fail": 1, "invalid": 2}
 Told = tuple[dict[str, Any], list[str]]

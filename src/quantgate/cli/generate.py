@@ -5,19 +5,19 @@ from argparse import ArgumentParser, Namespace
 from contextlib import closing
 from pathlib import Path
 
-from quantgate import options
-from quantgate.batch.generation import generate, plan_runs
-from quantgate.batch.layout import Layout
+from quantgate.accuracy.batch.generate import generate, plan_runs
+from quantgate.accuracy.batch.layout import Layout
+from quantgate.accuracy.tasks.registry import make_task
 from quantgate.cli import task_options
 from quantgate.cli.arguments import add_options, say, terminal_status
 from quantgate.cli.score import summarize
+from quantgate.config import options
+from quantgate.config.matrix import Matrix
+from quantgate.config.settings import matrix_from
+from quantgate.config.variant import Variant
 from quantgate.engines.engine import Engine
 from quantgate.errors import InputError, nearest
 from quantgate.files import shown
-from quantgate.matrix.load import Matrix
-from quantgate.matrix.variant import Variant
-from quantgate.settings import matrix_from
-from quantgate.tasks.registry import make_task
 
 
 def main(parser: ArgumentParser, argv: list[str]) -> int:

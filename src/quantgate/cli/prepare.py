@@ -3,13 +3,13 @@
 from argparse import ArgumentParser
 from pathlib import Path
 
-from quantgate import options
 from quantgate.checkpoints.locate import load_tokenizer
 from quantgate.cli.arguments import add_options, say, terminal_status
+from quantgate.config import options
+from quantgate.config.settings import matrix_from
 from quantgate.engines.loading import weights_for
 from quantgate.errors import QuantgateError, Unsupported
 from quantgate.files import write_atomic
-from quantgate.settings import matrix_from
 
 
 def main(parser: ArgumentParser, argv: list[str]) -> int:

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from quantgate import options
 from quantgate.cli.arguments import add_options
+from quantgate.config import options
 from quantgate.errors import InputError
 from quantgate.files import shipped_root
 

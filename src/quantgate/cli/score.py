@@ -8,13 +8,13 @@ from pathlib import Path
 
 import msgspec
 
-from quantgate.batch.scoring import graded_rows, unfinished
+from quantgate.accuracy.batch.score import graded_rows, unfinished
+from quantgate.accuracy.tasks.base import Row, Task, maker
 from quantgate.cli import task_options
 from quantgate.cli.arguments import say, terminal_status
 from quantgate.errors import InputError
 from quantgate.files import shown
 from quantgate.report.task_summary import spread_line, summary_lines
-from quantgate.tasks.base import Row, Task, maker
 
 
 def main(parser: ArgumentParser, argv: list[str]) -> int:

@@ -8,15 +8,15 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from quantgate import options
 from quantgate.cli.arguments import add_options, say, terminal_status
+from quantgate.config import options
+from quantgate.config.settings import matrix_from
+from quantgate.diagnose.selftest import Bench, Finding
+from quantgate.diagnose.trials import TRIALS, Trial
 from quantgate.errors import InputError, QuantgateError, nearest
 from quantgate.files import shown, write_atomic
 from quantgate.report.figures import nats, printable, times
 from quantgate.report.terminal import table_lines
-from quantgate.selftest.bench import Bench, Finding
-from quantgate.selftest.trials import TRIALS, Trial
-from quantgate.settings import matrix_from
 
 _NOT_HERE = ("history", "accept-speed", "show-outputs")
 

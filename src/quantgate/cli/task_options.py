@@ -4,17 +4,17 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from typing import Any
 
-from quantgate import options
+from quantgate.accuracy.tasks.base import Task
+from quantgate.accuracy.tasks.languages import LANGUAGES
+from quantgate.accuracy.tasks.registry import make_task
+from quantgate.config import options
+from quantgate.config.options import option
+from quantgate.config.parse import parse_matrix
+from quantgate.config.schema import MatrixFile
+from quantgate.config.selection import Selection
+from quantgate.config.task_list import from_command_line, named_task, select_tasks
+from quantgate.config.task_spec import BUILT_IN
 from quantgate.errors import InputError
-from quantgate.matrix.languages import LANGUAGES
-from quantgate.matrix.parse import parse_matrix
-from quantgate.matrix.schema import MatrixFile
-from quantgate.matrix.selection import Selection
-from quantgate.matrix.task_list import from_command_line, named_task, select_tasks
-from quantgate.matrix.task_spec import BUILT_IN
-from quantgate.options import option
-from quantgate.tasks.base import Task
-from quantgate.tasks.registry import make_task
 
 NAMES = f"{', '.join(BUILT_IN)}, or a task of the matrix file"
 _GROUPS: dict[str, dict[str, dict[str, Any]]] = {

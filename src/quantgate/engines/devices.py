@@ -10,8 +10,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import combinations, takewhile
 
+from quantgate.config.variant import Variant
 from quantgate.engines.registry import engine_kind
-from quantgate.matrix.variant import Variant
 
 _PARALLEL_SIZES = ("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size")
 

@@ -7,18 +7,17 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
-from quantgate.engines.answers import Examiner
-from quantgate.engines.loading import Loaded, load
+from quantgate.config.sampling import MAX_LOGPROBS, Sampling
+from quantgate.config.variant import Variant
+from quantgate.data.prompts import Prompt
+from quantgate.data.tokenizer import Tokenizer
+from quantgate.engines.loading import Loaded, load, provenance
 from quantgate.engines.protocol import Completion, EngineInfo, Load, Position, Served, Tokens
-from quantgate.engines.provenance import provenance
+from quantgate.engines.validation import Examiner
 from quantgate.errors import InputError, QuantgateError
 from quantgate.files import write_atomic
-from quantgate.matrix.sampling import MAX_LOGPROBS, Sampling
-from quantgate.matrix.variant import Variant
 from quantgate.process.remote import Reply, Wait
 from quantgate.progress import Progress, silent
-from quantgate.workloads.prompts import Prompt
-from quantgate.workloads.tokenizer import Tokenizer
 
 # A string is one user message. A list of integers is token ids, sent as they are.
 AnyPrompt = str | Prompt | Sequence[int]

@@ -10,8 +10,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
-from quantgate.matrix.sampling import Sampling
-from quantgate.matrix.variant import Variant
+from quantgate.config.sampling import Sampling
+from quantgate.config.variant import Variant
 from quantgate.progress import ignore_steps
 
 Tokens = tuple[int, ...]

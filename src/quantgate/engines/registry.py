@@ -6,9 +6,9 @@ from dataclasses import dataclass, fields
 from importlib.metadata import entry_points
 from typing import Any, Literal
 
+from quantgate.config.variant import Variant
 from quantgate.engines.openai.settings import Settings, check_servers
 from quantgate.errors import InputError, nearest
-from quantgate.matrix.variant import Variant
 
 _MAY_BE_ZERO = ("gpu_layers", "retries")
 

@@ -2,17 +2,16 @@
 
 from functools import cached_property
 
+from quantgate.accuracy.check import AccuracyCheck
+from quantgate.accuracy.gates import Comparison
+from quantgate.accuracy.measure import AccuracyProbe
+from quantgate.data.stored import compact
 from quantgate.files import shown, write_atomic
-from quantgate.gates.accuracy import Comparison
-from quantgate.measure.accuracy import AccuracyProbe
-from quantgate.measure.accuracy_check import AccuracyCheck
-from quantgate.measure.held import Outcome
 from quantgate.plugin.items import note_engine
 from quantgate.plugin.places import out_folder
 from quantgate.plugin.snapshot_gate import SnapshotGate
 from quantgate.report.task_summary import spread_line
-from quantgate.results.store import Slot
-from quantgate.stored import compact
+from quantgate.store.snapshots import Outcome, Slot
 
 # The answers to a private task quote its questions.
 _PRIVATE_COLUMNS = ("question", "output")

@@ -9,7 +9,7 @@ import pytest
 from pytest_benchmark.stats import Metadata
 
 from quantgate.engines.engine import Engine
-from quantgate.gates.verdict import Judgement
+from quantgate.verdicts.gate import Judgement
 
 TIMING = pytest.StashKey[str]()
 

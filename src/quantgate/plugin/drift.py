@@ -3,14 +3,13 @@
 from collections.abc import Sequence
 from functools import cached_property
 
-from quantgate.gates.drift_metrics import PromptDrift, drift_metrics, kl_by_tag
-from quantgate.measure.drift import DriftProbe
-from quantgate.measure.drift_check import DriftCheck
-from quantgate.measure.held import Outcome
+from quantgate.drift.accepted import Accepted
+from quantgate.drift.check import DriftCheck
+from quantgate.drift.measure import DriftProbe
+from quantgate.drift.metrics import PromptDrift, drift_metrics, kl_by_tag
 from quantgate.plugin.items import note_engine
 from quantgate.plugin.snapshot_gate import SnapshotGate
-from quantgate.results.accepted import Accepted
-from quantgate.results.store import Slot
+from quantgate.store.snapshots import Outcome, Slot
 
 _PROMPTS_KEPT = 5
 

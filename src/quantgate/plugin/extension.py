@@ -8,7 +8,7 @@ from syrupy.data import SnapshotCollection, SnapshotCollections
 from syrupy.extensions.single_file import SingleFileSnapshotExtension, WriteMode
 
 from quantgate.files import write_atomic
-from quantgate.results.store import Slot
+from quantgate.store.snapshots import Slot
 
 
 class _Extension(SingleFileSnapshotExtension):

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from quantgate import options
+from quantgate.config import options
 
 if TYPE_CHECKING:
     from pytest_benchmark.fixture import BenchmarkFixture
 
+    from quantgate.config.variant import Variant
     from quantgate.engines.engine import Engine
-    from quantgate.matrix.variant import Variant
     from quantgate.plugin.accuracy import Accuracy
     from quantgate.plugin.drift import Drift
     from quantgate.plugin.run import Run

@@ -6,10 +6,10 @@ from typing import NoReturn
 import pytest
 
 from quantgate.engines.engine import Engine
-from quantgate.gates.verdict import Judgement
 from quantgate.plugin.run import current_run
 from quantgate.report.failure import failure_note
-from quantgate.results.checks import Check, Kind
+from quantgate.store.results import Check, Kind
+from quantgate.verdicts.gate import Judgement
 
 WORKLOAD_FIXTURES: dict[Kind, str] = {
     "drift": "_qg_drift_workload",

@@ -12,7 +12,7 @@ from quantgate.plugin.items import checks_of, skip, variant_id
 from quantgate.plugin.run import current_run
 from quantgate.report.exports import properties
 from quantgate.report.failure import failure_note
-from quantgate.results.checks import Check
+from quantgate.store.results import Check
 
 _UNUSED = {
     "drift": "the test never looked at its drift: write `assert drift == snapshot`",

@@ -5,12 +5,12 @@ from pathlib import Path
 
 import pytest
 
+from quantgate.config.matrix import default_matrix
+from quantgate.config.options import CONFIG_NAME, DEFAULT_OUT
+from quantgate.config.parse import parse_matrix
+from quantgate.config.paths import resolve_path
+from quantgate.config.settings import matrix_path
 from quantgate.files import digest
-from quantgate.matrix.load import default_matrix
-from quantgate.matrix.parse import parse_matrix
-from quantgate.matrix.sources import resolve_path
-from quantgate.options import CONFIG_NAME, DEFAULT_OUT
-from quantgate.settings import matrix_path
 
 
 def project_folder(config: pytest.Config) -> Path:

@@ -13,8 +13,8 @@ from quantgate.files import shown
 from quantgate.plugin.benchmark_hooks import benchmark_hooks
 from quantgate.plugin.places import history_folder, out_folder
 from quantgate.report.terminal import closing_lines
-from quantgate.results.checks import Check, Results, Shard, fill_relative_speeds
-from quantgate.results.history import add_to_history
+from quantgate.store.history import add_to_history
+from quantgate.store.results import Check, Results, Shard, fill_relative_speeds
 
 _NAME = "quantgate-recorder"
 

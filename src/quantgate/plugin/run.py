@@ -6,24 +6,23 @@ from pathlib import Path
 
 import pytest
 
+from quantgate.accuracy.measure import AccuracyProbe
+from quantgate.accuracy.tasks.registry import make_task
+from quantgate.config.selection import parse_shard, shard_of
+from quantgate.config.settings import matrix_from
+from quantgate.config.variant import Variant
+from quantgate.data.prompts import Prompt, read_prompts
+from quantgate.data.sources import is_file
+from quantgate.drift.measure import DriftProbe, workload_prompts
 from quantgate.engines.engine import Engine
 from quantgate.errors import InputError
 from quantgate.files import digest
-from quantgate.gates.levels import levels
-from quantgate.matrix.shards import parse_shard, shard_of
-from quantgate.matrix.variant import Variant
-from quantgate.measure.accuracy import AccuracyProbe
-from quantgate.measure.census import count_tests, refuse_idle_limits
-from quantgate.measure.drift import DriftProbe, workload_prompts
 from quantgate.plugin.parallel.worker import Alone, Worker
 from quantgate.plugin.places import out_folder, project_folder
 from quantgate.plugin.status import StatusLine
 from quantgate.progress import ticking
-from quantgate.results.checks import Shard
-from quantgate.settings import matrix_from
-from quantgate.tasks.registry import make_task
-from quantgate.workloads.prompts import Prompt, read_prompts
-from quantgate.workloads.sources import is_file
+from quantgate.store.results import Shard
+from quantgate.verdicts.thresholds import count_tests, levels, refuse_idle_limits
 
 _KEY = pytest.StashKey["Run"]()
 

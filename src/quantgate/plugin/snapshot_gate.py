@@ -9,13 +9,12 @@ import pytest
 from syrupy.assertion import SnapshotAssertion
 
 from quantgate.engines.engine import Engine
-from quantgate.measure.held import Outcome, ReferenceUnusable
 from quantgate.plugin.extension import assert_through, wants_update
 from quantgate.plugin.items import checks_of, conclude
 from quantgate.plugin.places import command_with
 from quantgate.plugin.run import Run
-from quantgate.results.checks import Kind
-from quantgate.results.store import Slot
+from quantgate.store.results import Kind
+from quantgate.store.snapshots import Outcome, ReferenceUnusable, Slot
 
 
 class SnapshotGate(ABC):

@@ -4,7 +4,7 @@ from contextlib import nullcontext
 
 import pytest
 
-from quantgate.report.status import Status
+from quantgate.report.terminal import Status
 
 
 class StatusLine(Status):

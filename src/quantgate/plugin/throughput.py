@@ -5,22 +5,22 @@ from typing import Any
 
 import pytest
 
+from quantgate.config.variant import Variant
 from quantgate.engines import host
 from quantgate.engines.engine import Engine
 from quantgate.engines.protocol import Tokens
 from quantgate.errors import QuantgateError, Unsupported
-from quantgate.gates.speed_metrics import BUSY_CLIENT
-from quantgate.gates.verdict import Judgement, combine
-from quantgate.matrix.variant import Variant
-from quantgate.measure.speed_check import SPEED, Metrics, SpeedCheck
-from quantgate.measure.throughput import RequestsFailed, ThroughputProbe
 from quantgate.plugin.benchmark_hooks import benchmark_hooks
 from quantgate.plugin.items import checks_of, conclude, note_engine
 from quantgate.plugin.places import command_with
 from quantgate.plugin.run import Run
 from quantgate.report.figures import rate
-from quantgate.results.checks import Timing
-from quantgate.results.fingerprint import changes
+from quantgate.speed.check import SPEED, Metrics, SpeedCheck
+from quantgate.speed.measure import RequestsFailed, ThroughputProbe
+from quantgate.speed.metrics import BUSY_CLIENT
+from quantgate.store.results import Timing
+from quantgate.store.snapshots import changes
+from quantgate.verdicts.gate import Judgement, combine
 
 
 class _EngineClock:

@@ -1,4 +1,4 @@
-"""A command and all that it starts, ended together."""
+"""Runs a command in a process group of its own, so that it ends together with its children."""
 
 import os
 import shutil
@@ -13,7 +13,9 @@ from pathlib import Path
 
 import psutil
 
-from quantgate.errors import InputError
+from quantgate.errors import EngineError, InputError
+from quantgate.process.logs import exit_reason, explain
+from quantgate.progress import Progress, ticking
 
 _PACKAGE = Path(__file__).parents[1]
 
@@ -122,3 +124,23 @@ def _alive(process: psutil.Process) -> bool:
         return bool(process.is_running() and process.status() != psutil.STATUS_ZOMBIE)
     except psutil.Error:
         return False
+
+
+def run_command(
+    command: Sequence[str],
+    doing: str,
+    log: Path,
+    env: Mapping[str, str],
+    timeout: float,
+    progress: Progress,
+) -> None:
+    group = ProcessGroup(command, log, env)
+    try:
+        with ticking(progress, doing):
+            status = group.process.wait(timeout)
+    except subprocess.TimeoutExpired:
+        raise EngineError(explain(f"{doing} took over {timeout:g} s", log)) from None
+    finally:
+        group.close()
+    if status:
+        raise EngineError(explain(f"{doing}: the tool {exit_reason(status)}", log))

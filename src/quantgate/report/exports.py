@@ -4,10 +4,10 @@ import csv
 import io
 from collections.abc import Sequence
 
-from quantgate.batch.cells import guarded
+from quantgate.data.cells import guarded
 from quantgate.report.figures import printable
-from quantgate.results.checks import Check
-from quantgate.results.runs import Night
+from quantgate.store.results import Check
+from quantgate.store.runs import Night
 
 _COLUMNS = (
     "id",

@@ -7,7 +7,7 @@ from quantgate.report.figures import nats, printable, quoted
 from quantgate.report.overview import Alert, overview, when
 from quantgate.report.tables import Table, accuracy_table, matrix_tables, serving_table
 from quantgate.report.tradeoff import tradeoffs
-from quantgate.results.runs import Runs
+from quantgate.store.runs import Runs
 
 # GitHub's limit on a comment. A job summary may be 1 MiB.
 COMMENT_BYTES = 65_536

@@ -4,11 +4,11 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from quantgate.gates.verdict import WORST_FIRST, Verdict
 from quantgate.report.figures import nats, percent, rate, size
-from quantgate.results.checks import Check, Results
-from quantgate.results.fingerprint import changes
-from quantgate.results.runs import Runs
+from quantgate.store.results import Check, Results
+from quantgate.store.runs import Runs
+from quantgate.store.snapshots import changes
+from quantgate.verdicts.gate import WORST_FIRST, Verdict
 
 # For each kind of check: the figures that are followed, and the least change worth a mention.
 FOLLOWED: dict[str, dict[str, tuple[str, Callable[[float | None], str], float]]] = {

@@ -1,6 +1,8 @@
-"""The closing table."""
+"""Terminal output: the summary at the end of a run, and the progress line."""
 
-from collections.abc import Sequence
+import shutil
+import time
+from collections.abc import Callable, Sequence
 
 from rich.console import Console
 from rich.table import Table
@@ -8,7 +10,7 @@ from rich.text import Text
 
 from quantgate.report.figures import printable, quoted
 from quantgate.report.tables import accuracy_table, matrix_tables, serving_table
-from quantgate.results.checks import Check
+from quantgate.store.results import Check
 
 _COLOURS = {
     **dict.fromkeys(("pass", "caught", "quiet"), "green"),
@@ -64,3 +66,36 @@ def _outputs(check: Check) -> list[str]:
     for pair in outputs:
         lines += [f"  prompt  {quoted(pair['prompt'])}", f"  output  {quoted(pair['output'])}"]
     return [*lines, ""]
+
+
+_ERASE = "\r\x1b[K"
+
+
+class Status:
+    """A `Progress`. Work that ends within two seconds shows nothing."""
+
+    def __init__(self, write: Callable[[str], object], live: bool) -> None:
+        self._emit, self._live = write, live
+        self.showing = False
+        self._start = self._due = 0.0
+        self.clear()
+
+    def __call__(self, status: str) -> None:
+        now = time.monotonic()
+        if now < self._due:
+            return
+        line = f"{printable(status)} ({now - self._start:.0f} s)"
+        if self._live:
+            self._emit(_ERASE + line[-(shutil.get_terminal_size().columns - 1) :])
+            self.showing = True
+        else:
+            self._emit(f"  {line}\n")
+        self._due = now + (0.5 if self._live else 15.0)
+
+    def clear(self) -> None:
+        """End one piece of work and start the clock for the next."""
+        if self.showing:
+            self._emit(_ERASE)
+        self.showing = False
+        self._start = time.monotonic()
+        self._due = self._start + 2.0

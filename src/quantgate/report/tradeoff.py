@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from quantgate.gates.verdict import Verdict, worst
 from quantgate.report.figures import nats, rate, size, times
-from quantgate.results.checks import Check
+from quantgate.store.results import Check
+from quantgate.verdicts.gate import Verdict, worst
 
 
 @dataclass(frozen=True)

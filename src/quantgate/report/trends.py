@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from quantgate.report.overview import FOLLOWED, when
-from quantgate.results.fingerprint import changes
-from quantgate.results.runs import Night
+from quantgate.store.runs import Night
+from quantgate.store.snapshots import changes
 
 LINES_A_CHART = 8
 

@@ -4,7 +4,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from quantgate.checkpoints.gguf_file import read_gguf
+from quantgate.checkpoints.gguf import read_gguf
+from quantgate.config.sampling import Sampling
+from quantgate.config.variant import Variant
 from quantgate.engines import host
 from quantgate.engines.llamacpp.server import Server, accelerators, find_server
 from quantgate.engines.protocol import (
@@ -19,8 +21,6 @@ from quantgate.engines.protocol import (
 from quantgate.engines.servers.api import Driver
 from quantgate.engines.servers.llama_api import LlamaApi
 from quantgate.errors import EngineError, Unsupported
-from quantgate.matrix.sampling import Sampling
-from quantgate.matrix.variant import Variant
 
 _DEFAULT_CONTEXT = 8192
 # The server ends an answer a token before its slot is full.

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
+from quantgate.config.sampling import Sampling
 from quantgate.engines.openai.api import OpenAiApi
 from quantgate.engines.openai.logprobs import LogprobReader
 from quantgate.engines.openai.probing import applies, probe
@@ -20,7 +21,6 @@ from quantgate.engines.servers.api import Api, Driver, expecting_shape
 from quantgate.engines.servers.client import Client
 from quantgate.engines.servers.llama_api import LlamaApi
 from quantgate.errors import InputError, nearest
-from quantgate.matrix.sampling import Sampling
 
 _PROBED_FIELDS = (
     "temperature",

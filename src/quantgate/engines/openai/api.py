@@ -5,12 +5,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from quantgate.config.sampling import MAX_LOGPROBS, Sampling
 from quantgate.engines.openai.logprobs import LogprobReader, prompt_position
 from quantgate.engines.protocol import Completion, Position, Tokens
 from quantgate.engines.servers.api import Request, expecting_shape
 from quantgate.engines.servers.client import Client
 from quantgate.errors import EngineError, InputError
-from quantgate.matrix.sampling import MAX_LOGPROBS, Sampling
 
 Choice = dict[str, Any]
 

@@ -52,7 +52,7 @@ class LogprobReader:
 
     @cached_property
     def _ids_by_text(self) -> dict[str, int]:
-        from quantgate.workloads.tokenizer import Tokenizer
+        from quantgate.data.tokenizer import Tokenizer
 
         return Tokenizer(
             Path(self._launch.tokenizer), self._launch.variant.trust_remote_code

@@ -4,13 +4,13 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, TypeVar
 
+from quantgate.config.sampling import MAX_LOGPROBS, Sampling
 from quantgate.engines.openai.api import OpenAiApi
 from quantgate.engines.openai.settings import SCORING_ROUTES, Settings
 from quantgate.engines.protocol import Tokens
 from quantgate.engines.servers.api import expecting_shape
 from quantgate.engines.servers.client import Refused
 from quantgate.errors import EngineError, Unsupported
-from quantgate.matrix.sampling import MAX_LOGPROBS, Sampling
 
 T = TypeVar("T")
 _ONE = Sampling(max_tokens=1)

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
+from quantgate.config.variant import Variant
 from quantgate.errors import InputError, nearest
-from quantgate.matrix.variant import Variant
 
 # Best first.
 SCORING_ROUTES = ("prompt_logprobs", "echo", "stepwise", "none")

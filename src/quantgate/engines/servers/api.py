@@ -6,9 +6,9 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import contextmanager
 from typing import Protocol, TypeVar
 
+from quantgate.config.sampling import Sampling
 from quantgate.engines.protocol import Completion, Position, Served, Tokens, request_seeds
 from quantgate.errors import EngineError
-from quantgate.matrix.sampling import Sampling
 
 T = TypeVar("T")
 R = TypeVar("R")

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from quantgate.config.sampling import Sampling
 from quantgate.engines.protocol import Completion, Position, Tokens
 from quantgate.engines.servers.api import Request, expecting_shape
 from quantgate.engines.servers.client import Client
 from quantgate.errors import EngineError
-from quantgate.matrix.sampling import Sampling
 
 _FIELDS = ["tokens", "completion_probabilities", "timings", "stop", "stop_type", "tokens_predicted"]
 

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from transformers import AutoTokenizer, GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
+from quantgate.config.sampling import Sampling
+from quantgate.config.variant import Variant
 from quantgate.engines import host, torch_facts
 from quantgate.engines.protocol import (
     Completion,
@@ -19,13 +21,10 @@ from quantgate.engines.protocol import (
     Tokens,
     request_seeds,
 )
-from quantgate.engines.transformers import scoring, weights
+from quantgate.engines.transformers import loading, scoring
 from quantgate.engines.transformers.decoding import Decoder
-from quantgate.engines.transformers.loading import load_model
 from quantgate.engines.transformers.upcast import emulates_16_bits, multiplying_in_fp32
 from quantgate.errors import Unsupported
-from quantgate.matrix.sampling import Sampling
-from quantgate.matrix.variant import Variant
 
 
 class TransformersAdapter:
@@ -39,7 +38,7 @@ class TransformersAdapter:
         args = launch.variant.args
         if "threads" in args:
             torch.set_num_threads(args["threads"])
-        self._model = load_model(launch)
+        self._model = loading.load_model(launch)
         found = {parameter.device for parameter in self._model.parameters()}
         self._devices = sorted((d for d in found if d.type == "cuda"), key=str) or [
             self._model.device
@@ -47,7 +46,7 @@ class TransformersAdapter:
         self._batch_size: int = args.get("batch_size", 8 if self._devices[0].type == "cpu" else 32)
         self._upcast: bool = args.get("upcast", emulates_16_bits(self._devices[0]))
         self._timed = False
-        self._layers = list(weights.linear_layers(self._model))
+        self._layers = list(loading.linear_layers(self._model))
         self._weight_bytes: int | None = None
         if args.get("sparse_kernels") and launch.variant.quantization == "sparse24":
             self._use_sparse_kernels()
@@ -71,7 +70,7 @@ class TransformersAdapter:
             quantization=quantization,
             bits_per_weight=bits,
             kernels=kernels,
-            weight_bytes=self._weight_bytes or weights.weight_bytes(self._model),
+            weight_bytes=self._weight_bytes or loading.weight_bytes(self._model),
             max_length=getattr(config.get_text_config(), "max_position_embeddings", None),
             batch_size=self._batch_size,
             settings={
@@ -120,8 +119,8 @@ class TransformersAdapter:
         return multiplying_in_fp32() if self._upcast and not self._timed else nullcontext()
 
     def _use_sparse_kernels(self) -> None:
-        dense_bytes, before = weights.weight_bytes(self._model), torch.cuda.memory_allocated()
-        weights.use_sparse_kernels(self._model)
+        dense_bytes, before = loading.weight_bytes(self._model), torch.cuda.memory_allocated()
+        loading.use_sparse_kernels(self._model)
         # A semi-structured tensor reports its dense size, so the allocator is asked.
         self._weight_bytes = dense_bytes + torch.cuda.memory_allocated() - before
         self._layers = [

@@ -11,8 +11,8 @@ from collections.abc import Callable, Sequence
 
 import torch
 
+from quantgate.config.sampling import Sampling
 from quantgate.engines.protocol import Completion, Position, Tokens
-from quantgate.matrix.sampling import Sampling
 
 
 def positions(logits: torch.Tensor, tokens: torch.Tensor, top: int) -> list[Position]:

@@ -4,6 +4,8 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
+from quantgate.config.sampling import Sampling
+from quantgate.config.variant import Variant
 from quantgate.engines import host
 from quantgate.engines.protocol import (
     Completion,
@@ -14,8 +16,6 @@ from quantgate.engines.protocol import (
     request_seeds,
 )
 from quantgate.engines.vllm.arguments import PROBE, check_supported, llm_arguments
-from quantgate.matrix.sampling import Sampling
-from quantgate.matrix.variant import Variant
 
 # vLLM returns Python objects for every prompt position, so scoring goes in slices.
 _SCORED_TOKENS_A_CALL = 32_768

@@ -6,9 +6,9 @@ import re
 from importlib.util import find_spec
 from typing import Any
 
+from quantgate.config.variant import Variant
 from quantgate.engines.protocol import Launch
 from quantgate.errors import InputError, Unsupported, nearest
-from quantgate.matrix.variant import Variant
 
 PROBE = "quantgate.engines.vllm.probe.Probe"
 _OLDEST_RELEASE = (0, 32)

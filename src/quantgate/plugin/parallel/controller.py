@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 import pytest
 
+from quantgate.data.stored import compact
 from quantgate.engines.devices import Devices, contended, share_out
 from quantgate.errors import InputError, QuantgateError
 from quantgate.files import write_atomic
@@ -14,8 +15,7 @@ from quantgate.plugin.parallel.plan import Plan
 from quantgate.plugin.parallel.scheduler import Node, VariantScheduling, in_order
 from quantgate.plugin.places import history_folder, matrix_digest, out_folder, snapshot_folder
 from quantgate.plugin.recorder import recorder
-from quantgate.results.history import History, read_history
-from quantgate.stored import compact
+from quantgate.store.history import History, read_history
 
 _NAME = "quantgate-controller"
 _MAKING = threading.Lock()

@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from quantgate.engines.devices import Devices
-from quantgate.results.checks import Check, Shard
+from quantgate.store.results import Check, Shard
 
 
 class Unit(Struct):

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 import pytest
 
+from quantgate.config.matrix import Matrix
+from quantgate.config.variant import Variant
 from quantgate.engines.devices import gpus_needed, visible_devices
 from quantgate.engines.openai.settings import Settings
 from quantgate.engines.registry import engine_kind
 from quantgate.errors import InputError
-from quantgate.matrix.load import Matrix
-from quantgate.matrix.variant import Variant
 from quantgate.plugin.items import checks_of, variant_id, workloads_of
 from quantgate.plugin.parallel.plan import Plan, Unit
 from quantgate.plugin.places import matrix_digest

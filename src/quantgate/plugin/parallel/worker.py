@@ -13,13 +13,13 @@ from typing import Any
 import msgspec
 import pytest
 
+from quantgate.config.variant import Variant
+from quantgate.data.stored import compact
 from quantgate.engines.devices import Devices, gpus_needed
 from quantgate.errors import InputError
-from quantgate.matrix.variant import Variant
 from quantgate.plugin.places import history_folder, out_folder, snapshot_folder
 from quantgate.progress import Progress
-from quantgate.results.history import History, read_history
-from quantgate.stored import compact
+from quantgate.store.history import History, read_history
 
 
 class Alone:

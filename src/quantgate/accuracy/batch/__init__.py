@@ -1,0 +1,1 @@
+"""Batch inference to files, and grading and comparison of those files."""

@@ -1,0 +1,204 @@
+"""Reads stored runs for `quantgate compare`: graded rows, lm-eval samples and greedy outputs."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+from quantgate.accuracy.gates import Score, mean_score
+from quantgate.accuracy.tasks.base import Row, maker, score_of
+from quantgate.data.records import MAX_JSON_DOCUMENT, Record, parse_json, read_records
+from quantgate.drift.text import common_prefix, mean_prefix_kept
+from quantgate.errors import InputError, nearest
+from quantgate.files import digest
+from quantgate.text import read_text
+
+_COLUMNS = ("problem_id", "correct", "score", "outcome", "question", "gold_answer")
+# What makes an item the same item in two files, as far as both say.
+_IDENTITY = (
+    "question",
+    "gold_answer",
+    "input",
+    "reference",
+    "input_text",
+    "gold_label",
+    "doc_hash",
+    "target_hash",
+)
+_RUN_FILE = re.compile(r"(.+)_run\d+\.jsonl")
+
+
+class NotComparable(InputError):
+    """The verdict is `invalid`."""
+
+
+@dataclass
+class Scores:
+    """One set of items: a whole file, or one of lm-eval's filters."""
+
+    by_id: dict[str, Score] = field(default_factory=dict)
+    identity: dict[str, dict[str, str]] = field(default_factory=dict)
+    makers: set[str] = field(default_factory=set)
+
+    def add(self, place: str, id_: object, score: Score, row: Row) -> None:
+        self.makers.add(maker(row))
+        if str(id_) in self.by_id:
+            raise NotComparable(f"{place}: the id {id_!r} is there twice")
+        self.by_id[str(id_)] = score
+        known = (key for key in _IDENTITY if row.get(key) is not None)
+        self.identity[str(id_)] = {key: digest(" ".join(str(row[key]).split())) for key in known}
+
+
+def read_scores(path: Path, metric: str | None) -> dict[str, Scores]:
+    """By lm-eval's filter, or under "" for graded rows."""
+    records = read_records(path, _COLUMNS)
+    first = next(records, None)
+    if first is None:
+        raise NotComparable(f"{path} holds no rows")
+    if "filtered_resps" in first.fields and "doc_id" in first.fields:
+        return _lm_eval(chain([first], records), metric)
+    if metric:
+        raise InputError(f"--metric is for lm-eval's files, and {path} is not one")
+    return {"": graded_scores(chain([first], records))}
+
+
+def graded_scores(records: Iterable[Record]) -> Scores:
+    scores = Scores()
+    for place, row in records:
+        if row.get("outcome") == "skipped":
+            continue
+        if row.get("outcome") == "error" or row.get("error"):
+            raise NotComparable(
+                f"{place}: an error is no answer, right or wrong ({row.get('error')})"
+            )
+        if "correct" not in row and "score" not in row:
+            raise InputError(f"{place} is not graded: pass --task, or run `quantgate score` first")
+        id_ = row.get("problem_id", row.get("row_index"))
+        if id_ in (None, ""):
+            raise NotComparable(f"{place} has no problem_id to pair it by")
+        value = _share(place, score_of(row))
+        outcome = str(row.get("outcome") or {0.0: "wrong", 1.0: "correct"}.get(value, "scored"))
+        scores.add(place, str(id_).strip(), Score(value, outcome), row)
+    return scores
+
+
+def run_files(folder: Path, task: str | None) -> list[Path]:
+    """The `TASK_runN.jsonl` files of one task."""
+    tasks: dict[str, list[Path]] = {}
+    for path in sorted(folder.iterdir()):
+        if match := _RUN_FILE.fullmatch(path.name):
+            tasks.setdefault(match[1], []).append(path)
+    if task in tasks or len(tasks) == 1:
+        return tasks[task] if task in tasks else next(iter(tasks.values()))
+    found = f"runs of {', '.join(tasks)}: choose one with --task" if tasks else "no TASK_runN.jsonl"
+    raise InputError(f"{folder} holds {found}")
+
+
+def merged(runs: dict[Path, Scores]) -> Scores:
+    """Several runs of the same items, as each item's mean."""
+    (first_path, first), *rest = runs.items()
+    for path, other in rest:
+        check_same_items(first_path, first, path, other)
+        if first.makers != other.makers:
+            raise NotComparable(
+                f"{first_path} is from {min(first.makers)} and {path} from {min(other.makers)}, "
+                "so they are not runs of one build"
+            )
+    means = {id_: mean_score([run.by_id[id_] for run in runs.values()]) for id_ in first.by_id}
+    return Scores(means, first.identity)
+
+
+def check_same_items(left_path: Path, left: Scores, right_path: Path, right: Scores) -> None:
+    for path, ours, theirs in ((left_path, left, right), (right_path, right, left)):
+        if only := sorted(ours.by_id.keys() - theirs.by_id.keys()):
+            raise NotComparable(
+                f"the items differ: {len(only)} are only in {path}, such as {only[0]!r}"
+            )
+    if not left.by_id:
+        raise NotComparable(f"{left_path} holds no answered rows")
+    for id_, known in left.identity.items():
+        for key in known.keys() & right.identity[id_].keys():
+            if known[key] != right.identity[id_][key]:
+                raise NotComparable(
+                    f"{id_!r} has another {key} in {right_path} than in {left_path}"
+                )
+
+
+def _lm_eval(records: Iterable[Record], metric: str | None) -> dict[str, Scores]:
+    filters: dict[str, Scores] = {}
+    for place, row in records:
+        listed = row.get("metrics") or [key for key in ("exact_match", "acc") if key in row]
+        name = metric or next(iter(listed), "")
+        if name not in row or "doc_id" not in row:
+            raise InputError(
+                f"{place} has no metric {name!r}: pass --metric. {nearest(name, listed)}"
+            )
+        value = _share(place, row[name])
+        unparsed = row.get("filtered_resps") == ["[invalid]"]
+        outcome = "correct" if value == 1 else "unparsed" if unparsed else "wrong"
+        scores = filters.setdefault(str(row.get("filter", "none")), Scores())
+        scores.add(place, row["doc_id"], Score(value, outcome), row)
+    return filters
+
+
+def _share(place: str, value: Any) -> float:
+    words = {"true": 1.0, "false": 0.0}
+    try:
+        number = words.get(value.strip().lower(), value) if isinstance(value, str) else value
+        if 0 <= float(number) <= 1:
+            return float(number)
+    except (TypeError, ValueError, OverflowError):
+        pass
+    advice = ". Score it with --references." if value is None else ""
+    raise InputError(f"{place}: a score must be true, false or from 0 to 1, not {value!r}{advice}")
+
+
+def read_greedy(path: Path) -> dict[str, str] | None:
+    """Each prompt's text, or None if `path` is some other kind of file."""
+    if path.suffix.lower() != ".json" or path.is_dir():
+        return None
+    text = read_text(path, MAX_JSON_DOCUMENT)
+    try:
+        document = parse_json(text, path)
+    except InputError as error:
+        if "Extra data" in str(error):  # JSON Lines under another name.
+            return None
+        raise
+    if not isinstance(document, dict) or not all(isinstance(v, dict) for v in document.values()):
+        return None
+    for name, entry in document.items():
+        if entry.get("error"):
+            raise NotComparable(
+                f"{path}: {name!r} has an error in place of an answer ({entry['error']})"
+            )
+        if not isinstance(entry.get("text"), str):
+            raise InputError(f'{path}: {name!r} must be {{"text": ..., "token_ids": ...}}')
+    return {name: entry["text"] for name, entry in document.items()}
+
+
+def compare_greedy(reference: dict[str, str], new: dict[str, str], label: str) -> dict[str, Any]:
+    if odd := sorted(reference.keys() ^ new.keys()):
+        raise NotComparable(
+            f"the prompts differ: {len(odd)} are in one file only, such as {odd[0]!r}"
+        )
+    if not reference:
+        raise NotComparable("the files hold no prompts")
+    detail = [
+        {
+            "prompt": name,
+            "exact": text == new[name],
+            "common_prefix_chars": common_prefix(text, new[name]),
+            "ref_chars": len(text),
+        }
+        for name, text in reference.items()
+    ]
+    exact = sum(text == new[name] for name, text in reference.items())
+    return {
+        "label": label,
+        "prompts": len(detail),
+        "exact_match": f"{exact}/{len(detail)}",
+        "mean_prefix_kept": round(mean_prefix_kept((t, new[n]) for n, t in reference.items()), 4),
+        "detail": detail,
+    }

@@ -1,0 +1,54 @@
+"""A task's snapshot: ids, hashes and scores, and never the questions."""
+
+from pathlib import Path
+from typing import Annotated, Self
+
+from msgspec import Meta, Struct, structs
+
+from quantgate.data.stored import compact, damaged, document, read_stored
+from quantgate.store.snapshots import Fingerprint
+
+REFERENCE, ACCEPTED, VERSION = "quantgate-task-reference", "quantgate-task-accepted", 1
+
+
+class ItemScores(Struct, frozen=True, omit_defaults=True):
+    id: str
+    # Of the prompt's token ids and the gold answer.
+    hash: str
+    # One of each for every run.
+    scores: Annotated[list[Annotated[float, Meta(ge=0, le=1)]], Meta(min_length=1)]
+    outcomes: list[str]
+    # The reference's translation, kept only where the data has none to score against.
+    output: str | None = None
+
+
+class TaskScores(Struct, frozen=True):
+    # Its `prompts` are left empty: each item carries its own hash.
+    fingerprint: Fingerprint
+    # In an accepted file, a hash of the reference's items.
+    reference: str | None
+    provenance: dict[str, str]
+    items: list[ItemScores]
+
+    @classmethod
+    def read(cls, path: Path, name: str) -> Self:
+        stored = read_stored(path, cls, name, VERSION)
+        if len({item.id for item in stored.items}) != len(stored.items) or not stored.items:
+            raise damaged(path, "its items are missing or repeated")
+        if any(len(item.scores) != len(item.outcomes) for item in stored.items):
+            raise damaged(path, "its scores and outcomes do not line up")
+        return stored
+
+    def text(self, name: str) -> str:
+        head = {
+            "fingerprint": self.fingerprint,
+            "reference": self.reference,
+            "provenance": self.provenance,
+        }
+        return document(name, VERSION, head, "items", [*map(compact, self.items)])
+
+    def differences(self, fingerprint: Fingerprint, hashes: dict[str, str]) -> list[str]:
+        """Why a run is not comparable with this. It may have fewer items, but no others."""
+        stored = {item.id: item.hash for item in self.items if item.id in hashes}
+        ours = structs.replace(self.fingerprint, prompts=stored)
+        return ours.differences(structs.replace(fingerprint, prompts=hashes))

@@ -1,0 +1,1 @@
+"""One file for each task: its keys, prompts, grader and output layout."""

@@ -1,0 +1,211 @@
+"""What a task is."""
+
+import random
+from abc import ABC, abstractmethod
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import islice
+from typing import Any, ClassVar
+
+from quantgate.config.sampling import Sampling
+from quantgate.config.task_spec import TaskSpec
+from quantgate.data.prompts import Prompt
+from quantgate.data.records import Record
+from quantgate.data.sources import read_source
+from quantgate.errors import InputError, nearest
+
+Row = dict[str, Any]
+Figures = dict[str, float | None]
+
+
+@dataclass(frozen=True)
+class Item:
+    id: str
+    # None for a row that cannot be asked; `fields["skipped"]` then says why.
+    prompt: Prompt | None
+    # Copied into its output row.
+    fields: Row
+
+
+@dataclass(frozen=True, kw_only=True)
+class Generation:
+    """One answer, and what a task may want to write beside it."""
+
+    model: str
+    quantization: str
+    sampling: Sampling
+    text: str = ""
+    token_ids: Sequence[int] | None = None
+    prompt_tokens: int = 0
+    n_tokens: int = 0
+    # The batch's time, and this row's even share of it.
+    batch_seconds: float = 0.0
+    seconds: float = 0.0
+
+
+@dataclass
+class Tally:
+    """Running totals over graded rows, in constant memory."""
+
+    outcomes: Counter[str] = field(default_factory=Counter)
+    _sums: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
+    _counts: Counter[str] = field(default_factory=Counter)
+
+    def add(self, row: Row) -> None:
+        self.outcomes[row["outcome"]] += 1
+        if row["outcome"] not in ("error", "skipped"):
+            for name, value in self.measures(row):
+                if isinstance(value, int | float):
+                    self._sums[name] += value
+                    self._counts[name] += 1
+
+    def measures(self, row: Row) -> Iterator[tuple[str, object]]:
+        """Values of one answered row, each reported as a mean."""
+        yield "accuracy", row.get("correct")
+        yield "mean_score", row.get("score")
+        for outcome in ("truncated", "unparsed", "empty"):
+            yield f"{outcome}_rate", row["outcome"] == outcome
+        yield "mean_output_tokens", row.get("n_tokens")
+        yield (
+            "mean_output_characters",
+            len(str(row.get("output") or row.get("prediction") or row.get("text") or "")),
+        )
+
+    def figures(self) -> Figures:
+        counts: Figures = {"rows": self.outcomes.total(), "errors": self.outcomes["error"]}
+        if "accuracy" in self._counts:
+            counts["correct"] = self.outcomes["correct"]
+        if self.outcomes["skipped"]:
+            counts["skipped"] = self.outcomes["skipped"]
+        return counts | {name: self._sums[name] / count for name, count in self._counts.items()}
+
+    def notes(self) -> list[str]:
+        errors = self.outcomes["error"]
+        return [f"The {errors} rows with an error are left out of every rate."] if errors else []
+
+
+class Task(ABC):
+    default_max_tokens: ClassVar[int] = 1024
+    # Raise this when grading changes, so that old snapshots are not compared with new scores.
+    scorer_version: ClassVar[int] = 1
+    # Whether its questions must stay out of snapshots and results.
+    private: ClassVar[bool] = False
+    # The columns of its output file that grading reads; the model's text first.
+    graded_columns: ClassVar[tuple[str, ...]] = ("output", "gold_answer")
+
+    def __init__(self, spec: TaskSpec) -> None:
+        self.spec = spec
+
+    @abstractmethod
+    def read_items(self) -> Iterable[Item]: ...
+
+    @abstractmethod
+    def row(self, item: Item, made: Generation) -> Row:
+        """The task's own columns of an output row."""
+
+    @abstractmethod
+    def judge(self, text: str, row: Row, cut_off: bool) -> Row:
+        """The columns that grading adds, `outcome` among them. `text` may be empty."""
+
+    def tally(self) -> Tally:
+        return Tally()
+
+    def close(self) -> None:  # noqa: B027 (most tasks hold nothing)
+        pass
+
+    @property
+    def scorer_identity(self) -> str:
+        return f"{self.spec.kind} {self.scorer_version}"
+
+    @cached_property
+    def items(self) -> list[Item]:
+        """The chosen subset, in the order of the input."""
+        spec = self.spec
+        first = spec.limit if spec.subset == "first" else None
+        items = list(islice(self.read_items(), first))
+        if spec.limit and len(items) > spec.limit:
+            # A shuffle, so that a larger limit keeps the items of a smaller one.
+            order = sorted(
+                range(len(items)), key=lambda n: random.Random(f"{spec.subset_seed}/{n}").random()
+            )
+            items = [items[index] for index in sorted(order[: spec.limit])]
+        if not any(item.prompt for item in items):
+            why = f" that can be used ({items[0].fields['skipped']})" if items else ""
+            raise InputError(f"{spec.data or spec.name} holds no rows{why}")
+        [(id_, times)] = Counter(item.id for item in items).most_common(1)
+        if times > 1:
+            raise InputError(f"{spec.data}: the id {id_!r} is used {times} times")
+        return items
+
+    def sampling(self, run: int = 0) -> Sampling:
+        spec = self.spec
+        max_tokens = spec.max_tokens or self.default_max_tokens
+        return spec.sampling_with(
+            max_tokens=max_tokens, stop=tuple(spec.stop), seed=spec.seed + run
+        )
+
+    def grade(self, record: Record) -> Row:
+        place, row = record
+        try:
+            failed = row.get("error") or row.get("finish_reason") == "error"
+            text = "" if failed or row.get("skipped") else text_of(row, self.graded_columns[0])
+            graded = row | self.judge(text, row, row.get("finish_reason") == "length")
+        except InputError as error:
+            raise InputError(f"{place}: {error}") from None
+        if row.get("skipped") or failed:
+            graded["outcome"] = "skipped" if row.get("skipped") else "error"
+        elif not text.strip():
+            graded["outcome"] = "empty"
+        return graded
+
+    def ask(self, id_: str, question: str, shots: Sequence[tuple[str, str]] = ()) -> Prompt:
+        """`shots` are worked examples, shown as earlier turns."""
+        system = self.spec.system
+        if not self.spec.chat:
+            parts = [*([system] if system else []), *(f"{q}\n{a}" for q, a in shots), question]
+            return Prompt(id=id_, text="\n\n".join(parts) + ("\n" if shots else ""))
+        turns = [("system", system)] if system else []
+        turns += [turn for q, a in shots for turn in (("user", q), ("assistant", a))]
+        messages = [{"role": role, "content": text} for role, text in [*turns, ("user", question)]]
+        return Prompt(id=id_, messages=messages)
+
+    def records(
+        self, source: str, columns: Collection[str], config: str | None, split: str
+    ) -> Iterator[Record]:
+        spec = self.spec
+        return read_source(
+            source, columns, config=spec.data_config or config, split=spec.split or split
+        )
+
+
+def score_of(graded: Mapping[str, Any]) -> Any:
+    """What the gate compares: the continuous score where a task has one."""
+    return graded["score"] if "score" in graded else graded.get("correct")
+
+
+def maker(row: Row) -> str:
+    """The model and quantization that wrote a row, as far as it says."""
+    return " ".join(
+        str(row[key]) for key in ("model", "model_path", "quantization") if row.get(key)
+    )
+
+
+def text_of(row: Mapping[str, Any], column: str) -> str:
+    """A cell as text. JSON may hold a number where a table holds its digits."""
+    if column not in row:
+        raise InputError(f"no column {column!r}. {nearest(column, row) if row else ''}")
+    value = row[column]
+    if isinstance(value, dict | list):
+        raise InputError(f"{column!r} must be text, not a {type(value).__name__}")
+    return "" if value is None else str(value)
+
+
+def required_text(record: Record, column: str) -> str:
+    try:
+        if text := text_of(record.fields, column).strip():
+            return text
+        raise InputError(f"{column!r} is empty")
+    except InputError as error:
+        raise InputError(f"{record.place}: {error}") from None

@@ -1,0 +1,154 @@
+"""The user's own task: a file, a prompt template and a scorer."""
+
+import inspect
+import json
+import pkgutil
+import runpy
+import unicodedata
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from quantgate.accuracy.tasks.answers import Found, after_thinking, json_values, outcome_of
+from quantgate.accuracy.tasks.base import Item, Row, required_text, text_of
+from quantgate.accuracy.tasks.gpqa import judge_choice
+from quantgate.accuracy.tasks.gsm8k import judge_number
+from quantgate.accuracy.tasks.questions import QuestionTask
+from quantgate.accuracy.tasks.translation import chrf_metric
+from quantgate.data.templates import fill, placeholders, read_template
+from quantgate.errors import InputError, nearest
+from quantgate.files import digest
+
+
+class OwnTask(QuestionTask):
+    default_max_tokens = 256
+
+    def read_items(self) -> Iterator[Item]:
+        spec = self.spec
+        template = (
+            read_template(Path(spec.template_file)) if spec.template_file else str(spec.template)
+        )
+        names = placeholders(template)
+        answer = spec.answer_column or "answer"
+        columns = [*names, answer, *([spec.id_column] if spec.id_column else [])]
+        for index, record in enumerate(self.records(str(spec.data), columns, None, "test")):
+            place, row = record
+            needed = [*names, *([] if self._is_function and not spec.answer_column else [answer])]
+            if missing := [name for name in needed if name not in row]:
+                raise InputError(f"{place}: no column {missing[0]!r}. {nearest(missing[0], row)}")
+            if not names:
+                raise InputError(
+                    f"task {spec.name!r}: its template names no column, as in {{question}}"
+                )
+            if not any(_as_text(row[name]).strip() for name in names):
+                raise InputError(f"{place}: {names[0]!r} is empty, so there is nothing to ask")
+            question = fill(template, {name: _as_text(row[name]) for name in names})
+            id_ = (
+                required_text(record, spec.id_column) if spec.id_column else f"{spec.name}_{index}"
+            )
+            fields = {"question": question, "gold_answer": _as_text(row.get(answer))}
+            if not self._is_function:
+                self.grade(
+                    record._replace(fields={**fields, "output": ""})
+                )  # Checks the gold answer.
+            yield Item(id_, self.ask(id_, question), fields)
+
+    def judge(self, text: str, row: Row, cut_off: bool) -> Row:
+        gold = _as_text(row["gold_answer"]) if "gold_answer" in row else text_of(row, "gold_answer")
+        if not self._is_function and not gold.strip():
+            raise InputError("the gold answer is empty")
+        reply = after_thinking(text).strip()
+        match str(self.spec.scorer).lower():
+            case "numeric":
+                return judge_number(text, gold, cut_off)
+            case "choice":
+                return judge_choice(text, gold, cut_off, "ABCDEFGHIJ")
+            case "exact":
+                right = _normal(reply) == _normal(gold)
+                return outcome_of(Found(reply, right) if reply else None, right, cut_off)
+            case "json":
+                return _judge_json(text, gold, cut_off)
+            case "chrf":
+                return _scored(reply, self._chrf.sentence_score(reply, [gold]).score / 100, cut_off)
+        return self._judge_by_function(reply, gold, cut_off)
+
+    @property
+    def scorer_identity(self) -> str:
+        if not self._is_function:
+            return f"{str(self.spec.scorer).lower()} {self.scorer_version}"
+        code = ""
+        with suppress(OSError, TypeError):
+            code = inspect.getsource(self._function)
+        return f"{str(self.spec.scorer).rpartition(':')[2]} {digest(code)}"
+
+    @property
+    def _is_function(self) -> bool:
+        return ":" in str(self.spec.scorer)
+
+    @cached_property
+    def _function(self) -> Callable[[str, str], object]:
+        place, _, name = str(self.spec.scorer).rpartition(":")
+        try:
+            if place.endswith(".py"):
+                function: Callable[[str, str], object] = runpy.run_path(place)[name]
+            else:
+                function = pkgutil.resolve_name(str(self.spec.scorer))
+        except Exception as error:  # The user's code may raise anything.
+            raise InputError(f"cannot load the scorer {self.spec.scorer}: {error!r}") from None
+        return function
+
+    @cached_property
+    def _chrf(self) -> Any:
+        return chrf_metric()
+
+    def _judge_by_function(self, reply: str, gold: str, cut_off: bool) -> Row:
+        function = self._function
+        if not reply:
+            return outcome_of(None, False, cut_off) | {"score": 0.0}
+        try:
+            value: Any = function(reply, gold)
+        except Exception as error:
+            raise InputError(f"the scorer {self.spec.scorer} raised {error!r}") from None
+        value = value.item() if hasattr(value, "item") else value  # NumPy's scalars.
+        if isinstance(value, bool):
+            return outcome_of(Found(reply, value), value, cut_off) | {"score": float(value)}
+        if not isinstance(value, int | float) or not 0 <= value <= 1:
+            raise InputError(
+                f"the scorer must return True, False or a number from 0 to 1, not {value!r}"
+            )
+        return _scored(reply, float(value), cut_off)
+
+
+def _scored(reply: str, score: float, cut_off: bool) -> Row:
+    return {"extracted": reply, "score": score, "outcome": "truncated" if cut_off else "scored"}
+
+
+def _judge_json(text: str, gold: str, cut_off: bool) -> Row:
+    try:
+        expected = json.loads(gold)
+    except (ValueError, RecursionError):
+        expected = None
+    if not isinstance(expected, dict | list):
+        raise InputError(f"the gold answer {gold[:60]!r} is not a JSON object or array")
+    values = [value for value in json_values(text) if type(value) is type(expected)]
+    found = Found(_as_text(values[-1]), True) if values else None
+    return outcome_of(found, bool(values) and _typed(values[-1]) == _typed(expected), cut_off)
+
+
+def _typed(value: Any) -> Any:
+    """To Python, `true` equals 1."""
+    if isinstance(value, dict):
+        return {key: _typed(item) for key, item in value.items()}
+    return [*map(_typed, value)] if isinstance(value, list) else (isinstance(value, bool), value)
+
+
+def _as_text(value: object) -> str:
+    if value is None or isinstance(value, str):
+        return value or ""
+    return json.dumps(value, ensure_ascii=False, default=str)
+
+
+def _normal(text: str) -> str:
+    return " ".join(unicodedata.normalize("NFC", text).casefold().split()).rstrip(".")

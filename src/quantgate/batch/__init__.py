@@ -1,1 +1,0 @@
-"""Batch inference to files, and grading and comparing such files."""

@@ -1,0 +1,128 @@
+"""Builds missing checkpoints into the cache: with llm-compressor, by pruning, or with llama.cpp."""
+
+import shutil
+import sys
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from quantgate.checkpoints.builders import Job
+from quantgate.checkpoints.cache import cached
+from quantgate.checkpoints.identity import file_digest, source_digest
+from quantgate.config.variant import Variant
+from quantgate.data.calibration import calibration_file, calibration_samples
+from quantgate.data.tokenizer import Tokenizer
+from quantgate.errors import Unsupported, missing_extra
+from quantgate.process.group import run_command
+from quantgate.process.remote import Remote, Wait
+from quantgate.progress import Progress
+
+# Raise this when a change to the builders changes what they build.
+_BUILDERS_VERSION = 1
+
+
+def compressed_checkpoint(
+    variant: Variant, source: Path, tokenizer: Tokenizer, log: Path, progress: Progress
+) -> Path:
+    recipe, name = variant.recipe, variant.quantization
+    builder = Remote(
+        variant.id,
+        python=recipe.python,
+        env=variant.env,
+        log=log,
+        progress=progress,
+        on_missing=lambda module: missing_extra(module, "quantize", recipe.python),
+    )
+    wait = Wait(f"building the {name} checkpoint", recipe.timeout, "recipe.timeout")
+
+    def build(target: Path) -> None:
+        samples = calibration_samples(recipe, tokenizer) if variant.scheme.calibrated else []
+        builder.call("build", str(target), samples, wait=wait)
+
+    try:
+        job = Job(str(source), name, recipe, variant.trust_remote_code)
+        builder.build("quantgate.checkpoints.builders:Builder", job, wait)
+        key = {
+            "source": source_digest(source, progress),
+            "quantization": name,
+            "recipe": _settings_that_matter(variant, tokenizer),
+            "tools": builder.call("tool_versions", wait=wait).value,
+            "builders": _BUILDERS_VERSION,
+        }
+        return cached(f"{variant.folder.name}-{name}", key, build, progress)
+    finally:
+        builder.close()
+
+
+def _settings_that_matter(variant: Variant, tokenizer: Tokenizer) -> dict[str, Any]:
+    recipe = asdict(variant.recipe)
+    if not variant.scheme.calibrated:
+        return {"group_size": recipe["group_size"]} if variant.quantization == "w4a16" else {}
+    settings = {k: v for k, v in recipe.items() if k.startswith(("calibration", "sample"))}
+    settings |= {"bits": recipe["bits"], "group_size": recipe["group_size"]}
+    if local := calibration_file(variant.recipe):
+        files = sorted(f for f in local.rglob("*") if f.is_file()) if local.is_dir() else [local]
+        settings["calibration"] = [file_digest(file) for file in files]
+    return {**settings, "tokenizer": tokenizer.fingerprint}
+
+
+_FILE = "model.gguf"
+
+
+def gguf_checkpoint(variant: Variant, source: Path, log: Path, progress: Progress) -> Path:
+    """`source` is a model folder, or an unquantized GGUF file."""
+    kind, recipe = str(variant.scheme.gguf), variant.recipe
+
+    def run(command: list[str], doing: str) -> None:
+        run_command(command, f"{variant.id}: {doing}", log, variant.env, recipe.timeout, progress)
+
+    def convert(outtype: str) -> Path:
+        converter = _tool(recipe.converter, "converter")
+        command = [recipe.python or sys.executable] if converter.suffix == ".py" else []
+        command += [str(converter), str(source), "--outtype", outtype, "--outfile"]
+        # Newer converters are a short script over the package beside it.
+        code = [converter, *sorted(converter.parent.glob("conversion/*.py"))]
+        key = {
+            "source": source_digest(source, progress),
+            "type": outtype,
+            "converter": [file_digest(file) for file in code],
+        }
+        label = f"{variant.folder.name}-{outtype}-gguf"
+        return (
+            cached(label, key, lambda t: run([*command, str(t / _FILE)], "converting"), progress)
+            / _FILE
+        )
+
+    if source.is_dir() and variant.scheme.dtype:
+        return convert(kind.lower())
+    quantizer = _tool(recipe.quantizer, "quantizer")
+    whole = convert("bf16") if source.is_dir() else source
+    # A shared build keeps the quantizer's logic in its libraries.
+    places = (quantizer.parent, quantizer.parent.parent / "lib")
+    libraries = {
+        f.resolve() for p in places for n in ("llama", "ggml-base") for f in p.glob(f"lib{n}.*")
+    }
+    inputs = [Path(word) for word in recipe.quantizer_args if Path(word).is_file()]
+    key = {
+        "source": source_digest(whole, progress),
+        "type": kind,
+        "arguments": [*recipe.quantizer_args, *map(file_digest, inputs)],
+        "quantizer": sorted(map(file_digest, [quantizer, *libraries])),
+    }
+
+    def quantize(target: Path) -> None:
+        words = [str(quantizer), *recipe.quantizer_args, str(whole), str(target / _FILE), kind]
+        run(words, "quantizing")
+
+    return cached(f"{variant.folder.name}-{variant.quantization}", key, quantize, progress) / _FILE
+
+
+def _tool(name: str, key: str) -> Path:
+    # A script that is run through Python need not be executable.
+    found = name if "/" in name and Path(name).is_file() else shutil.which(name, mode=0)
+    if not found:
+        raise Unsupported(
+            f"{name} was not found: put llama.cpp's on PATH, set `recipe.{key}` in the matrix, "
+            "or give a .gguf file as `checkpoint`"
+        )
+    return Path(found).resolve()

@@ -1,0 +1,1 @@
+"""What to run: the matrix file, options, variants and quantizations."""

@@ -1,0 +1,252 @@
+"""From a matrix file and options to the variants and workloads of a run."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import product
+from pathlib import Path
+from typing import Any, TypeVar
+
+from msgspec import structs
+
+from quantgate.config.parse import convert, parse_matrix
+from quantgate.config.paths import resolve_path, resolve_program, resolve_source
+from quantgate.config.quantizations import quantization_named
+from quantgate.config.schema import (
+    BudgetTable,
+    DriftWorkload,
+    Entry,
+    MatrixFile,
+    Regression,
+    SpeedRule,
+    ThroughputWorkload,
+    as_list,
+)
+from quantgate.config.selection import Selection, adjusted, rebuilt, select
+from quantgate.config.task_list import select_tasks, task_for_drift
+from quantgate.config.task_spec import AccuracyRule, TaskSpec, pair_count
+from quantgate.config.variant import Budget, Recipe, Variant
+from quantgate.errors import InputError, nearest
+from quantgate.files import shipped_root
+
+W = TypeVar("W", DriftWorkload, ThroughputWorkload)
+_OWN_LOGPROB = 0.045
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """Variants by id in running order (each reference first), and workloads by name."""
+
+    variants: Mapping[str, Variant]
+    drift: Mapping[str, DriftWorkload]
+    throughput: Mapping[str, ThroughputWorkload]
+    regression: Regression
+    tasks: Mapping[str, TaskSpec]
+    accuracy: AccuracyRule
+    # The task behind each drift workload that has one, by the workload's name.
+    drift_tasks: Mapping[str, TaskSpec]
+    speed: SpeedRule
+    false_alarms: float
+    # With those that the options left out. Error rates are shared among these, whatever runs.
+    all_variants: Mapping[str, Variant]
+    task_count: int
+
+    def family(self, variant: Variant) -> list[Variant]:
+        """All the builds of its engine and model."""
+        return [other for other in self.all_variants.values() if other.folder == variant.folder]
+
+    def reference_of(self, variant: Variant) -> Variant:
+        """As listed, or else the model itself on this engine. A server's must be listed."""
+        if variant.engine == "openai" or any(v.is_reference for v in self.family(variant)):
+            return self.sibling(variant, variant.reference)
+        return rebuilt(variant, variant.reference, _budget(variant.reference, {}))
+
+    def sibling(self, variant: Variant, build: str) -> Variant:
+        builds = {other.build: other for other in self.family(variant)}
+        if build not in builds:
+            raise InputError(
+                f"{variant.id} is held to {build!r}, which the matrix does not list for its "
+                f"engine and model. {nearest(build, builds)}"
+            )
+        return builds[build]
+
+
+def default_matrix() -> Path:
+    return shipped_root() / "fixtures" / "default.toml"
+
+
+def load_matrix(path: Path | None, selection: Selection) -> Matrix:
+    """Read `path`, or the default matrix if it is None, and apply the options."""
+    path = path or default_matrix()
+    file = parse_matrix(path)
+    is_pattern = path == default_matrix() or not file.variants
+    if not file.variants:
+        if not selection.models:
+            raise InputError(
+                f"{path}: it lists no [[variants]]. Add one, or name a model as an option."
+            )
+        file = structs.replace(file, variants=parse_matrix(default_matrix()).variants)
+    try:
+        reference = quantization_named(file.reference).name
+        budgets = {quantization_named(name).name: table for name, table in file.budget.items()}
+        listed = _with_references(list(_listed(file, budgets, path.parent)), reference)
+        _refuse_collisions(listed)
+        drift = _workloads(file.drift, selection.drift, path.parent, "drift")
+        speed = _workloads(file.throughput, selection.throughput, path.parent, "throughput")
+        speed = {level.name: level for workload in speed.values() for level in workload.levels()}
+        for workload in speed.values():
+            _check_throughput(workload)
+        drift_tasks = {
+            w.name: task_for_drift(w, file, path.parent) for w in drift.values() if w.task
+        }
+    except InputError as error:
+        overridden = " (with the options given)" if selection.drift or selection.throughput else ""
+        raise InputError(f"{path}{overridden}: {error}") from None
+    variants = select(listed, selection, lambda name: _budget(name, budgets), reference)
+    _refuse_collisions(variants)
+    groups = list(dict.fromkeys((v.engine, v.model) for v in variants))
+    variants.sort(key=lambda v: (groups.index((v.engine, v.model)), not v.is_reference))
+    tasks = select_tasks(file, path, selection)
+    if shared := {name.casefold() for name in drift} & {name.casefold() for name in tasks}:
+        raise InputError(f"{path}: a task and a drift workload are both named {min(shared)!r}")
+    by_id = {variant.id: variant for variant in variants}
+    # The shipped matrix is only a pattern for a model that is named as an option.
+    listed = [] if is_pattern and selection.models else listed
+    history = selection.history or (
+        file.speed.history and resolve_path(file.speed.history, path.parent)
+    )
+    matrix = Matrix(
+        variants=by_id,
+        drift=drift,
+        throughput=speed,
+        regression=file.regression,
+        tasks=tasks,
+        accuracy=file.accuracy,
+        drift_tasks=drift_tasks,
+        speed=structs.replace(file.speed, history=history and str(history)),
+        false_alarms=file.false_alarms,
+        all_variants={v.id: adjusted(v, selection) for v in listed} | by_id,
+        task_count=max(len(tasks), sum(map(pair_count, file.tasks))),
+    )
+    for variant in variants:
+        if variant.speed_against == variant.build:
+            raise InputError(f"{path}: {variant.id} cannot be timed against itself")
+        if variant.speed_against:
+            matrix.sibling(variant, variant.speed_against)
+    return matrix
+
+
+def _listed(file: MatrixFile, budgets: Mapping[str, BudgetTable], base: Path) -> Iterator[Variant]:
+    for number, entry in enumerate(file.variants, 1):
+        try:
+            yield from _expand(entry, budgets, base)
+        except InputError as error:
+            raise InputError(f"variants #{number}: {error}") from None
+
+
+def _expand(entry: Entry, budgets: Mapping[str, BudgetTable], base: Path) -> Iterator[Variant]:
+    engines, models, names = map(as_list, (entry.engine, entry.model, entry.quantization))
+    if entry.checkpoint and len(models) * len(names) > 1:
+        raise InputError("a checkpoint is one model in one quantization: give it its own entry")
+    for engine, model, name in product(engines, models, names):
+        quantization = quantization_named(name).name
+        yield Variant(
+            engine=engine.lower(),
+            model=resolve_source(model, base, "model"),
+            quantization=quantization,
+            name=entry.name or "",
+            revision=entry.revision,
+            checkpoint=entry.checkpoint and resolve_source(entry.checkpoint, base, "checkpoint"),
+            checkpoint_revision=entry.checkpoint_revision,
+            tokenizer=entry.tokenizer and resolve_source(entry.tokenizer, base, "tokenizer"),
+            python=entry.python and resolve_program(entry.python, base),
+            trust_remote_code=entry.trust_remote_code,
+            gpus=entry.gpus,
+            timeout=entry.timeout,
+            load_timeout=entry.load_timeout,
+            args=entry.args,
+            env=entry.env,
+            recipe=_resolved(entry.recipe, base),
+            budget=_over(_budget(quantization, budgets), entry.budget),
+            speed_against=entry.speed_against and _build_named(entry.speed_against),
+        )
+
+
+def _build_named(text: str) -> str:
+    quantization, plus, name = text.partition("+")
+    return quantization_named(quantization).name + plus + name
+
+
+def _resolved(recipe: Recipe, base: Path) -> Recipe:
+    return replace(
+        recipe,
+        calibration=recipe.calibration and resolve_source(recipe.calibration, base, "calibration"),
+        python=recipe.python and resolve_program(recipe.python, base),
+        converter=resolve_program(recipe.converter, base),
+        quantizer=resolve_program(recipe.quantizer, base),
+    )
+
+
+def _budget(quantization: str, budgets: Mapping[str, BudgetTable]) -> Budget:
+    scheme = quantization_named(quantization)
+    default = Budget(kl=scheme.max_kl, own_logprob=_OWN_LOGPROB if scheme.weight_only else None)
+    return _over(default, budgets.get(quantization, BudgetTable()))
+
+
+def _over(budget: Budget, table: BudgetTable) -> Budget:
+    return replace(budget, **{k: v for k, v in structs.asdict(table).items() if v is not None})
+
+
+def _with_references(variants: list[Variant], reference: str) -> list[Variant]:
+    """The unnamed reference serves its engine and model; failing that, one of the same name."""
+    present = {(v.engine, v.model, v.build) for v in variants}
+
+    def reference_of(variant: Variant) -> str:
+        builds = (reference, replace(variant, quantization=reference).build)
+        return next((b for b in builds if (variant.engine, variant.model, b) in present), reference)
+
+    return [replace(variant, reference=reference_of(variant)) for variant in variants]
+
+
+def _refuse_collisions(variants: Sequence[Variant]) -> None:
+    seen: set[str] = set()
+    for variant in variants:
+        # Letter case is ignored, as some file systems ignore it.
+        if variant.id.casefold() in seen:
+            raise InputError(
+                f"two variants are both {variant.id}: give one a `name` in the matrix file"
+            )
+        seen.add(variant.id.casefold())
+
+
+def _workloads(listed: list[W], changes: Mapping[str, Any], base: Path, kind: str) -> dict[str, W]:
+    named: dict[str, W] = {}
+    for workload in listed:
+        fields = structs.asdict(workload)
+        if workload.prompts:
+            fields["prompts"] = str(resolve_path(workload.prompts, base))
+        changed = convert({**fields, **changes}, type(workload))
+        if changed.name.casefold() in map(str.casefold, named):
+            raise InputError(f"two {kind} workloads are named {changed.name!r}: set `name`")
+        named[changed.name] = changed
+    return named
+
+
+def _check_throughput(workload: ThroughputWorkload) -> None:
+    try:
+        _ = workload.sampling
+    except InputError as error:
+        raise InputError(f"throughput {workload.name!r}: {error}") from None
+    if workload.prompts and workload.input_len:
+        raise InputError(
+            f"throughput {workload.name!r}: input_len is for synthetic prompts; "
+            "leave it out, or leave out `prompts`"
+        )
+    if workload.max_seconds and not workload.streams:
+        raise InputError(
+            f"throughput {workload.name!r}: `max_seconds` is for latency, which needs `concurrency`"
+        )
+    if workload.streams and workload.streams > workload.requests:
+        raise InputError(
+            f"throughput {workload.name!r}: a concurrency of {workload.streams} needs at least "
+            f"that many `requests`, not {workload.requests}"
+        )

@@ -1,0 +1,130 @@
+"""Narrows a matrix to the variants that the options and the shard select."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from quantgate.config.variant import Budget, Variant
+from quantgate.errors import InputError
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Options, with their paths resolved and their quantization names made canonical."""
+
+    engines: Sequence[str] = ()
+    models: Sequence[str] = ()
+    quantizations: Sequence[str] = ()
+    checkpoints: Mapping[str, str] = field(default_factory=dict)
+    args: Mapping[str, Any] = field(default_factory=dict)
+    # Fields to set on every variant, and on every workload of each kind.
+    variant: Mapping[str, Any] = field(default_factory=dict)
+    drift: Mapping[str, Any] = field(default_factory=dict)
+    throughput: Mapping[str, Any] = field(default_factory=dict)
+    # The tasks to run, and fields to set on each.
+    tasks: Sequence[str] = ()
+    task: Mapping[str, Any] = field(default_factory=dict)
+    history: str | None = None
+
+
+def select(
+    listed: Sequence[Variant],
+    selection: Selection,
+    budget_of: Callable[[str], Budget],
+    reference: str,
+) -> list[Variant]:
+    """Keep the variants that the options name, and derive the ones that the matrix lacks."""
+
+    def derive(like: Variant, engine: str, model: str, quantization: str) -> Variant:
+        if like.engine != engine:
+            like = replace(
+                like, engine=engine, args={}, env={}, python=None, gpus=None, reference=reference
+            )
+        if like.model != model:
+            like = replace(like, model=model, reference=reference)
+            like = replace(like, revision=None, tokenizer=None, trust_remote_code=False)
+        return rebuilt(like, quantization, budget_of(quantization))
+
+    variants = list(listed)
+    if selection.engines:
+        variants = _along(
+            variants,
+            "engine",
+            selection.engines,
+            lambda v, e: derive(v, e, v.model, v.quantization),
+        )
+    if selection.models:
+        variants = _along(
+            variants, "model", selection.models, lambda v, m: derive(v, v.engine, m, v.quantization)
+        )
+    if selection.quantizations:
+        variants = _along(
+            variants,
+            "quantization",
+            selection.quantizations,
+            lambda v, q: derive(v, v.engine, v.model, q),
+        )
+    if unused := selection.checkpoints.keys() - {v.quantization for v in variants}:
+        raise InputError(f"a checkpoint is given for {min(unused)}, which is not being run")
+    return [adjusted(variant, selection) for variant in variants]
+
+
+def rebuilt(like: Variant, quantization: str, budget: Budget) -> Variant:
+    """Another quantization of the same model, with the same engine settings."""
+    return replace(
+        like,
+        quantization=quantization,
+        name="",
+        checkpoint=None,
+        checkpoint_revision=None,
+        speed_against=None,
+        budget=budget,
+    )
+
+
+def _along(
+    variants: list[Variant],
+    axis: str,
+    wanted: Sequence[str],
+    derive: Callable[[Variant, str], Variant],
+) -> list[Variant]:
+    chosen: list[Variant] = []
+    for value in dict.fromkeys(wanted):
+        found = [variant for variant in variants if getattr(variant, axis) == value]
+        if not found:
+            derived: dict[tuple[str, str, str], Variant] = {}
+            for new in (derive(variant, value) for variant in variants):
+                derived.setdefault((new.engine, new.model, new.quantization), new)
+            found = list(derived.values())
+        chosen += found
+    return chosen
+
+
+def adjusted(variant: Variant, selection: Selection) -> Variant:
+    if checkpoint := selection.checkpoints.get(variant.quantization):
+        variant = replace(variant, checkpoint=checkpoint, checkpoint_revision=None)
+    return replace(variant, args={**variant.args, **selection.args}, **selection.variant)
+
+
+def parse_shard(text: str) -> tuple[int, int]:
+    match = re.fullmatch(r"\s*(\d{1,6})\s*/\s*(\d{1,6})\s*", text)
+    if not match or not 1 <= int(match[1]) <= int(match[2]):
+        raise InputError(f"shard takes I/N with I from 1 to N, such as 1/4: not {text!r}")
+    return int(match[1]), int(match[2])
+
+
+def shard_of(variants: Sequence[Variant], index: int, count: int, recording: bool) -> list[str]:
+    """The ids of shard `index`. While recording, a variant stays with its reference."""
+    keys = [(v.folder, v.reference) if recording else v.id for v in variants]
+    groups = list(dict.fromkeys(keys))
+    if count > len(groups):
+        what = (
+            "references, and each variant is recorded beside its own" if recording else "variants"
+        )
+        raise InputError(
+            f"{count} shards are too many: the matrix has {len(groups)} {what}. "
+            f"Use at most {len(groups)}."
+        )
+    mine = groups[index - 1 :: count]
+    return [variant.id for variant, key in zip(variants, keys, strict=True) if key in mine]

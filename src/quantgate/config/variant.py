@@ -1,0 +1,119 @@
+"""A variant: one model in one quantization on one engine, with its budget and build recipe."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from quantgate.config.quantizations import QUANTIZATIONS, Quantization
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    # GPTQ, AWQ and w4a16. Unset, the group size is the largest of 128, 64 and 32 that fits.
+    bits: int = 4
+    group_size: int | None = None
+    # GPTQ and AWQ: a prompt file or a `datasets` source. Unset, the shipped text.
+    calibration: str | None = None
+    calibration_config: str | None = None
+    calibration_split: str = "train"
+    calibration_column: str | None = None
+    samples: int = 256
+    sample_tokens: int = 1024
+    # The interpreter that has llm-compressor, or the converter's dependencies.
+    python: str | None = None
+    # GGUF: llama.cpp's tools, and more arguments for the quantizer, such as `--imatrix FILE`.
+    converter: str = "convert_hf_to_gguf.py"
+    quantizer: str = "llama-quantize"
+    quantizer_args: tuple[str, ...] = ()
+    # Seconds that a build may take.
+    timeout: float = 86_400.0
+
+    def __post_init__(self) -> None:
+        # msgspec adds the place to a ValueError.
+        if not 2 <= self.bits <= 8:
+            raise ValueError(f"bits must be from 2 to 8, not {self.bits}")
+        for name in ("group_size", "samples", "sample_tokens", "timeout"):
+            value = getattr(self, name)
+            if value is not None and not 0 < value <= 1e7:
+                raise ValueError(f"{name} must be positive, not {value}")
+
+
+@dataclass(frozen=True)
+class Budget:
+    """What a variant is allowed, and what it must deliver."""
+
+    kl: float
+    top1_agreement: float = 0.0
+    # How far its logprobs may move from its own accepted ones.
+    own_logprob: float | None = None
+    accuracy_drop: float = 0.0
+    min_speedup: float | None = None
+    peak_memory_gib: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Variant:
+    """A model, a quantization and the engine that runs them.
+
+    `model`, `checkpoint` and `tokenizer` are Hub ids or absolute paths.
+    """
+
+    engine: str
+    model: str
+    quantization: str
+    name: str = ""
+    revision: str | None = None
+    checkpoint: str | None = None
+    checkpoint_revision: str | None = None
+    tokenizer: str | None = None
+    python: str | None = None
+    trust_remote_code: bool = False
+    # How many GPUs it needs, where its arguments do not say.
+    gpus: int | None = None
+    timeout: float = 600.0
+    load_timeout: float = 1800.0
+    args: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    env: Mapping[str, str] = field(default_factory=dict, hash=False, repr=False)
+    recipe: Recipe = field(default_factory=Recipe)
+    budget: Budget = Budget(kl=0.0)
+    # The `build` of the variant that this one is compared with.
+    reference: str = "bf16"
+    speed_against: str | None = None
+
+    @property
+    def scheme(self) -> Quantization:
+        return QUANTIZATIONS[self.quantization]
+
+    @property
+    def model_name(self) -> str:
+        """The Hub id, or a folder's own name, so that keys travel between machines."""
+        return portable_name(self.model)
+
+    @property
+    def build(self) -> str:
+        """What tells this variant from the others of its engine and model."""
+        return f"{self.quantization}+{self.name}" if self.name else self.quantization
+
+    @property
+    def is_reference(self) -> bool:
+        return self.build == self.reference
+
+    @property
+    def id(self) -> str:
+        parts = (self.engine, self.model_name.rpartition("/")[2], self.quantization, self.name)
+        return "-".join(_slug(part) for part in parts if part)
+
+    @property
+    def folder(self) -> Path:
+        """`ENGINE/MODEL`, where this variant's stored files go."""
+        return Path(_slug(self.engine), _slug(self.model_name.replace("/", "--")))
+
+
+def portable_name(source: str) -> str:
+    return Path(source).name if Path(source).is_absolute() else source
+
+
+def _slug(text: str) -> str:
+    return re.sub(r"[^\w.-]", "_", text)

@@ -1,0 +1,1 @@
+"""Reads prompts, data sets and stored files, and tokenizes prompts."""

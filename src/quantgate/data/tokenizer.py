@@ -1,0 +1,149 @@
+"""The model's own tokenizer and chat template. Prompts become token ids here and nowhere else."""
+
+import json
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from jinja2 import TemplateError
+
+from quantgate.data.prompts import Prompt
+from quantgate.errors import InputError
+from quantgate.files import digest
+
+Messages = list[Mapping[str, Any]]
+
+# Some templates print today's date, which would change the token ids every night.
+_FIXED_DAY = datetime(2025, 1, 1)
+
+
+class Tokenizer:
+    def __init__(self, folder: Path, trust_remote_code: bool = False) -> None:
+        from transformers import AutoTokenizer
+
+        self.folder = folder
+        try:
+            self._inner = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        except Exception as error:  # Its loaders raise anything from KeyError to ImportError.
+            raise InputError(f"cannot load the tokenizer in {folder}: {error}") from None
+        if len(self.ordinary_ids) < 2:
+            # transformers 5 builds an empty tokenizer from a config with no vocabulary files.
+            raise InputError(f"{folder} has no tokenizer files. Add them, or set `tokenizer`.")
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return digest(self._inner.get_vocab())
+
+    @cached_property
+    def special_ids(self) -> set[int]:
+        return {*self._inner.all_special_ids, *self._inner.added_tokens_decoder}
+
+    @cached_property
+    def ordinary_ids(self) -> list[int]:
+        return sorted(set(self._inner.get_vocab().values()) - self.special_ids)
+
+    def ids_by_text(self) -> dict[str, int]:
+        """The tokens that their text alone identifies."""
+        # After a letter, since some tokenizers drop the space that a text starts with.
+        lead = self.encode_text("a")
+        skip = len(self.decode(lead))
+        ids = self._inner.get_vocab().values()
+        texts = {id_: self.decode([*lead, id_], special=True)[skip:] for id_ in ids}
+        counts = Counter(texts.values())
+        return {t: id_ for id_, t in texts.items() if t and counts[t] == 1 and "\ufffd" not in t}
+
+    @cached_property
+    def start_ids(self) -> tuple[int, ...]:
+        """BOS, for a model that puts one before plain text."""
+        bos = self._inner.bos_token_id
+        return (bos,) if self._inner.encode("a")[:1] == [bos] else ()
+
+    @cached_property
+    def end_ids(self) -> tuple[int, ...]:
+        """The tokens that end an answer: the tokenizer's, and those the model's files list."""
+        found = {self._inner.eos_token_id}
+        for name in ("generation_config.json", "config.json"):
+            if (self.folder / name).is_file():
+                try:
+                    listed = json.loads((self.folder / name).read_bytes()).get("eos_token_id")
+                except ValueError as error:
+                    raise InputError(f"{self.folder / name} is not valid JSON: {error}") from None
+                found.update(listed if isinstance(listed, list) else [listed])
+        return tuple(sorted(token for token in found if token is not None))
+
+    def encode(self, prompt: Prompt) -> tuple[int, ...]:
+        if prompt.text is not None:
+            return self._plain(prompt.text)
+        if not self._inner.chat_template:
+            turns = _with_tools(list(prompt.messages), prompt.tools)
+            lines = [
+                f"{m['role'].capitalize()}: {m.get('content') or m.get('tool_calls')}"
+                for m in turns
+            ]
+            return self._plain("\n\n".join([*lines, "Assistant:"]))
+        # The template writes its own BOS, so none is added.
+        return self.encode_text(self._chat(prompt))
+
+    def encode_text(self, text: str) -> tuple[int, ...]:
+        return tuple(self._inner.encode(text, add_special_tokens=False, verbose=False))
+
+    def decode(self, tokens: Sequence[int], special: bool = False) -> str:
+        text: str = self._inner.decode(
+            list(tokens), skip_special_tokens=not special, clean_up_tokenization_spaces=False
+        )
+        return text
+
+    def pieces(self, tokens: Sequence[int]) -> list[str]:
+        """The text that each token adds. A character split over tokens goes with the last one."""
+        pieces, done = [], 0
+        for end in range(1, len(tokens) + 1):
+            text = self.decode(tokens[:end], special=True)
+            text = text.rstrip("\ufffd") if end < len(tokens) else text
+            pieces.append(text[done:])
+            done = max(done, len(text))
+        return pieces
+
+    def _plain(self, text: str) -> tuple[int, ...]:
+        tokens = self.encode_text(text)
+        return tokens if tokens[:1] == self.start_ids else self.start_ids + tokens
+
+    def _chat(self, prompt: Prompt) -> str:
+        messages = list(prompt.messages)
+        try:
+            text = self._render(messages, prompt.tools)
+            if prompt.tools and text == self._render(messages, ()):
+                # The template ignores tools, so they are described in the system message.
+                return self._render(_with_tools(messages, prompt.tools), ())
+        except (TemplateError, TypeError, ValueError) as error:
+            raise InputError(f"the chat template rejects prompt {prompt.id!r}: {error}") from None
+        return text
+
+    def _render(self, messages: Messages, tools: Sequence[Mapping[str, Any]]) -> str:
+        try:
+            text: str = self._inner.apply_chat_template(
+                messages,
+                tools=list(tools) or None,
+                tokenize=False,
+                add_generation_prompt=True,
+                strftime_now=_FIXED_DAY.strftime,
+            )
+        except TemplateError:
+            if [message["role"] for message in messages[:2]] != ["system", "user"]:
+                raise
+            # Some templates have no system role: its text opens the first turn instead.
+            system, user, *rest = messages
+            joined = {**user, "content": f"{system['content']}\n\n{user['content']}"}
+            return self._render([joined, *rest], tools)
+        return text
+
+
+def _with_tools(messages: Messages, tools: Sequence[Mapping[str, Any]]) -> Messages:
+    if not tools:
+        return messages
+    note = f"To use a tool, answer with its name and arguments as JSON. Tools: {json.dumps(tools)}"
+    if messages[0]["role"] == "system":
+        return [{**messages[0], "content": f"{messages[0]['content']}\n\n{note}"}, *messages[1:]]
+    return [{"role": "system", "content": note}, *messages]

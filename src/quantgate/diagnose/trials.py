@@ -1,0 +1,179 @@
+"""The harmless changes and the faults that the self-test makes. A new one is a new row."""
+
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from quantgate.config.sampling import Sampling
+from quantgate.diagnose.plant import ModelCopy
+from quantgate.engines.engine import AnyPrompt, Engine
+from quantgate.engines.protocol import Completion, Load, Tokens
+
+SLOWDOWN = 0.2
+_RUNNING_SECONDS = 0.05
+
+
+class DroppedFirstToken(Engine):
+    """As a server that strips BOS would. quantgate still believes that it sent every token."""
+
+    def _encode(self, prompts: Sequence[AnyPrompt], added: Sequence[int]) -> list[Tokens]:
+        return [tokens[1:] or tokens for tokens in super()._encode(prompts, added)]
+
+
+class CutLongPrompts(Engine):
+    """As with too short an attention window: only the longest fifth of the prompts suffer."""
+
+    _longest_whole: int | None = None
+
+    def _encode(self, prompts: Sequence[AnyPrompt], added: Sequence[int]) -> list[Tokens]:
+        encoded = super()._encode(prompts, added)
+        if self._longest_whole is None and encoded:
+            self._longest_whole = sorted(map(len, encoded))[len(encoded) * 4 // 5 - 1]
+        limit = self._longest_whole or 0
+        return [t if len(t) <= limit else t[-max(len(t) // 4, 1) :] for t in encoded]
+
+
+class LeakedPenalty(Engine):
+    """As when a model's own generation settings override the request's."""
+
+    def generate_timed(
+        self, prompts: Sequence[AnyPrompt], sampling: Sampling, doing: str = "generating"
+    ) -> tuple[list[Completion], float]:
+        return super().generate_timed(prompts, replace(sampling, repetition_penalty=1.1), doing)
+
+
+class CoarseKeys(Engine):
+    adapter = "quantgate.diagnose.faulty_adapter:CoarseKeysAdapter"
+
+
+class Slowed(Engine):
+    """Its processes are stopped for part of every 60 ms, so timed work takes a fifth longer."""
+
+    @contextmanager
+    def timing(self, load: Load) -> Iterator[None]:
+        done = threading.Event()
+        with super().timing(load):
+            thread = threading.Thread(target=self._throttle, args=(done,), daemon=True)
+            thread.start()
+            try:
+                yield
+            finally:
+                done.set()
+                thread.join()
+
+    def _throttle(self, done: threading.Event) -> None:
+        pause = self._loaded.remote.group.pauser()
+        start, stopped = time.perf_counter(), 0.0
+        while not done.wait(_RUNNING_SECONDS):
+            # From the totals, so that a sleep that overshoots is made up for.
+            began = time.perf_counter()
+            pause(max(0.0, SLOWDOWN * (began - start - stopped) - stopped))
+            stopped += time.perf_counter() - began
+
+
+Args = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Trial:
+    name: str
+    about: str
+    harmless: bool = False
+    # Changes to the weights or their config, and to the tokenizer's files.
+    edit: Callable[[ModelCopy], None] | None = None
+    edit_tokenizer: Callable[[ModelCopy], None] | None = None
+    # By engine, the arguments to change, given those in use. Set, it is for these engines only.
+    args: Mapping[str, Callable[[Args], Args]] = field(default_factory=dict)
+    engine: type[Engine] = Engine
+    # Whether it is for the speed gate, rather than the drift and accuracy gates.
+    timed: bool = False
+
+
+def _other(key: str, first: object, second: object) -> Callable[[Args], Args]:
+    return lambda args: {key: second if args.get(key) == first else first}
+
+
+def _scaled(factor: float) -> Trial:
+    about = f"one layer's down_proj times {factor:g}"
+    return Trial(f"down-x{factor:g}", about, edit=lambda m: m.scale_down_proj(factor))
+
+
+def _rounded(bits: int) -> Trial:
+    about = f"one layer at {bits} bits"
+    return Trial(f"layer-{bits}bit", about, edit=lambda m: m.round_layer(bits))
+
+
+def _rope(divisor: int) -> Trial:
+    def edit(model: ModelCopy) -> None:
+        model.set_config("rope_theta", lambda theta: theta / divisor)
+
+    return Trial(f"rope-{divisor}", f"rope_theta divided by {divisor}", edit=edit)
+
+
+def _epsilon(text: str) -> Trial:
+    def edit(model: ModelCopy) -> None:
+        model.set_config("rms_norm_eps", lambda _: float(text))
+
+    return Trial(f"eps-{text}", f"rms_norm_eps set to {text}", edit=edit)
+
+
+_THREADS = _other("threads", 1, 2)
+_ROWS = (
+    Trial("reload", "nothing but a fresh load", harmless=True),
+    Trial(
+        "threads",
+        "another number of threads",
+        harmless=True,
+        args={"transformers": _THREADS, "llamacpp": _THREADS},
+    ),
+    Trial(
+        "batch",
+        "another batch size and padding",
+        harmless=True,
+        args={
+            "transformers": _other("batch_size", 13, 8),
+            "vllm": _other("max_num_seqs", 13, 8),
+            "llamacpp": lambda args: {"extra_args": [*args.get("extra_args", []), "-ub", "13"]},
+            "openai": _other("batch_size", 3, 8),
+        },
+    ),
+    Trial(
+        "precision",
+        "fp32 arithmetic in place of bf16, or the reverse",
+        harmless=True,
+        args={"transformers": _other("dtype", "fp32", "bf16")},
+    ),
+    Trial(
+        "kernel",
+        "another attention kernel",
+        harmless=True,
+        args={
+            "transformers": _other("attn_implementation", "eager", "sdpa"),
+            "llamacpp": lambda args: {"extra_args": [*args.get("extra_args", []), "-fa", "off"]},
+        },
+    ),
+    *map(_scaled, (1.05, 1.25, 2)),
+    *map(_rounded, (3, 2)),
+    *map(_rope, (2, 10)),
+    *map(_epsilon, ("1e-6", "1e-3")),
+    Trial("head", "one attention head zeroed", edit=ModelCopy.zero_head),
+    Trial("lm-head", "lm_head at 4 bits", edit=lambda model: model.round_lm_head(4)),
+    Trial(
+        "decode-keys",
+        "keys at 4 bits, while decoding only",
+        args={"transformers": lambda _: {}},
+        engine=CoarseKeys,
+    ),
+    Trial("decode-penalty", "a repetition penalty of 1.1 leaks in", engine=LeakedPenalty),
+    Trial("long-prompts", "the longest prompts lose their start", engine=CutLongPrompts),
+    Trial("bos", "the engine drops the first token", engine=DroppedFirstToken),
+    Trial(
+        "template", "a space added to the chat template", edit_tokenizer=ModelCopy.change_template
+    ),
+    Trial("same-speed", "timed against itself", harmless=True, timed=True),
+    Trial("slowdown", "20% slower", engine=Slowed, timed=True),
+)
+TRIALS = {trial.name: trial for trial in _ROWS}

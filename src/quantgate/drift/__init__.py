@@ -1,0 +1,1 @@
+"""The drift check: how far a variant's token distributions are from its reference's."""

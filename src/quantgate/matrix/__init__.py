@@ -1,1 +1,0 @@
-"""What to run: variants, quantizations and the matrix file."""

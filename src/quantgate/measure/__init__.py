@@ -1,1 +1,0 @@
-"""Drives an engine through a workload and returns plain measurements."""

@@ -1,1 +1,0 @@
-"""The files that quantgate stores and reads back."""

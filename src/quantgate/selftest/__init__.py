@@ -1,1 +1,0 @@
-"""Planting harmless changes and faults, to see what the gates make of them."""

@@ -1,0 +1,1 @@
+"""Where snapshots, results and history are read from and written to."""

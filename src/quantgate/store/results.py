@@ -1,0 +1,200 @@
+"""`results.json`: every check of one run."""
+
+import secrets
+from collections.abc import Sequence
+from datetime import datetime, timedelta
+from pathlib import Path
+from typing import Any, Literal, Self
+
+import msgspec
+from msgspec import Struct, field, structs
+
+from quantgate.data.stored import read_stored
+from quantgate.engines.protocol import EngineInfo
+from quantgate.errors import InputError
+from quantgate.files import digest, write_atomic
+from quantgate.verdicts.gate import Verdict, worst
+
+FORMAT, VERSION = "quantgate-results", 1
+Kind = Literal["drift", "speed", "accuracy"]
+
+
+class WorstPrompt(Struct, kw_only=True):
+    id: str
+    tags: list[str]
+    prompt: str
+    kl: float | None
+    accepted_kl: float | None
+    reference_text: str
+    text: str
+    # The index of the first token that differs, and that token in each answer.
+    first_divergence: int | None
+    reference_token: str | None
+    token: str | None
+    # The reference's tokens, each with the KL at its position.
+    positions: list[tuple[str, float]]
+
+
+class Timing(Struct):
+    """What the history files a timing under. Two are comparable if work and hardware are equal."""
+
+    work: str
+    hardware: str
+    # Whether it was accepted as the new normal.
+    accepted: bool = False
+    # A timing may be stored more than once: in a shard, and in each merge of it.
+    id: str = field(default_factory=lambda: secrets.token_hex(6))
+
+
+class Check(Struct, kw_only=True):
+    # The pytest node id.
+    id: str
+    kind: Kind
+    variant: str
+    engine: str
+    model: str
+    quantization: str
+    name: str = ""
+    # The build that this one is compared with; its own, for a reference.
+    reference: str = "bf16"
+    workload: str
+    verdict: Verdict = "invalid"
+    reason: str = ""
+    # The smallest regression that would have failed.
+    could_see: str = ""
+    metrics: dict[str, float | None] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    # What changed since the snapshot. None if there was no snapshot to compare with.
+    changes: list[str] | None = None
+    worst_prompts: list[WorstPrompt] = field(default_factory=list)
+    # By kind of check: KL by tag, the seconds of each round, the end of a log, ...
+    details: dict[str, Any] = field(default_factory=dict)
+    timing: Timing | None = None
+    ran: EngineInfo | None = None
+    provenance: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def build(self) -> str:
+        return f"{self.quantization}+{self.name}" if self.name else self.quantization
+
+    @property
+    def subject(self) -> str:
+        """What was checked, in a word or two."""
+        if self.kind == "accuracy":
+            return self.workload
+        return self.kind if self.workload == "default" else f"{self.kind} ({self.workload})"
+
+
+class Shard(Struct):
+    # From 1.
+    index: int
+    count: int
+    # A hash of what all the shards run together, and the ids of their variants.
+    matrix: str
+    variants: list[str]
+
+
+class Results(Struct, kw_only=True):
+    format: str = FORMAT
+    version: int = VERSION
+    quantgate: str
+    # Tells this run from any other.
+    run: str = field(default_factory=lambda: secrets.token_hex(4))
+    started: str
+    # pytest's. None while the run is going, and for ever if it was killed.
+    exit_status: int | None = None
+    shard: Shard | None = None
+    # What is wrong with the run as a whole.
+    problems: list[str] = field(default_factory=list)
+    checks: list[Check] = field(default_factory=list)
+
+    def all_problems(self) -> list[str]:
+        if self.exit_status is None:
+            return [*self.problems, "The run did not finish."]
+        explained = self.problems or any(c.verdict in ("fail", "invalid") for c in self.checks)
+        if self.exit_status and not explained:
+            return [f"pytest exited with {self.exit_status}: see its output."]
+        return self.problems
+
+    @property
+    def verdict(self) -> Verdict:
+        """A run that is incomplete or has judged nothing is no pass."""
+        verdicts = [check.verdict for check in self.checks]
+        judged = any(verdict != "skipped" for verdict in verdicts)
+        return worst([*verdicts, "pass" if judged and not self.all_problems() else "invalid"])
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        return read_stored(path, cls, FORMAT, VERSION)
+
+    def write(self, path: Path) -> None:
+        # msgspec writes NaN and infinity as null.
+        write_atomic(path, msgspec.json.format(msgspec.json.encode(self), indent=1).decode() + "\n")
+
+
+def fill_relative_speeds(checks: Sequence[Check]) -> None:
+    """For variants whose reference was timed by another worker or shard, on the same hardware."""
+
+    def key(check: Check, build: str) -> tuple[object, ...]:
+        return (
+            check.engine,
+            check.model,
+            build,
+            check.workload,
+            check.timing and check.timing.hardware,
+        )
+
+    speeds = {
+        key(c, c.build): c.metrics.get("output_tokens_per_second")
+        for c in checks
+        if c.kind == "speed"
+    }
+    for check in (check for check in checks if check.kind == "speed"):
+        own, theirs = speeds[key(check, check.build)], speeds.get(key(check, check.reference))
+        if own and theirs:
+            check.metrics["relative_speed"] = own / theirs
+
+
+# Under a day, so that a shard left over from last night shows.
+_ONE_NIGHT = timedelta(hours=20)
+
+
+def merge_shards(parts: Sequence[Results]) -> Results:
+    """One run. A shard that is missing or unfinished is one of its problems."""
+    shards = [part.shard for part in parts if part.shard]
+    if len(shards) < len(parts):
+        raise InputError("only the results of runs with the shard option can be merged")
+    if len({(shard.count, shard.matrix) for shard in shards}) > 1:
+        raise InputError("these shards are of different matrices, options or numbers of shards")
+    by_index = {shard.index: part for shard, part in zip(shards, parts, strict=True)}
+    if len(by_index) < len(parts):
+        indices = [shard.index for shard in shards]
+        raise InputError(f"shard {max(indices, key=indices.count)} is there twice: keep one")
+    count, problems = shards[0].count, []
+    for index in range(1, count + 1):
+        part = by_index.get(index)
+        found = part.all_problems() if part else ["Its results are missing."]
+        problems += [f"Shard {index} of {count}: {problem}" for problem in found]
+    checks = [
+        structs.replace(c, metrics={**c.metrics})
+        for i in sorted(by_index)
+        for c in by_index[i].checks
+    ]
+    order = {variant: at for at, variant in enumerate(shards[0].variants)}
+    checks.sort(key=lambda check: order.get(check.variant, len(order)))
+    fill_relative_speeds(checks)
+    if all(check.verdict == "skipped" for check in checks):
+        problems.append("Nothing was judged.")
+    times = sorted(datetime.fromisoformat(part.started) for part in parts)
+    if times[-1] - times[0] > _ONE_NIGHT:
+        problems.append(
+            f"A shard is stale: one began at {times[0]:%F %R}, another at {times[-1]:%F %R}."
+        )
+    return Results(
+        quantgate=parts[0].quantgate,
+        run=digest(sorted(part.run for part in parts))[:8],
+        started=min(part.started for part in parts),
+        exit_status=max(int(bool(problems)), *(part.exit_status or 0 for part in parts)),
+        problems=problems,
+        checks=checks,
+    )

@@ -1,1 +1,0 @@
-"""One file a task: its prompts, its rows and its scorer."""

@@ -1,0 +1,1 @@
+"""What every kind of check shares: gate results, checks, thresholds and statistics."""

@@ -1,0 +1,119 @@
+"""Statistics for two sets of scores on the same items. Scores run from 0 to 1."""
+
+import math
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from scipy.optimize import brentq
+from scipy.special import betainc, ndtr, ndtri, stdtr, stdtrit
+
+_Z = float(ndtri(0.975))
+
+
+@dataclass(frozen=True)
+class Paired:
+    n: int
+    reference: float
+    new: float
+    # Reference minus new, with its 95% interval.
+    drop: float
+    interval: tuple[float, float]
+    # One-sided: the chance of a drop this clear if the true drop were only the tolerated one.
+    p_value: float
+    # For scores that are not all 0 or 1, the items that fell and rose.
+    right_to_wrong: int
+    wrong_to_right: int
+    is_binary: bool
+    test: str
+    standard_error: float
+
+
+def paired(reference: Sequence[float], new: Sequence[float], tolerated: float = 0.0) -> Paired:
+    falls = [before - after for before, after in zip(reference, new, strict=True)]
+    n, down, up = len(falls), sum(f > 0 for f in falls), sum(f < 0 for f in falls)
+    binary = {*reference, *new} <= {0, 1}
+    error = statistics.stdev(falls) / math.sqrt(n) if n > 1 else 0.0
+    if not binary:
+        test, (p_value, interval) = "paired t", _paired_t(falls, error, tolerated)
+    elif tolerated:
+        test, interval = "Tango score", tango_interval(down, up, n)
+        p_value = float(ndtr(-_tango_score(down, up, n, tolerated)))
+    else:
+        test, p_value, interval = "exact McNemar", mcnemar(down, up), tango_interval(down, up, n)
+    means = statistics.fmean(reference), statistics.fmean(new)
+    return Paired(
+        n, *means, statistics.fmean(falls), interval, p_value, down, up, binary, test, error
+    )
+
+
+def mcnemar(down: int, up: int) -> float:
+    """The chance that a fair coin puts at least `down` of the flips on one side."""
+    return float(betainc(down, up + 1, 0.5)) if down else 1.0
+
+
+def tango_interval(down: int, up: int, n: int) -> tuple[float, float]:
+    """Tango's (1998) score interval for a difference of paired proportions.
+
+    Unlike a t interval it stays wide when there are few items and no flips.
+    """
+    score = partial(_tango_score, down, up, n)
+    seen = (down - up) / n
+    lower = -1.0 if up == n else brentq(lambda d: score(d) - _Z, -1 + 1e-12, seen)
+    upper = 1.0 if down == n else brentq(lambda d: score(d) + _Z, seen, 1 - 1e-12)
+    return float(lower), float(upper)
+
+
+def _tango_score(down: int, up: int, n: int, drop: float) -> float:
+    # The likeliest share of upward flips, given this drop.
+    b = -down - up + (2 * n - down + up) * drop
+    rises = (math.sqrt(max(b * b + 8 * n * up * drop * (1 - drop), 0)) - b) / (4 * n)
+    return (down - up - n * drop) / math.sqrt(max(n * (2 * rises + drop * (1 - drop)), 1e-300))
+
+
+def _paired_t(
+    falls: Sequence[float], error: float, tolerated: float
+) -> tuple[float, tuple[float, float]]:
+    n, mean = len(falls), statistics.fmean(falls)
+    if n < 2:
+        return 1.0, (-1.0, 1.0)
+    over = mean - tolerated
+    # Equal falls have no spread to test against, which leaves the sign test.
+    p_value = float(stdtr(n - 1, -over / error)) if error > 1e-12 else 0.5**n if over > 0 else 1.0
+    # Never narrower than Tango's with no flips: a few steady items cannot rule out that some
+    # other item falls all the way.
+    margin = max(float(stdtrit(n - 1, 0.975)) * error, _Z**2 / (n + _Z**2))
+    return p_value, (max(mean - margin, -1.0), min(mean + margin, 1.0))
+
+
+@dataclass(frozen=True)
+class Ratio:
+    value: float
+    standard_error: float
+    # Each unit's numerator and denominator.
+    parts: Sequence[tuple[float, float]]
+
+    @property
+    def units(self) -> int:
+        return len(self.parts)
+
+    def margin(self, confidence: float = 0.95) -> float:
+        """The distance to a one-sided confidence bound."""
+        if self.units < 2:
+            return math.inf
+        return float(stdtrit(self.units - 1, confidence)) * self.standard_error
+
+    def units_to_exceed(self, limit: float, confidence: float = 0.95) -> int:
+        """How many units would put the lower bound over `limit`, if the ratio stayed as it is."""
+        needed = self.units * (self.margin(confidence) / (self.value - limit)) ** 2
+        return math.floor(min(needed, 1e6)) + 1
+
+
+def ratio_of_totals(above: Sequence[float], below: Sequence[float]) -> Ratio:
+    """sum(above) / sum(below) over paired units, with the linearized standard error."""
+    units, total = len(above), math.fsum(below)
+    value = math.fsum(above) / total
+    squares = math.fsum((a - value * b) ** 2 for a, b in zip(above, below, strict=True))
+    error = math.sqrt(squares * units / (units - 1)) / total if units > 1 else math.inf
+    return Ratio(value, error, list(zip(above, below, strict=True)))

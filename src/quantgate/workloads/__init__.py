@@ -1,1 +1,0 @@
-"""What to ask: prompts, their files, and their token ids."""

@@ -1,0 +1,21 @@
+from types import SimpleNamespace
+
+import pytest
+
+from quantgate.config.schema import Regression
+from quantgate.drift.gates import judge_regression
+
+
+def verdict(kls, level):
+    prompts = [SimpleNamespace(divergences=range(32), total_kl=32 * kl) for kl in kls]
+    return judge_regression(prompts, [0.02] * len(kls), Regression(), level).verdict
+
+
+@pytest.mark.parametrize(("broken", "expected"), [(0, "pass"), (1, "inconclusive"), (2, "fail")])
+def test_a_few_broken_prompts_fail_in_a_matrix_of_any_size(broken, expected):
+    assert verdict([0.5] * broken + [0.02] * (32 - broken), level=1e-6) == expected
+
+
+@pytest.mark.parametrize(("level", "expected"), [(0.05, "fail"), (1e-6, "inconclusive")])
+def test_a_larger_matrix_takes_more_evidence(level, expected):
+    assert verdict([0.018, 0.034] * 16, level) == expected
