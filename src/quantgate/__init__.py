@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from quantgate.data.prompts import Prompt
     from quantgate.engines.engine import Engine
     from quantgate.engines.protocol import Adapter, Completion, EngineInfo, Launch, Position
+    from quantgate.engines.spec import EngineSpec
     from quantgate.errors import EngineError, InputError, Unsupported
 
 __all__ = [
@@ -22,6 +23,7 @@ __all__ = [
     "Engine",
     "EngineError",
     "EngineInfo",
+    "EngineSpec",
     "InputError",
     "Launch",
     "Position",
@@ -38,6 +40,7 @@ _HOMES = (
     "config.sampling",
     "config.variant",
     "engines.protocol",
+    "engines.spec",
     "data.prompts",
     "engines.engine",
 )

@@ -12,7 +12,7 @@ from quantgate.config.paths import resolve_path, resolve_program, resolve_source
 from quantgate.config.quantizations import quantization_named
 from quantgate.config.selection import Selection
 from quantgate.config.task_list import from_command_line
-from quantgate.engines.registry import check_variants, engine_kind
+from quantgate.engines.registry import check_engines, engine_spec
 from quantgate.errors import InputError
 
 
@@ -28,12 +28,12 @@ def matrix_from(
 ) -> Matrix:
     """Paths in options are relative to `cwd`; `quantgate.toml` is looked for in `project`."""
     matrix = load_matrix(matrix_path(parsed, cwd, project), _selection(parsed, cwd, task or {}))
-    check_variants(matrix.variants.values())
+    check_engines(matrix)
     if _given(parsed, ["accept-speed"]) and not matrix.speed.history:
         raise InputError("accept-speed needs a history: name its folder with the history option")
     if _given(parsed, ["concurrency"]):
         for variant in matrix.variants.values():
-            if not engine_kind(variant.engine).serves:
+            if not engine_spec(variant.engine).streams:
                 raise InputError(
                     f"concurrency is for llamacpp and openai; {variant.engine} does not stream"
                 )

@@ -19,7 +19,7 @@ from quantgate.drift.check import DriftCheck, DriftOutcome
 from quantgate.drift.measure import DriftProbe, workload_prompts
 from quantgate.drift.metrics import PromptDrift, drift_metrics
 from quantgate.engines.engine import Engine
-from quantgate.engines.registry import engine_kind
+from quantgate.engines.registry import engine_spec
 from quantgate.errors import EngineError, QuantgateError, Unsupported
 from quantgate.files import write_atomic
 from quantgate.progress import Progress
@@ -118,8 +118,8 @@ class Bench:
                 yield accuracy.slot, accuracy.run(update)
 
     def _time(self, trial: Trial) -> Judgement:
-        kind = engine_kind(self._variant.engine)
-        workloads = [w for w in self._matrix.throughput.values() if kind.serves or not w.streams]
+        kind = engine_spec(self._variant.engine)
+        workloads = [w for w in self._matrix.throughput.values() if kind.streams or not w.streams]
         if not workloads:
             raise Unsupported("the matrix has no throughput workload for this engine")
         if not trial.harmless and kind.weights is None:
@@ -139,10 +139,11 @@ class Bench:
     @contextmanager
     def _changed(self, trial: Trial) -> Iterator[Variant]:
         variant, folder = self._variant, self._scratch / "trial"
-        if trial.args:
-            if variant.engine not in trial.args:
-                raise Unsupported(f"it is for {' and '.join(trial.args)}")
-            changes = trial.args[variant.engine](variant.args)
+        if trial.changes_args:
+            change = engine_spec(variant.engine).harmless_changes.get(trial.name)
+            if change is None:
+                raise Unsupported(f"{variant.engine} has no such setting")
+            changes = change(variant.args)
             if "dtype" in changes and variant.scheme.dtype:
                 raise Unsupported(f"that would no longer be {variant.quantization}")
             variant = replace(variant, args={**variant.args, **changes})
@@ -162,7 +163,7 @@ class Bench:
         """In the loaded checkpoint if its form allows; else in the model, which is built again."""
         assert trial.edit
         variant = self._variant
-        if engine_kind(variant.engine).weights is None:
+        if engine_spec(variant.engine).weights is None:
             raise CannotPlant("a server's weights are out of reach")
         try:
             if not self._weights.is_dir():

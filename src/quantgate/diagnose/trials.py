@@ -2,15 +2,16 @@
 
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import dataclass, replace
 
 from quantgate.config.sampling import Sampling
 from quantgate.diagnose.plant import ModelCopy
 from quantgate.engines.engine import AnyPrompt, Engine
 from quantgate.engines.protocol import Completion, Load, Tokens
+from quantgate.engines.registry import engine_spec
+from quantgate.errors import Unsupported
 
 SLOWDOWN = 0.2
 _RUNNING_SECONDS = 0.05
@@ -46,7 +47,13 @@ class LeakedPenalty(Engine):
 
 
 class CoarseKeys(Engine):
-    adapter = "quantgate.diagnose.faulty_adapter:CoarseKeysAdapter"
+    """Runs the engine's faulty adapter, which rounds the keys of decoded tokens to 4 bits."""
+
+    def _adapter(self) -> str:
+        adapter = engine_spec(self.variant.engine).faulty_adapter
+        if adapter is None:
+            raise Unsupported(f"this fault cannot be planted in {self.variant.engine}")
+        return adapter
 
 
 class Slowed(Engine):
@@ -74,9 +81,6 @@ class Slowed(Engine):
             stopped += time.perf_counter() - began
 
 
-Args = Mapping[str, Any]
-
-
 @dataclass(frozen=True)
 class Trial:
     name: str
@@ -85,15 +89,11 @@ class Trial:
     # Changes to the weights or their config, and to the tokenizer's files.
     edit: Callable[[ModelCopy], None] | None = None
     edit_tokenizer: Callable[[ModelCopy], None] | None = None
-    # By engine, the arguments to change, given those in use. Set, it is for these engines only.
-    args: Mapping[str, Callable[[Args], Args]] = field(default_factory=dict)
+    # Whether it changes the engine's arguments: the entry of `harmless_changes` with its name.
+    changes_args: bool = False
     engine: type[Engine] = Engine
     # Whether it is for the speed gate, rather than the drift and accuracy gates.
     timed: bool = False
-
-
-def _other(key: str, first: object, second: object) -> Callable[[Args], Args]:
-    return lambda args: {key: second if args.get(key) == first else first}
 
 
 def _scaled(factor: float) -> Trial:
@@ -120,53 +120,23 @@ def _epsilon(text: str) -> Trial:
     return Trial(f"eps-{text}", f"rms_norm_eps set to {text}", edit=edit)
 
 
-_THREADS = _other("threads", 1, 2)
+def _harmless(name: str, about: str) -> Trial:
+    return Trial(name, about, harmless=True, changes_args=True)
+
+
 _ROWS = (
     Trial("reload", "nothing but a fresh load", harmless=True),
-    Trial(
-        "threads",
-        "another number of threads",
-        harmless=True,
-        args={"transformers": _THREADS, "llamacpp": _THREADS},
-    ),
-    Trial(
-        "batch",
-        "another batch size and padding",
-        harmless=True,
-        args={
-            "transformers": _other("batch_size", 13, 8),
-            "vllm": _other("max_num_seqs", 13, 8),
-            "llamacpp": lambda args: {"extra_args": [*args.get("extra_args", []), "-ub", "13"]},
-            "openai": _other("batch_size", 3, 8),
-        },
-    ),
-    Trial(
-        "precision",
-        "fp32 arithmetic in place of bf16, or the reverse",
-        harmless=True,
-        args={"transformers": _other("dtype", "fp32", "bf16")},
-    ),
-    Trial(
-        "kernel",
-        "another attention kernel",
-        harmless=True,
-        args={
-            "transformers": _other("attn_implementation", "eager", "sdpa"),
-            "llamacpp": lambda args: {"extra_args": [*args.get("extra_args", []), "-fa", "off"]},
-        },
-    ),
+    _harmless("threads", "another number of threads"),
+    _harmless("batch", "another batch size and padding"),
+    _harmless("precision", "fp32 arithmetic in place of bf16, or the reverse"),
+    _harmless("kernel", "another attention kernel"),
     *map(_scaled, (1.05, 1.25, 2)),
     *map(_rounded, (3, 2)),
     *map(_rope, (2, 10)),
     *map(_epsilon, ("1e-6", "1e-3")),
     Trial("head", "one attention head zeroed", edit=ModelCopy.zero_head),
     Trial("lm-head", "lm_head at 4 bits", edit=lambda model: model.round_lm_head(4)),
-    Trial(
-        "decode-keys",
-        "keys at 4 bits, while decoding only",
-        args={"transformers": lambda _: {}},
-        engine=CoarseKeys,
-    ),
+    Trial("decode-keys", "keys at 4 bits, while decoding only", engine=CoarseKeys),
     Trial("decode-penalty", "a repetition penalty of 1.1 leaks in", engine=LeakedPenalty),
     Trial("long-prompts", "the longest prompts lose their start", engine=CutLongPrompts),
     Trial("bos", "the engine drops the first token", engine=DroppedFirstToken),

@@ -1,6 +1,5 @@
 """Sharing a host's GPUs and cores among workers."""
 
-import math
 import os
 import shutil
 import socket
@@ -11,9 +10,7 @@ from dataclasses import dataclass
 from itertools import combinations, takewhile
 
 from quantgate.config.variant import Variant
-from quantgate.engines.registry import engine_kind
-
-_PARALLEL_SIZES = ("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size")
+from quantgate.engines.registry import engine_spec
 
 
 @dataclass(frozen=True)
@@ -31,15 +28,11 @@ def visible_devices() -> Devices:
 
 
 def gpus_needed(variant: Variant) -> int:
-    """On a host that has GPUs."""
-    args = variant.args
+    """How many GPUs it needs, on a host that has any."""
     if variant.gpus is not None:
         return variant.gpus
-    on_cpu = args.get("device") == "cpu" or args.get("gpu_layers") == 0
-    if on_cpu or engine_kind(variant.engine).weights is None:
-        return 0
-    sizes = [args.get(name, 1) for name in _PARALLEL_SIZES]
-    return math.prod(size for size in sizes if isinstance(size, int))
+    spec = engine_spec(variant.engine)
+    return spec.gpus(variant.args) if spec.weights else 0
 
 
 def share_out(workers: Sequence[Devices], needs: Sequence[int]) -> list[Devices]:

@@ -13,6 +13,7 @@ from quantgate.data.prompts import Prompt
 from quantgate.data.tokenizer import Tokenizer
 from quantgate.engines.loading import Loaded, load, provenance
 from quantgate.engines.protocol import Completion, EngineInfo, Load, Position, Served, Tokens
+from quantgate.engines.registry import engine_spec
 from quantgate.engines.validation import Examiner
 from quantgate.errors import InputError, QuantgateError
 from quantgate.files import write_atomic
@@ -29,9 +30,6 @@ class Engine:
     A failed load is raised on use, so that it fails the tests rather than their set-up.
     Public: `variant`, `info`, `generate` and `score`.
     """
-
-    # "module:Class", for a subclass that replaces the engine's own adapter.
-    adapter: str | None = None
 
     def __init__(self, variant: Variant, logs: Path, progress: Progress = silent) -> None:
         self.variant = variant
@@ -152,7 +150,7 @@ class Engine:
     def _loaded(self) -> Loaded:
         if self._state is None:
             try:
-                self._state = load(self.variant, self.log, self._progress, self.adapter)
+                self._state = load(self.variant, self.log, self._progress, self._adapter())
             except QuantgateError as error:
                 self._state = error
         if isinstance(self._state, QuantgateError):
@@ -162,6 +160,9 @@ class Engine:
     @cached_property
     def _examiner(self) -> Examiner:
         return Examiner(self.tokenizer, self.info)
+
+    def _adapter(self) -> str:
+        return engine_spec(self.variant.engine).adapter
 
     def _call(self, doing: str, method: str, *arguments: object) -> Reply:
         wait = Wait(doing, self.variant.timeout, "timeout")

@@ -13,7 +13,7 @@ from quantgate.checkpoints.locate import load_tokenizer, locate_weights
 from quantgate.config.variant import Variant, portable_name
 from quantgate.data.tokenizer import Tokenizer
 from quantgate.engines.protocol import EngineInfo, Launch
-from quantgate.engines.registry import engine_kind
+from quantgate.engines.registry import engine_spec
 from quantgate.errors import EngineError, QuantgateError, Unsupported, missing_extra
 from quantgate.files import digest
 from quantgate.process.remote import Remote, Wait
@@ -33,13 +33,12 @@ class Loaded:
     seconds: float
 
 
-def load(variant: Variant, log: Path, progress: Progress, adapter: str | None = None) -> Loaded:
-    kind = engine_kind(variant.engine)
-    adapter = adapter or kind.adapter
+def load(variant: Variant, log: Path, progress: Progress, adapter: str) -> Loaded:
+    spec = engine_spec(variant.engine)
 
     def on_missing(module: str) -> QuantgateError:
-        if kind.extra:
-            return missing_extra(module, kind.extra, variant.python)
+        if spec.extra:
+            return missing_extra(module, spec.extra, variant.python)
         return Unsupported(f"{module} is not installed, and {variant.engine} needs it")
 
     remote = Remote(
@@ -78,7 +77,7 @@ def load(variant: Variant, log: Path, progress: Progress, adapter: str | None = 
 def weights_for(
     variant: Variant, tokenizer: Tokenizer, log: Path, progress: Progress
 ) -> Path | None:
-    form = engine_kind(variant.engine).weights
+    form = engine_spec(variant.engine).weights
     if form is None:
         return None
     return locate_weights(variant, tokenizer, gguf=form == "gguf", log=log, progress=progress)

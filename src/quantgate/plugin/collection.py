@@ -2,7 +2,7 @@
 
 import pytest
 
-from quantgate.engines.registry import engine_kind
+from quantgate.engines.registry import engine_spec
 from quantgate.errors import InputError
 from quantgate.plugin.benchmark_hooks import benchmark_hooks
 from quantgate.plugin.items import WORKLOAD_FIXTURES, checks_of, variant_id, workloads_of
@@ -93,7 +93,7 @@ class Collector:
             return True
         matrix = current_run(self._config).matrix
         engine = matrix.variants[variant_id(item)].engine
-        return not matrix.throughput[name].streams or engine_kind(engine).serves
+        return not matrix.throughput[name].streams or engine_spec(engine).streams
 
 
 def collector(config: pytest.Config) -> Collector:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from quantgate.config.matrix import Matrix
-from quantgate.engines.registry import engine_kind
+from quantgate.engines.registry import engine_spec
 from quantgate.errors import InputError
 
 # Accuracy gets most: items are scarce. Speed can be measured again, and drift's limits lie far
@@ -40,7 +40,7 @@ def count_tests(matrix: Matrix) -> dict[str, int]:
 
 def refuse_idle_limits(matrix: Matrix) -> None:
     for variant in matrix.variants.values():
-        serves, budget = engine_kind(variant.engine).serves, variant.budget
+        serves, budget = engine_spec(variant.engine).streams, variant.budget
         is_limited = variant.speed_against or budget.min_speedup or budget.peak_memory_gib
         if is_limited and not any(serves or not w.streams for w in matrix.throughput.values()):
             raise InputError(

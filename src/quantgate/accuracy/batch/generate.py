@@ -12,14 +12,8 @@ from quantgate.accuracy.measure import Answerer
 from quantgate.accuracy.tasks.base import Task
 from quantgate.config.variant import Variant
 from quantgate.engines.engine import Engine
+from quantgate.engines.registry import engine_spec
 from quantgate.files import digest
-
-# Engine arguments that set capacity or place. They may change when a run that died is resumed.
-_CAPACITY = {
-    *("batch_size", "threads", "slots", "workers", "retries", "request_timeout", "device"),
-    *("base_url", "api_key_env", "server", "gpu_memory_utilization", "kv_cache_memory_bytes"),
-    *("max_num_seqs", "max_num_batched_tokens"),
-}
 
 
 @dataclass(frozen=True)
@@ -62,10 +56,11 @@ def _refuse_mixing(first_run: Path, settings: dict[str, Any]) -> None:
 def generate(run: PlannedRun, engine: Engine, layout: Layout, say: Callable[[str], None]) -> None:
     task, facts = run.task, engine.provenance
     answerer = Answerer(engine, task)
+    capacity = engine_spec(engine.variant.engine).capacity_arguments
     deciding = {
         key: value
         for key, value in facts.items()
-        if key.startswith(("arg.", "config.")) and key.removeprefix("arg.") not in _CAPACITY
+        if key.startswith(("arg.", "config.")) and key.removeprefix("arg.") not in capacity
     }
     settings = run.settings | {
         "prompts": digest(answerer.prompts),

@@ -1,1 +1,26 @@
-"""The `transformers` engine."""
+"""Hugging Face transformers, on CPU or CUDA."""
+
+from quantgate.engines.spec import EngineSpec, toggle
+
+SPEC = EngineSpec(
+    adapter="quantgate.engines.transformers.adapter:TransformersAdapter",
+    extra="transformers",
+    arguments={
+        "device": str,
+        "batch_size": int,
+        "threads": int,
+        "dtype": str,
+        "attn_implementation": str,
+        "sparse_kernels": bool,
+        "upcast": bool,
+        "model_args": dict,
+    },
+    capacity_arguments=("device", "batch_size", "threads"),
+    harmless_changes={
+        "threads": toggle("threads", 1, 2),
+        "batch": toggle("batch_size", 13, 8),
+        "precision": toggle("dtype", "fp32", "bf16"),
+        "kernel": toggle("attn_implementation", "eager", "sdpa"),
+    },
+    faulty_adapter="quantgate.diagnose.faulty_adapter:CoarseKeysAdapter",
+)

@@ -7,8 +7,7 @@ import pytest
 from quantgate.config.matrix import Matrix
 from quantgate.config.variant import Variant
 from quantgate.engines.devices import gpus_needed, visible_devices
-from quantgate.engines.openai.settings import Settings
-from quantgate.engines.registry import engine_kind
+from quantgate.engines.registry import engine_spec
 from quantgate.errors import InputError
 from quantgate.plugin.items import checks_of, variant_id, workloads_of
 from quantgate.plugin.parallel.plan import Plan, Unit
@@ -43,10 +42,11 @@ def _unit(matrix: Matrix, variant: Variant, tests: list[int]) -> Unit:
                 f"{one.id} names its own GPU, but under pytest-xdist each worker is given its "
                 "devices: leave that out, and set `gpus` if it needs several"
             )
+    spec = engine_spec(variant.engine)
     return Unit(
         variant=variant.id,
         tests=tests,
         gpus=max(map(gpus_needed, loaded)),
-        is_local=engine_kind(variant.engine).weights is not None,
-        servers=[Settings(**one.args).api for one in loaded if one.engine == "openai"],
+        is_local=spec.weights is not None,
+        servers=[spec.server_url(one.args) for one in loaded] if spec.server_url else [],
     )
