@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from quantgate.data.tables import read_table
 from quantgate.errors import InputError
-from quantgate.text import column_key, open_text, read_lines, read_text, undecodable
+from quantgate.text import column_key, open_text, read_lines, read_text
 
 MAX_JSON_DOCUMENT = 256_000_000
 MAX_NESTING = 64
@@ -63,10 +63,7 @@ def _renamed(keys: tuple[str, ...], columns: tuple[str, ...]) -> list[str]:
 
 def _json(path: Path) -> Iterator[tuple[str, Any]]:
     with open_text(path) as file:
-        try:
-            head = file.read(4096).lstrip()
-        except UnicodeError:
-            raise undecodable(path) from None
+        head = file.read(4096).lstrip()
     if head.startswith("[") or re.match(r"\{\s*\n", head):
         document = parse_json(read_text(path, MAX_JSON_DOCUMENT), path)
         items = document if isinstance(document, list) else [document]
