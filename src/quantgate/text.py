@@ -1,5 +1,6 @@
 """Reads UTF-8, UTF-16 and UTF-32 text files, with limits on their size."""
 
+import codecs
 import json
 import re
 from collections.abc import Iterator
@@ -10,6 +11,7 @@ from pathlib import Path
 from quantgate.errors import InputError
 
 MAX_LINE = 16_000_000
+_MAX_CHARACTER_BYTES = 4
 
 
 class NotUnicode(InputError):
@@ -26,19 +28,35 @@ def open_text(path: Path) -> Iterator[TextIOWrapper]:
             with TextIOWrapper(raw, encoding) as file:
                 yield file
     except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from None
+        raise _unreadable(path, error) from None
     except UnicodeError:
         raise _not_unicode(path, _first_bad_line(path, encoding)) from None
 
 
 def read_text(path: Path, max_characters: int) -> str:
+    """Read a whole file. One that is too large to be within the limit is refused unread."""
+    too_long = InputError(f"{path} is over the limit of {max_characters:,} characters")
+    # One more, for a byte order mark.
+    if file_size(path) > _MAX_CHARACTER_BYTES * (max_characters + 1):
+        raise too_long
     with open_text(path) as file:
         text = file.read(max_characters + 1)
     if len(text) > max_characters:
-        raise InputError(f"{path} is over the limit of {max_characters:,} characters")
+        raise too_long
     if "\0" in text:
         raise _not_unicode(path, text.count("\n", 0, text.index("\0")) + 1)
     return text
+
+
+def read_utf8(path: Path) -> bytes:
+    """Read a whole file as UTF-8 bytes. A file that is UTF-8 already is not decoded or checked."""
+    with open_text(path) as file:
+        if file.encoding == "utf-8-sig":
+            file.buffer.seek(len(codecs.BOM_UTF8))
+        if file.encoding in ("utf-8", "utf-8-sig"):
+            # `read()` with no size would copy the file to join it to the bytes already buffered.
+            return file.buffer.read(file_size(path))
+        return file.read().encode()
 
 
 def read_lines(path: Path) -> Iterator[tuple[int, str]]:
@@ -53,6 +71,13 @@ def read_lines(path: Path) -> Iterator[tuple[int, str]]:
             yield number, line.removeprefix("\ufeff")
 
 
+def file_size(path: Path) -> int:
+    try:
+        return path.stat().st_size
+    except OSError as error:
+        raise _unreadable(path, error) from None
+
+
 def column_key(name: str) -> str:
     """A column's name without case or spacing, for comparing names."""
     return re.sub(r"[\s_-]+", "", name).casefold()
@@ -65,6 +90,10 @@ def _numbered_lines(file: TextIOWrapper) -> Iterator[tuple[int, str]]:
 def _first_bad_line(path: Path, encoding: str) -> int:
     with path.open(encoding=encoding, errors="replace") as file:
         return next((number for number, line in _numbered_lines(file) if "\ufffd" in line), 1)
+
+
+def _unreadable(path: Path, error: OSError) -> InputError:
+    return InputError(f"cannot read {path}: {error.strerror}")
 
 
 def _not_unicode(path: Path, line: int) -> NotUnicode:

@@ -10,8 +10,9 @@ import msgspec
 
 from quantgate.errors import InputError
 from quantgate.files import shown
-from quantgate.text import read_text
+from quantgate.text import NotUnicode, file_size, read_utf8
 
+MAX_STORED_BYTES = 2_000_000_000
 T = TypeVar("T")
 
 
@@ -30,14 +31,15 @@ class _Header(msgspec.Struct):
 
 def read_stored(path: Path, kind: type[T], name: str, version: int) -> T:
     """Read a file of format `name`, at `version` or an earlier one."""
+    if (size := file_size(path)) > MAX_STORED_BYTES:
+        # Not `Damaged`: the file may be sound, and an update would overwrite it.
+        raise InputError(
+            f"{shown(path)} is {size:,} bytes, over the limit of {MAX_STORED_BYTES:,}. "
+            "Move it away, and record a smaller workload."
+        )
     try:
-        text = read_text(path, max_characters=2_000_000_000)
-    except InputError as error:
-        if isinstance(error.__context__, OSError):
-            raise
-        raise damaged(path, "it is not UTF-8 text") from None
-    try:
-        header = msgspec.json.decode(text, type=_Header)
+        data = read_utf8(path)
+        header = msgspec.json.decode(data, type=_Header)
         if header.format != name:
             raise OtherFormat(
                 f"{shown(path)} holds {header.format}, where {name} belongs. Move it away."
@@ -47,12 +49,14 @@ def read_stored(path: Path, kind: type[T], name: str, version: int) -> T:
                 f"{shown(path)} has format version {header.version}, and this quantgate reads up "
                 f"to version {version}. Upgrade quantgate."
             )
-        return msgspec.json.decode(text, type=kind)
+        return msgspec.json.decode(data, type=kind)
+    except (NotUnicode, UnicodeError):
+        raise damaged(path, "it is not UTF-8 text") from None
     except (msgspec.DecodeError, RecursionError) as error:
-        if text.startswith("version https://git-lfs"):
+        if data.startswith(b"version https://git-lfs"):
             raise InputError(f"{shown(path)} is a Git LFS pointer. Run `git lfs pull`.") from None
-        cause = "it holds a merge conflict" if "\n<<<<<<< " in f"\n{text}" else str(error)
-        raise damaged(path, cause) from None
+        conflict = data.startswith(b"<<<<<<< ") or b"\n<<<<<<< " in data
+        raise damaged(path, "it holds a merge conflict" if conflict else str(error)) from None
 
 
 def damaged(path: Path, cause: str) -> Damaged:
