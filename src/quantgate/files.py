@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 import secrets
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -26,14 +26,14 @@ def cache_root() -> Path:
     return Path(chosen).expanduser().absolute() if chosen else user_cache_path("quantgate")
 
 
-def write_atomic(path: Path, text: str) -> None:
-    """Replace `path` in one step, so that no reader ever sees half of it."""
+def write_atomic(path: Path, text: str | Iterable[str]) -> None:
+    """Replace `path` in one step with a string, or with pieces that are written as they come."""
     draft = path.with_name(f".{secrets.token_hex(6)}.tmp")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
-            with draft.open("xb") as file:
-                file.write(text.encode())
+            with draft.open("x", encoding="utf-8", newline="") as file:
+                file.writelines([text] if isinstance(text, str) else text)
                 file.flush()
                 os.fsync(file.fileno())
             draft.replace(path)
