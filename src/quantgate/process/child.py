@@ -19,6 +19,9 @@ from typing import Any
 from quantgate.errors import InputError, QuantgateError, Unsupported
 from quantgate.process.channel import receive, send
 
+# The variable that names a folder of packages for the end of the child's `sys.path`.
+FALLBACK_PATH = "_QUANTGATE_FALLBACK_PATH"
+
 
 class _Server:
     def __init__(self, channel: socket.socket) -> None:
@@ -84,6 +87,7 @@ class _Server:
 
 
 def main(descriptor: int) -> None:
+    sys.path.append(os.environ.pop(FALLBACK_PATH))
     faulthandler.enable()
     # Sent on a hang, so that the log ends with where it happened.
     faulthandler.register(signal.SIGUSR1, all_threads=True)

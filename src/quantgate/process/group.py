@@ -9,15 +9,21 @@ import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from importlib.util import find_spec
 from pathlib import Path
 
 import psutil
 
 from quantgate.errors import EngineError, InputError
+from quantgate.process.child import FALLBACK_PATH
 from quantgate.process.logs import exit_reason, explain
 from quantgate.progress import Progress, ticking
 
-_PACKAGE = Path(__file__).parents[1]
+# Packages that a child under another interpreter imports from this one. All are pure Python.
+# These come before the child's own. httpx-sse 0.4.0 splits a line at U+2028, which JSON may hold.
+_LENT = ("quantgate", "httpx_sse")
+# These come after the child's own, in case its engine needs another version.
+_LENT_IF_MISSING = ("tenacity",)
 
 
 class ProcessGroup:
@@ -30,11 +36,12 @@ class ProcessGroup:
         env: Mapping[str, str],
         pass_fds: Sequence[int] = (),
     ) -> None:
-        # A folder with nothing but a link to this package: another interpreter can import
-        # quantgate from it without seeing the rest of our site-packages.
+        # Links let another interpreter import a few packages without the rest of our site-packages.
         self._scratch = Path(tempfile.mkdtemp(prefix="quantgate-"))
-        (self._scratch / "quantgate").symlink_to(_PACKAGE)
-        environment = {**os.environ, **env, "PYTHONUNBUFFERED": "1"}
+        fallback = self._scratch / "fallback-packages"
+        _link_packages(_LENT, self._scratch)
+        _link_packages(_LENT_IF_MISSING, fallback)
+        environment = {**os.environ, **env, "PYTHONUNBUFFERED": "1", FALLBACK_PATH: str(fallback)}
         paths = [str(self._scratch), environment.get("PYTHONPATH")]
         environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
         guard = Path(__file__).with_name("guard.py")
@@ -117,6 +124,13 @@ class ProcessGroup:
             os.killpg(self._guard.pid, signal.SIGKILL)
         self._guard.communicate()
         shutil.rmtree(self._scratch, ignore_errors=True)
+
+
+def _link_packages(names: Sequence[str], folder: Path) -> None:
+    folder.mkdir(exist_ok=True)
+    for name in names:
+        if (spec := find_spec(name)) and spec.origin:
+            (folder / name).symlink_to(Path(spec.origin).parent)
 
 
 def _alive(process: psutil.Process) -> bool:
