@@ -10,7 +10,7 @@ from quantgate.engines.servers.client import Client
 
 def pauses_before_success(monkeypatch, faults, retries=3):
     pauses, faults = [], list(faults)
-    monkeypatch.setattr("quantgate.engines.servers.client.time.sleep", pauses.append)
+    monkeypatch.setattr("time.sleep", pauses.append)
     with serving() as server:
         server.fault = lambda handler, body: faults and faults.pop(0)(handler)
         client = Client(key=None, key_name="KEY", timeout=30, retries=retries)
@@ -34,6 +34,16 @@ def test_retry_after_is_honoured_as_seconds_or_a_date(monkeypatch):
 def test_retries_are_bounded(monkeypatch):
     with pytest.raises(EngineError, match=r"HTTP 500: nothing \(3 attempts\)"):
         pauses_before_success(monkeypatch, [lambda h: h.reply("", 500)] * 3, retries=2)
+
+
+def test_a_long_retry_after_is_an_error_and_not_a_wait(monkeypatch):
+    with pytest.raises(EngineError, match=r"HTTP 429.*a wait of 3600 s"):
+        pauses_before_success(monkeypatch, [lambda h: h.reply("", 429, Retry_After=3600)])
+
+
+def test_a_bad_request_is_not_retried(monkeypatch):
+    with pytest.raises(EngineError, match=r"HTTP 400: nothing$"):
+        pauses_before_success(monkeypatch, [lambda h: h.reply("", 400)])
 
 
 @pytest.mark.parametrize(("name", "connections"), [("llama.cpp", 3), ("uvicorn", 1)])

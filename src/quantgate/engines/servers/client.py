@@ -1,20 +1,19 @@
 """One server's connection pool, with bounded retries and errors that name the cause."""
 
 import json
-import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
-from itertools import count
-from typing import Any
+from typing import Any, NoReturn
 
 import httpx
+import tenacity
 
 from quantgate.errors import EngineError
 
-_FIRST_PAUSE = 0.5
-_LONGEST_PAUSE = 60.0
+_MAX_WAIT = 60.0
+_BACKOFF = tenacity.wait_exponential(multiplier=0.5, max=_MAX_WAIT)
 _RESETS = (httpx.NetworkError, httpx.RemoteProtocolError)
 _EXCERPT = 300
 
@@ -59,21 +58,19 @@ class Client:
 
     def json(self, url: str, body: Mapping[str, Any] | None = None) -> dict[str, Any]:
         """GET, or POST `body`. 429, 5xx and broken connections are tried again."""
-        for attempt in count():
-            try:
-                with self._open(url, body) as response:
-                    response.read()
-                    return self._parse(response.text, url)
-            except (Refused, _Reset) as error:
-                time.sleep(self._pause(error, attempt))
-        raise AssertionError
+        retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_exception(_is_transient),
+            stop=tenacity.stop_after_attempt(self.retries + 1),
+            wait=_wait,
+            before_sleep=_refuse_long_wait,
+            retry_error_callback=_give_up,
+        )
+        return retrying(self._request, url, body)
 
     def optional_json(self, url: str) -> dict[str, Any]:
         """For an address that only some servers have: empty if this one lacks it."""
         try:
-            with self._open(url, None) as response:
-                response.read()
-                return self._parse(response.text, url)
+            return self._request(url, None)
         except EngineError:
             return {}
 
@@ -96,17 +93,10 @@ class Client:
     def hide_key(self, text: str) -> str:
         return text.replace(self._key, "[key]") if self._key else text
 
-    def _pause(self, error: EngineError, attempt: int) -> float:
-        """How long to wait before the next attempt. Raises if there is to be none."""
-        if isinstance(error, Refused) and error.status != 429 and error.status < 500:
-            raise error
-        asked = error.retry_after if isinstance(error, Refused) else None
-        if attempt >= self.retries:
-            error.args = (f"{error} ({attempt + 1} attempts)" if attempt else str(error),)
-            raise error
-        if asked is not None and asked > _LONGEST_PAUSE:
-            raise EngineError(f"{error} (it asks for a wait of {asked:.0f} s, which is too long)")
-        return min(_FIRST_PAUSE * 2.0**attempt, _LONGEST_PAUSE) if asked is None else asked
+    def _request(self, url: str, body: Mapping[str, Any] | None) -> dict[str, Any]:
+        with self._open(url, body) as response:
+            response.read()
+            return self._parse(response.text, url)
 
     @contextmanager
     def _open(self, url: str, body: Mapping[str, Any] | None) -> Iterator[httpx.Response]:
@@ -164,6 +154,40 @@ class Client:
         flat = " ".join(self.hide_key(text).split())
         kind = "HTML: " if flat.startswith("<") else ""
         return f"{kind}{flat[:_EXCERPT] or 'nothing'}"
+
+
+def _is_transient(error: BaseException) -> bool:
+    if isinstance(error, Refused):
+        return error.status == 429 or error.status >= 500
+    return isinstance(error, _Reset)
+
+
+def _last_error(state: tenacity.RetryCallState) -> BaseException | None:
+    return state.outcome.exception() if state.outcome else None
+
+
+def _wait(state: tenacity.RetryCallState) -> float:
+    """The server's `Retry-After`, or else exponential backoff."""
+    error = _last_error(state)
+    if isinstance(error, Refused) and error.retry_after is not None:
+        return error.retry_after
+    return _BACKOFF(state)
+
+
+def _refuse_long_wait(state: tenacity.RetryCallState) -> None:
+    if (seconds := state.upcoming_sleep) > _MAX_WAIT:
+        raise EngineError(
+            f"{_last_error(state)} (it asks for a wait of {seconds:.0f} s, which is too long)"
+        )
+
+
+def _give_up(state: tenacity.RetryCallState) -> NoReturn:
+    """Raise the last error, with the number of attempts."""
+    error = _last_error(state)
+    assert error is not None
+    if state.attempt_number > 1:
+        error.args = (f"{error} ({state.attempt_number} attempts)",)
+    raise error
 
 
 def _seconds(retry_after: str | None) -> float | None:
