@@ -46,6 +46,17 @@ def test_a_bad_request_is_not_retried(monkeypatch):
         pauses_before_success(monkeypatch, [lambda h: h.reply("", 400)])
 
 
+def test_events_may_hold_u2028_comments_and_several_lines():
+    stream = (
+        ': ping\n\ndata: {"text": "a\u2028b\x85"}\r\n\r\n'
+        'event: more\ndata: {"text":\ndata: "c"}\n\ndata: [DONE]\n\n'
+    )
+    with serving() as server:
+        server.fault = lambda h, body: h.reply(stream, Content_Type="text/event-stream")
+        client = Client(key=None, key_name="KEY", timeout=30, retries=0)
+        assert list(client.events(server.url, {})) == [{"text": "a\u2028b\x85"}, {"text": "c"}]
+
+
 @pytest.mark.parametrize(("name", "connections"), [("llama.cpp", 3), ("uvicorn", 1)])
 def test_a_connection_is_not_reused_after_a_stream_from_llama_server(
     monkeypatch, name, connections

@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 
 import httpx
 import tenacity
+from httpx_sse import EventSource
 
 from quantgate.errors import EngineError
 
@@ -77,18 +78,13 @@ class Client:
     def events(self, url: str, body: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
         """Server-sent events. Never retried: streams are for timing."""
         with self._open(url, body) as response:
-            if "event-stream" not in response.headers.get("content-type", ""):
+            if "text/event-stream" not in response.headers.get("content-type", ""):
                 response.read()
                 self._parse(response.text, url)
                 raise EngineError(f"{url} ignored `stream`, and answered in one piece")
-            # Split as bytes: `iter_lines` also breaks at U+2028, which JSON may hold as it is.
-            rest = b""
-            for block in response.iter_bytes():
-                *lines, rest = (rest + block).split(b"\n")
-                for line in lines:
-                    data = line[5:].strip() if line.startswith(b"data:") else b""
-                    if data and data != b"[DONE]":
-                        yield self._parse(data.decode(errors="replace"), url)
+            for event in EventSource(response).iter_sse():
+                if event.data.strip() not in ("", "[DONE]"):
+                    yield self._parse(event.data, url)
 
     def hide_key(self, text: str) -> str:
         return text.replace(self._key, "[key]") if self._key else text
