@@ -2,9 +2,9 @@
 
 import faulthandler
 import os
+import pickle
 import pkgutil
 import signal
-import socket
 import sys
 import threading
 import time
@@ -13,18 +13,23 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
 from quantgate.errors import InputError, QuantgateError, Unsupported
-from quantgate.process.channel import receive, send
 
 # The variable that names a folder of packages for the end of the child's `sys.path`.
 FALLBACK_PATH = "_QUANTGATE_FALLBACK_PATH"
 
 
+def send(channel: Connection, message: object) -> None:
+    # `Connection.send` uses this Python's default protocol, and the other end may be older.
+    channel.send_bytes(pickle.dumps(message, protocol=5))
+
+
 class _Server:
-    def __init__(self, channel: socket.socket) -> None:
+    def __init__(self, channel: Connection) -> None:
         self._channel = channel
         self._lock = threading.Lock()
         self._reported = 0.0
@@ -38,7 +43,7 @@ class _Server:
             "notify": self._notify,
         }
         while True:
-            verb, *arguments = receive(self._channel)
+            verb, *arguments = self._channel.recv()
             self._answer(partial(verbs[verb], *arguments))
 
     def _require(self, target: str, argument: Any) -> tuple[None, float]:
@@ -95,7 +100,7 @@ def main(descriptor: int) -> None:
         # When memory runs out, Linux should end this process rather than pytest.
         Path("/proc/self/oom_score_adj").write_text("1000")
     os.set_inheritable(descriptor, False)
-    with suppress(EOFError, ConnectionError), socket.socket(fileno=descriptor) as channel:
+    with suppress(EOFError, ConnectionError), Connection(descriptor) as channel:
         _Server(channel).serve()
 
 

@@ -1,18 +1,20 @@
 """An object that lives in a child process."""
 
-import selectors
+import os
 import signal
 import socket
+import struct
 import subprocess
 import sys
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from quantgate.errors import EngineError, QuantgateError
-from quantgate.process.channel import receive, send
+from quantgate.process.child import send
 from quantgate.process.group import ProcessGroup
 from quantgate.process.logs import exit_reason, explain
 from quantgate.progress import Progress
@@ -52,7 +54,10 @@ class Remote:
         self._label, self._log, self._progress, self._on_missing = label, log, progress, on_missing
         self._failure: QuantgateError | None = None
         self._busy = False
-        self._channel, theirs = socket.socketpair()
+        self._socket, theirs = socket.socketpair()
+        # `Connection` needs blocking sockets, whatever `socket.setdefaulttimeout` was given.
+        for end in (self._socket, theirs):
+            end.setblocking(True)
         # -P: a `vllm` folder in the user's project must not hide the installed package.
         command = [
             python or sys.executable,
@@ -65,8 +70,9 @@ class Remote:
             with theirs:
                 self.group = ProcessGroup(command, log, env, [theirs.fileno()])
         except BaseException:
-            self._channel.close()
+            self._socket.close()
             raise
+        self._channel = Connection(os.dup(self._socket.fileno()))
 
     def require(self, target: str, argument: object, wait: Wait) -> None:
         """Import the class `target`, and call its static `require` if it has one."""
@@ -88,6 +94,7 @@ class Remote:
         grace = 0.0 if self._busy else _SHUTDOWN_GRACE
         self._failure = self._failure or EngineError(f"{self._label} has been closed")
         self._channel.close()
+        self._socket.close()
         self.group.close(grace)
 
     def _exchange(self, message: object, wait: Wait) -> Reply:
@@ -97,17 +104,17 @@ class Remote:
             raise self._fail("was interrupted in an earlier call")
         self._busy = True
         try:
-            self._channel.settimeout(wait.timeout)
+            self._limit_stalls(wait.timeout)
             send(self._channel, message)
             kind, payload = self._await_reply(wait)
-        except TimeoutError:
+        except (TimeoutError, BlockingIOError):
             self.group.process.send_signal(signal.SIGUSR1)
             time.sleep(0.3)
             raise self._fail(
                 f"hung while {wait.doing}: no progress for {wait.timeout:g} s "
                 f"(if it is only slow, raise `{wait.setting}` in the matrix)"
             ) from None
-        except (EOFError, ConnectionError):
+        except (EOFError, OSError):
             status = None
             with suppress(subprocess.TimeoutExpired):
                 status = self.group.process.wait(5)
@@ -124,23 +131,28 @@ class Remote:
             raise payload
         return Reply(*payload)
 
+    def _limit_stalls(self, seconds: float) -> None:
+        """Make a read or write that stalls mid-message raise `BlockingIOError`."""
+        microseconds = max(1, int(min(seconds, 2**31 - 1) * 1e6))
+        timeval = struct.pack("ll", *divmod(microseconds, 1_000_000))
+        for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
+            self._socket.setsockopt(socket.SOL_SOCKET, option, timeval)
+
     def _await_reply(self, wait: Wait) -> tuple[str, Any]:
         status = f"{self._label}: {wait.doing}"
-        heard = time.monotonic()
-        with selectors.DefaultSelector() as selector:
-            selector.register(self._channel, selectors.EVENT_READ)
-            while True:
-                if selector.select(0.5):
-                    kind, payload = receive(self._channel)
-                    if kind != "progress":
-                        return kind, payload
-                    heard = time.monotonic()
-                    status = f"{self._label}: {wait.doing}, {payload[0]}/{payload[1]}"
-                elif self.group.process.poll() is not None:
-                    raise EOFError  # A worker that it forked still holds the channel open.
-                elif time.monotonic() - heard > wait.timeout:
-                    raise TimeoutError
-                self._progress(status)
+        last_message = time.monotonic()
+        while True:
+            if self._channel.poll(0.5):
+                kind, payload = self._channel.recv()
+                if kind != "progress":
+                    return kind, payload
+                last_message = time.monotonic()
+                status = f"{self._label}: {wait.doing}, {payload[0]}/{payload[1]}"
+            elif self.group.process.poll() is not None:
+                raise EOFError  # The child is dead, but a worker that it forked holds the socket.
+            elif time.monotonic() - last_message > wait.timeout:
+                raise TimeoutError
+            self._progress(status)
 
     def _fail(self, what: str) -> QuantgateError:
         self.close()
