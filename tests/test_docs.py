@@ -11,8 +11,9 @@ import pytest
 from support.data import sums, write_rows
 from support.project import CHECKOUT
 
+from quantgate.accuracy.tasks.registry import SPEC_TYPES
 from quantgate.cli.main import main
-from quantgate.config import schema, task_spec
+from quantgate.config import schema
 from quantgate.config.parse import parse_matrix
 
 PAGES = [CHECKOUT / "README.md", *sorted(CHECKOUT.glob("docs/*.md"))]
@@ -73,11 +74,7 @@ def test_matrices_parse_and_links_and_environments_exist(page, tmp_path):
 
 def test_every_key_of_the_matrix_is_documented():
     manual = "".join(page.read_text() for page in PAGES)
-    tables = {
-        t
-        for m in (schema, task_spec)
-        for t in vars(m).values()
-        if isinstance(t, msgspec.StructMeta)
-    }
+    tables = {t for t in vars(schema).values() if isinstance(t, msgspec.StructMeta)}
+    tables.update(SPEC_TYPES)
     keys = {key for table in tables for key in table.__struct_fields__}
     assert {key for key in keys if not re.search(rf"[`\[]{key}[`\]. ]", manual)} == set()

@@ -3,7 +3,7 @@ import pytest
 from scipy import optimize, stats
 
 from quantgate.accuracy.gates import Score, Standard, compare_scores
-from quantgate.config.task_spec import AccuracyRule
+from quantgate.config.schema import AccuracyRule
 from quantgate.verdicts.statistics import mcnemar, paired, tango_interval
 from quantgate.verdicts.thresholds import levels
 

@@ -9,8 +9,7 @@ import numpy as np
 from perf import speed_rules
 
 from quantgate.accuracy.gates import Standard
-from quantgate.config.schema import Regression
-from quantgate.config.task_spec import AccuracyRule
+from quantgate.config.schema import AccuracyRule, Regression
 from quantgate.drift.gates import judge_decoding, judge_own_shift, judge_regression
 from quantgate.verdicts.statistics import mcnemar, paired, ratio_of_totals
 from quantgate.verdicts.thresholds import SINGLE, levels

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from quantgate.accuracy.tasks.registry import make_task
-from quantgate.config.task_spec import TaskSpec
+from quantgate.accuracy.tasks.own import OwnTask
+from quantgate.accuracy.tasks.registry import BUILT_IN
 from quantgate.data.records import Record
 
 
@@ -47,7 +47,8 @@ def science(count):
 
 
 def task(name, **keys):
-    return make_task(TaskSpec(name=name, **keys))
+    task_type = BUILT_IN.get(name, OwnTask)
+    return task_type(task_type.spec_type(name=name, **keys))
 
 
 def grade(grader, output, gold, **row):

@@ -9,7 +9,6 @@ from msgspec import structs
 from quantgate.accuracy.snapshot import ItemScores
 from quantgate.accuracy.tasks.answers import after_thinking
 from quantgate.accuracy.tasks.base import Generation, Item, Row, Tally, Task, score_of
-from quantgate.accuracy.tasks.registry import make_task
 from quantgate.config.sampling import Sampling
 from quantgate.data.records import Record
 from quantgate.engines.engine import Engine
@@ -87,8 +86,6 @@ class Answerer:
         return f"{variant.quantization}_{found.partition('a')[0]}"
 
 
-# The fields that decide an item's score, besides the answer.
-_GOLD = ("gold_answer", "reference", "gold_label", "summary_text")
 # A sampled task is confirmed on this many times its runs.
 _CONFIRMING = 4
 
@@ -99,13 +96,7 @@ class AccuracyProbe:
         self._answerer = Answerer(engine, task)
         self._asked = [item for item in task.items if item.prompt]
         # Translations with no reference in the data are scored against the reference variant's.
-        bare = [item.id for item in self._asked if "reference" not in item.fields]
-        self.lacks_references = task.spec.kind == "translation" and bool(bare)
-        if self.lacks_references and len(bare) < len(self._asked):
-            raise InputError(
-                f"{task.spec.name}: {len(bare)} of {len(self._asked)} rows have no reference, such "
-                f"as {bare[0]}. The gate needs one for every row, or for none."
-            )
+        self.lacks_references = task.lacks_references()
         self.graded: list[list[Row]] = []
         # By run and id.
         self._answered: dict[tuple[int, str], Row] = {}
@@ -122,7 +113,7 @@ class AccuracyProbe:
             spec = structs.replace(spec, runs=_CONFIRMING * spec.runs)
         else:
             return None
-        wider = AccuracyProbe(self.engine, make_task(spec))
+        wider = AccuracyProbe(self.engine, type(self.task)(spec))
         wider._answered = self._answered
         return wider
 
@@ -133,9 +124,9 @@ class AccuracyProbe:
 
     @cached_property
     def hashes(self) -> dict[str, str]:
-        prompts = self._answerer.prompts
+        prompts, gold = self._answerer.prompts, self.task.gold_fields
         return {
-            i.id: digest([prompts[i.id], [i.fields.get(key) for key in _GOLD]]) for i in self._asked
+            i.id: digest([prompts[i.id], [i.fields.get(key) for key in gold]]) for i in self._asked
         }
 
     def own_outputs(self) -> dict[str, str]:

@@ -47,7 +47,7 @@ def main(parser: ArgumentParser, argv: list[str]) -> int:
     )
     parser.add_argument("--filter", help="lm-eval: only this filter (default: each)")
     parser.add_argument("--metric", help="lm-eval: the metric (default: its first)")
-    task_options.add(parser, "translation")
+    task_options.add_for_grading(parser)
     parsed = parser.parse_args(argv)
     if parsed.out and parsed.out.resolve() in (parsed.reference.resolve(), parsed.new.resolve()):
         raise InputError(f"--out would overwrite {parsed.out}, which is being compared")

@@ -6,8 +6,8 @@ from contextlib import closing
 from pathlib import Path
 
 from quantgate.accuracy.batch.generate import generate, plan_runs
-from quantgate.accuracy.batch.layout import Layout
-from quantgate.accuracy.tasks.registry import make_task
+from quantgate.accuracy.batch.layout import Layout, export_path
+from quantgate.accuracy.tasks.registry import matrix_tasks
 from quantgate.cli import task_options
 from quantgate.cli.arguments import add_options, say, terminal_status
 from quantgate.cli.score import summarize
@@ -48,15 +48,15 @@ def main(parser: ArgumentParser, argv: list[str]) -> int:
     )
     parser.add_argument("--variant", metavar="ID", help="which variant of the matrix to run")
     add_options(parser, engine=options.MATRIX)
-    task_options.add(parser, "data", "prompting", "translation", "sampling")
+    task_options.add_for_generating(parser)
     parsed = parser.parse_args(argv)
     _check(parsed)
     matrix = matrix_from(parsed, Path.cwd(), Path.cwd(), task_options.given(parsed))
+    tasks = list(matrix_tasks(matrix).selected.values())
     variant = _only_variant(matrix, parsed)
     layout = Layout(
         parsed.out.absolute(), parsed.name and parsed.name.removesuffix(".jsonl"), parsed.raw_cells
     )
-    tasks = [make_task(spec) for spec in matrix.tasks.values()]
     planned = [list(plan_runs(task, variant, layout, parsed.run_offset)) for task in tasks]
     if len({run.path for runs in planned for run in runs}) < sum(map(len, planned)):
         raise InputError("two of these tasks would write one file: give each a command of its own")
@@ -68,7 +68,7 @@ def main(parser: ArgumentParser, argv: list[str]) -> int:
                 generate(run, engine, layout, say)
             finally:
                 status.clear()
-            print(shown(layout.export_path(run.task.spec, run.path) or run.path), flush=True)
+            print(shown(export_path(run.task, run.path)), flush=True)
     errors = 0
     for task, runs in zip(tasks, planned, strict=True):
         with closing(task):

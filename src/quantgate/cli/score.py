@@ -26,15 +26,13 @@ def main(parser: ArgumentParser, argv: list[str]) -> int:
     )
     parser.add_argument("--task", required=True, metavar="NAME", help=task_options.NAMES)
     parser.add_argument("--config", metavar="FILE", help="the matrix file, for a task of your own")
-    task_options.add(parser, "translation")
+    task_options.add_for_grading(parser)
     parsed = parser.parse_intermixed_args(argv)
     groups: dict[str, tuple[Task, list[Path]]] = {}
     for file in parsed.files:
         if not file.exists():
             raise InputError(f"cannot read {file}: No such file or directory")
         task = task_options.task_for_grading(parsed, parsed.task, file)
-        if task.spec.kind == "greedy":
-            raise InputError("greedy outputs have no score: compare two with `quantgate compare`")
         groups.setdefault(task.spec.name, (task, []))[1].append(file)
     for task, files in groups.values():
         with closing(task):

@@ -12,6 +12,7 @@ from quantgate.config.parse import convert, parse_matrix
 from quantgate.config.paths import resolve_path, resolve_program, resolve_source
 from quantgate.config.quantizations import quantization_named
 from quantgate.config.schema import (
+    AccuracyRule,
     BudgetTable,
     DriftWorkload,
     Entry,
@@ -21,9 +22,7 @@ from quantgate.config.schema import (
     ThroughputWorkload,
     as_list,
 )
-from quantgate.config.selection import Selection, adjusted, rebuilt, select
-from quantgate.config.task_list import select_tasks, task_for_drift
-from quantgate.config.task_spec import AccuracyRule, TaskSpec, pair_count
+from quantgate.config.selection import Selection, TaskOptions, adjusted, rebuilt, select
 from quantgate.config.variant import Budget, Recipe, Variant
 from quantgate.errors import InputError, nearest
 from quantgate.files import shipped_root
@@ -40,15 +39,15 @@ class Matrix:
     drift: Mapping[str, DriftWorkload]
     throughput: Mapping[str, ThroughputWorkload]
     regression: Regression
-    tasks: Mapping[str, TaskSpec]
     accuracy: AccuracyRule
-    # The task behind each drift workload that has one, by the workload's name.
-    drift_tasks: Mapping[str, TaskSpec]
     speed: SpeedRule
     false_alarms: float
     # With those that the options left out. Error rates are shared among these, whatever runs.
     all_variants: Mapping[str, Variant]
-    task_count: int
+    # What `accuracy.tasks.registry.matrix_tasks` resolves the tasks from.
+    path: Path
+    task_tables: Sequence[Mapping[str, Any]]
+    task_options: TaskOptions
 
     def family(self, variant: Variant) -> list[Variant]:
         """All the builds of its engine and model."""
@@ -95,9 +94,6 @@ def load_matrix(path: Path | None, selection: Selection) -> Matrix:
         speed = {level.name: level for workload in speed.values() for level in workload.levels()}
         for workload in speed.values():
             _check_throughput(workload)
-        drift_tasks = {
-            w.name: task_for_drift(w, file, path.parent) for w in drift.values() if w.task
-        }
     except InputError as error:
         overridden = " (with the options given)" if selection.drift or selection.throughput else ""
         raise InputError(f"{path}{overridden}: {error}") from None
@@ -105,9 +101,6 @@ def load_matrix(path: Path | None, selection: Selection) -> Matrix:
     _refuse_collisions(variants)
     groups = list(dict.fromkeys((v.engine, v.model) for v in variants))
     variants.sort(key=lambda v: (groups.index((v.engine, v.model)), not v.is_reference))
-    tasks = select_tasks(file, path, selection)
-    if shared := {name.casefold() for name in drift} & {name.casefold() for name in tasks}:
-        raise InputError(f"{path}: a task and a drift workload are both named {min(shared)!r}")
     by_id = {variant.id: variant for variant in variants}
     # The shipped matrix is only a pattern for a model that is named as an option.
     listed = [] if is_pattern and selection.models else listed
@@ -119,13 +112,13 @@ def load_matrix(path: Path | None, selection: Selection) -> Matrix:
         drift=drift,
         throughput=speed,
         regression=file.regression,
-        tasks=tasks,
         accuracy=file.accuracy,
-        drift_tasks=drift_tasks,
         speed=structs.replace(file.speed, history=history and str(history)),
         false_alarms=file.false_alarms,
         all_variants={v.id: adjusted(v, selection) for v in listed} | by_id,
-        task_count=max(len(tasks), sum(map(pair_count, file.tasks))),
+        path=path,
+        task_tables=file.tasks,
+        task_options=selection.tasks,
     )
     for variant in variants:
         if variant.speed_against == variant.build:

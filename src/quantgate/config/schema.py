@@ -169,9 +169,6 @@ class ThroughputWorkload(Sampled, frozen=True, kw_only=True):
         return self.sampling_with(max_tokens=self.output_len, ignore_eos=True)
 
 
-BUILT_IN = ("gsm8k", "math500", "gpqa", "translation", "health_literacy", "greedy")
-
-
 class AccuracyRule(Table, frozen=True, kw_only=True):
     """`fail` at p < `alpha` with a drop of `min_drop`; `pass` once `max_drop` is ruled out."""
 
@@ -184,41 +181,6 @@ class AccuracyRule(Table, frozen=True, kw_only=True):
             raise ValueError("alpha and max_drop must be above 0, and min_drop at most max_drop")
 
 
-class TaskSpec(Sampled, frozen=True, kw_only=True):
-    name: Name
-    # A built-in task, to list it again under another name.
-    task: Text | None = None
-    data: Text | None = None
-    data_config: Text | None = None
-    split: Text | None = None
-    limit: Count | None = None
-    subset: Literal["first", "random"] = "first"
-    subset_seed: int = 0
-    runs: Count = 1
-    max_tokens: Count | None = None
-    stop: list[Text] = []
-    system: Text | None = None
-    chat: bool = True
-    shots: Index = 0
-    shots_data: Text | None = None
-    src: Text | Texts | None = None
-    tgt: Text | Texts | None = None
-    column: Text | Count | None = None
-    references: Text | None = None
-    reference_column: Text | Count | None = None
-    templates: Text | None = None
-    template: Text | None = None
-    template_file: Text | None = None
-    scorer: Text | None = None
-    answer_column: Text | None = None
-    id_column: Text | None = None
-
-    @property
-    def kind(self) -> str:
-        """A built-in task's name, or "own"."""
-        return self.task or (self.name if self.name in BUILT_IN else "own")
-
-
 class MatrixFile(Table, frozen=True, kw_only=True):
     variants: list[Entry] = field(default_factory=list)
     reference: Text = "bf16"
@@ -228,6 +190,7 @@ class MatrixFile(Table, frozen=True, kw_only=True):
     regression: Regression = Regression()
     speed: SpeedRule = SpeedRule()
     accuracy: AccuracyRule = AccuracyRule()
-    tasks: list[TaskSpec] = field(default_factory=list)
+    # Each task declares its own keys, so these are checked in accuracy/tasks/registry.py.
+    tasks: list[dict[str, Any]] = field(default_factory=list)
     drift: list[DriftWorkload] = field(default_factory=lambda: [DriftWorkload()])
     throughput: list[ThroughputWorkload] = field(default_factory=lambda: [ThroughputWorkload()])

@@ -3,10 +3,20 @@
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 from quantgate.config.variant import Budget, Variant
 from quantgate.errors import InputError
+
+
+@dataclass(frozen=True)
+class TaskOptions:
+    """The tasks to run, and keys to set on each. Paths in the keys are relative to `cwd`."""
+
+    names: Sequence[str] = ()
+    keys: Mapping[str, Any] = field(default_factory=dict)
+    cwd: Path = Path()
 
 
 @dataclass(frozen=True)
@@ -22,9 +32,7 @@ class Selection:
     variant: Mapping[str, Any] = field(default_factory=dict)
     drift: Mapping[str, Any] = field(default_factory=dict)
     throughput: Mapping[str, Any] = field(default_factory=dict)
-    # The tasks to run, and fields to set on each.
-    tasks: Sequence[str] = ()
-    task: Mapping[str, Any] = field(default_factory=dict)
+    tasks: TaskOptions = field(default_factory=TaskOptions)
     history: str | None = None
 
 

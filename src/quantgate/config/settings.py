@@ -10,8 +10,7 @@ from quantgate.config.matrix import Matrix, load_matrix
 from quantgate.config.parse import parse_value
 from quantgate.config.paths import resolve_path, resolve_program, resolve_source
 from quantgate.config.quantizations import quantization_named
-from quantgate.config.selection import Selection
-from quantgate.config.task_list import from_command_line
+from quantgate.config.selection import Selection, TaskOptions
 from quantgate.engines.registry import check_engines, engine_spec
 from quantgate.errors import InputError
 
@@ -73,8 +72,11 @@ def _selection(parsed: Namespace, cwd: Path, task: Mapping[str, Any]) -> Selecti
         variant=variant,
         drift=drift,
         throughput=speed,
-        tasks=_split(_given(parsed, ["task"]).get("task", [])),
-        task=from_command_line({**_given(parsed, options.TASK_DATA), **task}, cwd),
+        tasks=TaskOptions(
+            names=_split(_given(parsed, ["task"]).get("task", [])),
+            keys={**_given(parsed, options.TASK_DATA), **task},
+            cwd=cwd,
+        ),
         history=history and str(resolve_path(history, cwd)),
     )
 

@@ -9,14 +9,15 @@ from pathlib import Path
 
 from quantgate.accuracy.check import AccuracyCheck
 from quantgate.accuracy.measure import AccuracyProbe
-from quantgate.accuracy.tasks.registry import make_task
+from quantgate.accuracy.tasks.registry import matrix_tasks
 from quantgate.checkpoints.fetch import fetch_weights
 from quantgate.config.matrix import Matrix
 from quantgate.config.variant import Variant
+from quantgate.data.prompts import read_prompts
 from quantgate.diagnose.plant import CannotPlant, ModelCopy
 from quantgate.diagnose.trials import Trial
 from quantgate.drift.check import DriftCheck, DriftOutcome
-from quantgate.drift.measure import DriftProbe, workload_prompts
+from quantgate.drift.measure import DriftProbe
 from quantgate.drift.metrics import PromptDrift, drift_metrics
 from quantgate.engines.engine import Engine
 from quantgate.engines.registry import engine_spec
@@ -48,7 +49,10 @@ class Bench:
         self._matrix, self._variant = matrix, variant
         self._scratch, self._logs, self._progress = scratch, logs, progress
         self._snapshots = scratch / "snapshots"
-        self._levels = levels(count_tests(matrix), matrix.false_alarms)
+        self._tasks = matrix_tasks(matrix)
+        for task in self._tasks.selected.values():
+            task.check_gateable()
+        self._levels = levels(count_tests(matrix, self._tasks.count), matrix.false_alarms)
         self._tokenizer, self._weights = Path(), Path()
         self.baseline: Sequence[PromptDrift] = ()
 
@@ -107,12 +111,13 @@ class Bench:
     def _checks(self, engine: Engine, update: bool) -> Iterator[tuple[Slot, Outcome]]:
         matrix, root = self._matrix, self._snapshots
         for name, workload in matrix.drift.items():
-            prompts = workload_prompts(matrix, name, self._progress)[: workload.max_prompts]
-            probe = DriftProbe(engine, prompts, workload.tokens)
+            source = self._tasks.for_drift.get(name)
+            prompts = source.prompts(self._progress) if source else read_prompts(workload.prompts)
+            probe = DriftProbe(engine, prompts[: workload.max_prompts], workload.tokens)
             drift = DriftCheck(probe, root, name, matrix.regression, self._levels["drift"])
             yield drift.slot, drift.run(update)
-        for spec in matrix.tasks.values():
-            with closing(make_task(spec)) as task:
+        for task in self._tasks.selected.values():
+            with closing(task):
                 scores = AccuracyProbe(engine, task)
                 accuracy = AccuracyCheck(scores, root, matrix.accuracy, self._levels["accuracy"])
                 yield accuracy.slot, accuracy.run(update)

@@ -4,31 +4,20 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 
-from quantgate.accuracy.tasks.registry import make_task
-from quantgate.config.matrix import Matrix
 from quantgate.config.sampling import MAX_LOGPROBS, Sampling
-from quantgate.data.prompts import Prompt, read_prompts
+from quantgate.data.prompts import Prompt
 from quantgate.drift.metrics import PromptDrift
 from quantgate.drift.snapshot import Reference, as_stored
 from quantgate.engines.engine import Engine
 from quantgate.engines.protocol import Completion, Position, Tokens
 from quantgate.errors import EngineError
 from quantgate.files import digest
-from quantgate.progress import Progress, ticking
 from quantgate.store.results import WorstPrompt
 from quantgate.store.snapshots import Fingerprint
 
 # Raise this when a change makes new figures incomparable with stored ones.
 SCORER_VERSION = 1
 _GIST_CHARACTERS = 300
-
-
-def workload_prompts(matrix: Matrix, name: str, progress: Progress) -> list[Prompt]:
-    """All that the workload lists, before `max_prompts`."""
-    if spec := matrix.drift_tasks.get(name):
-        with ticking(progress, f"loading {spec.name}"):
-            return [item.prompt for item in make_task(spec).items if item.prompt]
-    return read_prompts(matrix.drift[name].prompts)
 
 
 class DriftProbe:

@@ -56,7 +56,7 @@ class Accuracy(SnapshotGate):
         check.metrics.update(tally.figures(), runs=len(probe.graded), items=len(probe.hashes))
         check.metrics["score"] = check.metrics.get("mean_score", check.metrics.get("accuracy"))
         note_engine(check, self._engine)
-        if check.metrics.get("chrf") is not None or probe.task.spec.kind != "translation":
+        if check.metrics.get("chrf") is not None or not probe.lacks_references:
             check.notes += [f"{self._workload}: {note}" for note in tally.notes()]
         if len(probe.graded) > 1:
             check.details["runs"] = [probe.tally(rows).figures() for rows in probe.graded]

@@ -34,7 +34,7 @@ class Collector:
         names = {
             "drift": [*matrix.drift],
             "speed": [*matrix.throughput],
-            "accuracy": [*matrix.tasks],
+            "accuracy": [*run.tasks.selected],
         }
         for kind, fixture in WORKLOAD_FIXTURES.items():
             if fixture in metafunc.fixturenames:

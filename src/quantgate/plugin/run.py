@@ -7,15 +7,13 @@ from pathlib import Path
 import pytest
 
 from quantgate.accuracy.measure import AccuracyProbe
-from quantgate.accuracy.tasks.registry import make_task
+from quantgate.accuracy.tasks.registry import matrix_tasks
 from quantgate.config.selection import parse_shard, shard_of
 from quantgate.config.settings import matrix_from
 from quantgate.config.variant import Variant
 from quantgate.data.prompts import Prompt, read_prompts
-from quantgate.data.sources import is_file
-from quantgate.drift.measure import DriftProbe, workload_prompts
+from quantgate.drift.measure import DriftProbe
 from quantgate.engines.engine import Engine
-from quantgate.errors import InputError
 from quantgate.files import digest
 from quantgate.plugin.parallel.worker import Alone, Worker
 from quantgate.plugin.places import out_folder, project_folder
@@ -33,7 +31,8 @@ class Run:
         self.matrix = matrix = matrix_from(
             config.option, config.invocation_params.dir, project_folder(config)
         )
-        self.levels = levels(count_tests(matrix), matrix.false_alarms)
+        self.tasks = matrix_tasks(matrix)
+        self.levels = levels(count_tests(matrix, self.tasks.count), matrix.false_alarms)
         self.peers = Worker(config) if hasattr(config, "workerinput") else Alone(config)
         self.snapshots = self.peers.snapshots
         self.is_recording = bool(
@@ -47,7 +46,7 @@ class Run:
         self.status = StatusLine(config)
         # Output tokens a second of each reference, by engine, model, build and workload.
         self.reference_speeds: dict[tuple[str, str, str, str], float] = {}
-        self._tasks = {name: make_task(spec) for name, spec in matrix.tasks.items()}
+        self._tasks = self.tasks.selected
         for task in self._tasks.values():
             config.add_cleanup(task.close)
         # Probes belong to the engine that is loaded. Its tests share them, to save passes.
@@ -74,7 +73,10 @@ class Run:
 
     def prompts(self, workload: str) -> list[Prompt]:
         if workload not in self._prompts:
-            self._prompts[workload] = workload_prompts(self.matrix, workload, self.status)
+            if task := self.tasks.for_drift.get(workload):
+                self._prompts[workload] = task.prompts(self.status)
+            else:
+                self._prompts[workload] = read_prompts(self.matrix.drift[workload].prompts)
         return self._prompts[workload]
 
     def drift_probe(self, engine: Engine, name: str) -> DriftProbe:
@@ -93,7 +95,7 @@ class Run:
 
     def _take_shard(self, index: int, count: int) -> None:
         matrix, everything = self.matrix, self.variant_ids
-        work = [everything, *map(list, (matrix.drift, matrix.throughput, matrix.tasks))]
+        work = [everything, *map(list, (matrix.drift, matrix.throughput, self._tasks))]
         self.shard = Shard(index, count, digest([work, self.is_recording]), everything)
         self.variant_ids = shard_of([*matrix.variants.values()], index, count, self.is_recording)
 
@@ -101,15 +103,14 @@ class Run:
         """A bad file stops the run before any model is loaded. The Hub is left for later."""
         if not isinstance(self.peers, Worker):
             _ = self.peers.history
-        for name in self.matrix.drift.keys() - self.matrix.drift_tasks.keys():
+        for name in self.matrix.drift.keys() - self.tasks.for_drift.keys():
             self.prompts(name)
         for workload in self.matrix.throughput.values():
             if workload.prompts:
                 read_prompts(workload.prompts)
         for task in self._tasks.values():
-            if task.spec.kind == "greedy":
-                raise InputError("greedy has no score to gate: use it with `quantgate generate`")
-            if is_file(task.spec.data or ""):
+            task.check_gateable()
+            if task.has_local_data:
                 _ = task.items
 
 

@@ -24,14 +24,14 @@ def levels(tests: Mapping[str, int], false_alarms: float) -> dict[str, float]:
     }
 
 
-def count_tests(matrix: Matrix) -> dict[str, int]:
+def count_tests(matrix: Matrix, task_count: int) -> dict[str, int]:
     """Over the whole matrix, so that a verdict does not depend on what else was selected."""
     counts = {"drift": 0, "speed": 0, "accuracy": 0}
     rule = matrix.speed
     for variant in matrix.all_variants.values():
         # The reference has only its own snapshot. Any other has the reference's and its own.
         counts["drift"] += len(matrix.drift) * (1 if variant.is_reference else 3)
-        counts["accuracy"] += matrix.task_count * (1 if variant.is_reference else 2)
+        counts["accuracy"] += task_count * (1 if variant.is_reference else 2)
         # History is tested for a step and for a creep.
         each = len(rule.metrics) * (2 * bool(rule.history) + bool(variant.speed_against))
         counts["speed"] += len(matrix.throughput) * (each + bool(variant.budget.min_speedup))

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from quantgate.accuracy.batch.journal import Journal, check_resumable, meta_path
-from quantgate.accuracy.batch.layout import Layout
+from quantgate.accuracy.batch.layout import Layout, check_export_is_ours
 from quantgate.accuracy.measure import Answerer
-from quantgate.accuracy.tasks.base import Task
+from quantgate.accuracy.tasks.base import TIME, Task
 from quantgate.config.variant import Variant
 from quantgate.engines.engine import Engine
 from quantgate.engines.registry import engine_spec
@@ -38,11 +38,11 @@ def plan_runs(task: Task, variant: Variant, layout: Layout, offset: int) -> Iter
             "data": digest([[item.id, repr(item.fields)] for item in task.items]),
             **asdict(task.sampling(number)),
         }
-        path = layout.rows_path(task.spec, variant, number)
-        layout.refuse_foreign_export(task.spec, path)
+        path = layout.rows_path(task, variant.model_name, number)
+        check_export_is_ours(task, path)
         check_resumable(path, settings)
-        if number and task.spec.kind != "health_literacy":
-            _refuse_mixing(layout.rows_path(task.spec, variant, 0), settings)
+        if number and TIME not in task.file_stem(layout.name, variant.model_name):
+            _refuse_mixing(layout.rows_path(task, variant.model_name, 0), settings)
         yield PlannedRun(task, number, path, settings)
 
 
@@ -70,9 +70,9 @@ def generate(run: PlannedRun, engine: Engine, layout: Layout, say: Callable[[str
     with closing(Journal(run.path, list(answerer.prompts), settings, facts)) as journal:
         if journal.done:
             say(f"{run.path.name}: {journal.done} of {len(task.items)} rows are there already.")
-        layout.export(task.spec, journal)
+        layout.update_export(task, journal, None)
         for rows in answerer.batches(task.sampling(run.number), task.items, journal.done):
             journal.append(rows)
-            layout.export(task.spec, journal, rows)
-        layout.conclude(task.spec, journal)
+            layout.update_export(task, journal, rows)
+        layout.finish_export(task, journal)
         journal.finish()

@@ -1,23 +1,17 @@
-"""Where each task's rows go, and the files that are derived from them."""
+"""Turns a task's output layout into paths, and writes its export."""
 
-import csv
-import io
-import json
-import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 
 from quantgate.accuracy.batch.journal import Journal, Meta, meta_path
-from quantgate.accuracy.tasks.base import Row
-from quantgate.accuracy.tasks.translation import TSV_COLUMNS
-from quantgate.config.task_spec import TaskSpec
-from quantgate.config.variant import Variant
-from quantgate.data.cells import guarded
+from quantgate.accuracy.tasks.base import TIME, Row, Task
 from quantgate.errors import InputError
 from quantgate.files import shown, write_atomic
+
+_ANY_TIME = "[0-9]" * 8 + "_" + "[0-9]" * 6
 
 
 @dataclass(frozen=True)
@@ -27,74 +21,43 @@ class Layout:
     name: str | None = None
     raw_cells: bool = False
 
-    def rows_path(self, spec: TaskSpec, variant: Variant, run: int) -> Path:
-        again = f"_run{run}" if run else ""
-        if spec.kind == "translation":
-            return self.out / f"{spec.src}-{spec.tgt}" / f"{self.name or 'outputs'}{again}.jsonl"
-        if spec.kind == "greedy":
-            return self.out / f"{self.name or spec.name}{again}.jsonl"
-        if spec.kind != "health_literacy":
-            return self.out / f"{self.name or spec.name}_run{run}.jsonl"
-        if self.name:
-            return self.out / f"{self.name}{again}.jsonl"
-        parts = (Path(variant.model_name).name, Path(str(spec.data)).stem)
-        stem = "_".join(re.sub(r"[^\w.-]", "_", part) for part in parts)
-        return (
-            self._unfinished(stem, again)
-            or self.out / f"{stem}_{datetime.now():%Y%m%d_%H%M%S}{again}.jsonl"
-        )
-
-    def export_path(self, spec: TaskSpec, rows: Path) -> Path | None:
-        suffix = {"translation": ".tsv", "greedy": ".json"}.get(spec.kind)
-        return rows.with_suffix(suffix) if suffix else None
-
-    def refuse_foreign_export(self, spec: TaskSpec, rows: Path) -> None:
-        export = self.export_path(spec, rows)
-        if export and export.exists() and not rows.exists():
-            raise InputError(
-                f"{shown(export)} exists and is not overwritten. Choose another --out."
-            )
-
-    def export(self, spec: TaskSpec, journal: Journal, added: Sequence[Row] | None = None) -> None:
-        """Bring a TSV up to date: with the rows just `added`, or else from scratch."""
-        path = self.export_path(spec, journal.path)
-        if path is None or spec.kind != "translation":
-            return
-        if added is None:
-            write_atomic(path, "\t".join(TSV_COLUMNS) + "\n" + self._tsv(journal.rows()))
-        else:
-            with path.open("a", encoding="utf-8", newline="") as file:
-                file.write(self._tsv(added))
-
-    def conclude(self, spec: TaskSpec, journal: Journal) -> None:
-        path = self.export_path(spec, journal.path)
-        if path and spec.kind == "greedy":
-            keys = ("text", "token_ids", "error")
-            named = {r["problem_id"]: {k: r[k] for k in keys if k in r} for r in journal.rows()}
-            lines = (
-                f" {json.dumps({name: row}, ensure_ascii=False)[1:-1]}"
-                for name, row in named.items()
-            )
-            write_atomic(path, "{\n" + ",\n".join(lines) + "\n}\n")
-
-    def _tsv(self, rows: Iterable[Row]) -> str:
-        lines = []
-        for row in rows:
-            cells = [str(row[column]) for column in TSV_COLUMNS]
-            buffer = io.StringIO()
-            # With the default line end, the writer quotes cells that hold either half of it.
-            csv.writer(buffer, delimiter="\t").writerow(
-                cells if self.raw_cells else map(guarded, cells)
-            )
-            lines.append(buffer.getvalue().removesuffix("\r\n") + "\n")
-        return "".join(lines)
-
-    def _unfinished(self, stem: str, again: str) -> Path | None:
-        """A name with the time in it differs on each start, so an interrupted run is looked for."""
-        for path in sorted(
-            self.out.glob(f"{stem}_{'[0-9]' * 8}_{'[0-9]' * 6}{again}.jsonl"), reverse=True
-        ):
+    def rows_path(self, task: Task, model: str, run: int) -> Path:
+        suffix = f"_run{run}" if run or task.numbers_run_zero else ""
+        file = f"{task.file_stem(self.name, model)}{suffix}.jsonl"
+        if TIME not in file:
+            return self.out / file
+        # The time differs on each start, so look for an interrupted run to resume.
+        for path in sorted(self.out.glob(file.replace(TIME, _ANY_TIME)), reverse=True):
             with suppress(InputError):
                 if Meta.read(meta_path(path)).finished is None:
                     return path
-        return None
+        return self.out / file.replace(TIME, f"{datetime.now():%Y%m%d_%H%M%S}")
+
+    def update_export(self, task: Task, journal: Journal, added: Sequence[Row] | None) -> None:
+        """Append the rows just `added` to a streamed export. With None, write it from scratch."""
+        if not task.export or task.export.header is None:
+            return
+        path = export_path(task, journal.path)
+        if added is None:
+            write_atomic(
+                path, task.export.header + task.export.text(journal.rows(), self.raw_cells)
+            )
+        else:
+            with path.open("a", encoding="utf-8", newline="") as file:
+                file.write(task.export.text(added, self.raw_cells))
+
+    def finish_export(self, task: Task, journal: Journal) -> None:
+        if task.export and task.export.header is None:
+            text = task.export.text(journal.rows(), self.raw_cells)
+            write_atomic(export_path(task, journal.path), text)
+
+
+def export_path(task: Task, rows: Path) -> Path:
+    """The task's export, or the rows themselves if it has none."""
+    return rows.with_suffix(task.export.suffix) if task.export else rows
+
+
+def check_export_is_ours(task: Task, rows: Path) -> None:
+    export = export_path(task, rows)
+    if export.exists() and not rows.exists():
+        raise InputError(f"{shown(export)} exists and is not overwritten. Choose another --out.")

@@ -3,21 +3,25 @@
 import random
 from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import islice
-from typing import Any, ClassVar
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple
 
+from quantgate.accuracy.tasks.spec import TaskSpec
 from quantgate.config.sampling import Sampling
-from quantgate.config.task_spec import TaskSpec
 from quantgate.data.prompts import Prompt
-from quantgate.data.records import Record
-from quantgate.data.sources import read_source
+from quantgate.data.records import Record, read_records
+from quantgate.data.sources import is_file, read_source
 from quantgate.errors import InputError, nearest
+from quantgate.progress import Progress, ticking
 
 Row = dict[str, Any]
 Figures = dict[str, float | None]
+# In a file stem, stands for the time at which the run starts.
+TIME = "{time}"
 
 
 @dataclass(frozen=True)
@@ -86,7 +90,22 @@ class Tally:
         return [f"The {errors} rows with an error are left out of every rate."] if errors else []
 
 
+class Export(NamedTuple):
+    """A second output file, derived from the JSON Lines rows."""
+
+    suffix: str
+    # Takes the rows, and whether `--raw-cells` was given.
+    text: Callable[[Iterable[Row], bool], str]
+    # With a header, rows are appended as they come. Without, the file is written at the end.
+    header: str | None = None
+
+
 class Task(ABC):
+    """Reads items, and lays out and grades the answers to them."""
+
+    # Its name in the matrix file and on the command line.
+    kind: ClassVar[str]
+    spec_type: ClassVar[type[TaskSpec]] = TaskSpec
     default_max_tokens: ClassVar[int] = 1024
     # Raise this when grading changes, so that old snapshots are not compared with new scores.
     scorer_version: ClassVar[int] = 1
@@ -94,6 +113,16 @@ class Task(ABC):
     private: ClassVar[bool] = False
     # The columns of its output file that grading reads; the model's text first.
     graded_columns: ClassVar[tuple[str, ...]] = ("output", "gold_answer")
+    # The item fields that decide a score. Snapshots hold a hash of them, in this order.
+    gold_fields: ClassVar[tuple[str, ...]] = (
+        "gold_answer",
+        "reference",
+        "gold_label",
+        "summary_text",
+    )
+    # Whether run 0's file is `STEM_run0.jsonl` or `STEM.jsonl`.
+    numbers_run_zero: ClassVar[bool] = False
+    export: ClassVar[Export | None] = None
 
     def __init__(self, spec: TaskSpec) -> None:
         self.spec = spec
@@ -115,9 +144,30 @@ class Task(ABC):
     def close(self) -> None:  # noqa: B027 (most tasks hold nothing)
         pass
 
+    def check_gateable(self) -> None:  # noqa: B027 (most tasks are)
+        """Raise `InputError` if the task has no score to gate on."""
+
+    def lacks_references(self) -> bool:
+        """Whether the gate must score against the reference variant's outputs."""
+        return False
+
+    def file_stem(self, name: str | None, model: str) -> str:
+        """Its output file under `--out`, with no run number or suffix. `name` is `--name`."""
+        return name or self.spec.name
+
+    def read_outputs(self, path: Path) -> Iterator[Record]:
+        """The rows of an output file, ready for `grade`."""
+        common = ("problem_id", "finish_reason", "n_tokens", "error", "skipped")
+        return read_records(path, (*self.graded_columns, *common))
+
+    @property
+    def has_local_data(self) -> bool:
+        """Whether `items` reads one local file, which is quick enough to do up front."""
+        return is_file(self.spec.data or "")
+
     @property
     def scorer_identity(self) -> str:
-        return f"{self.spec.kind} {self.scorer_version}"
+        return f"{self.kind} {self.scorer_version}"
 
     @cached_property
     def items(self) -> list[Item]:
@@ -139,12 +189,14 @@ class Task(ABC):
             raise InputError(f"{spec.data}: the id {id_!r} is used {times} times")
         return items
 
+    def prompts(self, progress: Progress) -> list[Prompt]:
+        with ticking(progress, f"loading {self.spec.name}"):
+            return [item.prompt for item in self.items if item.prompt]
+
     def sampling(self, run: int = 0) -> Sampling:
         spec = self.spec
         max_tokens = spec.max_tokens or self.default_max_tokens
-        return spec.sampling_with(
-            max_tokens=max_tokens, stop=tuple(spec.stop), seed=spec.seed + run
-        )
+        return spec.sampling_with(max_tokens=max_tokens, stop=spec.stop, seed=spec.seed + run)
 
     def grade(self, record: Record) -> Row:
         place, row = record

@@ -18,6 +18,7 @@ _ORDERS = list(permutations(range(4)))
 
 
 class Gpqa(ReasoningTask):
+    kind = "gpqa"
     home = ("Idavidrein/gpqa", "gpqa_diamond", "train")
     columns = ("Question", *_CHOICES)
     instruction = 'Work it out step by step. End with "Answer: " and the letter of your choice.'

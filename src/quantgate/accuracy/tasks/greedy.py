@@ -1,15 +1,40 @@
 """Greedy outputs for named prompts. They have no score: `compare` sets two files side by side."""
 
-from collections.abc import Iterator
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
 
-from quantgate.accuracy.tasks.base import Generation, Item, Row, Task
+from quantgate.accuracy.tasks.base import Export, Generation, Item, Row, Task
+from quantgate.accuracy.tasks.spec import Keys, TaskSpec
 from quantgate.data.prompts import read_prompts
 from quantgate.errors import InputError
 
 
+class GreedySpec(TaskSpec, frozen=True, kw_only=True):
+    @classmethod
+    def keys_for_grading(cls, file: Path, given: Mapping[str, Any]) -> Keys:
+        raise InputError("greedy outputs have no score: compare two with `quantgate compare`")
+
+
+def _as_json_object(rows: Iterable[Row], raw_cells: bool) -> str:
+    """One line for each prompt, so that two files diff well."""
+    lines = []
+    for row in rows:
+        entry = {key: row[key] for key in ("text", "token_ids", "error") if key in row}
+        lines.append(" " + json.dumps({row["problem_id"]: entry}, ensure_ascii=False)[1:-1])
+    return "{\n" + ",\n".join(lines) + "\n}\n"
+
+
 class Greedy(Task):
+    kind = "greedy"
+    spec_type = GreedySpec
+    export = Export(".json", _as_json_object)
     default_max_tokens = 128
     graded_columns = ("text",)
+
+    def check_gateable(self) -> None:
+        raise InputError("greedy has no score to gate: use it with `quantgate generate`")
 
     def read_items(self) -> Iterator[Item]:
         spec = self.spec

@@ -13,6 +13,7 @@ _CALCULATOR_NOTE = re.compile(r"<<[^<>]*>>")
 
 
 class Gsm8k(ReasoningTask):
+    kind = "gsm8k"
     home = ("openai/gsm8k", "main", "test")
     shots_split = "train"
     columns = ("question", "answer")

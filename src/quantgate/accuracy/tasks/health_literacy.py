@@ -1,14 +1,19 @@
 """Rewriting a medical text for readers of low, intermediate or proficient health literacy."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import ClassVar
 
 from quantgate.accuracy.tasks import plain_language
 from quantgate.accuracy.tasks.answers import json_values
-from quantgate.accuracy.tasks.base import Generation, Item, Row, Tally, Task, text_of
+from quantgate.accuracy.tasks.base import TIME, Generation, Item, Row, Tally, Task, text_of
 from quantgate.accuracy.tasks.languages import is_mostly
+from quantgate.accuracy.tasks.spec import Options, TaskSpec
+from quantgate.config.options import option
+from quantgate.config.schema import Text
 from quantgate.data.records import Record
 from quantgate.data.templates import fill, read_template, require_placeholder
 from quantgate.errors import InputError
@@ -18,6 +23,19 @@ from quantgate.text import column_key
 LEVELS = ("low", "intermediate", "proficient")
 LABELS = {column_key(f"{level}_health_literacy"): f"{level}_health_literacy" for level in LEVELS}
 _COLUMNS = ("fulltext", "summary", "label", "doc_id", "source_lang")
+
+
+class HealthLiteracySpec(TaskSpec, frozen=True, kw_only=True):
+    templates: Text | None = None
+
+    path_keys = ("templates",)
+    options: ClassVar[Options] = {
+        "templates": option("a folder with a template for each health-literacy label", "DIR")
+    }
+
+    def check(self) -> None:
+        self.require_data()
+        super().check()
 
 
 @dataclass
@@ -47,6 +65,9 @@ class _Rewrites(Tally):
 
 
 class HealthLiteracy(Task):
+    kind = "health_literacy"
+    spec: HealthLiteracySpec
+    spec_type = HealthLiteracySpec
     graded_columns = ("prediction", "gold_label", "summary_text", "input_text", "source_lang")
 
     def read_items(self) -> Iterator[Item]:
@@ -103,6 +124,10 @@ class HealthLiteracy(Task):
 
     def tally(self) -> Tally:
         return _Rewrites()
+
+    def file_stem(self, name: str | None, model: str) -> str:
+        model_and_data = f"{Path(model).name}_{Path(str(self.spec.data)).stem}"
+        return name or re.sub(r"[^\w.-]", "_", model_and_data) + f"_{TIME}"
 
     def _templates(self) -> dict[str, str]:
         folder = Path(self.spec.templates or shipped_root() / "fixtures" / "health_literacy")

@@ -11,6 +11,7 @@ from quantgate.errors import InputError
 
 
 class Math500(ReasoningTask):
+    kind = "math500"
     home = ("HuggingFaceH4/MATH-500", None, "test")
     columns = ("problem", "answer", "solution")
     instruction = "Work it out step by step, and put the final answer in \\boxed{}."

@@ -9,27 +9,56 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
+
+from msgspec import structs
 
 from quantgate.accuracy.tasks.answers import Found, after_thinking, json_values, outcome_of
 from quantgate.accuracy.tasks.base import Item, Row, required_text, text_of
 from quantgate.accuracy.tasks.gpqa import judge_choice
 from quantgate.accuracy.tasks.gsm8k import judge_number
 from quantgate.accuracy.tasks.questions import QuestionTask
+from quantgate.accuracy.tasks.spec import TemplateSpec
 from quantgate.accuracy.tasks.translation import chrf_metric
-from quantgate.data.templates import fill, placeholders, read_template
+from quantgate.config.paths import resolve_path
+from quantgate.config.schema import Text
+from quantgate.data.templates import fill, placeholders
 from quantgate.errors import InputError, nearest
 from quantgate.files import digest
 
+_SCORERS = ("exact", "numeric", "choice", "chrf", "json")
+
+
+class OwnSpec(TemplateSpec, frozen=True, kw_only=True):
+    scorer: Text | None = None
+    answer_column: Text | None = None
+    id_column: Text | None = None
+
+    def check(self) -> None:
+        if self.scorer and self.scorer.lower() not in _SCORERS and ":" not in self.scorer:
+            raise InputError(
+                f"unknown scorer {self.scorer!r}. {nearest(self.scorer, _SCORERS)} "
+                "A function of your own is FILE.py:NAME or MODULE:NAME."
+            )
+        super().check()
+
+    def resolve_paths(self, base: Path) -> Self:
+        spec = super().resolve_paths(base)
+        file, _, function = (self.scorer or "").rpartition(":")
+        if file.endswith(".py"):
+            return structs.replace(spec, scorer=f"{resolve_path(file, base)}:{function}")
+        return spec
+
 
 class OwnTask(QuestionTask):
+    kind = "own"
+    spec: OwnSpec
+    spec_type = OwnSpec
     default_max_tokens = 256
 
     def read_items(self) -> Iterator[Item]:
         spec = self.spec
-        template = (
-            read_template(Path(spec.template_file)) if spec.template_file else str(spec.template)
-        )
+        template = spec.template_text() or ""
         names = placeholders(template)
         answer = spec.answer_column or "answer"
         columns = [*names, answer, *([spec.id_column] if spec.id_column else [])]

@@ -6,12 +6,17 @@ from itertools import islice
 from typing import ClassVar, NamedTuple
 
 from quantgate.accuracy.tasks.base import Generation, Item, Row, Task
+from quantgate.accuracy.tasks.spec import Options, TaskSpec
+from quantgate.config.options import option
+from quantgate.config.schema import Index, Text
 from quantgate.data.records import Record
 from quantgate.data.sources import is_file, read_source
 from quantgate.errors import InputError
 
 
 class QuestionTask(Task):
+    numbers_run_zero = True
+
     def row(self, item: Item, made: Generation) -> Row:
         return {
             **item.fields,
@@ -32,9 +37,22 @@ class Problem(NamedTuple):
     worked: str
 
 
+class ReasoningSpec(TaskSpec, frozen=True, kw_only=True):
+    shots: Index = 0
+    shots_data: Text | None = None
+
+    source_keys = ("data", "shots_data")
+    options: ClassVar[Options] = {
+        "shots": option("worked examples to show first", "N", int),
+        "shots-data": option("where they come from (default: the training split)", "SOURCE"),
+    }
+
+
 class ReasoningTask(QuestionTask):
     """A published set of problems."""
 
+    spec: ReasoningSpec
+    spec_type = ReasoningSpec
     # The Hub id, the configuration and the split.
     home: ClassVar[tuple[str, str | None, str]]
     # The split that few-shot examples come from, if the data set has one.
@@ -52,7 +70,7 @@ class ReasoningTask(QuestionTask):
         for index, record in enumerate(
             self.records(self.spec.data or source, self.columns, config, split)
         ):
-            problem, id_ = self.problem(record), f"{self.spec.kind}_{index}"
+            problem, id_ = self.problem(record), f"{self.kind}_{index}"
             if any(shot.question == problem.question for shot in shots):
                 raise InputError(f"{record.place} is also a few-shot example, which gives it away")
             fields = {"question": problem.question, "gold_answer": problem.gold}

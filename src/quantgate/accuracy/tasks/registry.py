@@ -1,23 +1,169 @@
-"""The tasks by kind. Each is imported when it is used, which keeps `score` quick to start."""
+"""The built-in tasks, and which tasks a matrix and its options select."""
 
-import pkgutil
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 from quantgate.accuracy.tasks.base import Task
-from quantgate.config.task_spec import TaskSpec
+from quantgate.accuracy.tasks.gpqa import Gpqa
+from quantgate.accuracy.tasks.greedy import Greedy
+from quantgate.accuracy.tasks.gsm8k import Gsm8k
+from quantgate.accuracy.tasks.health_literacy import HealthLiteracy
+from quantgate.accuracy.tasks.math500 import Math500
+from quantgate.accuracy.tasks.own import OwnTask
+from quantgate.accuracy.tasks.spec import TaskSpec
+from quantgate.accuracy.tasks.translation import Translation
+from quantgate.config.matrix import Matrix
+from quantgate.config.parse import convert
+from quantgate.config.schema import DriftWorkload
+from quantgate.config.selection import TaskOptions
+from quantgate.errors import InputError, nearest
 
-_CLASSES = {
-    "gsm8k": "Gsm8k",
-    "math500": "Math500",
-    "gpqa": "Gpqa",
-    "translation": "Translation",
-    "health_literacy": "HealthLiteracy",
-    "greedy": "Greedy",
-    "own": "OwnTask",
-}
+# A new task is one more row here. Its module must import heavy libraries only where it uses them.
+_CLASSES: tuple[type[Task], ...] = (
+    Gsm8k,
+    Math500,
+    Gpqa,
+    Translation,
+    HealthLiteracy,
+    Greedy,
+)
+BUILT_IN = {task.kind: task for task in _CLASSES}
+SPEC_TYPES: list[type[TaskSpec]] = [OwnTask.spec_type, *(task.spec_type for task in _CLASSES)]
+_ALL_KEYS = {key for spec in SPEC_TYPES for key in spec.__struct_fields__}
+
+Table = Mapping[str, Any]
 
 
-def make_task(spec: TaskSpec) -> Task:
-    task: Task = pkgutil.resolve_name(
-        f"quantgate.accuracy.tasks.{spec.kind}:{_CLASSES[spec.kind]}"
-    )(spec)
-    return task
+@dataclass(frozen=True)
+class MatrixTasks:
+    # By name: those that the options select, or else all that are listed.
+    selected: dict[str, Task]
+    # With those that the options left out. The false-alarm rate is shared among this many.
+    count: int
+    # The task whose prompts a drift workload uses, by the workload's name.
+    for_drift: dict[str, Task]
+
+
+def matrix_tasks(matrix: Matrix) -> MatrixTasks:
+    """Check the matrix's tasks and construct them. No data is read yet."""
+    tables = TaskTables(matrix.task_tables, matrix.path)
+    for_drift = {name: tables.for_drift(w) for name, w in matrix.drift.items() if w.task}
+    selected = tables.select(matrix.task_options)
+    if shared := {*map(str.casefold, matrix.drift)} & {*map(str.casefold, selected)}:
+        raise InputError(
+            f"{matrix.path}: a task and a drift workload are both named {min(shared)!r}"
+        )
+    return MatrixTasks(selected, max(len(selected), tables.count), for_drift)
+
+
+class TaskTables:
+    """The `[[tasks]]` of the matrix file at `path`.
+
+    Keys and types are checked in every table, and the rest only in the tables that are used.
+    """
+
+    def __init__(self, tables: Sequence[Table], path: Path) -> None:
+        self._path = path
+        specs = [_parse(table, number, path) for number, table in enumerate(tables, 1)]
+        if len({spec.name.casefold() for spec in specs}) < len(specs):
+            raise InputError(f"{path}: two tasks have one name. Rename one, and set `task` on it.")
+        self._listed = {table["name"]: table for table in tables}
+        self.count = sum(spec.task_count for spec in specs)
+
+    def select(self, options: TaskOptions) -> dict[str, Task]:
+        chosen = [*map(self._named, dict.fromkeys(options.names))] or [*self._listed.values()]
+        if options.keys and not chosen:
+            raise InputError(f"{min(options.keys)} is a setting of a task, and none is being run")
+        if "data" in options.keys and len(chosen) > 1:
+            raise InputError("data is for one task: choose which with the task option")
+        tasks: dict[str, Task] = {}
+        for table in chosen:
+            keys = _class_of(table).spec_type.keys_from_options(options.keys, options.cwd)
+            tasks |= self._construct({**table, **keys})
+        return tasks
+
+    def for_grading(self, name: str, file: Path, given: Mapping[str, Any]) -> Task:
+        """The task that grades the output file `file`. `given` are keys set by options."""
+        keys = _class_of(self._named(name)).spec_type.keys_for_grading(file, given)
+        task, *others = self.select(TaskOptions([name], keys, Path.cwd())).values()
+        if others:
+            raise InputError(f"{file} holds the outputs of one task, and {name} stands for several")
+        return task
+
+    def for_drift(self, workload: DriftWorkload) -> Task:
+        name, where = str(workload.task), f"{self._path}: drift {workload.name!r}"
+        if workload.prompts:
+            raise InputError(f"{where}: give `prompts` or `task`, not both")
+        expanded: dict[str, Task] = {}
+        for listed, table in self._listed.items():
+            if name.startswith(f"{listed}-"):
+                expanded |= self._construct(table)
+        if name in expanded:
+            task = expanded[name]
+        else:
+            task, *others = self._construct(self._named(name, f"{where}: ")).values()
+            if others:
+                raise InputError(f"{where}: name one of {name}'s tasks, such as {task.spec.name!r}")
+        if task.private:
+            raise InputError(
+                f"{where}: {task.kind.upper()}'s questions must not be published, and a drift "
+                "snapshot holds answers that quote them"
+            )
+        return task
+
+    def _named(self, name: str, where: str = "") -> Table:
+        known = {kind: {"name": kind} for kind in BUILT_IN} | self._listed
+        table = known.get(name) or known.get(name.lower().replace("-", "_"))
+        if table is None:
+            raise InputError(f"{where}unknown task {name!r}. {nearest(name, known)}")
+        return table
+
+    def _construct(self, table: Table) -> dict[str, Task]:
+        name, task = table["name"], _class_of(table)
+        try:
+            spec = _own_spec(table)
+            if task is OwnTask:
+                _check_not_a_typo(table)
+            for key, value in table.items():
+                if value and key not in spec.__struct_fields__:
+                    raise InputError(f"`{key}` does not apply to it")
+            spec.check()
+            return {s.name: task(s.resolve_paths(self._path.parent)) for s in spec.expand()}
+        except InputError as error:
+            where = f"{self._path}: " if name in self._listed else ""
+            raise InputError(f"{where}task {name!r}: {error}") from None
+
+
+def _class_of(table: Table) -> type[Task]:
+    return BUILT_IN.get(str(table.get("task") or table.get("name")), OwnTask)
+
+
+def _own_spec(table: Table) -> TaskSpec:
+    """Leaves out the keys of other tasks, which a table may hold if they are zero or empty."""
+    spec_type = _class_of(table).spec_type
+    return convert({k: v for k, v in table.items() if k in spec_type.__struct_fields__}, spec_type)
+
+
+def _parse(table: Table, number: int, path: Path) -> TaskSpec:
+    for key in table:
+        if key not in _ALL_KEYS:
+            hint = nearest(key, _class_of(table).spec_type.__struct_fields__)
+            raise InputError(f"{path}: unknown key {key!r} in tasks #{number}. {hint}")
+    try:
+        return _own_spec(table)
+    except InputError as error:
+        raise InputError(f"{path}: tasks #{number}, {error}") from None
+
+
+def _check_not_a_typo(table: Table) -> None:
+    """A table that names no built-in task must define a task of its own."""
+    if kind := table.get("task"):
+        raise InputError(f"{kind!r} is not a built-in task. {nearest(kind, BUILT_IN)}")
+    has_template = table.get("template") or table.get("template_file")
+    if not (table.get("data") and table.get("scorer") and has_template):
+        raise InputError(
+            f"it is not built in. {nearest(table['name'], BUILT_IN)} A task of your own needs "
+            "`data`, `template` and `scorer` under [[tasks]] in the matrix file."
+        )

@@ -1,17 +1,24 @@
 """Translation between English and Indian languages, scored with sacreBLEU."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
+from itertools import product
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar, Self
+
+from msgspec import structs
 
 from quantgate.accuracy.tasks.answers import after_thinking
 from quantgate.accuracy.tasks.base import Figures, Generation, Item, Row, Tally, Task, text_of
-from quantgate.accuracy.tasks.languages import LANGUAGES, is_mostly
+from quantgate.accuracy.tasks.languages import LANGUAGES, is_mostly, language_code
+from quantgate.accuracy.tasks.spec import Keys, Options, TemplateSpec
+from quantgate.accuracy.tasks.translation_files import TSV, references_for_subset, restore_rows
+from quantgate.config.options import option
+from quantgate.config.schema import Count, Text, Texts, as_list
 from quantgate.data.records import Record
-from quantgate.data.templates import fill, read_template, require_placeholder
+from quantgate.data.templates import fill, require_placeholder
 from quantgate.errors import InputError
 
 _TEMPLATE = (
@@ -20,7 +27,73 @@ _TEMPLATE = (
 )
 _SOURCE_COLUMNS = ("text", "source", "src", "input", "sentence")
 _REFERENCE_COLUMNS = ("reference", "target", "tgt", "ref")
-TSV_COLUMNS = ("model_path", "input", "input_token_length", "output", "output_token_length", "meta")
+
+
+class TranslationSpec(TemplateSpec, frozen=True, kw_only=True):
+    src: Text | Texts | None = None
+    tgt: Text | Texts | None = None
+    column: Text | Count | None = None
+    references: Text | None = None
+    reference_column: Text | Count | None = None
+
+    source_keys = ("data", "references")
+    options: ClassVar[Options] = {
+        **TemplateSpec.options,
+        "column": option("the column to translate: a name, or a number if there is no header", "C"),
+    }
+    grading_options: ClassVar[Options] = {
+        "src": option("the language to translate from (default: en)", "CODE[,CODE...]"),
+        "tgt": option("the language to translate into (default: en)", "CODE[,CODE...]"),
+        "references": option("reference translations row by row, or bf16's outputs.tsv", "FILE"),
+        "reference-column": option("the column that holds them", "C"),
+    }
+
+    def check(self) -> None:
+        self.require_data()
+        super().check()
+
+    def expand(self) -> list[Self]:
+        """One task for each language pair, named NAME-SRC-TGT."""
+        pairs = dict.fromkeys((language_code(s), language_code(t)) for s, t in self._pairs())
+        specs = [self._for_pair(src, tgt) for src, tgt in pairs if src != tgt]
+        if not specs:
+            raise InputError("set `src` and `tgt` to two different languages")
+        return specs
+
+    @property
+    def task_count(self) -> int:
+        return sum(src != tgt for src, tgt in self._pairs()) or 1
+
+    @classmethod
+    def keys_from_options(cls, given: Mapping[str, Any], cwd: Path) -> Keys:
+        keys = super().keys_from_options(given, cwd)
+        for key in keys.keys() & {"src", "tgt"}:
+            keys[key] = keys[key].split(",")
+        for key in keys.keys() & {"column", "reference_column"}:
+            keys[key] = int(keys[key]) if keys[key].isdecimal() else keys[key]
+        return keys
+
+    @classmethod
+    def keys_for_grading(cls, file: Path, given: Mapping[str, Any]) -> Keys:
+        """The languages default to those in the name of the file's folder."""
+        keys = super().keys_for_grading(file, given)
+        pair = file.absolute().parent.name.lower().split("-")
+        if len(pair) == 2 and set(pair) <= LANGUAGES.keys():
+            return {"src": pair[0], "tgt": pair[1], **keys}
+        if "tgt" not in keys:
+            raise InputError(f"{file} is not in a SRC-TGT folder: pass --src and --tgt")
+        return keys
+
+    def _pairs(self) -> Iterator[tuple[str, str]]:
+        return product(as_list(self.src or "en"), as_list(self.tgt or "en"))
+
+    def _for_pair(self, src: str, tgt: str) -> Self:
+        filled = {
+            key: fill(text, {"src": src, "tgt": tgt})
+            for key in ("data", "references", "data_config", "column", "reference_column")
+            if isinstance(text := getattr(self, key), str)
+        }
+        return structs.replace(self, name=f"{self.name}-{src}-{tgt}", src=src, tgt=tgt, **filled)
 
 
 def chrf_metric() -> Any:
@@ -67,15 +140,18 @@ class _Corpus(Tally):
 
 
 class Translation(Task):
+    kind = "translation"
+    spec: TranslationSpec
+    spec_type = TranslationSpec
+    export = TSV
     default_max_tokens = 512
     graded_columns = ("output", "input", "reference")
 
     def read_items(self) -> Iterator[Item]:
         spec = self.spec
         src, tgt = str(spec.src), str(spec.tgt)
-        template = read_template(Path(spec.template_file)) if spec.template_file else spec.template
         template = require_placeholder(
-            template or _TEMPLATE, "text", spec.template_file or "the template"
+            spec.template_text() or _TEMPLATE, "text", spec.template_file or "the template"
         )
         wanted = _candidates(spec.column, src, _SOURCE_COLUMNS)
         beside = (
@@ -88,7 +164,7 @@ class Translation(Task):
         )
         texts = [_cell(record, wanted, "column") for record in records]
         if spec.references:
-            references = self.paired_references(records, self.reference_records())
+            references = self._paired_references(records, self._reference_records())
         else:
             key = "reference_column" if spec.reference_column else None
             references = [_cell(record, beside, key) for record in records]
@@ -99,12 +175,36 @@ class Translation(Task):
             prompt = self.ask(id_, fill(template, {**names, "text": text})) if text else None
             yield Item(id_, prompt, fields if text else {**fields, "skipped": "no text"})
 
-    def reference_records(self) -> list[Record]:
+    def lacks_references(self) -> bool:
+        asked = [item for item in self.items if item.prompt]
+        lacking = [item.id for item in asked if "reference" not in item.fields]
+        if 0 < len(lacking) < len(asked):
+            raise InputError(
+                f"{self.spec.name}: {len(lacking)} of {len(asked)} rows have no reference, such "
+                f"as {lacking[0]}. The gate needs one for every row, or for none."
+            )
+        return bool(lacking)
+
+    def file_stem(self, name: str | None, model: str) -> str:
+        return f"{self.spec.src}-{self.spec.tgt}/{name or 'outputs'}"
+
+    def read_outputs(self, path: Path) -> Iterator[Record]:
+        spec, columns = self.spec, self.graded_columns
+        rows = restore_rows(path, list(super().read_outputs(path)), columns)
+        if spec.references:
+            found = restore_rows(Path(spec.references), self._reference_records(), columns)
+            references = self._paired_references(rows, references_for_subset(rows, found))
+            for record, reference in zip(rows, references, strict=True):
+                record.fields["reference"] = reference
+        for index, (place, row) in enumerate(rows):
+            yield Record(place, {"problem_id": f"{spec.src}-{spec.tgt}_{index}", **row})
+
+    def _reference_records(self) -> list[Record]:
         """A file of reference translations, or another run's outputs."""
         columns = [*self._reference_columns, "input"]
         return list(self.records(str(self.spec.references), columns, None, "test"))
 
-    def paired_references(self, records: list[Record], found: list[Record]) -> list[str]:
+    def _paired_references(self, records: list[Record], found: list[Record]) -> list[str]:
         spec, wanted = self.spec, self._reference_columns
         if len(found) != len(records):
             raise InputError(

@@ -1,0 +1,107 @@
+"""The keys that every task takes. A task with more keys subclasses `TaskSpec` in its own file."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, ClassVar, Literal, Self
+
+from msgspec import structs
+
+from quantgate.config.options import option
+from quantgate.config.paths import resolve_path, resolve_source
+from quantgate.config.schema import Count, Name, Sampled, Text
+from quantgate.data.templates import read_template
+from quantgate.errors import InputError
+
+Keys = dict[str, Any]
+Options = Mapping[str, Mapping[str, Any]]
+
+
+class TaskSpec(Sampled, frozen=True, kw_only=True):
+    """One `[[tasks]]` table."""
+
+    name: Name
+    # A built-in task, to list it again under another name.
+    task: Text | None = None
+    data: Text | None = None
+    data_config: Text | None = None
+    split: Text | None = None
+    limit: Count | None = None
+    subset: Literal["first", "random"] = "first"
+    subset_seed: int = 0
+    runs: Count = 1
+    max_tokens: Count | None = None
+    stop: tuple[Text, ...] = ()
+    system: Text | None = None
+    chat: bool = True
+
+    # The keys that name a file, a folder or a data set on the Hub, and those that are always local.
+    source_keys: ClassVar[tuple[str, ...]] = ("data",)
+    path_keys: ClassVar[tuple[str, ...]] = ()
+    # Options that set a subclass's keys. `score` and `compare` take only the grading options.
+    options: ClassVar[Options] = {}
+    grading_options: ClassVar[Options] = {}
+
+    def check(self) -> None:
+        """Raise `InputError` if the keys do not make a task."""
+        self.sampling_with()
+
+    def require_data(self) -> None:
+        if not self.data:
+            raise InputError("it needs `data`: a file, a folder or a data set on the Hub")
+
+    def expand(self) -> list[Self]:
+        """The tasks that this table stands for. If several, each is named NAME-SOMETHING."""
+        return [self]
+
+    @property
+    def task_count(self) -> int:
+        """The length of `expand()`, even if the table has not been checked."""
+        return 1
+
+    def resolve_paths(self, base: Path) -> Self:
+        keys = {key: value for key, value in structs.asdict(self).items() if value}
+        sources = {k: resolve_source(keys[k], base, k) for k in self.source_keys if k in keys}
+        paths = {k: str(resolve_path(keys[k], base)) for k in self.path_keys if k in keys}
+        return structs.replace(self, **sources, **paths)
+
+    @classmethod
+    def keys_from_options(cls, given: Mapping[str, Any], cwd: Path) -> Keys:
+        """Paths in options are relative to `cwd`, not to the matrix file."""
+        keys = dict(given)
+        for key, value in given.items():
+            # A path with a placeholder does not exist until `expand` has filled it in.
+            if key in cls.path_keys or (key in cls.source_keys and "{" in value):
+                keys[key] = str(resolve_path(value, cwd))
+            elif key in cls.source_keys:
+                keys[key] = resolve_source(value, cwd, key)
+        return keys
+
+    @classmethod
+    def keys_for_grading(cls, file: Path, given: Mapping[str, Any]) -> Keys:
+        """The keys with which to grade an output file. Grading needs no input data."""
+        return {**given, "data": str(file.absolute())}
+
+
+class TemplateSpec(TaskSpec, frozen=True, kw_only=True):
+    """For tasks whose prompt the user can write."""
+
+    template: Text | None = None
+    template_file: Text | None = None
+
+    path_keys = ("template_file",)
+    options: ClassVar[Options] = {
+        "template-file": option("a prompt template, for translation or a task of your own", "FILE")
+    }
+
+    def check(self) -> None:
+        if self.template and self.template_file:
+            raise InputError("give `template` or `template_file`, not both")
+        super().check()
+
+    def template_text(self) -> str | None:
+        return read_template(Path(self.template_file)) if self.template_file else self.template
+
+    @classmethod
+    def keys_from_options(cls, given: Mapping[str, Any], cwd: Path) -> Keys:
+        keys = super().keys_from_options(given, cwd)
+        return {**keys, "template": None} if "template_file" in keys else keys
