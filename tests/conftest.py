@@ -9,7 +9,7 @@ from support.project import CHECKOUT, Project
 from support.tiny import write_random_model, write_tokenizer
 
 import quantgate.plugin.collection
-import quantgate.plugin.drift  # noqa: F401
+import quantgate.plugin.values  # noqa: F401
 from quantgate.data.tokenizer import Tokenizer
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

@@ -9,6 +9,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from quantgate.api import run
     from quantgate.config.sampling import Sampling
     from quantgate.config.variant import Variant
     from quantgate.data.prompts import Prompt
@@ -31,6 +32,7 @@ __all__ = [
     "Sampling",
     "Unsupported",
     "Variant",
+    "run",
 ]
 
 # Imported on first use, lightest first: every pytest run imports this package, and so do
@@ -43,6 +45,7 @@ _HOMES = (
     "engines.spec",
     "data.prompts",
     "engines.engine",
+    "api",
 )
 
 

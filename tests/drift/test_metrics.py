@@ -7,7 +7,7 @@ from scipy.special import log_softmax, rel_entr
 from quantgate import Position
 from quantgate.drift.metrics import divergence
 from quantgate.drift.snapshot import as_stored
-from quantgate.drift.text import is_looping, mean_prefix_kept
+from quantgate.verdicts.statistics import is_looping, mean_prefix_kept
 
 
 def position(logprobs, token, top=20, knows_own=True):

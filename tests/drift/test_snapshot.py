@@ -2,11 +2,11 @@ import json
 
 import numpy as np
 import pytest
+from quantgate.drift.accepted import Accepted
 from scipy.special import log_softmax
 from support.project import CHECKOUT
 
 from quantgate import Completion, Position
-from quantgate.drift.accepted import Accepted
 from quantgate.drift.snapshot import Reference
 from quantgate.store.snapshots import Fingerprint
 

@@ -4,7 +4,8 @@ import random
 from datetime import UTC, datetime, timedelta
 
 from quantgate import EngineInfo
-from quantgate.store.results import Check, Results, WorstPrompt
+from quantgate.store.results import Results
+from quantgate.verdicts.check import Check, WorstPrompt
 
 HOSTILE = "<script>alert(1)</script> | `a` ``` **b** [c](http://127.0.0.1/) @d $x^2$ &amp; =1+1"
 BUILDS = {

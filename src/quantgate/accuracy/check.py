@@ -1,218 +1,233 @@
-"""A variant's scores on a task, held to the reference's and to those that were accepted."""
+"""The steps of an accuracy check: which snapshots apply, what is measured and what is stored."""
 
 from collections.abc import Sequence
 from contextlib import closing
-from dataclasses import dataclass, replace
-from pathlib import Path
-
-import msgspec
+from dataclasses import replace
+from functools import partial
 
 from quantgate.accuracy.gates import (
+    Baseline,
     Comparison,
-    Score,
-    Standard,
-    blind_spot,
-    compare_scores,
-    mean_score,
+    DropTest,
+    Measurement,
+    judge,
+    mean_scores,
+    weak_baseline_gate,
 )
 from quantgate.accuracy.measure import AccuracyProbe
 from quantgate.accuracy.snapshot import ACCEPTED, REFERENCE, ItemScores, TaskScores
-from quantgate.config.task_spec import AccuracyRule
-from quantgate.data.stored import Damaged
+from quantgate.accuracy.tasks.base import Task
+from quantgate.data.stored import Damaged, compact
 from quantgate.errors import InputError
-from quantgate.files import digest, shown
-from quantgate.store.snapshots import (
-    Outcome,
-    ReferenceUnusable,
-    changes,
-    read_reference,
-    replaceable,
-    slot,
-)
-from quantgate.verdicts.gate import Judgement, combine
+from quantgate.files import shown, write_atomic
+from quantgate.store.snapshots import NotAccepted, NotComparable, changes
+from quantgate.verdicts.check import WORST_FIRST, Check, GateResult, Remedy
+from quantgate.verdicts.steps import Context, Steps
 
-# A translation that shares less chrF++ than this with the reference's is no translation.
-_LEAST_LIKENESS = 0.1
+# The answers to a private task quote its questions.
+_PRIVATE_COLUMNS = ("question", "output")
+_FALLEN_KEPT = 50
 
 
-@dataclass
-class AccuracyOutcome(Outcome):
-    comparison: Comparison | None = None
+class _AccuracySteps(Steps):
+    """What recording a task's reference and comparing with it share."""
 
+    _measurement: Measurement
 
-class AccuracyCheck:
-    def __init__(self, probe: AccuracyProbe, root: Path, rule: AccuracyRule, level: float) -> None:
-        self._probe = probe
-        self._variant = variant = probe.engine.variant
-        self._to_accepted = Standard(rule, 0.0, level)
-        self._to_reference = Standard(rule, variant.budget.accuracy_drop, level)
-        self.slot = slot(root, variant, probe.task.spec.name, variant.build)
-        self._reference_slot = slot(root, variant, probe.task.spec.name, variant.reference)
+    def __init__(self, context: Context, task: Task) -> None:
+        super().__init__(context)
+        if task not in context.cache:
+            context.cache[task] = AccuracyProbe(self.engine, task)
+        self._probe: AccuracyProbe = context.cache[task]
+        self._file = context.store.snapshot(self.variant, context.workload, self.variant.build)
 
-    def run(self, update: bool) -> AccuracyOutcome:
-        if self._variant.is_reference and update:
-            return self._record_reference()
-        reference = self._reference()
-        if update:
-            stored = replaceable(self.slot.own, lambda path: TaskScores.read(path, ACCEPTED))
-            if stored and stored.reference == _hash(reference):
-                self._refuse_to_cut(stored)
-        scores = self._probe.scores(_stand_ins(reference), keep_outputs=False)
-        outcome = self._against_reference(reference, scores)
-        outcome.snapshot = self._snapshot(scores, _hash(reference)).text(ACCEPTED)
-        if self._variant.is_reference:
-            outcome.changes = changes(reference.provenance, self._probe.engine.provenance)
-        elif outcome.judgement.verdict == "fail":
-            outcome.can_update = False
-        elif update:
-            outcome.write = True
-            if self._probe.lacks_references:
-                outcome.judgement = Judgement(
-                    "pass", "accepted its likeness to the reference's outputs"
-                )
-        if not self._variant.is_reference and not update:
-            self._hold_to_accepted(outcome, reference, scores)
-        return outcome
-
-    def _reference(self) -> TaskScores:
-        path, reference = read_reference(
-            self._reference_slot, lambda p: TaskScores.read(p, REFERENCE)
-        )
-        if differences := self._differences(reference):
-            raise ReferenceUnusable.not_comparable(path, differences)
-        return reference
-
-    def _record_reference(self) -> AccuracyOutcome:
+    def describe(self, check: Check) -> None:
         probe = self._probe
-        stored = replaceable(self.slot.own, lambda path: TaskScores.read(path, REFERENCE))
-        scores = probe.scores(
-            probe.own_outputs() if probe.lacks_references else {}, keep_outputs=True
-        )
-        stored = stored if stored and not self._differences(stored) else None
-        if stored:
-            self._refuse_to_cut(stored)
-        means = _values(scores)
-        blind = blind_spot(means, self._to_accepted)
-        if blind and stored and not blind_spot(_values(stored.items), self._to_accepted):
-            raise InputError(
-                f"{blind.reason.partition(':')[0]}. It would replace {shown(self.slot.own)}, which "
-                "can. Find out what broke, or move the file away."
-            )
-        recorded = Judgement(
-            "pass", f"recorded the reference: {sum(means) / len(means):.1%} on {len(means)} items"
-        )
-        snapshot = self._snapshot(scores, None).text(REFERENCE)
-        return AccuracyOutcome(blind or recorded, snapshot=snapshot, write=True)
+        tally = probe.tally(*probe.graded)
+        check.metrics.update(tally.figures(), runs=len(probe.graded), items=len(probe.hashes))
+        check.metrics["score"] = check.metrics.get("mean_score", check.metrics.get("accuracy"))
+        check.details["outputs_in"] = self._write_outputs()
+        if check.metrics.get("chrf") is not None or not probe.lacks_references:
+            check.details["task_notes"] = tally.notes()
+        if len(probe.graded) > 1:
+            check.details["runs"] = [probe.tally(rows).figures() for rows in probe.graded]
 
-    def _refuse_to_cut(self, stored: TaskScores) -> None:
-        if len(stored.items) > len(self._probe.hashes):
-            raise InputError(
-                f"{shown(self.slot.own)} holds {len(stored.items)} items, and this run would cut "
-                f"it down to {len(self._probe.hashes)}. Run them all, or move the file away."
-            )
-
-    def _against_reference(
-        self, reference: TaskScores, scores: Sequence[ItemScores]
-    ) -> AccuracyOutcome:
-        comparison = compare_scores(_means(reference.items), _means(scores), self._to_reference)
-        if not self._probe.lacks_references:
-            comparison = self._confirmed(comparison, reference, reference, self._to_reference)
-        judgement = comparison.judgement
-        likeness = comparison.statistics.new
-        if (
-            self._probe.lacks_references
-            and likeness < _LEAST_LIKENESS * comparison.statistics.reference
-        ):
-            reason = f"chrF++ {100 * likeness:.1f} against the reference's own outputs"
-            judgement = Judgement("fail", f"{reason}: they have next to nothing in common")
-        elif self._probe.lacks_references and comparison.fallen:
-            # The reference scores 100 against itself, which harmless noise is enough to lower.
-            judgement = Judgement(
-                "inconclusive",
-                f"chrF++ {100 * comparison.statistics.new:.1f} against the reference's own "
-                "outputs, which shows likeness and not quality: only a fall from an accepted "
-                "figure can fail",
-            )
-        outcome = AccuracyOutcome(judgement, comparison=comparison)
-        if (paired := comparison.statistics.n) < len(reference.items):
-            outcome.notes.append(
-                f"{self._probe.task.spec.name}: paired on the same {paired} of the "
-                f"reference's {len(reference.items)} items."
-            )
-        return outcome
-
-    def _hold_to_accepted(
-        self, outcome: AccuracyOutcome, reference: TaskScores, scores: Sequence[ItemScores]
-    ) -> None:
-        """The reference gates a variant with no accepted file. One that is there counts too."""
-        path = self.slot.existing
-        if path is None:
-            if self._probe.lacks_references:  # Then nothing else would gate it.
-                missing = Judgement("invalid", f"no accepted snapshot at {shown(self.slot.own)}.")
-                outcome.judgement = combine([outcome.judgement, missing])
-            return
-        try:
-            accepted = TaskScores.read(path, ACCEPTED)
-            if accepted.reference != _hash(reference):
-                raise Damaged(f"{shown(path)} was accepted against another reference.")
-        except InputError as error:
-            outcome.judgement = combine([outcome.judgement, Judgement("invalid", str(error))])
-            outcome.can_update &= isinstance(error, Damaged)
-            return
-        outcome.changes = changes(accepted.provenance, self._probe.engine.provenance)
-        before = _means(accepted.items)
-        shared = {id_: score for id_, score in _means(scores).items() if id_ in before}
-        if len(shared) < len(scores):
-            outcome.notes.append(
-                f"{shown(path)} holds only {len(shared)} of these {len(scores)} items. "
-                "To be held to them all: {update}"
-            )
-        if not shared:
-            return
-        comparison = compare_scores(before, shared, self._to_accepted)
-        comparison = self._confirmed(comparison, accepted, reference, self._to_accepted)
-        found = comparison.judgement
-        judgement = replace(found, reason=f"against its accepted scores, {found.reason}")
-        alarming = found.verdict == "fail" or (comparison.is_suspect and found.verdict != "pass")
-        if (self._probe.lacks_references or alarming) and outcome.judgement.verdict != "fail":
-            outcome.judgement, outcome.comparison = judgement, comparison
-
-    def _confirmed(
-        self, first: Comparison, stored: TaskScores, reference: TaskScores, standard: Standard
-    ) -> Comparison:
-        """A suspect is judged again on more items or runs, where there are any to be had."""
-        wider = self._probe.widened(len(stored.items)) if first.is_suspect else None
-        if wider is None:
-            return first
-        with closing(wider.task):
-            scores = wider.scores(_stand_ins(reference), keep_outputs=False)
-        known = {item.id: item.hash for item in stored.items}
-        same = [item for item in scores if known.get(item.id) == item.hash]
-        second = compare_scores(_means(stored.items), _means(same), standard)
-        reason = (
-            f"{second.judgement.reason} (a second look, with {wider.task.spec.runs} runs of "
-            f"{len(same)} items; the first gave p = {first.statistics.p_value:.2g})"
-        )
-        return replace(second, judgement=replace(second.judgement, reason=reason))
+    def observe(self, check: Check) -> None:
+        """Scores need no snapshot."""
+        self._probe.scores({}, keep_outputs=False)
+        _AccuracySteps.describe(self, check)
 
     def _differences(self, stored: TaskScores) -> list[str]:
         return stored.differences(self._probe.fingerprint, self._probe.hashes)
 
-    def _snapshot(self, scores: list[ItemScores], reference: str | None) -> TaskScores:
-        return TaskScores(self._probe.fingerprint, reference, self._probe.engine.provenance, scores)
+    def _refuse_to_shrink(self, stored: TaskScores) -> None:
+        if len(stored.items) > len(self._probe.hashes):
+            raise InputError(
+                f"{shown(self._file.own)} holds {len(stored.items)} items, and this run would cut "
+                f"it down to {len(self._probe.hashes)}. Run them all, or move the file away."
+            )
+
+    def _write_snapshot(self, format_name: str, reference: str | None) -> None:
+        fingerprint, scores = self._probe.fingerprint, self._measurement.scores
+        snapshot = TaskScores(fingerprint, reference, self.engine.provenance, scores)
+        self.context.store.write_snapshot(self._file, snapshot.text(format_name))
+
+    def _write_outputs(self) -> str:
+        store = self.context.store
+        folder = store.out / "outputs" / self.variant.id
+        hidden = _PRIVATE_COLUMNS if self._probe.task.private else ()
+        for run, rows in enumerate(self._probe.graded):
+            kept = ({k: v for k, v in row.items() if k not in hidden} for row in rows)
+            path = folder / f"{self.context.workload}_run{run}.jsonl"
+            write_atomic(path, (compact(row) + "\n" for row in kept))
+            store.publish(path)
+        return shown(folder)
 
 
-def _means(items: Sequence[ItemScores]) -> dict[str, Score]:
-    return {item.id: mean_score([*map(Score, item.scores, item.outcomes)]) for item in items}
+class RecordScores(_AccuracySteps):
+    """Records the reference variant's scores."""
+
+    _stored: TaskScores | None = None
+
+    def read_baseline(self) -> None:
+        stored = self._file.read_before_update(partial(TaskScores.read, name=REFERENCE))
+        if stored and not self._differences(stored):
+            self._refuse_to_shrink(stored)
+            self._stored = stored
+
+    def measure(self) -> None:
+        probe = self._probe
+        gold = probe.own_outputs() if probe.lacks_references else {}
+        self._measurement = Measurement(probe.scores(gold, keep_outputs=True))
+
+    def judge(self) -> list[GateResult]:
+        weak = self._weakness(self._measurement.scores)
+        if weak and self._stored and not self._weakness(self._stored.items):
+            message = (
+                f"the reference scores {weak.value:.1%}, too little to tell a dead model from it. "
+                f"It would replace {shown(self._file.own)}, which can. Find out what broke, or "
+                "move the file away."
+            )
+            return [GateResult.of_error(InputError(message))]
+        return [weak] if weak else []
+
+    def measure_more(self, gates: Sequence[GateResult]) -> bool:
+        return False
+
+    def store(self) -> None:
+        self._write_snapshot(REFERENCE, None)
+
+    def _weakness(self, items: Sequence[ItemScores]) -> GateResult | None:
+        scores = [score.value for score in mean_scores(items).values()]
+        return weak_baseline_gate(scores, DropTest(self.context.thresholds))
 
 
-def _values(items: Sequence[ItemScores]) -> list[float]:
-    return [score.value for score in _means(items).values()]
+class CompareScores(_AccuracySteps):
+    """Compares a variant's scores with the reference's, and with any accepted ones."""
+
+    _baseline: Baseline
+    _comparisons: Sequence[Comparison] = ()
+    # Why the accepted snapshot cannot be used. The drop from the reference is judged all the same.
+    _problem: InputError | None = None
+
+    def read_baseline(self) -> None:
+        context = self.context
+        file = context.store.snapshot(self.variant, context.workload, self.variant.reference)
+        path, reference = file.read_reference(partial(TaskScores.read, name=REFERENCE))
+        if differences := self._differences(reference):
+            raise NotComparable(path, differences)
+        self._baseline = Baseline(reference, is_update=context.update)
+        if context.update:
+            stored = self._file.read_before_update(partial(TaskScores.read, name=ACCEPTED))
+            if stored and stored.reference == reference.hash:
+                self._refuse_to_shrink(stored)
+        elif not self.variant.is_reference:
+            try:
+                self._baseline = Baseline(reference, self._read_accepted(reference))
+            except InputError as error:
+                self._problem = error
+
+    def measure(self) -> None:
+        scores = self._score(self._probe)
+        self._measurement = Measurement(scores, is_likeness=self._probe.lacks_references)
+
+    def judge(self) -> list[GateResult]:
+        self._comparisons = judge(self._measurement, self._baseline, self.context.thresholds)
+        gates = [comparison.gate for comparison in self._comparisons]
+        return [*gates, GateResult.of_error(self._problem)] if self._problem else gates
+
+    def measure_more(self, gates: Sequence[GateResult]) -> bool:
+        """A borderline result is confirmed once, on more items or more runs."""
+        if self._measurement.confirmation or not any(c.is_borderline for c in self._comparisons):
+            return False
+        wider = self._probe.widened(len(self._baseline.reference.items))
+        if wider is None:
+            return False
+        with closing(wider.task):
+            self._measurement = replace(self._measurement, confirmation=self._score(wider))
+        return True
+
+    def store(self) -> None:
+        self._write_snapshot(ACCEPTED, self._baseline.reference.hash)
+
+    def describe(self, check: Check) -> None:
+        super().describe(check)
+        reference, accepted = self._baseline.reference, self._baseline.accepted
+        if recorded := reference if self.variant.is_reference else accepted:
+            check.changes = changes(recorded.provenance, self.engine.provenance)
+        check.details["reference_items"] = len(reference.items)
+        if accepted:
+            ids = {item.id for item in accepted.items}
+            check.details["accepted_items"] = len(ids & self._probe.hashes.keys())
+        if self._comparisons:
+            check.details["remedy"] = self._remedy()
+            _describe_comparison(check, self._deciding())
+
+    def _deciding(self) -> Comparison:
+        """The comparison with the reference if it failed, and otherwise the worst of the two."""
+        if self._comparisons[0].gate.verdict == "fail":
+            return self._comparisons[0]
+        return min(reversed(self._comparisons), key=lambda c: WORST_FIRST.index(c.gate.verdict))
+
+    def _remedy(self) -> Remedy | None:
+        if self.variant.is_reference:
+            return "record_all"
+        if self._comparisons[0].gate.verdict == "fail":
+            return "raise_budget"
+        return "accept" if isinstance(self._problem, NotAccepted | None) else None
+
+    def _score(self, probe: AccuracyProbe) -> list[ItemScores]:
+        items = self._baseline.reference.items
+        gold = {item.id: item.output for item in items if item.output is not None}
+        return probe.scores(gold, keep_outputs=False)
+
+    def _read_accepted(self, reference: TaskScores) -> TaskScores | None:
+        """Optional, except for a task with no gold answers, which nothing else would gate."""
+        path = self._file.existing
+        if path is None and self._probe.lacks_references:
+            raise NotAccepted(f"no accepted snapshot at {shown(self._file.own)}.")
+        if path is None:
+            return None
+        try:
+            accepted = TaskScores.read(path, ACCEPTED)
+        except Damaged as error:
+            raise NotAccepted(str(error)) from None
+        if accepted.reference != reference.hash:
+            raise NotAccepted(f"{shown(path)} was accepted against another reference.")
+        return accepted
 
 
-def _stand_ins(reference: TaskScores) -> dict[str, str]:
-    return {item.id: item.output for item in reference.items if item.output is not None}
-
-
-def _hash(reference: TaskScores) -> str:
-    return digest(msgspec.to_builtins([reference.fingerprint, reference.items]))
+def _describe_comparison(check: Check, comparison: Comparison) -> None:
+    found = comparison.statistics
+    check.metrics |= {
+        "score": found.new,
+        "reference_score": found.reference,
+        "drop": found.drop,
+        "drop_low": found.interval[0],
+        "drop_high": found.interval[1],
+        "p_value": found.p_value,
+        "right_to_wrong": found.right_to_wrong,
+        "wrong_to_right": found.wrong_to_right,
+    }
+    fallen = comparison.fallen[:_FALLEN_KEPT]
+    check.details |= {"causes": comparison.causes, "fallen": fallen, "binary": found.is_binary}

@@ -1,144 +1,241 @@
-"""The accuracy gate, shared by pytest and `quantgate compare`. The item is the unit."""
+"""The accuracy gates, which `quantgate compare` uses too. The unit of evidence is the item."""
 
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from msgspec import structs
 from scipy.special import ndtri
 
-from quantgate.config.task_spec import AccuracyRule
-from quantgate.verdicts.gate import Judgement
+from quantgate.accuracy.snapshot import ItemScores, TaskScores
+from quantgate.verdicts.check import GateResult, Verdict
 from quantgate.verdicts.statistics import Paired, paired
+from quantgate.verdicts.thresholds import Thresholds
 
 
 class Score(NamedTuple):
-    """One item. Several runs of it are one mean."""
+    """One item's score. Several runs of it count as their mean."""
 
     value: float
-    # Its worst run's.
+    # The outcome of its worst run.
     outcome: str
-
-
-@dataclass(frozen=True)
-class Comparison:
-    judgement: Judgement
-    statistics: Paired
-    # The outcome on the worse side of each flip, counted.
-    causes: dict[str, dict[str, int]]
-    # The ids of the items that fell, the furthest first.
-    fallen: list[str]
-    is_suspect: bool
 
 
 def mean_score(runs: Sequence[Score]) -> Score:
     return Score(math.fsum(run.value for run in runs) / len(runs), min(runs).outcome)
 
 
-@dataclass(frozen=True)
-class Standard:
-    """The rule, as it applies to one comparison."""
+def mean_scores(items: Sequence[ItemScores]) -> dict[str, Score]:
+    return {item.id: mean_score([*map(Score, item.scores, item.outcomes)]) for item in items}
 
-    rule: AccuracyRule
-    # The drop that the variant is allowed. The rule's own drops count from there.
+
+@dataclass(frozen=True)
+class Comparison:
+    """A gate's result, with the flips behind it."""
+
+    gate: GateResult
+    statistics: Paired
+    # For each direction of flip, a count of the outcomes on its worse side.
+    causes: dict[str, dict[str, int]]
+    # The ids of the items whose score fell, the furthest first.
+    fallen: list[str]
+    # Whether more data is worth its cost: it would fail alone, but is borderline in this matrix.
+    is_borderline: bool
+
+
+@dataclass(frozen=True)
+class Measurement:
+    scores: list[ItemScores]
+    # More items or more runs, measured to confirm a borderline result.
+    confirmation: list[ItemScores] | None = None
+    # Whether the task has no gold answers, so that scores are likeness to the reference's outputs.
+    is_likeness: bool = False
+
+
+@dataclass(frozen=True)
+class Baseline:
+    reference: TaskScores
+    accepted: TaskScores | None = None
+    # Whether this run is being accepted.
+    is_update: bool = False
+
+
+def judge(measurement: Measurement, baseline: Baseline, thresholds: Thresholds) -> list[Comparison]:
+    """Against the reference, and then against the accepted scores where those add anything."""
+    reference, accepted = baseline.reference, baseline.accepted
+    own = None
+    if accepted and {item.id for item in accepted.items} & {s.id for s in measurement.scores}:
+        own = _confirmed("accuracy_regression", accepted, measurement, DropTest(thresholds))
+    if measurement.is_likeness:
+        likeness = _likeness(measurement, reference, thresholds, bool(own) or baseline.is_update)
+        return [likeness, own] if own else [likeness]
+    test = DropTest(thresholds, thresholds.accuracy_drop)
+    found = _confirmed("accuracy_drop", reference, measurement, test)
+    is_alarming = own and (
+        own.gate.verdict == "fail" or (own.is_borderline and own.gate.verdict != "pass")
+    )
+    return [found, own] if own and is_alarming else [found]
+
+
+def _confirmed(
+    name: str, stored: TaskScores, measurement: Measurement, test: "DropTest"
+) -> Comparison:
+    """A borderline result is judged again on the confirmation, if there is one."""
+    before, hashes = mean_scores(stored.items), {item.id: item.hash for item in stored.items}
+
+    def compared(items: Sequence[ItemScores]) -> Comparison:
+        shared = [item for item in items if hashes.get(item.id) == item.hash]
+        return compare_scores(before, mean_scores(shared), test, name)
+
+    first = compared(measurement.scores)
+    if not (first.is_borderline and measurement.confirmation):
+        return first
+    second = compared(measurement.confirmation)
+    details = second.gate.details | {
+        "first_p_value": first.statistics.p_value,
+        "runs": len(measurement.confirmation[0].scores),
+    }
+    return replace(second, gate=structs.replace(second.gate, details=details))
+
+
+def _likeness(
+    measurement: Measurement, reference: TaskScores, thresholds: Thresholds, is_accepted: bool
+) -> Comparison:
+    """The reference scores 100 against itself, and harmless noise is enough to lower that.
+
+    So only a collapse fails here. Anything else is left to the accepted scores.
+    """
+    before, now = mean_scores(reference.items), mean_scores(measurement.scores)
+    found = compare_scores(before, now, DropTest(thresholds, thresholds.accuracy_drop))
+    if not (found.fallen or is_accepted):
+        return found
+    value, limit = found.statistics.new, thresholds.min_likeness * found.statistics.reference
+    verdict: Verdict = "fail" if value < limit else "pass" if is_accepted else "inconclusive"
+    gate = GateResult(
+        name="likeness", verdict=verdict, value=value, limit=limit, sample_size=len(now)
+    )
+    return replace(found, gate=gate, is_borderline=False)
+
+
+@dataclass(frozen=True)
+class DropTest:
+    """The paired test for a drop beyond the tolerated one."""
+
+    thresholds: Thresholds
     tolerated: float = 0.0
-    # The test's share of the matrix's false alarms.
-    level: float = 1.0
 
     @property
     def alpha(self) -> float:
-        return min(self.rule.alpha, self.level)
+        """The significance level, within the test's share of the matrix's false alarms."""
+        return min(self.thresholds.alpha, self.thresholds.levels["accuracy"])
 
-    def is_beyond(self, found: Paired, alpha: float) -> bool:
-        # The allowance is for rounding: 5 items of 500 are a whole point.
-        return found.p_value < alpha and found.drop - self.tolerated >= self.rule.min_drop - 1e-12
+    def rejects(self, found: Paired, alpha: float) -> bool:
+        # The 1e-12 allows for rounding: 5 items of 500 are a whole point.
+        is_large = found.drop - self.tolerated >= self.thresholds.min_drop - 1e-12
+        return found.p_value < alpha and is_large
 
 
 def compare_scores(
-    reference: Mapping[str, Score], new: Mapping[str, Score], standard: Standard
+    reference: Mapping[str, Score],
+    new: Mapping[str, Score],
+    test: DropTest,
+    name: str = "accuracy_drop",
 ) -> Comparison:
     """Over the items of `new`, all of which `reference` must have."""
     ids = sorted(new)
     before = [reference[id_].value for id_ in ids]
-    found = paired(before, [new[id_].value for id_ in ids], standard.tolerated)
+    found = paired(before, [new[id_].value for id_ in ids], test.tolerated)
     fall = {id_: reference[id_].value - new[id_].value for id_ in ids}
     fallen = sorted((id_ for id_ in ids if fall[id_] > 0), key=lambda id_: -fall[id_])
     causes = {
         "right_to_wrong": dict(Counter(new[id_].outcome for id_ in fallen)),
         "wrong_to_right": dict(Counter(reference[id_].outcome for id_ in ids if fall[id_] < 0)),
     }
-    # Worth more data: it would fail as the only check, and is not overwhelming among many.
-    suspect = standard.is_beyond(found, standard.rule.alpha) and not (
-        standard.level >= standard.rule.alpha or found.p_value < standard.level / 10
+    alone = test.thresholds.alpha
+    is_borderline = (
+        test.rejects(found, alone) and test.alpha < alone and found.p_value >= test.alpha / 10
     )
-    return Comparison(_judge(found, before, standard), found, causes, fallen, suspect)
+    gate = _drop_gate(name, found, test)
+    if gate.verdict != "fail":
+        gate = weak_baseline_gate(before, test) or gate
+    return Comparison(gate, found, causes, fallen, is_borderline)
 
 
-def blind_spot(reference: Sequence[float], standard: Standard) -> Judgement | None:
-    """Set if a model that gets nothing right would not fail against this reference."""
-    dead = paired(reference, [0.0] * len(reference), standard.tolerated)
-    if standard.is_beyond(dead, standard.alpha):
+def weak_baseline_gate(scores: Sequence[float], test: DropTest) -> GateResult | None:
+    """Inconclusive if a model that gets nothing right would not fail against these scores."""
+    dead = paired(scores, [0.0] * len(scores), test.tolerated)
+    if test.rejects(dead, test.alpha):
         return None
-    advice = "use an easier task or a higher max_tokens"
-    if dead.reference > standard.tolerated + standard.rule.min_drop:
-        needed = _flips_to_fail(standard.alpha) / (dead.reference - standard.tolerated)
-        advice = f"it takes at least {max(1, math.ceil(needed) - dead.n)} more items"
-    return Judgement(
-        "inconclusive",
-        f"the reference scores {dead.reference:.1%} on {dead.n} items, too little to tell a dead "
-        f"model from it: {advice}",
-        "nothing, however large the drop",
+    more_needed = None
+    if dead.reference > test.tolerated + test.thresholds.min_drop:
+        needed = _flips_to_fail(test.alpha) / (dead.reference - test.tolerated)
+        more_needed = max(1, math.ceil(needed) - dead.n)
+    return GateResult(
+        name="baseline_score",
+        verdict="inconclusive",
+        value=dead.reference,
+        sample_size=dead.n,
+        more_needed=more_needed,
     )
 
 
-def _judge(found: Paired, reference: Sequence[float], standard: Standard) -> Judgement:
-    low, high = found.interval
-    figure = (
-        f"{found.new:.1%} against {found.reference:.1%} on {found.n} items: a drop of "
-        f"{100 * found.drop:.1f} points [{100 * low:.1f}, {100 * high:.1f}]"
-        + (f" where {100 * standard.tolerated:g} are tolerated" if standard.tolerated else "")
-        + f", p = {found.p_value:.2g}"
-    )
-    could_see = f"a drop of {100 * _smallest_seen(found, standard):.1f} points"
-    if standard.is_beyond(found, standard.alpha):
-        return Judgement("fail", figure, could_see)
-    if blind := blind_spot(reference, standard):
-        return blind
-    most = standard.tolerated + standard.rule.max_drop
-    if standard.is_beyond(found, standard.rule.alpha):
-        doubt = f"Alone that would fail, but this matrix takes p < {standard.alpha:.2g}"
-        more = _items_to_fail(found, standard)
-    elif high >= most:
-        doubt = f"A drop of {100 * most:g} points is not ruled out"
-        more = min(_items_to_fail(found, standard), _items_to_pass(found, most))
+def _drop_gate(name: str, found: Paired, test: DropTest) -> GateResult:
+    thresholds = test.thresholds
+    most = test.tolerated + thresholds.max_drop
+    fails_alone = test.rejects(found, thresholds.alpha)
+    verdict: Verdict = "inconclusive"
+    needed = None
+    if test.rejects(found, test.alpha):
+        verdict = "fail"
+    elif fails_alone:
+        needed = _items_to_fail(found, test)
+    elif found.interval[1] >= most:
+        needed = min(_items_to_fail(found, test), _items_to_pass(found, most))
     else:
-        return Judgement("pass", figure, could_see)
-    reason = (
-        f"{figure}. {doubt}: about {max(1, math.ceil(more) - found.n)} more items would decide it"
+        verdict = "pass"
+    is_users = thresholds.source("min_drop") == "user" or test.tolerated
+    return GateResult(
+        name=name,
+        verdict=verdict,
+        value=found.drop,
+        interval=found.interval,
+        limit=test.tolerated + thresholds.min_drop,
+        limit_source="user" if is_users else "default",
+        min_detectable=_min_detectable_drop(found, test),
+        sample_size=found.n,
+        more_needed=None if needed is None else max(1, math.ceil(needed) - found.n),
+        details={
+            "score": found.new,
+            "baseline_score": found.reference,
+            "p_value": found.p_value,
+            "alpha": test.alpha,
+            "fails_alone": fails_alone,
+            "tolerated": test.tolerated,
+            "max_drop": most,
+        },
     )
-    return Judgement("inconclusive", reason, could_see)
 
 
-def _smallest_seen(found: Paired, standard: Standard) -> float:
-    """The drop that would fail four times in five, at this run's noise."""
-    by_noise = float(ndtri(1 - standard.alpha) + ndtri(0.8)) * found.standard_error
-    by_count = _flips_to_fail(standard.alpha) / found.n
-    return min(standard.tolerated + max(standard.rule.min_drop, by_noise, by_count), 1.0)
+def _min_detectable_drop(found: Paired, test: DropTest) -> float:
+    by_noise = float(ndtri(1 - test.alpha) + ndtri(0.8)) * found.standard_error
+    by_count = _flips_to_fail(test.alpha) / found.n
+    return min(test.tolerated + max(test.thresholds.min_drop, by_noise, by_count), 1.0)
 
 
 def _flips_to_fail(alpha: float) -> int:
-    """With none the other way."""
+    """The fewest right-to-wrong flips that are significant, with none the other way."""
     return math.floor(-math.log2(alpha)) + 1
 
 
-def _items_to_fail(found: Paired, standard: Standard) -> float:
-    """If the flips keep their rates."""
-    over = found.drop - standard.tolerated
-    if over <= 0 or over < standard.rule.min_drop - 1e-12:
+def _items_to_fail(found: Paired, test: DropTest) -> float:
+    """How many items it would take to fail, if the flips keep their rates."""
+    over = found.drop - test.tolerated
+    if over <= 0 or over < test.thresholds.min_drop - 1e-12:
         return math.inf
-    by_noise = found.n * (float(ndtri(1 - standard.alpha)) * found.standard_error / over) ** 2
-    return max(by_noise, _flips_to_fail(standard.alpha) / over)
+    by_noise = found.n * (float(ndtri(1 - test.alpha)) * found.standard_error / over) ** 2
+    return max(by_noise, _flips_to_fail(test.alpha) / over)
 
 
 def _items_to_pass(found: Paired, most: float) -> float:

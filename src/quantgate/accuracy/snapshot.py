@@ -1,12 +1,14 @@
-"""A task's snapshot: ids, hashes and scores, and never the questions."""
+"""A task's snapshots: each item's id, hash and scores. They never hold the questions."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Self
 
-from msgspec import Meta, Struct, structs
+from msgspec import Meta, Struct, structs, to_builtins
 
-from quantgate.data.stored import compact, damaged, document, read_stored
-from quantgate.store.snapshots import Fingerprint
+from quantgate.data.stored import compact, damaged, read_stored
+from quantgate.files import digest
+from quantgate.store.snapshots import Fingerprint, document
 
 REFERENCE, ACCEPTED, VERSION = "quantgate-task-reference", "quantgate-task-accepted", 1
 
@@ -39,13 +41,18 @@ class TaskScores(Struct, frozen=True):
             raise damaged(path, "its scores and outcomes do not line up")
         return stored
 
-    def text(self, name: str) -> str:
+    @property
+    def hash(self) -> str:
+        """An accepted snapshot names its reference by this."""
+        return digest(to_builtins([self.fingerprint, self.items]))
+
+    def text(self, name: str) -> Iterator[str]:
         head = {
             "fingerprint": self.fingerprint,
             "reference": self.reference,
             "provenance": self.provenance,
         }
-        return document(name, VERSION, head, "items", [*map(compact, self.items)])
+        return document(name, VERSION, head, "items", map(compact, self.items))
 
     def differences(self, fingerprint: Fingerprint, hashes: dict[str, str]) -> list[str]:
         """Why a run is not comparable with this. It may have fewer items, but no others."""

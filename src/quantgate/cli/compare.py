@@ -18,15 +18,17 @@ from quantgate.accuracy.batch.compare import (
     run_files,
 )
 from quantgate.accuracy.batch.score import graded_rows, unfinished
-from quantgate.accuracy.gates import Comparison, Standard, compare_scores
+from quantgate.accuracy.gates import Comparison, DropTest, compare_scores
 from quantgate.cli import task_options
 from quantgate.data.records import Record
 from quantgate.data.stored import refuse_overwriting
 from quantgate.errors import InputError, nearest
 from quantgate.files import write_atomic
 from quantgate.report.figures import percent, printable
+from quantgate.report.reasons import accuracy_wording
 from quantgate.report.task_summary import flip_lines
-from quantgate.verdicts.gate import worst
+from quantgate.verdicts.check import worst
+from quantgate.verdicts.thresholds import Thresholds
 
 _EXIT = {"fail": 1, "invalid": 2}
 Told = tuple[dict[str, Any], list[str]]
@@ -87,16 +89,16 @@ def _paired(parsed: Namespace, label: str) -> Told:
             )
     elif reference.keys() != new.keys():
         raise NotComparable("the two are not the same kind of file, or have different filters")
-    standard = Standard(task_options.matrix_file(parsed)[0].accuracy)
+    test = DropTest(Thresholds.with_user_limits(task_options.matrix_file(parsed)[0].limits))
     results, lines = {}, []
     for name in [parsed.filter] if parsed.filter else sorted(reference):
         check_same_items(parsed.reference, reference[name], parsed.new, new[name])
-        found = compare_scores(reference[name].by_id, new[name].by_id, standard)
-        results[name] = _as_json(found)
+        found = compare_scores(reference[name].by_id, new[name].by_id, test)
+        results[name] = result = _as_json(found)
         where = f" ({printable(name)})" if name else ""
-        lines.append(f"{found.judgement.verdict.upper()}{where}: {found.judgement.reason}")
+        lines.append(f"{found.gate.verdict.upper()}{where}: {result['reason']}")
         lines += flip_lines(found.causes, found.fallen, found.statistics.is_binary)
-        lines.append(f"  could have seen: {found.judgement.could_see}")
+        lines.append(f"  could have seen: {result['could_see']}")
     verdict = worst(result["verdict"] for result in results.values())
     deciding = next(name for name, result in results.items() if result["verdict"] == verdict)
     filters = {"filter": deciding, "filters": results} if deciding else {}
@@ -123,9 +125,8 @@ def _read(parsed: Namespace, path: Path) -> dict[str, Scores]:
 def _as_json(found: Comparison) -> dict[str, Any]:
     statistics = found.statistics
     return {
-        "verdict": found.judgement.verdict,
-        "reason": found.judgement.reason,
-        "could_see": found.judgement.could_see,
+        "verdict": found.gate.verdict,
+        **accuracy_wording(found.gate)._asdict(),
         "n": statistics.n,
         "reference": statistics.reference,
         "new": statistics.new,

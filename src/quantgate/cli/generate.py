@@ -13,9 +13,10 @@ from quantgate.cli.arguments import add_options, say, terminal_status
 from quantgate.cli.score import summarize
 from quantgate.config import options
 from quantgate.config.matrix import Matrix
-from quantgate.config.settings import matrix_from
+from quantgate.config.settings import Settings
 from quantgate.config.variant import Variant
 from quantgate.engines.engine import Engine
+from quantgate.engines.registry import check_engines
 from quantgate.errors import InputError, nearest
 from quantgate.files import shown
 
@@ -51,7 +52,8 @@ def main(parser: ArgumentParser, argv: list[str]) -> int:
     task_options.add_for_generating(parser)
     parsed = parser.parse_args(argv)
     _check(parsed)
-    matrix = matrix_from(parsed, Path.cwd(), Path.cwd(), task_options.given(parsed))
+    matrix = Settings.of(parsed).matrix(task_options.given(parsed))
+    check_engines(matrix)
     tasks = list(matrix_tasks(matrix).selected.values())
     variant = _only_variant(matrix, parsed)
     layout = Layout(

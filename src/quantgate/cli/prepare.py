@@ -1,13 +1,13 @@
 """`quantgate prepare`: build a matrix's checkpoints ahead of a run."""
 
 from argparse import ArgumentParser
-from pathlib import Path
 
 from quantgate.checkpoints.locate import load_tokenizer
 from quantgate.cli.arguments import add_options, say, terminal_status
 from quantgate.config import options
-from quantgate.config.settings import matrix_from
+from quantgate.config.settings import Settings
 from quantgate.engines.loading import weights_for
+from quantgate.engines.registry import check_engines
 from quantgate.errors import QuantgateError, Unsupported
 from quantgate.files import write_atomic
 
@@ -16,11 +16,13 @@ def main(parser: ArgumentParser, argv: list[str]) -> int:
     parser.epilog = "Prints each variant's id and the path of its weights, separated by a tab."
     add_options(parser, matrix=options.MATRIX, run={k: options.RUN[k] for k in ("out", "strict")})
     parsed = parser.parse_args(argv)
-    matrix = matrix_from(parsed, Path.cwd(), Path.cwd())
+    settings = Settings.of(parsed)
+    matrix = settings.matrix()
+    check_engines(matrix)
     status = terminal_status()
     ready = failed = 0
     for variant in matrix.variants.values():
-        log = Path(parsed.qg_out or options.DEFAULT_OUT, "logs", f"{variant.id}.log").absolute()
+        log = settings.out / "logs" / f"{variant.id}.log"
         write_atomic(log, "")
         try:
             weights = weights_for(variant, load_tokenizer(variant, status), log, status)

@@ -2,16 +2,17 @@
 
 import shlex
 import sys
-from argparse import ArgumentParser, Namespace
-from collections.abc import Iterator
+from argparse import ArgumentParser
 from pathlib import Path
 
 import pytest
 
 from quantgate.cli.arguments import add_options
 from quantgate.config import options
+from quantgate.config.settings import Settings
 from quantgate.errors import InputError
 from quantgate.files import shipped_root
+from quantgate.report.advice import option_words
 
 
 def main(parser: ArgumentParser, argv: list[str]) -> int:
@@ -37,16 +38,7 @@ def main(parser: ArgumentParser, argv: list[str]) -> int:
             f"--override-ini=cache_dir={Path.cwd() / '.pytest_cache'}",
             f"--qg-launched-as={shlex.join(['quantgate', 'run', *argv])}",
             str(root / "benchmarks"),
-            *_for_pytest(parsed),
+            *option_words(Settings.of(parsed).given, "--qg-"),
             *rest,
         ]
     )
-
-
-def _for_pytest(parsed: Namespace) -> Iterator[str]:
-    for name in (name for declared in options.GROUPS.values() for name in declared):
-        value = getattr(parsed, options.dest(name))
-        if value is True:
-            yield f"--qg-{name}"
-        elif value is not None:
-            yield from (f"--qg-{name}={v}" for v in (value if isinstance(value, list) else [value]))

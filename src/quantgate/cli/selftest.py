@@ -10,8 +10,8 @@ from typing import Any
 
 from quantgate.cli.arguments import add_options, say, terminal_status
 from quantgate.config import options
-from quantgate.config.settings import matrix_from
-from quantgate.diagnose.selftest import Bench, Finding
+from quantgate.config.settings import Settings
+from quantgate.diagnose.selftest import Finding, SelfTest
 from quantgate.diagnose.trials import TRIALS, Trial
 from quantgate.errors import InputError, QuantgateError, nearest
 from quantgate.files import shown, write_atomic
@@ -37,25 +37,26 @@ def main(parser: ArgumentParser, argv: list[str]) -> int:
     )
     parsed = parser.parse_args(argv)
     trials = _chosen(parsed.only)
-    matrix = matrix_from(parsed, Path.cwd(), Path.cwd())
+    settings = Settings.of(parsed)
+    matrix = settings.matrix()
     variants = list(matrix.variants.values())
-    out = Path(parsed.qg_out or options.DEFAULT_OUT).absolute() / "selftest"
+    out = settings.out / "selftest"
     status, stored, sound = terminal_status(), [], True
     _save(out, [])
     # Beside the results: a temporary folder may be too small for a model.
     with tempfile.TemporaryDirectory(prefix="scratch-", dir=out) as scratch:
         for variant in [v for v in variants if not v.is_reference] or variants:
-            bench, findings = Bench(matrix, variant, Path(scratch), out / "logs", status), []
+            selftest, findings = SelfTest(matrix, variant, Path(scratch), out, status), []
             try:
                 if not all(trial.timed for trial in trials):
-                    bench.record()
+                    selftest.record()
             except QuantgateError as error:
                 status.clear()
                 say(f"{variant.id} cannot be tested: {error}")
                 sound = False
                 continue
             for number, trial in enumerate(trials, 1):
-                findings.append(bench.run(trial))
+                findings.append(selftest.run(trial))
                 status.clear()
                 say(f"{variant.id}, {number}/{len(trials)}: {trial.name}: {findings[-1].outcome}")
                 stored.append({"variant": variant.id, **_as_json(findings[-1])})
@@ -77,7 +78,7 @@ def _chosen(only: str | None) -> list[Trial]:
 def _is_sound(findings: Sequence[Finding]) -> bool:
     seen = {finding.outcome for finding in findings}
     # A changed template is `invalid` at any threshold, so it shows nothing about the gates.
-    has_failed = any(finding.judgement.verdict == "fail" for finding in findings)
+    has_failed = any(finding.verdict == "fail" for finding in findings)
     is_blind = not has_failed and ("missed" in seen or not seen & {"quiet", "caught"})
     return not is_blind and not seen & {"false alarm", "error"}
 
@@ -85,7 +86,7 @@ def _is_sound(findings: Sequence[Finding]) -> bool:
 def _lines(findings: Sequence[Finding]) -> list[str]:
     rows = []
     for finding in findings:
-        get = finding.figures.get
+        get = finding.metrics.get
         kl, accepted = get("kl"), get("accepted_kl")
         rows.append(
             [
@@ -94,7 +95,7 @@ def _lines(findings: Sequence[Finding]) -> list[str]:
                 times(kl / accepted if kl and accepted else None),
                 nats(get("own_logprob_shift")),
                 nats(get("decode_gap")),
-                finding.judgement.verdict,
+                finding.verdict,
                 finding.outcome,
             ]
         )
@@ -103,7 +104,7 @@ def _lines(findings: Sequence[Finding]) -> list[str]:
     return [
         *table_lines(heads, rows, sys.stdout.isatty()),
         *(
-            printable(f"{f.trial.name}: {f.judgement.reason}")
+            printable(f"{f.trial.name}: {f.reason}")
             for f in findings
             if f.trial.timed or f.outcome in ("false alarm", "error", "not applicable")
         ),
@@ -117,10 +118,10 @@ def _as_json(finding: Finding) -> dict[str, Any]:
         "change": finding.trial.name,
         "harmless": finding.trial.harmless,
         "outcome": finding.outcome,
-        "verdict": finding.judgement.verdict,
-        "reason": finding.judgement.reason,
-        "could_see": finding.judgement.could_see,
-        "metrics": finding.figures,
+        "verdict": finding.verdict,
+        "reason": finding.reason,
+        "could_see": finding.could_see,
+        "metrics": finding.metrics,
     }
 
 

@@ -12,13 +12,10 @@ from quantgate.config.parse import convert, parse_matrix
 from quantgate.config.paths import resolve_path, resolve_program, resolve_source
 from quantgate.config.quantizations import quantization_named
 from quantgate.config.schema import (
-    AccuracyRule,
     BudgetTable,
     DriftWorkload,
     Entry,
     MatrixFile,
-    Regression,
-    SpeedRule,
     ThroughputWorkload,
     as_list,
 )
@@ -28,7 +25,6 @@ from quantgate.errors import InputError, nearest
 from quantgate.files import shipped_root
 
 W = TypeVar("W", DriftWorkload, ThroughputWorkload)
-_OWN_LOGPROB = 0.045
 
 
 @dataclass(frozen=True)
@@ -38,9 +34,11 @@ class Matrix:
     variants: Mapping[str, Variant]
     drift: Mapping[str, DriftWorkload]
     throughput: Mapping[str, ThroughputWorkload]
-    regression: Regression
-    accuracy: AccuracyRule
-    speed: SpeedRule
+    # The limits that the user set for every variant, by key.
+    limits: Mapping[str, Any]
+    # What the speed gates compare, and the folder of earlier runs.
+    speed_metrics: Sequence[str]
+    history: Path | None
     false_alarms: float
     # With those that the options left out. Error rates are shared among these, whatever runs.
     all_variants: Mapping[str, Variant]
@@ -53,9 +51,9 @@ class Matrix:
         """All the builds of its engine and model."""
         return [other for other in self.all_variants.values() if other.folder == variant.folder]
 
-    def reference_of(self, variant: Variant) -> Variant:
-        """As listed, or else the model itself on this engine. A server's must be listed."""
-        if variant.engine == "openai" or any(v.is_reference for v in self.family(variant)):
+    def reference_of(self, variant: Variant, must_be_listed: bool = False) -> Variant:
+        """As the matrix lists it, or else the unquantized model on the same engine."""
+        if must_be_listed or any(other.is_reference for other in self.family(variant)):
             return self.sibling(variant, variant.reference)
         return rebuilt(variant, variant.reference, _budget(variant.reference, {}))
 
@@ -63,7 +61,7 @@ class Matrix:
         builds = {other.build: other for other in self.family(variant)}
         if build not in builds:
             raise InputError(
-                f"{variant.id} is held to {build!r}, which the matrix does not list for its "
+                f"{variant.id} is compared with {build!r}, which the matrix does not list for its "
                 f"engine and model. {nearest(build, builds)}"
             )
         return builds[build]
@@ -111,9 +109,9 @@ def load_matrix(path: Path | None, selection: Selection) -> Matrix:
         variants=by_id,
         drift=drift,
         throughput=speed,
-        regression=file.regression,
-        accuracy=file.accuracy,
-        speed=structs.replace(file.speed, history=history and str(history)),
+        limits=file.limits,
+        speed_metrics=file.speed.metrics,
+        history=Path(history) if history else None,
         false_alarms=file.false_alarms,
         all_variants={v.id: adjusted(v, selection) for v in listed} | by_id,
         path=path,
@@ -159,7 +157,7 @@ def _expand(entry: Entry, budgets: Mapping[str, BudgetTable], base: Path) -> Ite
             args=entry.args,
             env=entry.env,
             recipe=_resolved(entry.recipe, base),
-            budget=_over(_budget(quantization, budgets), entry.budget),
+            budget=_budget(quantization, budgets).with_limits(entry.budget.given()),
             speed_against=entry.speed_against and _build_named(entry.speed_against),
         )
 
@@ -180,17 +178,12 @@ def _resolved(recipe: Recipe, base: Path) -> Recipe:
 
 
 def _budget(quantization: str, budgets: Mapping[str, BudgetTable]) -> Budget:
-    scheme = quantization_named(quantization)
-    default = Budget(kl=scheme.max_kl, own_logprob=_OWN_LOGPROB if scheme.weight_only else None)
-    return _over(default, budgets.get(quantization, BudgetTable()))
-
-
-def _over(budget: Budget, table: BudgetTable) -> Budget:
-    return replace(budget, **{k: v for k, v in structs.asdict(table).items() if v is not None})
+    default = Budget(kl=quantization_named(quantization).max_kl)
+    return default.with_limits(budgets.get(quantization, BudgetTable()).given())
 
 
 def _with_references(variants: list[Variant], reference: str) -> list[Variant]:
-    """The unnamed reference serves its engine and model; failing that, one of the same name."""
+    """Each variant gets the unnamed reference of its engine and model, or else its namesake."""
     present = {(v.engine, v.model, v.build) for v in variants}
 
     def reference_of(variant: Variant) -> str:

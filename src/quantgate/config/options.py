@@ -45,7 +45,7 @@ THROUGHPUT = {
     "concurrency": option("stream from a server, this many requests at once", "N[,N...]"),
     **SAMPLING,
     "history": option("gate speed on the earlier runs in this folder, and add this one", "DIR"),
-    "accept-speed": flag("take this run's timings as the new normal in the history"),
+    "accept-speed": flag("take this run's timings as the new baseline in the history"),
     "show-outputs": flag("print the last round's outputs"),
 }
 DRIFT = {
@@ -72,6 +72,7 @@ GROUPS = {
     "accuracy": ACCURACY,
     "run": RUN,
 }
+ALL = {name: spec for group in GROUPS.values() for name, spec in group.items()}
 
 
 def dest(name: str) -> str:

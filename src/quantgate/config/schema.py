@@ -58,7 +58,14 @@ SpeedMetric = (
 )
 
 
-class BudgetTable(Table, frozen=True, kw_only=True):
+class Limits(Table, frozen=True, kw_only=True):
+    """A table of limits. Each key is a field of `Thresholds`, which has its meaning and default."""
+
+    def given(self) -> dict[str, Any]:
+        return {key: value for key, value in structs.asdict(self).items() if value is not None}
+
+
+class BudgetTable(Limits, frozen=True, kw_only=True):
     kl: Nats | None = None
     top1_agreement: Share | None = None
     own_logprob: Positive | None = None
@@ -67,41 +74,34 @@ class BudgetTable(Table, frozen=True, kw_only=True):
     peak_memory_gib: Positive | None = None
 
 
-class Regression(Table, frozen=True, kw_only=True):
-    """A variant fails when its KL is surely over `ratio` times the accepted KL."""
-
-    ratio: Annotated[float, Meta(ge=1, le=100)] = 1.10
-    min_rise: Nats = 0.002
-    # How far decoding may always stray from the build's own forced scoring.
-    decode_gap: Annotated[float, Meta(gt=0, le=100)] = 0.005
+class RegressionTable(Limits, frozen=True, kw_only=True):
+    ratio: Annotated[float, Meta(ge=1, le=100)] | None = None
+    min_rise: Nats | None = None
+    decode_gap: Annotated[float, Meta(gt=0, le=100)] | None = None
 
 
-class SpeedRule(Table, frozen=True, kw_only=True):
-    """Changes are in time: at 0.2, the same work takes a fifth longer."""
+class AccuracyTable(Limits, frozen=True, kw_only=True):
+    alpha: Annotated[float, Meta(gt=0, le=1)] | None = None
+    min_drop: Share | None = None
+    max_drop: Annotated[float, Meta(gt=0, le=1)] | None = None
 
+
+class SpeedTable(Limits, frozen=True, kw_only=True):
+    # These two say what is gated. The rest are limits.
     metrics: Annotated[tuple[SpeedMetric, ...], Meta(min_length=1)] = ("output_tokens_per_second",)
-    # How many fresh runs must agree before one run's failure counts.
-    confirmations: Index = 2
-
     history: Text | None = None
-    min_runs: Annotated[int, Meta(ge=3)] = 5
-    window: Annotated[int, Meta(ge=3)] = 20
-    min_change: Change = 0.10
 
-    # Interleaved: `fail` from `min_slowdown` up; `pass` once `max_slowdown` is ruled out.
-    pairs: Annotated[int, Meta(ge=5)] = 5
-    max_pairs: Annotated[int, Meta(ge=5)] = 40
-    min_slowdown: Change = 0.05
-    max_slowdown: Change = 0.10
+    confirmations: Index | None = None
+    min_runs: Annotated[int, Meta(ge=3)] | None = None
+    window: Annotated[int, Meta(ge=3)] | None = None
+    min_change: Change | None = None
+    pairs: Annotated[int, Meta(ge=5)] | None = None
+    max_pairs: Annotated[int, Meta(ge=5)] | None = None
+    min_slowdown: Change | None = None
+    max_slowdown: Change | None = None
 
-    def __post_init__(self) -> None:
-        for low, high in (
-            ("min_runs", "window"),
-            ("pairs", "max_pairs"),
-            ("min_slowdown", "max_slowdown"),
-        ):
-            if getattr(self, low) > getattr(self, high):
-                raise ValueError(f"{low} must be at most {high}, which is {getattr(self, high)}")
+    def given(self) -> dict[str, Any]:
+        return {k: v for k, v in super().given().items() if k not in ("metrics", "history")}
 
 
 class Entry(Table, frozen=True, kw_only=True):
@@ -169,28 +169,21 @@ class ThroughputWorkload(Sampled, frozen=True, kw_only=True):
         return self.sampling_with(max_tokens=self.output_len, ignore_eos=True)
 
 
-class AccuracyRule(Table, frozen=True, kw_only=True):
-    """`fail` at p < `alpha` with a drop of `min_drop`; `pass` once `max_drop` is ruled out."""
-
-    alpha: Share = 0.01
-    min_drop: Share = 0.01
-    max_drop: Share = 0.05
-
-    def __post_init__(self) -> None:
-        if self.min_drop > self.max_drop or not self.alpha or not self.max_drop:
-            raise ValueError("alpha and max_drop must be above 0, and min_drop at most max_drop")
-
-
 class MatrixFile(Table, frozen=True, kw_only=True):
     variants: list[Entry] = field(default_factory=list)
     reference: Text = "bf16"
     budget: dict[str, BudgetTable] = field(default_factory=dict)
     # The chance that a night with nothing wrong is red. At 1, each check is judged on its own.
     false_alarms: Annotated[float, Meta(ge=1e-6, le=1)] = 0.01
-    regression: Regression = Regression()
-    speed: SpeedRule = SpeedRule()
-    accuracy: AccuracyRule = AccuracyRule()
+    regression: RegressionTable = RegressionTable()
+    speed: SpeedTable = SpeedTable()
+    accuracy: AccuracyTable = AccuracyTable()
     # Each task declares its own keys, so these are checked in accuracy/tasks/registry.py.
     tasks: list[dict[str, Any]] = field(default_factory=list)
     drift: list[DriftWorkload] = field(default_factory=lambda: [DriftWorkload()])
     throughput: list[ThroughputWorkload] = field(default_factory=lambda: [ThroughputWorkload()])
+
+    @property
+    def limits(self) -> dict[str, Any]:
+        """The limits that the file sets for every variant."""
+        return self.regression.given() | self.speed.given() | self.accuracy.given()

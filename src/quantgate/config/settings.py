@@ -1,58 +1,91 @@
-"""From parsed options to a matrix."""
+"""The options of one run, and the matrix and folders that follow from them."""
 
 from argparse import Namespace
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from quantgate.config import options
-from quantgate.config.matrix import Matrix, load_matrix
-from quantgate.config.parse import parse_value
+from quantgate.config.matrix import Matrix, default_matrix, load_matrix
+from quantgate.config.parse import parse_matrix, parse_value
 from quantgate.config.paths import resolve_path, resolve_program, resolve_source
 from quantgate.config.quantizations import quantization_named
 from quantgate.config.selection import Selection, TaskOptions
-from quantgate.engines.registry import check_engines, engine_spec
 from quantgate.errors import InputError
 
 
-def matrix_path(parsed: Namespace, cwd: Path, project: Path) -> Path | None:
-    """None for the shipped matrix."""
-    if chosen := _given(parsed, ["config"]).get("config"):
-        return resolve_path(chosen, cwd)
-    return path if (path := project / options.CONFIG_NAME).exists() else None
+@dataclass(frozen=True)
+class Settings:
+    # The options that were given, by name with underscores.
+    given: Mapping[str, Any]
+    # Paths in options are relative to `cwd`. `project` holds the default files and folders.
+    cwd: Path
+    project: Path
+
+    @classmethod
+    def of(cls, parsed: Namespace, cwd: Path | None = None, project: Path | None = None) -> Self:
+        values = {name: getattr(parsed, options.dest(name), None) for name in options.ALL}
+        given = {k.replace("-", "_"): value for k, value in values.items() if value is not None}
+        return cls(given, cwd or Path.cwd(), project or cwd or Path.cwd())
+
+    @property
+    def matrix_file(self) -> Path:
+        if chosen := self.given.get("config"):
+            return resolve_path(chosen, self.cwd)
+        own = self.project / options.CONFIG_NAME
+        return own if own.exists() else default_matrix()
+
+    @property
+    def out(self) -> Path:
+        return self._folder("out", options.DEFAULT_OUT)
+
+    @property
+    def snapshots(self) -> Path:
+        return self._folder("snapshots", "snapshots")
+
+    @property
+    def history(self) -> Path | None:
+        """Found without loading the matrix, whose files an xdist controller may not have."""
+        if chosen := self.given.get("history"):
+            return resolve_path(chosen, self.cwd)
+        named = parse_matrix(self.matrix_file).speed.history
+        return resolve_path(named, self.matrix_file.parent) if named else None
+
+    @property
+    def failing_verdicts(self) -> set[str]:
+        """The verdicts that make the run fail."""
+        if self.given.get("strict"):
+            return {"fail", "invalid", "skipped", "inconclusive"}
+        return {"fail", "invalid", *(["skipped"] if self.given.get("no_skips") else [])}
+
+    def matrix(self, task_keys: Mapping[str, Any] | None = None) -> Matrix:
+        """`task_keys` are set on each selected task."""
+        matrix = load_matrix(self.matrix_file, _selection(self.given, self.cwd, task_keys or {}))
+        if self.given.get("accept_speed") and not matrix.history:
+            raise InputError(
+                "accept-speed needs a history: name its folder with the history option"
+            )
+        return matrix
+
+    def _folder(self, option: str, default: str) -> Path:
+        chosen = self.given.get(option)
+        return resolve_path(chosen, self.cwd) if chosen else self.project / default
 
 
-def matrix_from(
-    parsed: Namespace, cwd: Path, project: Path, task: Mapping[str, Any] | None = None
-) -> Matrix:
-    """Paths in options are relative to `cwd`; `quantgate.toml` is looked for in `project`."""
-    matrix = load_matrix(matrix_path(parsed, cwd, project), _selection(parsed, cwd, task or {}))
-    check_engines(matrix)
-    if _given(parsed, ["accept-speed"]) and not matrix.speed.history:
-        raise InputError("accept-speed needs a history: name its folder with the history option")
-    if _given(parsed, ["concurrency"]):
-        for variant in matrix.variants.values():
-            if not engine_spec(variant.engine).streams:
-                raise InputError(
-                    f"concurrency is for llamacpp and openai; {variant.engine} does not stream"
-                )
-    return matrix
-
-
-def _selection(parsed: Namespace, cwd: Path, task: Mapping[str, Any]) -> Selection:
-    given = _given(parsed, options.MATRIX)
-    variant = _given(parsed, ["revision", "python", "timeout", "trust-remote-code"])
+def _selection(given: Mapping[str, Any], cwd: Path, task: Mapping[str, Any]) -> Selection:
+    variant = _subset(given, ["revision", "python", "timeout", "trust-remote-code"])
     if "python" in variant:
         variant["python"] = resolve_program(variant["python"], cwd)
     if not 0 < variant.get("timeout", 1) <= 1e7:
         raise InputError(
             f"the timeout must be a positive number of seconds, not {variant['timeout']}"
         )
-    drift = _given(parsed, options.DRIFT)
+    drift = _subset(given, options.DRIFT)
     if "prompts" in drift:
         drift["task"] = None
-    speed = _given(parsed, options.THROUGHPUT.keys() - {"show-outputs", "history", "accept-speed"})
-    history = _given(parsed, ["history"]).get("history")
+    speed = _subset(given, options.THROUGHPUT.keys() - {"show-outputs", "history", "accept-speed"})
+    history = given.get("history")
     if "throughput_prompts" in speed:
         speed = {"input_len": None, "prompts": speed.pop("throughput_prompts"), **speed}
     if "concurrency" in speed:
@@ -73,24 +106,24 @@ def _selection(parsed: Namespace, cwd: Path, task: Mapping[str, Any]) -> Selecti
         drift=drift,
         throughput=speed,
         tasks=TaskOptions(
-            names=_split(_given(parsed, ["task"]).get("task", [])),
-            keys={**_given(parsed, options.TASK_DATA), **task},
+            names=_split(given.get("task", [])),
+            keys={**_subset(given, options.TASK_DATA), **task},
             cwd=cwd,
         ),
         history=history and str(resolve_path(history, cwd)),
     )
 
 
-def _given(parsed: Namespace, names: Iterable[str]) -> dict[str, Any]:
-    values = {name.replace("-", "_"): getattr(parsed, options.dest(name), None) for name in names}
-    return {name: value for name, value in values.items() if value is not None}
+def _subset(given: Mapping[str, Any], names: Iterable[str]) -> dict[str, Any]:
+    keys = {name.replace("-", "_") for name in names}
+    return {key: value for key, value in given.items() if key in keys}
 
 
 def _split(values: list[str]) -> list[str]:
     return [part.strip() for value in values for part in value.split(",")]
 
 
-def _pairs(given: dict[str, Any], name: str) -> Iterable[tuple[str, str]]:
+def _pairs(given: Mapping[str, Any], name: str) -> Iterable[tuple[str, str]]:
     for text in given.get(name, []):
         key, _, value = text.partition("=")
         if not key or not value:

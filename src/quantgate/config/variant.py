@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -42,15 +42,24 @@ class Recipe:
 
 @dataclass(frozen=True)
 class Budget:
-    """What a variant is allowed, and what it must deliver."""
+    """The keys of a `[budget]` table: how much a variant may lose, and what it must deliver."""
 
+    # The user's, or else the default for the quantization.
     kl: float
     top1_agreement: float = 0.0
-    # How far its logprobs may move from its own accepted ones.
     own_logprob: float | None = None
     accuracy_drop: float = 0.0
     min_speedup: float | None = None
     peak_memory_gib: float | None = None
+    # The keys that the user set.
+    user_keys: frozenset[str] = frozenset()
+
+    @property
+    def user_limits(self) -> dict[str, float]:
+        return {key: getattr(self, key) for key in self.user_keys}
+
+    def with_limits(self, limits: Mapping[str, Any]) -> "Budget":
+        return replace(self, **limits, user_keys=self.user_keys.union(limits))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -104,6 +113,11 @@ class Variant:
     def id(self) -> str:
         parts = (self.engine, self.model_name.rpartition("/")[2], self.quantization, self.name)
         return "-".join(_slug(part) for part in parts if part)
+
+    @property
+    def reference_id(self) -> str:
+        quantization, _, name = self.reference.partition("+")
+        return replace(self, quantization=quantization, name=name).id
 
     @property
     def folder(self) -> Path:

@@ -1,10 +1,9 @@
 """What every stored file has: a format name, a version, and errors that say what to do."""
 
-import json
 import re
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import msgspec
 
@@ -65,14 +64,6 @@ def damaged(path: Path, cause: str) -> Damaged:
 
 def compact(value: object) -> str:
     return msgspec.json.encode(value).decode()
-
-
-def document(name: str, version: int, head: dict[str, Any], key: str, rows: list[str]) -> str:
-    """JSON that diffs well: an indented head, then a list with its rows laid out by the caller."""
-    fields = msgspec.to_builtins({"format": name, "version": version, **head})
-    opening = json.dumps(fields, indent=1, ensure_ascii=False, allow_nan=False).removesuffix("\n}")
-    body = ",\n".join(rows)
-    return f'{opening},\n "{key}": [\n{body}\n ]\n}}\n'
 
 
 def refuse_overwriting(path: Path) -> None:

@@ -1,63 +1,56 @@
-"""One variant on the bench: its snapshots recorded in a scratch folder, then each trial judged."""
+"""The self-test of one variant: records its snapshots in a scratch folder, then runs trials."""
 
 import os
 import shutil
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from itertools import islice
 from pathlib import Path
 
-from quantgate.accuracy.check import AccuracyCheck
-from quantgate.accuracy.measure import AccuracyProbe
-from quantgate.accuracy.tasks.registry import matrix_tasks
+from msgspec import structs
+
 from quantgate.checkpoints.fetch import fetch_weights
 from quantgate.config.matrix import Matrix
-from quantgate.config.variant import Variant
-from quantgate.data.prompts import read_prompts
+from quantgate.config.variant import Budget, Variant
 from quantgate.diagnose.plant import CannotPlant, ModelCopy
 from quantgate.diagnose.trials import Trial
-from quantgate.drift.check import DriftCheck, DriftOutcome
-from quantgate.drift.measure import DriftProbe
-from quantgate.drift.metrics import PromptDrift, drift_metrics
 from quantgate.engines.engine import Engine
 from quantgate.engines.registry import engine_spec
 from quantgate.errors import EngineError, QuantgateError, Unsupported
 from quantgate.files import write_atomic
 from quantgate.progress import Progress
-from quantgate.speed.check import Metrics, SpeedCheck
-from quantgate.speed.measure import ThroughputProbe
-from quantgate.store.snapshots import Outcome, ReferenceUnusable, Slot
-from quantgate.verdicts.gate import Judgement, combine
-from quantgate.verdicts.thresholds import count_tests, levels
+from quantgate.report.reasons import could_see, reason
+from quantgate.session import EngineFactory, Session
+from quantgate.store.store import Store
+from quantgate.verdicts.check import Check, Kind, Metrics, Verdict, worst
 
 
-@dataclass
+@dataclass(frozen=True)
 class Finding:
     trial: Trial
     # "caught" or "missed" for a fault; "quiet" or "false alarm"; else "not applicable" or "error".
     outcome: str
-    judgement: Judgement
+    verdict: Verdict
+    reason: str
+    could_see: str = ""
     # Of the first drift workload.
-    figures: Metrics = field(default_factory=dict)
-    prompts: Sequence[PromptDrift] = ()
+    metrics: Metrics = field(default_factory=dict)
 
 
-class Bench:
+class SelfTest:
     def __init__(
-        self, matrix: Matrix, variant: Variant, scratch: Path, logs: Path, progress: Progress
+        self, matrix: Matrix, variant: Variant, scratch: Path, out: Path, progress: Progress
     ) -> None:
         self._matrix, self._variant = matrix, variant
-        self._scratch, self._logs, self._progress = scratch, logs, progress
+        self._scratch, self._out, self._progress = scratch, out, progress
         self._snapshots = scratch / "snapshots"
-        self._tasks = matrix_tasks(matrix)
-        for task in self._tasks.selected.values():
-            task.check_gateable()
-        self._levels = levels(count_tests(matrix, self._tasks.count), matrix.false_alarms)
         self._tokenizer, self._weights = Path(), Path()
-        self.baseline: Sequence[PromptDrift] = ()
+        # Refuses a bad matrix before anything is loaded.
+        self._session(out).close()
 
     def record(self) -> None:
-        """The reference, unless an earlier bench has recorded it here, and then the variant."""
+        """The reference, unless an earlier self-test recorded it, and then the variant."""
         variant = self._variant
         marker = self._snapshots / variant.folder / variant.reference
         if not variant.is_reference and not marker.exists():
@@ -66,80 +59,68 @@ class Bench:
         self._record(variant)
 
     def run(self, trial: Trial) -> Finding:
-        finding = Finding(trial, "error", Judgement("invalid", ""))
         try:
-            with self._changed(trial) as variant:
-                if trial.timed:
-                    finding.judgement = self._time(trial)
-                else:
-                    with trial.engine(variant, self._logs / trial.name, self._progress) as engine:
-                        self._judge(engine, finding)
+            checks = self._time(trial) if trial.timed else self._judge(trial)
         except Unsupported as error:
-            return Finding(trial, "not applicable", Judgement("skipped", str(error)))
-        except ReferenceUnusable as error:
-            finding.judgement = Judgement(
-                "invalid", f"not comparable{str(error).partition('.json')[2]}"
-            )
+            return Finding(trial, "not applicable", "skipped", str(error))
         except QuantgateError as error:
             # A trial that broke proves nothing about the gates.
-            return Finding(trial, "error", Judgement("invalid", str(error).partition("\n")[0]))
-        flagged = finding.judgement.verdict in ("fail", "invalid")
-        words = ("quiet", "false alarm") if trial.harmless else ("missed", "caught")
-        finding.outcome = words[flagged]
-        return finding
+            return Finding(trial, "error", "invalid", str(error).partition("\n")[0])
+        verdict = worst(check.verdict for check in checks)
+        outcomes = ("quiet", "false alarm") if trial.harmless else ("missed", "caught")
+        return Finding(
+            trial,
+            outcomes[verdict in ("fail", "invalid")],
+            verdict,
+            "; ".join(reason(check) for check in checks if check.verdict == verdict),
+            "; ".join(filter(None, map(could_see, checks))),
+            checks[0].metrics if checks[0].kind == "drift" else {},
+        )
 
     def _record(self, variant: Variant) -> None:
-        with Engine(variant, self._logs, self._progress) as engine:
+        with self._session(self._out) as session, session.load(variant) as engine:
             self._tokenizer, self._weights = engine.tokenizer.folder, engine.weights or Path()
-            for number, (slot, outcome) in enumerate(self._checks(engine, update=True)):
-                if not outcome.write:
-                    raise EngineError(f"{variant.id}, unchanged: {outcome.judgement.reason}")
-                write_atomic(slot.own, outcome.snapshot)
-                if number == 0 and isinstance(outcome, DriftOutcome):
-                    self.baseline = outcome.prompts
+            for check in _run_checks(session, engine, ("drift", "accuracy"), update=True):
+                if check.details.get("update") != "stored":
+                    raise EngineError(f"{variant.id}, unchanged: {reason(check)}")
 
-    def _judge(self, engine: Engine, finding: Finding) -> None:
-        outcomes = [outcome for _, outcome in self._checks(engine, update=False)]
-        if not outcomes:
-            raise Unsupported("the matrix has no drift workload and no task")
-        finding.judgement = combine(outcome.judgement for outcome in outcomes)
-        if isinstance(first := outcomes[0], DriftOutcome):
-            finding.prompts, finding.figures = first.prompts, drift_metrics(first.prompts)
-            finding.figures["accepted_kl"] = first.accepted.kl if first.accepted else None
-            finding.figures["own_logprob_shift"] = first.own_shift
+    def _judge(self, trial: Trial) -> list[Check]:
+        with (
+            self._changed(trial) as variant,
+            self._session(self._out / trial.name, trial.engine) as session,
+            session.load(variant) as engine,
+        ):
+            if checks := list(_run_checks(session, engine, ("drift", "accuracy"))):
+                return checks
+        raise Unsupported("the matrix has no drift workload and no task")
 
-    def _checks(self, engine: Engine, update: bool) -> Iterator[tuple[Slot, Outcome]]:
-        matrix, root = self._matrix, self._snapshots
-        for name, workload in matrix.drift.items():
-            source = self._tasks.for_drift.get(name)
-            prompts = source.prompts(self._progress) if source else read_prompts(workload.prompts)
-            probe = DriftProbe(engine, prompts[: workload.max_prompts], workload.tokens)
-            drift = DriftCheck(probe, root, name, matrix.regression, self._levels["drift"])
-            yield drift.slot, drift.run(update)
-        for task in self._tasks.selected.values():
-            with closing(task):
-                scores = AccuracyProbe(engine, task)
-                accuracy = AccuracyCheck(scores, root, matrix.accuracy, self._levels["accuracy"])
-                yield accuracy.slot, accuracy.run(update)
-
-    def _time(self, trial: Trial) -> Judgement:
-        kind = engine_spec(self._variant.engine)
-        workloads = [w for w in self._matrix.throughput.values() if kind.streams or not w.streams]
-        if not workloads:
-            raise Unsupported("the matrix has no throughput workload for this engine")
-        if not trial.harmless and kind.weights is None:
+    def _time(self, trial: Trial) -> list[Check]:
+        """Interleaves the variant with a changed copy of itself, with no other speed gate."""
+        if not trial.harmless and engine_spec(self._variant.engine).weights is None:
             raise Unsupported("quantgate cannot slow down a server that it did not start")
-        changed = replace(self._variant, name=trial.name)
-
-        def fresh_run(variant: Variant) -> Metrics:
-            load = trial.engine if variant is changed else Engine
-            with load(variant, self._logs / trial.name, self._progress) as engine:
-                return ThroughputProbe(engine, workloads[0]).measure()
-
-        level = self._levels["speed"]
-        return SpeedCheck(changed, workloads[0], self._matrix.speed, level, fresh_run, []).against(
-            self._variant
+        budget = Budget(kl=self._variant.budget.kl)
+        changed = replace(
+            self._variant, name=trial.name, speed_against=self._variant.build, budget=budget
         )
+        workloads = self._matrix.throughput.items()
+        unlimited = {name: structs.replace(w, max_seconds={}) for name, w in workloads}
+        matrix = replace(self._matrix, variants={}, throughput=unlimited, history=None)
+
+        def start(variant: Variant, logs: Path, progress: Progress) -> Engine:
+            return (trial.engine if variant is changed else Engine)(variant, logs, progress)
+
+        store = Store(self._snapshots, self._out / trial.name)
+        with (
+            Session(matrix, store, self._progress, {}, start) as session,
+            session.load(changed) as engine,
+        ):
+            if checks := list(islice(_run_checks(session, engine, ["speed"]), 1)):
+                return checks
+        raise Unsupported("the matrix has no throughput workload for this engine")
+
+    def _session(self, out: Path, engine_factory: EngineFactory = Engine) -> Session:
+        store = Store(self._snapshots, out)
+        return Session(self._matrix, store, self._progress, engine_factory=engine_factory)
 
     @contextmanager
     def _changed(self, trial: Trial) -> Iterator[Variant]:
@@ -183,6 +164,21 @@ class Bench:
         copy = ModelCopy(source, folder / variant.folder.name)
         trial.edit(copy)
         return replace(variant, model=str(copy.folder), revision=None)
+
+
+def _run_checks(
+    session: Session, engine: Engine, kinds: Sequence[Kind], update: bool = False
+) -> Iterator[Check]:
+    """An error is raised, unless it is that the trial made the run incomparable."""
+    for kind in kinds:
+        for workload in session.workloads(kind, engine.variant):
+            check = Check.planned("", kind, engine.variant, workload)
+            session.run_check(check, engine, update)
+            errors = [gate for gate in check.gates if gate.name == "error"]
+            if errors and check.details.get("remedy") != "record_reference":
+                kind_of_error = Unsupported if check.verdict == "skipped" else EngineError
+                raise kind_of_error(errors[0].details["message"])
+            yield check
 
 
 @contextmanager

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from quantgate.config.sampling import Sampling
 from quantgate.diagnose.plant import ModelCopy
 from quantgate.engines.engine import AnyPrompt, Engine
+from quantgate.engines.logprobs import Logprobs
 from quantgate.engines.protocol import Completion, Load, Tokens
 from quantgate.engines.registry import engine_spec
 from quantgate.errors import Unsupported
@@ -39,6 +40,11 @@ class CutLongPrompts(Engine):
 
 class LeakedPenalty(Engine):
     """As when a model's own generation settings override the request's."""
+
+    def generate_with_logprobs(
+        self, prompts: Sequence[AnyPrompt], sampling: Sampling
+    ) -> tuple[list[Completion], list[Logprobs]]:
+        return super().generate_with_logprobs(prompts, replace(sampling, repetition_penalty=1.1))
 
     def generate_timed(
         self, prompts: Sequence[AnyPrompt], sampling: Sampling, doing: str = "generating"

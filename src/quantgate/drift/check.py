@@ -1,215 +1,240 @@
-"""A variant's drift, held to its snapshots: which files apply, and what an update may write."""
+"""The steps of a drift check: which snapshots apply, what is measured and what is stored."""
 
-import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import replace
 
-from quantgate.config.schema import Regression
 from quantgate.data.stored import Damaged, damaged
-from quantgate.drift.accepted import Accepted
-from quantgate.drift.gates import (
-    MIN_PROMPTS,
-    has_improved,
-    judge_budget,
-    judge_decoding,
-    judge_distinct,
-    judge_own_shift,
-    judge_regression,
-    judge_text,
-    own_shift,
-)
-from quantgate.drift.measure import DriftProbe
-from quantgate.drift.metrics import PromptDrift
-from quantgate.drift.snapshot import Reference
+from quantgate.drift.gates import Baseline, has_improved, judge, own_logprob_shift
+from quantgate.drift.measure import Measurement, Workload, measure, record_reference
+from quantgate.drift.metrics import PromptDrift, drift_metrics, kl_by_tag
+from quantgate.drift.snapshot import Accepted, Reference
 from quantgate.errors import InputError
-from quantgate.files import digest, shown
-from quantgate.store.snapshots import (
-    Outcome,
-    ReferenceUnusable,
-    changes,
-    read_reference,
-    replaceable,
-    slot,
-)
-from quantgate.verdicts.gate import Judgement, combine
+from quantgate.files import shown
+from quantgate.store.snapshots import NotAccepted, NotComparable, changes
+from quantgate.verdicts.check import ACCEPTABLE, Check, GateResult, Remedy, WorstPrompt, overall
+from quantgate.verdicts.steps import Context, Steps
+
+_WORST_PROMPTS = 5
+_GIST_CHARACTERS = 300
 
 
-@dataclass
-class DriftOutcome(Outcome):
-    prompts: Sequence[PromptDrift]
-    accepted: Accepted | None = None
-    own_shift: float | None = None
+class _DriftSteps(Steps):
+    """What the checks of a reference and of a quantized variant share."""
 
+    _measurement: Measurement
 
-class DriftCheck:
-    def __init__(
-        self, probe: DriftProbe, root: Path, workload: str, rule: Regression, level: float
-    ) -> None:
-        self._probe, self._rule, self._level = probe, rule, level
-        self._variant = variant = probe.engine.variant
-        self.slot = slot(root, variant, workload, variant.build)
-        self._reference_slot = slot(root, variant, workload, variant.reference)
+    def __init__(self, context: Context, workload: Workload) -> None:
+        super().__init__(context)
+        self._workload = workload
+        store, variant = context.store, self.variant
+        self._file = store.snapshot(variant, context.workload, variant.build)
+        self._reference_file = store.snapshot(variant, context.workload, variant.reference)
 
-    def run(self, update: bool) -> DriftOutcome:
-        if self._variant.is_reference:
-            return self._record_reference() if update else self._hold_reference(self.reference())
-        return self._accept() if update else self._hold_variant()
+    def describe(self, check: Check) -> None:
+        prompts = self._measurement.prompts
+        check.metrics |= {**drift_metrics(prompts), "own_logprob_shift": None}
+        check.details |= {"kl_by_tag": kl_by_tag(prompts), "prompts_listed": self._workload.listed}
+        check.worst_prompts = self._worst_prompts()
 
-    def reference(self) -> Reference:
-        path, reference = read_reference(self._reference_slot, Reference.read)
-        if differences := reference.fingerprint.differences(self._probe.fingerprint):
-            raise ReferenceUnusable.not_comparable(path, differences)
+    def _read_reference(self) -> Reference:
+        path, reference = self._reference_file.read_reference(Reference.read)
+        if differences := reference.fingerprint.differences(
+            self._workload.fingerprint(self.engine)
+        ):
+            raise NotComparable(path, differences)
         return reference
 
-    def _hold_reference(self, reference: Reference) -> DriftOutcome:
-        prompts = self._probe.measure(reference)
-        judgement = self._within_noise(prompts)
-        outcome = DriftOutcome(judgement, prompts, snapshot=reference.text())
-        self._compare_provenance(outcome, reference.provenance)
-        return outcome
+    def _measure(self, reference: Reference) -> None:
+        cache, key = self.context.cache, (self.context.workload, reference.hash)
+        if key not in cache:
+            cache[key] = measure(self.engine, self._workload, reference).prompts
+        self._measurement = Measurement(reference, cache[key])
 
-    def _within_noise(self, prompts: Sequence[PromptDrift]) -> Judgement:
-        if not prompts[0].forced:
-            return judge_text(prompts, all(p.free.text == p.reference.text for p in prompts))
-        return self._budget(prompts, "noise limit")
+    def _is_from_other_device(self, recorded: dict[str, str]) -> bool:
+        """A shipped snapshot from another type of device is too different to be a baseline."""
+        return recorded.get("device_type") != self.engine.info.device_type and self._file.is_shipped
 
-    def _budget(self, prompts: Sequence[PromptDrift], name: str = "budget") -> Judgement:
-        budget = self._variant.budget
-        decoding = judge_decoding(prompts, max(budget.kl, self._rule.decode_gap), self._level)
-        return combine([judge_budget(prompts, budget, name), decoding])
+    def _describe_changes(self, check: Check, recorded: dict[str, str]) -> None:
+        check.changes = changes(recorded, self.engine.provenance)
+        if self._is_from_other_device(recorded):
+            check.details["shipped_from"] = recorded.get("device_type")
 
-    def _record_reference(self) -> DriftOutcome:
-        stored = replaceable(self.slot.own, Reference.read)
-        fresh = self._probe.record()
-        same_setting = (fresh.fingerprint, fresh.provenance)
-        if stored and (stored.fingerprint, stored.provenance) == same_setting:
-            # Recording mere noise would void every drift that was accepted against this file.
-            outcome = self._hold_reference(stored)
-            if outcome.judgement.verdict == "pass":
-                return outcome
-        prompts = self._probe.measure(fresh)
-        judgement = self._within_noise(prompts)
-        if judgement.verdict == "fail":
-            return self._refused(judgement, prompts)
-        outcome = DriftOutcome(
-            Judgement("pass", "recorded the reference"), prompts, snapshot=fresh.text()
+    def _accepted_kl(self) -> dict[str, float]:
+        return {}
+
+    def _worst_prompts(self) -> list[WorstPrompt]:
+        """Ranked by their rise in KL, where that is over a tenth, and otherwise by their KL."""
+        before = self._accepted_kl()
+
+        def rank(prompt: PromptDrift) -> tuple[float, float, bool]:
+            rise = prompt.kl - before.get(prompt.id, 0.0)
+            return -rise * (rise > 0.1 * prompt.kl), -prompt.kl, prompt.first_divergence is None
+
+        worst = sorted(self._measurement.prompts, key=rank)[:_WORST_PROMPTS]
+        return [self._as_text(prompt, before.get(prompt.id)) for prompt in worst]
+
+    def _as_text(self, drift: PromptDrift, accepted_kl: float | None) -> WorstPrompt:
+        tokenizer, at = self.engine.tokenizer, drift.first_divergence
+        parting = [
+            tokenizer.decode([tokens[at]], special=True)
+            if at is not None and at < len(tokens)
+            else None
+            for tokens in (drift.reference.tokens, drift.answer.tokens)
+        ]
+        pieces = tokenizer.pieces(drift.reference.tokens)
+        gist = next(prompt.gist for prompt in self._workload.prompts if prompt.id == drift.id)
+        return WorstPrompt(
+            id=drift.id,
+            tags=list(drift.tags),
+            prompt=gist if len(gist) <= _GIST_CHARACTERS else f"...{gist[-_GIST_CHARACTERS:]}",
+            kl=drift.kl if drift.positions else None,
+            accepted_kl=accepted_kl,
+            reference_text=drift.reference.text,
+            text=drift.answer.text,
+            first_divergence=at,
+            reference_token=parting[0],
+            token=parting[1],
+            positions=list(zip(pieces, drift.forced.kl.round(4).tolist(), strict=False)),
         )
-        outcome.write = True
-        if stored and stored.hash != fresh.hash:
-            why = (
-                "; ".join(stored.fingerprint.differences(fresh.fingerprint)) or "its logprobs moved"
-            )
-            outcome.notes.append(
-                f"{shown(self.slot.own)} was replaced ({why}). Any variant that this run did not "
-                "accept is invalid until it is accepted again."
-            )
-        if len(prompts) < MIN_PROMPTS:
-            outcome.notes.append(f"With under {MIN_PROMPTS} prompts, only gross faults can fail.")
-        return outcome
 
-    def _accept(self) -> DriftOutcome:
-        stored = replaceable(self.slot.own, Accepted.read)
-        outcome, reference = self._within_budget()
-        if not outcome.can_update:
-            return self._refused(outcome.judgement, outcome.prompts)
-        if stored and stored.reference == reference.hash and stored.covers(reference):
-            outcome.accepted = stored
-        outcome.judgement = replace(
-            outcome.judgement, reason=f"accepted: {outcome.judgement.reason}"
-        )
-        outcome.write = True
-        return outcome
 
-    def _hold_variant(self) -> DriftOutcome:
-        outcome, reference = self._within_budget()
-        try:
-            accepted = outcome.accepted = self._accepted(reference)
-        except InputError as error:
-            outcome.judgement = combine([outcome.judgement, Judgement("invalid", str(error))])
-            outcome.can_update &= isinstance(error, Damaged | _Unaccepted)
-            return outcome
-        if not self._compare_provenance(outcome, accepted.provenance):
-            return outcome
-        if accepted.kl is None or not outcome.prompts[0].forced:
-            now = [digest(prompt.free.text) for prompt in outcome.prompts]
-            text = judge_text(outcome.prompts, now == [p.answer for p in accepted.prompts])
-            outcome.judgement = combine([outcome.judgement, text])
+class ReferenceDrift(_DriftSteps):
+    """The reference variant is compared with its own snapshot, or records it."""
+
+    _stored: Reference | None = None
+
+    def read_baseline(self) -> None:
+        if self.context.update:
+            self._stored = self._file.read_before_update(Reference.read)
         else:
-            self._hold_to_accepted(outcome, accepted)
-        return outcome
+            self._stored = self._read_reference()
 
-    def _hold_to_accepted(self, outcome: DriftOutcome, accepted: Accepted) -> None:
-        prompts, rule, level = outcome.prompts, self._rule, self._level
-        before = [prompt.kl for prompt in accepted.prompts]
-        # These gates are finer than the budget, so they say what could have been seen.
-        found = [replace(outcome.judgement, could_see="")]
-        found.append(judge_regression(prompts, before, rule, level))
-        shift = own_shift(prompts, [prompt.logprobs for prompt in accepted.prompts])
-        outcome.own_shift, limit = shift.value, self._own_shift_limit()
-        if has_improved(prompts, before):
-            outcome.notes.append(f"{self._variant.id} has improved. To hold it to that: {{update}}")
-        elif limit is not None:
-            found.append(judge_own_shift(shift, limit, level))
-        # Where activations are quantized, two sound passes differ as much as each does from bf16.
-        noise = rule.decode_gap + ((accepted.kl or 0) if limit is None else 0)
-        if found[0].verdict == "pass":
-            found.append(judge_decoding(prompts, max(noise, 2 * (accepted.decode_gap or 0)), level))
-        outcome.judgement = combine(found)
+    def measure(self) -> None:
+        stored, engine = self._stored, self.engine
+        # An update keeps a snapshot that still passes on the same setup. Recording mere noise
+        # would void every snapshot that was accepted against it.
+        if stored and (
+            not self.context.update
+            or (stored.fingerprint, stored.provenance)
+            == (self._workload.fingerprint(engine), engine.provenance)
+        ):
+            self._measure(stored)
+        else:
+            self._record()
 
-    def _own_shift_limit(self) -> float | None:
-        limit = self._variant.budget.own_logprob
-        cache = self._probe.engine.info.settings.get("kv_cache_dtype", "auto")
-        return None if limit is None or limit == math.inf or "8" in cache else limit
+    def judge(self) -> list[GateResult]:
+        baseline = Baseline(is_reference=True)
+        return judge(self._measurement.prompts, baseline, self.context.thresholds)
 
-    def _within_budget(self) -> tuple[DriftOutcome, Reference]:
-        reference = self.reference()
-        prompts = self._probe.measure(reference)
-        variant = self._variant
-        if prompts[0].forced:
-            judgement = self._budget(prompts)
-        elif (judgement := judge_text(prompts, unchanged=False)).verdict != "fail":
-            judgement = Judgement("pass", "no budget applies without KL")
-        if self._probe.engine.info.quantization is None and not variant.scheme.dtype:
-            judgement = judge_distinct(prompts, variant.quantization) or judgement
-        snapshot = Accepted.of(reference, self._probe.engine.provenance, prompts).text()
-        within = judgement.verdict in ("pass", "inconclusive")
-        return DriftOutcome(judgement, prompts, snapshot=snapshot, can_update=within), reference
+    def measure_more(self, gates: Sequence[GateResult]) -> bool:
+        is_outdated = self.context.update and not self._is_new and overall(gates) != "pass"
+        if is_outdated:
+            self._record()
+        return is_outdated
 
-    def _accepted(self, reference: Reference) -> Accepted:
-        path = self.slot.existing
+    def store(self) -> None:
+        if self._is_new:
+            self.context.store.write_snapshot(self._file, self._measurement.reference.text())
+
+    def describe(self, check: Check) -> None:
+        super().describe(check)
+        stored, new = self._stored, self._measurement.reference
+        if not self._is_new:
+            self._describe_changes(check, new.provenance)
+            check.details["remedy"] = "record_all"
+        elif stored and stored.hash != new.hash and check.verdict in ACCEPTABLE:
+            check.details["replaced"] = stored.fingerprint.differences(new.fingerprint)
+
+    @property
+    def _is_new(self) -> bool:
+        return self._measurement.reference is not self._stored
+
+    def _record(self) -> None:
+        self._measurement = recorded = record_reference(self.engine, self._workload)
+        self.context.cache[self.context.workload, recorded.reference.hash] = recorded.prompts
+
+
+class VariantDrift(_DriftSteps):
+    """A quantized variant is compared with the reference, and with its own accepted drift."""
+
+    _reference: Reference
+    _accepted: Accepted | None = None
+    # Why there is no accepted snapshot. The budget is judged all the same.
+    _problem: InputError | None = None
+
+    def read_baseline(self) -> None:
+        if self.context.update:
+            self._file.read_before_update(Accepted.read)
+        self._reference = self._read_reference()
+        try:
+            self._accepted = self._read_accepted()
+        except InputError as error:
+            self._problem = None if self.context.update else error
+
+    def measure(self) -> None:
+        self._measure(self._reference)
+
+    def judge(self) -> list[GateResult]:
+        gates = self._judge(self._baseline)
+        return [*gates, GateResult.of_error(self._problem)] if self._problem else gates
+
+    def measure_more(self, gates: Sequence[GateResult]) -> bool:
+        return False
+
+    def store(self) -> None:
+        accepted = Accepted.of(self._reference, self.engine.provenance, self._measurement.prompts)
+        self.context.store.write_snapshot(self._file, accepted.text())
+
+    def describe(self, check: Check) -> None:
+        super().describe(check)
+        check.details["remedy"] = self._remedy()
+        if self._accepted:
+            check.metrics["accepted_kl"] = self._accepted.kl
+        if self._accepted and not self.context.update:
+            self._describe_changes(check, self._accepted.provenance)
+        prompts, accepted = self._measurement.prompts, self._baseline.accepted
+        if accepted and accepted.kl is not None and self._measurement.has_logprobs:
+            check.metrics["own_logprob_shift"] = own_logprob_shift(prompts, accepted).value
+            check.details["improved"] = has_improved(prompts, accepted)
+
+    @property
+    def _baseline(self) -> Baseline:
+        info, scheme, accepted = self.engine.info, self.variant.scheme, self._accepted
+        if self.context.update or (accepted and self._is_from_other_device(accepted.provenance)):
+            accepted = None
+        has_8_bit_cache = "8" in info.settings.get("kv_cache_dtype", "auto")
+        return Baseline(
+            accepted=accepted,
+            is_weight_only=scheme.weight_only and not has_8_bit_cache,
+            is_unverified=info.quantization is None and not scheme.dtype,
+        )
+
+    def _judge(self, baseline: Baseline) -> list[GateResult]:
+        return judge(self._measurement.prompts, baseline, self.context.thresholds)
+
+    def _remedy(self) -> Remedy | None:
+        """Depends on whether an update would accept this measurement."""
+        on_update = overall(self._judge(replace(self._baseline, accepted=None)))
+        if on_update not in ACCEPTABLE:
+            return "raise_budget" if on_update == "fail" else None
+        return "accept" if isinstance(self._problem, NotAccepted | None) else None
+
+    def _accepted_kl(self) -> dict[str, float]:
+        return {row.id: row.kl for row in self._accepted.prompts} if self._accepted else {}
+
+    def _read_accepted(self) -> Accepted:
+        path, own = self._file.existing, shown(self._file.own)
         try:
             accepted = Accepted.read(path) if path else None
-            if path and accepted and accepted.reference == reference.hash:
-                if not accepted.covers(reference):
+            if path and accepted and accepted.reference == self._reference.hash:
+                if not accepted.covers(self._reference):
                     raise damaged(path, "it does not cover the reference's tokens")
                 return accepted
         except Damaged as error:
-            raise Damaged(f"{error} Restore it from git, or accept the drift again.") from None
-        if path != self.slot.own:
-            raise _Unaccepted(f"no accepted snapshot at {shown(self.slot.own)}.")
-        raise _Unaccepted(
-            f"{shown(self.slot.own)} was accepted against another reference: "
-            f"{self._reference_slot.own.name} has been recorded anew since."
+            raise NotAccepted(f"{error} Restore it from git, or accept the drift again.") from None
+        if path != self._file.own:
+            raise NotAccepted(f"no accepted snapshot at {own}.")
+        raise NotAccepted(
+            f"{own} was accepted against another reference: "
+            f"{self._reference_file.own.name} has been recorded again since."
         )
-
-    def _compare_provenance(self, outcome: DriftOutcome, recorded: dict[str, str]) -> bool:
-        """List the suspects. False for a shipped snapshot from another type of device."""
-        now = self._probe.engine.provenance
-        outcome.changes = changes(recorded, now)
-        foreign = recorded.get("device_type") != now["device_type"] and self.slot.is_shipped
-        if foreign:
-            outcome.notes.append(
-                f"The shipped snapshot is from {recorded.get('device_type')} and this is "
-                f"{now['device_type']}, so only the budget applies. "
-                "Record your own with: {update}"
-            )
-        return not foreign
-
-    def _refused(self, judgement: Judgement, prompts: Sequence[PromptDrift]) -> DriftOutcome:
-        reason = f"{judgement.reason}, so nothing was recorded"
-        return DriftOutcome(replace(judgement, reason=reason), prompts, can_update=False)
-
-
-class _Unaccepted(InputError):
-    pass

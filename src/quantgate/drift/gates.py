@@ -1,180 +1,200 @@
-"""The drift gates. The prompt is the unit of evidence, never the token."""
+"""The drift gates. They are pure functions, and the unit of evidence is the prompt."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from quantgate.config.schema import Regression
-from quantgate.config.variant import Budget
-from quantgate.drift.metrics import PromptDrift
-from quantgate.verdicts.gate import Judgement, combine
-from quantgate.verdicts.statistics import Ratio, ratio_of_totals
-from quantgate.verdicts.thresholds import SINGLE
+import numpy as np
 
-MIN_PROMPTS = 5
+from quantgate.drift.metrics import PromptDrift, is_empty, token_mean
+from quantgate.drift.snapshot import Accepted
+from quantgate.files import digest
+from quantgate.verdicts.check import GateResult, LimitSource, Verdict
+from quantgate.verdicts.statistics import Ratio
+from quantgate.verdicts.thresholds import Thresholds
+
 # Stands in for an accepted KL of zero, which has no ratio.
 _LEAST_KL = 1e-6
-# A prompt is broken if its total is over this many times its limit, and by this many nats more.
-_BROKEN = 3.0
 
 
 @dataclass(frozen=True)
-class _Bar:
-    """A figure fails when it is over `limit` at 95%, and over `harmless` at the matrix's level."""
+class Baseline:
+    """What a measurement is judged against, besides the reference."""
 
-    limit: float
-    harmless: float
-    level: float
+    # Whether the variant is the reference, compared with its own snapshot.
+    is_reference: bool = False
+    # None when there is none to compare with, as while one is being recorded.
+    accepted: Accepted | None = None
+    # False if activations or the KV cache are quantized. A harmless change then moves the
+    # variant's logprobs as far from its own as from the reference's.
+    is_weight_only: bool = True
+    # Whether the engine cannot show that the weights are quantized, as on a server.
+    is_unverified: bool = False
 
-    def smallest_seen(self, found: Ratio) -> float:
-        least = max(self.limit + found.margin(), self.harmless + found.margin(1 - self.level))
-        return least + found.margin(0.8)
 
-    def broken(self, found: Ratio) -> int:
-        """How many prompts are far beyond anything that noise does. One alone counts as none."""
-        count = sum(total > _BROKEN * (self.limit * base + 1) for total, base in found.parts)
-        return count if count > 1 else 0
+def judge(
+    prompts: Sequence[PromptDrift], baseline: Baseline, thresholds: Thresholds
+) -> list[GateResult]:
+    """Every drift gate that the data allows."""
+    kl, accepted = token_mean(prompt.forced.kl for prompt in prompts), baseline.accepted
+    if kl is None:
+        return [text_gate(prompts, baseline)]
+    if baseline.is_unverified and kl < _LEAST_KL:
+        # No quantized model matches its reference to the digit.
+        return [GateResult(name="quantized", verdict="invalid", value=kl, limit=_LEAST_KL)]
+    gates = budget_gates(prompts, thresholds)
+    if accepted and accepted.kl is None:
+        gates.append(text_gate(prompts, baseline))
+    elif accepted:
+        gates.append(regression_gate(kl_ratio(prompts, accepted), accepted.kl or 0.0, thresholds))
+        if _gates_own_logprobs(baseline, thresholds) and not has_improved(prompts, accepted):
+            gates.append(own_logprobs_gate(own_logprob_shift(prompts, accepted), thresholds))
+    if decoded := [prompt.decode_gaps for prompt in prompts if len(prompt.decode_gaps)]:
+        gap = Ratio.of([gaps.sum() for gaps in decoded], [len(gaps) for gaps in decoded])
+        gates.append(decode_gate(gap, _decode_limit(baseline, thresholds), thresholds))
+    return gates
 
-    def judge(self, found: Ratio, figure: str, could_see: str) -> Judgement:
-        """For a figure that is over the limit, or has broken prompts."""
-        # A test of the mean cannot fail on a few prompts, however badly they are broken.
-        if broken := self.broken(found):
-            reason = f"{figure}, with {broken} of {found.units} prompts far beyond the limit"
-            return Judgement("fail", reason, could_see)
-        needed = max(
-            MIN_PROMPTS,
-            found.units_to_exceed(self.limit),
-            found.units_to_exceed(self.harmless, 1 - self.level),
+
+def budget_gates(prompts: Sequence[PromptDrift], thresholds: Thresholds) -> list[GateResult]:
+    """The fixed limits on KL and top-1 agreement."""
+
+    def gate(name: str, key: str, value: float, is_beyond: bool) -> GateResult:
+        return GateResult(
+            name=name,
+            verdict="fail" if is_beyond else "pass",
+            value=value,
+            limit=getattr(thresholds, key),
+            limit_source=thresholds.source(key),
+            min_detectable=getattr(thresholds, key),
+            sample_size=len(prompts),
         )
-        if needed <= found.units:
-            return Judgement("fail", figure, could_see)
-        more = needed - found.units
-        if found.units < MIN_PROMPTS:
-            more = MIN_PROMPTS - found.units
-            return Judgement(
-                "inconclusive", f"{figure}, but judging takes at least {more} more prompts"
-            )
-        reason = f"{figure}; about {more} more prompts would decide it"
-        return Judgement("inconclusive", reason, could_see)
+
+    kl = token_mean(prompt.forced.kl for prompt in prompts) or 0.0
+    gates = [gate("kl_budget", "kl", kl, kl > thresholds.kl)]
+    if least := thresholds.top1_agreement:
+        top1 = token_mean(prompt.forced.same_top for prompt in prompts) or 0.0
+        gates.append(gate("top1_budget", "top1_agreement", top1, top1 < least))
+    return gates
 
 
-def judge_budget(
-    prompts: Sequence[PromptDrift], budget: Budget, limit: str = "budget"
-) -> Judgement:
-    """Is the drift within what the matrix allows? `limit` is what the reason calls it."""
-    forced = [d for prompt in prompts for d in prompt.divergences]
-    kl = sum(d.kl for d in forced) / len(forced)
-    top1 = sum(d.same_top for d in forced) / len(forced)
-    could_see = f"KL over {budget.kl:g}"
-    if kl > budget.kl:
-        return Judgement("fail", f"KL {kl:.4f} is over the {limit} of {budget.kl:g}", could_see)
-    found = [Judgement("pass", f"KL {kl:.4f} is within the {limit} of {budget.kl:g}", could_see)]
-    if top1 < budget.top1_agreement:
-        reason = f"top-1 agreement {top1:.1%} is under the budget of {budget.top1_agreement:.1%}"
-        found.append(Judgement("fail", reason))
-    return combine(found)
+def regression_gate(ratio: Ratio, accepted_kl: float, thresholds: Thresholds) -> GateResult:
+    """KL / accepted KL. A rise of up to `min_rise` nats passes, whatever its ratio."""
+    was = max(accepted_kl, _LEAST_KL)
+    limit = Limit(thresholds.ratio, thresholds.source("ratio"), 1.0, 1 + thresholds.min_rise / was)
+    return bounded_gate("kl_regression", ratio, limit, thresholds, accepted_kl=accepted_kl)
 
 
-def judge_regression(
-    prompts: Sequence[PromptDrift],
-    accepted_kl: Sequence[float],
-    rule: Regression,
-    level: float = SINGLE["drift"],
-) -> Judgement:
-    """Is the drift worse than what was accepted? `accepted_kl` is each prompt's mean."""
-    ratio, was = _against_accepted(prompts, accepted_kl)
-    now, bar = ratio.value * was, _Bar(rule.ratio, 1.0, level)
-    least = max(bar.smallest_seen(ratio) * was, was + rule.min_rise)
-    could_see = f"KL rising to {least:.4f}" if ratio.units >= MIN_PROMPTS else ""
-    if (now - was <= rule.min_rise or ratio.value <= rule.ratio) and not bar.broken(ratio):
-        return Judgement("pass", f"no worse than the accepted {was:.4f}", could_see)
-    figure = f"KL {'rose' if now > was else 'went'} from the accepted {was:.4f} to {now:.4f}"
-    if ratio.units >= MIN_PROMPTS:
-        lower = max(ratio.value - ratio.margin(), 0)
-        figure += f", x{ratio.value:.2f} (at least x{lower:.2f}; the limit is x{rule.ratio:.2f})"
-    return bar.judge(ratio, figure, could_see)
+def own_logprobs_gate(shift: Ratio, thresholds: Thresholds) -> GateResult:
+    """Catches a fault that changes logprobs while KL from the reference stays the same."""
+    most = thresholds.own_logprob
+    limit = Limit(most, thresholds.source("own_logprob"), noise=most * 2 / 3)
+    return bounded_gate("own_logprobs", shift, limit, thresholds)
 
 
-def has_improved(prompts: Sequence[PromptDrift], accepted_kl: Sequence[float]) -> bool:
-    """Whether the build is surely closer to the reference than it was, by a tenth or more."""
-    ratio, _ = _against_accepted(prompts, accepted_kl)
+def decode_gate(gap: Ratio, most: float, thresholds: Thresholds) -> GateResult:
+    """Catches a fault that affects decoding and not teacher-forced scoring."""
+    limit = Limit(most, thresholds.source("decode_gap"), noise=most / 2)
+    return bounded_gate("decode_gap", gap, limit, thresholds)
+
+
+def text_gate(prompts: Sequence[PromptDrift], baseline: Baseline) -> GateResult:
+    """The only gate without logprobs. Its value is the share of answers that became empty.
+
+    Harmless noise changes greedy text, so changed answers alone are inconclusive.
+    """
+    recorded = None
+    if baseline.is_reference:
+        recorded = [digest(prompt.reference.text) for prompt in prompts]
+    elif baseline.accepted:
+        recorded = [prompt.answer for prompt in baseline.accepted.prompts]
+    is_unchanged = recorded == [digest(prompt.answer.text) for prompt in prompts]
+    emptied = sum(is_empty(p.answer) and not is_empty(p.reference) for p in prompts) / len(prompts)
+    verdict: Verdict = "pass" if is_unchanged or recorded is None else "inconclusive"
+    return GateResult(
+        name="empty_answers",
+        verdict="fail" if emptied > 0.5 else verdict,
+        value=emptied,
+        limit=0.5,
+        min_detectable=0.5,
+        sample_size=len(prompts),
+        details={"unchanged": is_unchanged},
+    )
+
+
+@dataclass(frozen=True)
+class Limit:
+    value: float
+    source: LimitSource
+    # What harmless changes reach. The figure must be above it at the matrix's significance level.
+    noise: float
+    # A figure up to this passes even if it is over `value`.
+    negligible: float = 0.0
+
+
+def bounded_gate(
+    name: str, found: Ratio, limit: Limit, thresholds: Thresholds, **details: float
+) -> GateResult:
+    """Fails if the 95% lower bound is above the limit, or if several prompts are broken."""
+    confidence = 1 - thresholds.levels["drift"]
+    # A test of the mean cannot fail on a few prompts, however badly they are broken.
+    allowed = thresholds.broken_factor * limit.value * found.denominators + thresholds.broken_nats
+    broken = int((found.numerators > allowed).sum())
+    broken = broken if broken > 1 else 0
+    verdict: Verdict = "fail" if broken else "pass"
+    more_needed = None
+    if not broken and found.value > max(limit.value, limit.negligible):
+        needed = max(
+            found.units_to_exceed(limit.value), found.units_to_exceed(limit.noise, confidence)
+        )
+        if found.units < thresholds.min_prompts:
+            needed = thresholds.min_prompts
+        more_needed = needed - found.units if needed > found.units else None
+        verdict = "inconclusive" if more_needed else "fail"
+    interval = min_detectable = None
+    if found.units >= thresholds.min_prompts:
+        interval = (max(found.value - found.margin(), 0), found.value + found.margin())
+        fails_from = max(limit.value + found.margin(), limit.noise + found.margin(confidence))
+        min_detectable = max(fails_from + found.margin(0.8), limit.negligible)
+    return GateResult(
+        name=name,
+        verdict=verdict,
+        value=found.value,
+        interval=interval,
+        limit=limit.value,
+        limit_source=limit.source,
+        min_detectable=min_detectable,
+        sample_size=found.units,
+        more_needed=more_needed,
+        details={**details, "broken_prompts": broken},
+    )
+
+
+def kl_ratio(prompts: Sequence[PromptDrift], accepted: Accepted) -> Ratio:
+    before = [max(row.kl, _LEAST_KL) * len(row.logprobs) for row in accepted.prompts]
+    return Ratio.of([prompt.forced.kl.sum() for prompt in prompts], before)
+
+
+def own_logprob_shift(prompts: Sequence[PromptDrift], accepted: Accepted) -> Ratio:
+    """The mean absolute change in the logprob of each forced token since it was accepted."""
+    pairs = zip(prompts, accepted.prompts, strict=True)
+    shifts = [np.abs(prompt.own_logprobs - row.logprobs).sum() for prompt, row in pairs]
+    return Ratio.of(shifts, [prompt.positions for prompt in prompts])
+
+
+def has_improved(prompts: Sequence[PromptDrift], accepted: Accepted) -> bool:
+    """Whether the 95% upper bound of KL / accepted KL is below 0.9."""
+    ratio = kl_ratio(prompts, accepted)
     return ratio.value + ratio.margin() < 0.9
 
 
-def own_shift(prompts: Sequence[PromptDrift], accepted: Sequence[Sequence[float]]) -> Ratio:
-    """The mean absolute change in the build's own logprob of each forced token."""
-    moved = [
-        math.fsum(abs(now - was) for now, was in zip(prompt.own_logprobs, before, strict=True))
-        for prompt, before in zip(prompts, accepted, strict=True)
-    ]
-    return ratio_of_totals(moved, [*map(len, accepted)])
+def _gates_own_logprobs(baseline: Baseline, thresholds: Thresholds) -> bool:
+    is_asked_for = baseline.is_weight_only or thresholds.source("own_logprob") == "user"
+    return is_asked_for and thresholds.own_logprob < np.inf
 
 
-def judge_own_shift(shift: Ratio, limit: float, level: float = SINGLE["drift"]) -> Judgement:
-    """Is it still the build that was accepted? A fault can move it without moving it further."""
-    bar = _Bar(limit, limit * 2 / 3, level)
-    could_see = f"its own logprobs moving by {bar.smallest_seen(shift):.3f}"
-    could_see = could_see if shift.units >= MIN_PROMPTS else ""
-    if shift.value <= limit and not bar.broken(shift):
-        return Judgement("pass", "", could_see)
-    figure = (
-        f"its logprobs moved by {shift.value:.3f} a token from its own accepted ones "
-        f"(the limit is {limit:g})"
-    )
-    return bar.judge(shift, figure, could_see)
-
-
-def judge_decoding(
-    prompts: Sequence[PromptDrift], limit: float, level: float = SINGLE["drift"]
-) -> Judgement:
-    """Does decoding do what forced scoring says that it should?"""
-    decoded = [prompt.decode_gaps for prompt in prompts if prompt.decode_gaps]
-    if not decoded:
-        return Judgement("pass", "")
-    gap = ratio_of_totals([*map(math.fsum, decoded)], [*map(len, decoded)])
-    bar = _Bar(limit, limit / 2, level)
-    could_see = f"a decode gap of {bar.smallest_seen(gap):.4f}" if gap.units >= MIN_PROMPTS else ""
-    if gap.value <= limit and not bar.broken(gap):
-        return Judgement("pass", "", could_see)
-    figure = (
-        f"decoding strays from the build's own forced scoring by {gap.value:.4f} a token "
-        f"(the limit is {limit:.4f})"
-    )
-    return bar.judge(gap, figure, could_see)
-
-
-def judge_text(prompts: Sequence[PromptDrift], unchanged: bool) -> Judgement:
-    """All that can be said without logprobs. `unchanged`: every answer is as it was recorded.
-
-    Harmless noise changes greedy text, so a difference alone is no failure.
-    """
-    could_see = "half of the answers becoming empty"
-    if unchanged:
-        return Judgement("pass", "every answer is as recorded; KL is unavailable", could_see)
-    lost = sum(bool(p.reference.text.strip()) and not p.free.text.strip() for p in prompts)
-    if lost * 2 > len(prompts):
-        return Judgement("fail", f"{lost} of {len(prompts)} answers have become empty", could_see)
-    return Judgement(
-        "inconclusive",
-        "the answers have changed, and without logprobs no number of prompts tells that from "
-        "noise: switch logprobs on in the server, or gate on a task",
-        could_see,
-    )
-
-
-def judge_distinct(prompts: Sequence[PromptDrift], quantization: str) -> Judgement | None:
-    """For weights that cannot be seen: no quantized model matches its reference to the digit."""
-    forced = [d.kl for prompt in prompts for d in prompt.divergences]
-    if forced and sum(forced) / len(forced) < _LEAST_KL:
-        reason = f"its logprobs are the reference's own, so it is not running {quantization}"
-        return Judgement("invalid", reason)
-    return None
-
-
-def _against_accepted(
-    prompts: Sequence[PromptDrift], accepted_kl: Sequence[float]
-) -> tuple[Ratio, float]:
-    """KL over the accepted KL, and the accepted KL."""
-    lengths = [len(prompt.divergences) for prompt in prompts]
-    before = [max(kl, _LEAST_KL) * n for kl, n in zip(accepted_kl, lengths, strict=True)]
-    return ratio_of_totals([p.total_kl for p in prompts], before), sum(before) / sum(lengths)
+def _decode_limit(baseline: Baseline, thresholds: Thresholds) -> float:
+    """The KL budget, tightened once there is an accepted gap to compare with."""
+    accepted, loosest = baseline.accepted, max(thresholds.kl, thresholds.decode_gap)
+    if accepted is None or accepted.kl is None:
+        return loosest
+    noise = 0.0 if _gates_own_logprobs(baseline, thresholds) else accepted.kl
+    return min(loosest, max(thresholds.decode_gap + noise, 2 * (accepted.decode_gap or 0)))

@@ -1,114 +1,134 @@
-"""Running a drift workload on an engine."""
+"""Runs a drift workload on an engine."""
 
-from collections.abc import Sequence
-from dataclasses import replace
-from functools import cached_property
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 from quantgate.config.sampling import MAX_LOGPROBS, Sampling
 from quantgate.data.prompts import Prompt
-from quantgate.drift.metrics import PromptDrift
-from quantgate.drift.snapshot import Reference, as_stored
+from quantgate.drift.metrics import PromptDrift, is_empty
+from quantgate.drift.snapshot import Reference, ReferenceAnswer, as_stored
 from quantgate.engines.engine import Engine
-from quantgate.engines.protocol import Completion, Position, Tokens
+from quantgate.engines.logprobs import Logprobs
+from quantgate.engines.protocol import Completion, Tokens
 from quantgate.errors import EngineError
 from quantgate.files import digest
-from quantgate.store.results import WorstPrompt
 from quantgate.store.snapshots import Fingerprint
 
 # Raise this when a change makes new figures incomparable with stored ones.
 SCORER_VERSION = 1
-_GIST_CHARACTERS = 300
+# The engine is given about this many answer tokens at a time. Only a few figures for each token
+# outlive their chunk, which bounds the memory that a large workload takes.
+_CHUNK_TOKENS = 32_768
+_NO_LOGPROBS = Logprobs.unknown(())
 
 
-class DriftProbe:
-    """One engine and one set of prompts. Each pass over them is made once."""
+@dataclass(frozen=True)
+class Workload:
+    """The prompts of a drift check, and how many tokens to compare for each."""
 
-    def __init__(self, engine: Engine, prompts: Sequence[Prompt], max_tokens: int) -> None:
-        self.engine = engine
-        self._prompts = {prompt.id: prompt for prompt in prompts}
-        self._sampling = Sampling(max_tokens=max_tokens, logprobs=MAX_LOGPROBS)
+    prompts: Sequence[Prompt]
+    max_tokens: int
+    # How many prompts there were before `max_prompts` was applied.
+    listed: int
+
+    @property
+    def sampling(self) -> Sampling:
+        return Sampling(max_tokens=self.max_tokens, logprobs=MAX_LOGPROBS)
+
+    def fingerprint(self, engine: Engine) -> Fingerprint:
+        tokenizer = engine.tokenizer
+        hashes = {prompt.id: digest(tokenizer.encode(prompt)) for prompt in self.prompts}
+        return Fingerprint.of(SCORER_VERSION, tokenizer.fingerprint, self.sampling, hashes)
+
+    def chunks(self, engine: Engine) -> Iterator[Sequence[Prompt]]:
+        size = max(engine.info.batch_size, _CHUNK_TOKENS // self.max_tokens)
+        return (self.prompts[at : at + size] for at in range(0, len(self.prompts), size))
+
+
+@dataclass(frozen=True)
+class Measurement:
+    reference: Reference
+    # In the reference's order.
+    prompts: list[PromptDrift]
+
+    @property
+    def has_logprobs(self) -> bool:
+        return any(prompt.positions for prompt in self.prompts)
+
+
+def measure(engine: Engine, workload: Workload, reference: Reference) -> Measurement:
+    """The engine's drift from `reference`, which must have the workload's fingerprint."""
+    found: dict[str, PromptDrift] = {}
+    is_scored = reference.has_logprobs
+    for prompts in workload.chunks(engine):
+        chunk = _Chunk(engine, prompts, workload.sampling)
+        expected = [reference.answers[prompt.id] for prompt in prompts]
+        found |= chunk.drift_from(expected, is_scored)
+    return Measurement(reference, [found[id_] for id_ in reference.answers])
+
+
+def record_reference(engine: Engine, workload: Workload) -> Measurement:
+    """The engine's own answers as a new reference, and its drift from them."""
+    answers: dict[str, ReferenceAnswer] = {}
+    found: dict[str, PromptDrift] = {}
+    for prompts in workload.chunks(engine):
+        chunk = _Chunk(engine, prompts, workload.sampling)
+        recorded = chunk.as_reference()
+        answers.update(zip((prompt.id for prompt in prompts), recorded, strict=True))
+        found |= chunk.drift_from(recorded, is_scored=True)
+    if all(is_empty(answer.completion) for answer in answers.values()):
+        raise EngineError("every answer of the reference is empty, so it cannot show drift")
+    tokens = {token for answer in answers.values() for token in answer.completion.tokens}
+    pieces = {token: engine.tokenizer.decode([token], special=True) for token in tokens}
+    reference = Reference.of(workload.fingerprint(engine), engine.provenance, answers, pieces)
+    return Measurement(reference, list(found.values()))
+
+
+class _Chunk:
+    """The passes over some of a workload's prompts. No answer is generated or scored twice."""
+
+    def __init__(self, engine: Engine, prompts: Sequence[Prompt], sampling: Sampling) -> None:
+        self._engine, self._prompts = engine, prompts
         self._encoded = [engine.tokenizer.encode(prompt) for prompt in prompts]
-        self._scored: dict[tuple[Tokens, Tokens], tuple[Position, ...]] = {}
+        self._scored: dict[tuple[Tokens, Tokens], Logprobs] = {}
+        self._answers, decoded = engine.generate_with_logprobs(self._encoded, sampling)
+        self._decoded = [as_stored(rows) for rows in decoded] or [_NO_LOGPROBS] * len(prompts)
 
-    @cached_property
-    def fingerprint(self) -> Fingerprint:
-        hashes = dict(zip(self._prompts, map(digest, self._encoded), strict=True))
-        tokenizer = self.engine.tokenizer.fingerprint
-        return Fingerprint.of(SCORER_VERSION, tokenizer, self._sampling, hashes)
-
-    def record(self) -> Reference:
-        """This engine's answers, as a reference.
-
-        The logprobs come from forced scoring and not from decoding, so that a variant is later
-        compared like with like.
-        """
-        if not any(answer.text.strip() for answer in self._free):
-            raise EngineError("every answer of the reference is empty, so it cannot show drift")
-        tokens = [answer.tokens for answer in self._free]
-        scored = self._score(tokens) or [tuple(Position(t, None, ()) for t in ts) for ts in tokens]
-        answers = [replace(a, logprobs=rows) for a, rows in zip(self._free, scored, strict=True)]
-        named = dict(zip(self._prompts, answers, strict=True))
-        return Reference.of(self.fingerprint, self.engine.provenance, named, self._piece)
-
-    def measure(self, reference: Reference) -> list[PromptDrift]:
-        """Drift from a reference with this fingerprint, in the reference's order."""
-        expected = {answer.id: answer.completion() for answer in reference.prompts}
-        tokens = [expected[id_].tokens for id_ in self._prompts]
-        scored = (reference.has_logprobs and self._score(tokens)) or [()] * len(tokens)
-        found = {
-            id_: PromptDrift(id_, prompt.tags, expected[id_], free, forced, rescored)
-            for (id_, prompt), free, forced, rescored in zip(
-                self._prompts.items(), self._free, scored, self._rescored(), strict=True
-            )
-        }
-        return [found[id_] for id_ in expected]
-
-    def exhibit(self, drift: PromptDrift, accepted_kl: float | None) -> WorstPrompt:
-        """One prompt's drift, as text that a person can look at."""
-        at = drift.first_divergence
-        tokens = drift.reference.tokens
-        parting = [
-            self._piece(answer[at]) if at is not None and at < len(answer) else None
-            for answer in (tokens, drift.free.tokens)
+    def as_reference(self) -> list[ReferenceAnswer]:
+        """With teacher-forced logprobs, since that is how variants will be scored."""
+        return [
+            ReferenceAnswer.of(answer, scored or Logprobs.unknown(answer.tokens))
+            for answer, scored in zip(self._answers, self._score(self._answers), strict=True)
         ]
-        pieces = self.engine.tokenizer.pieces(tokens)
-        gist = self._prompts[drift.id].gist
-        return WorstPrompt(
-            id=drift.id,
-            tags=list(drift.tags),
-            prompt=gist if len(gist) <= _GIST_CHARACTERS else f"...{gist[-_GIST_CHARACTERS:]}",
-            kl=drift.kl if drift.divergences else None,
-            accepted_kl=accepted_kl,
-            reference_text=drift.reference.text,
-            text=drift.free.text,
-            first_divergence=at,
-            reference_token=parting[0],
-            token=parting[1],
-            positions=[
-                (p, round(d.kl, 4)) for p, d in zip(pieces, drift.divergences, strict=False)
-            ],
-        )
 
-    @cached_property
-    def _free(self) -> list[Completion]:
-        answers = self.engine.generate(self._encoded, self._sampling)
-        return [replace(a, logprobs=tuple(map(as_stored, a.logprobs))) for a in answers]
+    def drift_from(
+        self, expected: Sequence[ReferenceAnswer], is_scored: bool
+    ) -> dict[str, PromptDrift]:
+        """`is_scored` says whether the reference has logprobs."""
+        info = self._engine.info
+        forced = [_NO_LOGPROBS] * len(expected)
+        if is_scored:
+            forced = self._score([answer.completion for answer in expected])
+        needs_rescoring = info.logprobs == "full" and not info.scores_by_decoding
+        rescored = self._score(self._answers) if needs_rescoring else self._decoded
+        return {
+            prompt.id: PromptDrift.of(
+                prompt.id,
+                prompt.tags,
+                (expected[at].completion, self._answers[at]),
+                expected[at].logprobs,
+                forced[at],
+                self._decoded[at],
+                rescored[at],
+            )
+            for at, prompt in enumerate(self._prompts)
+        }
 
-    def _score(self, answers: list[Tokens]) -> list[tuple[Position, ...]]:
-        if self.engine.info.logprobs == "none":
-            return []
-        pairs = list(zip(self._encoded, answers, strict=True))
+    def _score(self, answers: Sequence[Completion]) -> list[Logprobs]:
+        if self._engine.info.logprobs == "none":
+            return [_NO_LOGPROBS] * len(answers)
+        pairs = [(p, answer.tokens) for p, answer in zip(self._encoded, answers, strict=True)]
         if new := [pair for pair in dict.fromkeys(pairs) if pair not in self._scored]:
-            scored = self.engine.score(*zip(*new, strict=True))
-            for pair, rows in zip(new, scored, strict=True):
-                self._scored[pair] = tuple(map(as_stored, rows))
+            scored = self._engine.score_tokens(*zip(*new, strict=True))
+            self._scored.update(zip(new, map(as_stored, scored), strict=True))
         return [self._scored[pair] for pair in pairs]
-
-    def _rescored(self) -> list[tuple[Position, ...]]:
-        info = self.engine.info
-        if info.logprobs != "full" or info.scores_by_decoding:
-            return [answer.logprobs for answer in self._free]
-        return self._score([answer.tokens for answer in self._free])
-
-    def _piece(self, token: int) -> str:
-        return self.engine.tokenizer.decode([token], special=True)

@@ -1,169 +1,212 @@
-"""How far apart two distributions are, when only their likeliest tokens are known."""
+"""The figures of drift: KL between top-logprob lists, and comparisons of greedy answers."""
 
-import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
 
-from quantgate.drift.text import common_prefix, is_looping, mean_prefix_kept
-from quantgate.engines.protocol import Completion, Position
+import numpy as np
+from numpy.typing import NDArray
 
-# Below this, the mass outside the top tokens is rounding error.
+from quantgate.engines.logprobs import NO_TOKEN, Floats, Logprobs
+from quantgate.engines.protocol import Completion
+from quantgate.verdicts.check import Metrics
+from quantgate.verdicts.statistics import common_prefix, mean_prefix_kept
+
+# Below this, the probability outside the top tokens is rounding error.
 _LEAST_MASS = 1e-6
+# Rounding in 16 bits can swap top tokens that are this close in logprob.
+_NEAR_TIE = 0.25
+_LOOP_TOKENS = 16
+_LOOP_REPEATS = 3
 
 
 class Divergence(NamedTuple):
+    """One value for each position."""
+
     # KL(reference || other) in nats. A lower bound on the KL over the whole vocabulary.
-    kl: float
-    # The reference's probability on the tokens that were compared one by one.
-    mass: float
-    same_top: bool
+    kl: Floats
+    # The reference's probability on the tokens that both sides list.
+    mass: Floats
+    same_top: NDArray[np.bool_]
 
 
-def divergence(reference: Position, other: Position) -> Divergence:
+def divergence(reference: Logprobs, other: Logprobs) -> Divergence:
     """KL over the tokens that both list, plus one bucket for all the rest."""
-    if not reference.top or not other.top:
-        # A server named these tokens by a text that several share. Nothing is known, so the
-        # bound is 0, and the mass covered says so.
-        return Divergence(0.0, 0.0, True)
-    p, q = _known(reference), _known(other)
-    lead = reference.top[0][0]
-    if lead not in q:
-        # With nothing shared the bound would be 0, however wrong `other` is. An unlisted token is
-        # no likelier than the last listed one, and giving it that much keeps the bound valid.
-        unlisted = max(1 - sum(map(math.exp, q.values())), _LEAST_MASS)
-        q_rest = unlisted + sum(math.exp(v) for token, v in q.items() if token not in p)
-        p_rest = max(1 - sum(math.exp(v) for token, v in p.items() if token in q), _LEAST_MASS)
-        even_share = p[lead] + math.log(q_rest / p_rest)
-        q[lead] = min(other.top[-1][1], math.log(unlisted), even_share)
-    shared = [token for token in p if token in q]
-    mass = sum(math.exp(p[token]) for token in shared)
-    kl = sum(_term(p[token], q[token]) for token in shared)
-    kl += _term(_log_rest(p, shared), _log_rest(q, shared))
-    return Divergence(max(kl, 0.0), min(mass, 1.0), not _best(reference).isdisjoint(_best(other)))
+    length = min(len(reference), len(other))
+    reference, other = reference[:length], other[:length]
+    # A server may name tokens by a text that several share, and then lists none. The bound is 0
+    # there, and so is the mass that it covers.
+    known = (reference.counts > 0) & (other.counts > 0)
+    found = Divergence(np.zeros(length), np.zeros(length), np.ones(length, bool))
+    found.kl[known], found.mass[known], found.same_top[known] = _divergence(
+        *_listed(reference, known), *_listed(other, known)
+    )
+    return found
 
 
-def _known(position: Position) -> dict[int, float]:
-    own = {} if position.logprob is None else {position.token: position.logprob}
-    return own | dict(position.top)
+def _listed(logprobs: Logprobs, rows: NDArray[np.bool_]) -> tuple[NDArray[np.int32], Floats]:
+    """The top tokens, and in a last column the chosen token if it is known and not among them."""
+    is_extra = (logprobs.top_ids != logprobs.tokens[:, None]).all(1) & (logprobs.chosen > -np.inf)
+    ids = np.column_stack([logprobs.top_ids, np.where(is_extra, logprobs.tokens, NO_TOKEN)])
+    values = np.column_stack([logprobs.top, np.where(is_extra, logprobs.chosen, -np.inf)])
+    return ids[rows], values[rows]
 
 
-def _term(log_p: float, log_q: float) -> float:
-    # The `- p + q` sums to nothing over a whole distribution, and cancels the first-order effect
-    # of rounded logprobs.
-    p = math.exp(log_p)
-    return p * (log_p - log_q) - p + math.exp(log_q)
+def _divergence(
+    p_ids: NDArray[np.int32], log_p: Floats, q_ids: NDArray[np.int32], log_q: Floats
+) -> Divergence:
+    # [position, rank in p, rank in q]
+    same = (p_ids[:, :, None] == q_ids[:, None, :]) & (p_ids != NO_TOKEN)[:, :, None]
+    shared, p, q = same.any(2), np.exp(log_p), np.exp(log_q)
+    q_only = (q * ~same.any(1)).sum(1)
+    aligned_log_q = np.take_along_axis(log_q, same.argmax(2), 1)
+
+    # If q does not list p's top token, the bound could be 0 however wrong q is. That token gets
+    # the most that q could have given it, which keeps the bound valid.
+    unlisted = np.maximum(1 - q.sum(1), _LEAST_MASS)
+    p_unshared = np.maximum(1 - (p * shared).sum(1), _LEAST_MASS)
+    last_listed = np.where(q_ids == NO_TOKEN, np.inf, log_q)[:, :-1].min(1)
+    proportional = log_p[:, 0] + np.log((unlisted + q_only) / p_unshared)
+    at_most = np.min([last_listed, np.log(unlisted), proportional], axis=0)
+    aligned_log_q[:, 0] = np.where(shared[:, 0], aligned_log_q[:, 0], at_most)
+    shared[:, 0] = True
+
+    mass = (p * shared).sum(1)
+    p_rest = np.maximum(1 - mass, (p * ~shared).sum(1)).clip(_LEAST_MASS)
+    q_rest = np.maximum(1 - (np.exp(aligned_log_q) * shared).sum(1), q_only).clip(_LEAST_MASS)
+    kl = _kl_terms(np.where(shared, log_p, 0), np.where(shared, aligned_log_q, 0)).sum(1)
+    kl += _kl_terms(np.log(p_rest), np.log(q_rest))
+    # bf16 logits often tie, so any of the tokens that tie for the top counts.
+    p_best, q_best = log_p[:, :-1] == log_p[:, :1], log_q[:, :-1] == log_q[:, :1]
+    same_top = (same[:, :-1, :-1] & p_best[:, :, None] & q_best[:, None, :]).any((1, 2))
+    return Divergence(kl.clip(0), mass.clip(max=1), same_top)
 
 
-def _log_rest(known: dict[int, float], shared: list[int]) -> float:
-    rest = 1 - sum(math.exp(known[token]) for token in shared)
-    listed = sum(math.exp(value) for token, value in known.items() if token not in shared)
-    return math.log(max(rest, listed, _LEAST_MASS))
+def _kl_terms(log_p: Floats, log_q: Floats) -> Floats:
+    # `- p + q` sums to 0 over a whole distribution, and cancels the first-order effect of
+    # rounded logprobs.
+    p = np.exp(log_p)
+    return np.asarray(p * (log_p - log_q) - p + np.exp(log_q))
 
 
-def _best(position: Position) -> set[int]:
-    """The top token and any that tie with it, as bf16 logits often do."""
-    return {token for token, value in position.top if value == position.top[0][1]}
+def chosen_logprobs(logprobs: Logprobs) -> Floats:
+    """The logprob of each token. One that the engine could not look up takes its upper bound."""
+    lowest_listed = np.where(logprobs.top_ids == NO_TOKEN, 0, logprobs.top).min(1)
+    return np.where(logprobs.chosen > -np.inf, logprobs.chosen, lowest_listed)
 
 
-# Rounding in 16 bits swaps top tokens that are this close in logprob.
-_NEAR_TIE = 0.25
+def decode_gaps(rescored: Logprobs, decoded: Logprobs) -> Floats:
+    """How far decoding is from teacher-forced scoring of the same tokens, at each token.
+
+    That is the KL between the two, plus the chosen token's logprob gap to the top token.
+    """
+    rescored = rescored[: len(decoded)]
+    behind = rescored.top[:, 0] - chosen_logprobs(rescored)
+    return np.asarray(divergence(rescored, decoded).kl + (behind - _NEAR_TIE).clip(0))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class PromptDrift:
-    """One prompt, answered by the reference and by the variant."""
+    """One prompt, answered by the reference and by the variant.
+
+    The arrays have one value for each token, and are empty if a side has no logprobs.
+    """
 
     id: str
     tags: Sequence[str]
+    # The two greedy answers.
     reference: Completion
-    # The variant's own greedy answer.
-    free: Completion
-    # The variant's view of the reference's tokens. Empty if either side has no logprobs.
-    forced: Sequence[Position]
-    # Its view, by forced scoring, of its own answer.
-    rescored: Sequence[Position] = ()
+    answer: Completion
+    # Teacher-forced on the reference's tokens.
+    forced: Divergence
+    own_logprobs: Floats
+    # While decoding: the KL from the reference as long as the context is the same, and the gaps.
+    decode_kl: Floats
+    decode_gaps: Floats
 
-    @cached_property
-    def divergences(self) -> list[Divergence]:
-        return list(map(divergence, self.reference.logprobs, self.forced))
-
-    @cached_property
-    def decode_divergences(self) -> list[Divergence]:
-        """While decoding, at each position that has the reference's context."""
-        reach = common_prefix(self.reference.tokens, self.free.tokens) + 1 if self.forced else 0
-        return list(map(divergence, self.reference.logprobs[:reach], self.free.logprobs[:reach]))
-
-    @cached_property
-    def decode_gaps(self) -> list[float]:
-        """At each token of its own answer: how far decoding strayed from forced scoring.
-
-        That is their KL, plus what the chosen token lacked of being the likeliest.
-        """
-        return [
-            divergence(forced, decoded).kl + max(forced.top[0][1] - _own(forced) - _NEAR_TIE, 0)
-            for forced, decoded in zip(self.rescored, self.free.logprobs, strict=False)
-        ]
+    @classmethod
+    def of(
+        cls,
+        id: str,
+        tags: Sequence[str],
+        answers: tuple[Completion, Completion],
+        reference: Logprobs,
+        forced: Logprobs,
+        decoded: Logprobs,
+        rescored: Logprobs,
+    ) -> Self:
+        """`rescored` is the variant's teacher-forced scoring of its own answer."""
+        same_context = common_prefix(answers[0].tokens, answers[1].tokens) + 1 if forced else 0
+        return cls(
+            id,
+            tags,
+            *answers,
+            forced=divergence(reference, forced),
+            own_logprobs=chosen_logprobs(forced),
+            decode_kl=divergence(reference[:same_context], decoded).kl,
+            decode_gaps=decode_gaps(rescored, decoded),
+        )
 
     @property
-    def total_kl(self) -> float:
-        return sum(d.kl for d in self.divergences)
+    def positions(self) -> int:
+        return len(self.forced.kl)
 
     @property
     def kl(self) -> float:
-        return self.total_kl / max(len(self.divergences), 1)
-
-    @property
-    def own_logprobs(self) -> list[float]:
-        """Of each forced token."""
-        return list(map(_own, self.forced))
+        return float(self.forced.kl.sum()) / max(self.positions, 1)
 
     @property
     def first_divergence(self) -> int | None:
-        """The index of the first token that differs."""
-        if self.free.tokens == self.reference.tokens:
+        """The index of the first token at which the two answers differ."""
+        if self.answer.tokens == self.reference.tokens:
             return None
-        return common_prefix(self.reference.tokens, self.free.tokens)
+        return common_prefix(self.reference.tokens, self.answer.tokens)
 
 
-def drift_metrics(prompts: Sequence[PromptDrift]) -> dict[str, float | None]:
-    """Forced figures are means over all positions; free-running ones are over prompts."""
-    forced = [d for prompt in prompts for d in prompt.divergences]
-    decoded = [d for prompt in prompts for d in prompt.decode_divergences]
+def drift_metrics(prompts: Sequence[PromptDrift]) -> Metrics:
+    """Teacher-forced figures are means over all positions; those of greedy text, over prompts."""
+    positions = sum(p.positions for p in prompts)
     partings = [p.first_divergence for p in prompts if p.first_divergence is not None]
     return {
-        "kl": _mean([d.kl for d in forced]),
-        "kl_mass_covered": _mean([d.mass for d in forced]),
-        "kl_max": max((d.kl for d in forced), default=None),
-        "top1_agreement": _mean([d.same_top for d in forced]),
-        "positions": len(forced),
+        "kl": token_mean(p.forced.kl for p in prompts),
+        "kl_mass_covered": token_mean(p.forced.mass for p in prompts),
+        "kl_max": max((float(p.forced.kl.max()) for p in prompts if p.positions), default=None),
+        "top1_agreement": token_mean(p.forced.same_top for p in prompts),
+        "positions": positions,
         "prompts": len(prompts),
-        "exact_match": _mean([p.free.text == p.reference.text for p in prompts]),
-        "mean_prefix_kept": mean_prefix_kept((p.reference.text, p.free.text) for p in prompts),
+        "exact_match": statistics.fmean(p.answer.text == p.reference.text for p in prompts),
+        "mean_prefix_kept": mean_prefix_kept((p.reference.text, p.answer.text) for p in prompts),
         "median_first_divergence": statistics.median(partings) if partings else None,
-        "empty_rate": _mean([not p.free.text.strip() for p in prompts]),
-        "looping_rate": _mean([is_looping(p.free.tokens) for p in prompts]),
-        "reference_empty_rate": _mean([not p.reference.text.strip() for p in prompts]),
-        "reference_looping_rate": _mean([is_looping(p.reference.tokens) for p in prompts]),
-        "decode_kl": _mean([d.kl for d in decoded]),
-        "decode_positions": len(decoded),
-        "decode_gap": _mean([gap for prompt in prompts for gap in prompt.decode_gaps]),
+        "empty_rate": statistics.fmean(is_empty(p.answer) for p in prompts),
+        "looping_rate": statistics.fmean(is_looping(p.answer.tokens) for p in prompts),
+        "reference_empty_rate": statistics.fmean(is_empty(p.reference) for p in prompts),
+        "reference_looping_rate": statistics.fmean(is_looping(p.reference.tokens) for p in prompts),
+        "decode_kl": token_mean(p.decode_kl for p in prompts),
+        "decode_positions": sum(len(p.decode_kl) for p in prompts),
+        "decode_gap": token_mean(p.decode_gaps for p in prompts),
     }
 
 
-def kl_by_tag(prompts: Sequence[PromptDrift]) -> dict[str, float | None]:
+def kl_by_tag(prompts: Sequence[PromptDrift]) -> Metrics:
     tags = sorted({tag for prompt in prompts for tag in prompt.tags})
-    return {t: _mean([d.kl for p in prompts if t in p.tags for d in p.divergences]) for t in tags}
+    return {tag: token_mean(p.forced.kl for p in prompts if tag in p.tags) for tag in tags}
 
 
-def _own(position: Position) -> float:
-    """A token that the engine could not look up takes its upper bound."""
-    if position.logprob is None:
-        return min((value for _, value in position.top), default=0.0)
-    return position.logprob
+def token_mean(arrays: Iterable[NDArray[Any]]) -> float | None:
+    """The mean over all the values of several prompts. None if there are none."""
+    values = np.concatenate([np.empty(0), *arrays])
+    return float(values.mean()) if len(values) else None
 
 
-def _mean(values: Sequence[float]) -> float | None:
-    return statistics.fmean(values) if values else None
+def is_empty(answer: Completion) -> bool:
+    return not answer.text.strip()
+
+
+def is_looping(tokens: Sequence[int]) -> bool:
+    """Whether the last 16 or more tokens are one phrase, repeated three times or more."""
+    for period in range(1, len(tokens) // _LOOP_REPEATS + 1):
+        tail = tokens[-max(_LOOP_TOKENS, period * _LOOP_REPEATS) :]
+        if len(tail) >= _LOOP_TOKENS and tail[period:] == tail[:-period]:
+            return True
+    return False

@@ -1,116 +1,247 @@
-"""The reference snapshot: greedy tokens and their top logprobs, one line a token."""
+"""The two drift snapshots: the reference's answers, and a variant's accepted drift from them."""
 
-from collections.abc import Callable, Mapping
-from itertools import accumulate, pairwise
+import hashlib
+import json
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
 import msgspec
-from msgspec import Struct
+import numpy as np
+from msgspec import Meta, Struct
 
-from quantgate.data.stored import compact, damaged, document, read_stored
-from quantgate.engines.protocol import Completion, Position
+from quantgate.data.stored import compact, damaged, read_stored
+from quantgate.drift.metrics import PromptDrift, token_mean
+from quantgate.engines.logprobs import NO_TOKEN, Floats, Logprobs
+from quantgate.engines.protocol import Completion
 from quantgate.files import digest
-from quantgate.store.snapshots import Fingerprint
+from quantgate.store.snapshots import Fingerprint, document
 
-FORMAT, VERSION = "quantgate-reference", 1
+REFERENCE_FORMAT, ACCEPTED_FORMAT, VERSION = "quantgate-reference", "quantgate-accepted", 1
 _PIECE_CHARACTERS = 16
+_TokenId = Annotated[int, Meta(ge=0, lt=2**31)]
 
 
-class TokenRow(Struct, array_like=True, frozen=True):
-    token: int
+def as_stored(logprobs: Logprobs) -> Logprobs:
+    """Rounded as the reference file rounds them, so that equal distributions have a KL of 0."""
+    best, falls = _best_and_falls(logprobs)
+    top = np.where(logprobs.top_ids == NO_TOKEN, -np.inf, best.round(6)[:, None] - falls / 1000)
+    chosen = _look_up(logprobs.tokens[:, None] == logprobs.top_ids, top)
+    chosen = np.where(chosen > -np.inf, chosen, logprobs.chosen)
+    return Logprobs(logprobs.tokens, chosen, logprobs.top_ids, top)
+
+
+def _best_and_falls(logprobs: Logprobs) -> tuple[Floats, Floats]:
+    """The top logprob, and how far each listed token is below it, in whole thousandths."""
+    top = np.where(logprobs.top_ids == NO_TOKEN, 0, logprobs.top)
+    return top[:, 0], ((top[:, :1] - top) * 1000).round()
+
+
+def _look_up(matches: np.ndarray, top: Floats) -> Floats:
+    return np.asarray(np.where(matches, top, -np.inf).max(1))
+
+
+class _TokenRow(Struct, array_like=True, frozen=True):
+    """One line of the reference file."""
+
+    token: _TokenId
     # The token's text, for the reader of a diff.
     piece: str
     # The logprob of the likeliest token.
     best: float
-    top_ids: list[int]
+    top_ids: list[_TokenId]
     # The fall in logprob from each top token to the next, in thousandths. Absolute logprobs
     # would not fit in 260 bytes a token beside the ids of a large vocabulary.
     steps: list[int]
 
-    @classmethod
-    def of(cls, position: Position, piece: str = "") -> Self:
-        best = position.top[0][1] if position.top else 0.0
-        falls = [round((best - value) * 1000) for _, value in position.top]
-        return cls(
-            token=position.token,
-            piece=piece[:_PIECE_CHARACTERS],
-            best=round(best, 6) + 0.0,
-            top_ids=[token for token, _ in position.top],
-            steps=[after - before for before, after in pairwise(falls)],
-        )
 
-    def position(self) -> Position:
-        values = (self.best - fall / 1000 for fall in accumulate(self.steps, initial=0))
-        top = dict(zip(self.top_ids, values, strict=False))
-        return Position(self.token, top.get(self.token), tuple(top.items()))
-
-
-def as_stored(position: Position) -> Position:
-    """`position` rounded like the reference, so that equal distributions have a KL of zero."""
-    stored = TokenRow.of(position).position()
-    own = position.logprob if stored.logprob is None else stored.logprob
-    return Position(position.token, own, stored.top)
-
-
-class Answer(Struct, frozen=True):
+class _StoredAnswer(Struct, frozen=True):
     id: str
     finish_reason: Literal["stop", "length"]
     text: str
-    tokens: list[TokenRow]
-
-    def completion(self) -> Completion:
-        return Completion(
-            tokens=tuple(row.token for row in self.tokens),
-            finish_reason=self.finish_reason,
-            text=self.text,
-            logprobs=tuple(row.position() for row in self.tokens),
-        )
+    tokens: list[_TokenRow]
 
 
-class Reference(Struct, frozen=True):
-    # Of the fingerprint and the answers. Accepted snapshots name their reference by it.
+class _ReferenceFile(Struct):
     hash: str
     fingerprint: Fingerprint
     provenance: dict[str, str]
-    prompts: list[Answer]
+    # Decoded one at a time: as Python lists, each token takes over 1 kB.
+    prompts: list[msgspec.Raw]
+
+
+@dataclass(frozen=True, eq=False)
+class ReferenceAnswer:
+    completion: Completion
+    logprobs: Logprobs
+
+    @classmethod
+    def of(cls, completion: Completion, logprobs: Logprobs) -> Self:
+        """With no more than the file holds, which leaves out the logprob of an unlisted token."""
+        stored = as_stored(logprobs)
+        chosen = _look_up(stored.tokens[:, None] == stored.top_ids, stored.top)
+        return cls(completion, Logprobs(stored.tokens, chosen, stored.top_ids, stored.top))
+
+    @classmethod
+    def decode(cls, stored: _StoredAnswer) -> Self:
+        rows = stored.tokens
+        width = max([1, *(len(row.top_ids) for row in rows)])
+        ids, falls = np.full((len(rows), width), NO_TOKEN, np.int32), np.zeros((len(rows), width))
+        for at, row in enumerate(rows):
+            ids[at, : len(row.top_ids)] = row.top_ids
+            falls[at, 1 : len(row.top_ids)] = row.steps
+        best = np.array([row.best for row in rows])
+        top = np.where(ids == NO_TOKEN, -np.inf, best[:, None] - falls.cumsum(1) / 1000)
+        tokens = np.array([row.token for row in rows], np.int32)
+        completion = Completion(
+            tokens=tuple(tokens.tolist()), finish_reason=stored.finish_reason, text=stored.text
+        )
+        return cls(completion, Logprobs(tokens, _look_up(tokens[:, None] == ids, top), ids, top))
+
+    def encode(self, id_: str, pieces: Mapping[int, str]) -> _StoredAnswer:
+        logprobs = self.logprobs
+        best, falls = _best_and_falls(logprobs)
+        steps = np.diff(falls).astype(int)
+        columns = (logprobs.tokens, best.round(6) + 0.0, logprobs.top_ids, steps, logprobs.counts)
+        rows = [
+            _TokenRow(token, pieces[token][:_PIECE_CHARACTERS], top, ids[:n], step[: max(n - 1, 0)])
+            for token, top, ids, step, n in zip(*(array.tolist() for array in columns), strict=True)
+        ]
+        return _StoredAnswer(id_, self.completion.finish_reason, self.completion.text, rows)
+
+
+@dataclass(frozen=True, eq=False)
+class Reference:
+    """The reference variant's greedy answers, with the top logprobs at each token."""
+
+    # Of the fingerprint and the answers. An accepted snapshot names its reference by it.
+    hash: str
+    fingerprint: Fingerprint
+    provenance: dict[str, str]
+    answers: dict[str, ReferenceAnswer]
+    # The text of each token that the answers use.
+    pieces: dict[int, str]
 
     @classmethod
     def of(
         cls,
         fingerprint: Fingerprint,
         provenance: dict[str, str],
-        completions: Mapping[str, Completion],
-        piece: Callable[[int], str],
+        answers: dict[str, ReferenceAnswer],
+        pieces: dict[int, str],
     ) -> Self:
-        answers = [
-            Answer(
-                id_, c.finish_reason, c.text, [TokenRow.of(p, piece(p.token)) for p in c.logprobs]
-            )
-            for id_, c in completions.items()
-        ]
-        return cls(_content_hash(fingerprint, answers), fingerprint, provenance, answers)
+        encoded = (answer.encode(id_, pieces) for id_, answer in answers.items())
+        return cls(_content_hash(fingerprint, encoded), fingerprint, provenance, answers, pieces)
 
     @classmethod
     def read(cls, path: Path) -> Self:
-        reference = read_stored(path, cls, FORMAT, VERSION)
-        if reference.hash != _content_hash(reference.fingerprint, reference.prompts):
+        file = read_stored(path, _ReferenceFile, REFERENCE_FORMAT, VERSION)
+        answers: dict[str, ReferenceAnswer] = {}
+        pieces: dict[int, str] = {}
+
+        def decoded() -> Iterator[_StoredAnswer]:
+            for raw in file.prompts:
+                stored = msgspec.json.decode(raw, type=_StoredAnswer)
+                answers[stored.id] = ReferenceAnswer.decode(stored)
+                pieces.update((row.token, row.piece) for row in stored.tokens)
+                yield stored
+
+        try:
+            is_intact = file.hash == _content_hash(file.fingerprint, decoded())
+        except (msgspec.DecodeError, ValueError, OverflowError) as error:
+            raise damaged(path, str(error)) from None
+        if not is_intact:
             raise damaged(path, "its content does not match its hash")
-        return reference
+        return cls(file.hash, file.fingerprint, file.provenance, answers, pieces)
 
     @property
     def has_logprobs(self) -> bool:
-        return any(row.top_ids for answer in self.prompts for row in answer.tokens)
+        return any(answer.logprobs.counts.any() for answer in self.answers.values())
 
-    def text(self) -> str:
+    def text(self) -> Iterator[str]:
         head = {"hash": self.hash, "fingerprint": self.fingerprint, "provenance": self.provenance}
-        return document(FORMAT, VERSION, head, "prompts", [*map(_lines, self.prompts)])
+        rows = (_lines(answer.encode(id_, self.pieces)) for id_, answer in self.answers.items())
+        return document(REFERENCE_FORMAT, VERSION, head, "prompts", rows)
 
 
-def _lines(answer: Answer) -> str:
+def _lines(answer: _StoredAnswer) -> str:
+    """One line for each token, so that a diff shows which ones changed."""
     opening = compact(msgspec.structs.replace(answer, tokens=[])).removesuffix("]}")
     return f"{opening}\n" + ",\n".join(map(compact, answer.tokens)) + "\n]}"
 
 
-def _content_hash(fingerprint: Fingerprint, answers: list[Answer]) -> str:
-    return digest(msgspec.to_builtins([fingerprint, answers]))
+def _content_hash(fingerprint: Fingerprint, answers: Iterable[_StoredAnswer]) -> str:
+    """Equal to `digest([fingerprint, answers])`, computed one answer at a time."""
+
+    def encoded(value: object) -> bytes:
+        return json.dumps(msgspec.to_builtins(value), sort_keys=True).encode()
+
+    running = hashlib.sha256(b"[" + encoded(fingerprint) + b", [")
+    for number, answer in enumerate(answers):
+        running.update((b", " if number else b"") + encoded(answer))
+    running.update(b"]]")
+    return running.hexdigest()[:16]
+
+
+class AcceptedPrompt(Struct, frozen=True):
+    id: str
+    kl: Annotated[float, Meta(ge=0)]
+    top1_agreement: float
+    first_divergence: int | None
+    # A hash of the variant's own answer.
+    answer: str
+    # The variant's teacher-forced logprob of each of the reference's tokens.
+    logprobs: list[float]
+
+    @classmethod
+    def of(cls, prompt: PromptDrift) -> Self:
+        return cls(
+            id=prompt.id,
+            kl=round(prompt.kl, 6),
+            top1_agreement=round(token_mean([prompt.forced.same_top]) or 0.0, 4),
+            first_divergence=prompt.first_divergence,
+            answer=digest(prompt.answer.text),
+            logprobs=[round(value, 3) + 0.0 for value in prompt.own_logprobs.tolist()],
+        )
+
+
+class Accepted(Struct, frozen=True):
+    """A variant's drift when it was last accepted: the baseline for later runs."""
+
+    # The hash of the reference that this was measured against.
+    reference: str
+    provenance: dict[str, str]
+    # None without logprobs.
+    decode_gap: Annotated[float, Meta(ge=0)] | None
+    prompts: list[AcceptedPrompt]
+
+    @classmethod
+    def of(
+        cls, reference: Reference, provenance: dict[str, str], prompts: Sequence[PromptDrift]
+    ) -> Self:
+        gap = token_mean(prompt.decode_gaps for prompt in prompts)
+        rows = [AcceptedPrompt.of(prompt) for prompt in prompts]
+        return cls(reference.hash, provenance, None if gap is None else round(gap, 6), rows)
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        return read_stored(path, cls, ACCEPTED_FORMAT, VERSION)
+
+    def covers(self, reference: Reference) -> bool:
+        """Whether it has a row for each of the reference's prompts, of the same length."""
+        scored = self.kl is not None
+        expected = [(id_, len(a.logprobs) * scored) for id_, a in reference.answers.items()]
+        return [(prompt.id, len(prompt.logprobs)) for prompt in self.prompts] == expected
+
+    @property
+    def kl(self) -> float | None:
+        """None if the engine gave no logprobs."""
+        positions = sum(len(prompt.logprobs) for prompt in self.prompts)
+        return sum(p.kl * len(p.logprobs) for p in self.prompts) / positions if positions else None
+
+    def text(self) -> Iterator[str]:
+        head = msgspec.structs.asdict(self)
+        return document(
+            ACCEPTED_FORMAT, VERSION, head, "prompts", map(compact, head.pop("prompts"))
+        )

@@ -1,4 +1,4 @@
-"""The engine as tests see it."""
+"""A loaded variant: the object behind the `engine` fixture."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -12,9 +12,18 @@ from quantgate.config.variant import Variant
 from quantgate.data.prompts import Prompt
 from quantgate.data.tokenizer import Tokenizer
 from quantgate.engines.loading import Loaded, load, provenance
-from quantgate.engines.protocol import Completion, EngineInfo, Load, Position, Served, Tokens
+from quantgate.engines.logprobs import Logprobs
+from quantgate.engines.protocol import (
+    Completion,
+    EngineInfo,
+    Load,
+    PackedPositions,
+    Position,
+    Served,
+    Tokens,
+)
 from quantgate.engines.registry import engine_spec
-from quantgate.engines.validation import Examiner
+from quantgate.engines.validation import OutputValidator
 from quantgate.errors import InputError, QuantgateError
 from quantgate.files import write_atomic
 from quantgate.process.remote import Reply, Wait
@@ -25,10 +34,9 @@ AnyPrompt = str | Prompt | Sequence[int]
 
 
 class Engine:
-    """One variant, loaded in a child process.
+    """One variant, running in a child process. Public: `variant`, `info`, `generate`, `score`.
 
-    A failed load is raised on use, so that it fails the tests rather than their set-up.
-    Public: `variant`, `info`, `generate` and `score`.
+    It loads on first use, so a failed load fails the tests that need it and not their set-up.
     """
 
     def __init__(self, variant: Variant, logs: Path, progress: Progress = silent) -> None:
@@ -39,11 +47,10 @@ class Engine:
         self._state: Loaded | QuantgateError | None = None
         try:
             write_atomic(self.log, "")
-            _ = self._loaded
         except QuantgateError as error:
             self._state = error
 
-    @property
+    @cached_property
     def info(self) -> EngineInfo:
         return self._loaded.info
 
@@ -51,7 +58,12 @@ class Engine:
         self, prompts: Sequence[AnyPrompt], sampling: Sampling | None = None, **fields: Any
     ) -> list[Completion]:
         """Complete each prompt. `fields` are those of `Sampling`; the default is greedy."""
-        return self.generate_timed(prompts, replace(sampling or Sampling(), **fields))[0]
+        sampling = replace(sampling or Sampling(), **fields)
+        answers, logprobs = self.generate_with_logprobs(prompts, sampling)
+        if not logprobs:
+            return answers
+        pairs = zip(answers, logprobs, strict=True)
+        return [replace(answer, logprobs=rows.positions()) for answer, rows in pairs]
 
     def score(
         self, prompts: Sequence[AnyPrompt], answers: Sequence[str | Sequence[int]]
@@ -62,17 +74,32 @@ class Engine:
         ]
         if len(forced) != len(prompts) or not all(forced):
             raise InputError("score needs one answer, not empty, for each prompt")
-        encoded = self._encode(prompts, [len(answer) for answer in forced])
-        scored = self._call("scoring", "score", encoded, forced, MAX_LOGPROBS).value
-        return self._examiner.scores(scored, forced, MAX_LOGPROBS)
+        return [logprobs.positions() for logprobs in self.score_tokens(prompts, forced)]
+
+    def score_tokens(
+        self, prompts: Sequence[AnyPrompt], answers: Sequence[Tokens]
+    ) -> list[Logprobs]:
+        """Teacher-forced logprobs of each answer, as arrays."""
+        encoded = self._encode(prompts, [len(answer) for answer in answers])
+        packed = self._call("scoring", "score", encoded, answers, MAX_LOGPROBS).value
+        return self._validator.logprobs(packed, answers, MAX_LOGPROBS)
+
+    def generate_with_logprobs(
+        self, prompts: Sequence[AnyPrompt], sampling: Sampling
+    ) -> tuple[list[Completion], list[Logprobs]]:
+        """The second list is empty unless logprobs were asked for and the engine gives them."""
+        answers, packed, _ = self._generate(prompts, sampling, "generating")
+        if not sampling.logprobs or self.info.logprobs != "full":
+            return answers, []
+        tokens = [answer.tokens for answer in answers]
+        return answers, self._validator.logprobs(packed, tokens, sampling.logprobs)
 
     def generate_timed(
         self, prompts: Sequence[AnyPrompt], sampling: Sampling, doing: str = "generating"
     ) -> tuple[list[Completion], float]:
         """The completions, and the seconds that the engine took for them."""
-        encoded = self._encode(prompts, [sampling.max_tokens] * len(prompts))
-        answers, seconds = self._call(doing, "generate", encoded, sampling)
-        return self._examiner.completions(answers, encoded, sampling), seconds
+        answers, _, seconds = self._generate(prompts, sampling, doing)
+        return answers, seconds
 
     def serve_timed(
         self, prompts: Sequence[Tokens], load: Load, doing: str
@@ -81,13 +108,13 @@ class Engine:
         encoded = self._encode(prompts, [load.sampling.max_tokens] * len(prompts))
         served, seconds = self._call(doing, "serve", encoded, load.sampling, load.concurrency)
         if not served.errors:
-            checked = self._examiner.completions(served.completions, encoded, load.sampling)
+            checked = self._validator.completions(served.completions, encoded, load.sampling)
             served = replace(served, completions=checked)
         return served, seconds
 
     @contextmanager
     def timing(self, load: Load) -> Iterator[None]:
-        """Tell an engine that cares that the calls in the body are timed."""
+        """Tell the adapter that the calls in the body are timed."""
         wait = Wait("preparing for timed rounds", self.variant.load_timeout, "load_timeout")
         self._loaded.remote.notify("expect", load, wait)
         try:
@@ -111,11 +138,11 @@ class Engine:
             f"it is over the engine's maximum length of {limit}"
         )
 
-    @property
+    @cached_property
     def tokenizer(self) -> Tokenizer:
         return self._loaded.tokenizer
 
-    @property
+    @cached_property
     def weights(self) -> Path | None:
         return self._loaded.weights
 
@@ -125,7 +152,7 @@ class Engine:
 
     @cached_property
     def provenance(self) -> dict[str, str]:
-        return provenance(self.variant, self.info, self._loaded.weights, self._progress)
+        return provenance(self.variant, self.info, self.weights, self._progress)
 
     def close(self) -> None:
         if isinstance(self._state, Loaded):
@@ -134,6 +161,7 @@ class Engine:
     def unload(self) -> None:
         """Free the device for another engine. This one loads again when it is next used."""
         if isinstance(self._state, Loaded):
+            _ = self.info, self.tokenizer, self.weights  # Reading these later must not reload it.
             self.close()
             self._state = None
 
@@ -158,8 +186,15 @@ class Engine:
         return self._state
 
     @cached_property
-    def _examiner(self) -> Examiner:
-        return Examiner(self.tokenizer, self.info)
+    def _validator(self) -> OutputValidator:
+        return OutputValidator(self.tokenizer, self.info)
+
+    def _generate(
+        self, prompts: Sequence[AnyPrompt], sampling: Sampling, doing: str
+    ) -> tuple[list[Completion], list[PackedPositions], float]:
+        encoded = self._encode(prompts, [sampling.max_tokens] * len(prompts))
+        (answers, packed), seconds = self._call(doing, "generate", encoded, sampling)
+        return self._validator.completions(answers, encoded, sampling), packed, seconds
 
     def _adapter(self) -> str:
         return engine_spec(self.variant.engine).adapter

@@ -12,13 +12,14 @@ from quantgate.checkpoints.identity import read_config, weights_digest
 from quantgate.checkpoints.locate import load_tokenizer, locate_weights
 from quantgate.config.variant import Variant, portable_name
 from quantgate.data.tokenizer import Tokenizer
-from quantgate.engines.protocol import EngineInfo, Launch
+from quantgate.engines.protocol import EngineInfo, HostedLaunch, Launch
 from quantgate.engines.registry import engine_spec
 from quantgate.errors import EngineError, QuantgateError, Unsupported, missing_extra
 from quantgate.files import digest
 from quantgate.process.remote import Remote, Wait
 from quantgate.progress import Progress
 
+_HOST = "quantgate.engines.protocol:AdapterHost"
 _SAMPLE = "The old mill stood beside the river, and"
 # A model with its matrices quantized to 8 bits or fewer is under this, embeddings and all.
 _PLAIN_BITS = 15
@@ -62,7 +63,7 @@ def load(variant: Variant, log: Path, progress: Progress, adapter: str) -> Loade
             end_ids=tokenizer.end_ids,
             sample=tokenizer.start_ids + tokenizer.encode_text(_SAMPLE),
         )
-        seconds = remote.build(adapter, launch, wait).seconds
+        seconds = remote.build(_HOST, HostedLaunch(adapter, launch), wait).seconds
         info: EngineInfo = remote.call("describe", wait=wait).value
         if weights and is_gguf(weights) and "gguf" in (info.quantization or ""):
             # vLLM's plugin knows no more than that the layers came from a GGUF file.

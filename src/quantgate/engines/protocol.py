@@ -4,10 +4,13 @@ An adapter runs in a child process, perhaps under another interpreter, so this m
 that it imports use the standard library alone.
 """
 
+import math
+import pkgutil
 import zlib
+from array import array
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal, Protocol
 
 from quantgate.config.sampling import Sampling
@@ -51,7 +54,7 @@ class Completion:
 
 @dataclass(frozen=True)
 class Load:
-    """The timed rounds that are about to begin."""
+    """The size of the timed rounds that are about to begin."""
 
     # Requests in flight, and the most tokens in one of them, prompt included.
     concurrency: int
@@ -71,7 +74,7 @@ class Served:
 
 @dataclass(frozen=True, kw_only=True)
 class EngineInfo:
-    """What really ran."""
+    """What the engine loaded, and where it runs."""
 
     versions: Mapping[str, str]
     # "cpu", "cuda", ...
@@ -86,11 +89,11 @@ class EngineInfo:
     kernels: Literal["dense", "quantized", "sparse", "expanded"] | None = None
     weight_bytes: int | None = None
     max_length: int | None = None
-    # How many prompts keep it busy. A task hands it this many at a time.
+    # How many prompts fill a batch. A task sends this many at a time.
     batch_size: int = 32
     # "partial": only when scoring, and not for tokens that it names by an ambiguous text.
     logprobs: Literal["full", "partial", "none"] = "full"
-    # Whether forced scoring goes a token at a time, through the kernels that decode.
+    # Whether teacher-forced scoring goes a token at a time, through the decoding kernels.
     scores_by_decoding: bool = False
     # Whether a prefix cache may outlive this run.
     keeps_cache: bool = False
@@ -111,7 +114,7 @@ class Launch:
     end_ids: Tokens
     # A few words of plain text, to warm up or probe with.
     sample: Tokens
-    # To be called with (done, total) as work proceeds. A silent engine is taken for hung.
+    # To be called with (done, total) as work proceeds. An engine that stays silent times out.
     progress: Callable[[int, int], None] = ignore_steps
 
 
@@ -142,10 +145,63 @@ class Adapter(Protocol):
 
 
 def request_seeds(prompts: Sequence[Tokens], seed: int) -> list[int]:
-    """A seed for each request that depends on neither its place nor its neighbours."""
+    """A seed for each request that does not depend on its place in the batch."""
     seen: Counter[Tokens] = Counter()
     seeds = []
     for prompt in prompts:
         seeds.append(zlib.crc32(repr((seed, seen[prompt], prompt)).encode()) >> 1)
         seen[prompt] += 1
     return seeds
+
+
+@dataclass(frozen=True)
+class PackedPositions:
+    """Positions in flat arrays. As tuples, each would take 3 kB in the receiving process."""
+
+    tokens: "array[int]"
+    chosen: "array[float]"
+    # How many entries of `top_ids` and `top` belong to each position.
+    counts: "array[int]"
+    top_ids: "array[int]"
+    top: "array[float]"
+
+    @classmethod
+    def of(cls, positions: Sequence[Position]) -> "PackedPositions":
+        return cls(
+            array("i", [p.token for p in positions]),
+            array("d", [-math.inf if p.logprob is None else p.logprob for p in positions]),
+            array("i", [len(p.top) for p in positions]),
+            array("i", [token for p in positions for token, _ in p.top]),
+            array("d", [logprob for p in positions for _, logprob in p.top]),
+        )
+
+
+@dataclass(frozen=True)
+class HostedLaunch:
+    # "module:Class"
+    adapter: str
+    launch: Launch
+    progress: Callable[[int, int], None] = ignore_steps
+
+
+class AdapterHost:
+    """Wraps an adapter inside its process, and packs the logprobs that it returns."""
+
+    def __init__(self, hosted: HostedLaunch) -> None:
+        launch = replace(hosted.launch, progress=hosted.progress)
+        self._adapter: Adapter = pkgutil.resolve_name(hosted.adapter)(launch)
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self._adapter, name)
+
+    def generate(
+        self, prompts: Sequence[Tokens], sampling: Sampling
+    ) -> tuple[list[Completion], list[PackedPositions]]:
+        answers = self._adapter.generate(prompts, sampling)
+        packed = [PackedPositions.of(a.logprobs) for a in answers] if sampling.logprobs else []
+        return [replace(a, logprobs=()) if a.logprobs else a for a in answers], packed
+
+    def score(
+        self, prompts: Sequence[Tokens], answers: Sequence[Tokens], top: int
+    ) -> list[PackedPositions]:
+        return [PackedPositions.of(rows) for rows in self._adapter.score(prompts, answers, top)]

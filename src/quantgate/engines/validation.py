@@ -1,16 +1,18 @@
-"""Checks on what an engine returns. A broken answer is an error, never a measurement."""
+"""Validates what an engine returns, so that a malformed answer is an error and not a figure."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from quantgate.config.sampling import Sampling
 from quantgate.data.tokenizer import Tokenizer
-from quantgate.engines.protocol import Completion, EngineInfo, Position, Tokens
+from quantgate.engines.logprobs import Logprobs
+from quantgate.engines.protocol import Completion, EngineInfo, PackedPositions, Tokens
 from quantgate.errors import EngineError
 
 
-class Examiner:
+class OutputValidator:
     def __init__(self, tokenizer: Tokenizer, info: EngineInfo) -> None:
         self._tokenizer = tokenizer
         self._all_logprobs = info.logprobs == "full"
@@ -22,13 +24,14 @@ class Examiner:
         _check_count(answers, prompts)
         return [self._completion(answer, n, sampling) for n, answer in enumerate(answers, 1)]
 
-    def scores(
-        self, scored: Sequence[Sequence[Position]], answers: Sequence[Tokens], keep: int
-    ) -> list[tuple[Position, ...]]:
-        _check_count(scored, answers)
-        pairs = enumerate(zip(scored, answers, strict=True), 1)
-        checked = [self._positions(rows, tokens, n, keep) for n, (rows, tokens) in pairs]
-        if checked and not any(position.top for rows in checked for position in rows):
+    def logprobs(
+        self, packed: Sequence[PackedPositions], answers: Sequence[Tokens], keep: int
+    ) -> list[Logprobs]:
+        """The logprobs of each answer's tokens, with the `keep` likeliest at each position."""
+        _check_count(packed, answers)
+        pairs = enumerate(zip(packed, answers, strict=True), 1)
+        checked = [self._logprobs(rows, tokens, n).keeping(keep) for n, (rows, tokens) in pairs]
+        if checked and not any(logprobs.counts.any() for logprobs in checked):
             raise EngineError("the engine gave no logprobs at all")
         return checked
 
@@ -54,38 +57,32 @@ class Examiner:
             raise EngineError(
                 f"the engine gave {count} tokens for prompt {number}, not the {wanted} asked for"
             )
-        with_logprobs = sampling.logprobs and self._all_logprobs
         return replace(
             answer,
             tokens=tokens,
             text=text[: min(cuts, default=None)],
             finish_reason="stop" if ended else "length",
-            logprobs=self._positions(answer.logprobs, tokens, number, sampling.logprobs)
-            if with_logprobs
-            else (),
         )
 
-    def _positions(
-        self, positions: Sequence[Position], tokens: Tokens, number: int, keep: int
-    ) -> tuple[Position, ...]:
-        if tuple(position.token for position in positions) != tokens:
+    def _logprobs(self, packed: PackedPositions, tokens: Tokens, number: int) -> Logprobs:
+        if tuple(packed.tokens) != tokens:
             raise EngineError(
                 f"the engine's logprobs for prompt {number} do not line up with its tokens "
-                f"({len(positions)} positions for {len(tokens)} tokens)"
+                f"({len(packed.tokens)} positions for {len(tokens)} tokens)"
             )
-        checked = []
-        for index, position in enumerate(positions):
-            # A masked token has logprob -inf, which is no fault.
-            top = sorted(((t, p) for t, p in position.top if p != -math.inf), key=lambda e: -e[1])
-            own = None if position.logprob == -math.inf else position.logprob
-            values = [p for _, p in top]
-            where = f"at token {index} of prompt {number}"
-            if (self._all_logprobs and not top) or not all(map(math.isfinite, [*values, own or 0])):
-                raise EngineError(f"the engine's logprobs are NaN or missing {where}")
-            if max(values, default=0) > 0.01 or sum(map(math.exp, values)) > 1.02:
-                raise EngineError(f"the engine's logprobs {where} are not those of a distribution")
-            checked.append(Position(position.token, own, tuple(top[:keep])))
-        return tuple(checked)
+        logprobs = Logprobs.unpack(packed)
+        # These comparisons are false for NaN.
+        is_number = (logprobs.top < np.inf).all(axis=1) & (logprobs.chosen < np.inf)
+        mass = np.exp(logprobs.top.clip(max=1)).sum(axis=1)
+        problems = {
+            "are NaN or missing": ~is_number | ((logprobs.counts == 0) & self._all_logprobs),
+            "are not those of a distribution": (logprobs.top[:, 0] > 0.01) | (mass > 1.02),
+        }
+        for problem, positions in problems.items():
+            if positions.any():
+                where = f"at token {positions.argmax()} of prompt {number}"
+                raise EngineError(f"the engine's logprobs {problem} {where}")
+        return logprobs
 
 
 def _check_count(answers: Sequence[object], prompts: Sequence[Tokens]) -> None:

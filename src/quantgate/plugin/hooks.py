@@ -1,24 +1,26 @@
-"""The entry point. Until a test asks for one of these fixtures, nothing else is imported."""
+"""The plugin's options and fixtures. The rest is imported only once a test uses a fixture."""
 
 from __future__ import annotations
 
 import argparse
+import threading
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import pytest
 
 from quantgate.config import options
+from quantgate.plugin.xdist_shim import Node, is_worker, open_channel
 
 if TYPE_CHECKING:
     from pytest_benchmark.fixture import BenchmarkFixture
 
     from quantgate.config.variant import Variant
     from quantgate.engines.engine import Engine
-    from quantgate.plugin.accuracy import Accuracy
-    from quantgate.plugin.drift import Drift
+    from quantgate.plugin.parallel.controller import Controller
     from quantgate.plugin.run import Run
-    from quantgate.plugin.throughput import Throughput
+    from quantgate.plugin.summary import Summary
+    from quantgate.plugin.values import SnapshotGate, Throughput
 
 # Each fixture below depends on this one. A project's own `engine` fixture does not, which is how
 # its tests are left alone.
@@ -27,22 +29,22 @@ VARIANT = "qg_variant"
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("quantgate", "quantized LLM gates")
-    for declared in options.GROUPS.values():
-        for name, spec in declared.items():
-            group.addoption(f"--qg-{name}", dest=options.dest(name), **spec)
+    for name, spec in options.ALL.items():
+        group.addoption(f"--qg-{name}", dest=options.dest(name), **spec)
     # Set by `quantgate run` to its own command line.
     group.addoption("--qg-launched-as", help=argparse.SUPPRESS)
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    config.pluginmanager.register(_Doorman(config), "quantgate-doorman")
+    config.pluginmanager.register(LazyHooks(config), "quantgate-lazy-hooks")
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     if VARIANT in metafunc.fixturenames:
-        from quantgate.plugin.collection import collector
+        from quantgate.plugin.collection import Collector
+        from quantgate.plugin.run import plugin_of
 
-        collector(metafunc.config).parametrize(metafunc)
+        plugin_of(metafunc.config, Collector).parametrize(metafunc)
 
 
 @pytest.hookimpl(tryfirst=True, optionalhook=True)
@@ -51,53 +53,52 @@ def pytest_benchmark_compare_machine_info(compared_benchmark: dict[str, Any]) ->
     compared_benchmark.get("machine_info", {}).pop("quantgate", None)
 
 
-class _Doorman:
-    """Starts the recorder when the first word of quantgate arrives, here or from a worker."""
+class LazyHooks:
+    """Starts the summary and the xdist controller when a quantgate test first needs them."""
 
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
-        self._spoken: set[Any] = set()
+        self._controller: Controller | None = None
+        self._workers_in_touch: set[Node] = set()
+        self._lock = threading.Lock()
 
     @pytest.hookimpl(optionalhook=True)
-    def pytest_configure_node(self, node: Any) -> None:
-        """Give each xdist worker a line to this process. Unrelated tests never use it."""
-        channel, spec = node.gateway.newchannel(), node.gateway.spec
+    def pytest_configure_node(self, node: Node) -> None:
+        def answer(message: tuple[Any, ...]) -> object:
+            from quantgate.plugin.parallel.controller import Controller
 
-        def answer(message: tuple[Any, ...]) -> None:
-            from quantgate.plugin.parallel.controller import controller
+            with self._lock:
+                self._controller = self._controller or Controller(self._config)
+            self._workers_in_touch.add(node)
+            return self._controller.answer(node, *message)
 
-            self._spoken.add(node)
-            channel.send(controller(self._config).answer(node, *message))
-
-        channel.setcallback(answer)
-        node.workerinput["quantgate_channel"] = channel
-        node.workerinput["quantgate_is_remote"] = bool(not spec.popen or spec.chdir)
+        open_channel(node, answer)
 
     @pytest.hookimpl(optionalhook=True)
-    def pytest_xdist_node_collection_finished(self, node: Any) -> None:
-        if node in self._spoken:
-            from quantgate.plugin.parallel.controller import take_over
-
-            take_over(self._config, node)
+    def pytest_xdist_node_collection_finished(self, node: Node) -> None:
+        if self._controller and node in self._workers_in_touch:
+            self._controller.take_over(node)
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        if hasattr(report, "quantgate") and not hasattr(self._config, "workerinput"):
-            from quantgate.plugin.recorder import recorder
-
-            recorder(self._config).add(report)
+        if hasattr(report, "quantgate") and not is_worker(self._config):
+            self._summary().add(report)
 
     @pytest.hookimpl(optionalhook=True)
-    def pytest_testnodedown(self, node: Any) -> None:
+    def pytest_testnodedown(self, node: Node) -> None:
         if problem := getattr(node, "workeroutput", {}).get("quantgate_usage_error"):
-            from quantgate.plugin.recorder import recorder
+            self._summary().usage_error = problem
 
-            recorder(self._config).usage_error = problem
+    def _summary(self) -> Summary:
+        from quantgate.plugin.run import plugin_of
+        from quantgate.plugin.summary import Summary
+
+        return plugin_of(self._config, Summary)
 
 
 def _run(request: pytest.FixtureRequest) -> Run:
-    from quantgate.plugin.run import current_run
+    from quantgate.plugin.run import Run, plugin_of
 
-    return current_run(request.config)
+    return plugin_of(request.config, Run)
 
 
 def _parameter(request: pytest.FixtureRequest) -> str:
@@ -116,7 +117,7 @@ def qg_variant(request: pytest.FixtureRequest) -> Variant:
 @pytest.fixture(scope="session")
 def engine(request: pytest.FixtureRequest, qg_variant: Variant) -> Iterator[Engine]:
     """Each variant of the matrix in turn, loaded once: `engine.generate(["Hello"])`."""
-    with _run(request).load(qg_variant) as loaded:
+    with _run(request).session.load(qg_variant) as loaded:
         yield loaded
 
 
@@ -136,19 +137,19 @@ def _qg_task(request: pytest.FixtureRequest) -> str:
 
 
 @pytest.fixture
-def accuracy(request: pytest.FixtureRequest, engine: Engine, _qg_task: str) -> Accuracy:
+def accuracy(request: pytest.FixtureRequest, engine: Engine, _qg_task: str) -> SnapshotGate:
     """A variant's scores, on each task of the matrix: `assert accuracy == snapshot`."""
-    from quantgate.plugin.accuracy import Accuracy
+    from quantgate.plugin.values import SnapshotGate
 
-    return Accuracy(_run(request), request.node, engine, _qg_task)
+    return SnapshotGate("accuracy", request.node, engine)
 
 
 @pytest.fixture
-def drift(request: pytest.FixtureRequest, engine: Engine, _qg_drift_workload: str) -> Drift:
+def drift(request: pytest.FixtureRequest, engine: Engine, _qg_drift_workload: str) -> SnapshotGate:
     """A variant's drift from its reference, on each drift workload: `assert drift == snapshot`."""
-    from quantgate.plugin.drift import Drift
+    from quantgate.plugin.values import SnapshotGate
 
-    return Drift(_run(request), request.node, engine, _qg_drift_workload)
+    return SnapshotGate("drift", request.node, engine)
 
 
 @pytest.fixture
@@ -159,6 +160,6 @@ def throughput(
     _qg_speed_workload: str,
 ) -> Throughput:
     """Times a variant through pytest-benchmark, on each workload: `throughput.measure()`."""
-    from quantgate.plugin.throughput import Throughput
+    from quantgate.plugin.values import Throughput
 
-    return Throughput(_run(request), request.node, engine, _qg_speed_workload, benchmark)
+    return Throughput(request.node, engine, benchmark)

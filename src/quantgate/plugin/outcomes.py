@@ -1,18 +1,20 @@
 """Keeps pytest's outcome and quantgate's verdicts in step, whatever ends a test."""
 
+import warnings
 from collections.abc import Generator
-from typing import Any, NoReturn
+from typing import Any
 
-import msgspec
 import pytest
 
+from quantgate.data.stored import compact
 from quantgate.errors import QuantgateError, Unsupported
-from quantgate.plugin.benchmark_hooks import TIMING
-from quantgate.plugin.items import checks_of, skip, variant_id
-from quantgate.plugin.run import current_run
+from quantgate.plugin.benchmark_shim import TIMING
+from quantgate.plugin.run import Run, plugin_of, variant_id
+from quantgate.report.advice import describe, notes
 from quantgate.report.exports import properties
 from quantgate.report.failure import failure_note
-from quantgate.store.results import Check
+from quantgate.session import record_error
+from quantgate.verdicts.check import Check
 
 _UNUSED = {
     "drift": "the test never looked at its drift: write `assert drift == snapshot`",
@@ -21,19 +23,47 @@ _UNUSED = {
 }
 
 
+class InconclusiveWarning(UserWarning):
+    """A check had too little data to decide."""
+
+
+def conclude(item: pytest.Item, check: Check) -> None:
+    """Put the check's verdict into words, and make it the test's outcome."""
+    __tracebackhide__ = True
+    run = plugin_of(item.config, Run)
+    describe(check, run.command)
+    if check.verdict == "skipped":
+        _skip(item, check.reason)
+    if check.verdict in run.settings.failing_verdicts:
+        pytest.fail(failure_note(check), pytrace=False)
+    if check.verdict == "inconclusive":
+        message, line = f"{check.variant}: {check.reason}", (item.location[1] or 0) + 1
+        warnings.warn_explicit(message, InconclusiveWarning, str(item.path), line)
+
+
+def _skip(item: pytest.Item, reason: str) -> None:
+    __tracebackhide__ = True
+    if "skipped" in plugin_of(item.config, Run).settings.failing_verdicts:
+        pytest.fail(f"SKIPPED, which this run counts as a failure: {reason}", pytrace=False)
+    raise pytest.skip.Exception(reason, _use_item_location=True)
+
+
 class Outcomes:
+    def __init__(self, config: pytest.Config) -> None:
+        self._run = plugin_of(config, Run)
+
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None]:
-        yield from self._guard(item)
+        yield from self._catching_errors(item)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None]:
-        yield from self._guard(item)
+        yield from self._catching_errors(item)
         for check in self._open_checks(item):
             if not check.metrics:
                 check.reason = _UNUSED[check.kind]
                 pytest.fail(failure_note(check), pytrace=False)
-            check.verdict, check.reason = "pass", "held to the test's own assertions only"
+            check.verdict, check.reason = "pass", "judged by the test's own assertions only"
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(
@@ -41,22 +71,22 @@ class Outcomes:
     ) -> Generator[None, Any, Any]:
         report = yield
         if variant_id(item) and (call.when == "call" or (call.when == "setup" and call.excinfo)):
-            checks = list(checks_of(item).values())
+            checks = list(self._run.checks(item).values())
             if call.excinfo:
-                _explain_by(call.excinfo, checks)
+                _settle_by_exception(checks, call.excinfo)
+            for check in checks:
+                check.notes = notes(check, self._run.command)
             # Plain data on the report reaches an xdist controller.
-            report.quantgate = msgspec.json.encode(checks).decode()
-            report.quantgate_timing = item.stash.get(TIMING, "")
+            report.quantgate, report.quantgate_timing = compact(checks), item.stash.get(TIMING, "")
             item.user_properties += [pair for check in checks for pair in properties(check)]
         return report
 
-    def _guard(self, item: pytest.Item) -> Generator[None]:
+    def _catching_errors(self, item: pytest.Item) -> Generator[None]:
         __tracebackhide__ = True
         if not variant_id(item):
             yield
             return
-        status = current_run(item.config).status
-        status.clear()
+        self._run.status.clear()
         try:
             yield
         except QuantgateError as error:
@@ -64,31 +94,28 @@ class Outcomes:
         else:
             return
         finally:
-            status.clear()
+            self._run.status.clear()
         # Out here, so that pytest does not print the error a second time as the context.
         self._end_with(item, problem)
 
-    def _end_with(self, item: pytest.Item, error: QuantgateError) -> NoReturn:
+    def _end_with(self, item: pytest.Item, error: QuantgateError) -> None:
         __tracebackhide__ = True
-        reason, *detail = str(error).splitlines()
         note = f"INVALID: {error}"
         for check in self._open_checks(item):
-            check.verdict = "skipped" if isinstance(error, Unsupported) else "invalid"
-            check.reason = reason
-            if detail:
-                check.details["error"] = detail
+            record_error(check, error)
+            describe(check, self._run.command)
             note = failure_note(check)
         if isinstance(error, Unsupported):
-            skip(item, reason)
+            _skip(item, str(error).partition("\n")[0])
         pytest.fail(note, pytrace=False)
 
     def _open_checks(self, item: pytest.Item) -> list[Check]:
-        checks = checks_of(item).values() if variant_id(item) else ()
+        checks = self._run.checks(item).values() if variant_id(item) else ()
         return [check for check in checks if not check.reason]
 
 
-def _explain_by(excinfo: pytest.ExceptionInfo[BaseException], checks: list[Check]) -> None:
-    """Settle the checks of a test that ended in an exception that was not quantgate's."""
+def _settle_by_exception(checks: list[Check], excinfo: pytest.ExceptionInfo[BaseException]) -> None:
+    """Give a verdict to the checks of a test that ended in an exception."""
     if any(check.reason and check.verdict != "pass" for check in checks):
         for check in checks:
             check.reason = check.reason or "the test ended before it reached this check"

@@ -1,120 +1,107 @@
-"""What the tests of one pytest process share."""
+"""The state that the tests of one pytest process share: its settings, its session, its checks."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
+import shlex
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import TypeVar
 
 import pytest
 
-from quantgate.accuracy.measure import AccuracyProbe
-from quantgate.accuracy.tasks.registry import matrix_tasks
-from quantgate.config.selection import parse_shard, shard_of
-from quantgate.config.settings import matrix_from
-from quantgate.config.variant import Variant
-from quantgate.data.prompts import Prompt, read_prompts
-from quantgate.drift.measure import DriftProbe
+from quantgate.config.options import CONFIG_NAME
+from quantgate.config.settings import Settings
 from quantgate.engines.engine import Engine
-from quantgate.files import digest
-from quantgate.plugin.parallel.worker import Alone, Worker
-from quantgate.plugin.places import out_folder, project_folder
-from quantgate.plugin.status import StatusLine
-from quantgate.progress import ticking
-from quantgate.store.results import Shard
-from quantgate.verdicts.thresholds import count_tests, levels, refuse_idle_limits
+from quantgate.plugin.parallel.worker import Worker, WorkerStore
+from quantgate.plugin.xdist_shim import is_worker
+from quantgate.report.advice import Command
+from quantgate.report.terminal import Status
+from quantgate.session import Session
+from quantgate.store.store import Store
+from quantgate.verdicts.check import Check, Kind
 
-_KEY = pytest.StashKey["Run"]()
+WORKLOAD_FIXTURES: dict[Kind, str] = {
+    "drift": "_qg_drift_workload",
+    "speed": "_qg_speed_workload",
+    "accuracy": "_qg_task",
+}
+T = TypeVar("T")
+
+
+def plugin_of(config: pytest.Config, kind: Callable[[pytest.Config], T]) -> T:
+    """The one instance of `kind` in this process. Its hooks are registered on first use."""
+    name = f"quantgate-{kind.__name__}"
+    if not config.pluginmanager.has_plugin(name):
+        config.pluginmanager.register(kind(config), name)
+    return config.pluginmanager.get_plugin(name)  # type: ignore[return-value]
+
+
+def settings_of(config: pytest.Config) -> Settings:
+    cwd = config.invocation_params.dir
+    # Under `quantgate run`, pytest's root is inside the installed package.
+    is_project = config.option.qg_launched_as or (cwd / CONFIG_NAME).exists()
+    return Settings.of(config.option, cwd, cwd if is_project else config.rootpath)
 
 
 class Run:
     def __init__(self, config: pytest.Config) -> None:
-        self.config = config
-        self.matrix = matrix = matrix_from(
-            config.option, config.invocation_params.dir, project_folder(config)
-        )
-        self.tasks = matrix_tasks(matrix)
-        self.levels = levels(count_tests(matrix, self.tasks.count), matrix.false_alarms)
-        self.peers = Worker(config) if hasattr(config, "workerinput") else Alone(config)
-        self.snapshots = self.peers.snapshots
-        self.is_recording = bool(
-            config.getoption("--snapshot-update", False)
-            or config.getoption("--snapshot-update-new-only", False)
-        )
-        self.shard: Shard | None = None
-        self.variant_ids = list(matrix.variants)
-        if config.option.qg_shard:
-            self._take_shard(*parse_shard(config.option.qg_shard))
+        self.settings = settings = settings_of(config)
+        self.matrix = matrix = settings.matrix()
         self.status = StatusLine(config)
-        # Output tokens a second of each reference, by engine, model, build and workload.
-        self.reference_speeds: dict[tuple[str, str, str, str], float] = {}
-        self._tasks = self.tasks.selected
-        for task in self._tasks.values():
-            config.add_cleanup(task.close)
-        # Probes belong to the engine that is loaded. Its tests share them, to save passes.
-        self._drift_probes: dict[str, DriftProbe] = {}
-        self._accuracy_probes: dict[str, AccuracyProbe] = {}
-        self._prompts: dict[str, list[Prompt]] = {}
-        self._read_files()
-        refuse_idle_limits(matrix)
+        is_recording = any(
+            config.getoption(option, False)
+            for option in ("--snapshot-update", "--snapshot-update-new-only")
+        )
+        self.worker = Worker(config, self.status) if is_worker(config) else None
+        store = Store(settings.snapshots, settings.out, matrix.history)
+        if self.worker:
+            store = WorkerStore(self.worker, settings, is_recording)
+        engine_factory = self.worker.engine if self.worker else Engine
+        self.session = Session(matrix, store, self.status, settings.given, engine_factory)
+        config.add_cleanup(self.session.close)
+        self.shard, self.variant_ids = self.session.shard(settings.given.get("shard"), is_recording)
+        launched, arguments = config.option.qg_launched_as, config.invocation_params.args
+        words = shlex.split(launched) if launched else ["pytest", *map(str, arguments)]
+        self.command = Command(words, [*matrix.variants])
+        self._checks: dict[pytest.Item, dict[Kind, Check]] = {}
 
-    @contextmanager
-    def load(self, variant: Variant) -> Iterator[Engine]:
-        self._drift_probes.clear()
-        self._accuracy_probes.clear()
-        with self.start(variant, out_folder(self.config) / "logs") as engine:
-            yield engine
-
-    @contextmanager
-    def start(self, variant: Variant, logs: Path) -> Iterator[Engine]:
-        with Engine(self.peers.placed(variant), logs, self.status) as engine:
-            try:
-                yield engine
-            finally:
-                self.peers.return_outputs([engine.log])
-
-    def prompts(self, workload: str) -> list[Prompt]:
-        if workload not in self._prompts:
-            if task := self.tasks.for_drift.get(workload):
-                self._prompts[workload] = task.prompts(self.status)
-            else:
-                self._prompts[workload] = read_prompts(self.matrix.drift[workload].prompts)
-        return self._prompts[workload]
-
-    def drift_probe(self, engine: Engine, name: str) -> DriftProbe:
-        if name not in self._drift_probes:
-            workload = self.matrix.drift[name]
-            prompts = self.prompts(name)[: workload.max_prompts]
-            self._drift_probes[name] = DriftProbe(engine, prompts, workload.tokens)
-        return self._drift_probes[name]
-
-    def accuracy_probe(self, engine: Engine, name: str) -> AccuracyProbe:
-        if name not in self._accuracy_probes:
-            with ticking(self.status, f"loading {name}"):
-                _ = self._tasks[name].items
-            self._accuracy_probes[name] = AccuracyProbe(engine, self._tasks[name])
-        return self._accuracy_probes[name]
-
-    def _take_shard(self, index: int, count: int) -> None:
-        matrix, everything = self.matrix, self.variant_ids
-        work = [everything, *map(list, (matrix.drift, matrix.throughput, self._tasks))]
-        self.shard = Shard(index, count, digest([work, self.is_recording]), everything)
-        self.variant_ids = shard_of([*matrix.variants.values()], index, count, self.is_recording)
-
-    def _read_files(self) -> None:
-        """A bad file stops the run before any model is loaded. The Hub is left for later."""
-        if not isinstance(self.peers, Worker):
-            _ = self.peers.history
-        for name in self.matrix.drift.keys() - self.tasks.for_drift.keys():
-            self.prompts(name)
-        for workload in self.matrix.throughput.values():
-            if workload.prompts:
-                read_prompts(workload.prompts)
-        for task in self._tasks.values():
-            task.check_gateable()
-            if task.has_local_data:
-                _ = task.items
+    def checks(self, item: pytest.Item) -> dict[Kind, Check]:
+        """One for each measuring fixture that the test uses. A check with no reason is open."""
+        if item not in self._checks:
+            variant = self.matrix.variants[variant_id(item)]
+            self._checks[item] = {
+                kind: Check.planned(item.nodeid, kind, variant, workload)
+                for kind, workload in workloads_of(item).items()
+            }
+        return self._checks[item]
 
 
-def current_run(config: pytest.Config) -> Run:
-    if _KEY not in config.stash:
-        config.stash[_KEY] = Run(config)
-    return config.stash[_KEY]
+def variant_id(item: pytest.Item) -> str:
+    """Empty for a test that does not use quantgate."""
+    return _parameters(item).get("qg_variant", "")
+
+
+def workloads_of(item: pytest.Item) -> dict[Kind, str]:
+    given = _parameters(item)
+    return {kind: given[name] for kind, name in WORKLOAD_FIXTURES.items() if name in given}
+
+
+def _parameters(item: pytest.Item) -> dict[str, str]:
+    callspec = getattr(item, "callspec", None)
+    return callspec.params if callspec else {}
+
+
+class StatusLine(Status):
+    """Progress, written past pytest's capture."""
+
+    def __init__(self, config: pytest.Config) -> None:
+        self._capture = config.pluginmanager.get_plugin("capturemanager")
+        self._terminal = config.pluginmanager.get_plugin("terminalreporter")
+        super().__init__(self._write, live=bool(self._terminal and self._terminal.isatty()))
+
+    def _write(self, text: str) -> None:
+        if self._terminal is None:
+            return
+        with self._capture.global_and_fixture_disabled() if self._capture else nullcontext():
+            writer = self._terminal.config.get_terminal_writer()
+            if not self.showing and writer.width_of_current_line:
+                writer.line()
+            writer.write(text, flush=True)

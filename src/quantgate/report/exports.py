@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 from quantgate.data.cells import guarded
 from quantgate.report.figures import printable
-from quantgate.store.results import Check
 from quantgate.store.runs import Night
+from quantgate.verdicts.check import Check
 
 _COLUMNS = (
     "id",

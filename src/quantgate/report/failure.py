@@ -2,7 +2,7 @@
 
 from quantgate.report.figures import nats, percent, printable, quoted
 from quantgate.report.task_summary import flip_lines
-from quantgate.store.results import Check, WorstPrompt
+from quantgate.verdicts.check import Check, WorstPrompt
 
 _PROMPTS_SHOWN = 3
 _CHANGES_SHOWN = 12

@@ -6,16 +6,15 @@ from typing import NamedTuple
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from quantgate.drift.text import common_prefix
 from quantgate.report import figures, plots
 from quantgate.report.overview import overview, when
 from quantgate.report.tables import accuracy_table, matrix_tables, serving_table
 from quantgate.report.task_summary import flip_lines
 from quantgate.report.tradeoff import tradeoffs
 from quantgate.report.trends import charts, version_marks
-from quantgate.store.results import Check, WorstPrompt
 from quantgate.store.runs import Runs
-from quantgate.verdicts.gate import WORST_FIRST
+from quantgate.verdicts.check import WORST_FIRST, Check, WorstPrompt
+from quantgate.verdicts.statistics import common_prefix
 
 _PROMPTS_OF_A_PASS = 2
 _SHADES = 4

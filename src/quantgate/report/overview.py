@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from quantgate.report.figures import nats, percent, rate, size
-from quantgate.store.results import Check, Results
+from quantgate.store.results import Results
 from quantgate.store.runs import Runs
 from quantgate.store.snapshots import changes
-from quantgate.verdicts.gate import WORST_FIRST, Verdict
+from quantgate.verdicts.check import WORST_FIRST, Check, Verdict
 
 # For each kind of check: the figures that are followed, and the least change worth a mention.
 FOLLOWED: dict[str, dict[str, tuple[str, Callable[[float | None], str], float]]] = {

@@ -5,8 +5,7 @@ from dataclasses import dataclass, field
 
 from quantgate.report.figures import milliseconds, nats, percent, rate, size, times
 from quantgate.speed.metrics import PERCENTILES
-from quantgate.store.results import Check
-from quantgate.verdicts.gate import Verdict, worst
+from quantgate.verdicts.check import Check, Verdict, worst
 
 
 @dataclass

@@ -10,7 +10,7 @@ from rich.text import Text
 
 from quantgate.report.figures import printable, quoted
 from quantgate.report.tables import accuracy_table, matrix_tables, serving_table
-from quantgate.store.results import Check
+from quantgate.verdicts.check import Check
 
 _COLOURS = {
     **dict.fromkeys(("pass", "caught", "quiet"), "green"),

@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from quantgate.report.figures import nats, rate, size, times
-from quantgate.store.results import Check
-from quantgate.verdicts.gate import Verdict, worst
+from quantgate.verdicts.check import Check, Verdict, worst
 
 
 @dataclass(frozen=True)

@@ -1,151 +1,150 @@
-"""A timing, held to its limits, to its history and to other variants."""
+"""The steps of a speed check: one timing, then fresh runs while a gate is undecided."""
 
-import math
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
-from functools import partial
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import get_args
 
-from quantgate.config.schema import Latency, SpeedRule, ThroughputWorkload
+from quantgate.config.matrix import Matrix
+from quantgate.config.schema import Latency
 from quantgate.config.variant import Variant
-from quantgate.errors import InputError
-from quantgate.speed.gates import judge_history, judge_pairs, judge_speedup
+from quantgate.engines import host
+from quantgate.engines.engine import Engine
+from quantgate.engines.registry import engine_spec
+from quantgate.speed.gates import Baseline, Measurement, judge
+from quantgate.speed.measure import ThroughputProbe, Timer
+from quantgate.speed.metrics import SPEED
 from quantgate.store.history import Past
-from quantgate.store.results import Timing
-from quantgate.verdicts.gate import Judgement, combine
+from quantgate.store.snapshots import changes
+from quantgate.verdicts.check import Check, GateResult, Metrics, Timing, overall
+from quantgate.verdicts.steps import Context, Steps
 
-Metrics = dict[str, float | None]
-SPEED = "output_tokens_per_second"
-# More than two runs differ by chance, even on a noisy machine.
-_AMPLE = 1.5
-
-
-def cost(metrics: Metrics, name: str) -> float | None:
-    """On a scale where more is worse, and where equal ratios are equal steps."""
-    value = metrics.get(name)
-    if value is None or value <= 0:
-        return None
-    return -math.log(value) if name.endswith("_per_second") else math.log(value)
+_HISTORY_GATES = ("speed_step", "speed_creep")
+# The gates whose failure must be confirmed by fresh runs.
+_CONFIRMED_GATES = ("speed_limit", *_HISTORY_GATES)
 
 
-@dataclass
-class SpeedCheck:
-    """Measures again, in fresh processes, for as long as a gate is undecided."""
+class SpeedSteps(Steps):
+    """`reload` starts a variant in a new process. `reference_speed` is from this same session."""
 
-    variant: Variant
-    workload: ThroughputWorkload
-    rule: SpeedRule
-    level: float
-    # Loads a variant anew and times it.
-    fresh_run: Callable[[Variant], Metrics]
-    # The run that pytest-benchmark timed, then those made to confirm it.
-    runs: list[Metrics]
-    # By the other variant's id: its metrics and this one's, pair by pair.
-    pairs: dict[str, list[tuple[Metrics, Metrics]]] = field(default_factory=dict)
+    _measurement: Measurement
+    _timing: Timing
 
-    def limits(self) -> Iterator[Judgement]:
-        gib = self.variant.budget.peak_memory_gib
-        limits = {str(name): limit for name, limit in self.workload.max_seconds.items()}
-        if gib is not None:
-            limits["peak_memory_bytes"] = gib * 2**30
-        for name, limit in limits.items():
-            yield self._confirmed(partial(self._within, name, limit))
+    def __init__(
+        self,
+        context: Context,
+        matrix: Matrix,
+        timer: Timer,
+        reload: Callable[[Variant], AbstractContextManager[Engine]],
+        reference_speed: float | None,
+    ) -> None:
+        super().__init__(context)
+        self._matrix, self._timer, self._reload = matrix, timer, reload
+        self._reference_speed = reference_speed
+        self._workload = matrix.throughput[context.workload]
+        self._probe = ThroughputProbe(self.engine, self._workload)
+        self._timing = Timing(self._probe.work, host.hardware(self.engine.info.device))
+        self._past: list[Past] = []
+        self._last_provenance: dict[str, str] = {}
 
-    def against_history(self, past: Sequence[Past], now: Timing) -> Iterator[Judgement]:
-        same_work = [run for run in past if run.timing.work == now.work]
-        here = [run for run in same_work if run.timing.hardware == now.hardware]
-        unused = {
-            "did other work": len(past) - len(same_work),
-            "ran on other hardware": len(same_work) - len(here),
-        }
-        for name in self._metrics():
-            self._require(name)
-            epochs: list[list[float]] = [[]]
-            for run in here:
-                if (value := cost(run.metrics, name)) is not None:
-                    epochs += [[]] if run.timing.accepted else []
-                    epochs[-1].append(value)
-            found = self._confirmed(partial(self._held, name, epochs))
-            if found.verdict == "inconclusive":
-                notes = (f"{count} earlier runs {why}" for why, count in unused.items() if count)
-                found = Judgement(found.verdict, "; ".join([found.reason, *notes]))
-            yield found
+    def read_baseline(self) -> None:
+        series = (self.variant.id, self.variant.model_name, self._workload.name)
+        self._past, self._last_provenance = self.context.store.history.of(series)
 
-    def against(self, other: Variant) -> Judgement:
-        def judge() -> Judgement:
-            return combine(
-                _named(
-                    f"against {other.build}, {_label(name)}",
-                    judge_pairs(self._costs(other, name), self.rule, self.level),
-                )
-                for name in self._metrics()
-            )
+    def measure(self) -> None:
+        metrics = self._probe.measure(self._timer)
+        speed = metrics[SPEED] or 0.0
+        reference = speed if self.variant.is_reference else self._reference_speed
+        metrics["relative_speed"] = speed / reference if reference else None
+        self._measurement = Measurement([metrics])
 
-        return self._interleaved(other, judge)
-
-    def speedup(self, reference: Variant, seen: float | None) -> Judgement:
-        """`seen` is from the one run of each. Unless it is ample, pairs decide."""
-        required = self.variant.budget.min_speedup or 0.0
-        if seen is not None and seen >= required * _AMPLE:
-            reason = f"{seen:.2f}x the reference's speed, where {required:g}x is required"
-            return Judgement("pass", reason, f"a speed-up under {required:g}x")
-        return self._interleaved(
-            reference,
-            lambda: judge_speedup(self._costs(reference, SPEED), required, self.rule, self.level),
-        )
-
-    def _metrics(self) -> list[str]:
-        """Latency is for serving workloads alone."""
-        names = [
-            n for n in self.rule.metrics if n not in get_args(Latency) or self.workload.streams
+    def judge(self) -> list[GateResult]:
+        matrix, variant, workload = self._matrix, self.variant, self._workload
+        # Latency is only measured by serving workloads.
+        metrics = [
+            m for m in matrix.speed_metrics if workload.streams or m not in get_args(Latency)
         ]
-        return [*names] or [SPEED]
+        baseline = Baseline(
+            metrics=metrics or [SPEED],
+            max_seconds={str(name): limit for name, limit in workload.max_seconds.items()},
+            history=self._comparable_runs if matrix.history and not self.context.update else None,
+            against=variant.speed_against,
+            reference=None if variant.is_reference else variant.reference,
+        )
+        return judge(self._measurement, baseline, self.context.thresholds)
 
-    def _require(self, name: str) -> None:
-        if cost(self.runs[0], name) is None:
-            raise InputError(f"{name} is gated, but {self.variant.id} does not report it")
+    def measure_more(self, gates: Sequence[GateResult]) -> bool:
+        runs, thresholds = self._measurement.runs, self.context.thresholds
+        has_failed = overall(g for g in gates if g.name in _CONFIRMED_GATES) == "fail"
+        if has_failed and len(runs) <= thresholds.confirmations:
+            runs.append(self._fresh_run(self.variant))
+            return True
+        for name in ("slowdown", "speedup"):
+            paired = [gate for gate in gates if gate.name == name]
+            if overall(paired) == "inconclusive" and self._add_pair(paired[0].details["against"]):
+                return True
+        return False
 
-    def _within(self, name: str, limit: float) -> Judgement:
-        self._require(name)
-        best = min(run[name] or math.inf for run in self.runs)
-        unit, scale = ("GiB", 2**30) if name == "peak_memory_bytes" else ("s", 1)
-        allowed = f"{limit / scale:g} {unit}"
-        reason = f"{_label(name)} is {best / scale:.3g} {unit} (the limit is {allowed})"
-        reason += f", in the best of {len(self.runs)} runs" if len(self.runs) > 1 else ""
-        return Judgement("fail" if best > limit else "pass", reason, f"{name} over {allowed}")
+    def store(self) -> None:
+        """The results file is what joins the history, so this only marks the timing."""
+        self._timing.accepted = True
 
-    def _held(self, name: str, epochs: list[list[float]]) -> Judgement:
-        costs = [value for run in self.runs if (value := cost(run, name)) is not None]
-        return _named(_label(name), judge_history(epochs, costs, self.rule, self.level))
+    def describe(self, check: Check) -> None:
+        first, *confirmations = self._measurement.runs
+        check.metrics |= first
+        check.timing = self._timing
+        check.details["round_seconds"] = [r.seconds for r in self._probe.rounds]
+        if confirmations:
+            check.details["confirmations"] = [run[SPEED] for run in confirmations]
+        if self._measurement.pairs:
+            check.details["pairs"] = {
+                self._other(build).id: [[old[SPEED], new[SPEED]] for old, new in pairs]
+                for build, pairs in self._measurement.pairs.items()
+            }
+        if self._matrix.history:
+            self._describe_history(check)
 
-    def _confirmed(self, judge: Callable[[], Judgement]) -> Judgement:
-        while (found := judge()).verdict == "fail" and len(self.runs) <= self.rule.confirmations:
-            self.runs.append(self.fresh_run(self.variant))
-        return found
+    def outputs(self) -> list[dict[str, str]]:
+        """The prompts and answers of the last round."""
+        last = self._probe.rounds[-1]
+        return [
+            {"prompt": self.engine.tokenizer.decode(prompt), "output": answer.text}
+            for prompt, answer in zip(last.prompts, last.completions, strict=True)
+        ]
 
-    def _interleaved(self, other: Variant, judge: Callable[[], Judgement]) -> Judgement:
-        pairs = self.pairs.setdefault(other.id, [])
-        while len(pairs) < self.rule.pairs or (
-            judge().verdict == "inconclusive" and len(pairs) < self.rule.max_pairs
-        ):
-            # AB, BA, AB: a machine that warms up or slows down then favours neither.
-            order = 1 if len(pairs) % 2 == 0 else -1
-            old, new = [self.fresh_run(v) for v in (other, self.variant)[::order]][::order]
-            pairs.append((old, new))
-        return judge()
+    @property
+    def _comparable_runs(self) -> list[Past]:
+        now = (self._timing.work, self._timing.hardware)
+        return [run for run in self._past if (run.timing.work, run.timing.hardware) == now]
 
-    def _costs(self, other: Variant, name: str) -> list[float]:
-        both = [(cost(old, name), cost(new, name)) for old, new in self.pairs[other.id]]
-        costs = [new - old for old, new in both if old is not None and new is not None]
-        if len(costs) < len(both):
-            raise InputError(f"{name} is gated, but the engine does not report it")
-        return costs
+    def _describe_history(self, check: Check) -> None:
+        other_work = sum(run.timing.work != self._timing.work for run in self._past)
+        check.details["history"] = {
+            "problems": self.context.store.history.problems,
+            "other_work": other_work,
+            "other_hardware": len(self._past) - other_work - len(self._comparable_runs),
+        }
+        if overall(gate for gate in check.gates if gate.name in _HISTORY_GATES) == "fail":
+            check.changes = changes(self._last_provenance, self.engine.provenance)
+            check.details["remedy"] = "accept_speed"
 
+    def _add_pair(self, build: str) -> bool:
+        other = self._other(build)
+        pairs = self._measurement.pairs.setdefault(build, [])
+        if len(pairs) >= self.context.thresholds.max_pairs:
+            return False
+        # AB, BA, AB: a machine that warms up or slows down then favours neither.
+        order = 1 if len(pairs) % 2 == 0 else -1
+        old, new = [self._fresh_run(v) for v in (other, self.variant)[::order]][::order]
+        pairs.append((old, new))
+        return True
 
-def _label(name: str) -> str:
-    return {SPEED: "speed", "peak_memory_bytes": "peak memory"}.get(name, name)
+    def _other(self, build: str) -> Variant:
+        if build != self.variant.reference:
+            return self._matrix.sibling(self.variant, build)
+        is_server = engine_spec(self.variant.engine).weights is None
+        return self._matrix.reference_of(self.variant, must_be_listed=is_server)
 
-
-def _named(label: str, found: Judgement) -> Judgement:
-    could_see = found.could_see and f"{label.rpartition(', ')[2]} worse by {found.could_see}"
-    return Judgement(found.verdict, f"{label}: {found.reason}", could_see)
+    def _fresh_run(self, variant: Variant) -> Metrics:
+        self.engine.unload()
+        with self._reload(variant) as engine:
+            return ThroughputProbe(engine, self._workload).measure()

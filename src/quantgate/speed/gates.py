@@ -1,100 +1,194 @@
-"""Holding a timing to earlier runs. The run is the unit, never the round.
+"""The speed gates. They are pure functions, and the unit of evidence is the run, not the round.
 
-Figures are costs: the logarithm of a time or a size, so that more is worse.
+They compare costs: the logarithm of a time or a size, so that more is worse.
 """
 
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
 
+from msgspec import structs
 from scipy.special import ndtri, stdtrit
 
-from quantgate.config.schema import SpeedRule
-from quantgate.verdicts.gate import Judgement, combine
-from quantgate.verdicts.thresholds import SINGLE
+from quantgate.speed.metrics import SPEED, cost
+from quantgate.store.history import Past
+from quantgate.verdicts.check import GateResult, Metrics, Verdict
+from quantgate.verdicts.thresholds import Thresholds
 
-# Runs since one accepted change, oldest first.
+# The costs of the runs since one accepted change, oldest first.
 Epoch = Sequence[float]
+# The other build's metrics and this variant's, timed one after the other.
+Pair = tuple[Metrics, Metrics]
 _OUTLIER_DEVIATIONS = 5
 _MAD_TO_DEVIATION = 1.4826
 _CREEP_RUNS = 10
-_LAXEST_RUN = 0.025
+_LAXEST_LEVEL = 0.025
 _POWER = 0.8
+# A speed-up this many times the required one is beyond the noise of two single runs.
+_AMPLE = 1.5
 
 
-def judge_history(
-    epochs: Sequence[Epoch],
-    runs: Sequence[float],
-    rule: SpeedRule,
-    level: float = SINGLE["speed"],
-) -> Judgement:
-    """`runs` are tonight's: the first, and any that were made to confirm it. The best counts."""
-    blocks = _recent(epochs, rule)
+@dataclass
+class Measurement:
+    # The first run, then any that were made to confirm it.
+    runs: list[Metrics]
+    # Interleaved runs, by the other build's name.
+    pairs: dict[str, list[Pair]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Baseline:
+    """What a timing is judged against."""
+
+    # The metrics to compare with the history and with `against`.
+    metrics: Sequence[str]
+    # The workload's limits on latency, by metric.
+    max_seconds: Mapping[str, float]
+    # The earlier runs of the same work on the same hardware. None if no history is kept.
+    history: Sequence[Past] | None
+    # The builds that it must keep up with, and must beat by `min_speedup`.
+    against: str | None
+    reference: str | None
+
+
+def judge(measurement: Measurement, baseline: Baseline, thresholds: Thresholds) -> list[GateResult]:
+    """Every speed gate that the matrix asks for. With none, a valid timing passes."""
+    runs, gates = measurement.runs, []
+    limits = dict(baseline.max_seconds)
+    if thresholds.peak_memory_gib is not None:
+        limits["peak_memory_bytes"] = thresholds.peak_memory_gib * 2**30
+    for metric, limit in limits.items():
+        gates += _if_reported(metric, runs, partial(_limit_gates, limit, runs))
+    for metric in baseline.metrics:
+        if baseline.history is not None:
+            gates += _if_reported(
+                metric, runs, partial(_history_gates, baseline.history, runs, thresholds)
+            )
+        if baseline.against:
+            pairs = measurement.pairs.get(baseline.against, [])
+            gates += _if_reported(
+                metric,
+                [runs[0], *(run for pair in pairs for run in pair)],
+                partial(_pair_gates, baseline.against, pairs, thresholds),
+            )
+    if baseline.reference and thresholds.min_speedup:
+        pairs = measurement.pairs.get(baseline.reference, [])
+        gate = _required_speedup(runs[0].get("relative_speed"), pairs, thresholds)
+        gates.append(_with_details(gate, against=baseline.reference))
+    return gates
+
+
+def _if_reported(
+    metric: str, runs: Sequence[Metrics], gates: Callable[[str], Sequence[GateResult]]
+) -> list[GateResult]:
+    if any(cost(run, metric) is None for run in runs):
+        return [GateResult(name="reported", verdict="invalid", details={"metric": metric})]
+    return [_with_details(gate, metric=metric) for gate in gates(metric)]
+
+
+def _with_details(gate: GateResult, **details: object) -> GateResult:
+    return structs.replace(gate, details=gate.details | details)
+
+
+def _limit_gates(limit: float, runs: Sequence[Metrics], metric: str) -> list[GateResult]:
+    best = min(run[metric] or math.inf for run in runs)
+    gate = GateResult(
+        name="speed_limit",
+        verdict="fail" if best > limit else "pass",
+        value=best,
+        limit=limit,
+        limit_source="user",
+        min_detectable=limit,
+        sample_size=len(runs),
+    )
+    return [gate]
+
+
+def _history_gates(
+    history: Sequence[Past], runs: Sequence[Metrics], thresholds: Thresholds, metric: str
+) -> list[GateResult]:
+    epochs: list[list[float]] = [[]]
+    for past in history:
+        if (value := cost(past.metrics, metric)) is not None:
+            epochs += [[]] if past.timing.accepted else []
+            epochs[-1].append(value)
+    return history_gates(epochs, [cost(run, metric) or 0.0 for run in runs], thresholds)
+
+
+def history_gates(
+    epochs: Sequence[Epoch], runs: Sequence[float], thresholds: Thresholds
+) -> list[GateResult]:
+    """A step, and a slow creep. `runs` are this check's costs, of which the best counts."""
+    blocks = _recent(epochs, thresholds)
+    known = 1 + sum(len(epoch) - 1 for epoch in epochs if epoch) if blocks else 0
+    if known < thresholds.min_runs:
+        more = thresholds.min_runs - known
+        return [
+            GateResult(
+                name="speed_step", verdict="inconclusive", sample_size=known, more_needed=more
+            )
+        ]
     freedom = sum(len(block) - 1 for block in blocks)
-    known = 1 + sum(len(epoch) - 1 for epoch in epochs if epoch)
-    if not blocks or known < rule.min_runs:
-        more = rule.min_runs - (known if blocks else 0)
-        return Judgement("inconclusive", f"too little history: {more} more runs would decide it")
     spread = _pooled_deviation(blocks) * math.sqrt(1 + 1 / len(blocks[-1]))
-    # Runs made minutes apart share some of their luck, so each one after the first counts as half.
-    each = min(level ** (1 / (1 + rule.confirmations / 2)), _LAXEST_RUN)
-    limit = max(float(stdtrit(freedom, 1 - each)) * spread, math.log1p(rule.min_change))
+    # Runs made minutes apart are correlated, so each confirmation counts as half a run.
+    level = thresholds.levels["speed"] ** (1 / (1 + thresholds.confirmations / 2))
+    by_noise = float(stdtrit(freedom, 1 - min(level, _LAXEST_LEVEL))) * spread
+    limit = max(by_noise, math.log1p(thresholds.min_change))
     change = min(runs) - statistics.fmean(blocks[-1])
-    could_see = (
-        f"{math.expm1(limit + float(stdtrit(freedom, _POWER)) * spread):.0%} against history"
+    step = GateResult(
+        name="speed_step",
+        verdict="fail" if change > limit else "pass",
+        value=math.expm1(change),
+        limit=math.expm1(limit),
+        limit_source="calibrated" if limit == by_noise else thresholds.source("min_change"),
+        min_detectable=math.expm1(limit + float(stdtrit(freedom, _POWER)) * spread),
+        sample_size=len(blocks[-1]),
+        details={"runs": len(runs)},
     )
-    figure = (
-        f"{worse_or_better(change)} than the last {len(blocks[-1])} runs "
-        f"(the limit is {math.expm1(limit):.0%})"
-    )
-    if len(runs) > 1:
-        figure += f", in the best of {len(runs)} runs"
-    step = Judgement("fail" if change > limit else "pass", figure, could_see)
-    return combine([step, *_creep(epochs[-1], min(runs), rule, level)])
+    return [step, *_creep_gate(epochs[-1], min(runs), thresholds)]
 
 
-def worse_or_better(cost: float) -> str:
-    return f"{math.expm1(abs(cost)):.0%} {'worse' if cost > 0 else 'better'}"
-
-
-def _recent(epochs: Sequence[Epoch], rule: SpeedRule) -> list[list[float]]:
-    """The last `window` runs. Those before an accepted change still tell how noisy runs are."""
+def _recent(epochs: Sequence[Epoch], thresholds: Thresholds) -> list[list[float]]:
+    """The last `window` runs. Those before an accepted change still show how noisy runs are."""
     blocks: list[list[float]] = []
-    room = rule.window
+    room = thresholds.window
     for epoch in (epoch for epoch in reversed(epochs) if epoch):
         if room > 0:
-            blocks.insert(0, _without_outliers(epoch[-room:], rule))
+            blocks.insert(0, _without_outliers(epoch[-room:], thresholds))
             room -= len(epoch) - 1 if len(epoch) < room else room
     return blocks
 
 
-def _creep(epoch: Epoch, tonight: float, rule: SpeedRule, level: float) -> list[Judgement]:
-    """The window follows a slow decline, so recent runs are also held to the first ones."""
+def _creep_gate(epoch: Epoch, now: float, thresholds: Thresholds) -> Iterator[GateResult]:
+    """The window follows a slow decline, so the last runs are also compared with the first."""
     size = min(_CREEP_RUNS, (len(epoch) + 1) // 2)
-    if size < rule.min_runs:
-        return []
-    first = _without_outliers(epoch[:size], rule)
-    last = _without_outliers([*epoch[1 - size :], tonight], rule)
+    if size < thresholds.min_runs:
+        return
+    first = _without_outliers(epoch[:size], thresholds)
+    last = _without_outliers([*epoch[1 - size :], now], thresholds)
     start = statistics.fmean(first)
     change = statistics.fmean(last) - start
     error = _pooled_deviation([first, last]) * math.sqrt(1 / len(first) + 1 / len(last))
-    least = math.log1p(rule.min_change)
-    limit = max(float(stdtrit(len(first) + len(last) - 2, 1 - level)) * error, least)
-    # Tonight must be slow too, or a fix could never turn the gate green.
-    if change <= limit or tonight - start <= least:
-        return []
-    reason = (
-        f"a slow creep: the last {len(last)} runs are {worse_or_better(change)} than the first "
-        f"{len(first)} (the limit is {math.expm1(limit):.0%})"
+    least = math.log1p(thresholds.min_change)
+    by_noise = float(stdtrit(len(first) + len(last) - 2, 1 - thresholds.levels["speed"])) * error
+    yield GateResult(
+        name="speed_creep",
+        # This run must be slow too, or a fix could never turn the gate green.
+        verdict="fail" if change > max(by_noise, least) and now - start > least else "pass",
+        value=math.expm1(change),
+        limit=math.expm1(max(by_noise, least)),
+        limit_source="calibrated" if by_noise > least else thresholds.source("min_change"),
+        sample_size=len(last),
     )
-    return [Judgement("fail", reason)]
 
 
-def _without_outliers(costs: Sequence[float], rule: SpeedRule) -> list[float]:
+def _without_outliers(costs: Sequence[float], thresholds: Thresholds) -> list[float]:
     """One freak run would otherwise widen the interval until nothing could fail."""
     middle = statistics.median(costs)
     deviation = _MAD_TO_DEVIATION * statistics.median(abs(cost - middle) for cost in costs)
-    reach = max(_OUTLIER_DEVIATIONS * deviation, 2 * math.log1p(rule.min_change))
+    reach = max(_OUTLIER_DEVIATIONS * deviation, 2 * math.log1p(thresholds.min_change))
     return [cost for cost in costs if abs(cost - middle) <= reach]
 
 
@@ -103,69 +197,114 @@ def _pooled_deviation(blocks: Sequence[Sequence[float]]) -> float:
     return math.sqrt(squares / sum(len(block) - 1 for block in blocks))
 
 
-class _Pairs:
-    def __init__(self, costs: Sequence[float], rule: SpeedRule, level: float) -> None:
+def _pair_gates(
+    against: str, pairs: Sequence[Pair], thresholds: Thresholds, metric: str
+) -> list[GateResult]:
+    return [_with_details(slowdown_gate(_log_ratios(pairs, metric), thresholds), against=against)]
+
+
+def _required_speedup(
+    seen: float | None, pairs: Sequence[Pair], thresholds: Thresholds
+) -> GateResult:
+    """`seen` is from one run of each build. Unless it is ample, interleaved pairs decide."""
+    required = thresholds.min_speedup or 0.0
+    if seen is None or seen < required * _AMPLE:
+        return speedup_gate(_log_ratios(pairs, SPEED), required, thresholds)
+    return GateResult(
+        name="speedup",
+        verdict="pass",
+        value=seen,
+        limit=required,
+        limit_source="user",
+        min_detectable=required,
+    )
+
+
+def _log_ratios(pairs: Sequence[Pair], metric: str) -> list[float]:
+    return [(cost(new, metric) or 0.0) - (cost(old, metric) or 0.0) for old, new in pairs]
+
+
+class _PairedTimes:
+    """A t test on the log ratios of interleaved pairs, corrected for looking after each pair."""
+
+    def __init__(self, costs: Sequence[float], thresholds: Thresholds) -> None:
         self.n, self.mean = len(costs), statistics.fmean(costs)
         self.error = statistics.stdev(costs) / math.sqrt(self.n)
-        # Looking after every pair gives chance several tries. This is Pocock's correction, fitted
-        # to simulations of the t test.
-        self.level = level / (1 + 7 * math.log(rule.max_pairs / rule.pairs))
-        self.to_fail = self.margin(1 - self.level)
+        # Pocock's correction, fitted to simulations of the t test.
+        looks = 1 + 7 * math.log(thresholds.max_pairs / thresholds.pairs)
+        self.confidence = 1 - thresholds.levels["speed"] / looks
+        self.to_fail = self.margin(self.confidence)
 
     def margin(self, confidence: float) -> float:
         return float(stdtrit(self.n - 1, confidence)) * self.error
 
-    def more_to_clear(self, distance: float, confidence: float) -> float:
-        """How many more pairs until the margin is under `distance`."""
-        if distance <= 0:
-            return math.inf
+    def more_needed(self, distance: float, confidence: float) -> int:
+        """How many more pairs it takes for the margin to be under `distance`."""
         z = float(ndtri(confidence))
+        growth = min((z * self.error / distance) ** 2, 1e4) if distance > 0 else 1e4
         # The last term allows for the t distribution's heavier tails.
-        return max(
-            1, math.ceil(min((z * self.error / distance) ** 2, 1e4) * self.n + z * z / 2) - self.n
+        return max(1, math.ceil(growth * self.n + z * z / 2) - self.n)
+
+
+def _sequential(
+    name: str,
+    costs: Sequence[float],
+    thresholds: Thresholds,
+    look: Callable[[_PairedTimes], GateResult],
+) -> GateResult:
+    """The result at the first pair that decides. Later pairs were timed for other gates."""
+    more = thresholds.pairs - len(costs)
+    gate = GateResult(name=name, verdict="inconclusive", sample_size=len(costs), more_needed=more)
+    for count in range(thresholds.pairs, len(costs) + 1):
+        gate = look(_PairedTimes(costs[:count], thresholds))
+        if gate.verdict != "inconclusive":
+            return structs.replace(gate, more_needed=None)
+    return gate
+
+
+def slowdown_gate(costs: Sequence[float], thresholds: Thresholds) -> GateResult:
+    """Each cost is the logarithm of this variant's time over the other build's, in one pair."""
+    least, most = math.log1p(thresholds.min_slowdown), math.log1p(thresholds.max_slowdown)
+
+    def look(pairs: _PairedTimes) -> GateResult:
+        low, high = pairs.mean - pairs.margin(0.975), pairs.mean + pairs.margin(0.975)
+        verdict: Verdict = "pass" if high < most else "inconclusive"
+        return GateResult(
+            name="slowdown",
+            verdict="fail" if pairs.mean >= least and pairs.mean > pairs.to_fail else verdict,
+            value=math.expm1(pairs.mean),
+            interval=(math.expm1(low), math.expm1(high)),
+            limit=thresholds.min_slowdown,
+            limit_source=thresholds.source("min_slowdown"),
+            min_detectable=math.expm1(max(least, pairs.to_fail) + pairs.margin(_POWER)),
+            sample_size=pairs.n,
+            more_needed=min(
+                pairs.more_needed(most - pairs.mean, 0.975),
+                pairs.more_needed(pairs.mean if pairs.mean >= least else 0, pairs.confidence),
+            ),
         )
 
-
-def judge_pairs(
-    costs: Sequence[float], rule: SpeedRule, level: float = SINGLE["speed"]
-) -> Judgement:
-    """Each cost is the logarithm of one pair's new time over its old one."""
-    pairs = _Pairs(costs, rule, level)
-    least, most = math.log1p(rule.min_slowdown), math.log1p(rule.max_slowdown)
-    low, high = (math.expm1(pairs.mean + side * pairs.margin(0.975)) for side in (-1, 1))
-    figure = f"{worse_or_better(pairs.mean)} in {pairs.n} pairs [{low:+.0%}, {high:+.0%}]"
-    could_see = f"{math.expm1(max(least, pairs.to_fail) + pairs.margin(0.8)):.0%} in pairs"
-    if pairs.mean >= least and pairs.mean > pairs.to_fail:
-        return Judgement("fail", figure, could_see)
-    if high < rule.max_slowdown:
-        return Judgement("pass", figure, could_see)
-    more = min(
-        pairs.more_to_clear(most - pairs.mean, 0.975),
-        pairs.more_to_clear(pairs.mean if pairs.mean >= least else 0, 1 - pairs.level),
-    )
-    return Judgement(
-        "inconclusive", f"{figure}; about {more} more pairs would decide it", could_see
-    )
+    return _sequential("slowdown", costs, thresholds, look)
 
 
-def judge_speedup(
-    costs: Sequence[float], required: float, rule: SpeedRule, level: float = SINGLE["speed"]
-) -> Judgement:
-    """`costs` are against the reference."""
-    pairs = _Pairs(costs, rule, level)
-    shortfall = math.log(required) + pairs.mean
-    figure = (
-        f"{math.exp(-pairs.mean):.2f}x the reference's speed in {pairs.n} pairs, "
-        f"where {required:g}x is required"
-    )
-    could_see = f"a speed-up under {required / math.exp(pairs.to_fail + pairs.margin(0.8)):.2f}x"
-    if shortfall + pairs.margin(0.95) <= 0:
-        return Judgement("pass", figure, could_see)
-    if shortfall > pairs.to_fail:
-        return Judgement("fail", figure, could_see)
-    more = pairs.more_to_clear(
-        max(abs(shortfall), 1e-6), 1 - pairs.level if shortfall > 0 else 0.95
-    )
-    return Judgement(
-        "inconclusive", f"{figure}; about {more} more pairs would decide it", could_see
-    )
+def speedup_gate(costs: Sequence[float], required: float, thresholds: Thresholds) -> GateResult:
+    """Each cost is the logarithm of this variant's time over the reference's, in one pair."""
+
+    def look(pairs: _PairedTimes) -> GateResult:
+        shortfall, margin = math.log(required) + pairs.mean, pairs.margin(0.95)
+        verdict: Verdict = "fail" if shortfall > pairs.to_fail else "inconclusive"
+        return GateResult(
+            name="speedup",
+            verdict="pass" if shortfall + margin <= 0 else verdict,
+            value=math.exp(-pairs.mean),
+            interval=(math.exp(-pairs.mean - margin), math.exp(-pairs.mean + margin)),
+            limit=required,
+            limit_source="user",
+            min_detectable=required / math.exp(pairs.to_fail + pairs.margin(_POWER)),
+            sample_size=pairs.n,
+            more_needed=pairs.more_needed(
+                abs(shortfall), pairs.confidence if shortfall > 0 else 0.95
+            ),
+        )
+
+    return _sequential("speedup", costs, thresholds, look)

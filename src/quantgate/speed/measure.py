@@ -1,10 +1,9 @@
-"""The prompts of a throughput round: the same amount of work each time, never the same tokens."""
+"""Runs a throughput workload on an engine: warm-up rounds, then timed ones."""
 
 import random
 import secrets
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from itertools import cycle, islice
 
@@ -17,13 +16,26 @@ from quantgate.engines.protocol import Load, Tokens
 from quantgate.errors import EngineError
 from quantgate.files import digest
 from quantgate.speed.metrics import Round, latency_metrics, speed_metrics
+from quantgate.verdicts.check import Metrics
 
 DEFAULT_INPUT_LEN = 32
 # Random tokens put before a user's prompt. Prefix caches match from the start, so few are needed.
 _LEAD = 2
+# Engines cache whole blocks, so a chance match of a leading token or two is no cache hit.
+_CHANCE_MATCH = 4
+
+# Calls a function so many times. The function runs one round and returns the engine's seconds.
+Timer = Callable[[Callable[[], float], int], None]
+
+
+def run_rounds(timed_round: Callable[[], float], rounds: int) -> None:
+    for _ in range(rounds):
+        timed_round()
 
 
 class RoundPrompts:
+    """The prompts of each round: always the same amount of work, and never the same tokens."""
+
     def __init__(self, workload: ThroughputWorkload, tokenizer: Tokenizer, salt: str = "") -> None:
         self._seed = f"{workload.seed}{salt}"
         self._vocabulary = tokenizer.ordinary_ids
@@ -48,10 +60,6 @@ class RoundPrompts:
         ]
 
 
-# Engines cache whole blocks, so a chance match of a leading token or two is no cache hit.
-_CHANCE_MATCH = 4
-
-
 class RequestsFailed(EngineError):
     def __init__(self, message: str, count: int) -> None:
         super().__init__(message)
@@ -59,10 +67,12 @@ class RequestsFailed(EngineError):
 
 
 class ThroughputProbe:
+    """One run of a workload."""
+
     def __init__(self, engine: Engine, workload: ThroughputWorkload) -> None:
         self.engine, self.workload = engine, workload
         self.rounds: list[Round] = []
-        # A server may still hold the prompts of an earlier run with this seed.
+        # A server may still have the prompts of an earlier run with this seed in its cache.
         salt = secrets.token_hex(8) if engine.info.keeps_cache else ""
         self._prompts = RoundPrompts(workload, engine.tokenizer, salt)
         self._lengths = [len(prompt) for prompt in self._prompts.for_round(0)]
@@ -71,7 +81,6 @@ class ThroughputProbe:
             tokens=max(self._lengths) + workload.output_len,
             sampling=workload.sampling,
         )
-        self._drawn = 0
 
     @property
     def work(self) -> str:
@@ -85,40 +94,28 @@ class ThroughputProbe:
         }
         return digest([chosen, workload.output_len, workload.streams, self._lengths])
 
-    @contextmanager
-    def warmed_up(self) -> Iterator[None]:
-        """Timed rounds and `metrics` belong in the body."""
+    def measure(self, timer: Timer = run_rounds) -> Metrics:
+        workload = self.workload
+
+        def timed_round() -> float:
+            done = len(self.rounds)
+            prompts = self._prompts.for_round(workload.warmup + done + 1)
+            self.rounds.append(self._run(prompts, f"round {done + 1} of {workload.rounds}"))
+            return self.rounds[-1].seconds
+
         with self.engine.timing(self._load):
-            for number in range(1, self.workload.warmup + 1):
-                self._run(self.fresh_prompts(), f"warm-up {number} of {self.workload.warmup}")
+            for number in range(1, workload.warmup + 1):
+                self._run(self._prompts.for_round(number), f"warm-up {number} of {workload.warmup}")
             # Read and dropped, so that the next reading covers the timed rounds alone.
             self.engine.peak_memory()
-            yield
-
-    def fresh_prompts(self) -> list[Tokens]:
-        self._drawn += 1
-        return self._prompts.for_round(self._drawn)
-
-    def timed_round(self, prompts: Sequence[Tokens]) -> Round:
-        done = self._run(prompts, f"round {len(self.rounds) + 1} of {self.workload.rounds}")
-        self.rounds.append(done)
-        return done
-
-    def measure(self) -> dict[str, float | None]:
-        """One whole run, for callers that need no hand in the rounds."""
-        with self.warmed_up():
-            for _ in range(self.workload.rounds):
-                self.timed_round(self.fresh_prompts())
-            return self.metrics()
-
-    def metrics(self) -> dict[str, float | None]:
-        return {
-            **speed_metrics(self.rounds),
-            **(latency_metrics(self.rounds) if self.workload.streams else {}),
-            "load_seconds": self.engine.load_seconds,
-            "weight_bytes": self.engine.info.weight_bytes,
-            "peak_memory_bytes": self.engine.peak_memory(),
-        }
+            timer(timed_round, workload.rounds)
+            return {
+                **speed_metrics(self.rounds),
+                **(latency_metrics(self.rounds) if workload.streams else {}),
+                "load_seconds": self.engine.load_seconds,
+                "weight_bytes": self.engine.info.weight_bytes,
+                "peak_memory_bytes": self.engine.peak_memory(),
+            }
 
     def _run(self, prompts: Sequence[Tokens], label: str) -> Round:
         """EOS is ignored, so the engine's answers are checked to be of full length."""

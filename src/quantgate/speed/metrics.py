@@ -8,17 +8,18 @@ from dataclasses import dataclass
 import numpy
 
 from quantgate.engines.protocol import Completion
+from quantgate.verdicts.check import Metrics
 
+SPEED = "output_tokens_per_second"
 PERCENTILES = (50, 90, 99)
 # Python runs one thread at a time, so a client that is busy for this share of a round delays it.
-BUSY_CLIENT = 0.5
 
 
 @dataclass(frozen=True)
 class Round:
     # Taken in the engine's process.
     seconds: float
-    # Taken in pytest's, with the cost of sending and checking.
+    # Taken in the caller's process, so it includes sending and validating.
     wall_seconds: float
     prompts: Sequence[Sequence[int]]
     completions: Sequence[Completion]
@@ -26,7 +27,7 @@ class Round:
     client_seconds: float = 0.0
 
 
-def speed_metrics(rounds: Sequence[Round]) -> dict[str, float | None]:
+def speed_metrics(rounds: Sequence[Round]) -> Metrics:
     """Rates are over the median round. Every round has done the same work."""
     requests = len(rounds[0].prompts)
     given = sum(map(len, rounds[0].prompts))
@@ -49,7 +50,7 @@ def speed_metrics(rounds: Sequence[Round]) -> dict[str, float | None]:
     }
 
 
-def latency_metrics(rounds: Sequence[Round]) -> dict[str, float | None]:
+def latency_metrics(rounds: Sequence[Round]) -> Metrics:
     """Percentiles in seconds, over the streamed requests of all rounds."""
     timed = [(c.times, c.n_tokens) for r in rounds for c in r.completions if c.times]
     samples = {
@@ -66,6 +67,14 @@ def latency_metrics(rounds: Sequence[Round]) -> dict[str, float | None]:
         "errors": 0,
         "client_cpu": sum(r.client_seconds for r in rounds) / sum(r.seconds for r in rounds),
     }
+
+
+def cost(metrics: Metrics, name: str) -> float | None:
+    """A metric on a log scale where more is worse. None if the engine does not report it."""
+    value = metrics.get(name)
+    if value is None or value <= 0:
+        return None
+    return -math.log(value) if name.endswith("_per_second") else math.log(value)
 
 
 def _phase_rate(rounds: Sequence[Round], phase: int, tokens: int) -> float | None:

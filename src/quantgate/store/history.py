@@ -9,7 +9,8 @@ from msgspec import Struct, field
 
 from quantgate.data.stored import OtherFormat, read_stored
 from quantgate.errors import InputError
-from quantgate.store.results import FORMAT, VERSION, Results, Timing
+from quantgate.store.results import FORMAT, VERSION, Results
+from quantgate.verdicts.check import Timing
 
 # The variant, its model and the workload.
 Series = tuple[str, str, str]
@@ -62,8 +63,6 @@ def result_files(folder: Path) -> Iterator[Path]:
 
 def read_history(folder: Path) -> History:
     """A file that cannot be read is named and left out: it must not turn a night red."""
-    if folder.exists() and not folder.is_dir():
-        raise InputError(f"{folder} is not a folder, so it cannot hold the history")
     history, nights = History(), []
     for path in result_files(folder):
         try:

@@ -4,85 +4,17 @@ import secrets
 from collections.abc import Sequence
 from datetime import datetime, timedelta
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Self
 
 import msgspec
 from msgspec import Struct, field, structs
 
 from quantgate.data.stored import read_stored
-from quantgate.engines.protocol import EngineInfo
 from quantgate.errors import InputError
 from quantgate.files import digest, write_atomic
-from quantgate.verdicts.gate import Verdict, worst
+from quantgate.verdicts.check import Check, Verdict, worst
 
 FORMAT, VERSION = "quantgate-results", 1
-Kind = Literal["drift", "speed", "accuracy"]
-
-
-class WorstPrompt(Struct, kw_only=True):
-    id: str
-    tags: list[str]
-    prompt: str
-    kl: float | None
-    accepted_kl: float | None
-    reference_text: str
-    text: str
-    # The index of the first token that differs, and that token in each answer.
-    first_divergence: int | None
-    reference_token: str | None
-    token: str | None
-    # The reference's tokens, each with the KL at its position.
-    positions: list[tuple[str, float]]
-
-
-class Timing(Struct):
-    """What the history files a timing under. Two are comparable if work and hardware are equal."""
-
-    work: str
-    hardware: str
-    # Whether it was accepted as the new normal.
-    accepted: bool = False
-    # A timing may be stored more than once: in a shard, and in each merge of it.
-    id: str = field(default_factory=lambda: secrets.token_hex(6))
-
-
-class Check(Struct, kw_only=True):
-    # The pytest node id.
-    id: str
-    kind: Kind
-    variant: str
-    engine: str
-    model: str
-    quantization: str
-    name: str = ""
-    # The build that this one is compared with; its own, for a reference.
-    reference: str = "bf16"
-    workload: str
-    verdict: Verdict = "invalid"
-    reason: str = ""
-    # The smallest regression that would have failed.
-    could_see: str = ""
-    metrics: dict[str, float | None] = field(default_factory=dict)
-    notes: list[str] = field(default_factory=list)
-    # What changed since the snapshot. None if there was no snapshot to compare with.
-    changes: list[str] | None = None
-    worst_prompts: list[WorstPrompt] = field(default_factory=list)
-    # By kind of check: KL by tag, the seconds of each round, the end of a log, ...
-    details: dict[str, Any] = field(default_factory=dict)
-    timing: Timing | None = None
-    ran: EngineInfo | None = None
-    provenance: dict[str, str] = field(default_factory=dict)
-
-    @property
-    def build(self) -> str:
-        return f"{self.quantization}+{self.name}" if self.name else self.quantization
-
-    @property
-    def subject(self) -> str:
-        """What was checked, in a word or two."""
-        if self.kind == "accuracy":
-            return self.workload
-        return self.kind if self.workload == "default" else f"{self.kind} ({self.workload})"
 
 
 class Shard(Struct):
@@ -101,7 +33,7 @@ class Results(Struct, kw_only=True):
     # Tells this run from any other.
     run: str = field(default_factory=lambda: secrets.token_hex(4))
     started: str
-    # pytest's. None while the run is going, and for ever if it was killed.
+    # As pytest's. None while the run is going, and so also if it was killed.
     exit_status: int | None = None
     shard: Shard | None = None
     # What is wrong with the run as a whole.
@@ -122,6 +54,11 @@ class Results(Struct, kw_only=True):
         verdicts = [check.verdict for check in self.checks]
         judged = any(verdict != "skipped" for verdict in verdicts)
         return worst([*verdicts, "pass" if judged and not self.all_problems() else "invalid"])
+
+    @property
+    def ok(self) -> bool:
+        """Whether the run finished and would exit with 0."""
+        return self.exit_status == 0
 
     @classmethod
     def read(cls, path: Path) -> Self:

@@ -9,7 +9,8 @@ from msgspec import Struct, field
 from quantgate.data.stored import OtherFormat, read_stored
 from quantgate.errors import InputError
 from quantgate.store.history import result_files
-from quantgate.store.results import FORMAT, VERSION, Kind, Results, Shard, merge_shards
+from quantgate.store.results import FORMAT, VERSION, Results, Shard, merge_shards
+from quantgate.verdicts.check import Kind
 
 
 class _Ran(Struct):

@@ -1,25 +1,41 @@
-"""Where snapshots are read from and written to."""
+"""What the snapshots of drift and accuracy share: their files, fingerprints and errors."""
 
 import filecmp
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import dataclass
+from json import dumps
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
-from msgspec import Struct, json
+from msgspec import Struct, json, to_builtins
 
 from quantgate.config.sampling import Sampling
-from quantgate.config.variant import Variant
 from quantgate.data.stored import Damaged
 from quantgate.errors import InputError
-from quantgate.files import shipped_root, shown
-from quantgate.verdicts.gate import Judgement
+from quantgate.files import shown
+
+T = TypeVar("T")
+
+
+class ReferenceUnusable(InputError):
+    """The reference snapshot is missing, damaged or stale. Recording it again is the remedy."""
+
+
+class NotComparable(ReferenceUnusable):
+    def __init__(self, path: Path, differences: list[str]) -> None:
+        super().__init__(
+            f"this run is not comparable with {shown(path)}: {'; '.join(differences)}."
+        )
+
+
+class NotAccepted(InputError):
+    """The accepted snapshot is missing, damaged or stale. Accepting again is the remedy."""
 
 
 @dataclass(frozen=True)
-class Slot:
-    """One snapshot's place: the project's own file, and the shipped one that stands in for it."""
+class SnapshotFile:
+    """One snapshot: the project's own file, and the shipped one that is read if there is none."""
 
     own: Path
     shipped: Path
@@ -30,17 +46,29 @@ class Slot:
 
     @property
     def is_shipped(self) -> bool:
-        """By content, since a clone of quantgate holds the shipped files as its own."""
+        """Decided by content, since a clone of quantgate holds the shipped files as its own."""
         found = self.existing
         return bool(found and self.shipped.exists() and filecmp.cmp(found, self.shipped, False))
 
+    def read_reference(self, read: Callable[[Path], T]) -> tuple[Path, T]:
+        path = self.existing
+        if path is None:
+            raise ReferenceUnusable(f"no reference snapshot at {shown(self.own)}.")
+        try:
+            return path, read(path)
+        except Damaged as error:
+            raise ReferenceUnusable(f"{error} Restore it from git, or record it again.") from None
 
-def slot(root: Path, variant: Variant, workload: str, build: str) -> Slot:
-    relative = variant.folder / workload / f"{build}.json"
-    return Slot(root / relative, shipped_root() / "snapshots" / relative)
+    def read_before_update(self, read: Callable[[Path], T]) -> T | None:
+        """What an update would replace. A newer format or another kind of file raises."""
+        with suppress(Damaged):
+            return read(self.own) if self.own.exists() else None
+        return None
 
 
 class Fingerprint(Struct, frozen=True):
+    """What must be equal for a run to be comparable with a snapshot."""
+
     # The version of the rules that turn answers into figures.
     scorer: int | str
     tokenizer: str
@@ -83,43 +111,13 @@ def changes(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[str]:
     ]
 
 
-T = TypeVar("T")
-
-
-class ReferenceUnusable(InputError):
-    """Only a run of the reference variant can put this right."""
-
-    @classmethod
-    def not_comparable(cls, path: Path, differences: list[str]) -> Self:
-        return cls(f"this run is not comparable with {shown(path)}: {'; '.join(differences)}.")
-
-
-@dataclass
-class Outcome:
-    judgement: Judgement
-    _: KW_ONLY
-    # What this run would store. It is written only if `write` is set.
-    snapshot: str = ""
-    write: bool = False
-    changes: list[str] | None = None
-    # "{update}" in a note stands for the command that records.
-    notes: list[str] = field(default_factory=list)
-    # Whether `--snapshot-update` is a way forward.
-    can_update: bool = True
-
-
-def read_reference(slot: Slot, read: Callable[[Path], T]) -> tuple[Path, T]:
-    path = slot.existing
-    if path is None:
-        raise ReferenceUnusable(f"no reference snapshot at {shown(slot.own)}.")
-    try:
-        return path, read(path)
-    except Damaged as error:
-        raise ReferenceUnusable(f"{error} Restore it from git, or record it again.") from None
-
-
-def replaceable(path: Path, read: Callable[[Path], T]) -> T | None:
-    """What an update would replace. A newer format or another kind of file stops the update."""
-    with suppress(Damaged):
-        return read(path) if path.exists() else None
-    return None
+def document(
+    name: str, version: int, head: dict[str, Any], key: str, rows: Iterable[str]
+) -> Iterator[str]:
+    """A snapshot's text, in pieces. To diff well it has an indented head, then a row a line."""
+    fields = to_builtins({"format": name, "version": version, **head})
+    opening = dumps(fields, indent=1, ensure_ascii=False, allow_nan=False).removesuffix("\n}")
+    yield f'{opening},\n "{key}": [\n'
+    for number, row in enumerate(rows):
+        yield f",\n{row}" if number else row
+    yield "\n ]\n}\n"

@@ -1,11 +1,14 @@
-"""Statistics for two sets of scores on the same items. Scores run from 0 to 1."""
+"""Statistics for paired data: scores on the same items, totals and texts on the same prompts."""
 
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Self
 
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
 from scipy.optimize import brentq
 from scipy.special import betainc, ndtr, ndtri, stdtr, stdtrit
 
@@ -87,16 +90,30 @@ def _paired_t(
     return p_value, (max(mean - margin, -1.0), min(mean + margin, 1.0))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Ratio:
-    value: float
-    standard_error: float
-    # Each unit's numerator and denominator.
-    parts: Sequence[tuple[float, float]]
+    """A ratio of two totals over the same units, such as KL / accepted KL over prompts."""
+
+    numerators: NDArray[np.float64]
+    denominators: NDArray[np.float64]
+
+    @classmethod
+    def of(cls, numerators: ArrayLike, denominators: ArrayLike) -> Self:
+        return cls(np.asarray(numerators, float), np.asarray(denominators, float))
 
     @property
     def units(self) -> int:
-        return len(self.parts)
+        return len(self.numerators)
+
+    @property
+    def value(self) -> float:
+        return float(self.numerators.sum() / self.denominators.sum())
+
+    @property
+    def standard_error(self) -> float:
+        """By linearization."""
+        residuals = self.numerators - self.value * self.denominators
+        return float(residuals.std(ddof=1) / math.sqrt(self.units) / self.denominators.mean())
 
     def margin(self, confidence: float = 0.95) -> float:
         """The distance to a one-sided confidence bound."""
@@ -110,10 +127,14 @@ class Ratio:
         return math.floor(min(needed, 1e6)) + 1
 
 
-def ratio_of_totals(above: Sequence[float], below: Sequence[float]) -> Ratio:
-    """sum(above) / sum(below) over paired units, with the linearized standard error."""
-    units, total = len(above), math.fsum(below)
-    value = math.fsum(above) / total
-    squares = math.fsum((a - value * b) ** 2 for a, b in zip(above, below, strict=True))
-    error = math.sqrt(squares * units / (units - 1)) / total if units > 1 else math.inf
-    return Ratio(value, error, list(zip(above, below, strict=True)))
+def common_prefix(left: Sequence[object], right: Sequence[object]) -> int:
+    """The number of tokens or characters before two answers first differ."""
+    pairs = enumerate(zip(left, right, strict=False))
+    return next((at for at, (a, b) in pairs if a != b), min(len(left), len(right)))
+
+
+def mean_prefix_kept(pairs: Iterable[tuple[str, str]]) -> float:
+    """Common-prefix characters over reference characters. An empty reference counts as 1."""
+    texts = list(pairs)
+    kept = sum(common_prefix(reference, new) for reference, new in texts)
+    return kept / sum(max(len(reference), 1) for reference, _ in texts)

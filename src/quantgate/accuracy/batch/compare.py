@@ -10,10 +10,10 @@ from typing import Any
 from quantgate.accuracy.gates import Score, mean_score
 from quantgate.accuracy.tasks.base import Row, maker, score_of
 from quantgate.data.records import MAX_JSON_DOCUMENT, Record, parse_json, read_records
-from quantgate.drift.text import common_prefix, mean_prefix_kept
 from quantgate.errors import InputError, nearest
 from quantgate.files import digest
 from quantgate.text import read_text
+from quantgate.verdicts.statistics import common_prefix, mean_prefix_kept
 
 _COLUMNS = ("problem_id", "correct", "score", "outcome", "question", "gold_answer")
 # What makes an item the same item in two files, as far as both say.

@@ -1,6 +1,5 @@
-"""The controller's side: it holds the snapshots and the history, and answers the workers."""
+"""The controller's side: it schedules the workers, and serves them snapshots and history."""
 
-import threading
 from pathlib import Path
 from typing import Any
 
@@ -11,21 +10,19 @@ from quantgate.data.stored import compact
 from quantgate.engines.devices import Devices, contended, share_out
 from quantgate.errors import InputError, QuantgateError
 from quantgate.files import write_atomic
-from quantgate.plugin.parallel.plan import Plan
-from quantgate.plugin.parallel.scheduler import Node, VariantScheduling, in_order
-from quantgate.plugin.places import history_folder, matrix_digest, out_folder, snapshot_folder
-from quantgate.plugin.recorder import recorder
+from quantgate.plugin.parallel.plan import Plan, matrix_digest
+from quantgate.plugin.parallel.scheduler import VariantScheduling, in_order
+from quantgate.plugin.run import plugin_of, settings_of
+from quantgate.plugin.summary import Summary
+from quantgate.plugin.xdist_shim import Node, is_stopping, replace_scheduler, worker_name
 from quantgate.store.history import History, read_history
-
-_NAME = "quantgate-controller"
-_MAKING = threading.Lock()
 
 
 class Controller:
     """`answer` runs in xdist's receiving threads; the hooks run in the main one."""
 
     def __init__(self, config: pytest.Config) -> None:
-        self._config = config
+        self._config, self._settings = config, settings_of(config)
         self._plans: dict[Node, Plan] = {}
         self._scheduler: VariantScheduling | None = None
         self._history = History()
@@ -51,8 +48,7 @@ class Controller:
         recording = {i for i in tests if any(check.kind != "speed" for check in plan.checks[i])}
         if recording <= self._running.done:
             return True
-        session: Any = self._config.pluginmanager.get_plugin("dsession")
-        if session.shouldstop or session._summary_report:
+        if is_stopping(self._config):
             raise InputError(f"the run is stopping, and {reference} has not been recorded")
         return False
 
@@ -60,31 +56,32 @@ class Controller:
         return compact(self._history)
 
     def _on_read_snapshot(self, node: Node, relative: str) -> bytes | None:
-        path = _within(snapshot_folder(self._config), relative)
+        path = _within(self._settings.snapshots, relative)
         return path.read_bytes() if path.exists() else None
 
     def _on_write_snapshot(self, node: Node, relative: str, text: str) -> None:
-        write_atomic(_within(snapshot_folder(self._config), relative), text)
+        write_atomic(_within(self._settings.snapshots, relative), text)
 
     def _on_write_output(self, node: Node, relative: str, text: str) -> None:
-        write_atomic(_within(out_folder(self._config), relative), text)
+        write_atomic(_within(self._settings.out, relative), text)
 
     def take_over(self, node: Node) -> None:
         """Only now is it known that these are quantgate's tests. Others keep xdist's scheduler."""
+
+        def make(workers: int) -> VariantScheduling:
+            self._scheduler = VariantScheduling(workers, self._plans[node].units, self._start)
+            return self._scheduler
+
         if self._scheduler is None:
-            session: Any = self._config.pluginmanager.get_plugin("dsession")
-            count = len(session.nodemanager.specs)
-            self._scheduler = VariantScheduling(count, self._plans[node].units, self._start)
-            for known in session.sched.nodes:
-                self._scheduler.add_node(known)
-            session.sched = self._scheduler
+            self._config.pluginmanager.register(self)
+            replace_scheduler(self._config, make)
 
     def pytest_handlecrashitem(self, crashitem: str, report: Any) -> None:
         index = (self._running.collection or []).index(crashitem)
         checks = next(iter(self._plans.values())).checks.get(index)
         if checks is not None:
             for check in checks:
-                check.reason = f"the worker {report.node.gateway.id} crashed in this test"
+                check.reason = f"the worker {worker_name(report.node)} crashed in this test"
             report.quantgate = compact(checks)
 
     @property
@@ -93,15 +90,15 @@ class Controller:
         return self._scheduler
 
     def _start(self, collections: dict[Node, list[str]]) -> dict[Node, Devices] | None:
-        keeper = recorder(self._config)
+        summary = plugin_of(self._config, Summary)
         try:
-            shares = self._shares(collections)
-            folder = history_folder(self._config)
+            shares, folder = self._shares(collections), self._settings.history
             self._history = read_history(folder) if folder else History()
             plan = next(iter(self._plans.values()))
-            keeper.begin([check for checks in plan.checks.values() for check in checks], plan.shard)
+            planned = [check for checks in plan.checks.values() for check in checks]
+            summary.recorder.begin(planned, plan.shard, folder)
         except InputError as error:
-            keeper.usage_error = str(error)
+            summary.usage_error = str(error)
             return None
         return shares
 
@@ -110,11 +107,11 @@ class Controller:
         for node in nodes:
             plan = self._plans.get(node)
             if plan is None or collections[node] != collections[nodes[0]]:
-                raise InputError(f"worker {node.gateway.id} collected other tests than the rest")
-            if plan.matrix != matrix_digest(self._config):
+                raise InputError(f"worker {worker_name(node)} collected other tests than the rest")
+            if plan.matrix != matrix_digest(self._settings):
                 raise InputError(
-                    f"worker {node.gateway.id} on {plan.devices.host} has another matrix file than "
-                    "this process: bring its checkout up to date"
+                    f"worker {worker_name(node)} on {plan.devices.host} has another matrix file "
+                    "than this process: bring its checkout up to date"
                 )
         plan, seen = self._plans[nodes[0]], [self._plans[node].devices for node in nodes]
         shares = share_out(seen, [unit.gpus for unit in plan.units])
@@ -133,19 +130,3 @@ def _within(root: Path, relative: str) -> Path:
     if Path(relative).is_absolute() or ".." in Path(relative).parts:
         raise InputError(f"a worker named {relative!r}, which is outside {root}")
     return root / relative
-
-
-def controller(config: pytest.Config) -> Controller:
-    with _MAKING:
-        if _KEY not in config.stash:
-            config.stash[_KEY] = Controller(config)
-    return config.stash[_KEY]
-
-
-def take_over(config: pytest.Config, node: Node) -> None:
-    if not config.pluginmanager.has_plugin(_NAME):
-        config.pluginmanager.register(controller(config), _NAME)
-    controller(config).take_over(node)
-
-
-_KEY = pytest.StashKey[Controller]()

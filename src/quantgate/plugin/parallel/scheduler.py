@@ -1,12 +1,10 @@
 """An xdist scheduler that hands out whole variants, each to a worker with the devices for it."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
 
 from quantgate.engines.devices import Devices
 from quantgate.plugin.parallel.plan import Unit
-
-Node = Any
+from quantgate.plugin.xdist_shim import Node, worker_name, worker_place
 
 
 class VariantScheduling:
@@ -62,7 +60,7 @@ class VariantScheduling:
             self._queue = self._with_other_tests() if shares else []
         ready = in_order(node for node in self._pending if node in self._collections)
         for node in ready:
-            if node not in self.shares and (spare := self._spare.get(_place(node))):
+            if node not in self.shares and (spare := self._spare.get(worker_place(node))):
                 self.shares[node] = spare.pop()
         for _ in range(2):  # One unit each, before anyone gets a second.
             for node in ready:
@@ -85,7 +83,7 @@ class VariantScheduling:
         """The test that it crashed in, if any. Its other tests go back in the queue."""
         pending = self._pending.pop(node)
         if node in self.shares:
-            self._spare.setdefault(_place(node), []).append(self.shares.pop(node))
+            self._spare.setdefault(worker_place(node), []).append(self.shares.pop(node))
         self._servers = {url: owner for url, owner in self._servers.items() if owner is not node}
         if not pending or self.collection is None:
             return None
@@ -143,9 +141,4 @@ class VariantScheduling:
 
 def in_order(nodes: Iterable[Node]) -> list[Node]:
     """By number, so that a variant's device does not depend on which worker started first."""
-    return sorted(nodes, key=lambda node: (len(node.gateway.id), node.gateway.id))
-
-
-def _place(node: Node) -> str:
-    """A replacement has the specification of the worker that it replaces."""
-    return str(node.gateway.spec)
+    return sorted(nodes, key=lambda node: (len(worker_name(node)), worker_name(node)))

@@ -1,10 +1,10 @@
-"""A worker's side. `Alone` is the same for a process that has no controller."""
+"""An xdist worker's side: it asks the controller for its devices, the history and snapshots."""
 
 import os
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -13,52 +13,29 @@ from typing import Any
 import msgspec
 import pytest
 
+from quantgate.config.settings import Settings
 from quantgate.config.variant import Variant
 from quantgate.data.stored import compact
 from quantgate.engines.devices import Devices, gpus_needed
+from quantgate.engines.engine import Engine
 from quantgate.errors import InputError
-from quantgate.plugin.places import history_folder, out_folder, snapshot_folder
+from quantgate.plugin.xdist_shim import worker_channel
 from quantgate.progress import Progress
-from quantgate.store.history import History, read_history
+from quantgate.store.history import History
+from quantgate.store.snapshots import SnapshotFile
+from quantgate.store.store import Store
 
 
-class Alone:
-    def __init__(self, config: pytest.Config) -> None:
-        self._config = config
-        self.snapshots = snapshot_folder(config)
-
-    @cached_property
-    def history(self) -> History:
-        folder = history_folder(self._config)
-        return read_history(folder) if folder else History()
-
-    def placed(self, variant: Variant) -> Variant:
-        """`variant`, confined to this process's devices."""
-        return variant
-
-    def await_reference(self, reference: str, progress: Progress) -> None:
-        """Return once the variant with this id has recorded all that it is going to."""
-
-    def fetch_snapshots(self, paths: Sequence[Path]) -> None:
-        """Bring these files up to date."""
-
-    def return_snapshot(self, path: Path) -> None:
-        """This file has been recorded."""
-
-    def return_outputs(self, paths: Sequence[Path]) -> None:
-        """These files in the results folder are finished."""
-
-
-class Worker(Alone):
-    def __init__(self, config: pytest.Config) -> None:
-        super().__init__(config)
-        given: dict[str, Any] = config.workerinput  # type: ignore[attr-defined]
-        self._channel, self._is_remote = given["quantgate_channel"], given["quantgate_is_remote"]
-        if self._is_remote:
-            # The controller's snapshots are the ones that count. This checkout's are not touched.
-            mirror = tempfile.TemporaryDirectory(prefix="controller-")
-            config.add_cleanup(mirror.cleanup)
-            self.snapshots = Path(mirror.name, "snapshots")
+class Worker:
+    def __init__(self, config: pytest.Config, progress: Progress) -> None:
+        self._channel, is_remote = worker_channel(config)
+        self._progress = progress
+        # On another host, a copy of the controller's snapshots. The checkout's are left alone.
+        self.mirror: Path | None = None
+        if is_remote:
+            folder = tempfile.TemporaryDirectory(prefix="controller-")
+            config.add_cleanup(folder.cleanup)
+            self.mirror = Path(folder.name, "snapshots")
 
     def ask(self, verb: str, *arguments: object) -> Any:
         self._channel.send((verb, *arguments))
@@ -70,38 +47,18 @@ class Worker(Alone):
     def announce(self, plan: object) -> None:
         self.ask("plan", compact(plan))
 
-    @cached_property
-    def history(self) -> History:
-        return msgspec.json.decode(self.ask("history"), type=History)
-
-    def placed(self, variant: Variant) -> Variant:
+    def engine(self, variant: Variant, logs: Path, progress: Progress) -> Engine:
+        """An engine that is confined to this worker's devices."""
         env = {"OMP_NUM_THREADS": str(len(self._devices.cores))}
         if self._devices.gpus or not gpus_needed(variant):
             env["CUDA_VISIBLE_DEVICES"] = ",".join(self._devices.gpus[: gpus_needed(variant)])
-        return replace(variant, env={**env, **variant.env})
+        return Engine(replace(variant, env={**env, **variant.env}), logs, progress)
 
-    def await_reference(self, reference: str, progress: Progress) -> None:
-        while not self.ask("is_recorded", reference):
-            progress(f"waiting for {reference} to be recorded")
+    def await_reference(self, variant: Variant) -> None:
+        """Returns once the reference, maybe on another worker, has recorded all that it will."""
+        while not self.ask("is_recorded", variant.reference_id):
+            self._progress(f"waiting for {variant.reference_id} to be recorded")
             time.sleep(0.2)
-
-    def fetch_snapshots(self, paths: Sequence[Path]) -> None:
-        for path in paths if self._is_remote else ():
-            content = self.ask("read_snapshot", str(path.relative_to(self.snapshots)))
-            if content is not None:
-                path.parent.mkdir(parents=True, exist_ok=True)
-                path.write_bytes(content)
-
-    def return_snapshot(self, path: Path) -> None:
-        if self._is_remote:
-            self.ask(
-                "write_snapshot", str(path.relative_to(self.snapshots)), path.read_text("utf-8")
-            )
-
-    def return_outputs(self, paths: Sequence[Path]) -> None:
-        for path in (path for path in paths if self._is_remote and path.is_file()):
-            relative = str(path.relative_to(out_folder(self._config)))
-            self.ask("write_output", relative, path.read_bytes().decode(errors="replace"))
 
     @cached_property
     def _devices(self) -> Devices:
@@ -109,3 +66,36 @@ class Worker(Alone):
         if sys.platform == "linux":
             os.sched_setaffinity(0, devices.cores)  # Engines inherit it.
         return devices
+
+
+class WorkerStore(Store):
+    def __init__(self, worker: Worker, settings: Settings, is_recording: bool) -> None:
+        super().__init__(worker.mirror or settings.snapshots, settings.out)
+        self._worker, self._is_recording = worker, is_recording
+
+    @cached_property
+    def history(self) -> History:
+        return msgspec.json.decode(self._worker.ask("history"), type=History)
+
+    def snapshot(self, variant: Variant, workload: str, build: str) -> SnapshotFile:
+        if self._is_recording and build != variant.build:
+            self._worker.await_reference(variant)
+        file = super().snapshot(variant, workload, build)
+        if self._worker.mirror:
+            content = self._worker.ask("read_snapshot", str(file.own.relative_to(self.snapshots)))
+            if content is not None:
+                file.own.parent.mkdir(parents=True, exist_ok=True)
+                file.own.write_bytes(content)
+        return file
+
+    def write_snapshot(self, file: SnapshotFile, pieces: Iterable[str]) -> None:
+        super().write_snapshot(file, pieces)
+        self._send("write_snapshot", file.own, self.snapshots)
+
+    def publish(self, output: Path) -> None:
+        self._send("write_output", output, self.out)
+
+    def _send(self, verb: str, path: Path, root: Path) -> None:
+        if self._worker.mirror and path.is_file():
+            text = path.read_text("utf-8", errors="replace")
+            self._worker.ask(verb, str(path.relative_to(root)), text)

@@ -1,0 +1,122 @@
+"""`quantgate.run`: the checks of a matrix from Python, without pytest."""
+
+import json
+import os
+from collections.abc import Iterable, Mapping
+from itertools import groupby
+from pathlib import Path
+from typing import Any, get_args
+
+from quantgate.config import options as declared
+from quantgate.config.settings import Settings
+from quantgate.errors import InputError, nearest
+from quantgate.report.advice import Command, describe, option_words
+from quantgate.session import Session
+from quantgate.store.recorder import FAILED, Recorder
+from quantgate.store.results import Results
+from quantgate.store.store import Store
+from quantgate.verdicts.check import Check, Kind
+
+# The shipped tests, in their running order. Checks get the ids that `quantgate run` gives them.
+_TESTS: dict[Kind, str] = {
+    "accuracy": "test_accuracy",
+    "drift": "test_drift",
+    "speed": "test_throughput",
+}
+
+
+def run(
+    config: str | os.PathLike[str] | None = None,
+    *,
+    kinds: Iterable[str] | None = None,
+    update: bool = False,
+    **options: Any,
+) -> Results:
+    """Run the checks of a matrix, write `results.json`, and return the results.
+
+    `kinds` chooses among "drift", "speed" and "accuracy". `update` records snapshots, as
+    `--snapshot-update` does. `options` are those of `quantgate run`, with underscores.
+
+    A failed check is a result: see `ok` and `checks`. `InputError` is raised for a run that
+    cannot start.
+    """
+    settings = Settings(_given({"config": config, **options}), Path.cwd(), Path.cwd())
+    recorder = Recorder(settings.out)
+    try:
+        matrix = settings.matrix()
+        store = Store(settings.snapshots, settings.out, matrix.history)
+        with Session(matrix, store, options=settings.given) as session:
+            _run_checks(session, settings, recorder, _kinds(kinds), update)
+    except InputError as error:
+        recorder.refuse(str(error))
+        raise
+    verdicts = {check.verdict for check in recorder.results.checks}
+    recorder.finish(FAILED if verdicts & settings.failing_verdicts else 0, verdicts == {"skipped"})
+    return recorder.results
+
+
+def _run_checks(
+    session: Session, settings: Settings, recorder: Recorder, kinds: list[Kind], update: bool
+) -> None:
+    variants = session.matrix.variants
+    shard, ids = session.shard(settings.given.get("shard"), update)
+    planned = [
+        Check.planned(
+            f"benchmarks/{_TESTS[kind]}.py::{_TESTS[kind]}[{id_}-{name}]", kind, variants[id_], name
+        )
+        for id_ in ids
+        for kind in kinds
+        for name in session.workloads(kind, variants[id_])
+    ]
+    if not planned:
+        raise InputError(f"{session.matrix.path} has no workload for {' or '.join(kinds)}")
+    recorder.begin(planned, shard, session.matrix.history)
+    command = Command(["quantgate", "run", *option_words(settings.given, "--")], [*variants])
+    accept_speed = bool(settings.given.get("accept_speed"))
+    for id_, checks in groupby(planned, lambda check: check.variant):
+        with session.load(variants[id_]) as engine:
+            for check in checks:
+                session.run_check(check, engine, accept_speed if check.kind == "speed" else update)
+                describe(check, command)
+                recorder.add([check])
+
+
+def _kinds(kinds: Iterable[str] | None) -> list[Kind]:
+    chosen = [*_TESTS] if kinds is None else [kinds] if isinstance(kinds, str) else [*kinds]
+    if not chosen:
+        raise InputError("`kinds` is empty. Leave it out to run every kind.")
+    if unknown := [kind for kind in chosen if kind not in _TESTS]:
+        raise InputError(f"unknown kind {unknown[0]!r}. {nearest(str(unknown[0]), get_args(Kind))}")
+    return [kind for kind in _TESTS if kind in chosen]
+
+
+def _given(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Keyword arguments, as the command line would have given them."""
+    specs = {name.replace("-", "_"): spec for name, spec in declared.ALL.items()}
+    given: dict[str, Any] = {}
+    for name, value in options.items():
+        if name not in specs:
+            raise InputError(f"unknown option {name!r}. {nearest(name, specs)}")
+        if value is not None and value is not False:
+            given[name] = _converted(name, value, specs[name])
+    return given
+
+
+def _converted(name: str, value: Any, spec: Mapping[str, Any]) -> Any:
+    if spec["action"] == "store_true":
+        if value is not True:
+            raise InputError(f"{name} takes True or False, not {value!r}")
+        return True
+    if isinstance(value, Mapping):
+        value = [f"{key}={_as_typed(one)}" for key, one in value.items()]
+    texts = [*map(str, value)] if isinstance(value, list | tuple) else [str(value)]
+    try:
+        return texts if spec["action"] == "append" else spec["type"](",".join(texts))
+    except ValueError:
+        raise InputError(f"{name} takes {spec['type'].__name__}, not {value!r}") from None
+
+
+def _as_typed(value: object) -> str:
+    """With these separators, JSON is the TOML that `--arg` reads."""
+    is_text = isinstance(value, str | os.PathLike)
+    return str(value) if is_text else json.dumps(value, separators=(", ", " = "))

@@ -1,3 +1,0 @@
-"""The old home of `AccuracyRule`. Import it from `config.schema`."""
-
-from quantgate.config.schema import AccuracyRule as AccuracyRule

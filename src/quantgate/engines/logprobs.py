@@ -1,0 +1,68 @@
+"""Top logprobs as arrays: the form in which quantgate measures and stores them."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from quantgate.engines.protocol import PackedPositions, Position
+
+Floats = NDArray[np.float64]
+NO_TOKEN = -1
+
+
+@dataclass(frozen=True, eq=False)
+class Logprobs:
+    """The model's distribution at each token of one answer. -inf marks an unknown logprob."""
+
+    tokens: NDArray[np.int32]
+    # The logprob of each of `tokens`.
+    chosen: Floats
+    # [position, rank], likeliest first. A short row is padded with NO_TOKEN and -inf.
+    top_ids: NDArray[np.int32]
+    top: Floats
+
+    @classmethod
+    def unpack(cls, packed: PackedPositions) -> Self:
+        counts = np.asarray(packed.counts)
+        listed = np.arange(max(counts.max(initial=0), 1)) < counts[:, None]
+        ids, top = np.full(listed.shape, NO_TOKEN, np.int32), np.full(listed.shape, -np.inf)
+        ids[listed], top[listed] = packed.top_ids, packed.top
+        # An engine may list a token that it has masked, with a logprob of -inf.
+        ids[top == -np.inf] = NO_TOKEN
+        order = np.argsort(-top, axis=1, kind="stable")
+        return cls(
+            np.array(packed.tokens, np.int32),
+            np.array(packed.chosen),
+            np.take_along_axis(ids, order, 1),
+            np.take_along_axis(top, order, 1),
+        )
+
+    @classmethod
+    def unknown(cls, tokens: tuple[int, ...]) -> Self:
+        """For an engine that gives no logprobs."""
+        return cls.unpack(PackedPositions.of([Position(token, None, ()) for token in tokens]))
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def __getitem__(self, positions: slice) -> Self:
+        arrays = (self.tokens, self.chosen, self.top_ids, self.top)
+        return type(self)(*(array[positions] for array in arrays))  # type: ignore[arg-type]
+
+    @property
+    def counts(self) -> NDArray[np.int64]:
+        """How many top tokens are listed at each position."""
+        return np.asarray((self.top_ids != NO_TOKEN).sum(axis=1))
+
+    def keeping(self, count: int) -> Self:
+        return type(self)(self.tokens, self.chosen, self.top_ids[:, :count], self.top[:, :count])
+
+    def positions(self) -> tuple[Position, ...]:
+        """As the public API returns them."""
+        columns = (self.tokens, self.chosen, self.top_ids, self.top, self.counts)
+        return tuple(
+            Position(token, None if own == -np.inf else own, tuple(zip(ids[:n], top, strict=False)))
+            for token, own, ids, top, n in zip(*(array.tolist() for array in columns), strict=True)
+        )

@@ -1,0 +1,194 @@
+"""Adds the words to a judged check: its reason, its caveats and the command to run next."""
+
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from quantgate.report.reasons import could_see, reason
+from quantgate.report.task_summary import spread_line
+from quantgate.verdicts.check import ACCEPTABLE, Check
+from quantgate.verdicts.thresholds import Thresholds
+
+# Above this share of a round spent on its own CPU, the client may limit what it measures.
+_BUSY_CLIENT = 0.5
+# Flags that a suggested command drops: they change what is stored, or hide the checks to run.
+_DROPPED_FLAGS = (
+    "snapshot-update",
+    "snapshot-update-new-only",
+    "accept-speed",
+    "lf",
+    "last-failed",
+)
+
+
+@dataclass(frozen=True)
+class Command:
+    """The command line of a run, from which the suggested commands are made."""
+
+    words: Sequence[str]
+    # The ids of the variants that it runs, in all of its shards.
+    variants: Sequence[str] = ()
+
+    def to_record(self, check: Check) -> str:
+        """Records the reference, and accepts every variant against it."""
+        more = ["-k", _test_name(check).partition("[")[0]] if self._has("k") else []
+        own = check.build.replace("+", "-")
+        if check.variant.removesuffix(own) + check.reference.replace("+", "-") not in self.variants:
+            more.append(self._option(f"quant={check.reference.partition('+')[0]}"))
+            more += [] if self._has("quant") else [self._option(f"quant={check.quantization}")]
+        return self._updating(more)
+
+    def to_accept(self, check: Check) -> str:
+        if check.kind == "speed":
+            return self._with([self._option("accept-speed"), "-k", _test_name(check)])
+        return self._updating(["-k", _test_name(check)])
+
+    def _updating(self, more: list[str]) -> str:
+        # Recording is not a night of the speed history.
+        return self._with(["--snapshot-update", *more], "history")
+
+    def _with(self, more: list[str], *dropped_options: str) -> str:
+        # A shard would record too little, and adds nothing to the history.
+        dropped = {"shard", "k", *dropped_options}
+        kept, words = [], iter(self.words)
+        for word in words:
+            if _name(word) in dropped:
+                if "=" not in word and (word.startswith("--") or word == "-k"):
+                    next(words, None)
+            elif _name(word) not in _DROPPED_FLAGS:
+                # A node id with parameters would leave the reference out.
+                kept.append(word.partition("[")[0] if "::" in word and word[0] != "-" else word)
+        return shlex.join([*kept, *more])
+
+    def _has(self, option: str) -> bool:
+        return option in map(_name, self.words)
+
+    def _option(self, text: str) -> str:
+        return f"--qg-{text}" if self.words[0] == "pytest" else f"--{text}"
+
+
+def option_words(given: Mapping[str, Any], prefix: str) -> Iterator[str]:
+    """`Settings.given`, as words of a command line."""
+    for key, value in given.items():
+        option = prefix + key.replace("_", "-")
+        for one in value if isinstance(value, list) else [value]:
+            yield option if one is True else f"{option}={one}"
+
+
+def _name(word: str) -> str:
+    """The option that `word` names, or nothing."""
+    if word.startswith("--"):
+        return word[2:].partition("=")[0].removeprefix("qg-")
+    return word[1:2] if word.startswith("-") else ""
+
+
+def _test_name(check: Check) -> str:
+    return check.id.rpartition("::")[2]
+
+
+def describe(check: Check, command: Command) -> None:
+    """Fill in `reason`, `could_see`, `notes` and the next step, from the gates and the details."""
+    check.reason, check.could_see = reason(check), could_see(check)
+    check.notes = notes(check, command)
+    if log := [line for gate in check.gates for line in gate.details.get("log", [])]:
+        check.details["error"] = log
+    if check.verdict not in ACCEPTABLE and (step := _next_step(check, command)):
+        check.details["next"] = step
+
+
+def notes(check: Check, command: Command) -> list[str]:
+    return [*_engine_notes(check), *_NOTES[check.kind](check, command)]
+
+
+def _next_step(check: Check, command: Command) -> list[str]:
+    budget = f"[budget.{check.quantization}] in the matrix file"
+    record, accept = f"  {command.to_record(check)}", f"  {command.to_accept(check)}"
+    raise_budget = {
+        "drift": "--snapshot-update never accepts drift over budget. If this much is acceptable, "
+        f"raise it under {budget}, then run:",
+        "accuracy": "--snapshot-update never accepts such a drop from the reference. If it is "
+        f"acceptable, set `accuracy_drop` under {budget}, then run:",
+    }
+    steps = {
+        "record_reference": [
+            f"To record the reference from {check.reference}, and accept the rest against it:",
+            record,
+        ],
+        "record_all": [
+            "If the change is intended, record the reference and accept each variant again:",
+            record,
+        ],
+        "accept": [f"To accept this {check.kind}:", accept],
+        "raise_budget": [raise_budget.get(check.kind, ""), accept],
+        "accept_speed": ["If the change is intended:", accept],
+    }
+    return steps.get(check.details.get("remedy", ""), [])
+
+
+def _engine_notes(check: Check) -> Iterator[str]:
+    if check.ran and check.ran.quantization is None:
+        yield f"{check.variant}: the weights cannot be seen, so its label is unverified."
+    if check.ran and check.ran.kernels == "expanded":
+        yield (
+            f"{check.variant} ran on weights expanded to dense {check.ran.dtype}: its drift is "
+            "the quantization's, but its speed and memory are not."
+        )
+
+
+def _drift_notes(check: Check, command: Command) -> Iterator[str]:
+    details, used = check.details, check.metrics.get("prompts")
+    if not used:
+        return
+    if check.metrics["kl"] is None:
+        yield f"{check.variant}: KL is unavailable, as there are no logprobs."
+    if details["prompts_listed"] > used:
+        yield (
+            f"Drift workload {check.workload!r} used the first {used} of "
+            f"{details['prompts_listed']} prompts; `max_prompts` sets how many."
+        )
+    if details.get("update") and check.is_reference and used < Thresholds.min_prompts:
+        yield f"With under {Thresholds.min_prompts} prompts, only gross faults can fail."
+    if "replaced" in details:
+        yield (
+            f"The reference snapshot of {check.variant} was replaced "
+            f"({'; '.join(details['replaced']) or 'its logprobs moved'}). Any variant that this "
+            "run did not accept is invalid until it is accepted again."
+        )
+    if details.get("improved"):
+        yield f"{check.variant} has improved. To make that the baseline: {command.to_accept(check)}"
+    if "shipped_from" in details:
+        yield (
+            f"The shipped snapshot is from {details['shipped_from']} and this is "
+            f"{check.provenance['device_type']}, so only the budget applies. "
+            f"Record your own with: {command.to_record(check)}"
+        )
+
+
+def _accuracy_notes(check: Check, command: Command) -> Iterator[str]:
+    details, items = check.details, check.metrics.get("items") or 0
+    yield from (f"{check.workload}: {note}" for note in details.get("task_notes", []))
+    if spread := spread_line(f"{check.variant}, {check.workload}", details.get("runs", [])):
+        yield spread
+    if items < details.get("reference_items", 0):
+        yield (
+            f"{check.workload}: paired on the same {items} of the reference's "
+            f"{details['reference_items']} items."
+        )
+    if details.get("accepted_items", items) < items:
+        yield (
+            f"The accepted snapshot of {check.variant} holds only {details['accepted_items']} of "
+            f"these {items} items. To accept them all: {command.to_accept(check)}"
+        )
+
+
+def _speed_notes(check: Check, command: Command) -> Iterator[str]:
+    if (busy := check.metrics.get("client_cpu") or 0) > _BUSY_CLIENT:
+        yield (
+            f"{check.variant}, {check.workload}: the client was busy for {busy:.0%} of the "
+            "time, so it may be the bottleneck and the server faster than shown."
+        )
+    yield from check.details.get("history", {}).get("problems", [])
+
+
+_NOTES = {"drift": _drift_notes, "accuracy": _accuracy_notes, "speed": _speed_notes}

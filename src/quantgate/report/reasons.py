@@ -1,0 +1,264 @@
+"""Puts gate results into words: why a check got its verdict, and what it could have detected."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from quantgate.report.figures import rate
+from quantgate.verdicts.check import Check, GateResult
+
+
+class Wording(NamedTuple):
+    # Empty for a pass that is not worth a mention.
+    reason: str
+    # The minimum detectable regression.
+    could_see: str = ""
+
+
+def reason(check: Check) -> str:
+    """The reasons of all the gates that reached the check's verdict."""
+    parts = [wording(gate, check).reason for gate in check.gates if gate.verdict == check.verdict]
+    update, metrics = check.details.get("update"), check.metrics
+    if check.kind == "speed" and check.verdict == "pass":
+        parts.insert(0, f"{rate(metrics['output_tokens_per_second'])} output tokens/s")
+        parts += ["accepted as the new baseline"] if update else []
+    text = "; ".join(filter(None, parts))
+    if check.kind == "speed" or not update:
+        return text
+    if update == "refused":
+        return f"{text.removesuffix('.')}, so nothing was recorded"
+    if not check.is_reference:
+        return f"accepted: {text}"
+    if check.kind == "accuracy":
+        return text or f"recorded the reference: {metrics['score']:.1%} on {metrics['items']} items"
+    # `changes` is set only if the stored reference still passed, and was kept.
+    return "recorded the reference" if check.changes is None and check.verdict == "pass" else text
+
+
+def could_see(check: Check) -> str:
+    names = {gate.name for gate in check.gates if gate.min_detectable is not None}
+    # The regression gate is finer than the budget.
+    shown = (g for g in check.gates if not (g.name == "kl_budget" and "kl_regression" in names))
+    return "; ".join(dict.fromkeys(filter(None, (wording(g, check).could_see for g in shown))))
+
+
+def wording(gate: GateResult, check: Check) -> Wording:
+    if "message" in gate.details:
+        return Wording(gate.details["message"])
+    if check.kind == "accuracy":
+        return accuracy_wording(gate)
+    return _WORDINGS[gate.name](gate, check)
+
+
+def _kl_budget(gate: GateResult, check: Check) -> Wording:
+    side = "within" if gate.verdict == "pass" else "over"
+    limit = "noise limit" if check.is_reference else "budget"
+    text = f"KL {gate.value:.4f} is {side} the {limit} of {gate.limit:g}"
+    return Wording(text, f"KL over {gate.limit:g}")
+
+
+def _top1_budget(gate: GateResult, check: Check) -> Wording:
+    text = f"top-1 agreement {gate.value:.1%} is under the budget of {gate.limit:.1%}"
+    return Wording("" if gate.verdict == "pass" else text)
+
+
+def _kl_regression(gate: GateResult, check: Check) -> Wording:
+    was = gate.details["accepted_kl"]
+    seen = f"KL rising to {gate.min_detectable * was:.4f}" if gate.min_detectable else ""
+    if gate.verdict == "pass":
+        return Wording(f"no worse than the accepted {was:.4f}", seen)
+    now = check.metrics["kl"] or 0.0
+    text = f"KL {'rose' if now > was else 'went'} from the accepted {was:.4f} to {now:.4f}"
+    if gate.interval:
+        text += (
+            f", x{gate.value:.2f} (at least x{gate.interval[0]:.2f}; "
+            f"the limit is x{gate.limit:.2f})"
+        )
+    return Wording(_with_evidence(text, gate), seen)
+
+
+def _own_logprobs(gate: GateResult, check: Check) -> Wording:
+    text = (
+        f"its logprobs moved by {gate.value:.3f} a token from its own accepted ones "
+        f"(the limit is {gate.limit:.3g})"
+    )
+    seen = f"its own logprobs moving by {gate.min_detectable:.3f}" if gate.min_detectable else ""
+    return Wording(_with_evidence(text, gate), seen)
+
+
+def _decode_gap(gate: GateResult, check: Check) -> Wording:
+    text = (
+        f"decoding differs from teacher-forced scoring of the same tokens by {gate.value:.4f} a "
+        f"token (the limit is {gate.limit:.4f})"
+    )
+    seen = f"a decode gap of {gate.min_detectable:.4f}" if gate.min_detectable else ""
+    return Wording(_with_evidence(text, gate), seen)
+
+
+def _with_evidence(figure: str, gate: GateResult) -> str:
+    if gate.verdict == "pass":
+        return ""
+    if broken := gate.details["broken_prompts"]:
+        return f"{figure}, with {broken} of {gate.sample_size} prompts far beyond the limit"
+    if gate.verdict == "fail":
+        return figure
+    if gate.interval is None:
+        return f"{figure}, but judging takes at least {gate.more_needed} more prompts"
+    return f"{figure}; about {gate.more_needed} more prompts would decide it"
+
+
+def _empty_answers(gate: GateResult, check: Check) -> Wording:
+    prompts = gate.sample_size or 0
+    texts = {
+        "pass": "no budget applies without KL",
+        "fail": f"{round((gate.value or 0) * prompts)} of {prompts} answers have become empty",
+        "inconclusive": "the answers have changed, and without logprobs no number of prompts "
+        "tells that from noise: switch logprobs on in the server, or gate on a task",
+    }
+    if gate.details["unchanged"]:
+        texts["pass"] = "every answer is as recorded; KL is unavailable"
+    return Wording(texts[gate.verdict], "half of the answers becoming empty")
+
+
+def _quantized(gate: GateResult, check: Check) -> Wording:
+    return Wording(f"its logprobs equal the reference's, so it is not running {check.quantization}")
+
+
+def accuracy_wording(gate: GateResult) -> Wording:
+    value, items = gate.value or 0.0, gate.sample_size
+    if gate.name == "baseline_score":
+        advice = "use an easier task or a higher max_tokens"
+        if gate.more_needed:
+            advice = f"it takes at least {gate.more_needed} more items"
+        return Wording(
+            f"the reference scores {value:.1%} on {items} items, too little to tell a dead model "
+            f"from it: {advice}",
+            "nothing, however large the drop",
+        )
+    if gate.name == "likeness":
+        endings = {
+            "pass": "",
+            "fail": ": they have next to nothing in common",
+            "inconclusive": ", which shows likeness and not quality: only a fall from an accepted "
+            "figure can fail",
+        }
+        text = f"chrF++ {100 * value:.1f} against the reference's own outputs"
+        return Wording(text + endings[gate.verdict])
+    return Wording(_drop(gate), f"a drop of {100 * (gate.min_detectable or 0):.1f} points")
+
+
+def _drop(gate: GateResult) -> str:
+    details = gate.details
+    drop, low, high = (f"{100 * (v or 0):.1f}" for v in (gate.value, *(gate.interval or ())))
+    text = "against its accepted scores, " if gate.name == "accuracy_regression" else ""
+    text += (
+        f"{details['score']:.1%} against {details['baseline_score']:.1%} on {gate.sample_size} "
+        f"items: a drop of {drop} points [{low}, {high}]"
+    )
+    if details["tolerated"]:
+        text += f" where {100 * details['tolerated']:g} are tolerated"
+    text += f", p = {details['p_value']:.2g}"
+    if gate.verdict == "inconclusive":
+        doubt = f"A drop of {100 * details['max_drop']:g} points is not ruled out"
+        if details["fails_alone"]:
+            doubt = f"Alone that would fail, but this matrix takes p < {details['alpha']:.2g}"
+        text += f". {doubt}: about {gate.more_needed} more items would decide it"
+    if "first_p_value" in details:
+        text += (
+            f" (a second look, with {details['runs']} runs of {gate.sample_size} items; "
+            f"the first gave p = {details['first_p_value']:.2g})"
+        )
+    return text
+
+
+def _reported(gate: GateResult, check: Check) -> Wording:
+    return Wording(f"{gate.details['metric']} is gated, but {check.variant} does not report it")
+
+
+def _speed_limit(gate: GateResult, check: Check) -> Wording:
+    unit, scale = ("GiB", 2**30) if gate.details["metric"].endswith("_bytes") else ("s", 1)
+    allowed = f"{(gate.limit or 0) / scale:g} {unit}"
+    text = f"{_metric(gate)} is {(gate.value or 0) / scale:.3g} {unit} (the limit is {allowed})"
+    return Wording(text + _best_of(gate.sample_size or 1), f"{_metric(gate)} over {allowed}")
+
+
+def _speed_step(gate: GateResult, check: Check) -> Wording:
+    if gate.verdict == "inconclusive":
+        history = check.details["history"]
+        unused = {"other_work": "did other work", "other_hardware": "ran on other hardware"}
+        parts = [f"too little history: {gate.more_needed} more runs would decide it"]
+        parts += [
+            f"{history[key]} earlier runs {why}" for key, why in unused.items() if history[key]
+        ]
+        return Wording(f"{_metric(gate)}: {'; '.join(parts)}")
+    return Wording(
+        f"{_metric(gate)}: {_change(gate)} than the last {gate.sample_size} runs "
+        f"(the limit is {gate.limit:.0%}){_best_of(gate.details['runs'])}",
+        f"{_metric(gate)} worse by {gate.min_detectable:.0%} against history",
+    )
+
+
+def _speed_creep(gate: GateResult, check: Check) -> Wording:
+    text = (
+        f"{_metric(gate)}: a slow creep: the last {gate.sample_size} runs are {_change(gate)} than "
+        f"the first ones (the limit is {gate.limit:.0%})"
+    )
+    return Wording("" if gate.verdict == "pass" else text)
+
+
+def _slowdown(gate: GateResult, check: Check) -> Wording:
+    lead = f"against {gate.details['against']}, {_metric(gate)}"
+    if gate.interval is None:
+        return Wording(f"{lead}: too few pairs were timed")
+    low, high = gate.interval
+    return Wording(
+        f"{lead}: {_change(gate)} in {gate.sample_size} pairs [{low:+.0%}, {high:+.0%}]"
+        + _more_pairs(gate),
+        f"{_metric(gate)} worse by {gate.min_detectable:.0%} in pairs",
+    )
+
+
+def _speedup(gate: GateResult, check: Check) -> Wording:
+    if gate.value is None:
+        return Wording("too few pairs were timed against the reference")
+    pairs = f" in {gate.sample_size} pairs" if gate.sample_size else ""
+    return Wording(
+        f"{gate.value:.2f}x the reference's speed{pairs}, where {gate.limit:g}x is required"
+        + _more_pairs(gate),
+        f"a speed-up under {gate.min_detectable:.2f}x",
+    )
+
+
+def _metric(gate: GateResult) -> str:
+    name: str = gate.details["metric"]
+    return {"output_tokens_per_second": "speed", "peak_memory_bytes": "peak memory"}.get(name, name)
+
+
+def _change(gate: GateResult) -> str:
+    """The gate's value is a relative change in time or size. Both directions read as ratios."""
+    ratio = 1 + (gate.value or 0.0)
+    return f"{ratio - 1:.0%} worse" if ratio > 1 else f"{1 / ratio - 1:.0%} better"
+
+
+def _best_of(runs: int) -> str:
+    return f", in the best of {runs} runs" if runs > 1 else ""
+
+
+def _more_pairs(gate: GateResult) -> str:
+    return f"; about {gate.more_needed} more pairs would decide it" if gate.more_needed else ""
+
+
+_WORDINGS: dict[str, Callable[[GateResult, Check], Wording]] = {
+    "kl_budget": _kl_budget,
+    "top1_budget": _top1_budget,
+    "kl_regression": _kl_regression,
+    "own_logprobs": _own_logprobs,
+    "decode_gap": _decode_gap,
+    "empty_answers": _empty_answers,
+    "quantized": _quantized,
+    "reported": _reported,
+    "speed_limit": _speed_limit,
+    "speed_step": _speed_step,
+    "speed_creep": _speed_creep,
+    "slowdown": _slowdown,
+    "speedup": _speedup,
+}

@@ -1,0 +1,226 @@
+"""`Session` runs the checks of a matrix. pytest, the commands and `quantgate.run` all call it."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Self, get_args
+
+from quantgate.accuracy.check import CompareScores, RecordScores
+from quantgate.accuracy.tasks.registry import matrix_tasks
+from quantgate.config.matrix import Matrix
+from quantgate.config.selection import parse_shard, shard_of
+from quantgate.config.variant import Variant
+from quantgate.data.prompts import Prompt, read_prompts
+from quantgate.drift.check import ReferenceDrift, VariantDrift
+from quantgate.drift.measure import Workload
+from quantgate.engines.engine import Engine
+from quantgate.engines.registry import check_engines, engine_spec
+from quantgate.errors import EngineError, InputError, QuantgateError
+from quantgate.files import digest
+from quantgate.progress import Progress, silent, ticking
+from quantgate.speed.check import SpeedSteps
+from quantgate.speed.measure import RequestsFailed, Timer, run_rounds
+from quantgate.speed.metrics import SPEED
+from quantgate.store.results import Shard
+from quantgate.store.snapshots import ReferenceUnusable
+from quantgate.store.store import Store
+from quantgate.verdicts.check import ACCEPTABLE, Check, GateResult, Kind
+from quantgate.verdicts.steps import Context, Steps
+from quantgate.verdicts.thresholds import Thresholds, count_tests, share_false_alarms
+
+# Makes an engine from a variant, a folder for its log and a progress callback.
+EngineFactory = Callable[[Variant, Path, Progress], Engine]
+
+
+class Session:
+    """A matrix, a store and engines in; checks out.
+
+    Constructing it raises `InputError` for whatever can be refused before a model is loaded.
+    `options` are the run's, of which it reads `concurrency` and `show_outputs`.
+    """
+
+    def __init__(
+        self,
+        matrix: Matrix,
+        store: Store,
+        progress: Progress = silent,
+        options: Mapping[str, Any] | None = None,
+        engine_factory: EngineFactory = Engine,
+    ) -> None:
+        check_engines(matrix)
+        self.matrix, self.store = matrix, store
+        self._progress, self._options, self._engine_factory = (
+            progress,
+            options or {},
+            engine_factory,
+        )
+        self._tasks = matrix_tasks(matrix)
+        self._levels = share_false_alarms(
+            count_tests(matrix, self._tasks.count), matrix.false_alarms
+        )
+        self._prompts: dict[str, list[Prompt]] = {}
+        # Output tokens a second of each reference, by folder, build and workload.
+        self._reference_speeds: dict[tuple[Path, str, str], float | None] = {}
+        # The measurements of the variant that is loaded.
+        self._cache: dict[Any, Any] = {}
+        self._validate()
+
+    def workloads(self, kind: Kind, variant: Variant | None = None) -> list[str]:
+        """The names of one kind's workloads, or only of those that `variant` can run."""
+        if kind == "speed":
+            streams = variant is None or engine_spec(variant.engine).streams
+            return [name for name, w in self.matrix.throughput.items() if streams or not w.streams]
+        return list(self.matrix.drift if kind == "drift" else self._tasks.selected)
+
+    def shard(self, text: str | None, update: bool) -> tuple[Shard | None, list[str]]:
+        """The shard that the option names as I/N, and the ids of the variants to run."""
+        everything = list(self.matrix.variants)
+        if not text:
+            return None, everything
+        index, count = parse_shard(text)
+        work = [everything, *map(self.workloads, get_args(Kind))]
+        mine = shard_of([*self.matrix.variants.values()], index, count, update)
+        return Shard(index, count, digest([work, update]), everything), mine
+
+    @contextmanager
+    def load(self, variant: Variant) -> Iterator[Engine]:
+        """The engine for `variant`'s checks."""
+        try:
+            with self._start(variant, self.store.out / "logs") as engine:
+                yield engine
+        finally:
+            self._cache.clear()
+
+    def run_check(
+        self, check: Check, engine: Engine, update: bool = False, timer: Timer = run_rounds
+    ) -> None:
+        """Measure, judge and store one check, and fill in `check`. An error becomes its verdict."""
+        try:
+            steps = self._steps(check, engine, update, timer)
+            steps.read_baseline()
+            steps.measure()
+            check.set_gates(self._decide(steps))
+            steps.describe(check)
+            self._describe_engine(check, steps)
+            if update and check.verdict in ACCEPTABLE:
+                steps.store()
+            if update:
+                check.details["update"] = "stored" if check.verdict in ACCEPTABLE else "refused"
+        except QuantgateError as error:
+            record_error(check, error)
+
+    def measure(self, check: Check, engine: Engine) -> None:
+        """Fill in the metrics of `check`, with no verdict. Errors are raised."""
+        steps = self._steps(check, engine, False, run_rounds)
+        steps.observe(check)
+        self._describe_engine(check, steps)
+
+    def thresholds(self, variant: Variant) -> Thresholds:
+        return Thresholds.of(variant, self.matrix, self._levels)
+
+    def close(self) -> None:
+        for task in self._tasks.selected.values():
+            task.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def _steps(self, check: Check, engine: Engine, update: bool, timer: Timer) -> Steps:
+        variant, name = engine.variant, check.workload
+        context = Context(engine, name, self.store, self.thresholds(variant), update, self._cache)
+        if check.kind == "drift":
+            workload, prompts = self.matrix.drift[name], self._drift_prompts(name)
+            drift = ReferenceDrift if variant.is_reference else VariantDrift
+            used = prompts[: workload.max_prompts]
+            return drift(context, Workload(used, workload.tokens, len(prompts)))
+        if check.kind == "accuracy":
+            task = self._tasks.selected[name]
+            with ticking(self._progress, f"loading {name}"):
+                _ = task.items
+            return (RecordScores if update and variant.is_reference else CompareScores)(
+                context, task
+            )
+        logs = engine.log.parent / "again" / variant.id
+        return SpeedSteps(
+            context,
+            self.matrix,
+            timer,
+            reload=lambda other: self._start(other, logs),
+            reference_speed=self._reference_speeds.get((variant.folder, variant.reference, name)),
+        )
+
+    def _decide(self, steps: Steps) -> list[GateResult]:
+        """Judge, and measure more for as long as that could settle a gate."""
+        gates = steps.judge()
+        try:
+            while steps.measure_more(gates):
+                gates = steps.judge()
+        except QuantgateError as error:
+            # This must not hide a failure, and is no reason to skip a check that has begun.
+            gates.append(GateResult.of_error(EngineError(str(error))))
+        return gates
+
+    def _describe_engine(self, check: Check, steps: Steps) -> None:
+        engine, variant = steps.engine, steps.variant
+        check.ran, check.provenance = engine.info, engine.provenance
+        check.metrics["weight_bytes"] = engine.info.weight_bytes
+        check.metrics["bits_per_weight"] = engine.info.bits_per_weight
+        if isinstance(steps, SpeedSteps):
+            key = (variant.folder, variant.build, check.workload)
+            self._reference_speeds[key] = check.metrics[SPEED]
+            if self._options.get("show_outputs"):
+                check.details["outputs"] = steps.outputs()
+
+    @contextmanager
+    def _start(self, variant: Variant, logs: Path) -> Iterator[Engine]:
+        engine = self._engine_factory(variant, logs, self._progress)
+        try:
+            with engine:
+                yield engine
+        finally:
+            self.store.publish(engine.log)
+
+    def _drift_prompts(self, workload: str) -> list[Prompt]:
+        if workload not in self._prompts:
+            task, path = self._tasks.for_drift.get(workload), self.matrix.drift[workload].prompts
+            self._prompts[workload] = task.prompts(self._progress) if task else read_prompts(path)
+        return self._prompts[workload]
+
+    def _validate(self) -> None:
+        """Reads the local files. Data sets on the Hub are left until they are needed."""
+        for name in self.matrix.drift.keys() - self._tasks.for_drift.keys():
+            self._drift_prompts(name)
+        for workload in self.matrix.throughput.values():
+            if workload.prompts:
+                read_prompts(workload.prompts)
+        for task in self._tasks.selected.values():
+            task.check_gateable()
+            if task.has_local_data:
+                _ = task.items
+        for variant in self.matrix.variants.values():
+            self._validate_limits(variant)
+
+    def _validate_limits(self, variant: Variant) -> None:
+        try:
+            limits = self.thresholds(variant)
+        except InputError as error:
+            raise InputError(f"{self.matrix.path}: {error}") from None
+        if self._options.get("concurrency") and not engine_spec(variant.engine).streams:
+            raise InputError(f"concurrency is for servers, and {variant.engine} does not stream")
+        is_limited = variant.speed_against or limits.min_speedup or limits.peak_memory_gib
+        if is_limited and not self.workloads("speed", variant):
+            raise InputError(
+                f"{variant.id} has a limit on speed or memory, but no throughput workload runs on "
+                "it. Add one without `concurrency`."
+            )
+
+
+def record_error(check: Check, error: QuantgateError) -> None:
+    """Make `error` the check's verdict, beside any gate that has already failed."""
+    check.set_gates([*(g for g in check.gates if g.verdict == "fail"), GateResult.of_error(error)])
+    check.details["remedy"] = "record_reference" if isinstance(error, ReferenceUnusable) else None
+    if isinstance(error, RequestsFailed):
+        check.metrics["errors"] = error.count

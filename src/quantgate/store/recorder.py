@@ -1,0 +1,82 @@
+"""Keeps `results.json` and the history up to date while a run goes on."""
+
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from importlib.metadata import version
+from pathlib import Path
+
+from quantgate.errors import InputError
+from quantgate.store.history import add_to_history
+from quantgate.store.results import Results, Shard, fill_relative_speeds
+from quantgate.verdicts.check import Check
+
+# pytest's exit statuses.
+FAILED, USAGE_ERROR = 1, 4
+
+
+class Recorder:
+    """Writes at the start and after every check, so the file is never an earlier run's."""
+
+    def __init__(self, out: Path) -> None:
+        self.path = out / "results.json"
+        started = datetime.now(UTC).isoformat(timespec="milliseconds")
+        self.results = Results(quantgate=version("pytest-quantgate"), started=started)
+        self._planned: dict[tuple[str, str], int] = {}
+        self._history: Path | None = None
+
+    def begin(self, planned: Sequence[Check], shard: Shard | None, history: Path | None) -> None:
+        if history and history.exists() and not history.is_dir():
+            raise InputError(f"{history} is not a folder, so it cannot hold the history")
+        self._planned = {_key(check): at for at, check in enumerate(planned)}
+        self._history, self.results.shard = history, shard
+        self._write()
+
+    def refuse(self, problem: str) -> None:
+        """Record that the run will not start."""
+        self.results.problems, self.results.exit_status = [problem], USAGE_ERROR
+        self._try_to_write()
+
+    def add(self, checks: Sequence[Check]) -> None:
+        """A check that is made again replaces its earlier result."""
+        made = {_key(check): check for check in [*self.results.checks, *checks]}
+        self.results.checks = sorted(made.values(), key=lambda c: self._planned.get(_key(c), 0))
+        fill_relative_speeds(self.results.checks)
+        self._try_to_write()
+
+    def finish(self, exit_status: int, all_skipped: bool) -> int:
+        """Returns the exit status, which is a failure if the run as a whole has a problem."""
+        results = self.results
+        if results.exit_status is not None:  # It was refused.
+            return results.exit_status
+        missing = self._planned.keys() - map(_key, results.checks)
+        # Whether shards judged anything is decided when they are merged.
+        if all_skipped and not results.shard:
+            results.problems.append("Nothing was judged: every quantgate test was skipped.")
+        elif missing:
+            results.problems.append(
+                f"{len(missing)} of {len(self._planned)} checks were never made."
+            )
+        results.exit_status = exit_status or (FAILED if results.problems else 0)
+        if problem := self._try_to_write():
+            results.problems.append(problem)
+            results.exit_status = exit_status or FAILED
+            self._try_to_write()
+        return results.exit_status
+
+    def _write(self) -> None:
+        self.results.write(self.path)
+        # Shards join the history when they are merged, so that one is no baseline for another.
+        if self._history and self.results.checks and not self.results.shard:
+            add_to_history(self._history, self.results)
+
+    def _try_to_write(self) -> str | None:
+        """Returns the problem, if there is one."""
+        try:
+            self._write()
+        except InputError as error:
+            return str(error)
+        return None
+
+
+def _key(check: Check) -> tuple[str, str]:
+    return check.id, check.kind

@@ -1,0 +1,148 @@
+"""The result of a check: one variant on one workload, judged by one or more gates."""
+
+import secrets
+from collections.abc import Iterable
+from typing import Any, Literal, Self
+
+from msgspec import Struct, field
+
+from quantgate.config.variant import Variant
+from quantgate.engines.protocol import EngineInfo
+from quantgate.errors import QuantgateError, Unsupported
+
+Kind = Literal["drift", "speed", "accuracy"]
+Verdict = Literal["pass", "fail", "inconclusive", "invalid", "skipped"]
+WORST_FIRST: tuple[Verdict, ...] = ("fail", "invalid", "inconclusive", "skipped", "pass")
+# The verdicts that do not stop a build, unless the run is strict.
+ACCEPTABLE: tuple[Verdict, ...] = ("pass", "inconclusive")
+LimitSource = Literal["default", "user", "calibrated"]
+Metrics = dict[str, float | None]
+# What a user can do about a check. `report/` turns it into advice with a command.
+Remedy = Literal["record_reference", "record_all", "accept", "raise_budget", "accept_speed"]
+
+
+def worst(verdicts: Iterable[Verdict]) -> Verdict:
+    return min(verdicts, key=WORST_FIRST.index)
+
+
+class GateResult(Struct, frozen=True, kw_only=True):
+    """One figure compared with its limit. docs/gates.md gives each gate's name and unit."""
+
+    name: str
+    verdict: Verdict
+    value: float | None = None
+    # Confidence bounds of `value`. A missing bound is None.
+    interval: tuple[float | None, float | None] | None = None
+    limit: float | None = None
+    limit_source: LimitSource = "default"
+    # The smallest `value` that would fail four times in five, at this run's noise.
+    min_detectable: float | None = None
+    # How many prompts, items, runs or pairs it rests on, and how many more would decide it.
+    sample_size: int | None = None
+    more_needed: int | None = None
+    # Further facts for quantgate's own reports.
+    details: dict[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def of_error(cls, error: QuantgateError) -> Self:
+        """Stands for the gates that an error kept from running."""
+        message, *log = str(error).splitlines()
+        verdict: Verdict = "skipped" if isinstance(error, Unsupported) else "invalid"
+        return cls(name="error", verdict=verdict, details={"message": message, "log": log})
+
+
+def overall(gates: Iterable[GateResult]) -> Verdict:
+    return worst(["pass", *(gate.verdict for gate in gates)])
+
+
+class WorstPrompt(Struct, kw_only=True):
+    """One of the prompts that drifted most, with both answers."""
+
+    id: str
+    tags: list[str]
+    prompt: str
+    kl: float | None
+    accepted_kl: float | None
+    reference_text: str
+    text: str
+    # The index of the first token that differs, and that token in each answer.
+    first_divergence: int | None
+    reference_token: str | None
+    token: str | None
+    # The reference's tokens, each with the KL at its position.
+    positions: list[tuple[str, float]]
+
+
+class Timing(Struct):
+    """Identifies a timing in the history. Two are comparable if work and hardware are equal."""
+
+    work: str
+    hardware: str
+    # Whether it was accepted as the new baseline.
+    accepted: bool = False
+    # A timing may be stored more than once: in a shard, and in each merge of it.
+    id: str = field(default_factory=lambda: secrets.token_hex(6))
+
+
+class Check(Struct, kw_only=True):
+    """One entry of `results.json`. It is `invalid` until something has judged it."""
+
+    # The pytest node id.
+    id: str
+    kind: Kind
+    variant: str
+    engine: str
+    model: str
+    quantization: str
+    name: str = ""
+    # The build that this one is compared with; its own, for a reference.
+    reference: str = "bf16"
+    workload: str
+    verdict: Verdict = "invalid"
+    reason: str = ""
+    # The minimum detectable regressions, in words.
+    could_see: str = ""
+    gates: list[GateResult] = field(default_factory=list)
+    metrics: Metrics = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    # What changed since the snapshot. None if there was no snapshot to compare with.
+    changes: list[str] | None = None
+    worst_prompts: list[WorstPrompt] = field(default_factory=list)
+    # For quantgate's own reports: KL by tag, the seconds of each round, the remedy, ...
+    details: dict[str, Any] = field(default_factory=dict)
+    timing: Timing | None = None
+    ran: EngineInfo | None = None
+    provenance: dict[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def planned(cls, id: str, kind: Kind, variant: Variant, workload: str) -> Self:
+        return cls(
+            id=id,
+            kind=kind,
+            variant=variant.id,
+            engine=variant.engine,
+            model=variant.model_name,
+            quantization=variant.quantization,
+            name=variant.name,
+            reference=variant.reference,
+            workload=workload,
+        )
+
+    @property
+    def build(self) -> str:
+        return f"{self.quantization}+{self.name}" if self.name else self.quantization
+
+    @property
+    def is_reference(self) -> bool:
+        return self.build == self.reference
+
+    @property
+    def subject(self) -> str:
+        """What was checked, in a word or two."""
+        if self.kind == "accuracy":
+            return self.workload
+        return self.kind if self.workload == "default" else f"{self.kind} ({self.workload})"
+
+    def set_gates(self, gates: Iterable[GateResult]) -> None:
+        self.gates = list(gates)
+        self.verdict = overall(self.gates)
