@@ -1,141 +1,193 @@
-"""CSV and TSV as people save them. Cells are never converted: `NA` and `007` stay text."""
+"""Reads CSV and TSV files. Cells are never converted: `NA` and `007` stay text."""
 
 import csv
 from collections.abc import Collection, Iterator
 from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
 
 from quantgate.errors import InputError
 from quantgate.text import MAX_LINE, column_key, read_lines
 
-_HEADER_SEARCH = 20
+# How many rows are examined to find the header and the delimiter.
+_HEAD_ROWS = 20
 _DELIMITERS = ",;\t|"
-Row = tuple[int, list[str]]
+
+
+class _Row(NamedTuple):
+    line: int
+    delimiter: str
+    cells: list[str]
+    # The lines that it was parsed from: several, if a quoted cell holds a line break.
+    source: list[str]
+
+    @property
+    def last_line(self) -> int:
+        return self.line + len(self.source) - 1
+
+    @property
+    def filled(self) -> int:
+        return sum(bool(cell.strip()) for cell in self.cells)
+
+    def matches(self, columns: Collection[str]) -> int:
+        """How many cells name one of `columns`."""
+        keys = {column_key(name) for name in columns}
+        return sum(column_key(cell) in keys for cell in self.cells)
+
+
+class _MalformedQuotes(InputError):
+    pass
 
 
 def read_table(path: Path, columns: Collection[str]) -> Iterator[tuple[int, dict[str, str]]]:
-    """Rows by line number. If a column is asked for by its number, the file has no header."""
+    """Yield each row with its line number. If a column is a number, the file has no header."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
-    head = [line for _, line in islice(read_lines(path), _HEADER_SEARCH)]
-    tabs = path.suffix.lower() != ".csv"
-    delimiters = "\t" + _DELIMITERS if tabs else _DELIMITERS
+    is_tsv = path.suffix.lower() != ".csv"
     if any(name.isdecimal() for name in columns):
-        skip, (delimiter, header) = 0, _numbered(head, "\t" if tabs else delimiters)
+        header = _numbered_header(path, "\t" if is_tsv else _DELIMITERS)
     else:
-        skip, delimiter, header = _header(path, head, columns, delimiters)
-    as_typed = delimiter == "\t" and not _is_quoted(path, skip, len(header), head[skip - 1 : skip])
-    rows = _typed_rows(path, skip) if as_typed else _quoted_rows(path, skip, delimiter)
-    for number, cells in rows:
-        if any(cell.strip() for cell in cells[len(header) :]):
+        header = _find_header(path, columns, "\t,;|" if is_tsv else _DELIMITERS)
+    names = [cell.strip() for cell in header.cells]
+    if header.delimiter == "\t" and not _uses_quoting(path, header):
+        rows = _unquoted_rows(path, header.last_line)
+    else:
+        rows = _quoted_rows(path, header.last_line, header.delimiter)
+    for number, delimiter, cells, _ in rows:
+        stripped = [cell.strip() for cell in cells]
+        if any(stripped[len(names) :]):
             raise InputError(
-                f"{path}, line {number}: {len(cells)} cells under {len(header)} columns. "
+                f"{path}, line {number}: {len(cells)} cells under {len(names)} columns. "
                 f"Put quotes around a cell that holds {delimiter!r}."
             )
-        repeated_header = len(header) > 1 and [cell.strip() for cell in cells] == header
-        if any(cell.strip() for cell in cells) and not (skip and repeated_header):
-            padded = cells + [""] * (len(header) - len(cells))
-            yield number, {name: cell for name, cell in zip(header, padded, strict=False) if name}
+        repeats_header = header.source and len(names) > 1 and stripped == names
+        if any(stripped) and not repeats_header:
+            padded = cells + [""] * (len(names) - len(cells))
+            yield number, {name: cell for name, cell in zip(names, padded, strict=False) if name}
 
 
-def _cells(line: str, delimiter: str) -> list[str]:
-    return [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter), [])]
-
-
-def _header(
-    path: Path, head: list[str], columns: Collection[str], delimiters: str
-) -> tuple[int, str, list[str]]:
-    """The line and delimiter that show the most known columns; a title above it is skipped."""
-    known = {column_key(name) for name in columns}
-    candidates = [(n, d, _cells(line, d)) for n, line in enumerate(head, 1) for d in delimiters]
-
-    def merit(cells: list[str]) -> tuple[int, int]:
-        return sum(column_key(cell) in known for cell in cells), sum(map(bool, cells))
-
-    number, delimiter, header = max(candidates, key=lambda c: merit(c[2]), default=(0, "", []))
-    if not merit(header)[0]:
-        raise InputError(
-            f"{path}: no header in the first {_HEADER_SEARCH} lines has a column such as "
-            f"{' or '.join(list(columns)[:3])}. "
-            f"The first line is {''.join(head[:1]).strip()[:80]!r}."
-        )
-    named = [column_key(cell) for cell in header if cell]
-    if len(set(named)) < len(named):
-        raise InputError(
-            f"{path}, line {number}: two columns are named {max(named, key=named.count)!r}"
-        )
-    return number, delimiter, header
-
-
-def _numbered(head: list[str], delimiters: str) -> tuple[str, list[str]]:
-    lines = [line for line in head if line.strip()] or [""]
-    delimiter = max(delimiters, key=lambda d: min(len(_cells(line, d)) for line in lines))
-    width = max(
-        len(line.split("\t") if delimiter == "\t" else _cells(line, delimiter)) for line in lines
+def _find_header(path: Path, columns: Collection[str], delimiters: str) -> _Row:
+    """The first row that names one of `columns`, and is not a title."""
+    skip = 0
+    for _ in range(_HEAD_ROWS):
+        readings = [row for d in delimiters for row in _first_rows(path, skip, d, 1)]
+        if not readings:
+            break
+        row = max(readings, key=lambda row: (row.matches(columns), row.filled))
+        if row.matches(columns) and not _is_title(path, row, columns):
+            keys = [column_key(cell) for cell in row.cells if cell.strip()]
+            if len(set(keys)) < len(keys):
+                twice = max(keys, key=keys.count)
+                raise InputError(f"{path}, line {row.line}: two columns are named {twice!r}")
+            return row
+        # A line that is inside a quoted cell, under any delimiter, is not a row.
+        skip = max(row.last_line for row in readings)
+    _, first_line = next(read_lines(path), (1, ""))
+    raise InputError(
+        f"{path}: no header in the first {_HEAD_ROWS} rows has a column such as "
+        f"{' or '.join(list(columns)[:3])}. The first line is {first_line.strip()[:80]!r}."
     )
-    return delimiter, [str(number) for number in range(1, width + 1)]
 
 
-def _typed_rows(path: Path, skip: int) -> Iterator[Row]:
-    return ((n, line.rstrip("\n").split("\t")) for n, line in islice(read_lines(path), skip, None))
+def _is_title(path: Path, row: _Row, columns: Collection[str]) -> bool:
+    """Whether `row` is a title such as "Text", with a wider and better header right below it."""
+    following = _first_rows(path, row.last_line, row.delimiter, _HEAD_ROWS)
+    below = next((other for other in following if other.filled), None)
+    if below is None or below.matches(columns) <= row.matches(columns):
+        return False
+    if row.filled == 1:
+        return True
+    if below.line > row.last_line + 1:
+        raise InputError(
+            f"{path}: lines {row.line} and {below.line} could both be the header. "
+            "Delete what is above the header, or the blank line below it."
+        )
+    return False
 
 
-def _quoted_rows(
-    path: Path, skip: int, delimiter: str, raw: list[str] | None = None
-) -> Iterator[Row]:
-    """`raw` is kept filled with the lines of the current row."""
-    taken = [] if raw is None else raw
+def _numbered_header(path: Path, delimiters: str) -> _Row:
+    """Columns named 1, 2, 3 and so on, split by the delimiter that every row has most of."""
+    heads = {d: [r for r in _first_rows(path, 0, d, _HEAD_ROWS) if r.filled] for d in delimiters}
+    delimiter = max(heads, key=lambda d: min((len(row.cells) for row in heads[d]), default=0))
+    rows = heads[delimiter]
+    if delimiter == "\t":
+        rows += islice(_unquoted_rows(path, 0), _HEAD_ROWS)
+    width = max((len(row.cells) for row in rows), default=0)
+    return _Row(1, delimiter, [str(number) for number in range(1, width + 1)], source=[])
+
+
+def _first_rows(path: Path, skip: int, delimiter: str, count: int) -> Iterator[_Row]:
+    """Up to `count` rows after line `skip`. A line with a stray quote is a row of its own."""
+    for _ in range(count):
+        try:
+            row = next(_quoted_rows(path, skip, delimiter), None)
+        except _MalformedQuotes:
+            number, line = next(islice(read_lines(path), skip, None))
+            row = _Row(number, delimiter, next(csv.reader([line], delimiter=delimiter)), [line])
+        if row is None:
+            return
+        yield row
+        skip = row.last_line
+
+
+def _unquoted_rows(path: Path, skip: int) -> Iterator[_Row]:
+    """TSV rows after line `skip`, with quotes taken as part of the text."""
+    for number, line in islice(read_lines(path), skip, None):
+        yield _Row(number, "\t", line.rstrip("\n").split("\t"), [line])
+
+
+def _quoted_rows(path: Path, skip: int, delimiter: str) -> Iterator[_Row]:
+    """Rows after line `skip`, by CSV's rules for quotes."""
+    source: list[str] = []
 
     def lines() -> Iterator[str]:
         for _, line in islice(read_lines(path), skip, None):
-            taken.append(line)
+            source.append(line)
             yield line
 
     number = skip + 1
     try:
         for cells in csv.reader(lines(), delimiter=delimiter, strict=True):
-            yield number, cells
-            number += len(taken)
-            taken.clear()
+            yield _Row(number, delimiter, cells, source.copy())
+            number += len(source)
+            source.clear()
     except csv.Error as error:
-        raise _Malformed(f"{path}, line {number}: a quoted cell is malformed ({error})") from None
+        raise _MalformedQuotes(
+            f"{path}, line {number}: a quoted cell is malformed ({error})"
+        ) from None
 
 
-class _Malformed(InputError):
-    pass
+def _uses_quoting(path: Path, header: _Row) -> bool:
+    """Whether the quotes in a TSV file are CSV quoting, rather than part of the text.
 
-
-def _is_quoted(path: Path, skip: int, width: int, header: list[str]) -> bool:
-    """Whether the quotes in a TSV file are a writer's, or part of the text as it was typed.
-
-    They are a writer's if they are well formed, leave no stray quote, and some were needed.
+    They are quoting if they are well formed, no unquoted cell holds one, and some were needed.
     """
-    needed = any(line.startswith('"') for line in header)
-    commas: set[bool] = set()
-    span = None
-    raw: list[str] = []
+    width = len(header.cells)
+    needed = len(header.source) > 1 or any(line.startswith('"') for line in header.source)
+    commas_quoted: set[bool] = set()
+    ambiguous_line = None
     try:
-        for number, cells in _quoted_rows(path, skip, "\t", raw):
-            text, at = "".join(raw), 0
+        for number, _, cells, source in _quoted_rows(path, header.last_line, "\t"):
+            text, at = "".join(source), 0
             for cell in cells:
                 quoted = text.startswith('"', at)
                 at += len(cell) + 1 + (cell.count('"') + 2 if quoted else 0)
                 if '"' in cell and not quoted:
                     return False
                 if "," in cell:
-                    commas.add(quoted)
-                needed |= quoted and ('"' in cell or (len(raw) == 1 and "\t" in cell))
-            if len(raw) > 1:
-                # Read as typed, each of these lines would be a whole row too.
-                if all(line.count("\t") == width - 1 for line in raw if line.strip()):
-                    span = span or number
+                    commas_quoted.add(quoted)
+                needed |= quoted and ('"' in cell or (len(source) == 1 and "\t" in cell))
+            if len(source) > 1:
+                # Without quoting, each of these lines would be a whole row too.
+                if all(line.count("\t") == width - 1 for line in source if line.strip()):
+                    ambiguous_line = ambiguous_line or number
                 else:
                     needed = True
-    except _Malformed:
+    except _MalformedQuotes:
         return False
-    if span and not needed and width == 1:
+    if ambiguous_line and not needed and width == 1:
         raise InputError(
-            f"{path}, line {span}: this quote may open a cell of several lines, or be part of the "
-            "text. Name the file .txt for one row a line, or save it as .csv."
+            f"{path}, line {ambiguous_line}: this quote may open a cell of several lines, or be "
+            "part of the text. Name the file .txt for one row a line, or save it as .csv."
         )
     # Spreadsheets quote every cell that holds a comma.
-    return needed or (commas == {True} and not span)
+    return needed or (commas_quoted == {True} and not ambiguous_line)

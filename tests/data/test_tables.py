@@ -1,0 +1,88 @@
+import csv
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from quantgate import InputError
+from quantgate.data.records import read_records
+
+COLUMNS = ["prompt", "text", "id", "tags"]
+FORMS = [(".csv", ","), (".csv", ";"), (".csv", "|"), (".tsv", "\t")]
+
+
+def read(folder, content, columns=COLUMNS, suffix=".csv"):
+    path = folder / f"table{suffix}"
+    path.write_text(content, "utf-8")
+    return [record.fields for record in read_records(path, columns)]
+
+
+@pytest.mark.parametrize(("suffix", "delimiter"), FORMS)
+@pytest.mark.parametrize("inner", [",", ";", " | ", "\t"])
+@pytest.mark.parametrize("header", [["prompt", "topic"], ["topic", "prompt"]])
+def test_a_table_in_a_cell_is_text(tmp_path, suffix, delimiter, inner, header):
+    table = "Add a row:\nid,text,tags\n7,oak,tree\n8,fern,plant".replace(",", inner)
+    rows = [{name: cell if name == "prompt" else "x" for name in header} for cell in ("Hi", table)]
+    with (tmp_path / f"table{suffix}").open("w", newline="") as file:
+        writer = csv.DictWriter(file, header, delimiter=delimiter)
+        writer.writeheader()
+        writer.writerows(rows)
+    assert [r.fields for r in read_records(tmp_path / f"table{suffix}", COLUMNS)] == rows
+
+
+def test_a_table_in_the_only_column_is_text(tmp_path):
+    table = "Add a row:\nid | text\n7 | oak"
+    assert read(tmp_path, f'prompt\n"{table}"\nid | text\n') == [
+        {"prompt": table},
+        {"prompt": "id | text"},
+    ]
+
+
+@given(st.lists(st.sampled_from(["id", "text", "id|text", "tags;id", "a"]), min_size=2, max_size=2))
+def test_a_later_row_never_displaces_the_header(tmp_path_factory, cells):
+    content = f"prompt,topic\n{','.join(cells)}\nHi,x\n"
+    assert [row["prompt"] for row in read(tmp_path_factory.getbasetemp(), content)] == [
+        cells[0],
+        "Hi",
+    ]
+
+
+@pytest.mark.parametrize(
+    "title",
+    [
+        '"Columns:\nid,text\n' + "more\n" * 30 + 'end",\n',
+        'Notes;"Columns:\nid|text\nend"\n',
+        '"An open quote\n',
+        "Prompt,\n",
+        "Text\n\n",
+    ],
+)
+def test_a_title_is_not_the_header(tmp_path, title):
+    assert read(tmp_path, f'{title}id,prompt\n1,"a, b"\n') == [{"id": "1", "prompt": "a, b"}]
+
+
+def test_a_header_cell_may_span_lines(tmp_path):
+    assert read(tmp_path, '"Notes\n(draft)",prompt\nx,Hi\n') == [
+        {"Notes\n(draft)": "x", "prompt": "Hi"}
+    ]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ('question\n"Add a row:\nid | text\n7 | oak"\n', "no header"),
+        ("Text,English\n\nid,prompt\n1,Hi\n", "lines 1 and 3 could both be the header"),
+    ],
+)
+def test_a_doubtful_header_is_refused(tmp_path, content, message):
+    with pytest.raises(InputError, match=message):
+        read(tmp_path, content)
+
+
+@pytest.mark.parametrize(("suffix", "delimiter"), FORMS)
+def test_columns_by_number_are_counted_in_rows_and_not_lines(tmp_path, suffix, delimiter):
+    content = '"a\nb"~"c\nd"~e\nf~g~h\n'.replace("~", delimiter)
+    assert read(tmp_path, content, ["1"], suffix) == [
+        {"1": "a\nb", "2": "c\nd", "3": "e"},
+        {"1": "f", "2": "g", "3": "h"},
+    ]
