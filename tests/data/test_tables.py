@@ -61,6 +61,14 @@ def test_a_title_is_not_the_header(tmp_path, title):
     assert read(tmp_path, f'{title}id,prompt\n1,"a, b"\n') == [{"id": "1", "prompt": "a, b"}]
 
 
+@pytest.mark.parametrize(
+    "content", ['prompt\n"Sort:\noak"\n', 'id\tprompt\n1\t"Sort:\nname\tkind\noak\ttree"\n']
+)
+def test_a_tsv_cell_whose_lines_could_be_rows_is_refused(tmp_path, content):
+    with pytest.raises(InputError, match="line 2: this quote may open a cell"):
+        read(tmp_path, content, suffix=".tsv")
+
+
 def test_a_header_cell_may_span_lines(tmp_path):
     assert read(tmp_path, '"Notes\n(draft)",prompt\nx,Hi\n') == [
         {"Notes\n(draft)": "x", "prompt": "Hi"}

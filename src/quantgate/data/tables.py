@@ -184,10 +184,10 @@ def _uses_quoting(path: Path, header: _Row) -> bool:
                     needed = True
     except _MalformedQuotes:
         return False
-    if ambiguous_line and not needed and width == 1:
+    if ambiguous_line and not needed:
         raise InputError(
             f"{path}, line {ambiguous_line}: this quote may open a cell of several lines, or be "
-            "part of the text. Name the file .txt for one row a line, or save it as .csv."
+            "part of the text. Save the file as .csv, or as .txt if it has one text a line."
         )
     # Spreadsheets quote every cell that holds a comma.
-    return needed or (commas_quoted == {True} and not ambiguous_line)
+    return needed or commas_quoted == {True}
