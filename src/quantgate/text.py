@@ -30,7 +30,8 @@ def open_text(path: Path) -> Iterator[TextIOWrapper]:
     except OSError as error:
         raise _unreadable(path, error) from None
     except UnicodeError:
-        raise _not_unicode(path, _first_bad_line(path, encoding)) from None
+        line = _first_bad_line(path, encoding)
+        raise NotUnicode(f"{path}, line {line}: not UTF-8 or UTF-16. Save it as UTF-8.") from None
 
 
 def read_text(path: Path, max_characters: int) -> str:
@@ -44,7 +45,7 @@ def read_text(path: Path, max_characters: int) -> str:
     if len(text) > max_characters:
         raise too_long
     if "\0" in text:
-        raise _not_unicode(path, text.count("\n", 0, text.index("\0")) + 1)
+        raise _has_nul(path, text.count("\n", 0, text.index("\0")) + 1)
     return text
 
 
@@ -66,7 +67,7 @@ def read_lines(path: Path) -> Iterator[tuple[int, str]]:
             if len(line) > MAX_LINE:
                 raise InputError(f"{path}, line {number}: over {MAX_LINE:,} characters long")
             if "\0" in line:
-                raise _not_unicode(path, number)
+                raise _has_nul(path, number)
             # Files joined with `cat` have a byte order mark at each joint.
             yield number, line.removeprefix("\ufeff")
 
@@ -96,7 +97,8 @@ def _unreadable(path: Path, error: OSError) -> InputError:
     return InputError(f"cannot read {path}: {error.strerror}")
 
 
-def _not_unicode(path: Path, line: int) -> NotUnicode:
+def _has_nul(path: Path, line: int) -> NotUnicode:
     return NotUnicode(
-        f"{path}, line {line}: not UTF-8, or UTF-16 with a byte order mark. Save it as UTF-8 text."
+        f"{path}, line {line}: a NUL byte, so this is not text, or is UTF-16 with no byte order "
+        "mark. Save it as UTF-8."
     )

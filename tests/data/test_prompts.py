@@ -43,6 +43,7 @@ def test_the_shipped_workload_has_every_kind():
             "Our prompts, 2025\n\n" + CSV.replace("\n2", "\n,\n2").replace("prompt", "PROMPT"),
         ),
         ("p.csv", 'id;prompt\n1;"Say ""hi"", then stop"\n2;"नमस्ते; 007"\n3;NA\n'),
+        ("p.csv", 'id, prompt\n1, "Say ""hi"", then stop"\n2, नमस्ते; 007\n3, NA\n'),
         ("p.tsv", "prompt\n" + "\n".join(TEXTS)),
     ],
 )
@@ -67,6 +68,10 @@ def test_files_as_people_save_them(tmp_path, name, content):
         ("p.csv", "prompt\nOne, two\n", "line 2: 2 cells under 1 columns"),
         ("p.csv", 'prompt\n"Open\nNext\n', "line 2: a quoted cell is malformed"),
         ("p.csv", "a,b\n1,2\n", "no header"),
+        ("p.csv", "", "is empty"),
+        ("p.csv", "id,prompt\n1,\n", "line 2: `prompt` is empty"),
+        ("p.csv", "prompt\nHi\0\n", "line 2: a NUL byte"),
+        ("p.jsonl", '{"messages": [{"role": "", "content": "a"}]}', "needs a `role`"),
         ("p.xlsx", "PK", "cannot read .xlsx"),
     ],
 )

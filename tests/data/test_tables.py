@@ -69,6 +69,11 @@ def test_a_tsv_cell_whose_lines_could_be_rows_is_refused(tmp_path, content):
         read(tmp_path, content, suffix=".tsv")
 
 
+def test_a_leading_space_is_kept_unless_the_header_has_one_too(tmp_path):
+    assert read(tmp_path, "id,text\n1, a\n") == [{"id": "1", "text": " a"}]
+    assert read(tmp_path, "text\n a\n") == [{"text": " a"}]
+
+
 def test_a_header_cell_may_span_lines(tmp_path):
     assert read(tmp_path, '"Notes\n(draft)",prompt\nx,Hi\n') == [
         {"Notes\n(draft)": "x", "prompt": "Hi"}

@@ -41,5 +41,5 @@ def test_a_legacy_encoding_is_refused_at_its_line(path, text):
 def test_unmarked_utf_16_that_starts_in_another_script_is_never_misread(path, encoding):
     path.write_bytes("नमस्ते दुनिया\n".encode(encoding))
     for read in (lines, lambda path: read_text(path, 100)):
-        with pytest.raises(InputError, match="byte order mark"):
+        with pytest.raises(InputError, match="Save it as UTF-8"):
             read(path)

@@ -49,6 +49,10 @@ def read_prompts(path: str | None) -> list[Prompt]:
 
 
 def prompt_from(place: str, fields: Mapping[str, Any], number: int = 1) -> Prompt:
+    """The prompt in one row. `place` is for messages, and `number` makes the default id."""
+    bodies = [name for name in _BODIES if name in fields]
+    if bodies and all(_blank(fields[name]) for name in bodies):
+        raise InputError(f"{place}: `{bodies[0]}` is empty")
     try:
         return _prompt({k: v for k, v in fields.items() if not _blank(v)}, number)
     except InputError as error:
@@ -71,8 +75,8 @@ def _prompt(fields: dict[str, Any], number: int) -> Prompt:
     if "text" in fields and ("system" in fields or "tools" in fields):
         raise InputError("`text` is sent with no chat template, so it takes no system or tools")
     messages = _objects(fields, "messages")
-    if not all(isinstance(m.get("role"), str) and m.keys() - {"role"} for m in messages):
-        raise InputError("each message needs a `role` and its `content`")
+    if not all(isinstance(m.get("role"), str) and m["role"].strip() for m in messages):
+        raise InputError("each message needs a `role`")
     if any("content" not in m and "tool_calls" not in m for m in messages):
         raise InputError("each message needs `content` or `tool_calls`")
     if "prompt" in fields:

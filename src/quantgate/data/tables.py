@@ -51,7 +51,9 @@ def read_table(path: Path, columns: Collection[str]) -> Iterator[tuple[int, dict
     if header.delimiter == "\t" and not _uses_quoting(path, header):
         rows = _unquoted_rows(path, header.last_line)
     else:
-        rows = _quoted_rows(path, header.last_line, header.delimiter)
+        # A header typed as "id, prompt" shows that a space belongs to each delimiter.
+        spaced = all(cell.startswith(" ") for cell in header.cells[1:] or [""])
+        rows = _quoted_rows(path, header.last_line, header.delimiter, spaced)
     for number, delimiter, cells, _ in rows:
         stripped = [cell.strip() for cell in cells]
         if any(stripped[len(names) :]):
@@ -81,7 +83,9 @@ def _find_header(path: Path, columns: Collection[str], delimiters: str) -> _Row:
             return row
         # A line that is inside a quoted cell, under any delimiter, is not a row.
         skip = max(row.last_line for row in readings)
-    _, first_line = next(read_lines(path), (1, ""))
+    if not skip:
+        raise InputError(f"{path} is empty")
+    _, first_line = next(read_lines(path))
     raise InputError(
         f"{path}: no header in the first {_HEAD_ROWS} rows has a column such as "
         f"{' or '.join(list(columns)[:3])}. The first line is {first_line.strip()[:80]!r}."
@@ -135,7 +139,7 @@ def _unquoted_rows(path: Path, skip: int) -> Iterator[_Row]:
         yield _Row(number, "\t", line.rstrip("\n").split("\t"), [line])
 
 
-def _quoted_rows(path: Path, skip: int, delimiter: str) -> Iterator[_Row]:
+def _quoted_rows(path: Path, skip: int, delimiter: str, spaced: bool = False) -> Iterator[_Row]:
     """Rows after line `skip`, by CSV's rules for quotes."""
     source: list[str] = []
 
@@ -146,7 +150,7 @@ def _quoted_rows(path: Path, skip: int, delimiter: str) -> Iterator[_Row]:
 
     number = skip + 1
     try:
-        for cells in csv.reader(lines(), delimiter=delimiter, strict=True):
+        for cells in csv.reader(lines(), delimiter=delimiter, strict=True, skipinitialspace=spaced):
             yield _Row(number, delimiter, cells, source.copy())
             number += len(source)
             source.clear()
