@@ -15,7 +15,6 @@ from quantgate.checkpoints import build
 from quantgate.checkpoints.gguf import pick_gguf, shards
 from quantgate.cli.main import main
 from quantgate.config.variant import Recipe
-from quantgate.data.calibration import calibration_samples
 from quantgate.drift.metrics import divergence
 from quantgate.engines.transformers.adapter import TransformersAdapter
 from quantgate.progress import silent
@@ -130,10 +129,10 @@ def test_calibration_comes_through_datasets(tiny_tokenizer, tmp_path):
     recipe = Recipe(
         calibration=str(tmp_path), calibration_column="body", samples=2, sample_tokens=7
     )
-    samples = calibration_samples(recipe, tiny_tokenizer)
+    samples = build.calibration_samples(recipe, tiny_tokenizer)
     assert [tiny_tokenizer.decode(sample) for sample in samples] == ["first ", "second"]
     with pytest.raises(InputError, match=r"no column 'text'; set `calibration_column`.*body"):
-        calibration_samples(replace(recipe, calibration_column=None), tiny_tokenizer)
+        build.calibration_samples(replace(recipe, calibration_column=None), tiny_tokenizer)
 
 
 def test_a_gguf_file_is_picked_by_its_type(tmp_path):

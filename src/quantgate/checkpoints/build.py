@@ -3,22 +3,27 @@
 import shutil
 import sys
 from dataclasses import asdict
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from quantgate.checkpoints.builders import Job
 from quantgate.checkpoints.cache import cached
 from quantgate.checkpoints.identity import file_digest, source_digest
-from quantgate.config.variant import Variant
-from quantgate.data.calibration import calibration_file, calibration_samples
+from quantgate.config.variant import Recipe, Variant
+from quantgate.data.prompts import prompt_from
+from quantgate.data.sources import read_source
 from quantgate.data.tokenizer import Tokenizer
-from quantgate.errors import Unsupported, missing_extra
+from quantgate.errors import InputError, Unsupported, missing_extra, nearest
+from quantgate.files import shipped_root
 from quantgate.process.group import run_command
 from quantgate.process.remote import Remote, Wait
 from quantgate.progress import Progress
 
 # Raise this when a change to the builders changes what they build.
 _BUILDERS_VERSION = 1
+_CALIBRATION_COLUMNS = ("text", "messages", "prompt")
+_FILE = "model.gguf"
 
 
 def compressed_checkpoint(
@@ -66,7 +71,42 @@ def _settings_that_matter(variant: Variant, tokenizer: Tokenizer) -> dict[str, A
     return {**settings, "tokenizer": tokenizer.fingerprint}
 
 
-_FILE = "model.gguf"
+def calibration_file(recipe: Recipe) -> Path | None:
+    """The local text that GPTQ and AWQ calibrate on, or None for a data set on the Hub."""
+    if recipe.calibration is None:
+        return shipped_root() / "fixtures" / "calibration.jsonl"
+    return Path(recipe.calibration) if Path(recipe.calibration).is_absolute() else None
+
+
+def calibration_samples(recipe: Recipe, tokenizer: Tokenizer) -> list[tuple[int, ...]]:
+    """Token ids of the first `recipe.samples` non-empty rows. Messages use the chat template."""
+    source = str(calibration_file(recipe) or recipe.calibration)
+    columns = [recipe.calibration_column] if recipe.calibration_column else _CALIBRATION_COLUMNS
+    rows = read_source(
+        source,
+        columns,
+        config=recipe.calibration_config,
+        split=recipe.calibration_split,
+        stream=True,
+    )
+    samples = []
+    for place, fields in islice(rows, 100 * recipe.samples):
+        column = next((name for name in columns if name in fields), None)
+        if column is None:
+            raise InputError(
+                f"{place}: no column {columns[0]!r}; set `calibration_column`. "
+                f"{nearest(columns[0], fields)}"
+            )
+        value = fields[column]
+        if value and str(value).strip():
+            kind = column if column in _CALIBRATION_COLUMNS else "text"
+            prompt = prompt_from(place, {"messages" if isinstance(value, list) else kind: value})
+            samples.append(tokenizer.encode(prompt)[: recipe.sample_tokens])
+        if len(samples) == recipe.samples:
+            break
+    if not samples:
+        raise InputError(f"{source} holds no calibration text")
+    return samples
 
 
 def gguf_checkpoint(variant: Variant, source: Path, log: Path, progress: Progress) -> Path:

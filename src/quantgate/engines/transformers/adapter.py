@@ -1,7 +1,8 @@
 """Hugging Face transformers, on CPU or CUDA."""
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+import platform
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -23,8 +24,10 @@ from quantgate.engines.protocol import (
 )
 from quantgate.engines.transformers import loading, scoring
 from quantgate.engines.transformers.decoding import Decoder
-from quantgate.engines.transformers.upcast import emulates_16_bits, multiplying_in_fp32
 from quantgate.errors import Unsupported
+
+# With fewer input rows, converting the weights to fp32 costs more than it saves.
+_MIN_UPCAST_ROWS = 9
 
 
 class TransformersAdapter:
@@ -44,7 +47,7 @@ class TransformersAdapter:
             self._model.device
         ]
         self._batch_size: int = args.get("batch_size", 8 if self._devices[0].type == "cpu" else 32)
-        self._upcast: bool = args.get("upcast", emulates_16_bits(self._devices[0]))
+        self._upcast: bool = args.get("upcast", _emulates_16_bits(self._devices[0]))
         self._timed = False
         self._layers = list(loading.linear_layers(self._model))
         self._weight_bytes: int | None = None
@@ -116,7 +119,7 @@ class TransformersAdapter:
 
     def _kernels(self) -> AbstractContextManager[None]:
         """Timed rounds run on the kernels that transformers itself would use."""
-        return multiplying_in_fp32() if self._upcast and not self._timed else nullcontext()
+        return _upcast_linear_layers() if self._upcast and not self._timed else nullcontext()
 
     def _use_sparse_kernels(self) -> None:
         dense_bytes, before = loading.weight_bytes(self._model), torch.cuda.memory_allocated()
@@ -160,3 +163,29 @@ class TransformersAdapter:
     def _tokenizer(self) -> Any:
         trust = self._launch.variant.trust_remote_code
         return AutoTokenizer.from_pretrained(self._launch.tokenizer, trust_remote_code=trust)
+
+
+def _emulates_16_bits(device: torch.device) -> bool:
+    on_x86 = device.type == "cpu" and platform.machine() in ("x86_64", "AMD64")
+    return on_x86 and not torch.cpu._is_avx512_bf16_supported()
+
+
+@contextmanager
+def _upcast_linear_layers() -> Iterator[None]:
+    """Run linear layers in fp32, which is faster on CPUs that emulate 16-bit arithmetic.
+
+    The 16-bit kernels accumulate in fp32 too, so only the order of the sums changes.
+    """
+    original = torch.nn.functional.linear
+
+    def linear(input: Any, weight: Any, bias: Any = None) -> torch.Tensor:
+        if input.numel() < _MIN_UPCAST_ROWS * input.shape[-1]:
+            return original(input, weight, bias)
+        wide_bias = None if bias is None else bias.float()
+        return original(input.float(), weight.float(), wide_bias).to(input.dtype)
+
+    torch.nn.functional.linear = linear
+    try:
+        yield
+    finally:
+        torch.nn.functional.linear = original
