@@ -2,6 +2,7 @@ import csv
 import json
 import signal
 import sys
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support.data import read_rows, sums, write_rows
 
+from quantgate.accuracy.batch.journal import Journal
 from quantgate.cli.main import main
 from quantgate.data.cells import guarded, unguarded
 from quantgate.data.records import read_records
@@ -50,6 +52,17 @@ def test_a_killed_run_resumes_with_every_row_exactly_once(solver, project, monke
     assert main(GSM8K) == 0
     assert file.read_bytes().startswith(kept)
     assert [row["output"] for row in read_rows(file)] == [f"#### {n + 7}" for n in range(10)]
+
+
+def test_a_file_that_is_being_written_is_refused_and_left_whole(solver, capsys):
+    main(GSM8K)
+    file = Path("out/gsm8k_run0.jsonl")
+    before = read_rows(file)
+    with closing(Journal(file, [row["problem_id"] for row in before], {}, {})):
+        assert main(GSM8K) == 2
+    assert "another process is writing out/gsm8k_run0.jsonl" in capsys.readouterr().err
+    assert main(GSM8K) == 0
+    assert read_rows(file) == before
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,5 @@
 """A JSON Lines file that grows as answers come, and that an interrupted run takes up again."""
 
-import fcntl
 import os
 from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
@@ -67,14 +66,20 @@ class Journal:
     def __init__(
         self, path: Path, ids: Sequence[str], settings: dict[str, Any], provenance: dict[str, str]
     ) -> None:
+        from filelock import FileLock, Timeout  # Slow to import, and `score` has no use for it.
+
         self.path = path
+        # A file of its own, because filelock truncates the file that it locks.
+        self._lock = FileLock(path.with_name(f".{path.name}.lock"), blocking=False)
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
+            self._lock.acquire()
             self._file = path.open("a+b")
+        except Timeout:
+            raise InputError(f"another process is writing {shown(path)}") from None
         except OSError as error:
             raise InputError(f"cannot write {path}: {error.strerror}") from None
         try:
-            self._lock()
             self._meta = check_resumable(path, settings) or Meta(
                 quantgate=version("pytest-quantgate"),
                 started=_now(),
@@ -86,7 +91,7 @@ class Journal:
             self._meta.finished = self._meta.finished if self.done == len(ids) else None
             self._save_meta()
         except BaseException:
-            self._file.close()
+            self.close()
             raise
 
     def append(self, rows: Sequence[Row]) -> None:
@@ -107,13 +112,8 @@ class Journal:
         self._save_meta()
 
     def close(self) -> None:
+        self._lock.release()
         self._file.close()
-
-    def _lock(self) -> None:
-        try:
-            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise InputError(f"another process is writing {shown(self.path)}") from None
 
     def _keep_whole_rows(self, ids: Sequence[str]) -> int:
         """Drop a last line that was cut short. Anything else amiss is not ours to repair."""
