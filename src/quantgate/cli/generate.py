@@ -6,6 +6,7 @@ from contextlib import closing
 from pathlib import Path
 
 from quantgate.accuracy.batch.generate import generate, plan_runs
+from quantgate.accuracy.batch.journal import append_text
 from quantgate.accuracy.batch.layout import Layout, export_path
 from quantgate.accuracy.tasks.registry import matrix_tasks
 from quantgate.cli import task_options
@@ -17,7 +18,7 @@ from quantgate.config.settings import Settings
 from quantgate.config.variant import Variant
 from quantgate.engines.engine import Engine
 from quantgate.engines.registry import check_engines
-from quantgate.errors import InputError, nearest
+from quantgate.errors import EngineError, InputError, nearest
 from quantgate.files import shown
 
 
@@ -68,6 +69,10 @@ def main(parser: ArgumentParser, argv: list[str]) -> int:
             status.clear()
             try:
                 generate(run, engine, layout, say)
+            except EngineError:
+                # An engine that cannot write its log dies with no word of why. This raises if so.
+                append_text(engine.log, "\n")
+                raise
             finally:
                 status.clear()
             print(shown(export_path(run.task, run.path)), flush=True)

@@ -5,6 +5,7 @@ import io
 import os
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from importlib import import_module
 
 from quantgate.errors import QuantgateError
@@ -25,9 +26,24 @@ EXIT_BAD_INPUT = 2
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    words = list(sys.argv[1:] if argv is None else argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # For a terminal that is not UTF-8.
+    try:
+        try:
+            return _dispatch(list(sys.argv[1:] if argv is None else argv))
+        finally:
+            sys.stdout.flush()
+    except QuantgateError as error:
+        return _exit_with(EXIT_BAD_INPUT, str(error))
+    except KeyboardInterrupt:
+        return _exit_with(130, "interrupted")
+    except BrokenPipeError:  # As under `| head`.
+        return _exit_with(141, None)
+    except OSError as error:
+        return _exit_with(EXIT_BAD_INPUT, _describe(error))
+
+
+def _dispatch(words: list[str]) -> int:
     parser = argparse.ArgumentParser(
         prog="quantgate", description="Gate the speed and the quality drift of quantized LLMs."
     )
@@ -43,14 +59,26 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.print_help(sys.stderr)
         return EXIT_BAD_INPUT
     command = import_module(f"quantgate.cli.{chosen.command}")
+    return int(command.main(commands.choices[chosen.command], words[1:]))
+
+
+def _describe(error: OSError) -> str:
+    if error.filename:
+        return f"{error.filename}: {error.strerror}"
     try:
-        return int(command.main(commands.choices[chosen.command], words[1:]))
-    except QuantgateError as error:
-        print(f"quantgate: {error}", file=sys.stderr)
-        return EXIT_BAD_INPUT
-    except KeyboardInterrupt:
-        print("quantgate: interrupted", file=sys.stderr)
-        return 130
-    except BrokenPipeError:  # As under `| head`. Python would complain again at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141
+        print(flush=True)  # A failed write does not say which file it was to.
+    except OSError:
+        return f"cannot write standard output: {error.strerror}"
+    return str(error)
+
+
+def _exit_with(status: int, message: str | None) -> int:
+    if message:
+        with suppress(OSError):
+            print(f"quantgate: {message}", file=sys.stderr)
+    for stream in (sys.stdout, sys.stderr):
+        try:
+            stream.flush()
+        except OSError:  # Python would try again at exit, and change the status.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+    return status

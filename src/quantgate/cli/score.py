@@ -65,4 +65,6 @@ def summarize(task: Task, files: Sequence[Path], emit: Callable[[Row], None] | N
 
 def _write(row: Row) -> None:
     # As bytes, so that the locale cannot change the encoding.
-    sys.stdout.buffer.write(msgspec.json.encode(row) + b"\n")
+    sys.stdout.buffer.write(msgspec.json.encode(row))
+    # Apart: under `python -u` a write that is cut short raises nothing, and only the next one does.
+    sys.stdout.buffer.write(b"\n")

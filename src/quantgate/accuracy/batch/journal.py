@@ -10,7 +10,7 @@ from typing import Any, Self
 import msgspec
 
 from quantgate.accuracy.tasks.base import Row
-from quantgate.data.stored import damaged, read_stored
+from quantgate.data.stored import compact, damaged, read_stored
 from quantgate.errors import InputError
 from quantgate.files import shown, write_atomic
 from quantgate.store.snapshots import changes
@@ -60,6 +60,17 @@ def check_resumable(path: Path, settings: dict[str, Any]) -> Meta | None:
     return meta
 
 
+def append_text(path: Path, text: str) -> None:
+    """Add to a file, and wait until it is on the disk."""
+    try:
+        with path.open("ab") as file:
+            file.write(text.encode())
+            file.flush()
+            os.fsync(file.fileno())
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}") from None
+
+
 class Journal:
     """Holds a lock on the file until closed. `done` rows are there already."""
 
@@ -74,7 +85,7 @@ class Journal:
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             self._lock.acquire()
-            self._file = path.open("a+b")
+            path.touch()
         except Timeout:
             raise InputError(f"another process is writing {shown(path)}") from None
         except OSError as error:
@@ -95,12 +106,7 @@ class Journal:
             raise
 
     def append(self, rows: Sequence[Row]) -> None:
-        try:
-            self._file.write(b"".join(msgspec.json.encode(row) + b"\n" for row in rows))
-            self._file.flush()
-            os.fsync(self._file.fileno())
-        except OSError as error:
-            raise InputError(f"cannot write {self.path}: {error.strerror}") from None
+        append_text(self.path, "".join(compact(row) + "\n" for row in rows))
         self.done += len(rows)
 
     def rows(self) -> Iterator[Row]:
@@ -113,26 +119,22 @@ class Journal:
 
     def close(self) -> None:
         self._lock.release()
-        self._file.close()
 
     def _keep_whole_rows(self, ids: Sequence[str]) -> int:
-        """Drop a last line that was cut short. Anything else amiss is not ours to repair."""
-        self._file.seek(0)
+        """Drop a last line that was cut short, and count the rest. Other damage is an error."""
         count = size = 0
-        for line in self._file:
-            if not line.endswith(b"\n"):
-                break
-            try:
-                in_place = (
-                    count < len(ids) and msgspec.json.decode(line)["problem_id"] == ids[count]
-                )
-            except (msgspec.DecodeError, KeyError, TypeError):
-                in_place = False
-            if not in_place:
-                raise damaged(self.path, f"line {count + 1} is not the row that belongs there")
-            count, size = count + 1, size + len(line)
-        self._file.truncate(size)
-        self._file.seek(size)
+        with self.path.open("r+b") as file:
+            for line in file:
+                if not line.endswith(b"\n"):
+                    break
+                try:
+                    in_place = msgspec.json.decode(line)["problem_id"] == ids[count]
+                except (msgspec.DecodeError, LookupError, TypeError):
+                    in_place = False
+                if not in_place:
+                    raise damaged(self.path, f"line {count + 1} is not the row that belongs there")
+                count, size = count + 1, size + len(line)
+            file.truncate(size)
         return count
 
     def _save_meta(self) -> None:

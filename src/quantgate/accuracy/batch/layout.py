@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 
-from quantgate.accuracy.batch.journal import Journal, Meta, meta_path
+from quantgate.accuracy.batch.journal import Journal, Meta, append_text, meta_path
 from quantgate.accuracy.tasks.base import TIME, Row, Task
 from quantgate.errors import InputError
 from quantgate.files import shown, write_atomic
@@ -43,8 +43,7 @@ class Layout:
                 path, task.export.header + task.export.text(journal.rows(), self.raw_cells)
             )
         else:
-            with path.open("a", encoding="utf-8", newline="") as file:
-                file.write(task.export.text(added, self.raw_cells))
+            append_text(path, task.export.text(added, self.raw_cells))
 
     def finish_export(self, task: Task, journal: Journal) -> None:
         if task.export and task.export.header is None:

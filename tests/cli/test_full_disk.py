@@ -1,0 +1,102 @@
+"""A write that fails gives one line that names the file, and loses nothing."""
+
+import os
+import resource
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from support.data import read_rows, sums, write_rows
+
+from quantgate.accuracy.batch import journal
+from quantgate.cli.main import main
+
+pytestmark = pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
+GSM8K = ("generate", "--task=gsm8k", "--data=sums.jsonl", "--out=out", "--max-tokens=16")
+SCORE = ("score", "--task=gsm8k", "rows.jsonl")
+
+
+@pytest.fixture(autouse=True)
+def _files(project):
+    project.configure([{"engine": "solver", "quantization": "bf16", "args": {"chunk": 3}}])
+    write_rows(Path("sums.jsonl"), sums(30))
+    write_rows(Path("rows.jsonl"), [{"problem_id": 1, "output": "1" * 9000, "gold_answer": "1"}])
+
+
+def quantgate(*words, max_bytes=None, stdout=os.devnull, stderr=subprocess.PIPE, unbuffered=""):
+    """Runs the command, expects status 2, and returns the lines on standard error."""
+
+    def limit():
+        if max_bytes:
+            resource.setrlimit(resource.RLIMIT_FSIZE, (max_bytes, max_bytes))
+
+    with Path(stdout).open("wb") as out:
+        done = subprocess.run(
+            [sys.executable, "-m", "quantgate", *words],
+            stdout=out,
+            stderr=stderr,
+            text=True,
+            # Under the limit, Python would cache compiled modules that are cut short.
+            env={**os.environ, "PYTHONUNBUFFERED": unbuffered, "PYTHONDONTWRITEBYTECODE": "1"},
+            preexec_fn=limit,
+        )
+    assert done.returncode == 2, done.stderr
+    return (done.stderr or "").splitlines()
+
+
+@pytest.mark.parametrize(
+    "words",
+    [SCORE, ("compare", "--task=gsm8k", "rows.jsonl", "rows.jsonl"), GSM8K, ("--help",)],
+    ids=lambda words: words[0],
+)
+def test_standard_output_is_full(words):
+    assert quantgate(*words, stdout="/dev/full") == [
+        "quantgate: cannot write standard output: No space left on device"
+    ]
+
+
+@pytest.mark.parametrize("unbuffered", ["", "1"])
+def test_standard_output_fills_up_within_the_last_row(unbuffered):
+    assert quantgate(*SCORE, stdout="graded", max_bytes=100, unbuffered=unbuffered) == [
+        "quantgate: cannot write standard output: File too large"
+    ]
+
+
+def test_standard_error_is_full_too():
+    quantgate(*SCORE, stdout="/dev/full", stderr=subprocess.STDOUT)
+
+
+def test_the_rows_fill_the_disk_and_a_rerun_resumes():
+    file = Path("out/gsm8k_run0.jsonl").absolute()
+    assert quantgate(*GSM8K, max_bytes=3000) == [f"quantgate: cannot write {file}: File too large"]
+    kept = file.read_bytes().rpartition(b"\n")[0]
+    assert kept.count(b"\n") > 3
+    assert main(GSM8K) == 0
+    assert file.read_bytes().startswith(kept)
+    assert [row["output"] for row in read_rows(file)] == [f"#### {n + 7}" for n in range(30)]
+
+
+def test_the_engines_log_fills_the_disk(monkeypatch):
+    monkeypatch.setenv("SCRIPTED_JOURNAL", os.devnull)
+    [line] = quantgate(*GSM8K, max_bytes=10)
+    assert line.endswith("out/logs/solver-tiny-bf16.log: File too large")
+
+
+def test_the_tsv_fills_the_disk_and_a_rerun_completes_it(monkeypatch, capsys):
+    Path("en.txt").write_text("".join(f"Line {n}\n" for n in range(9)))
+    words = ["generate", "--task=translation", "--data=en.txt", "--tgt=hi", "--out=out"]
+    tsv, append = Path("out/en-hi/outputs.tsv"), journal.Journal.append
+
+    def append_then_fill_the_disk(self, rows):
+        append(self, rows)
+        tsv.unlink()
+        tsv.symlink_to("/dev/full")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(journal.Journal, "append", append_then_fill_the_disk)
+        assert main(words) == 2
+    assert capsys.readouterr().err.endswith(f"write {tsv.absolute()}: No space left on device\n")
+    tsv.unlink()
+    assert main(words) == 0
+    assert len(tsv.read_text().splitlines()) == 1 + 9
