@@ -1,6 +1,7 @@
 """The model's own tokenizer and chat template. Prompts become token ids here and nowhere else."""
 
 import json
+import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from datetime import datetime
@@ -128,7 +129,7 @@ class Tokenizer:
                 tools=list(tools) or None,
                 tokenize=False,
                 add_generation_prompt=True,
-                strftime_now=_FIXED_DAY.strftime,
+                chat_template=_with_fixed_day(self._inner.get_chat_template(None, tools or None)),
             )
         except TemplateError:
             if [message["role"] for message in messages[:2]] != ["system", "user"]:
@@ -138,6 +139,15 @@ class Tokenizer:
             joined = {**user, "content": f"{system['content']}\n\n{user['content']}"}
             return self._render([joined, *rest], tools)
         return text
+
+
+def _with_fixed_day(template: str) -> str:
+    """Redefines `strftime_now` in the template, as transformers 5.27 passes it no functions."""
+    if "strftime_now" not in template:
+        return template
+    codes = sorted(set(re.findall(r"%-?[A-Za-z]", template)))
+    text = "".join(f"|replace({code!r}, {_FIXED_DAY.strftime(code)!r})" for code in codes)
+    return "{% macro strftime_now(f) %}{{ f" + text + " }}{% endmacro %}{{ '' }}" + template
 
 
 def _with_tools(messages: Messages, tools: Sequence[Mapping[str, Any]]) -> Messages:
