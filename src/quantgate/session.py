@@ -129,6 +129,7 @@ class Session:
         self.close()
 
     def _steps(self, check: Check, engine: Engine, update: bool, timer: Timer) -> Steps:
+        _ = engine.info  # First, so that a variant that cannot run here is always a skip.
         variant, name = engine.variant, check.workload
         context = Context(engine, name, self.store, self.thresholds(variant), update, self._cache)
         if check.kind == "drift":

@@ -52,11 +52,8 @@ def read_text(path: Path, max_characters: int) -> str:
 def read_utf8(path: Path) -> bytes:
     """Read a whole file as UTF-8 bytes. A file that is UTF-8 already is not decoded or checked."""
     with open_text(path) as file:
-        if file.encoding == "utf-8-sig":
-            file.buffer.seek(len(codecs.BOM_UTF8))
         if file.encoding in ("utf-8", "utf-8-sig"):
-            # `read()` with no size would copy the file to join it to the bytes already buffered.
-            return file.buffer.read(file_size(path))
+            return path.read_bytes().removeprefix(codecs.BOM_UTF8)
         return file.read().encode()
 
 

@@ -2,10 +2,9 @@ import numpy as np
 import pytest
 from scipy import optimize, stats
 
-from quantgate.accuracy.gates import Score, Standard, compare_scores
-from quantgate.config.schema import AccuracyRule
+from quantgate.accuracy.gates import DropTest, Score, compare_scores
 from quantgate.verdicts.statistics import mcnemar, paired, tango_interval
-from quantgate.verdicts.thresholds import levels
+from quantgate.verdicts.thresholds import Thresholds, share_false_alarms
 
 
 @pytest.mark.parametrize(("down", "up"), [(0, 3), (7, 0), (34, 30), (171, 9)])
@@ -48,33 +47,32 @@ def test_continuous_scores_match_scipys_paired_t():
     )
 
 
-def failure_rate(drop, standard, trials=1500, n=1319):
+def failure_rate(drop, test, trials=1500, n=1319):
     rng = np.random.default_rng(1)
     failed = 0
     for down, up, same in rng.multinomial(n, [0.05 + drop / 2, 0.05 - drop / 2, 0.9], trials):
         found = paired(
-            [1] * down + [0] * up + [1] * same, [0] * down + [1] * (up + same), standard.tolerated
+            [1] * down + [0] * up + [1] * same, [0] * down + [1] * (up + same), test.tolerated
         )
-        failed += standard.is_beyond(found, standard.alpha)
+        failed += test.rejects(found, test.alpha)
     return failed / trials
 
 
 def test_a_drop_at_the_tolerated_one_fails_as_rarely_as_none_does():
-    assert failure_rate(0, Standard(AccuracyRule())) < 0.015
-    assert failure_rate(0.03, Standard(AccuracyRule(), tolerated=0.03)) < 0.018
+    assert failure_rate(0, DropTest(Thresholds())) < 0.015
+    assert failure_rate(0.03, DropTest(Thresholds(), tolerated=0.03)) < 0.018
 
 
 def test_the_drop_that_it_says_it_could_see_is_caught_four_times_in_five():
     def scores(wrong):
         return {str(n): Score(n not in wrong, "") for n in range(1319)}
 
-    standard = Standard(AccuracyRule())
-    found = compare_scores(scores(range(66)), scores(range(66, 132)), standard)
-    points = float(found.judgement.could_see.split()[3])
-    assert 0.74 < failure_rate(points / 100, standard) < 0.86
+    test = DropTest(Thresholds())
+    found = compare_scores(scores(range(66)), scores(range(66, 132)), test)
+    assert 0.74 < failure_rate(found.gate.min_detectable, test) < 0.86
 
 
 def test_levels_never_sum_to_more_than_the_night_allows():
     for tests in ({"drift": 4}, {"drift": 60, "speed": 40, "accuracy": 18}, {"accuracy": 1}):
-        found = levels(tests, 0.01)
+        found = share_false_alarms(tests, 0.01)
         assert sum(found[kind] * count for kind, count in tests.items()) == pytest.approx(0.01)

@@ -6,7 +6,7 @@ from support.project import CHECKOUT
 from quantgate import InputError
 from quantgate.config.matrix import load_matrix
 from quantgate.config.selection import Selection
-from quantgate.engines.registry import check_variants
+from quantgate.engines.registry import check_engines
 
 
 @pytest.fixture
@@ -116,4 +116,4 @@ def test_a_folder_is_keyed_by_its_name_alone(load, tmp_path):
 def test_every_shipped_matrix_loads(path):
     variants = load_matrix(path, Selection()).variants.values()
     assert next(iter(variants)).is_reference
-    check_variants(variants)
+    check_engines(load_matrix(path, Selection()))

@@ -1,14 +1,14 @@
-from types import SimpleNamespace
-
+import numpy as np
 import pytest
 
-from quantgate.config.schema import Regression
-from quantgate.drift.gates import judge_regression
+from quantgate.drift.gates import regression_gate
+from quantgate.verdicts.statistics import Ratio
+from quantgate.verdicts.thresholds import Thresholds
 
 
 def verdict(kls, level):
-    prompts = [SimpleNamespace(divergences=range(32), total_kl=32 * kl) for kl in kls]
-    return judge_regression(prompts, [0.02] * len(kls), Regression(), level).verdict
+    ratio = Ratio.of(32 * np.array(kls), [32 * 0.02] * len(kls))
+    return regression_gate(ratio, 0.02, Thresholds(levels={"drift": level})).verdict
 
 
 @pytest.mark.parametrize(("broken", "expected"), [(0, "pass"), (1, "inconclusive"), (2, "fail")])

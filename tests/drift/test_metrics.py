@@ -5,15 +5,26 @@ import pytest
 from scipy.special import log_softmax, rel_entr
 
 from quantgate import Position
-from quantgate.drift.metrics import divergence
+from quantgate.drift import metrics
+from quantgate.drift.metrics import is_looping
 from quantgate.drift.snapshot import as_stored
-from quantgate.verdicts.statistics import is_looping, mean_prefix_kept
+from quantgate.engines.logprobs import Logprobs
+from quantgate.engines.protocol import PackedPositions
+from quantgate.verdicts.statistics import mean_prefix_kept
+
+
+def one_position(token, own, top):
+    return Logprobs.unpack(PackedPositions.of([Position(token, own, top)]))
 
 
 def position(logprobs, token, top=20, knows_own=True):
     ids = np.argsort(-logprobs)[:top]
     own = float(logprobs[token]) if knows_own else None
-    return Position(token, own, tuple((int(id_), float(logprobs[id_])) for id_ in ids))
+    return one_position(token, own, tuple((int(id_), float(logprobs[id_])) for id_ in ids))
+
+
+def divergence(reference, other):
+    return metrics.Divergence(*(column.item() for column in metrics.divergence(reference, other)))
 
 
 def pairs(size, noise, count=200):
@@ -51,16 +62,16 @@ def test_rounding_for_storage_hardly_moves_it():
 
 
 def test_sharing_no_tokens_is_far_from_agreement():
-    sure = Position(1, math.log(0.9), ((1, math.log(0.9)), (2, math.log(0.05))))
-    elsewhere = Position(1, None, ((3, math.log(0.9)), (4, math.log(0.05))))
+    sure = one_position(1, math.log(0.9), ((1, math.log(0.9)), (2, math.log(0.05))))
+    elsewhere = one_position(1, None, ((3, math.log(0.9)), (4, math.log(0.05))))
     found = divergence(sure, elsewhere)
     assert found.kl > 2
     assert not found.same_top
 
 
 def test_a_tie_for_the_top_is_agreement():
-    tied = Position(1, -0.7, ((1, -0.7), (2, -0.7)))
-    assert divergence(tied, Position(1, -0.71, ((2, -0.69), (1, -0.71)))).same_top
+    tied = one_position(1, -0.7, ((1, -0.7), (2, -0.7)))
+    assert divergence(tied, one_position(1, -0.71, ((2, -0.69), (1, -0.71)))).same_top
 
 
 def test_prefix_kept_is_by_characters_and_counts_empty_references():

@@ -57,7 +57,7 @@ def test_a_fault_in_decoding_alone_fails(project, name):
     project.configure({"bf16": {}, name: {}})
     project.record()
     project.configure({name: {"decode_noise": 0.5}})
-    project.drift().stdout.fnmatch_lines(["FAIL: decoding strays from the build's own forced*"])
+    project.drift().stdout.fnmatch_lines(["FAIL: decoding differs from teacher-forced*"])
 
 
 @pytest.mark.parametrize(("name", "verdict"), [("nf4", "fail"), ("int8", "pass")])
@@ -77,7 +77,7 @@ def test_an_improvement_passes_and_a_pass_says_what_it_could_have_seen(project):
     project.record()
     project.drift().stdout.fnmatch_lines(["  *nf4, drift: KL rising to 0.*; its own logprobs*"])
     project.configure({"nf4": {"noise": 0.2}})
-    project.drift().stdout.fnmatch_lines(["*nf4 has improved*--snapshot-update"])
+    project.drift().stdout.fnmatch_lines(["*nf4 has improved*--snapshot-update -k *nf4*"])
     assert project.verdicts() == {"nf4": "pass"}
 
 
@@ -136,7 +136,7 @@ def shipped(project, monkeypatch):
     """The recorded snapshots, moved to where the shipped ones are."""
     project.record()
     shutil.move(project.path / "snapshots", project.path / "package" / "snapshots")
-    monkeypatch.setattr("quantgate.store.snapshots.shipped_root", lambda: project.path / "package")
+    monkeypatch.setattr("quantgate.store.store.shipped_root", lambda: project.path / "package")
 
 
 @pytest.mark.usefixtures("shipped")
@@ -150,7 +150,7 @@ class TestShippedSnapshots:
         project.configure({"nf4": {"noise": 0.8, "device_type": "cuda"}})
         result = project.drift()
         result.assert_outcomes(passed=1)
-        result.stdout.fnmatch_lines(["*only the budget applies*pytest *--snapshot-update"])
+        result.stdout.fnmatch_lines(["*only the budget applies*pytest *--snapshot-update*"])
         project.configure({"nf4": {"noise": 3, "device_type": "cuda"}})
         project.drift().assert_outcomes(failed=1)
 

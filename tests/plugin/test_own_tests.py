@@ -20,7 +20,7 @@ def test_an_unrelated_run_is_left_alone(pytester):
             ours = {name for name in sys.modules if name.startswith("quantgate.")}
             assert ours == {
                 f"quantgate.{name}"
-                for name in ("config", "config.options", "plugin", "plugin.hooks")
+                for name in "config config.options plugin plugin.hooks plugin.xdist_shim".split()
             }
         """
     )

@@ -93,7 +93,7 @@ class TestPairs:
 
     def test_an_unknown_baseline_is_a_usage_error(self, project):
         project.configure([paced(1), paced(1, name="new", speed_against="bf16+old")])
-        assert "is held to 'bf16+old', which the matrix" in project.speed().stderr.str()
+        assert "is compared with 'bf16+old', which the matrix" in project.speed().stderr.str()
 
 
 @pytest.mark.parametrize(

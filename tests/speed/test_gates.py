@@ -6,40 +6,42 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from quantgate.config.schema import SpeedRule
-from quantgate.speed.gates import judge_history, judge_pairs, judge_speedup
+from quantgate.speed.gates import history_gates, slowdown_gate, speedup_gate
+from quantgate.verdicts.check import overall
+from quantgate.verdicts.thresholds import Thresholds
 
-RULE = SpeedRule()
+LIMITS = Thresholds()
 STEADY = [0.01, -0.01, 0.0, 0.02, -0.02] * 2
 
 
 def decide(costs):
-    for count in range(RULE.pairs, RULE.max_pairs + 1):
-        if (verdict := judge_pairs(costs[:count], RULE).verdict) != "inconclusive":
-            break
-    return verdict
+    return slowdown_gate(costs, LIMITS).verdict
+
+
+def against_history(epochs, runs, limits=LIMITS):
+    return overall(history_gates(epochs, runs, limits))
 
 
 def test_the_interval_of_the_pairs_is_scipys():
     costs = [0.1, 0.3, 0.15, 0.22, 0.05]
     low, high = map(math.expm1, stats.ttest_1samp(costs, 0).confidence_interval())
-    assert f"[{low:+.0%}, {high:+.0%}]" in judge_pairs(costs, RULE).reason
+    assert slowdown_gate(costs, LIMITS).interval == pytest.approx((low, high))
 
 
 @pytest.mark.parametrize("noise", [0.1, 0.5])
 def test_looking_after_every_pair_keeps_the_error_rate(noise):
-    draws = np.random.default_rng(0).normal(0, noise, (2500, RULE.max_pairs)).tolist()
+    draws = np.random.default_rng(0).normal(0, noise, (2500, LIMITS.max_pairs)).tolist()
     assert np.mean([decide(costs) == "fail" for costs in draws]) <= 0.01
 
 
 def test_a_fifth_slower_is_caught_and_a_trifle_is_not():
-    draws = np.random.default_rng(0).normal(0, 0.1, (300, RULE.max_pairs)) + math.log(1.2)
+    draws = np.random.default_rng(0).normal(0, 0.1, (300, LIMITS.max_pairs)) + math.log(1.2)
     assert np.mean([decide(costs) == "fail" for costs in draws.tolist()]) > 0.97
     assert decide([0.03, 0.031, 0.029, 0.03, 0.03]) == "pass"
 
 
 def test_an_undecided_comparison_says_how_many_more_pairs():
-    assert "more pairs would decide it" in judge_pairs([0.3, -0.2, 0.1, 0.25, -0.1], RULE).reason
+    assert slowdown_gate([0.3, -0.2, 0.1, 0.25, -0.1], LIMITS).more_needed > 5
 
 
 @pytest.mark.parametrize(
@@ -47,38 +49,39 @@ def test_an_undecided_comparison_says_how_many_more_pairs():
 )
 def test_a_required_speedup(required, verdict):
     costs = [-math.log(ratio) for ratio in (1.45, 1.55, 1.5, 1.48, 1.52)]
-    assert judge_speedup(costs, required, RULE).verdict == verdict
+    assert speedup_gate(costs, required, LIMITS).verdict == verdict
 
 
 @pytest.mark.parametrize("runs", [5, 8])
 def test_the_prediction_bound_covers_one_more_run(runs):
-    rule = SpeedRule(confirmations=0)
+    limits = Thresholds(confirmations=0)
     draws = np.random.default_rng(0).normal(0, 0.1, (3000, runs + 1)).tolist()
-    failed = [judge_history([d[:-1]], d[-1:], rule).verdict == "fail" for d in draws]
+    failed = [against_history([d[:-1]], d[-1:], limits) == "fail" for d in draws]
     assert 0.004 < np.mean(failed) < 0.02
 
 
 def test_an_outlier_does_not_blind_the_history():
-    assert judge_history([[*STEADY, 1.5, -1.0]], [0.2], RULE).verdict == "fail"
+    assert against_history([[*STEADY, 1.5, -1.0]], [0.2]) == "fail"
 
 
 def test_a_change_under_the_minimum_passes_however_steady_the_history():
-    assert judge_history([[0.0] * 9], [0.09], RULE).verdict == "pass"
+    assert against_history([[0.0] * 9], [0.09]) == "pass"
 
 
 def test_too_little_history_says_how_much_is_missing():
-    assert judge_history([STEADY[:3]], [5.0], RULE).reason.endswith("2 more runs would decide it")
+    [gate] = history_gates([STEADY[:3]], [5.0], LIMITS)
+    assert (gate.verdict, gate.more_needed) == ("inconclusive", 2)
 
 
 def test_an_accepted_level_is_gated_at_once_with_the_earlier_noise():
-    verdicts = [judge_history([STEADY, [0.5]], [cost], RULE).verdict for cost in (0.52, 0.7)]
+    verdicts = [against_history([STEADY, [0.5]], [cost]) for cost in (0.52, 0.7)]
     assert verdicts == ["pass", "fail"]
 
 
 def test_a_creep_is_caught_and_a_fix_turns_it_green():
     creeping = [0.004 * night + STEADY[night % 10] / 2 for night in range(60)]
-    verdicts = [judge_history([creeping[:n]], [creeping[n]], RULE) for n in range(5, 60)]
-    first = next(at for at, found in enumerate(verdicts, 5) if found.verdict == "fail")
-    assert verdicts[first - 5].reason.startswith("a slow creep")
+    nights = {n: history_gates([creeping[:n]], [creeping[n]], LIMITS) for n in range(5, 60)}
+    first = next(n for n, gates in nights.items() if overall(gates) == "fail")
+    assert [gate.name for gate in nights[first] if gate.verdict == "fail"] == ["speed_creep"]
     assert creeping[first] < math.log(1.16)
-    assert judge_history([creeping[:first]], [0.0], RULE).verdict == "pass"
+    assert against_history([creeping[:first]], [0.0]) == "pass"

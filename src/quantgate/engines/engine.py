@@ -36,7 +36,7 @@ AnyPrompt = str | Prompt | Sequence[int]
 class Engine:
     """One variant, running in a child process. Public: `variant`, `info`, `generate`, `score`.
 
-    It loads on first use, so a failed load fails the tests that need it and not their set-up.
+    Entering it loads it. A failed load is raised on use, so it fails tests and not their set-up.
     """
 
     def __init__(self, variant: Variant, logs: Path, progress: Progress = silent) -> None:
@@ -166,6 +166,8 @@ class Engine:
             self._state = None
 
     def __enter__(self) -> Self:
+        with suppress(QuantgateError):
+            _ = self._loaded
         return self
 
     def __exit__(self, *error: object) -> None:
