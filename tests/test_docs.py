@@ -32,7 +32,9 @@ def commands(page):
     ]
 
 
-@pytest.mark.parametrize("page", [*filter(commands, PAGES)], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if commands(p) or blocks(p, "python")], ids=lambda page: page.name
+)
 def test_the_commands_run(page, project, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1")
     project.configure(
@@ -49,6 +51,9 @@ def test_the_commands_run(page, project, monkeypatch):
         run = project.pytester.runpytest_subprocess if "-n" in words else project.run
         assert (main(words) if program == "quantgate" else run(*words).ret) == 0, words
     for code in blocks(page, "python"):
+        if "def test_" not in code:
+            exec(re.sub(r"HuggingFaceTB/[\w.-]+", "tiny", code), {})
+            continue
         project.pytester.makepyfile(test_page=code)
         assert project.run("test_page.py", "--snapshot-update").ret == 0
 

@@ -24,8 +24,10 @@ def _files(project):
     write_rows(Path("rows.jsonl"), [{"problem_id": 1, "output": "1" * 9000, "gold_answer": "1"}])
 
 
-def quantgate(*words, max_bytes=None, stdout=os.devnull, stderr=subprocess.PIPE, unbuffered=""):
-    """Runs the command, expects status 2, and returns the lines on standard error."""
+def quantgate(
+    *words, max_bytes=None, stdout=os.devnull, stderr=subprocess.PIPE, unbuffered="", status=2
+):
+    """Runs the command, checks its status, and returns the lines on standard error."""
 
     def limit():
         if max_bytes:
@@ -41,8 +43,8 @@ def quantgate(*words, max_bytes=None, stdout=os.devnull, stderr=subprocess.PIPE,
             env={**os.environ, "PYTHONUNBUFFERED": unbuffered, "PYTHONDONTWRITEBYTECODE": "1"},
             preexec_fn=limit,
         )
-    assert done.returncode == 2, done.stderr
-    return (done.stderr or "").splitlines()
+    assert done.returncode == status, done.stderr
+    return (done.stderr or "").strip().splitlines()
 
 
 @pytest.mark.parametrize(
@@ -100,3 +102,25 @@ def test_the_tsv_fills_the_disk_and_a_rerun_completes_it(monkeypatch, capsys):
     tsv.unlink()
     assert main(words) == 0
     assert len(tsv.read_text().splitlines()) == 1 + 9
+
+
+def test_a_run_cannot_write_its_results(project):
+    [line] = quantgate("run", "-k", "drift", "-p", "no:cacheprovider", max_bytes=10, status=4)
+    assert line.endswith("results.json: File too large")
+
+
+def test_a_run_cannot_write_a_snapshot_and_keeps_the_old_one(project):
+    project.configure({"bf16": {}})
+    project.record()
+    before = project.stored()
+    project.configure({"bf16": {"version": "2"}})
+    words = ("run", "-k", "drift", "--snapshot-update")
+    assert quantgate(*words, max_bytes=15_000, status=1) == []
+    assert project.check("bf16")["reason"].endswith("bf16.json: File too large")
+    assert project.stored() == before
+
+
+def test_a_run_cannot_write_to_the_terminal():
+    assert quantgate("run", "-k", "throughput", stdout="/dev/full") == [
+        "quantgate: cannot write standard output: No space left on device"
+    ]

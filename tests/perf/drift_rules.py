@@ -1,15 +1,20 @@
 """The self-test's changes, judged by quantgate's drift gates and by two rules in common use."""
 
 import json
+from contextlib import contextmanager
 from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
 
 import tomli_w
 from support import real
 
+from quantgate import Engine
 from quantgate.config.matrix import load_matrix
 from quantgate.config.selection import Selection
-from quantgate.diagnose.selftest import Bench
+from quantgate.diagnose.selftest import SelfTest
 from quantgate.diagnose.trials import TRIALS
+from quantgate.drift import check
 from quantgate.progress import silent
 
 HERE = Path(__file__).parent
@@ -24,10 +29,32 @@ SETS = {
 
 def fails_top5(left, right):
     """At the first token that differs, each side's token must be in the other's top five."""
-    for ours, theirs in zip(left.logprobs, right.logprobs, strict=False):
+    for ours, theirs in zip(left.positions(), right.positions(), strict=False):
         if ours.token != theirs.token:
             return ours.token not in dict(theirs.top[:5]) or theirs.token not in dict(ours.top[:5])
     return False
+
+
+@contextmanager
+def watching():
+    """Keeps the logprobs of each greedy pass, and the prompts that were last judged."""
+    seen = SimpleNamespace(decoded=[], prompts=[])
+    generate, judge = Engine.generate_with_logprobs, check.judge
+
+    def generating(*arguments):
+        answers, logprobs = generate(*arguments)
+        seen.decoded.append(logprobs)
+        return answers, logprobs
+
+    def judging(prompts, *arguments):
+        seen.prompts = prompts
+        return judge(prompts, *arguments)
+
+    with (
+        mock.patch.object(Engine, "generate_with_logprobs", generating),
+        mock.patch.object(check, "judge", judging),
+    ):
+        yield seen
 
 
 def measure(scratch, size, quantization, *names):
@@ -37,42 +64,39 @@ def measure(scratch, size, quantization, *names):
     settings = {"false_alarms": 1, "variants": [entry], "drift": {"max_tokens": 32, **workload}}
     (scratch / "matrix.toml").write_text(tomli_w.dumps(settings))
     matrix = load_matrix(scratch / "matrix.toml", Selection())
-    bench = Bench(matrix, [*matrix.variants.values()][1], scratch, scratch / "logs", silent)
-    bench.record()
+    selftest = SelfTest(matrix, [*matrix.variants.values()][1], scratch, scratch, silent)
+    with watching() as seen:
+        selftest.record()
+    bf16, accepted = seen.decoded[0], seen.decoded[-1]
+    baseline = seen.prompts
     file = HERE / "measured" / f"drift-{size}-{quantization}.json"
     stored = json.loads(file.read_text()) if names and file.exists() else {}
     for name in names or [name for name, trial in TRIALS.items() if not trial.timed]:
-        finding = bench.run(TRIALS[name])
-        pairs = list(zip(bench.baseline, finding.prompts, strict=False))
+        with watching() as seen:
+            finding = selftest.run(TRIALS[name])
+        pairs, decoded = list(zip(baseline, seen.prompts, strict=False)), (seen.decoded or [[]])[0]
         stored[name] = {
             "outcome": finding.outcome,
-            "verdict": finding.judgement.verdict,
-            "reason": finding.judgement.reason,
-            "exact_text": any(old.free.text != new.free.text for old, new in pairs),
-            "top5": any(fails_top5(old.free, new.free) for old, new in pairs),
-            "top5_against_bf16": any(fails_top5(p.reference, p.free) for p in finding.prompts),
+            "verdict": finding.verdict,
+            "reason": finding.reason,
+            "exact_text": any(old.answer.text != new.answer.text for old, new in pairs),
+            "top5": any(map(fails_top5, accepted, decoded)),
+            "top5_against_bf16": any(map(fails_top5, bf16, decoded)),
         }
         if TRIALS[name].harmless:
             stored[name]["prompts"] = [_noise(old, new) for old, new in pairs]
         rows = (f"{json.dumps(key)}: {json.dumps(row)}" for key, row in stored.items())
         file.write_text("{\n" + ",\n".join(rows) + "\n}\n")
         keys = ("accepted_kl", "kl", "own_logprob_shift", "decode_gap")
-        shown = ", ".join(f"{k} {finding.figures[k]:.4f}" for k in keys if k in finding.figures)
-        yield f"{name}: {finding.outcome}, {finding.judgement.verdict}: {shown}"
+        shown = ", ".join(f"{k} {finding.metrics[k]:.4f}" for k in keys if k in finding.metrics)
+        yield f"{name}: {finding.outcome}, {finding.verdict}: {shown}"
 
 
 def _noise(old, new):
     """One prompt's tokens, accepted KL, KL, own shift, and its decoded tokens and decode gap."""
-    shift = sum(abs(a - b) for a, b in zip(old.own_logprobs, new.own_logprobs, strict=True))
-    totals = (
-        len(new.forced),
-        old.total_kl,
-        new.total_kl,
-        shift,
-        len(new.decode_gaps),
-        sum(new.decode_gaps),
-    )
-    return [round(total, 4) for total in totals]
+    shift = abs(old.own_logprobs - new.own_logprobs).sum()
+    kls, gaps = (old.forced.kl.sum(), new.forced.kl.sum()), new.decode_gaps
+    return [round(float(total), 4) for total in (new.positions, *kls, shift, len(gaps), gaps.sum())]
 
 
 def table(scratch):

@@ -69,7 +69,7 @@ def overhead(scratch):
 
 def forced(scratch):
     [path] = CHECKOUT.glob("snapshots/transformers/*135M*/default/bf16.json")
-    answers = [answer.completion().tokens for answer in Reference.read(path).prompts]
+    answers = [answer.completion.tokens for answer in Reference.read(path).answers.values()]
     for name in ("bf16", "nf4"):
         with real.engine("transformers", scratch, name) as engine:
             seconds = timed(engine.score, read_prompts(None), answers)

@@ -11,7 +11,7 @@ from pathlib import Path
 from perf.harness import throughput
 from support import real
 
-from quantgate.drift.metrics import divergence
+from quantgate.drift.metrics import divergence, token_mean
 from quantgate.engines.devices import visible_devices
 
 CONTEXT, CHUNKS, THREADS = 256, 4, len(visible_devices().cores)
@@ -39,13 +39,12 @@ def llama_kl(scratch):
 
     def score(name):
         with real.engine("llamacpp", scratch, name, args={"threads": THREADS}) as engine:
-            scored = engine.score([c[:split] for c in chunks], [c[split:] for c in chunks])
-        return [position for positions in scored for position in positions]
+            return engine.score_tokens([c[:split] for c in chunks], [c[split:] for c in chunks])
 
     reference = score("bf16")
     for name in ("q8_0", "q4_k_m", "q2_k"):
         found = list(map(divergence, reference, score(name)))
-        ours = statistics.fmean(d.kl for d in found)
+        ours = token_mean(d.kl for d in found)
         # Large batches go through BLAS, which leaves the activations unrounded. Decoding rounds
         # them to 8 bits, as small batches do. That matters only where the weights lose as little.
         for more in ([], ["-ub", "16"]) if name == "q8_0" else ([],):
@@ -57,7 +56,7 @@ def llama_kl(scratch):
             yield (
                 f"{' '.join([name, *more])}, {len(found)} positions: "
                 f"KL {ours:.4f} against {kl:.4f} ± {error:.4f} ({ours / kl:.0%}); "
-                f"top-1 {statistics.fmean(d.same_top for d in found):.1%} against {same:.1f}%"
+                f"top-1 {token_mean(d.same_top for d in found):.1%} against {same:.1f}%"
             )
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from perf import drift_rules, files, harness, outside, simulated, speed_rules
+from perf import drift_memory, drift_rules, files, harness, outside, simulated, speed_rules
 
 BENCHMARKS = {
     "startup": harness.startup,
@@ -14,6 +14,7 @@ BENCHMARKS = {
     "forced": harness.forced,
     "logits": harness.logits,
     "streaming": harness.streaming,
+    "drift-memory": drift_memory.peaks,
     "report": files.report,
     "drift-rules": drift_rules.table,
     "speed-rules": speed_rules.table,

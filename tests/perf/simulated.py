@@ -8,15 +8,15 @@ from types import SimpleNamespace
 import numpy as np
 from perf import speed_rules
 
-from quantgate.accuracy.gates import Standard
-from quantgate.config.schema import AccuracyRule, Regression
-from quantgate.drift.gates import judge_decoding, judge_own_shift, judge_regression
-from quantgate.verdicts.statistics import mcnemar, paired, ratio_of_totals
-from quantgate.verdicts.thresholds import SINGLE, levels
+from quantgate.accuracy.gates import DropTest
+from quantgate.drift.gates import decode_gate, own_logprobs_gate, regression_gate
+from quantgate.verdicts.check import overall
+from quantgate.verdicts.statistics import Ratio, mcnemar, paired
+from quantgate.verdicts.thresholds import SINGLE_TEST_LEVELS, Thresholds, share_false_alarms
 
-ITEMS, ACCURACY, RULE = 1319, 0.75, AccuracyRule()
+ITEMS, ACCURACY, LIMITS = 1319, 0.75, Thresholds()
 # 20 drift checks, 20 timings against history and 10 accuracy checks, all of quantized builds.
-NIGHT = levels({"drift": 20 * 3, "speed": 20 * 2, "accuracy": 10 * 2}, 0.01)
+NIGHT = share_false_alarms({"drift": 20 * 3, "speed": 20 * 2, "accuracy": 10 * 2}, 0.01)
 
 
 def flips(rng, drop, size):
@@ -25,7 +25,7 @@ def flips(rng, drop, size):
 
 def fails(down, up, alpha):
     found = SimpleNamespace(p_value=mcnemar(down, up), drop=(down - up) / ITEMS)
-    return Standard(RULE).is_beyond(found, alpha)
+    return DropTest(LIMITS).rejects(found, alpha)
 
 
 def accuracy(scratch):
@@ -33,7 +33,7 @@ def accuracy(scratch):
     # Two independent samples, at a one-sided 5%.
     unpaired = 1.645 * math.sqrt(2 * 0.25 / ITEMS)
     rules = {
-        "quantgate": lambda down, up: fails(down, up, RULE.alpha),
+        "quantgate": lambda down, up: fails(down, up, LIMITS.alpha),
         "a fixed 8 points": lambda down, up: (down - up) / ITEMS > 0.08,
         f"unpaired z ({100 * unpaired:.1f} points)": lambda down, up: (
             (down - up) / ITEMS > unpaired
@@ -53,29 +53,22 @@ def sampled_fails(rng, drop, alpha):
     reference = (rng.random(ITEMS) < chance).astype(float)
     runs = (rng.random((4, ITEMS)) < chance - unsure * drop / 0.2).astype(float)
     down, up = int((reference > runs[0]).sum()), int((reference < runs[0]).sum())
-    if not fails(down, up, RULE.alpha) or fails(down, up, alpha / 10):
+    if not fails(down, up, LIMITS.alpha) or fails(down, up, alpha / 10):
         return fails(down, up, alpha)
-    return Standard(RULE).is_beyond(paired(reference.tolist(), runs.mean(0).tolist()), alpha)
+    return DropTest(LIMITS).rejects(paired(reference.tolist(), runs.mean(0).tolist()), alpha)
 
 
 def drift_fails(rng, rows, weight_only, level):
     """One harmless change, on prompts drawn with replacement from those that it was measured on."""
-    drawn = [rows[at] for at in rng.integers(len(rows), size=len(rows))]
-    prompts = [
-        SimpleNamespace(divergences=range(n), total_kl=kl, decode_gaps=[gap / decoded] * decoded)
-        for n, _, kl, _, decoded, gap in drawn
+    lengths, accepted, kl, shifts, decoded, gaps = rng.choice(rows, len(rows)).T
+    limits, accepted_kl = Thresholds(levels={"drift": level}), accepted.sum() / lengths.sum()
+    gap_limit = limits.decode_gap + (0 if weight_only else accepted_kl)
+    gates = [
+        regression_gate(Ratio.of(kl, accepted), accepted_kl, limits),
+        decode_gate(Ratio.of(gaps, decoded), gap_limit, limits),
+        *([own_logprobs_gate(Ratio.of(shifts, lengths), limits)] * weight_only),
     ]
-    lengths, accepted, _, shifts, _, _ = zip(*drawn, strict=True)
-    rule = Regression()
-    gap_limit = rule.decode_gap + (0 if weight_only else sum(accepted) / sum(lengths))
-    found = [
-        judge_regression(
-            prompts, [kl / n for kl, n in zip(accepted, lengths, strict=True)], rule, level
-        ),
-        judge_decoding(prompts, gap_limit, level),
-        *([judge_own_shift(ratio_of_totals(shifts, lengths), 0.045, level)] * weight_only),
-    ]
-    return any(judgement.verdict == "fail" for judgement in found)
+    return overall(gates) == "fail"
 
 
 def night(scratch, nights=4000):
@@ -95,7 +88,10 @@ def night(scratch, nights=4000):
             [*rng.choice(costs, 20), *costs[at : at + 3]], 20, slowdown, level
         )
 
-    for name, level in (("each check alone", SINGLE | {"accuracy": 0.01}), ("shared", NIGHT)):
+    for name, level in (
+        ("each check alone", SINGLE_TEST_LEVELS | {"accuracy": 0.01}),
+        ("shared", NIGHT),
+    ):
         red = np.zeros((nights, 3), bool)
         for row in red:
             row[0] = any(

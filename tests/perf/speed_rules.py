@@ -10,21 +10,22 @@ from support import real
 
 from quantgate import Engine, Variant
 from quantgate.checkpoints.locate import load_tokenizer
-from quantgate.config.schema import SpeedRule, ThroughputWorkload
+from quantgate.config.schema import ThroughputWorkload
 from quantgate.diagnose.trials import Slowed
 from quantgate.engines import loading
 from quantgate.engines.loading import weights_for
 from quantgate.progress import silent
-from quantgate.speed.check import SPEED, SpeedCheck
-from quantgate.speed.gates import judge_history
+from quantgate.speed.gates import history_gates, slowdown_gate
 from quantgate.speed.measure import ThroughputProbe
-from quantgate.verdicts.thresholds import SINGLE
+from quantgate.speed.metrics import SPEED
+from quantgate.verdicts.check import overall
+from quantgate.verdicts.thresholds import SINGLE_TEST_LEVELS, Thresholds
 
 FILE = Path(__file__).parent / "measured" / "speed.json"
 # The smaller model, since the measurement takes over a thousand loads.
 ARGS = {"context": 64, "threads": 1, "gpu_layers": 0}
 WORKLOAD = ThroughputWorkload(requests=1, input_len=2, output_len=4, warmup=0, rounds=3)
-RULE = SpeedRule()
+LIMITS = Thresholds()
 
 
 def measure(scratch):
@@ -37,18 +38,18 @@ def measure(scratch):
     new, stored = replace(old, name="new"), []
     for number in range(40):
         slowed, runs = number % 4 == 3, []
-
-        def fresh_run(variant, slowed=slowed, runs=runs):
-            is_slow = slowed and variant is new
-            with (Slowed if is_slow else Engine)(variant, scratch) as engine:
-                metrics = ThroughputProbe(engine, WORKLOAD).measure()
-            runs.append([variant.name or "old", round(metrics[SPEED], 3)])
-            return metrics
-
-        found = SpeedCheck(new, WORKLOAD, RULE, SINGLE["speed"], fresh_run, []).against(old)
-        stored.append({"slowed": slowed, "verdict": found.verdict, "runs": runs})
+        costs = []
+        while len(costs) < LIMITS.max_pairs and slowdown_gate(costs, LIMITS).more_needed:
+            speeds = {}
+            for variant in (old, new)[:: -1 if len(costs) % 2 else 1]:
+                with (Slowed if slowed and variant is new else Engine)(variant, scratch) as engine:
+                    speeds[variant.name] = ThroughputProbe(engine, WORKLOAD).measure()[SPEED]
+                runs.append([variant.name or "old", round(speeds[variant.name], 3)])
+            costs.append(math.log(speeds[""] / speeds["new"]))
+        gate = slowdown_gate(costs, LIMITS)
+        stored.append({"slowed": slowed, "verdict": gate.verdict, "runs": runs})
         FILE.write_text("[\n" + ",\n".join(map(json.dumps, stored)) + "\n]\n")
-        yield f"{'slowed' if slowed else 'unchanged'}: {found.verdict}: {found.reason}"
+        yield f"{'slowed' if slowed else 'unchanged'}: {gate.verdict}: {gate.value:+.0%}"
 
 
 def unchanged_costs():
@@ -61,11 +62,11 @@ def unchanged_costs():
     ]
 
 
-def history_fails(costs, at, slowdown, level=SINGLE["speed"], spacing=1):
+def history_fails(costs, at, slowdown, level=SINGLE_TEST_LEVELS["speed"], spacing=1):
     """Run `at` against the 20 before it, `spacing` apart. The next two confirm it."""
-    past = costs[at - RULE.window * spacing : at : spacing]
-    tonight = [cost + math.log1p(slowdown) for cost in costs[at : at + 1 + RULE.confirmations]]
-    return judge_history([past], tonight, RULE, level).verdict == "fail"
+    past = costs[at - LIMITS.window * spacing : at : spacing]
+    tonight = [cost + math.log1p(slowdown) for cost in costs[at : at + 1 + LIMITS.confirmations]]
+    return overall(history_gates([past], tonight, Thresholds(levels={"speed": level}))) == "fail"
 
 
 def table(scratch):
@@ -94,7 +95,7 @@ def table(scratch):
 
 def history(name, costs):
     # Five runs apart, a history spans minutes of this machine's moods, as nights would.
-    nights = range(RULE.window * 5, len(costs) - RULE.confirmations)
+    nights = range(LIMITS.window * 5, len(costs) - LIMITS.confirmations)
     for slowdown in (0, 0.1, 0.2, 0.3):
         ours = statistics.fmean(history_fails(costs, at, slowdown, spacing=5) for at in nights)
         theirs = statistics.fmean(

@@ -10,7 +10,7 @@ from quantgate.report.task_summary import spread_line
 from quantgate.verdicts.check import ACCEPTABLE, Check
 from quantgate.verdicts.thresholds import Thresholds
 
-# Above this share of a round spent on its own CPU, the client may limit what it measures.
+# Python runs one thread at a time, so a client that is busy for this share of a round delays it.
 _BUSY_CLIENT = 0.5
 # Flags that a suggested command drops: they change what is stored, or hide the checks to run.
 _DROPPED_FLAGS = (

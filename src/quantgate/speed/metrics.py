@@ -12,7 +12,6 @@ from quantgate.verdicts.check import Metrics
 
 SPEED = "output_tokens_per_second"
 PERCENTILES = (50, 90, 99)
-# Python runs one thread at a time, so a client that is busy for this share of a round delays it.
 
 
 @dataclass(frozen=True)
