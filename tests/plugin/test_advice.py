@@ -51,8 +51,9 @@ def test_for_speed_in_a_shard(project):
 
 
 def test_under_xdist(project):
-    assert project.run(DRIFT, "-n1", "-k", "nf4").ret == 1
-    assert project.run(*advice(project)[1:]).ret == 0
+    run = project.pytester.runpytest_subprocess
+    assert run(DRIFT, "-n1", "-k", "nf4").ret == 1
+    assert run(*advice(project)[1:]).ret == 0
     assert project.drift().ret == 0
 
 
