@@ -14,7 +14,7 @@ from quantgate.report.advice import Command, describe, option_words
 from quantgate.session import Session
 from quantgate.store.recorder import FAILED, Recorder
 from quantgate.store.results import Results
-from quantgate.store.store import Store
+from quantgate.store.snapshots import Store
 from quantgate.verdicts.check import Check, Kind
 
 # The shipped tests, in their running order. Checks get the ids that `quantgate run` gives them.

@@ -22,8 +22,7 @@ from quantgate.speed.check import SpeedSteps
 from quantgate.speed.measure import RequestsFailed, Timer, run_rounds
 from quantgate.speed.metrics import SPEED
 from quantgate.store.results import Shard
-from quantgate.store.snapshots import ReferenceUnusable
-from quantgate.store.store import Store
+from quantgate.store.snapshots import ReferenceUnusable, Store
 from quantgate.verdicts.check import ACCEPTABLE, Check, GateResult, Kind
 from quantgate.verdicts.steps import Context, Steps
 from quantgate.verdicts.thresholds import Thresholds, count_tests, share_false_alarms

@@ -136,7 +136,7 @@ def shipped(project, monkeypatch):
     """The recorded snapshots, moved to where the shipped ones are."""
     project.record()
     shutil.move(project.path / "snapshots", project.path / "package" / "snapshots")
-    monkeypatch.setattr("quantgate.store.store.shipped_root", lambda: project.path / "package")
+    monkeypatch.setattr("quantgate.store.snapshots.shipped_root", lambda: project.path / "package")
 
 
 @pytest.mark.usefixtures("shipped")

@@ -8,7 +8,7 @@ from markdown_it import MarkdownIt
 from support.nights import HOSTILE, hostile_night, night
 
 from quantgate.cli.main import main
-from quantgate.report.tradeoff import tradeoffs
+from quantgate.report.charts import tradeoffs
 
 
 @pytest.fixture

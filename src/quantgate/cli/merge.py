@@ -8,9 +8,8 @@ from quantgate.errors import InputError
 from quantgate.files import shown
 from quantgate.report.figures import printable
 from quantgate.report.terminal import closing_lines
-from quantgate.store.history import add_to_history
+from quantgate.store.history import add_to_history, find_results
 from quantgate.store.results import Results, merge_shards
-from quantgate.store.runs import find_results
 
 
 def main(parser: ArgumentParser, argv: list[str]) -> int:

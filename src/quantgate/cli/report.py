@@ -9,9 +9,9 @@ from quantgate.cli.arguments import say
 from quantgate.data.stored import refuse_overwriting
 from quantgate.errors import InputError
 from quantgate.files import shown, write_atomic
-from quantgate.report.exports import as_csv
 from quantgate.report.markdown import COMMENT_BYTES, SUMMARY_BYTES, as_markdown
-from quantgate.store.runs import Runs, read_runs
+from quantgate.report.tables import as_csv
+from quantgate.store.history import Runs, read_runs
 
 _LEAST_ROOM = 1000
 

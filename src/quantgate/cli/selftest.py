@@ -114,15 +114,9 @@ def _lines(findings: Sequence[Finding]) -> list[str]:
 
 
 def _as_json(finding: Finding) -> dict[str, Any]:
-    return {
-        "change": finding.trial.name,
-        "harmless": finding.trial.harmless,
-        "outcome": finding.outcome,
-        "verdict": finding.verdict,
-        "reason": finding.reason,
-        "could_see": finding.could_see,
-        "metrics": finding.metrics,
-    }
+    fields = dict(vars(finding))
+    trial = fields.pop("trial")
+    return {"change": trial.name, "harmless": trial.harmless, **fields}
 
 
 def _save(out: Path, trials: list[dict[str, Any]]) -> None:

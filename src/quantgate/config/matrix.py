@@ -8,8 +8,13 @@ from typing import Any, TypeVar
 
 from msgspec import structs
 
-from quantgate.config.parse import convert, parse_matrix
-from quantgate.config.paths import resolve_path, resolve_program, resolve_source
+from quantgate.config.parse import (
+    convert,
+    parse_matrix,
+    resolve_path,
+    resolve_program,
+    resolve_source,
+)
 from quantgate.config.quantizations import quantization_named
 from quantgate.config.schema import (
     BudgetTable,
@@ -220,19 +225,14 @@ def _workloads(listed: list[W], changes: Mapping[str, Any], base: Path, kind: st
 def _check_throughput(workload: ThroughputWorkload) -> None:
     try:
         _ = workload.sampling
+        if workload.prompts and workload.input_len:
+            raise InputError("input_len is for synthetic prompts; leave out either it or `prompts`")
+        if workload.max_seconds and not workload.streams:
+            raise InputError("`max_seconds` is for latency, which needs `concurrency`")
+        if workload.streams and workload.streams > workload.requests:
+            raise InputError(
+                f"a concurrency of {workload.streams} needs at least that many `requests`, "
+                f"not {workload.requests}"
+            )
     except InputError as error:
         raise InputError(f"throughput {workload.name!r}: {error}") from None
-    if workload.prompts and workload.input_len:
-        raise InputError(
-            f"throughput {workload.name!r}: input_len is for synthetic prompts; "
-            "leave it out, or leave out `prompts`"
-        )
-    if workload.max_seconds and not workload.streams:
-        raise InputError(
-            f"throughput {workload.name!r}: `max_seconds` is for latency, which needs `concurrency`"
-        )
-    if workload.streams and workload.streams > workload.requests:
-        raise InputError(
-            f"throughput {workload.name!r}: a concurrency of {workload.streams} needs at least "
-            f"that many `requests`, not {workload.requests}"
-        )

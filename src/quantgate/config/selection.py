@@ -35,6 +35,10 @@ class Selection:
     tasks: TaskOptions = field(default_factory=TaskOptions)
     history: str | None = None
 
+    @property
+    def axes(self) -> dict[str, Sequence[str]]:
+        return {"engine": self.engines, "model": self.models, "quantization": self.quantizations}
+
 
 def select(
     listed: Sequence[Variant],
@@ -44,35 +48,20 @@ def select(
 ) -> list[Variant]:
     """Keep the variants that the options name, and derive the ones that the matrix lacks."""
 
-    def derive(like: Variant, engine: str, model: str, quantization: str) -> Variant:
-        if like.engine != engine:
-            like = replace(
-                like, engine=engine, args={}, env={}, python=None, gpus=None, reference=reference
-            )
-        if like.model != model:
-            like = replace(like, model=model, reference=reference)
-            like = replace(like, revision=None, tokenizer=None, trust_remote_code=False)
+    def derive(like: Variant, axis: str, value: Any) -> Variant:
+        # Arguments suit one engine only, and a revision or a tokenizer one model.
+        resets: dict[str, dict[str, Any]] = {
+            "engine": {"args": {}, "env": {}, "python": None, "gpus": None},
+            "model": {"revision": None, "tokenizer": None, "trust_remote_code": False},
+        }
+        if axis in resets:
+            like = replace(like, **{axis: value}, **resets[axis], reference=reference)
+        quantization = value if axis == "quantization" else like.quantization
         return rebuilt(like, quantization, budget_of(quantization))
 
     variants = list(listed)
-    if selection.engines:
-        variants = _along(
-            variants,
-            "engine",
-            selection.engines,
-            lambda v, e: derive(v, e, v.model, v.quantization),
-        )
-    if selection.models:
-        variants = _along(
-            variants, "model", selection.models, lambda v, m: derive(v, v.engine, m, v.quantization)
-        )
-    if selection.quantizations:
-        variants = _along(
-            variants,
-            "quantization",
-            selection.quantizations,
-            lambda v, q: derive(v, v.engine, v.model, q),
-        )
+    for axis, wanted in selection.axes.items():
+        variants = _along(variants, axis, wanted, derive) if wanted else variants
     if unused := selection.checkpoints.keys() - {v.quantization for v in variants}:
         raise InputError(f"a checkpoint is given for {min(unused)}, which is not being run")
     return [adjusted(variant, selection) for variant in variants]
@@ -95,14 +84,14 @@ def _along(
     variants: list[Variant],
     axis: str,
     wanted: Sequence[str],
-    derive: Callable[[Variant, str], Variant],
+    derive: Callable[[Variant, str, str], Variant],
 ) -> list[Variant]:
     chosen: list[Variant] = []
     for value in dict.fromkeys(wanted):
         found = [variant for variant in variants if getattr(variant, axis) == value]
         if not found:
             derived: dict[tuple[str, str, str], Variant] = {}
-            for new in (derive(variant, value) for variant in variants):
+            for new in (derive(variant, axis, value) for variant in variants):
                 derived.setdefault((new.engine, new.model, new.quantization), new)
             found = list(derived.values())
         chosen += found

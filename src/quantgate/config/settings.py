@@ -8,8 +8,13 @@ from typing import Any, Self
 
 from quantgate.config import options
 from quantgate.config.matrix import Matrix, default_matrix, load_matrix
-from quantgate.config.parse import parse_matrix, parse_value
-from quantgate.config.paths import resolve_path, resolve_program, resolve_source
+from quantgate.config.parse import (
+    parse_matrix,
+    parse_value,
+    resolve_path,
+    resolve_program,
+    resolve_source,
+)
 from quantgate.config.quantizations import quantization_named
 from quantgate.config.selection import Selection, TaskOptions
 from quantgate.errors import InputError

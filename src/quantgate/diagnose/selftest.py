@@ -22,7 +22,7 @@ from quantgate.files import write_atomic
 from quantgate.progress import Progress
 from quantgate.report.reasons import could_see, reason
 from quantgate.session import EngineFactory, Session
-from quantgate.store.store import Store
+from quantgate.store.snapshots import Store
 from quantgate.verdicts.check import Check, Kind, Metrics, Verdict, worst
 
 

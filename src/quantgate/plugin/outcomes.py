@@ -11,8 +11,8 @@ from quantgate.errors import QuantgateError, Unsupported
 from quantgate.plugin.benchmark_shim import TIMING
 from quantgate.plugin.run import Run, plugin_of, variant_id
 from quantgate.report.advice import describe, notes
-from quantgate.report.exports import properties
 from quantgate.report.failure import failure_note
+from quantgate.report.figures import printable
 from quantgate.session import record_error
 from quantgate.verdicts.check import Check
 
@@ -78,7 +78,7 @@ class Outcomes:
                 check.notes = notes(check, self._run.command)
             # Plain data on the report reaches an xdist controller.
             report.quantgate, report.quantgate_timing = compact(checks), item.stash.get(TIMING, "")
-            item.user_properties += [pair for check in checks for pair in properties(check)]
+            item.user_properties += [pair for check in checks for pair in _junit_properties(check)]
         return report
 
     def _catching_errors(self, item: pytest.Item) -> Generator[None]:
@@ -129,3 +129,8 @@ def _settle_by_exception(checks: list[Check], excinfo: pytest.ExceptionInfo[Base
             check.verdict, check.reason = "fail", f"the test's own assertion failed: {message}"
         else:
             check.verdict, check.reason = "invalid", f"{excinfo.typename}: {message}"
+
+
+def _junit_properties(check: Check) -> list[tuple[str, object]]:
+    values = {"verdict": check.verdict, "reason": printable(check.reason), **check.metrics}
+    return [(f"{check.kind}.{name}", value) for name, value in values.items() if value is not None]

@@ -15,7 +15,7 @@ from quantgate.plugin.xdist_shim import is_worker
 from quantgate.report.advice import Command
 from quantgate.report.terminal import Status
 from quantgate.session import Session
-from quantgate.store.store import Store
+from quantgate.store.snapshots import Store
 from quantgate.verdicts.check import Check, Kind
 
 WORKLOAD_FIXTURES: dict[Kind, str] = {

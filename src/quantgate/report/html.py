@@ -7,12 +7,11 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from quantgate.report import figures, plots
+from quantgate.report.charts import charts, tradeoffs, version_marks
 from quantgate.report.overview import overview, when
 from quantgate.report.tables import accuracy_table, matrix_tables, serving_table
 from quantgate.report.task_summary import flip_lines
-from quantgate.report.tradeoff import tradeoffs
-from quantgate.report.trends import charts, version_marks
-from quantgate.store.runs import Runs
+from quantgate.store.history import Runs
 from quantgate.verdicts.check import WORST_FIRST, Check, WorstPrompt
 from quantgate.verdicts.statistics import common_prefix
 

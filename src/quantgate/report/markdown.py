@@ -3,11 +3,11 @@
 import re
 from collections.abc import Iterator, Sequence
 
+from quantgate.report.charts import tradeoffs
 from quantgate.report.figures import nats, printable, quoted
 from quantgate.report.overview import Alert, overview, when
 from quantgate.report.tables import Table, accuracy_table, matrix_tables, serving_table
-from quantgate.report.tradeoff import tradeoffs
-from quantgate.store.runs import Runs
+from quantgate.store.history import Runs
 
 # GitHub's limit on a comment. A job summary may be 1 MiB.
 COMMENT_BYTES = 65_536

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from quantgate.report.figures import nats, percent, rate, size
+from quantgate.store.history import Runs
 from quantgate.store.results import Results
-from quantgate.store.runs import Runs
 from quantgate.store.snapshots import changes
 from quantgate.verdicts.check import WORST_FIRST, Check, Verdict
 
@@ -50,28 +50,28 @@ def overview(runs: Runs) -> Overview:
         (check for check in latest.checks if check.verdict != "pass"),
         key=lambda check: WORST_FIRST.index(check.verdict),
     )
-    alerts = []
-    for check in troubled:
-        old = earlier.get(_key(check))
-        before = "; ".join([old.verdict, *_movements(old, check)]) if old else ""
-        since = (
-            changes(old.provenance, check.provenance)
-            if old and old.provenance and check.provenance
-            else []
-        )
-        alerts.append(Alert(check, before, check.changes or since))
+    alerts = [_alert(check, earlier.get(_key(check))) for check in troubled]
     pairs = [(earlier[_key(c)], c) for c in latest.checks if _key(c) in earlier]
-    moved = [
-        f"{new.variant}, {new.subject}: {'; '.join(found)}"
-        for old, new in pairs
-        if new.verdict == "pass"
-        and (
-            found := [f"{old.verdict} -> pass"] * (old.verdict != "pass") + [*_movements(old, new)]
-        )
-    ]
+    moved = []
+    for old, new in pairs:
+        found = [f"{old.verdict} -> pass"] * (old.verdict != "pass") + [*_movements(old, new)]
+        if new.verdict == "pass" and found:
+            moved.append(f"{new.variant}, {new.subject}: {'; '.join(found)}")
     changed = [*_membership(latest, previous), *_provenance(pairs)]
     problems = [*latest.all_problems(), *runs.problems]
     return Overview(latest.verdict, _headline(latest), problems, alerts, changed, moved)
+
+
+def _alert(check: Check, old: Check | None) -> Alert:
+    if old is None:
+        return Alert(check, "", check.changes or [])
+    before = "; ".join([old.verdict, *_movements(old, check)])
+    return Alert(check, before, check.changes or _changes(old, check))
+
+
+def _changes(old: Check, new: Check) -> list[str]:
+    """A check that ended early has no provenance."""
+    return changes(old.provenance, new.provenance) if old.provenance and new.provenance else []
 
 
 def when(started: str) -> str:
@@ -113,9 +113,8 @@ def _membership(latest: Results, previous: Results | None) -> Iterator[str]:
 def _provenance(pairs: Sequence[tuple[Check, Check]]) -> Iterator[str]:
     affected: dict[str, dict[str, None]] = {}
     for old, new in pairs:
-        if old.provenance and new.provenance:
-            for change in changes(old.provenance, new.provenance):
-                affected.setdefault(change, {})[new.variant] = None
+        for change in _changes(old, new):
+            affected.setdefault(change, {})[new.variant] = None
     for change, variants in affected.items():
         yield f"{change} ({_some(list(variants), ', ')})"
 

@@ -11,8 +11,7 @@ import matplotlib
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter, PercentFormatter
 
-from quantgate.report.tradeoff import Tradeoff
-from quantgate.report.trends import Chart, Mark
+from quantgate.report.charts import Chart, Mark, Tradeoff
 
 # Each has enough contrast on both the light and the dark page.
 PALETTE = ("#2f7ed8", "#e08a00", "#1a9e77", "#c45cc0", "#8c7b3f", "#18a5bd", "#8468e0", "#8a8f98")
@@ -28,17 +27,9 @@ _STYLE: Any = {
     "axes.spines.right": False,
     "axes.grid": True,
     "grid.alpha": 0.12,
-    **dict.fromkeys(
-        (
-            "text.color",
-            "axes.labelcolor",
-            "axes.edgecolor",
-            "xtick.color",
-            "ytick.color",
-            "grid.color",
-        ),
-        _INK,
-    ),
+    **{f"{part}.color": _INK for part in ("text", "xtick", "ytick", "grid")},
+    "axes.labelcolor": _INK,
+    "axes.edgecolor": _INK,
 }
 _PLAIN = FuncFormatter(lambda value, _: f"{value:,.0f}" if value >= 1000 else f"{value:g}")
 # Beyond this, numbers on the marks would run into each other.
@@ -67,15 +58,8 @@ def tradeoff_plot(tradeoff: Tradeoff) -> str:
     points, front = tradeoff.candidates, tradeoff.front
     largest = max(point.memory or 0 for point in points) or 1
     with _axes(3.6, svg) as axes:
-        axes.plot(
-            [p.kl for p in front],
-            [p.speed for p in front],
-            "--",
-            color=_INK,
-            linewidth=1,
-            alpha=0.6,
-            drawstyle="steps-post",
-        )
+        steps = [p.kl for p in front], [p.speed for p in front]
+        axes.step(*steps, "--", where="post", color=_INK, linewidth=1, alpha=0.6)
         for number, point in enumerate(points, 1):
             failed = point.verdict in ("fail", "invalid")
             colour = _FAIL if failed else PALETTE[0] if point in front else PALETTE[-1]

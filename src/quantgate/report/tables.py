@@ -1,68 +1,27 @@
-"""The tables that every report format shows: labels first, then figures, then the verdict."""
+"""Checks as tables: for people, with labels first and the verdict last, and as CSV."""
 
+import csv
+import io
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
+from quantgate.data.cells import guarded
 from quantgate.report.figures import milliseconds, nats, percent, rate, size, times
 from quantgate.speed.metrics import PERCENTILES
-from quantgate.verdicts.check import Check, Verdict, worst
+from quantgate.store.history import Night
+from quantgate.verdicts.check import Check, worst
 
-
-@dataclass
-class Row:
-    checks: list[Check] = field(default_factory=list)
-
-    @property
-    def first(self) -> Check:
-        return self.checks[0]
-
-    @property
-    def label(self) -> str:
-        workload = "" if self.first.workload == "default" else f" ({self.first.workload})"
-        return f"{self.first.engine} {self.first.build}{workload}"
-
-    @property
-    def verdict(self) -> Verdict:
-        return worst(check.verdict for check in self.checks)
-
-    def metric(self, name: str) -> float | None:
-        return next((c.metrics[name] for c in self.checks if c.metrics.get(name) is not None), None)
-
-    def cells(self) -> list[str]:
-        return [
-            self.label,
-            rate(self.metric("output_tokens_per_second")),
-            times(self.metric("relative_speed")),
-            size(self.metric("weight_bytes")),
-            size(self.metric("peak_memory_bytes")),
-            nats(self.metric("kl")),
-            percent(self.metric("top1_agreement")),
-            percent(self.metric("exact_match")),
-            self.verdict,
-        ]
-
-
-def headings(rows: Sequence[Row]) -> list[str]:
-    against = rows[0].first.reference.partition("+")[0]
-    return [
-        "variant",
-        "tokens/s",
-        f"vs {against}",
-        "weights",
-        "peak",
-        "KL",
-        "top-1",
-        "exact",
-        "verdict",
-    ]
-
-
-def rows_by_model(checks: Sequence[Check]) -> dict[str, list[Row]]:
-    models: dict[str, dict[tuple[str, str], Row]] = {}
-    for check in (check for check in checks if check.kind != "accuracy"):
-        rows = models.setdefault(check.model, {})
-        rows.setdefault((check.variant, check.workload), Row()).checks.append(check)
-    return {model: list(rows.values()) for model, rows in models.items()}
+# By metric: the heading, and how the figure is shown.
+_MATRIX_COLUMNS = {
+    "output_tokens_per_second": ("tokens/s", rate),
+    "relative_speed": ("vs {}", times),
+    "weight_bytes": ("weights", size),
+    "peak_memory_bytes": ("peak", size),
+    "kl": ("KL", nats),
+    "top1_agreement": ("top-1", percent),
+    "exact_match": ("exact", percent),
+}
+_CSV_COLUMNS = ("id", "kind", "variant", "engine", "model", "quantization", "workload")
 
 
 @dataclass(frozen=True)
@@ -73,8 +32,23 @@ class Table:
 
 
 def matrix_tables(checks: Sequence[Check]) -> Iterator[Table]:
-    for model, rows in rows_by_model(checks).items():
-        yield Table(model, headings(rows), [row.cells() for row in rows])
+    """One table for each model. A row joins a variant's drift and speed on one workload name."""
+    models: dict[str, dict[tuple[str, str], list[Check]]] = {}
+    for check in (check for check in checks if check.kind != "accuracy"):
+        rows = models.setdefault(check.model, {})
+        rows.setdefault((check.variant, check.workload), []).append(check)
+    for model, rows in models.items():
+        reference = next(iter(rows.values()))[0].reference.partition("+")[0]
+        heads = [head.format(reference) for head, _ in _MATRIX_COLUMNS.values()]
+        yield Table(model, ["variant", *heads, "verdict"], [*map(_matrix_row, rows.values())])
+
+
+def _matrix_row(checks: Sequence[Check]) -> list[str]:
+    first = checks[0]
+    workload = "" if first.workload == "default" else f" ({first.workload})"
+    metrics = {k: v for c in reversed(checks) for k, v in c.metrics.items() if v is not None}
+    cells = [show(metrics.get(name)) for name, (_, show) in _MATRIX_COLUMNS.items()]
+    return [f"{first.engine} {first.build}{workload}", *cells, worst(c.verdict for c in checks)]
 
 
 def serving_table(checks: Sequence[Check]) -> Table:
@@ -111,3 +85,18 @@ def accuracy_table(checks: Sequence[Check]) -> Table:
         rows.append([label, f"{get('items') or 0:.0f}", *shares, drop, flips, check.verdict])
     heads = ["task", "items", "score", "against", "drop [95%]", "down/up", "verdict"]
     return Table("Accuracy", heads, rows)
+
+
+def as_csv(nights: Sequence[Night]) -> str:
+    """One row for each check of each run, and one column for each metric."""
+    metrics = list(
+        dict.fromkeys(name for n in nights for check in n.checks for name in check.metrics)
+    )
+    columns, buffer = (*_CSV_COLUMNS, "verdict", "reason"), io.StringIO()
+    writer = csv.writer(buffer)
+    writer.writerow(map(guarded, ["run", "started", *columns, *metrics]))
+    for night in nights:
+        for check in night.checks:
+            words = [night.run, night.started, *(getattr(check, name) for name in columns)]
+            writer.writerow([*map(guarded, words), *map(check.metrics.get, metrics)])
+    return buffer.getvalue()

@@ -1,9 +1,10 @@
-"""What the snapshots of drift and accuracy share: their files, fingerprints and errors."""
+"""The `Store` that a session reads and writes, and what drift and accuracy snapshots share."""
 
 import filecmp
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from json import dumps
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -11,9 +12,11 @@ from typing import Any, Self, TypeVar
 from msgspec import Struct, json, to_builtins
 
 from quantgate.config.sampling import Sampling
-from quantgate.data.stored import Damaged
+from quantgate.config.variant import Variant
+from quantgate.data.stored import MAX_STORED_BYTES, Damaged
 from quantgate.errors import InputError
-from quantgate.files import shown
+from quantgate.files import shipped_root, shown, write_atomic
+from quantgate.store.history import History, read_history
 
 T = TypeVar("T")
 
@@ -121,3 +124,38 @@ def document(
     for number, row in enumerate(rows):
         yield f",\n{row}" if number else row
     yield "\n ]\n}\n"
+
+
+class Store:
+    """On this machine's disk. An xdist worker's subclass goes through the controller."""
+
+    def __init__(self, snapshots: Path, out: Path, history: Path | None = None) -> None:
+        self.snapshots, self.out, self._history_folder = snapshots, out, history
+
+    @cached_property
+    def history(self) -> History:
+        return read_history(self._history_folder) if self._history_folder else History()
+
+    def snapshot(self, variant: Variant, workload: str, build: str) -> SnapshotFile:
+        """The snapshot of `build`, which is `variant`'s own or that of its reference."""
+        relative = variant.folder / workload / f"{build}.json"
+        return SnapshotFile(self.snapshots / relative, shipped_root() / "snapshots" / relative)
+
+    def write_snapshot(self, file: SnapshotFile, pieces: Iterable[str]) -> None:
+        write_atomic(file.own, _within_size_limit(pieces, file.own))
+
+    def publish(self, output: Path) -> None:
+        """Called when a file under `out` is complete."""
+
+
+def _within_size_limit(pieces: Iterable[str], path: Path) -> Iterator[str]:
+    """Stops the write of a snapshot that no run could read."""
+    size = 0
+    for piece in pieces:
+        size += len(piece.encode())
+        if size > MAX_STORED_BYTES:
+            raise InputError(
+                f"{shown(path)} would be over the limit of {MAX_STORED_BYTES:,} bytes. "
+                "Split the workload, or lower `max_prompts` or `max_tokens`."
+            )
+        yield piece

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from quantgate.engines.engine import Engine
-from quantgate.store.store import Store
+from quantgate.store.snapshots import Store
 from quantgate.verdicts.check import Check, GateResult
 from quantgate.verdicts.thresholds import Thresholds
 

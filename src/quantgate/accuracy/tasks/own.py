@@ -20,7 +20,7 @@ from quantgate.accuracy.tasks.gsm8k import judge_number
 from quantgate.accuracy.tasks.questions import QuestionTask
 from quantgate.accuracy.tasks.spec import TemplateSpec
 from quantgate.accuracy.tasks.translation import chrf_metric
-from quantgate.config.paths import resolve_path
+from quantgate.config.parse import resolve_path
 from quantgate.config.schema import Text
 from quantgate.data.templates import fill, placeholders
 from quantgate.errors import InputError, nearest

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Literal, Self
 from msgspec import structs
 
 from quantgate.config.options import option
-from quantgate.config.paths import resolve_path, resolve_source
+from quantgate.config.parse import resolve_path, resolve_source
 from quantgate.config.schema import Count, Name, Sampled, Text
 from quantgate.data.templates import read_template
 from quantgate.errors import InputError

@@ -22,8 +22,7 @@ from quantgate.errors import InputError
 from quantgate.plugin.xdist_shim import worker_channel
 from quantgate.progress import Progress
 from quantgate.store.history import History
-from quantgate.store.snapshots import SnapshotFile
-from quantgate.store.store import Store
+from quantgate.store.snapshots import SnapshotFile, Store
 
 
 class Worker:
