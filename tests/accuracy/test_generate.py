@@ -12,8 +12,8 @@ from support.data import read_rows, sums, write_rows
 
 from quantgate.accuracy.batch.journal import Journal
 from quantgate.cli.main import main
-from quantgate.data.cells import guarded, unguarded
 from quantgate.data.records import read_records
+from quantgate.data.tables import guarded, unguarded
 
 GSM8K = ("generate", "--task=gsm8k", "--data=sums.jsonl", "--out=out", "--max-tokens=16")
 

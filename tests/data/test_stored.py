@@ -6,9 +6,9 @@ import msgspec
 import pytest
 
 from quantgate import InputError
+from quantgate.data.prompts import read_template
 from quantgate.data.records import read_records
 from quantgate.data.stored import MAX_STORED_BYTES, Damaged, read_stored
-from quantgate.data.templates import read_template
 
 STORED = '{\n "format": "quantgate-note",\n "version": 1,\n "text": "नदी"\n}\n'
 

@@ -12,7 +12,7 @@ from quantgate.checkpoints.cache import cached
 from quantgate.checkpoints.identity import file_digest, source_digest
 from quantgate.config.variant import Recipe, Variant
 from quantgate.data.prompts import prompt_from
-from quantgate.data.sources import read_source
+from quantgate.data.records import read_source
 from quantgate.data.tokenizer import Tokenizer
 from quantgate.errors import InputError, Unsupported, missing_extra, nearest
 from quantgate.files import shipped_root

@@ -1,17 +1,20 @@
-"""Prompts and prompt files."""
+"""Prompts, prompt files and prompt templates."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from quantgate.data.records import read_records
+from quantgate.data.records import located, read_records
 from quantgate.errors import InputError, nearest
 from quantgate.files import shipped_root
+from quantgate.text import read_text
 
 _BODIES = ("prompt", "messages", "text")
 _COLUMNS = (*_BODIES, "id", "tags", "system", "tools")
+_PLACEHOLDER = re.compile(r"\{(\w[\w -]*)\}")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,7 +33,7 @@ class Prompt:
 
     @property
     def gist(self) -> str:
-        """The part that a person would recognize it by."""
+        """The text that identifies this prompt in a report: its last message."""
         return self.text or str(self.messages[-1].get("content"))
 
 
@@ -50,13 +53,11 @@ def read_prompts(path: str | None) -> list[Prompt]:
 
 def prompt_from(place: str, fields: Mapping[str, Any], number: int = 1) -> Prompt:
     """The prompt in one row. `place` is for messages, and `number` makes the default id."""
-    bodies = [name for name in _BODIES if name in fields]
-    if bodies and all(_blank(fields[name]) for name in bodies):
-        raise InputError(f"{place}: `{bodies[0]}` is empty")
-    try:
+    with located(place):
+        bodies = [name for name in _BODIES if name in fields]
+        if bodies and all(_blank(fields[name]) for name in bodies):
+            raise InputError(f"`{bodies[0]}` is empty")
         return _prompt({k: v for k, v in fields.items() if not _blank(v)}, number)
-    except InputError as error:
-        raise InputError(f"{place}: {error}") from None
 
 
 def _blank(value: object) -> bool:
@@ -105,3 +106,22 @@ def _objects(fields: dict[str, Any], name: str) -> list[dict[str, Any]]:
     if not isinstance(value, list) or not all(isinstance(item, dict) for item in value):
         raise InputError(f"`{name}` must be a list of objects")
     return value
+
+
+def placeholders(template: str) -> list[str]:
+    return list(dict.fromkeys(_PLACEHOLDER.findall(template)))
+
+
+def fill(template: str, values: Mapping[str, str]) -> str:
+    """Fill in each `{name}`. Other braces, and braces in the values, are left as they are."""
+    return _PLACEHOLDER.sub(lambda match: values.get(match[1], match[0]), template)
+
+
+def read_template(path: Path) -> str:
+    return read_text(path, max_characters=1_000_000).strip()
+
+
+def require_placeholder(template: str, name: str, where: object) -> str:
+    if name not in placeholders(template):
+        raise InputError(f"{where} has no {{{name}}}, so the model would never see the text")
+    return template

@@ -1,19 +1,21 @@
-"""Rows from JSON Lines, JSON, CSV, TSV and plain text, read one at a time."""
+"""Reads rows from JSON Lines, JSON, CSV, TSV and text files, and from `datasets`."""
 
 import json
 import re
 from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from quantgate.data.tables import read_table
-from quantgate.errors import InputError
+from quantgate.errors import InputError, nearest
 from quantgate.text import column_key, open_text, read_lines, read_text
 
 MAX_JSON_DOCUMENT = 256_000_000
 MAX_NESTING = 64
 _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
+_DATASETS_ONLY = {".parquet": "parquet", ".arrow": "arrow"}
 
 
 class Record(NamedTuple):
@@ -21,9 +23,38 @@ class Record(NamedTuple):
     place: str
     fields: dict[str, Any]
 
+    def optional_text(self, column: str) -> str:
+        with located(self.place):
+            return text_of(self.fields, column).strip() if column in self.fields else ""
+
+    def required_text(self, column: str) -> str:
+        with located(self.place):
+            if text := text_of(self.fields, column).strip():
+                return text
+            raise InputError(f"{column!r} is empty")
+
+
+@contextmanager
+def located(place: str) -> Iterator[None]:
+    """Put `place` before the message of any `InputError`."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{place}: {error}") from None
+
+
+def text_of(row: dict[str, Any], column: str) -> str:
+    """A cell as text, even if JSON stored it as a number."""
+    if column not in row:
+        raise InputError(f"no column {column!r}. {nearest(column, row) if row else ''}")
+    value = row[column]
+    if isinstance(value, dict | list):
+        raise InputError(f"{column!r} must be text, not a {type(value).__name__}")
+    return "" if value is None else str(value)
+
 
 def read_records(path: Path, columns: Collection[str]) -> Iterator[Record]:
-    """Yield the rows of `path`, whose format is told by its suffix.
+    """Yield the rows of `path`, in the format that its suffix names.
 
     `columns` are the names that the caller knows. They find the header of a table, and keys that
     differ from one only in case or spacing are renamed to it. A line of plain text, or a bare
@@ -40,10 +71,10 @@ def read_records(path: Path, columns: Collection[str]) -> Iterator[Record]:
     else:
         raise InputError(f"{path}: cannot read {suffix} files. Use .jsonl .json .csv .tsv or .txt")
     for where, row in rows:
-        yield named_record(f"{path}, {where}", row, columns)
+        yield _named_record(f"{path}, {where}", row, columns)
 
 
-def named_record(place: str, row: object, columns: Collection[str]) -> Record:
+def _named_record(place: str, row: object, columns: Collection[str]) -> Record:
     if isinstance(row, str):
         return Record(place, {next(iter(columns)): row})
     if not isinstance(row, dict):
@@ -110,3 +141,55 @@ def _deeper_than(value: Any, levels: int) -> bool:
         return False
     items = value.values() if isinstance(value, dict) else value
     return levels == 0 or any(_deeper_than(item, levels - 1) for item in items)
+
+
+def read_source(
+    source: str,
+    columns: Collection[str],
+    *,
+    config: str | None = None,
+    split: str = "train",
+    stream: bool = False,
+) -> Iterator[Record]:
+    """Yield the rows of a file, a folder or a Hub data set. A local path must be absolute."""
+    path = Path(source)
+    if path.is_absolute() and path.is_dir() and config and (path / f"{config}.csv").is_file():
+        # Through `datasets`, a cell that says "None" or "NA" would be lost.
+        path /= f"{config}.csv"
+    if is_file(str(path)) and path.suffix.lower() not in _DATASETS_ONLY:
+        yield from read_records(path, columns)
+        return
+    import datasets
+
+    datasets.disable_progress_bars()
+    try:
+        rows = datasets.load_dataset(**_load_arguments(source, config, split), streaming=stream)
+        for number, row in enumerate(rows, 1):
+            yield _named_record(f"{source}, row {number}", row, columns)
+    except InputError:
+        raise
+    except Exception as error:  # `datasets`, Arrow and the Hub share no base class.
+        cause = str(error.__cause__ or error).strip().partition("\n")[0]
+        advice = (
+            "Name one file of it instead."
+            if path.is_absolute()
+            else f"If it is gated, accept its terms at https://huggingface.co/datasets/{source} "
+            "and run `hf auth login`. A local copy can be given as `data`."
+        )
+        raise InputError(f"cannot load the data set {source} ({cause}). {advice}") from None
+
+
+def is_file(source: str) -> bool:
+    return Path(source).is_absolute() and not Path(source).is_dir()
+
+
+def _load_arguments(source: str, config: str | None, split: str) -> dict[str, Any]:
+    path = Path(source)
+    if is_file(source):
+        return {"path": _DATASETS_ONLY[path.suffix.lower()], "data_files": source, "split": "train"}
+    card = path / "README.md"
+    if path.is_absolute() and not (card.is_file() and b"config_name" in card.read_bytes()):
+        # Without a data set card that lists configurations, `config` can only name a subfolder.
+        folder = config if config and (path / config).is_dir() else None
+        return {"path": source, "data_dir": folder, "split": split}
+    return {"path": source, "name": config, "split": split}

@@ -1,4 +1,4 @@
-"""What every stored file has: a format name, a version, and errors that say what to do."""
+"""Reads quantgate's own JSON files, and checks their format name and version."""
 
 import re
 from contextlib import suppress
@@ -20,7 +20,7 @@ class Damaged(InputError):
 
 
 class OtherFormat(InputError):
-    """A sound file of quantgate's, of another kind than the one asked for."""
+    """The file is a valid quantgate file, but not of the format that was asked for."""
 
 
 class _Header(msgspec.Struct):
@@ -31,7 +31,7 @@ class _Header(msgspec.Struct):
 def read_stored(path: Path, kind: type[T], name: str, version: int) -> T:
     """Read a file of format `name`, at `version` or an earlier one."""
     if (size := file_size(path)) > MAX_STORED_BYTES:
-        # Not `Damaged`: the file may be sound, and an update would overwrite it.
+        # Not `Damaged`: the file may be valid, and an update would overwrite it.
         raise InputError(
             f"{shown(path)} is {size:,} bytes, over the limit of {MAX_STORED_BYTES:,}. "
             "Move it away, and record a smaller workload."
@@ -67,7 +67,7 @@ def compact(value: object) -> str:
 
 
 def refuse_overwriting(path: Path) -> None:
-    """For outputs that a user names: they must not replace a file that quantgate stored."""
+    """Raise if an output path from the user names a snapshot or another stored file."""
     with suppress(OSError), path.open("rb") as file:
         if found := re.search(rb'"format": ?"quantgate-([\w-]+)"', file.read(200)):
             raise InputError(f"{path} is a stored {found[1].decode()} file, and is not overwritten")

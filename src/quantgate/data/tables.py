@@ -1,6 +1,10 @@
-"""Reads CSV and TSV files. Cells are never converted: `NA` and `007` stay text."""
+"""Reads CSV and TSV files, and escapes cells for spreadsheets.
+
+Cells are never converted: `NA` and `007` stay text.
+"""
 
 import csv
+import re
 from collections.abc import Collection, Iterator
 from itertools import islice
 from pathlib import Path
@@ -12,6 +16,9 @@ from quantgate.text import MAX_LINE, column_key, read_lines
 # How many rows are examined to find the header and the delimiter.
 _HEAD_ROWS = 20
 _DELIMITERS = ",;\t|"
+# Leading apostrophes match too, so that escaping can always be undone.
+_FORMULA = re.compile(r"'*(?:[\t\r\n]|\s*[=+\-@＝＋－＠])")
+_PLAIN_NUMBER = re.compile(r"[+-]?\d+(?:\.\d+)?")
 
 
 class _Row(NamedTuple):
@@ -195,3 +202,12 @@ def _uses_quoting(path: Path, header: _Row) -> bool:
         )
     # Spreadsheets quote every cell that holds a comma.
     return needed or commas_quoted == {True}
+
+
+def guarded(cell: str) -> str:
+    """Add an apostrophe to a cell that a spreadsheet would run as a formula."""
+    return f"'{cell}" if _FORMULA.match(cell) and not _PLAIN_NUMBER.fullmatch(cell) else cell
+
+
+def unguarded(cell: str) -> str:
+    return cell[1:] if guarded(cell[1:]) == cell else cell

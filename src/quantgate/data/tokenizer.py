@@ -47,8 +47,8 @@ class Tokenizer:
         return sorted(set(self._inner.get_vocab().values()) - self.special_ids)
 
     def ids_by_text(self) -> dict[str, int]:
-        """The tokens that their text alone identifies."""
-        # After a letter, since some tokenizers drop the space that a text starts with.
+        """Map text to token id, for the tokens whose text no other token shares."""
+        # Decode each after a letter, because some tokenizers drop a leading space.
         lead = self.encode_text("a")
         skip = len(self.decode(lead))
         ids = self._inner.get_vocab().values()

@@ -5,7 +5,7 @@ import io
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from quantgate.data.cells import guarded
+from quantgate.data.tables import guarded
 from quantgate.report.figures import milliseconds, nats, percent, rate, size, times
 from quantgate.speed.metrics import PERCENTILES
 from quantgate.store.history import Night

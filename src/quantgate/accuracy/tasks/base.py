@@ -13,9 +13,8 @@ from typing import Any, ClassVar, NamedTuple
 from quantgate.accuracy.tasks.spec import TaskSpec
 from quantgate.config.sampling import Sampling
 from quantgate.data.prompts import Prompt
-from quantgate.data.records import Record, read_records
-from quantgate.data.sources import is_file, read_source
-from quantgate.errors import InputError, nearest
+from quantgate.data.records import Record, is_file, located, read_records, read_source, text_of
+from quantgate.errors import InputError
 from quantgate.progress import Progress, ticking
 
 Row = dict[str, Any]
@@ -200,12 +199,10 @@ class Task(ABC):
 
     def grade(self, record: Record) -> Row:
         place, row = record
-        try:
-            failed = row.get("error") or row.get("finish_reason") == "error"
+        failed = row.get("error") or row.get("finish_reason") == "error"
+        with located(place):
             text = "" if failed or row.get("skipped") else text_of(row, self.graded_columns[0])
             graded = row | self.judge(text, row, row.get("finish_reason") == "length")
-        except InputError as error:
-            raise InputError(f"{place}: {error}") from None
         if row.get("skipped") or failed:
             graded["outcome"] = "skipped" if row.get("skipped") else "error"
         elif not text.strip():
@@ -242,22 +239,3 @@ def maker(row: Row) -> str:
     return " ".join(
         str(row[key]) for key in ("model", "model_path", "quantization") if row.get(key)
     )
-
-
-def text_of(row: Mapping[str, Any], column: str) -> str:
-    """A cell as text. JSON may hold a number where a table holds its digits."""
-    if column not in row:
-        raise InputError(f"no column {column!r}. {nearest(column, row) if row else ''}")
-    value = row[column]
-    if isinstance(value, dict | list):
-        raise InputError(f"{column!r} must be text, not a {type(value).__name__}")
-    return "" if value is None else str(value)
-
-
-def required_text(record: Record, column: str) -> str:
-    try:
-        if text := text_of(record.fields, column).strip():
-            return text
-        raise InputError(f"{column!r} is empty")
-    except InputError as error:
-        raise InputError(f"{record.place}: {error}") from None

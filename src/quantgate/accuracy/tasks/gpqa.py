@@ -7,9 +7,9 @@ import hashlib
 from itertools import permutations
 
 from quantgate.accuracy.tasks.answers import final_choice, outcome_of, own_reply
-from quantgate.accuracy.tasks.base import Row, required_text, text_of
+from quantgate.accuracy.tasks.base import Row
 from quantgate.accuracy.tasks.questions import Problem, ReasoningTask
-from quantgate.data.records import Record
+from quantgate.data.records import Record, text_of
 from quantgate.errors import InputError
 
 _LETTERS = "ABCD"
@@ -26,8 +26,8 @@ class Gpqa(ReasoningTask):
     private = True
 
     def problem(self, record: Record) -> Problem:
-        question = required_text(record, "Question")
-        choices = [required_text(record, column) for column in _CHOICES]
+        question = record.required_text("Question")
+        choices = [record.required_text(column) for column in _CHOICES]
         # By the question alone, so that no seed, subset or Python version moves a choice.
         order = _ORDERS[int(hashlib.sha256(question.encode()).hexdigest(), 16) % len(_ORDERS)]
         shown = "\n".join(

@@ -3,10 +3,10 @@
 import re
 
 from quantgate.accuracy.tasks.answers import outcome_of, own_reply
-from quantgate.accuracy.tasks.base import Row, required_text, text_of
+from quantgate.accuracy.tasks.base import Row
 from quantgate.accuracy.tasks.numbers import final_number, numbers_in, same_number
 from quantgate.accuracy.tasks.questions import Problem, ReasoningTask
-from quantgate.data.records import Record
+from quantgate.data.records import Record, located, text_of
 from quantgate.errors import InputError
 
 _CALCULATOR_NOTE = re.compile(r"<<[^<>]*>>")
@@ -20,12 +20,10 @@ class Gsm8k(ReasoningTask):
     instruction = 'Work it out step by step. End with "#### " and the number alone.'
 
     def problem(self, record: Record) -> Problem:
-        answer = required_text(record, "answer")
-        try:
+        answer = record.required_text("answer")
+        with located(record.place):
             gold_number(answer)
-        except InputError as error:
-            raise InputError(f"{record.place}: {error}") from None
-        return Problem(required_text(record, "question"), answer, _CALCULATOR_NOTE.sub("", answer))
+        return Problem(record.required_text("question"), answer, _CALCULATOR_NOTE.sub("", answer))
 
     def judge(self, text: str, row: Row, cut_off: bool) -> Row:
         return judge_number(text, text_of(row, "gold_answer"), cut_off)

@@ -9,13 +9,13 @@ from typing import ClassVar
 
 from quantgate.accuracy.tasks import plain_language
 from quantgate.accuracy.tasks.answers import json_values
-from quantgate.accuracy.tasks.base import TIME, Generation, Item, Row, Tally, Task, text_of
+from quantgate.accuracy.tasks.base import TIME, Generation, Item, Row, Tally, Task
 from quantgate.accuracy.tasks.languages import is_mostly
 from quantgate.accuracy.tasks.spec import Options, TaskSpec
 from quantgate.config.options import option
 from quantgate.config.schema import Text
-from quantgate.data.records import Record
-from quantgate.data.templates import fill, read_template, require_placeholder
+from quantgate.data.prompts import fill, read_template, require_placeholder
+from quantgate.data.records import text_of
 from quantgate.errors import InputError
 from quantgate.files import shipped_root
 from quantgate.text import column_key
@@ -75,7 +75,7 @@ class HealthLiteracy(Task):
         for index, record in enumerate(self.records(str(self.spec.data), _COLUMNS, None, "test")):
             if index == 0 and not {"fulltext", "label"} & record.fields.keys():
                 raise InputError(f"{record.place}: expected {', '.join(_COLUMNS[:4])}")
-            text, summary, given, _, language = (_optional(record, name) for name in _COLUMNS)
+            text, summary, given, _, language = (record.optional_text(name) for name in _COLUMNS)
             label = LABELS.get(column_key(given))
             language = language or ("English" if is_mostly(text, "LATIN") else "Unknown")
             fields = {
@@ -156,10 +156,3 @@ def extract_rewrite(output: str, label: str) -> str | None:
         if isinstance(text, str) and column_key(key) in accepted[: 2 if len(value) == 1 else 1]
     ]
     return found[-1].strip() if found else None
-
-
-def _optional(record: Record, column: str) -> str:
-    try:
-        return text_of(record.fields, column).strip() if column in record.fields else ""
-    except InputError as error:
-        raise InputError(f"{record.place}: {error}") from None

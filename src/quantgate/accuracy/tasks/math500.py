@@ -3,10 +3,10 @@
 from functools import cached_property
 
 from quantgate.accuracy.tasks.answers import Found, boxes, outcome_of, own_reply, stated_answers
-from quantgate.accuracy.tasks.base import Row, required_text, text_of
+from quantgate.accuracy.tasks.base import Row
 from quantgate.accuracy.tasks.equivalence import TIME_LIMIT, Equivalence
 from quantgate.accuracy.tasks.questions import Problem, ReasoningTask
-from quantgate.data.records import Record
+from quantgate.data.records import Record, text_of
 from quantgate.errors import InputError
 
 
@@ -18,9 +18,9 @@ class Math500(ReasoningTask):
     default_max_tokens = 2048
 
     def problem(self, record: Record) -> Problem:
-        answer = required_text(record, "answer")
+        answer = record.required_text("answer")
         worked = record.fields.get("solution") or f"\\boxed{{{answer}}}"
-        return Problem(required_text(record, "problem"), answer, str(worked))
+        return Problem(record.required_text("problem"), answer, str(worked))
 
     def judge(self, text: str, row: Row, cut_off: bool) -> Row:
         gold = text_of(row, "gold_answer").strip()

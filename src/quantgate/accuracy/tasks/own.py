@@ -14,7 +14,7 @@ from typing import Any, Self
 from msgspec import structs
 
 from quantgate.accuracy.tasks.answers import Found, after_thinking, json_values, outcome_of
-from quantgate.accuracy.tasks.base import Item, Row, required_text, text_of
+from quantgate.accuracy.tasks.base import Item, Row
 from quantgate.accuracy.tasks.gpqa import judge_choice
 from quantgate.accuracy.tasks.gsm8k import judge_number
 from quantgate.accuracy.tasks.questions import QuestionTask
@@ -22,7 +22,8 @@ from quantgate.accuracy.tasks.spec import TemplateSpec
 from quantgate.accuracy.tasks.translation import chrf_metric
 from quantgate.config.parse import resolve_path
 from quantgate.config.schema import Text
-from quantgate.data.templates import fill, placeholders
+from quantgate.data.prompts import fill, placeholders
+from quantgate.data.records import text_of
 from quantgate.errors import InputError, nearest
 from quantgate.files import digest
 
@@ -74,9 +75,7 @@ class OwnTask(QuestionTask):
             if not any(_as_text(row[name]).strip() for name in names):
                 raise InputError(f"{place}: {names[0]!r} is empty, so there is nothing to ask")
             question = fill(template, {name: _as_text(row[name]) for name in names})
-            id_ = (
-                required_text(record, spec.id_column) if spec.id_column else f"{spec.name}_{index}"
-            )
+            id_ = record.required_text(spec.id_column) if spec.id_column else f"{spec.name}_{index}"
             fields = {"question": question, "gold_answer": _as_text(row.get(answer))}
             if not self._is_function:
                 self.grade(

@@ -9,8 +9,7 @@ from quantgate.accuracy.tasks.base import Generation, Item, Row, Task
 from quantgate.accuracy.tasks.spec import Options, TaskSpec
 from quantgate.config.options import option
 from quantgate.config.schema import Index, Text
-from quantgate.data.records import Record
-from quantgate.data.sources import is_file, read_source
+from quantgate.data.records import Record, is_file, read_source
 from quantgate.errors import InputError
 
 

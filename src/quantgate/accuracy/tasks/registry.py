@@ -18,6 +18,7 @@ from quantgate.config.matrix import Matrix
 from quantgate.config.parse import convert
 from quantgate.config.schema import DriftWorkload
 from quantgate.config.selection import TaskOptions
+from quantgate.data.records import located
 from quantgate.errors import InputError, nearest
 
 # A new task is one more row here. Its module must import heavy libraries only where it uses them.
@@ -122,7 +123,8 @@ class TaskTables:
 
     def _construct(self, table: Table) -> dict[str, Task]:
         name, task = table["name"], _class_of(table)
-        try:
+        where = f"{self._path}: " if name in self._listed else ""
+        with located(f"{where}task {name!r}"):
             spec = _own_spec(table)
             if task is OwnTask:
                 _check_not_a_typo(table)
@@ -131,9 +133,6 @@ class TaskTables:
                     raise InputError(f"`{key}` does not apply to it")
             spec.check()
             return {s.name: task(s.resolve_paths(self._path.parent)) for s in spec.expand()}
-        except InputError as error:
-            where = f"{self._path}: " if name in self._listed else ""
-            raise InputError(f"{where}task {name!r}: {error}") from None
 
 
 def _class_of(table: Table) -> type[Task]:

@@ -9,7 +9,7 @@ from msgspec import structs
 from quantgate.config.options import option
 from quantgate.config.parse import resolve_path, resolve_source
 from quantgate.config.schema import Count, Name, Sampled, Text
-from quantgate.data.templates import read_template
+from quantgate.data.prompts import read_template
 from quantgate.errors import InputError
 
 Keys = dict[str, Any]

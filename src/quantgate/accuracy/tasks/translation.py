@@ -11,14 +11,14 @@ from typing import Any, ClassVar, Self
 from msgspec import structs
 
 from quantgate.accuracy.tasks.answers import after_thinking
-from quantgate.accuracy.tasks.base import Figures, Generation, Item, Row, Tally, Task, text_of
+from quantgate.accuracy.tasks.base import Figures, Generation, Item, Row, Tally, Task
 from quantgate.accuracy.tasks.languages import LANGUAGES, is_mostly, language_code
 from quantgate.accuracy.tasks.spec import Keys, Options, TemplateSpec
 from quantgate.accuracy.tasks.translation_files import TSV, references_for_subset, restore_rows
 from quantgate.config.options import option
 from quantgate.config.schema import Count, Text, Texts, as_list
-from quantgate.data.records import Record
-from quantgate.data.templates import fill, require_placeholder
+from quantgate.data.prompts import fill, require_placeholder
+from quantgate.data.records import Record, text_of
 from quantgate.errors import InputError
 
 _TEMPLATE = (
@@ -281,7 +281,4 @@ def _cell(record: Record, columns: list[str], key: str | None) -> str:
             f"{record.place}: no column named {' or '.join(columns)}. "
             f"Set `{key}` to one of: {', '.join(fields)}."
         )
-    try:
-        return text_of(fields, column).strip() if column else ""
-    except InputError as error:
-        raise InputError(f"{record.place}: {error}") from None
+    return Record(record.place, fields).optional_text(column) if column else ""

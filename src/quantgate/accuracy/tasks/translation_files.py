@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from quantgate.accuracy.tasks.base import Export, Row
-from quantgate.data.cells import guarded, unguarded
 from quantgate.data.records import Record, read_records
+from quantgate.data.tables import guarded, unguarded
 
 _COLUMNS = ("model_path", "input", "input_token_length", "output", "output_token_length", "meta")
 
