@@ -9,7 +9,7 @@ from pathlib import Path
 import msgspec
 
 from quantgate.accuracy.batch.score import graded_rows, unfinished
-from quantgate.accuracy.tasks.base import Row, Task, maker
+from quantgate.accuracy.tasks.base import Row, Task, model_label
 from quantgate.cli import task_options
 from quantgate.cli.arguments import say, terminal_status
 from quantgate.errors import InputError
@@ -42,13 +42,13 @@ def main(parser: ArgumentParser, argv: list[str]) -> int:
 
 def summarize(task: Task, files: Sequence[Path], emit: Callable[[Row], None] | None) -> int:
     """Grade each file and tell its figures. Returns the number of rows with an error."""
-    status, runs, makers = terminal_status(), [], set()
+    status, runs, models = terminal_status(), [], set()
     for file in files:
         tally = task.tally()
         for number, row in enumerate(graded_rows(task, file), 1):
             tally.add(row)
             if number == 1:
-                makers.add(maker(row))
+                models.add(model_label(row))
             if emit:
                 emit(row)
             status(f"grading {file.name}, row {number}")
@@ -58,7 +58,7 @@ def summarize(task: Task, files: Sequence[Path], emit: Callable[[Row], None] | N
         notes = [*tally.notes(), *filter(None, [unfinished(file, tally.outcomes.total())])]
         say("\n".join(summary_lines(f"{task.spec.name}: {shown(file)}", runs[-1], notes)))
     # The files of different models are not runs of one.
-    if len(makers) == 1 and (spread := spread_line(task.spec.name, runs)):
+    if len(models) == 1 and (spread := spread_line(task.spec.name, runs)):
         say(spread)
     return int(sum(figures["errors"] or 0 for figures in runs))
 

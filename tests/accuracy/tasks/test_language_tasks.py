@@ -5,7 +5,7 @@ import sacrebleu
 from support.data import public, task, write_rows
 
 from quantgate import InputError
-from quantgate.accuracy.tasks import plain_language
+from quantgate.accuracy.tasks import health_literacy
 from quantgate.accuracy.tasks.health_literacy import extract_rewrite
 from quantgate.data.records import Record
 
@@ -89,17 +89,19 @@ def test_a_rewrite_is_taken_from_json_or_not_at_all(output, rewrite):
 
 def test_line_breaks_end_sentences():
     lines = ["Take one pill a day", "Drink some water", "Call us if it hurts"]
-    as_list = plain_language.reading_grade("\n".join(f"- {line}" for line in lines))
-    assert as_list == plain_language.reading_grade(". ".join(lines))
+    as_list = health_literacy.reading_grade("\n".join(f"- {line}" for line in lines))
+    assert as_list == health_literacy.reading_grade(". ".join(lines))
     # 13 words of 14 syllables in 3 sentences.
     assert as_list == pytest.approx(0.39 * 13 / 3 + 11.8 * 14 / 13 - 15.59)
 
 
 def test_coverage_and_numbers_that_the_source_lacks():
-    claims = plain_language.subclaims("Walking lowered blood pressure. Good. Nobody reported harm.")
-    assert plain_language.coverage(claims, "If you walk, your blood pressure is lower.") == 0.5
+    claims = health_literacy.subclaims(
+        "Walking lowered blood pressure. Good. Nobody reported harm."
+    )
+    assert health_literacy.coverage(claims, "If you walk, your blood pressure is lower.") == 0.5
     source = "Twenty-four trials had 1,500 people."
-    assert plain_language.unsupported_numbers("1. In 24 trials of 1500, 60% healed", source) == [
+    assert health_literacy.unsupported_numbers("1. In 24 trials of 1500, 60% healed", source) == [
         "60"
     ]
 

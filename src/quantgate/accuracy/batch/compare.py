@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from quantgate.accuracy.gates import Score, mean_score
-from quantgate.accuracy.tasks.base import Row, maker, score_of
+from quantgate.accuracy.tasks.base import Row, model_label, score_of
 from quantgate.data.records import MAX_JSON_DOCUMENT, Record, parse_json, read_records
 from quantgate.errors import InputError, nearest
 from quantgate.files import digest
@@ -40,10 +40,10 @@ class Scores:
 
     by_id: dict[str, Score] = field(default_factory=dict)
     identity: dict[str, dict[str, str]] = field(default_factory=dict)
-    makers: set[str] = field(default_factory=set)
+    models: set[str] = field(default_factory=set)
 
     def add(self, place: str, id_: object, score: Score, row: Row) -> None:
-        self.makers.add(maker(row))
+        self.models.add(model_label(row))
         if str(id_) in self.by_id:
             raise NotComparable(f"{place}: the id {id_!r} is there twice")
         self.by_id[str(id_)] = score
@@ -101,9 +101,9 @@ def merged(runs: dict[Path, Scores]) -> Scores:
     (first_path, first), *rest = runs.items()
     for path, other in rest:
         check_same_items(first_path, first, path, other)
-        if first.makers != other.makers:
+        if first.models != other.models:
             raise NotComparable(
-                f"{first_path} is from {min(first.makers)} and {path} from {min(other.makers)}, "
+                f"{first_path} is from {min(first.models)} and {path} from {min(other.models)}, "
                 "so they are not runs of one build"
             )
     means = {id_: mean_score([run.by_id[id_] for run in runs.values()]) for id_ in first.by_id}

@@ -1,10 +1,14 @@
-"""Extracts the final answer from a model's text: boxed, stated, multiple-choice or JSON."""
+"""Extracts the final answer from a model's output, and grades numbers and choices."""
 
 import json
 import re
 from collections.abc import Iterator
+from fractions import Fraction
 from itertools import islice
 from typing import Any, NamedTuple
+
+from quantgate.accuracy.tasks.base import Row
+from quantgate.errors import InputError
 
 _THINK_END = re.compile(r"</think(?:ing)?>", re.IGNORECASE)
 _THINK_START = re.compile(r"<think(?:ing)?>", re.IGNORECASE)
@@ -17,16 +21,38 @@ _CONCLUDED = re.compile(
     r"####[ \t]*\S{0,2}\d|\\boxed|\banswer(?: is|\W{0,3}:) *\S|^A: ", re.IGNORECASE | re.MULTILINE
 )
 # "The answer is", "Final answer:", "the correct option is".
-SAYS_ANSWER = re.compile(
+_SAYS_ANSWER = re.compile(
     r"\b(?:answer|(?:correct|right|best) (?:choice|option))"
     r"[*_ ]{0,4}(?::|=|is\b:?|would be\b|should be\b)",
     re.IGNORECASE,
 )
+# Longer numbers are not plausible answers, and Python refuses to convert very long ones.
+_MAX_DIGITS = 100
+_SCALES = {"thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
+_NUMBER = re.compile(
+    # A dash after a word or a figure is a hyphen or a subtraction.
+    r"(?P<sign>(?<![\w)])-[$€£₹]?)?"
+    r"(?P<digits>(?:\d{1,3}(?:,\d{3})+(?!\d)|\d{1,2}(?:,\d\d)+,\d{3}(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)"
+    r"(?:[eE](?P<power>[+-]?\d{1,2})(?!\w))?"
+    r"(?:/(?P<under>[1-9]\d*)(?![.,]?\d))?"
+    rf"(?: (?P<scale>{'|'.join(_SCALES)})\b)?"
+)
+_LATEX = (
+    (re.compile(r"\\[dt]?frac\s*\{(-?\d+)\}\s*\{(\d+)\}"), r"\1/\2"),
+    (re.compile(r"(?<=\d)(?:\{,\}|,\\!|\\,|[\u202f\u2009])(?=\d{3})"), ","),
+    (re.compile(r"\\\$"), "$"),
+    (re.compile("\u2212"), "-"),
+)
+# GSM8K's answer line. A Markdown heading such as "#### 1. Add the eggs" is not one.
+_HASHES = re.compile(r"####[ \t]*([^\w\n]{0,4}\d[^\n]*)")
+_HEADING = re.compile(r"\W{0,4}\d{1,2}[.):]\W{1,4}[^\W\d]")
+_SHORT_A = re.compile(r"^A:([^\w\n]{0,4}\d[\d,./]*[^\d\n]{0,20})$", re.MULTILINE)
+_SUM = re.compile(r"^[\d\s$.,()*/+×÷x\\-]*\d[\s)]*=")
 
 
 class Found(NamedTuple):
     text: str
-    # Whether the model said that this is its answer, rather than only ending on it.
+    # Whether the model marked this as its answer, as with a box or "the answer is".
     marked: bool
 
 
@@ -68,15 +94,20 @@ def boxes(text: str) -> Iterator[tuple[int, str]]:
             yield start, content
 
 
+def last_box(text: str) -> str | None:
+    return next((content for _, content in reversed(list(boxes(text)))), None)
+
+
 def stated_answers(text: str) -> Iterator[str]:
     """What follows each "the answer is", up to the end of its line: the last one first."""
-    for match in reversed(list(SAYS_ANSWER.finditer(text))):
+    for match in reversed(list(_SAYS_ANSWER.finditer(text))):
         lines = text[match.end() : match.end() + 400].splitlines()
         # The answer may be displayed on a line of its own.
         yield next((line for line in lines if re.search(r"[^\W_]", line)), "").strip()
 
 
-def outcome_of(found: Found | None, is_right: bool, cut_off: bool) -> dict[str, object]:
+def outcome_of(found: Found | None, is_right: bool, cut_off: bool) -> Row:
+    """The graded columns. A cut-off output is `truncated` unless it marked its answer."""
     if cut_off and not (found and found.marked):
         return {"extracted": None, "correct": False, "outcome": "truncated"}
     if found is None:
@@ -95,7 +126,7 @@ _AS_WORD = r"(?![AI] (?!(?:is|because|since|as|which)\b)[a-z])"
 
 
 def final_choice(reply: str, letters: str) -> Found | None:
-    """A box, a stated answer, or a reply that opens with its letter."""
+    """The chosen letter: from a box, a stated answer, or the start of the first or last line."""
     either_case = letters + letters.lower()
     bracketed = rf"[(\[]([{either_case}])[)\]]"
     alone = rf"([{either_case}])[.)]?\s*$"
@@ -123,20 +154,80 @@ _OPENING = re.compile(r"[{\[]")
 _ATTEMPTS = 200
 
 
-def _refuse(constant: str) -> None:
+def _refuse_constant(constant: str) -> None:
     raise ValueError(constant)
 
 
 def json_values(output: str) -> Iterator[Any]:
     """Each outermost valid object or array, whether in a code fence or among prose."""
-    text, decoder, reached = after_thinking(output), json.JSONDecoder(parse_constant=_refuse), 0
+    text, reached = after_thinking(output), 0
+    decoder = json.JSONDecoder(parse_constant=_refuse_constant)
     for match in islice((m for m in _OPENING.finditer(text) if m.start() >= reached), _ATTEMPTS):
         try:
             value, reached = decoder.raw_decode(text, match.start())
-            json.dumps(value, ensure_ascii=False).encode()  # Half a character cannot be stored.
+            json.dumps(value, ensure_ascii=False).encode()  # A lone surrogate cannot be stored.
         except json.JSONDecodeError as error:
             reached = error.pos  # What is nested in a broken value is not an answer.
         except (ValueError, RecursionError):
             continue
         else:
             yield value
+
+
+def final_number(reply: str) -> Found | None:
+    """The numeric answer: from a box or `####`, else a stated answer, else the last number."""
+    strong = [*boxes(reply)]
+    strong += [(m.start(), m[1]) for m in _HASHES.finditer(reply) if not _HEADING.match(m[1])]
+    for _, text in sorted(strong, reverse=True):
+        if numbers := numbers_in(text.rpartition("=")[2]):
+            return Found(numbers[0], True)
+    for text in [*stated_answers(reply), *reversed(_SHORT_A.findall(reply))]:
+        while match := _SUM.match(text):  # "The answer is 3 + 4 = 7".
+            text = text[match.end() :]
+        if numbers := numbers_in(text):
+            return Found(numbers[0], True)
+    numbers = numbers_in(reply)
+    return Found(numbers[-1], False) if numbers else None
+
+
+def numbers_in(text: str) -> list[str]:
+    """Each number, without its currency sign and separators."""
+    for pattern, plain in _LATEX:
+        text = pattern.sub(plain, text)
+    return [re.sub(r"[,$€£₹]", "", match[0]) for match in _NUMBER.finditer(text)]
+
+
+def values_of(number: str) -> set[Fraction]:
+    """The values that a number may mean: "1.5 million" is 1500000, or 1.5 if asked in millions."""
+    match = _NUMBER.fullmatch(number)
+    if match is None or len(number) > _MAX_DIGITS:
+        return set()
+    value = Fraction(match["digits"]) * Fraction(10) ** int(match["power"] or 0)
+    value = (-value if match["sign"] else value) / int(match["under"] or 1)
+    return {value, value * _SCALES.get(match["scale"], 1)}
+
+
+def judge_number(text: str, gold: str, cut_off: bool) -> Row:
+    expected, found = gold_number(gold), final_number(own_reply(text))
+    is_right = bool(found and values_of(found.text) & values_of(expected))
+    return outcome_of(found, is_right, cut_off)
+
+
+def gold_number(answer: str) -> str:
+    numbers = numbers_in(answer.rpartition("####")[2])
+    if len(numbers) != 1:
+        raise InputError(
+            f"the gold answer {answer[-60:]!r} must be one number, or end in '#### NUMBER'"
+        )
+    return numbers[0]
+
+
+def judge_choice(text: str, gold: str, cut_off: bool, letters: str) -> Row:
+    letter = gold.strip().strip("()").upper()
+    if len(letter) != 1 or letter not in letters:
+        raise InputError(
+            f"'gold_answer' must be a letter from A to {letters[-1]}. A file that holds the "
+            "answer's text is from a run whose model never saw the choices: generate it again."
+        )
+    found = final_choice(own_reply(text), letters)
+    return outcome_of(found, bool(found and found.text == letter), cut_off)

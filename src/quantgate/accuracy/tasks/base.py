@@ -1,4 +1,4 @@
-"""What a task is."""
+"""The `Task` base class: it reads items, lays out output rows and grades them."""
 
 import random
 from abc import ABC, abstractmethod
@@ -34,7 +34,7 @@ class Item:
 
 @dataclass(frozen=True, kw_only=True)
 class Generation:
-    """One answer, and what a task may want to write beside it."""
+    """The model's answer to one item, with its token counts and timings."""
 
     model: str
     quantization: str
@@ -71,10 +71,8 @@ class Tally:
         for outcome in ("truncated", "unparsed", "empty"):
             yield f"{outcome}_rate", row["outcome"] == outcome
         yield "mean_output_tokens", row.get("n_tokens")
-        yield (
-            "mean_output_characters",
-            len(str(row.get("output") or row.get("prediction") or row.get("text") or "")),
-        )
+        text = row.get("output") or row.get("prediction") or row.get("text") or ""
+        yield "mean_output_characters", len(str(text))
 
     def figures(self) -> Figures:
         counts: Figures = {"rows": self.outcomes.total(), "errors": self.outcomes["error"]}
@@ -100,12 +98,15 @@ class Export(NamedTuple):
 
 
 class Task(ABC):
-    """Reads items, and lays out and grades the answers to them."""
+    """A subclass implements `read_items`, `row` and `judge`, and is listed in the registry."""
 
     # Its name in the matrix file and on the command line.
     kind: ClassVar[str]
     spec_type: ClassVar[type[TaskSpec]] = TaskSpec
     default_max_tokens: ClassVar[int] = 1024
+    # For data that is loaded through `datasets`.
+    default_config: ClassVar[str | None] = None
+    default_split: ClassVar[str] = "test"
     # Raise this when grading changes, so that old snapshots are not compared with new scores.
     scorer_version: ClassVar[int] = 1
     # Whether its questions must stay out of snapshots and results.
@@ -140,11 +141,11 @@ class Task(ABC):
     def tally(self) -> Tally:
         return Tally()
 
-    def close(self) -> None:  # noqa: B027 (most tasks hold nothing)
+    def close(self) -> None:  # noqa: B027 (most tasks have nothing to close)
         pass
 
-    def check_gateable(self) -> None:  # noqa: B027 (most tasks are)
-        """Raise `InputError` if the task has no score to gate on."""
+    def check_gateable(self) -> None:  # noqa: B027 (most tasks have a score)
+        """Raise `InputError` if the task has no score to grade or gate on."""
 
     def lacks_references(self) -> bool:
         """Whether the gate must score against the reference variant's outputs."""
@@ -210,7 +211,7 @@ class Task(ABC):
         return graded
 
     def ask(self, id_: str, question: str, shots: Sequence[tuple[str, str]] = ()) -> Prompt:
-        """`shots` are worked examples, shown as earlier turns."""
+        """Build the prompt for a question. `shots` are few-shot examples, as earlier turns."""
         system = self.spec.system
         if not self.spec.chat:
             parts = [*([system] if system else []), *(f"{q}\n{a}" for q, a in shots), question]
@@ -220,13 +221,11 @@ class Task(ABC):
         messages = [{"role": role, "content": text} for role, text in [*turns, ("user", question)]]
         return Prompt(id=id_, messages=messages)
 
-    def records(
-        self, source: str, columns: Collection[str], config: str | None, split: str
-    ) -> Iterator[Record]:
-        spec = self.spec
-        return read_source(
-            source, columns, config=spec.data_config or config, split=spec.split or split
-        )
+    def records(self, source: str, columns: Collection[str], split: str = "") -> Iterator[Record]:
+        """Read input rows, from the task's own configuration and split unless `split` is given."""
+        config = self.spec.data_config or self.default_config
+        split = split or self.spec.split or self.default_split
+        return read_source(source, columns, config=config, split=split)
 
 
 def score_of(graded: Mapping[str, Any]) -> Any:
@@ -234,8 +233,8 @@ def score_of(graded: Mapping[str, Any]) -> Any:
     return graded["score"] if "score" in graded else graded.get("correct")
 
 
-def maker(row: Row) -> str:
-    """The model and quantization that wrote a row, as far as it says."""
+def model_label(row: Row) -> str:
+    """The model and quantization that wrote a row, if it names them."""
     return " ".join(
         str(row[key]) for key in ("model", "model_path", "quantization") if row.get(key)
     )

@@ -1,4 +1,4 @@
-"""math-verify under a time limit that holds.
+"""Checks answers with math-verify, under a hard time limit.
 
 Its own limit is an alarm signal, which cannot interrupt one huge integer operation such as
 9^9^9^9. So it runs in a child process, which can be killed.
@@ -26,7 +26,7 @@ class _Start:
 
 
 class Checker:
-    """The child's side."""
+    """Runs in the child process."""
 
     def __init__(self, start: _Start) -> None:
         logging.getLogger("math_verify").setLevel(logging.ERROR)
@@ -44,6 +44,8 @@ class Checker:
 
 
 class Equivalence:
+    """Starts the child process on first use, and again after a timeout."""
+
     def __init__(self) -> None:
         self._open = ExitStack()
         self._child: Remote | None = None

@@ -1,20 +1,11 @@
-"""Greedy outputs for named prompts. They have no score: `compare` sets two files side by side."""
+"""Greedy outputs for named prompts. They have no score: `compare` diffs two such files."""
 
 import json
-from collections.abc import Iterable, Iterator, Mapping
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterable, Iterator
 
 from quantgate.accuracy.tasks.base import Export, Generation, Item, Row, Task
-from quantgate.accuracy.tasks.spec import Keys, TaskSpec
 from quantgate.data.prompts import read_prompts
 from quantgate.errors import InputError
-
-
-class GreedySpec(TaskSpec, frozen=True, kw_only=True):
-    @classmethod
-    def keys_for_grading(cls, file: Path, given: Mapping[str, Any]) -> Keys:
-        raise InputError("greedy outputs have no score: compare two with `quantgate compare`")
 
 
 def _as_json_object(rows: Iterable[Row], raw_cells: bool) -> str:
@@ -28,13 +19,12 @@ def _as_json_object(rows: Iterable[Row], raw_cells: bool) -> str:
 
 class Greedy(Task):
     kind = "greedy"
-    spec_type = GreedySpec
     export = Export(".json", _as_json_object)
     default_max_tokens = 128
     graded_columns = ("text",)
 
     def check_gateable(self) -> None:
-        raise InputError("greedy has no score to gate: use it with `quantgate generate`")
+        raise InputError("greedy has no score: use it with `quantgate generate` and `compare`")
 
     def read_items(self) -> Iterator[Item]:
         spec = self.spec

@@ -1,14 +1,18 @@
-"""Rewriting a medical text for readers of low, intermediate or proficient health literacy."""
+"""Rewriting a medical text for readers of low, intermediate or proficient health literacy.
+
+The metrics count words, syllables and numbers. None of them checks medical accuracy.
+"""
 
 import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from fractions import Fraction
 from pathlib import Path
+from statistics import fmean
 from typing import ClassVar
 
-from quantgate.accuracy.tasks import plain_language
-from quantgate.accuracy.tasks.answers import json_values
+from quantgate.accuracy.tasks.answers import json_values, numbers_in, values_of
 from quantgate.accuracy.tasks.base import TIME, Generation, Item, Row, Tally, Task
 from quantgate.accuracy.tasks.languages import is_mostly
 from quantgate.accuracy.tasks.spec import Options, TaskSpec
@@ -23,23 +27,43 @@ from quantgate.text import column_key
 LEVELS = ("low", "intermediate", "proficient")
 LABELS = {column_key(f"{level}_health_literacy"): f"{level}_health_literacy" for level in LEVELS}
 _COLUMNS = ("fulltext", "summary", "label", "doc_id", "source_lang")
+SUBCLAIM_CHARACTERS = 15
+_COVERED_SHARE = 0.5
+_STEM_LETTERS = 6
+_SENTENCE_END = re.compile(r"(?:(?<=[.!?।])|(?<=[.!?][\"')\]”]))\s+(?![a-z])")
+_ABBREVIATION = re.compile(r"\b(?:Dr|Mrs?|Ms|Prof|St|vs|No|Fig|approx|al|e\.g|i\.e)\.$")
+_BULLET = re.compile(r"^[ \t]*(?:[-*•#]+|\d{1,2}[.)])[ \t]+", re.MULTILINE)
+_WORD = re.compile(r"\d+(?:[.,]\d+)*|[^\s\d!-/:-@\[-`{-~“”‘’–—…।]+(?:['’][a-z]+)?")
+_SILENT_ENDING = re.compile(
+    r"(?:[^aeiouyl]e|[aeiouy]le|[^aeiouytd]ed|[^aeiouyscgxzhl]es|[^aeiouy]e(?:ly|ful|ments?))$"
+)
+_FUNCTION_WORDS = frozenset(
+    """a about after all also an and any are as at be been being between both but by can could
+    did do does during each for from had has have he her his how however i if in into is it its
+    may might more most of on only or other our she should so some such than that the their them
+    then there these they this those to too us very was we were what when where whether which
+    while who will with would you your""".split()  # noqa: SIM905
+)
+_SMALL_NUMBERS = """zero one two three four five six seven eight nine ten eleven twelve thirteen
+    fourteen fifteen sixteen seventeen eighteen nineteen""".split()  # noqa: SIM905
+_TENS = ["twenty", "thirty", "forty", "fifty", "sixty", "seventy", "eighty", "ninety"]
+_SPELLED = re.compile(
+    rf"\b(?:({'|'.join(_TENS)})[- ]?)?({'|'.join(_SMALL_NUMBERS)})?\b", re.IGNORECASE
+)
 
 
 class HealthLiteracySpec(TaskSpec, frozen=True, kw_only=True):
     templates: Text | None = None
 
+    needs_data = True
     path_keys = ("templates",)
     options: ClassVar[Options] = {
         "templates": option("a folder with a template for each health-literacy label", "DIR")
     }
 
-    def check(self) -> None:
-        self.require_data()
-        super().check()
-
 
 @dataclass
-class _Rewrites(Tally):
+class _RewriteTally(Tally):
     _skips: Counter[str] = field(default_factory=Counter)
 
     def add(self, row: Row) -> None:
@@ -72,7 +96,7 @@ class HealthLiteracy(Task):
 
     def read_items(self) -> Iterator[Item]:
         templates = self._templates()
-        for index, record in enumerate(self.records(str(self.spec.data), _COLUMNS, None, "test")):
+        for index, record in enumerate(self.records(str(self.spec.data), _COLUMNS)):
             if index == 0 and not {"fulltext", "label"} & record.fields.keys():
                 raise InputError(f"{record.place}: expected {', '.join(_COLUMNS[:4])}")
             text, summary, given, _, language = (record.optional_text(name) for name in _COLUMNS)
@@ -85,7 +109,7 @@ class HealthLiteracy(Task):
                 "source_lang": language,
                 "summary_text": summary,
                 "input_text": text,
-                "subclaims": plain_language.subclaims(summary),
+                "subclaims": subclaims(summary),
             }
             id_ = f"health_literacy_{index}"
             if label is None or not text:
@@ -101,29 +125,25 @@ class HealthLiteracy(Task):
     def judge(self, text: str, row: Row, cut_off: bool) -> Row:
         rewrite = extract_rewrite(text, text_of(row, "gold_label"))
         summary, source = text_of(row, "summary_text"), text_of(row, "input_text")
-        claims = row.get("subclaims")
-        claims = (
-            [*map(str, claims)] if isinstance(claims, list) else plain_language.subclaims(summary)
-        )
-        covered = plain_language.coverage(claims, rewrite or "")
+        stored = row.get("subclaims")
+        claims = [*map(str, stored)] if isinstance(stored, list) else subclaims(summary)
+        covered = coverage(claims, rewrite or "")
         english = str(row.get("source_lang") or "English").lower() in ("english", "en")
-        grade = plain_language.reading_grade(rewrite) if rewrite and english else None
+        grade = reading_grade(rewrite) if rewrite and english else None
         failure = "truncated" if cut_off else "unparsed"
         return {
             "generated_text": rewrite or "",
             "valid_json": rewrite is not None,
             "reading_grade": None if grade is None else round(grade, 2),
             "coverage": None if rewrite is None else covered,
-            "unsupported_numbers": plain_language.unsupported_numbers(
-                rewrite or "", f"{source}\n{summary}"
-            ),
-            # With no summary to cover, all that can be scored is the form.
+            "unsupported_numbers": unsupported_numbers(rewrite or "", f"{source}\n{summary}"),
+            # With no summary to cover, only the JSON format can be scored.
             "score": float(bool(rewrite)) if covered is None else covered,
             "outcome": failure if rewrite is None else "scored" if rewrite else "empty",
         }
 
     def tally(self) -> Tally:
-        return _Rewrites()
+        return _RewriteTally()
 
     def file_stem(self, name: str | None, model: str) -> str:
         model_and_data = f"{Path(model).name}_{Path(str(self.spec.data)).stem}"
@@ -152,7 +172,74 @@ def extract_rewrite(output: str, label: str) -> str | None:
         for value in json_values(output)
         if isinstance(value, dict)
         for key, text in value.items()
-        # "LABEL" itself is the key only if nothing else is there: beside others it names the label.
+        # Models copy the literal key "LABEL". Beside other keys, its value is the label instead.
         if isinstance(text, str) and column_key(key) in accepted[: 2 if len(value) == 1 else 1]
     ]
     return found[-1].strip() if found else None
+
+
+def sentences(text: str) -> list[str]:
+    """Split at sentence ends and at line breaks, so that a list is not one long sentence."""
+    found: list[str] = []
+    for line in _BULLET.sub("", text).splitlines():
+        start = len(found)
+        for piece in _SENTENCE_END.split(line.strip()):
+            if len(found) > start and _ABBREVIATION.search(found[-1][-12:]):
+                found[-1] += f" {piece}"
+            elif _WORD.search(piece):
+                found.append(piece)
+    return found
+
+
+def subclaims(summary: str) -> list[str]:
+    return [sentence for sentence in sentences(summary) if len(sentence) >= SUBCLAIM_CHARACTERS]
+
+
+def reading_grade(text: str) -> float | None:
+    """The Flesch-Kincaid grade of English text."""
+    parts = sentences(text)
+    words = [word for sentence in parts for word in _WORD.findall(sentence)]
+    if not words:
+        return None
+    return 0.39 * len(words) / len(parts) + 11.8 * sum(map(syllables, words)) / len(words) - 15.59
+
+
+def syllables(word: str) -> int:
+    """Estimate from the spelling: vowel groups, minus silent endings, plus pairs such as "ia"."""
+    word = word.lower()
+    count = len(re.findall(r"[aeiouy]+", word))
+    count -= bool(_SILENT_ENDING.search(word))
+    count += len(re.findall(r"[^cgst]i[aou]|[^gq]ua|[aeiouy]ing$|ism$", word))
+    return max(count, 1)
+
+
+def coverage(claims: list[str], text: str) -> float | None:
+    """The share of claims of which at least half of the content words are in `text`."""
+    present = _stems(text)
+    wanted = filter(None, map(_stems, claims))
+    covered = [len(stems & present) >= _COVERED_SHARE * len(stems) for stems in wanted]
+    return fmean(covered) if covered else None
+
+
+def unsupported_numbers(text: str, source: str) -> list[str]:
+    """Figures in `text` that `source` has neither as digits nor as words. Signs are ignored."""
+    known = {value for number in _figures(source) for value in values_of(number)}
+    for tens, small in _SPELLED.findall(source):
+        if tens or small:
+            value = 20 + 10 * _TENS.index(tens.lower()) if tens else 0
+            known.add(Fraction(value + (_SMALL_NUMBERS.index(small.lower()) if small else 0)))
+    figures = _figures(_BULLET.sub("", text))
+    return list(dict.fromkeys(number for number in figures if known.isdisjoint(values_of(number))))
+
+
+def _figures(text: str) -> list[str]:
+    # "3/40" in a trial report is two counts.
+    return numbers_in(re.sub(r"[-/\u2212]", " ", text))
+
+
+def _stems(text: str) -> set[str]:
+    words = (word.casefold() for word in _WORD.findall(text))
+    plain = (
+        re.sub(r"(?<=\w{3})(?:ing|ed|es|e|s)$", "", w) for w in words if w not in _FUNCTION_WORDS
+    )
+    return {word[:_STEM_LETTERS] for word in plain}

@@ -9,7 +9,7 @@ from quantgate.errors import InputError, nearest
 
 class Language(NamedTuple):
     name: str
-    # As Unicode's character names begin.
+    # The first word of the Unicode names of its letters.
     script: str
 
 
@@ -33,20 +33,16 @@ LANGUAGES = {
 
 
 def language_code(text: str) -> str:
-    """From a code or an English name, in any letter case."""
-    known = {
-        **{code: code for code in LANGUAGES},
-        **{v.name.lower(): k for k, v in LANGUAGES.items()},
-    }
-    code = known.get(text.strip().lower())
-    if code is None:
-        raise InputError(f"unknown language {text!r}. {nearest(text, LANGUAGES)}")
-    return code
+    """Look up a language by its code or English name, in any letter case."""
+    for code, language in LANGUAGES.items():
+        if text.strip().lower() in (code, language.name.lower()):
+            return code
+    raise InputError(f"unknown language {text!r}. {nearest(text, LANGUAGES)}")
 
 
 @cache
 def _script(character: str) -> str | None:
-    """None for digits, punctuation and anything else that is not part of a word."""
+    """The script of a letter or a combining mark. None for any other character."""
     if unicodedata.category(character)[0] not in "LM":
         return None
     return unicodedata.name(character, "UNKNOWN").partition(" ")[0]

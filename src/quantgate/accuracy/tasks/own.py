@@ -13,17 +13,16 @@ from typing import Any, Self
 
 from msgspec import structs
 
+from quantgate.accuracy.tasks import answers
 from quantgate.accuracy.tasks.answers import Found, after_thinking, json_values, outcome_of
 from quantgate.accuracy.tasks.base import Item, Row
-from quantgate.accuracy.tasks.gpqa import judge_choice
-from quantgate.accuracy.tasks.gsm8k import judge_number
-from quantgate.accuracy.tasks.questions import QuestionTask
+from quantgate.accuracy.tasks.reasoning import QuestionTask
 from quantgate.accuracy.tasks.spec import TemplateSpec
-from quantgate.accuracy.tasks.translation import chrf_metric
+from quantgate.accuracy.tasks.translation import sentence_chrf
 from quantgate.config.parse import resolve_path
 from quantgate.config.schema import Text
 from quantgate.data.prompts import fill, placeholders
-from quantgate.data.records import text_of
+from quantgate.data.records import located, text_of
 from quantgate.errors import InputError, nearest
 from quantgate.files import digest
 
@@ -63,7 +62,7 @@ class OwnTask(QuestionTask):
         names = placeholders(template)
         answer = spec.answer_column or "answer"
         columns = [*names, answer, *([spec.id_column] if spec.id_column else [])]
-        for index, record in enumerate(self.records(str(spec.data), columns, None, "test")):
+        for index, record in enumerate(self.records(str(spec.data), columns)):
             place, row = record
             needed = [*names, *([] if self._is_function and not spec.answer_column else [answer])]
             if missing := [name for name in needed if name not in row]:
@@ -78,9 +77,8 @@ class OwnTask(QuestionTask):
             id_ = record.required_text(spec.id_column) if spec.id_column else f"{spec.name}_{index}"
             fields = {"question": question, "gold_answer": _as_text(row.get(answer))}
             if not self._is_function:
-                self.grade(
-                    record._replace(fields={**fields, "output": ""})
-                )  # Checks the gold answer.
+                with located(place):
+                    self.judge("", fields, cut_off=False)  # Checks the gold answer.
             yield Item(id_, self.ask(id_, question), fields)
 
     def judge(self, text: str, row: Row, cut_off: bool) -> Row:
@@ -90,16 +88,16 @@ class OwnTask(QuestionTask):
         reply = after_thinking(text).strip()
         match str(self.spec.scorer).lower():
             case "numeric":
-                return judge_number(text, gold, cut_off)
+                return answers.judge_number(text, gold, cut_off)
             case "choice":
-                return judge_choice(text, gold, cut_off, "ABCDEFGHIJ")
+                return answers.judge_choice(text, gold, cut_off, "ABCDEFGHIJ")
             case "exact":
-                right = _normal(reply) == _normal(gold)
+                right = _normalized(reply) == _normalized(gold)
                 return outcome_of(Found(reply, right) if reply else None, right, cut_off)
             case "json":
                 return _judge_json(text, gold, cut_off)
             case "chrf":
-                return _scored(reply, self._chrf.sentence_score(reply, [gold]).score / 100, cut_off)
+                return _scored(reply, sentence_chrf(reply, gold), cut_off)
         return self._judge_by_function(reply, gold, cut_off)
 
     @property
@@ -126,10 +124,6 @@ class OwnTask(QuestionTask):
         except Exception as error:  # The user's code may raise anything.
             raise InputError(f"cannot load the scorer {self.spec.scorer}: {error!r}") from None
         return function
-
-    @cached_property
-    def _chrf(self) -> Any:
-        return chrf_metric()
 
     def _judge_by_function(self, reply: str, gold: str, cut_off: bool) -> Row:
         function = self._function
@@ -162,14 +156,20 @@ def _judge_json(text: str, gold: str, cut_off: bool) -> Row:
         raise InputError(f"the gold answer {gold[:60]!r} is not a JSON object or array")
     values = [value for value in json_values(text) if type(value) is type(expected)]
     found = Found(_as_text(values[-1]), True) if values else None
-    return outcome_of(found, bool(values) and _typed(values[-1]) == _typed(expected), cut_off)
+    return outcome_of(
+        found, bool(values) and _tag_booleans(values[-1]) == _tag_booleans(expected), cut_off
+    )
 
 
-def _typed(value: Any) -> Any:
-    """To Python, `true` equals 1."""
+def _tag_booleans(value: Any) -> Any:
+    """Tag the booleans in a JSON value, because in Python `True == 1`."""
     if isinstance(value, dict):
-        return {key: _typed(item) for key, item in value.items()}
-    return [*map(_typed, value)] if isinstance(value, list) else (isinstance(value, bool), value)
+        return {key: _tag_booleans(item) for key, item in value.items()}
+    return (
+        [*map(_tag_booleans, value)]
+        if isinstance(value, list)
+        else (isinstance(value, bool), value)
+    )
 
 
 def _as_text(value: object) -> str:
@@ -178,5 +178,5 @@ def _as_text(value: object) -> str:
     return json.dumps(value, ensure_ascii=False, default=str)
 
 
-def _normal(text: str) -> str:
+def _normalized(text: str) -> str:
     return " ".join(unicodedata.normalize("NFC", text).casefold().split()).rstrip(".")

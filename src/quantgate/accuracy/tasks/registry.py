@@ -6,12 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from quantgate.accuracy.tasks.base import Task
-from quantgate.accuracy.tasks.gpqa import Gpqa
 from quantgate.accuracy.tasks.greedy import Greedy
-from quantgate.accuracy.tasks.gsm8k import Gsm8k
 from quantgate.accuracy.tasks.health_literacy import HealthLiteracy
-from quantgate.accuracy.tasks.math500 import Math500
 from quantgate.accuracy.tasks.own import OwnTask
+from quantgate.accuracy.tasks.reasoning import Gpqa, Gsm8k, Math500
 from quantgate.accuracy.tasks.spec import TaskSpec
 from quantgate.accuracy.tasks.translation import Translation
 from quantgate.config.matrix import Matrix
@@ -21,15 +19,8 @@ from quantgate.config.selection import TaskOptions
 from quantgate.data.records import located
 from quantgate.errors import InputError, nearest
 
-# A new task is one more row here. Its module must import heavy libraries only where it uses them.
-_CLASSES: tuple[type[Task], ...] = (
-    Gsm8k,
-    Math500,
-    Gpqa,
-    Translation,
-    HealthLiteracy,
-    Greedy,
-)
+# List a new task here. Its module must import heavy libraries only where it uses them.
+_CLASSES: tuple[type[Task], ...] = (Gsm8k, Math500, Gpqa, Translation, HealthLiteracy, Greedy)
 BUILT_IN = {task.kind: task for task in _CLASSES}
 SPEC_TYPES: list[type[TaskSpec]] = [OwnTask.spec_type, *(task.spec_type for task in _CLASSES)]
 _ALL_KEYS = {key for spec in SPEC_TYPES for key in spec.__struct_fields__}
@@ -41,7 +32,7 @@ Table = Mapping[str, Any]
 class MatrixTasks:
     # By name: those that the options select, or else all that are listed.
     selected: dict[str, Task]
-    # With those that the options left out. The false-alarm rate is shared among this many.
+    # How many tasks share the false-alarm rate, including those that the options left out.
     count: int
     # The task whose prompts a drift workload uses, by the workload's name.
     for_drift: dict[str, Task]
@@ -91,6 +82,7 @@ class TaskTables:
         task, *others = self.select(TaskOptions([name], keys, Path.cwd())).values()
         if others:
             raise InputError(f"{file} holds the outputs of one task, and {name} stands for several")
+        task.check_gateable()
         return task
 
     def for_drift(self, workload: DriftWorkload) -> Task:
@@ -125,7 +117,7 @@ class TaskTables:
         name, task = table["name"], _class_of(table)
         where = f"{self._path}: " if name in self._listed else ""
         with located(f"{where}task {name!r}"):
-            spec = _own_spec(table)
+            spec = _spec_of(table)
             if task is OwnTask:
                 _check_not_a_typo(table)
             for key, value in table.items():
@@ -139,8 +131,8 @@ def _class_of(table: Table) -> type[Task]:
     return BUILT_IN.get(str(table.get("task") or table.get("name")), OwnTask)
 
 
-def _own_spec(table: Table) -> TaskSpec:
-    """Leaves out the keys of other tasks, which a table may hold if they are zero or empty."""
+def _spec_of(table: Table) -> TaskSpec:
+    """Convert a table, without the keys of other tasks: it may hold those as zero or empty."""
     spec_type = _class_of(table).spec_type
     return convert({k: v for k, v in table.items() if k in spec_type.__struct_fields__}, spec_type)
 
@@ -151,7 +143,7 @@ def _parse(table: Table, number: int, path: Path) -> TaskSpec:
             hint = nearest(key, _class_of(table).spec_type.__struct_fields__)
             raise InputError(f"{path}: unknown key {key!r} in tasks #{number}. {hint}")
     try:
-        return _own_spec(table)
+        return _spec_of(table)
     except InputError as error:
         raise InputError(f"{path}: tasks #{number}, {error}") from None
 

@@ -1,4 +1,4 @@
-"""The keys that every task takes. A task with more keys subclasses `TaskSpec` in its own file."""
+"""The keys that every task takes. A task with more keys subclasses `TaskSpec`."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -34,6 +34,8 @@ class TaskSpec(Sampled, frozen=True, kw_only=True):
     system: Text | None = None
     chat: bool = True
 
+    # Whether `data` is required, because the task has no data set of its own.
+    needs_data: ClassVar[bool] = False
     # The keys that name a file, a folder or a data set on the Hub, and those that are always local.
     source_keys: ClassVar[tuple[str, ...]] = ("data",)
     path_keys: ClassVar[tuple[str, ...]] = ()
@@ -42,12 +44,10 @@ class TaskSpec(Sampled, frozen=True, kw_only=True):
     grading_options: ClassVar[Options] = {}
 
     def check(self) -> None:
-        """Raise `InputError` if the keys do not make a task."""
-        self.sampling_with()
-
-    def require_data(self) -> None:
-        if not self.data:
+        """Raise `InputError` if a key is missing or invalid."""
+        if self.needs_data and not self.data:
             raise InputError("it needs `data`: a file, a folder or a data set on the Hub")
+        self.sampling_with()
 
     def expand(self) -> list[Self]:
         """The tasks that this table stands for. If several, each is named NAME-SOMETHING."""
@@ -66,7 +66,7 @@ class TaskSpec(Sampled, frozen=True, kw_only=True):
 
     @classmethod
     def keys_from_options(cls, given: Mapping[str, Any], cwd: Path) -> Keys:
-        """Paths in options are relative to `cwd`, not to the matrix file."""
+        """Convert option values to keys. Paths are relative to `cwd`, not to the matrix file."""
         keys = dict(given)
         for key, value in given.items():
             # A path with a placeholder does not exist until `expand` has filled it in.

@@ -1,9 +1,12 @@
 """Translation between English and Indian languages, scored with sacreBLEU."""
 
+import csv
+import io
 import json
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass, field
-from functools import cached_property
+from functools import cache
 from itertools import product
 from pathlib import Path
 from typing import Any, ClassVar, Self
@@ -11,14 +14,14 @@ from typing import Any, ClassVar, Self
 from msgspec import structs
 
 from quantgate.accuracy.tasks.answers import after_thinking
-from quantgate.accuracy.tasks.base import Figures, Generation, Item, Row, Tally, Task
+from quantgate.accuracy.tasks.base import Export, Figures, Generation, Item, Row, Tally, Task
 from quantgate.accuracy.tasks.languages import LANGUAGES, is_mostly, language_code
 from quantgate.accuracy.tasks.spec import Keys, Options, TemplateSpec
-from quantgate.accuracy.tasks.translation_files import TSV, references_for_subset, restore_rows
 from quantgate.config.options import option
 from quantgate.config.schema import Count, Text, Texts, as_list
 from quantgate.data.prompts import fill, require_placeholder
-from quantgate.data.records import Record, text_of
+from quantgate.data.records import Record, read_records, text_of
+from quantgate.data.tables import guarded, unguarded
 from quantgate.errors import InputError
 
 _TEMPLATE = (
@@ -27,6 +30,14 @@ _TEMPLATE = (
 )
 _SOURCE_COLUMNS = ("text", "source", "src", "input", "sentence")
 _REFERENCE_COLUMNS = ("reference", "target", "tgt", "ref")
+_TSV_COLUMNS = (
+    "model_path",
+    "input",
+    "input_token_length",
+    "output",
+    "output_token_length",
+    "meta",
+)
 
 
 class TranslationSpec(TemplateSpec, frozen=True, kw_only=True):
@@ -36,6 +47,7 @@ class TranslationSpec(TemplateSpec, frozen=True, kw_only=True):
     references: Text | None = None
     reference_column: Text | Count | None = None
 
+    needs_data = True
     source_keys = ("data", "references")
     options: ClassVar[Options] = {
         **TemplateSpec.options,
@@ -47,10 +59,6 @@ class TranslationSpec(TemplateSpec, frozen=True, kw_only=True):
         "references": option("reference translations row by row, or bf16's outputs.tsv", "FILE"),
         "reference-column": option("the column that holds them", "C"),
     }
-
-    def check(self) -> None:
-        self.require_data()
-        super().check()
 
     def expand(self) -> list[Self]:
         """One task for each language pair, named NAME-SRC-TGT."""
@@ -96,23 +104,29 @@ class TranslationSpec(TemplateSpec, frozen=True, kw_only=True):
         return structs.replace(self, name=f"{self.name}-{src}-{tgt}", src=src, tgt=tgt, **filled)
 
 
-def chrf_metric() -> Any:
+@cache
+def _chrf() -> Any:
     from sacrebleu.metrics import CHRF
 
     return CHRF(word_order=2)
 
 
+def sentence_chrf(output: str, reference: str) -> float:
+    """chrF++ on a scale from 0 to 1."""
+    return float(_chrf().sentence_score(output, [reference]).score) / 100
+
+
 @dataclass
-class _Corpus(Tally):
+class _CorpusTally(Tally):
     target: str = "en"
     # sacreBLEU's corpus scores need every sentence at once.
     _pairs: list[tuple[str, str]] = field(default_factory=list)
     _signatures: list[str] = field(default_factory=list)
 
     def measures(self, row: Row) -> Iterator[tuple[str, object]]:
-        yield from (
-            (k, v) for k, v in super().measures(row) if k not in ("unparsed_rate", "mean_score")
-        )
+        for name, value in super().measures(row):
+            if name not in ("unparsed_rate", "mean_score"):
+                yield name, value
         yield "wrong_script_rate", row["wrong_script"]
         if row.get("score") is not None:
             self._pairs.append((row["extracted"], row["reference"]))
@@ -126,7 +140,7 @@ class _Corpus(Tally):
             # The default tokenizer does not split off the danda or Arabic punctuation.
             bleu = BLEU(tokenize="13a" if self.target == "en" else "intl", force=True)
             self._signatures = []
-            for name, label, metric in (("chrf", "chrF++", chrf_metric()), ("bleu", "BLEU", bleu)):
+            for name, label, metric in (("chrf", "chrF++", _chrf()), ("bleu", "BLEU", bleu)):
                 figures[name] = metric.corpus_score(outputs, [references]).score
                 self._signatures.append(f"{label} signature: {metric.get_signature()}")
             figures["rows_with_reference"] = len(self._pairs)
@@ -139,11 +153,22 @@ class _Corpus(Tally):
         return super().notes() + (self._signatures if self._pairs else [unscored])
 
 
+def _tsv_lines(rows: Iterable[Row], raw_cells: bool) -> str:
+    lines = []
+    for row in rows:
+        cells = [str(row[column]) for column in _TSV_COLUMNS]
+        buffer = io.StringIO()
+        # The writer keeps its default line end, CR LF, so that it quotes cells with either one.
+        csv.writer(buffer, delimiter="\t").writerow(cells if raw_cells else map(guarded, cells))
+        lines.append(buffer.getvalue().removesuffix("\r\n") + "\n")
+    return "".join(lines)
+
+
 class Translation(Task):
     kind = "translation"
     spec: TranslationSpec
     spec_type = TranslationSpec
-    export = TSV
+    export = Export(".tsv", _tsv_lines, header="\t".join(_TSV_COLUMNS) + "\n")
     default_max_tokens = 512
     graded_columns = ("output", "input", "reference")
 
@@ -153,21 +178,18 @@ class Translation(Task):
         template = require_placeholder(
             spec.template_text() or _TEMPLATE, "text", spec.template_file or "the template"
         )
-        wanted = _candidates(spec.column, src, _SOURCE_COLUMNS)
-        beside = (
-            [] if spec.references else _candidates(spec.reference_column, tgt, _REFERENCE_COLUMNS)
-        )
-        if _is_numbered(wanted) and not spec.reference_column:
-            beside = []
-        records = list(
-            self.records(str(spec.data), [*wanted, *beside, "translation"], None, "test")
-        )
-        texts = [_cell(record, wanted, "column") for record in records]
+        text_columns = _candidates(spec.column, src, _SOURCE_COLUMNS)
+        ref_columns = _candidates(spec.reference_column, tgt, _REFERENCE_COLUMNS)
+        # A table with numbered columns has no header in which to find the references.
+        if spec.references or (text_columns[0].isdecimal() and not spec.reference_column):
+            ref_columns = []
+        records = list(self.records(str(spec.data), [*text_columns, *ref_columns, "translation"]))
+        texts = [_cell(record, text_columns, "column") for record in records]
         if spec.references:
             references = self._paired_references(records, self._reference_records())
         else:
             key = "reference_column" if spec.reference_column else None
-            references = [_cell(record, beside, key) for record in records]
+            references = [_cell(record, ref_columns, key) for record in records]
         names = {"source_lang": LANGUAGES[src].name, "target_lang": LANGUAGES[tgt].name}
         for index, (text, reference) in enumerate(zip(texts, references, strict=True)):
             id_ = f"{src}-{tgt}_{index}"
@@ -190,32 +212,29 @@ class Translation(Task):
 
     def read_outputs(self, path: Path) -> Iterator[Record]:
         spec, columns = self.spec, self.graded_columns
-        rows = restore_rows(path, list(super().read_outputs(path)), columns)
+        rows = _restore_rows(path, list(super().read_outputs(path)), columns)
         if spec.references:
-            found = restore_rows(Path(spec.references), self._reference_records(), columns)
-            references = self._paired_references(rows, references_for_subset(rows, found))
+            found = _restore_rows(Path(spec.references), self._reference_records(), columns)
+            references = self._paired_references(rows, _references_for_subset(rows, found))
             for record, reference in zip(rows, references, strict=True):
                 record.fields["reference"] = reference
         for index, (place, row) in enumerate(rows):
             yield Record(place, {"problem_id": f"{spec.src}-{spec.tgt}_{index}", **row})
 
     def _reference_records(self) -> list[Record]:
-        """A file of reference translations, or another run's outputs."""
+        """Read `references`: a file of translations, or another run's outputs."""
         columns = [*self._reference_columns, "input"]
-        return list(self.records(str(self.spec.references), columns, None, "test"))
+        return list(self.records(str(self.spec.references), columns))
 
     def _paired_references(self, records: list[Record], found: list[Record]) -> list[str]:
+        """The text of each reference, after checking that they line up with `records`."""
         spec, wanted = self.spec, self._reference_columns
         if len(found) != len(records):
             raise InputError(
                 f"{spec.references} has {len(found)} references for {len(records)} texts"
             )
         lines = [[record.place.rpartition(" ")[2] for record in side] for side in (records, found)]
-        plain = (
-            Path(str(spec.data)).suffix.lower()
-            == Path(str(spec.references)).suffix.lower()
-            == ".txt"
-        )
+        plain = all(Path(str(f)).suffix.lower() == ".txt" for f in (spec.data, spec.references))
         if plain and found and lines[0][-1] == lines[1][-1] and lines[0] != lines[1]:
             raise InputError(f"{spec.references} has its blank lines elsewhere than the texts have")
         for record, other in zip(records, found, strict=True):
@@ -225,9 +244,8 @@ class Translation(Task):
         return [after_thinking(_cell(r, wanted, "reference_column")).strip() for r in found]
 
     def row(self, item: Item, made: Generation) -> Row:
-        meta = {
-            k: v for k, v in asdict(made.sampling).items() if k not in ("ignore_eos", "logprobs")
-        }
+        meta = asdict(made.sampling)
+        del meta["ignore_eos"], meta["logprobs"]
         return {
             "model_path": made.model,
             **item.fields,
@@ -240,39 +258,28 @@ class Translation(Task):
     def judge(self, text: str, row: Row, cut_off: bool) -> Row:
         translation = after_thinking(text).strip()
         reference = text_of(row, "reference") if "reference" in row else ""
-        score = (
-            self._chrf.sentence_score(translation, [reference]).score / 100 if reference else None
-        )
         return {
             "extracted": translation,
-            "score": score,
+            "score": sentence_chrf(translation, reference) if reference else None,
             "wrong_script": is_mostly(translation, LANGUAGES[str(self.spec.tgt)].script) is False,
             "outcome": "truncated" if cut_off else "scored" if translation else "empty",
         }
 
     def tally(self) -> Tally:
-        return _Corpus(target=str(self.spec.tgt))
+        return _CorpusTally(target=str(self.spec.tgt))
 
     @property
     def _reference_columns(self) -> list[str]:
         usual = ("output", *_REFERENCE_COLUMNS, "text")
         return _candidates(self.spec.reference_column, str(self.spec.tgt), usual)
 
-    @cached_property
-    def _chrf(self) -> Any:
-        return chrf_metric()
-
 
 def _candidates(chosen: str | int | None, code: str, usual: tuple[str, ...]) -> list[str]:
     return [str(chosen)] if chosen else [code, LANGUAGES[code].name, *usual]
 
 
-def _is_numbered(columns: list[str]) -> bool:
-    return columns[0].isdecimal()
-
-
 def _cell(record: Record, columns: list[str], key: str | None) -> str:
-    """The first of `columns` that the row has. `key` is set if it must have one."""
+    """The first of `columns` that the row has. If one is required, `key` is its setting."""
     nested = record.fields.get("translation")  # The Hub's usual shape: {"en": ..., "hi": ...}.
     fields = {**record.fields, **nested} if isinstance(nested, dict) else record.fields
     column = next((name for name in columns if name in fields), None)
@@ -282,3 +289,45 @@ def _cell(record: Record, columns: list[str], key: str | None) -> str:
             f"Set `{key}` to one of: {', '.join(fields)}."
         )
     return Record(record.place, fields).optional_text(column) if column else ""
+
+
+def _references_for_subset(rows: list[Record], references: list[Record]) -> list[Record]:
+    """Pick the references of a run with a `limit`, by the row numbers in its ids.
+
+    Returns them all unless each picked one contains its row's input or reference.
+    """
+    numbers = [str(row.fields.get("problem_id")).rpartition("_")[2] for row in rows]
+    if not all(number.isdecimal() and int(number) < len(references) for number in numbers):
+        return references
+    picked = [references[int(number)] for number in numbers]
+    for row, other in zip(rows, picked, strict=True):
+        texts = {str(value).strip() for value in other.fields.values()}
+        known = (row.fields.get("reference"), row.fields.get("input"))
+        if texts.isdisjoint(known) and not row.fields.get("skipped"):
+            return references
+    return picked
+
+
+def _restore_rows(path: Path, records: list[Record], columns: tuple[str, ...]) -> list[Record]:
+    """Unescape a table's cells, and add the other columns from the JSON Lines file beside it."""
+    has_outputs = bool(records) and "output" in records[0].fields
+    if path.suffix.lower() not in (".tsv", ".csv") or not has_outputs:
+        return records
+    beside = path.with_suffix(".jsonl")
+    known = list(read_records(beside, columns)) if beside.exists() else []
+    whole = []
+    for index, (place, row) in enumerate(records):
+        same = known[index].fields if len(known) == len(records) else {}
+        if not _is_cell_of(row.get("input"), same.get("input")):
+            same = {}
+        for column in {"input", "output"} & row.keys():
+            verbatim = same.get(column)
+            row[column] = verbatim if _is_cell_of(row[column], verbatim) else unguarded(row[column])
+        whole.append(Record(place, same | row))
+    return whole
+
+
+def _is_cell_of(cell: object, text: object) -> bool:
+    """Whether `text`, written to a table, is read back as `cell`."""
+    forms = (text, guarded(text)) if isinstance(text, str) else ()
+    return any(cell == re.sub(r"\r\n?", "\n", form) for form in forms)

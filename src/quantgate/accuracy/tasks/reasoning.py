@@ -1,0 +1,199 @@
+"""The published reasoning tasks: GSM8K, MATH-500 and GPQA-Diamond."""
+
+import hashlib
+import re
+from abc import abstractmethod
+from collections.abc import Iterator
+from functools import cached_property
+from itertools import islice, permutations
+from typing import ClassVar, NamedTuple
+
+from quantgate.accuracy.tasks import answers
+from quantgate.accuracy.tasks.answers import Found, outcome_of
+from quantgate.accuracy.tasks.base import Generation, Item, Row, Task
+from quantgate.accuracy.tasks.equivalence import TIME_LIMIT, Equivalence
+from quantgate.accuracy.tasks.spec import Options, TaskSpec
+from quantgate.config.options import option
+from quantgate.config.schema import Index, Text
+from quantgate.data.records import Record, is_file, located, text_of
+from quantgate.errors import InputError
+
+_CALCULATOR_NOTE = re.compile(r"<<[^<>]*>>")
+_LETTERS = "ABCD"
+_CHOICES = ("Correct Answer", "Incorrect Answer 1", "Incorrect Answer 2", "Incorrect Answer 3")
+_ORDERS = list(permutations(range(4)))
+
+
+class QuestionTask(Task):
+    """A task that writes `TASK_runN.jsonl`: a question, a gold answer and the model's output."""
+
+    numbers_run_zero = True
+
+    def row(self, item: Item, made: Generation) -> Row:
+        return {
+            **item.fields,
+            "model": made.model,
+            "quantization": made.quantization,
+            "output": made.text,
+            "n_tokens": made.n_tokens,
+            "time_seconds": round(made.seconds, 6),
+            "tokens_per_second": round(made.n_tokens / made.seconds, 3) if made.seconds else 0.0,
+            "batch_wall_seconds": round(made.batch_seconds, 6),
+        }
+
+
+class Problem(NamedTuple):
+    question: str
+    gold: str
+    # The reply that a few-shot example shows.
+    worked: str
+
+
+class ReasoningSpec(TaskSpec, frozen=True, kw_only=True):
+    shots: Index = 0
+    shots_data: Text | None = None
+
+    source_keys = ("data", "shots_data")
+    options: ClassVar[Options] = {
+        "shots": option("worked examples to show first", "N", int),
+        "shots-data": option("where they come from (default: the training split)", "SOURCE"),
+    }
+
+
+class ReasoningTask(QuestionTask):
+    """A published data set of problems, asked with optional few-shot examples."""
+
+    spec: ReasoningSpec
+    spec_type = ReasoningSpec
+    hub_id: ClassVar[str]
+    # The split that few-shot examples come from, if the data set has one.
+    shots_split: ClassVar[str | None] = None
+    columns: ClassVar[tuple[str, ...]]
+    instruction: ClassVar[str]
+
+    @abstractmethod
+    def problem(self, record: Record) -> Problem: ...
+
+    def read_items(self) -> Iterator[Item]:
+        shots = self._shots()
+        asked = [(self._with_instruction(shot), shot.worked) for shot in shots]
+        for index, record in enumerate(self.records(self.spec.data or self.hub_id, self.columns)):
+            problem, id_ = self.problem(record), f"{self.kind}_{index}"
+            if any(shot.question == problem.question for shot in shots):
+                raise InputError(f"{record.place} is also a few-shot example, which gives it away")
+            fields = {"question": problem.question, "gold_answer": problem.gold}
+            yield Item(id_, self.ask(id_, self._with_instruction(problem), asked), fields)
+
+    def _with_instruction(self, problem: Problem) -> str:
+        return f"{problem.question}\n\n{self.instruction}"
+
+    def _shots(self) -> list[Problem]:
+        spec = self.spec
+        if not spec.shots:
+            return []
+        source = spec.shots_data or spec.data or self.hub_id
+        if not spec.shots_data and (is_file(source) or not self.shots_split):
+            raise InputError(
+                f"{spec.name} has no training split here: give the examples as `shots_data`"
+            )
+        records = self.records(source, self.columns, self.shots_split or "train")
+        shots = [self.problem(record) for record in islice(records, spec.shots)]
+        if len(shots) < spec.shots:
+            raise InputError(
+                f"{source} has {len(shots)} examples, and {spec.shots} shots were asked for"
+            )
+        return shots
+
+
+class Gsm8k(ReasoningTask):
+    """Grade-school word problems. Answers are compared as numbers."""
+
+    kind = "gsm8k"
+    hub_id = "openai/gsm8k"
+    default_config = "main"
+    shots_split = "train"
+    columns = ("question", "answer")
+    instruction = 'Work it out step by step. End with "#### " and the number alone.'
+
+    def problem(self, record: Record) -> Problem:
+        answer = record.required_text("answer")
+        with located(record.place):
+            answers.gold_number(answer)
+        return Problem(record.required_text("question"), answer, _CALCULATOR_NOTE.sub("", answer))
+
+    def judge(self, text: str, row: Row, cut_off: bool) -> Row:
+        return answers.judge_number(text, text_of(row, "gold_answer"), cut_off)
+
+
+class Math500(ReasoningTask):
+    """Competition problems. Answers are compared as expressions, by math-verify."""
+
+    kind = "math500"
+    hub_id = "HuggingFaceH4/MATH-500"
+    columns = ("problem", "answer", "solution")
+    instruction = "Work it out step by step, and put the final answer in \\boxed{}."
+    default_max_tokens = 2048
+
+    def problem(self, record: Record) -> Problem:
+        answer = record.required_text("answer")
+        worked = record.fields.get("solution") or f"\\boxed{{{answer}}}"
+        return Problem(record.required_text("problem"), answer, str(worked))
+
+    def judge(self, text: str, row: Row, cut_off: bool) -> Row:
+        gold = text_of(row, "gold_answer").strip()
+        if not gold:
+            raise InputError("'gold_answer' is empty")
+        gold = answers.last_box(gold) or gold
+        reply = answers.own_reply(text)
+        if boxed := answers.last_box(reply):
+            found, expression = Found(boxed, True), f"\\boxed{{{boxed}}}"
+        elif stated := next(filter(None, answers.stated_answers(reply)), None):
+            found, expression = Found(stated.rstrip(". "), True), f"The final answer is {stated}"
+        elif cut_off or not reply.strip():
+            return outcome_of(None, False, cut_off)
+        else:
+            found, expression = None, reply.strip().rpartition("\n\n")[2][-2000:]
+        if found and "".join(found.text.split()) == "".join(gold.split()):
+            return outcome_of(found, True, cut_off)
+        checked = self._equivalence.check(gold, expression)
+        if checked is None:
+            note = {"note": f"not shown to be equal within {TIME_LIMIT:g} s"}
+            return outcome_of(found or Found(expression, False), False, cut_off) | note
+        read, equal = checked
+        if not boxed:  # Prose counts as an answer only if it holds some mathematics.
+            found = Found(read, found is not None) if read else None
+        return outcome_of(found, equal, cut_off)
+
+    def close(self) -> None:
+        self._equivalence.close()
+
+    @cached_property
+    def _equivalence(self) -> Equivalence:
+        return Equivalence()
+
+
+class Gpqa(ReasoningTask):
+    """Graduate science questions with four choices. Its authors ask that they stay unpublished."""
+
+    kind = "gpqa"
+    hub_id = "Idavidrein/gpqa"
+    default_config = "gpqa_diamond"
+    default_split = "train"
+    columns = ("Question", *_CHOICES)
+    instruction = 'Work it out step by step. End with "Answer: " and the letter of your choice.'
+    default_max_tokens = 2048
+    private = True
+
+    def problem(self, record: Record) -> Problem:
+        question = record.required_text("Question")
+        choices = [record.required_text(column) for column in _CHOICES]
+        # The order depends only on the question, not on the seed, subset or Python version.
+        order = _ORDERS[int(hashlib.sha256(question.encode()).hexdigest(), 16) % len(_ORDERS)]
+        shown = "\n".join(
+            f"{letter}) {choices[at]}" for letter, at in zip(_LETTERS, order, strict=True)
+        )
+        gold = _LETTERS[order.index(0)]
+        return Problem(f"{question}\n\n{shown}", gold, f"Answer: {gold}")
+
+    def judge(self, text: str, row: Row, cut_off: bool) -> Row:
+        return answers.judge_choice(text, text_of(row, "gold_answer"), cut_off, _LETTERS)
