@@ -2,7 +2,6 @@ import csv
 import json
 import signal
 import sys
-from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -10,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support.data import read_rows, sums, write_rows
 
-from quantgate.accuracy.batch.journal import Journal
+from quantgate.accuracy.batch.outputs import locked
 from quantgate.cli.main import main
 from quantgate.data.records import read_records
 from quantgate.data.tables import guarded, unguarded
@@ -58,7 +57,7 @@ def test_a_file_that_is_being_written_is_refused_and_left_whole(solver, capsys):
     main(GSM8K)
     file = Path("out/gsm8k_run0.jsonl")
     before = read_rows(file)
-    with closing(Journal(file, [row["problem_id"] for row in before], {}, {})):
+    with locked(file):
         assert main(GSM8K) == 2
     assert "another process is writing out/gsm8k_run0.jsonl" in capsys.readouterr().err
     assert main(GSM8K) == 0

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from support.data import read_rows, sums, write_rows
 
-from quantgate.accuracy.batch import journal
+from quantgate.accuracy.batch import generate
 from quantgate.cli.main import main
 
 pytestmark = pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
@@ -88,15 +88,15 @@ def test_the_engines_log_fills_the_disk(monkeypatch):
 def test_the_tsv_fills_the_disk_and_a_rerun_completes_it(monkeypatch, capsys):
     Path("en.txt").write_text("".join(f"Line {n}\n" for n in range(9)))
     words = ["generate", "--task=translation", "--data=en.txt", "--tgt=hi", "--out=out"]
-    tsv, append = Path("out/en-hi/outputs.tsv"), journal.Journal.append
+    tsv, append = Path("out/en-hi/outputs.tsv"), generate.append_text
 
-    def append_then_fill_the_disk(self, rows):
-        append(self, rows)
+    def append_then_fill_the_disk(path, text):
+        append(path, text)
         tsv.unlink()
         tsv.symlink_to("/dev/full")
 
     with monkeypatch.context() as patch:
-        patch.setattr(journal.Journal, "append", append_then_fill_the_disk)
+        patch.setattr(generate, "append_text", append_then_fill_the_disk)
         assert main(words) == 2
     assert capsys.readouterr().err.endswith(f"write {tsv.absolute()}: No space left on device\n")
     tsv.unlink()

@@ -1,4 +1,4 @@
-"""Running a task's items on an engine."""
+"""Runs a task's items on an engine, and scores the answers."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -19,6 +19,8 @@ from quantgate.store.snapshots import Fingerprint
 
 
 class Answerer:
+    """Turns a task's items into output rows. The gate and `generate` both use it."""
+
     def __init__(self, engine: Engine, task: Task) -> None:
         self.engine, self.task = engine, task
         # Empty for an item that is skipped.
@@ -38,7 +40,7 @@ class Answerer:
             yield self._answer(items[at : at + size], sampling, bar)
 
     def errors(self, sampling: Sampling, items: Sequence[Item]) -> dict[str, str]:
-        """The items that are too long to ask."""
+        """An error message for each item whose prompt does not fit in the context."""
         asked = (item.id for item in items if item.prompt)
         found = {id_: self.engine.overflow(self.prompts[id_], sampling.max_tokens) for id_ in asked}
         return {id_: f"the prompt {problem}" for id_, problem in found.items() if problem}
@@ -67,18 +69,12 @@ class Answerer:
                     batch_seconds=seconds,
                     seconds=seconds / len(asked),
                 )
-            rows.append(
-                {
-                    "problem_id": item.id,
-                    **self.task.row(item, made),
-                    "n_tokens": made.n_tokens,
-                    **ending,
-                }
-            )
+            columns = self.task.row(item, made)
+            rows.append({"problem_id": item.id, **columns, "n_tokens": made.n_tokens, **ending})
         return rows
 
     def _label(self) -> str:
-        """`awq_w4` for the methods that come in several widths."""
+        """The `quantization` column. Calibrated methods get their bit width, as in `awq_w4`."""
         variant = self.engine.variant
         if not variant.scheme.calibrated:
             return variant.quantization
@@ -86,11 +82,13 @@ class Answerer:
         return f"{variant.quantization}_{found.partition('a')[0]}"
 
 
-# A sampled task is confirmed on this many times its runs.
-_CONFIRMING = 4
+# To confirm a borderline result, a sampled task gets this many times as many runs.
+_CONFIRMATION_FACTOR = 4
 
 
 class AccuracyProbe:
+    """Generates a task's answers once, on first use, and grades them for the gate."""
+
     def __init__(self, engine: Engine, task: Task) -> None:
         self.engine, self.task = engine, task
         self._answerer = Answerer(engine, task)
@@ -110,7 +108,7 @@ class AccuracyProbe:
         if spec.limit and items > len(self._asked):
             spec = structs.replace(spec, limit=items + len(self.task.items) - len(self._asked))
         elif spec.temperature:
-            spec = structs.replace(spec, runs=_CONFIRMING * spec.runs)
+            spec = structs.replace(spec, runs=_CONFIRMATION_FACTOR * spec.runs)
         else:
             return None
         wider = AccuracyProbe(self.engine, type(self.task)(spec))
@@ -132,16 +130,16 @@ class AccuracyProbe:
     def own_outputs(self) -> dict[str, str]:
         return {row["problem_id"]: after_thinking(row["output"]).strip() for row in self._runs[0]}
 
-    def scores(self, stand_ins: Mapping[str, str], keep_outputs: bool) -> list[ItemScores]:
-        """`stand_ins` are the references of the items that have none."""
-        self.graded = [[self._grade(row, stand_ins) for row in rows] for rows in self._runs]
+    def scores(self, fallbacks: Mapping[str, str], keep_outputs: bool) -> list[ItemScores]:
+        """Grade every run. `fallbacks` are the references for items whose data has none."""
+        self.graded = [[self._grade(row, fallbacks) for row in rows] for rows in self._runs]
         return [
             ItemScores(
                 id=item.id,
                 hash=self.hashes[item.id],
                 scores=[round(float(score_of(row) or 0), 6) for row in rows],
                 outcomes=[row["outcome"] for row in rows],
-                output=stand_ins.get(item.id)
+                output=fallbacks.get(item.id)
                 if keep_outputs and "reference" not in item.fields
                 else None,
             )
@@ -155,9 +153,9 @@ class AccuracyProbe:
             tally.add(row)
         return tally
 
-    def _grade(self, row: Row, stand_ins: Mapping[str, str]) -> Row:
+    def _grade(self, row: Row, fallbacks: Mapping[str, str]) -> Row:
         id_ = row["problem_id"]
-        with_reference = {"reference": stand_ins[id_], **row} if id_ in stand_ins else row
+        with_reference = {"reference": fallbacks[id_], **row} if id_ in fallbacks else row
         return self.task.grade(Record(f"{self.task.spec.name}, {id_}", with_reference))
 
     @cached_property

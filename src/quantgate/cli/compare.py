@@ -12,12 +12,12 @@ from quantgate.accuracy.batch.compare import (
     check_same_items,
     compare_greedy,
     graded_scores,
-    merged,
+    mean_of_runs,
     read_greedy,
     read_scores,
     run_files,
 )
-from quantgate.accuracy.batch.score import graded_rows, unfinished
+from quantgate.accuracy.batch.outputs import graded_rows, unfinished
 from quantgate.accuracy.gates import Comparison, DropTest, compare_scores
 from quantgate.cli import task_options
 from quantgate.data.records import Record
@@ -31,14 +31,15 @@ from quantgate.verdicts.check import worst
 from quantgate.verdicts.thresholds import Thresholds
 
 _EXIT = {"fail": 1, "invalid": 2}
-Told = tuple[dict[str, Any], list[str]]
+# The JSON result, and the lines for the terminal.
+_Report = tuple[dict[str, Any], list[str]]
 
 
 def main(parser: ArgumentParser, argv: list[str]) -> int:
     parser.epilog = "Exits with 1 on fail, and 2 on invalid or bad input."
     kinds = "graded rows, a folder of runs, greedy outputs or lm-eval's samples"
     parser.add_argument("reference", type=Path, metavar="REF", help=kinds)
-    parser.add_argument("new", type=Path, metavar="NEW", help="the same kind of thing")
+    parser.add_argument("new", type=Path, metavar="NEW", help="the same kind as REF")
     parser.add_argument("--json", action="store_true", help="print JSON")
     parser.add_argument("--out", type=Path, metavar="FILE", help="write the JSON here too")
     parser.add_argument("--label", help="names the comparison (default: NEW's name)")
@@ -69,7 +70,7 @@ def main(parser: ArgumentParser, argv: list[str]) -> int:
     return _EXIT.get(verdict, int(parsed.strict and verdict == "inconclusive"))
 
 
-def _greedy(parsed: Namespace, label: str) -> Told | None:
+def _greedy(parsed: Namespace, label: str) -> _Report | None:
     reference, new = read_greedy(parsed.reference), read_greedy(parsed.new)
     if reference is None and new is None:
         return None
@@ -80,7 +81,7 @@ def _greedy(parsed: Namespace, label: str) -> Told | None:
     return result, [f"{printable(label)}: {result['exact_match']} exact, {kept} of the text kept"]
 
 
-def _paired(parsed: Namespace, label: str) -> Told:
+def _paired(parsed: Namespace, label: str) -> _Report:
     reference, new = _read(parsed, parsed.reference), _read(parsed, parsed.new)
     if parsed.filter:
         if parsed.filter not in reference.keys() & new.keys():
@@ -119,7 +120,7 @@ def _read(parsed: Namespace, path: Path) -> dict[str, Scores]:
         if problem := unfinished(file, len(rows)):
             raise NotComparable(problem)
         runs[file] = graded_scores(rows)
-    return {"": merged(runs)}
+    return {"": mean_of_runs(runs)}
 
 
 def _as_json(found: Comparison) -> dict[str, Any]:

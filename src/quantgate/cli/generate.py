@@ -6,8 +6,7 @@ from contextlib import closing
 from pathlib import Path
 
 from quantgate.accuracy.batch.generate import generate, plan_runs
-from quantgate.accuracy.batch.journal import append_text
-from quantgate.accuracy.batch.layout import Layout, export_path
+from quantgate.accuracy.batch.outputs import append_text
 from quantgate.accuracy.tasks.registry import matrix_tasks
 from quantgate.cli import task_options
 from quantgate.cli.arguments import add_options, say, terminal_status
@@ -46,7 +45,7 @@ def main(parser: ArgumentParser, argv: list[str]) -> int:
     parser.add_argument(
         "--raw-cells",
         action="store_true",
-        help="do not guard TSV cells that a spreadsheet would run",
+        help="do not escape TSV cells that look like formulas",
     )
     parser.add_argument("--variant", metavar="ID", help="which variant of the matrix to run")
     add_options(parser, engine=options.MATRIX)
@@ -57,29 +56,27 @@ def main(parser: ArgumentParser, argv: list[str]) -> int:
     check_engines(matrix)
     tasks = list(matrix_tasks(matrix).selected.values())
     variant = _only_variant(matrix, parsed)
-    layout = Layout(
-        parsed.out.absolute(), parsed.name and parsed.name.removesuffix(".jsonl"), parsed.raw_cells
-    )
-    planned = [list(plan_runs(task, variant, layout, parsed.run_offset)) for task in tasks]
-    if len({run.path for runs in planned for run in runs}) < sum(map(len, planned)):
+    out, name = parsed.out.absolute(), parsed.name and parsed.name.removesuffix(".jsonl")
+    runs = [run for task in tasks for run in plan_runs(task, variant, out, name, parsed.run_offset)]
+    if len({run.path for run in runs}) < len(runs):
         raise InputError("two of these tasks would write one file: give each a command of its own")
     status = terminal_status()
-    with Engine(variant, layout.out / "logs", status) as engine:
-        for run in (run for runs in planned for run in runs):
+    with Engine(variant, out / "logs", status) as engine:
+        for run in runs:
             status.clear()
             try:
-                generate(run, engine, layout, say)
+                generate(run, engine, parsed.raw_cells, say)
             except EngineError:
-                # An engine that cannot write its log dies with no word of why. This raises if so.
+                # An engine dies silently if it cannot write its log. If so, this raises the cause.
                 append_text(engine.log, "\n")
                 raise
             finally:
                 status.clear()
-            print(shown(export_path(run.task, run.path)), flush=True)
+            print(shown(run.export_path), flush=True)
     errors = 0
-    for task, runs in zip(tasks, planned, strict=True):
+    for task in tasks:
         with closing(task):
-            errors += summarize(task, [run.path for run in runs], emit=None)
+            errors += summarize(task, [run.path for run in runs if run.task is task])
     return 1 if errors else 0
 
 
@@ -91,7 +88,7 @@ def _check(parsed: Namespace) -> None:
 
 
 def _only_variant(matrix: Matrix, parsed: Namespace) -> Variant:
-    """The one that the options leave. With no quantization named, the reference."""
+    """The one variant that the options select. Without --quant, that is the reference."""
     variants = list(matrix.variants.values())
     if parsed.variant:
         if parsed.variant not in matrix.variants:

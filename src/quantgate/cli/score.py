@@ -2,13 +2,13 @@
 
 import sys
 from argparse import ArgumentParser
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
 
 import msgspec
 
-from quantgate.accuracy.batch.score import graded_rows, unfinished
+from quantgate.accuracy.batch.outputs import graded_rows, unfinished
 from quantgate.accuracy.tasks.base import Row, Task, model_label
 from quantgate.cli import task_options
 from quantgate.cli.arguments import say, terminal_status
@@ -36,12 +36,12 @@ def main(parser: ArgumentParser, argv: list[str]) -> int:
         groups.setdefault(task.spec.name, (task, []))[1].append(file)
     for task, files in groups.values():
         with closing(task):
-            summarize(task, files, emit=_write)
+            summarize(task, files, print_rows=True)
     return 0
 
 
-def summarize(task: Task, files: Sequence[Path], emit: Callable[[Row], None] | None) -> int:
-    """Grade each file and tell its figures. Returns the number of rows with an error."""
+def summarize(task: Task, files: Sequence[Path], print_rows: bool = False) -> int:
+    """Grade each file and print its summary. Returns the number of rows with an error."""
     status, runs, models = terminal_status(), [], set()
     for file in files:
         tally = task.tally()
@@ -49,15 +49,15 @@ def summarize(task: Task, files: Sequence[Path], emit: Callable[[Row], None] | N
             tally.add(row)
             if number == 1:
                 models.add(model_label(row))
-            if emit:
-                emit(row)
+            if print_rows:
+                _write(row)
             status(f"grading {file.name}, row {number}")
         status.clear()
         sys.stdout.flush()
         runs.append(tally.figures())
         notes = [*tally.notes(), *filter(None, [unfinished(file, tally.outcomes.total())])]
         say("\n".join(summary_lines(f"{task.spec.name}: {shown(file)}", runs[-1], notes)))
-    # The files of different models are not runs of one.
+    # A mean over files makes sense only if one model wrote them all.
     if len(models) == 1 and (spread := spread_line(task.spec.name, runs)):
         say(spread)
     return int(sum(figures["errors"] or 0 for figures in runs))
@@ -66,5 +66,5 @@ def summarize(task: Task, files: Sequence[Path], emit: Callable[[Row], None] | N
 def _write(row: Row) -> None:
     # As bytes, so that the locale cannot change the encoding.
     sys.stdout.buffer.write(msgspec.json.encode(row))
-    # Apart: under `python -u` a write that is cut short raises nothing, and only the next one does.
+    # A second write, because under `python -u` a partial write raises only on the next call.
     sys.stdout.buffer.write(b"\n")

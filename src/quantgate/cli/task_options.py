@@ -1,4 +1,4 @@
-"""Options that set a task's keys, each under the key's own name."""
+"""The options of `generate`, `score` and `compare` that set a task's keys."""
 
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
@@ -31,9 +31,9 @@ _COMMON: dict[str, Options] = {
         "seed": option("run N is seeded with this plus N", "N", int),
         "runs": option("how many runs", "N", int),
         "stop": option("end an answer before this text; may be repeated", "TEXT", many=True),
-        "repetition-penalty": option("1 is none", "X", float),
-        "frequency-penalty": option("0 is none", "X", float),
-        "presence-penalty": option("0 is none", "X", float),
+        "repetition-penalty": option("1 turns it off", "X", float),
+        "frequency-penalty": option("0 turns it off", "X", float),
+        "presence-penalty": option("0 turns it off", "X", float),
     },
 }
 _PREFIX = "task_key_"
@@ -59,6 +59,7 @@ def _add(parser: ArgumentParser, title: str, declared: Options) -> None:
 
 
 def given(parsed: Namespace) -> dict[str, Any]:
+    """The task keys that were set on the command line."""
     values = {k.removeprefix(_PREFIX): v for k, v in vars(parsed).items() if k.startswith(_PREFIX)}
     keys = {key: value for key, value in values.items() if value is not None}
     if keys.pop("no_chat", False):
@@ -67,7 +68,7 @@ def given(parsed: Namespace) -> dict[str, Any]:
 
 
 def matrix_file(parsed: Namespace) -> tuple[MatrixFile, Path]:
-    """For commands that run no engine: the file's tasks and rules, if there is a file."""
+    """The matrix file and its path, for commands that run no engine. It need not exist."""
     path = Path(parsed.config or options.CONFIG_NAME).absolute()
     return parse_matrix(path) if parsed.config or path.exists() else MatrixFile(), path
 

@@ -1,17 +1,19 @@
-"""A task's figures, and a paired comparison, in words."""
+"""Formats a task's metrics, and the flips of a paired comparison."""
 
 import statistics
+from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from quantgate.report.figures import percent, printable
 
 Figures = Mapping[str, float | None]
 _LABELS = {"chrf": "chrF++", "bleu": "BLEU", "valid_json_rate": "valid JSON rate"}
+_HEADLINES = ("accuracy", "chrf", "mean_score")
 _SHARES = ("accuracy", "coverage", "mean_score")
 
 
 def summary_lines(title: str, figures: Figures, notes: Sequence[str]) -> list[str]:
-    shown = {_LABELS.get(k, k.replace("_", " ")): _figure(k, v) for k, v in figures.items()}
+    shown = {_label(k): _figure(k, v) for k, v in figures.items()}
     width = max(map(len, shown))
     rows = [f"  {label:<{width}}  {value}" for label, value in shown.items()]
     return [printable(title), *rows, *(f"  {printable(note)}" for note in notes)]
@@ -19,21 +21,17 @@ def summary_lines(title: str, figures: Figures, notes: Sequence[str]) -> list[st
 
 def spread_line(name: str, runs: Sequence[Figures]) -> str | None:
     """The mean and the standard deviation of the headline figure, over several runs."""
-    key = next(
-        (k for k in ("accuracy", "chrf", "mean_score") if all(r.get(k) is not None for r in runs)),
-        None,
-    )
-    if key is None or len(runs) < 2:
+    known = [key for key in _HEADLINES if all(run.get(key) is not None for run in runs)]
+    if not known or len(runs) < 2:
         return None
+    key = known[0]
     values = [run[key] or 0.0 for run in runs]
     mean, spread, low, high = (
         _figure(key, v)
         for v in (statistics.fmean(values), statistics.stdev(values), min(values), max(values))
     )
-    label = _LABELS.get(key, key.replace("_", " "))
-    return (
-        f"{name}, {len(runs)} runs: {label} {mean} ± {spread} (standard deviation), {low} to {high}"
-    )
+    spread_text = f"{mean} ± {spread} (standard deviation), {low} to {high}"
+    return f"{name}, {len(runs)} runs: {_label(key)} {spread_text}"
 
 
 def flip_lines(
@@ -44,15 +42,15 @@ def flip_lines(
     )
     lines = []
     for label, counts in zip(labels, causes.values(), strict=True):
-        why = ", ".join(
-            f"{count} {outcome}" for outcome, count in sorted(counts.items(), key=lambda e: -e[1])
-        )
-        lines.append(printable(f"  {label}: {sum(counts.values())}" + (f" ({why})" if why else "")))
+        why = ", ".join(f"{count} {outcome}" for outcome, count in Counter(counts).most_common())
+        lines.append(f"  {label}: {sum(counts.values())}" + (f" ({why})" if why else ""))
     if fallen:
-        lines.append(
-            printable(f"  worse now: {', '.join(fallen[:8])}{', ...' * (len(fallen) > 8)}")
-        )
-    return lines
+        lines.append(f"  worse now: {', '.join(fallen[:8])}{', ...' * (len(fallen) > 8)}")
+    return [printable(line) for line in lines]
+
+
+def _label(name: str) -> str:
+    return _LABELS.get(name, name.replace("_", " "))
 
 
 def _figure(name: str, value: float | None) -> str:

@@ -16,7 +16,7 @@ from quantgate.text import read_text
 from quantgate.verdicts.statistics import common_prefix, mean_prefix_kept
 
 _COLUMNS = ("problem_id", "correct", "score", "outcome", "question", "gold_answer")
-# What makes an item the same item in two files, as far as both say.
+# Where both files have one of these columns, an item must have the same value in each.
 _IDENTITY = (
     "question",
     "gold_answer",
@@ -31,7 +31,7 @@ _RUN_FILE = re.compile(r"(.+)_run\d+\.jsonl")
 
 
 class NotComparable(InputError):
-    """The verdict is `invalid`."""
+    """The two files cannot be paired, so the verdict is `invalid`."""
 
 
 @dataclass
@@ -52,7 +52,7 @@ class Scores:
 
 
 def read_scores(path: Path, metric: str | None) -> dict[str, Scores]:
-    """By lm-eval's filter, or under "" for graded rows."""
+    """Read a file's scores, keyed by lm-eval's filter name, or by "" for graded rows."""
     records = read_records(path, _COLUMNS)
     first = next(records, None)
     if first is None:
@@ -78,7 +78,7 @@ def graded_scores(records: Iterable[Record]) -> Scores:
         id_ = row.get("problem_id", row.get("row_index"))
         if id_ in (None, ""):
             raise NotComparable(f"{place} has no problem_id to pair it by")
-        value = _share(place, score_of(row))
+        value = _parse_score(place, score_of(row))
         outcome = str(row.get("outcome") or {0.0: "wrong", 1.0: "correct"}.get(value, "scored"))
         scores.add(place, str(id_).strip(), Score(value, outcome), row)
     return scores
@@ -90,14 +90,16 @@ def run_files(folder: Path, task: str | None) -> list[Path]:
     for path in sorted(folder.iterdir()):
         if match := _RUN_FILE.fullmatch(path.name):
             tasks.setdefault(match[1], []).append(path)
-    if task in tasks or len(tasks) == 1:
-        return tasks[task] if task in tasks else next(iter(tasks.values()))
+    if task in tasks:
+        return tasks[task]
+    if len(tasks) == 1:
+        return next(iter(tasks.values()))
     found = f"runs of {', '.join(tasks)}: choose one with --task" if tasks else "no TASK_runN.jsonl"
     raise InputError(f"{folder} holds {found}")
 
 
-def merged(runs: dict[Path, Scores]) -> Scores:
-    """Several runs of the same items, as each item's mean."""
+def mean_of_runs(runs: dict[Path, Scores]) -> Scores:
+    """Each item's mean score over several runs of one build."""
     (first_path, first), *rest = runs.items()
     for path, other in rest:
         check_same_items(first_path, first, path, other)
@@ -135,7 +137,7 @@ def _lm_eval(records: Iterable[Record], metric: str | None) -> dict[str, Scores]
             raise InputError(
                 f"{place} has no metric {name!r}: pass --metric. {nearest(name, listed)}"
             )
-        value = _share(place, row[name])
+        value = _parse_score(place, row[name])
         unparsed = row.get("filtered_resps") == ["[invalid]"]
         outcome = "correct" if value == 1 else "unparsed" if unparsed else "wrong"
         scores = filters.setdefault(str(row.get("filter", "none")), Scores())
@@ -143,7 +145,7 @@ def _lm_eval(records: Iterable[Record], metric: str | None) -> dict[str, Scores]
     return filters
 
 
-def _share(place: str, value: Any) -> float:
+def _parse_score(place: str, value: Any) -> float:
     words = {"true": 1.0, "false": 0.0}
     try:
         number = words.get(value.strip().lower(), value) if isinstance(value, str) else value

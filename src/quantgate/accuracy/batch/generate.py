@@ -1,19 +1,29 @@
-"""One run of one task on one variant, to files."""
+"""Runs a task on one variant, and writes the answers to files that a rerun can resume."""
 
 from collections.abc import Callable, Iterator
-from contextlib import closing
+from contextlib import suppress
 from dataclasses import asdict, dataclass
+from datetime import UTC, datetime
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from quantgate.accuracy.batch.journal import Journal, check_resumable, meta_path
-from quantgate.accuracy.batch.layout import Layout, check_export_is_ours
+import msgspec
+
+from quantgate.accuracy.batch import outputs
+from quantgate.accuracy.batch.outputs import Meta, append_text, check_resumable
 from quantgate.accuracy.measure import Answerer
-from quantgate.accuracy.tasks.base import TIME, Task
+from quantgate.accuracy.tasks.base import TIME, Export, Task
 from quantgate.config.variant import Variant
+from quantgate.data.stored import compact
 from quantgate.engines.engine import Engine
 from quantgate.engines.registry import engine_spec
-from quantgate.files import digest
+from quantgate.errors import InputError
+from quantgate.files import digest, shown, write_atomic
+
+_ANY_TIME = "[0-9]" * 8 + "_" + "[0-9]" * 6
+# Runs in one folder are averaged, so they must be of one build on the same items.
+_SAME_IN_ALL_RUNS = ("engine", "model", "quantization", "items", "data")
 
 
 @dataclass(frozen=True)
@@ -21,12 +31,20 @@ class PlannedRun:
     task: Task
     number: int
     path: Path
-    # Those that are known before the engine loads.
+    # The settings that are known before the engine loads.
     settings: dict[str, Any]
 
+    @property
+    def export_path(self) -> Path:
+        """The task's export, or the rows themselves if it has none."""
+        return self.path.with_suffix(self.task.export.suffix) if self.task.export else self.path
 
-def plan_runs(task: Task, variant: Variant, layout: Layout, offset: int) -> Iterator[PlannedRun]:
-    """Refuses what it can before a model is loaded."""
+
+def plan_runs(
+    task: Task, variant: Variant, out: Path, name: str | None, offset: int
+) -> Iterator[PlannedRun]:
+    """Choose each run's file, and refuse conflicts with existing files before a model is loaded."""
+    stem = task.file_stem(name, variant.model_name)
     for number in range(offset, offset + task.spec.runs):
         settings = {
             "task": task.spec.name,
@@ -38,41 +56,79 @@ def plan_runs(task: Task, variant: Variant, layout: Layout, offset: int) -> Iter
             "data": digest([[item.id, repr(item.fields)] for item in task.items]),
             **asdict(task.sampling(number)),
         }
-        path = layout.rows_path(task, variant.model_name, number)
-        check_export_is_ours(task, path)
-        check_resumable(path, settings)
-        if number and TIME not in task.file_stem(layout.name, variant.model_name):
-            _refuse_mixing(layout.rows_path(task, variant.model_name, 0), settings)
-        yield PlannedRun(task, number, path, settings)
+        run = PlannedRun(task, number, _rows_path(task, out, stem, number), settings)
+        if run.export_path.exists() and not run.path.exists():
+            raise InputError(
+                f"{shown(run.export_path)} exists and is not overwritten. {outputs.ELSEWHERE}"
+            )
+        check_resumable(run.path, settings)
+        first = _rows_path(task, out, stem, 0)
+        if number and TIME not in stem and outputs.meta_path(first).exists():
+            check_resumable(first, {key: settings[key] for key in _SAME_IN_ALL_RUNS})
+        yield run
 
 
-def _refuse_mixing(first_run: Path, settings: dict[str, Any]) -> None:
-    """Runs in one folder are averaged, so they must be of one build on the same items."""
-    if meta_path(first_run).exists():
-        same = ("engine", "model", "quantization", "items", "data")
-        check_resumable(first_run, {key: settings[key] for key in same})
+def _rows_path(task: Task, out: Path, stem: str, run: int) -> Path:
+    file = f"{stem}_run{run}.jsonl" if run or task.numbers_run_zero else f"{stem}.jsonl"
+    if TIME in file:
+        # The time differs on each start, so look for an interrupted run to resume.
+        for path in sorted(out.glob(file.replace(TIME, _ANY_TIME)), reverse=True):
+            with suppress(InputError):
+                if Meta.read(path).finished is None:
+                    return path
+    return out / file.replace(TIME, f"{datetime.now():%Y%m%d_%H%M%S}")
 
 
-def generate(run: PlannedRun, engine: Engine, layout: Layout, say: Callable[[str], None]) -> None:
-    task, facts = run.task, engine.provenance
+def generate(run: PlannedRun, engine: Engine, raw_cells: bool, say: Callable[[str], None]) -> None:
+    """Answer the items that the run's file lacks, and append each batch as it is finished."""
+    task, path, export = run.task, run.path, run.task.export
     answerer = Answerer(engine, task)
+    settings = run.settings | {"prompts": digest(answerer.prompts)} | _engine_settings(engine)
+    with outputs.locked(path):
+        meta = check_resumable(path, settings) or Meta(
+            quantgate=version("pytest-quantgate"),
+            started=_now(),
+            rows=len(task.items),
+            settings=settings,
+            provenance=engine.provenance,
+        )
+        if done := outputs.keep_whole_rows(path, list(answerer.prompts)):
+            say(f"{path.name}: {done} of {len(task.items)} rows are there already.")
+        if done < len(task.items):
+            meta.finished = None
+        meta.write(path)
+        if export and export.header:
+            _write_export(run, export, raw_cells)
+        for rows in answerer.batches(task.sampling(run.number), task.items, done):
+            append_text(path, "".join(compact(row) + "\n" for row in rows))
+            if export and export.header:
+                append_text(run.export_path, export.text(rows, raw_cells))
+        if export and not export.header:
+            _write_export(run, export, raw_cells)
+        meta.finished = meta.finished or _now()
+        meta.write(path)
+
+
+def _engine_settings(engine: Engine) -> dict[str, str | None]:
+    """The weights, config and arguments that affect answers. Capacity arguments do not."""
+    facts = engine.provenance
     capacity = engine_spec(engine.variant.engine).capacity_arguments
-    deciding = {
+    relevant = {
         key: value
         for key, value in facts.items()
         if key.startswith(("arg.", "config.")) and key.removeprefix("arg.") not in capacity
     }
-    settings = run.settings | {
-        "prompts": digest(answerer.prompts),
+    return {
         "weights": facts.get("weights") or facts.get("setting.served_model"),
-        "model config and engine arguments": digest(deciding),
+        "model config and engine arguments": digest(relevant),
     }
-    with closing(Journal(run.path, list(answerer.prompts), settings, facts)) as journal:
-        if journal.done:
-            say(f"{run.path.name}: {journal.done} of {len(task.items)} rows are there already.")
-        layout.update_export(task, journal, None)
-        for rows in answerer.batches(task.sampling(run.number), task.items, journal.done):
-            journal.append(rows)
-            layout.update_export(task, journal, rows)
-        layout.finish_export(task, journal)
-        journal.finish()
+
+
+def _write_export(run: PlannedRun, export: Export, raw_cells: bool) -> None:
+    with run.path.open("rb") as file:
+        text = export.text(map(msgspec.json.decode, file), raw_cells)
+    write_atomic(run.export_path, export.header + text)
+
+
+def _now() -> str:
+    return datetime.now(UTC).isoformat(timespec="seconds")

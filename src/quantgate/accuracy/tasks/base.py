@@ -94,7 +94,7 @@ class Export(NamedTuple):
     # Takes the rows, and whether `--raw-cells` was given.
     text: Callable[[Iterable[Row], bool], str]
     # With a header, rows are appended as they come. Without, the file is written at the end.
-    header: str | None = None
+    header: str = ""
 
 
 class Task(ABC):

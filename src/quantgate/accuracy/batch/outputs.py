@@ -1,0 +1,131 @@
+"""Output files: JSON Lines rows with a meta file. Appends to, resumes and grades them."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any, Self
+
+import msgspec
+
+from quantgate.accuracy.tasks.base import Row, Task
+from quantgate.data.stored import damaged, read_stored
+from quantgate.errors import InputError
+from quantgate.files import shown, write_atomic
+from quantgate.store.snapshots import changes
+
+FORMAT, VERSION = "quantgate-generation", 1
+ELSEWHERE = "Choose another --out."
+
+
+class Meta(msgspec.Struct, kw_only=True):
+    """`NAME_meta.json`, beside the rows."""
+
+    format: str = FORMAT
+    version: int = VERSION
+    quantgate: str
+    started: str
+    finished: str | None = None
+    rows: int
+    # Everything that affects the answers. A run resumes only if these are unchanged.
+    settings: dict[str, Any]
+    # For the record: versions, device and engine arguments.
+    provenance: dict[str, str]
+
+    @classmethod
+    def read(cls, rows: Path) -> Self:
+        return read_stored(meta_path(rows), cls, FORMAT, VERSION)
+
+    def write(self, rows: Path) -> None:
+        text = msgspec.json.format(msgspec.json.encode(self), indent=1).decode()
+        write_atomic(meta_path(rows), text + "\n")
+
+
+def meta_path(rows: Path) -> Path:
+    return rows.with_name(f"{rows.stem}_meta.json")
+
+
+def check_resumable(path: Path, settings: dict[str, Any]) -> Meta | None:
+    """The meta file of the rows in `path`, if any. Raises if it disagrees with `settings`."""
+    if not path.exists() or not path.stat().st_size:
+        return None
+    if not meta_path(path).exists():
+        raise InputError(
+            f"{shown(path)} exists with no meta file, and is not overwritten. {ELSEWHERE}"
+        )
+    meta = Meta.read(path)
+    # Through JSON, so that a tuple equals the list that it was stored as.
+    now = msgspec.json.decode(msgspec.json.encode(settings))
+    if changed := changes({key: meta.settings.get(key) for key in now}, now):
+        raise InputError(
+            f"{shown(path)} was made with other settings ({'; '.join(changed)}). {ELSEWHERE}"
+        )
+    return meta
+
+
+def append_text(path: Path, text: str) -> None:
+    """Add to a file, and wait until it is on the disk."""
+    try:
+        with path.open("ab") as file:
+            file.write(text.encode())
+            file.flush()
+            os.fsync(file.fileno())
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}") from None
+
+
+@contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Create `path` if it is missing, and keep other processes from writing it."""
+    from filelock import FileLock, Timeout  # Slow to import, and `score` has no use for it.
+
+    with ExitStack() as stack:
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            # A file of its own, because filelock truncates the file that it locks.
+            stack.enter_context(FileLock(path.with_name(f".{path.name}.lock"), blocking=False))
+            path.touch()
+        except Timeout:
+            raise InputError(f"another process is writing {shown(path)}") from None
+        except OSError as error:
+            raise InputError(f"cannot write {path}: {error.strerror}") from None
+        yield
+
+
+def keep_whole_rows(path: Path, ids: Sequence[str]) -> int:
+    """Drop a last line that was cut short, and count the rest. Other damage is an error."""
+    count = size = 0
+    with path.open("r+b") as file:
+        for line in file:
+            if not line.endswith(b"\n"):
+                break
+            try:
+                in_place = msgspec.json.decode(line)["problem_id"] == ids[count]
+            except (msgspec.DecodeError, LookupError, TypeError):
+                in_place = False
+            if not in_place:
+                raise damaged(path, f"line {count + 1} is not the row that belongs there")
+            count, size = count + 1, size + len(line)
+        file.truncate(size)
+    return count
+
+
+def graded_rows(task: Task, path: Path) -> Iterator[Row]:
+    empty = True
+    for record in task.read_outputs(path):
+        empty = False
+        count = record.fields.get("n_tokens", record.fields.get("output_token_length"))
+        # In a CSV or TSV file, the token count is text.
+        if isinstance(count, str) and count.strip().isdecimal() and len(count) < 12:
+            record.fields["n_tokens"] = int(count)
+        yield task.grade(record)
+    if empty:
+        raise InputError(f"{path} holds no rows")
+
+
+def unfinished(path: Path, rows: int) -> str | None:
+    """A warning, if the run that wrote `path` meant it to have more rows."""
+    with suppress(InputError):  # There is no meta file, or it is another tool's.
+        if rows < (planned := Meta.read(path).rows):
+            return f"{path} has {rows} of its {planned} rows: its run did not finish."
+    return None
