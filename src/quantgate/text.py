@@ -52,9 +52,12 @@ def read_text(path: Path, max_characters: int) -> str:
 def read_utf8(path: Path) -> bytes:
     """Read a whole file as UTF-8 bytes. A file that is UTF-8 already is not decoded or checked."""
     with open_text(path) as file:
-        if file.encoding in ("utf-8", "utf-8-sig"):
-            return path.read_bytes().removeprefix(codecs.BOM_UTF8)
-        return file.read().encode()
+        if file.encoding not in ("utf-8", "utf-8-sig"):
+            return file.read().encode()
+        # Skip a byte order mark before reading, because cutting it off would copy the file.
+        with path.open("rb", buffering=0) as raw:
+            raw.seek(len(codecs.BOM_UTF8) if file.encoding == "utf-8-sig" else 0)
+            return raw.read()
 
 
 def read_lines(path: Path) -> Iterator[tuple[int, str]]:
