@@ -1,6 +1,7 @@
 """The model's own tokenizer and chat template. Prompts become token ids here and nowhere else."""
 
 import json
+import logging
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -19,6 +20,9 @@ Messages = list[Mapping[str, Any]]
 
 # Some templates print today's date, which would change the token ids every night.
 _FIXED_DAY = datetime(2025, 1, 1)
+
+# transformers 5 warns on import if torch is missing, but tokenizers do not need it.
+logging.getLogger("transformers").addFilter(lambda r: "PyTorch was not found" not in str(r.msg))
 
 
 class Tokenizer:
