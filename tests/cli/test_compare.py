@@ -40,6 +40,11 @@ def test_verdicts(compare, reference, new, status, verdict, words):
     assert words in found[1]["reason"]
 
 
+@pytest.mark.parametrize("column", [{"outcome": " Error"}, {"Error": "out of memory"}])
+def test_an_error_in_any_letter_case_is_not_a_wrong_answer(compare, column):
+    assert compare(graded(9), graded(9, range(9), **column))[1]["verdict"] == "invalid"
+
+
 def test_flips_have_causes(compare):
     new = graded(100, range(3))
     new[0]["outcome"] = "truncated"

@@ -15,7 +15,7 @@ from quantgate.files import digest
 from quantgate.text import read_text
 from quantgate.verdicts.statistics import common_prefix, mean_prefix_kept
 
-_COLUMNS = ("problem_id", "correct", "score", "outcome", "question", "gold_answer")
+_COLUMNS = ("problem_id", "correct", "score", "outcome", "error", "question", "gold_answer")
 # Where both files have one of these columns, an item must have the same value in each.
 _IDENTITY = (
     "question",
@@ -67,9 +67,10 @@ def read_scores(path: Path, metric: str | None) -> dict[str, Scores]:
 def graded_scores(records: Iterable[Record]) -> Scores:
     scores = Scores()
     for place, row in records:
-        if row.get("outcome") == "skipped":
+        outcome = str(row.get("outcome") or "").strip().lower()
+        if outcome == "skipped":
             continue
-        if row.get("outcome") == "error" or row.get("error"):
+        if outcome == "error" or row.get("error"):
             raise NotComparable(
                 f"{place}: an error is no answer, right or wrong ({row.get('error')})"
             )
@@ -79,7 +80,7 @@ def graded_scores(records: Iterable[Record]) -> Scores:
         if id_ in (None, ""):
             raise NotComparable(f"{place} has no problem_id to pair it by")
         value = _parse_score(place, score_of(row))
-        outcome = str(row.get("outcome") or {0.0: "wrong", 1.0: "correct"}.get(value, "scored"))
+        outcome = outcome or {0.0: "wrong", 1.0: "correct"}.get(value, "scored")
         scores.add(place, str(id_).strip(), Score(value, outcome), row)
     return scores
 

@@ -47,6 +47,8 @@ _LATEX = (
 _HASHES = re.compile(r"####[ \t]*([^\w\n]{0,4}\d[^\n]*)")
 _HEADING = re.compile(r"\W{0,4}\d{1,2}[.):]\W{1,4}[^\W\d]")
 _SHORT_A = re.compile(r"^A:([^\w\n]{0,4}\d[\d,./]*[^\d\n]{0,20})$", re.MULTILINE)
+# A trailing minus, or a dash for a minus. `_NUMBER` would read either as positive.
+_UNREAD_MINUS = re.compile(r"[\d.,]*\d-|[–—][\d.,]+")
 _SUM = re.compile(r"^[\d\s$.,()*/+×÷x\\-]*\d[\s)]*=")
 
 
@@ -214,7 +216,10 @@ def judge_number(text: str, gold: str, cut_off: bool) -> Row:
 
 
 def gold_number(answer: str) -> str:
-    numbers = numbers_in(answer.rpartition("####")[2])
+    text = answer.rpartition("####")[2].strip()
+    if _UNREAD_MINUS.fullmatch(text):
+        raise InputError(f"the gold answer {text!r} looks negative: write it with '-' in front")
+    numbers = numbers_in(text)
     if len(numbers) != 1:
         raise InputError(
             f"the gold answer {answer[-60:]!r} must be one number, or end in '#### NUMBER'"
