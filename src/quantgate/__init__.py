@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from quantgate.data.prompts import Prompt
     from quantgate.engines.engine import Engine
     from quantgate.engines.protocol import Adapter, Completion, EngineInfo, Launch, Position
-    from quantgate.engines.spec import EngineSpec
+    from quantgate.engines.registry import EngineSpec
     from quantgate.errors import EngineError, InputError, Unsupported
 
 __all__ = [
@@ -42,7 +42,7 @@ _HOMES = (
     "config.sampling",
     "config.variant",
     "engines.protocol",
-    "engines.spec",
+    "engines.registry",
     "data.prompts",
     "engines.engine",
     "api",

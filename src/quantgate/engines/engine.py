@@ -12,7 +12,7 @@ from quantgate.config.variant import Variant
 from quantgate.data.prompts import Prompt
 from quantgate.data.tokenizer import Tokenizer
 from quantgate.engines.loading import Loaded, load, provenance
-from quantgate.engines.logprobs import Logprobs
+from quantgate.engines.logprobs import Logprobs, checked_logprobs
 from quantgate.engines.protocol import (
     Completion,
     EngineInfo,
@@ -23,8 +23,7 @@ from quantgate.engines.protocol import (
     Tokens,
 )
 from quantgate.engines.registry import engine_spec
-from quantgate.engines.validation import OutputValidator
-from quantgate.errors import InputError, QuantgateError
+from quantgate.errors import EngineError, InputError, QuantgateError
 from quantgate.files import write_atomic
 from quantgate.process.remote import Reply, Wait
 from quantgate.progress import Progress, silent
@@ -82,17 +81,17 @@ class Engine:
         """Teacher-forced logprobs of each answer, as arrays."""
         encoded = self._encode(prompts, [len(answer) for answer in answers])
         packed = self._call("scoring", "score", encoded, answers, MAX_LOGPROBS).value
-        return self._validator.logprobs(packed, answers, MAX_LOGPROBS)
+        return self._logprobs(packed, answers, MAX_LOGPROBS)
 
     def generate_with_logprobs(
         self, prompts: Sequence[AnyPrompt], sampling: Sampling
     ) -> tuple[list[Completion], list[Logprobs]]:
-        """The second list is empty unless logprobs were asked for and the engine gives them."""
+        """The completions, and their logprobs if those were asked for and the engine has them."""
         answers, packed, _ = self._generate(prompts, sampling, "generating")
         if not sampling.logprobs or self.info.logprobs != "full":
             return answers, []
         tokens = [answer.tokens for answer in answers]
-        return answers, self._validator.logprobs(packed, tokens, sampling.logprobs)
+        return answers, self._logprobs(packed, tokens, sampling.logprobs)
 
     def generate_timed(
         self, prompts: Sequence[AnyPrompt], sampling: Sampling, doing: str = "generating"
@@ -108,7 +107,7 @@ class Engine:
         encoded = self._encode(prompts, [load.sampling.max_tokens] * len(prompts))
         served, seconds = self._call(doing, "serve", encoded, load.sampling, load.concurrency)
         if not served.errors:
-            checked = self._validator.completions(served.completions, encoded, load.sampling)
+            checked = self._completions(served.completions, encoded, load.sampling)
             served = replace(served, completions=checked)
         return served, seconds
 
@@ -116,15 +115,15 @@ class Engine:
     def timing(self, load: Load) -> Iterator[None]:
         """Tell the adapter that the calls in the body are timed."""
         wait = Wait("preparing for timed rounds", self.variant.load_timeout, "load_timeout")
-        self._loaded.remote.notify("expect", load, wait)
+        self._loaded.remote.call("expect", load, wait=wait)
         try:
             yield
         finally:
-            with suppress(QuantgateError):  # A dead engine has already said why.
-                self._loaded.remote.notify("expect", None, wait)
+            with suppress(QuantgateError):  # A dead engine has already raised its error.
+                self._loaded.remote.call("expect", None, wait=wait)
 
     def peak_memory(self) -> int | None:
-        """The most bytes in use since the last call."""
+        """Peak memory in bytes since the last call."""
         peak: int | None = self._call("reading its memory use", "peak_memory").value
         return peak
 
@@ -187,16 +186,12 @@ class Engine:
             raise self._state
         return self._state
 
-    @cached_property
-    def _validator(self) -> OutputValidator:
-        return OutputValidator(self.tokenizer, self.info)
-
     def _generate(
         self, prompts: Sequence[AnyPrompt], sampling: Sampling, doing: str
     ) -> tuple[list[Completion], list[PackedPositions], float]:
         encoded = self._encode(prompts, [sampling.max_tokens] * len(prompts))
         (answers, packed), seconds = self._call(doing, "generate", encoded, sampling)
-        return self._validator.completions(answers, encoded, sampling), packed, seconds
+        return self._completions(answers, encoded, sampling), packed, seconds
 
     def _adapter(self) -> str:
         return engine_spec(self.variant.engine).adapter
@@ -219,3 +214,58 @@ class Engine:
                 raise InputError(f"prompt {number} {problem}")
             encoded.append(tokens)
         return encoded
+
+    def _completions(
+        self, answers: Sequence[Completion], prompts: Sequence[Tokens], sampling: Sampling
+    ) -> list[Completion]:
+        _check_count(answers, prompts)
+        return [self._completion(answer, n, sampling) for n, answer in enumerate(answers, 1)]
+
+    def _completion(self, answer: Completion, number: int, sampling: Sampling) -> Completion:
+        """The answer with its text, cut at the first stop string. A wrong length is an error."""
+        tokenizer, tokens, text = self.tokenizer, answer.tokens, answer.text
+        said_stop = answer.finish_reason == "stop"
+        if answer.token_count is None:
+            last = tokens[-1] if tokens else None
+            # llama.cpp knows more end tokens than a model's files list.
+            ended = last in tokenizer.end_ids or (said_stop and last in tokenizer.special_ids)
+            ended &= not sampling.ignore_eos
+            text = tokenizer.decode(tokens[:-1] if ended else tokens)
+            # A stop string may be a special token's, which the plain text leaves out.
+            raw = tokenizer.decode(tokens, special=True) if sampling.stop else ""
+        else:  # The server gave text alone, so it is encoded here.
+            ended, raw = said_stop and not sampling.ignore_eos, ""
+            tokens = tokenizer.encode_text(text)
+            tokens += tokenizer.end_ids[-1:] if (ended and not sampling.stop) or not tokens else ()
+        cuts = [text.index(stop) for stop in sampling.stop if stop in text]
+        ended = ended or bool(cuts) or any(stop in raw for stop in sampling.stop)
+        count, wanted = answer.n_tokens, sampling.max_tokens
+        if count > wanted or (count < wanted and not ended):
+            raise EngineError(
+                f"the engine gave {count} tokens for prompt {number}, not the {wanted} asked for"
+            )
+        return replace(
+            answer,
+            tokens=tokens,
+            text=text[: min(cuts, default=None)],
+            finish_reason="stop" if ended else "length",
+        )
+
+    def _logprobs(
+        self, packed: Sequence[PackedPositions], answers: Sequence[Tokens], keep: int
+    ) -> list[Logprobs]:
+        """The logprobs of each answer's tokens, with the `keep` likeliest at each position."""
+        _check_count(packed, answers)
+        full = self.info.logprobs == "full"
+        checked = [
+            checked_logprobs(rows, tokens, number, full).keeping(keep)
+            for number, (rows, tokens) in enumerate(zip(packed, answers, strict=True), 1)
+        ]
+        if checked and not any(logprobs.counts.any() for logprobs in checked):
+            raise EngineError("the engine gave no logprobs at all")
+        return checked
+
+
+def _check_count(answers: Sequence[object], prompts: Sequence[Tokens]) -> None:
+    if len(answers) != len(prompts):
+        raise EngineError(f"the engine gave {len(answers)} answers to {len(prompts)} prompts")

@@ -12,7 +12,7 @@ from quantgate.checkpoints.identity import read_config, weights_digest
 from quantgate.checkpoints.locate import load_tokenizer, locate_weights
 from quantgate.config.variant import Variant, portable_name
 from quantgate.data.tokenizer import Tokenizer
-from quantgate.engines.protocol import EngineInfo, HostedLaunch, Launch
+from quantgate.engines.protocol import AdapterRequest, EngineInfo, Launch
 from quantgate.engines.registry import engine_spec
 from quantgate.errors import EngineError, QuantgateError, Unsupported, missing_extra
 from quantgate.files import digest
@@ -21,7 +21,7 @@ from quantgate.progress import Progress
 
 _HOST = "quantgate.engines.protocol:AdapterHost"
 _SAMPLE = "The old mill stood beside the river, and"
-# A model with its matrices quantized to 8 bits or fewer is under this, embeddings and all.
+# A model quantized to 8 bits or fewer averages under this many a weight, embeddings included.
 _PLAIN_BITS = 15
 
 
@@ -53,8 +53,8 @@ def load(variant: Variant, log: Path, progress: Progress, adapter: str) -> Loade
     wait = Wait("loading", variant.load_timeout, "load_timeout")
     try:
         tokenizer = load_tokenizer(variant, progress)
-        # Asked first, so that nothing is downloaded or built for a variant that cannot run.
-        remote.require(adapter, variant, wait)
+        # This checks the variant first, so that nothing is built for one that cannot run.
+        remote.build(_HOST, AdapterRequest(adapter, variant), wait)
         weights = weights_for(variant, tokenizer, log, progress)
         launch = Launch(
             variant=variant,
@@ -63,10 +63,10 @@ def load(variant: Variant, log: Path, progress: Progress, adapter: str) -> Loade
             end_ids=tokenizer.end_ids,
             sample=tokenizer.start_ids + tokenizer.encode_text(_SAMPLE),
         )
-        seconds = remote.build(_HOST, HostedLaunch(adapter, launch), wait).seconds
+        seconds = remote.call("load", launch, wait=wait).seconds
         info: EngineInfo = remote.call("describe", wait=wait).value
         if weights and is_gguf(weights) and "gguf" in (info.quantization or ""):
-            # vLLM's plugin knows no more than that the layers came from a GGUF file.
+            # vLLM's plugin reports only that the layers came from a GGUF file, not their type.
             info = replace(info, quantization=read_gguf(weights).quantization)
         _check_label(variant, info)
     except BaseException:
@@ -87,7 +87,7 @@ def weights_for(
 def _check_label(variant: Variant, info: EngineInfo) -> None:
     found, bits = info.quantization, info.bits_per_weight
     if found is None:
-        # A server may give no more than its size.
+        # A server may report only the size of its weights.
         if bits is None or (bits >= _PLAIN_BITS) == bool(variant.scheme.dtype):
             return
         found = f"{bits:g} bits each"
@@ -105,6 +105,7 @@ _BOOKKEEPING = {"_name_or_path", "transformers_version", "transformers.js_config
 def provenance(
     variant: Variant, info: EngineInfo, weights: Path | None, progress: Progress
 ) -> dict[str, str]:
+    """Everything that could explain a change in results, as flat keys with secrets hidden."""
     config = read_config(weights) if weights else {}
     # The Hub's cache keeps each commit in `snapshots/COMMIT`.
     commit = weights.name if weights and weights.parent.name == "snapshots" else None

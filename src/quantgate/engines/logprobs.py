@@ -6,7 +6,8 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from quantgate.engines.protocol import PackedPositions, Position
+from quantgate.engines.protocol import PackedPositions, Position, Tokens
+from quantgate.errors import EngineError
 
 Floats = NDArray[np.float64]
 NO_TOKEN = -1
@@ -41,7 +42,7 @@ class Logprobs:
 
     @classmethod
     def unknown(cls, tokens: tuple[int, ...]) -> Self:
-        """For an engine that gives no logprobs."""
+        """Tokens without logprobs, for an engine that gives none."""
         return cls.unpack(PackedPositions.of([Position(token, None, ()) for token in tokens]))
 
     def __len__(self) -> int:
@@ -60,9 +61,34 @@ class Logprobs:
         return type(self)(self.tokens, self.chosen, self.top_ids[:, :count], self.top[:, :count])
 
     def positions(self) -> tuple[Position, ...]:
-        """As the public API returns them."""
+        """The tuples that the public API returns."""
         columns = (self.tokens, self.chosen, self.top_ids, self.top, self.counts)
         return tuple(
             Position(token, None if own == -np.inf else own, tuple(zip(ids[:n], top, strict=False)))
             for token, own, ids, top, n in zip(*(array.tolist() for array in columns), strict=True)
         )
+
+
+def checked_logprobs(packed: PackedPositions, tokens: Tokens, number: int, full: bool) -> Logprobs:
+    """Unpack an engine's logprobs for prompt `number`. Malformed ones are an error, not a figure.
+
+    `full`: whether the engine must give some at every position.
+    """
+    if tuple(packed.tokens) != tokens:
+        raise EngineError(
+            f"the engine's logprobs for prompt {number} do not line up with its tokens "
+            f"({len(packed.tokens)} positions for {len(tokens)} tokens)"
+        )
+    logprobs = Logprobs.unpack(packed)
+    # These comparisons are false for NaN.
+    is_number = (logprobs.top < np.inf).all(axis=1) & (logprobs.chosen < np.inf)
+    mass = np.exp(logprobs.top.clip(max=1)).sum(axis=1)
+    problems = {
+        "are NaN or missing": ~is_number | ((logprobs.counts == 0) & full),
+        "are not those of a distribution": (logprobs.top[:, 0] > 0.01) | (mass > 1.02),
+    }
+    for problem, positions in problems.items():
+        if positions.any():
+            where = f"at token {positions.argmax()} of prompt {number}"
+            raise EngineError(f"the engine's logprobs {problem} {where}")
+    return logprobs

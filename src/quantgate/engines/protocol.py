@@ -25,7 +25,7 @@ class Position:
     """The model's distribution at one position, before any penalty or temperature."""
 
     token: int
-    # Of `token`. None when it is outside `top` and the engine cannot look it up.
+    # The logprob of `token`. None when it is outside `top` and the engine cannot look it up.
     logprob: float | None
     # (token, logprob), likeliest first.
     top: tuple[tuple[int, float], ...]
@@ -33,13 +33,13 @@ class Position:
 
 @dataclass(frozen=True, kw_only=True)
 class Completion:
-    # With the end-of-sequence token, if one ended it.
+    # Includes the end-of-sequence token, if one was generated.
     tokens: Tokens
     finish_reason: Literal["stop", "length"]
     # Filled in by quantgate, with the model's tokenizer.
     text: str = ""
     logprobs: tuple[Position, ...] = ()
-    # Seconds on any one clock: when work began, the first token and the last token.
+    # Timestamps in seconds, on one clock: the start of work, the first token and the last token.
     times: tuple[float, float, float] | None = None
     # Prompt tokens that came from a prefix cache.
     cached_tokens: int = 0
@@ -68,7 +68,7 @@ class Served:
 
     completions: list[Completion]
     errors: list[str]
-    # The client's own processor time.
+    # The CPU time that the client used.
     cpu_seconds: float
 
 
@@ -80,9 +80,9 @@ class EngineInfo:
     # "cpu", "cuda", ...
     device_type: str
     device: str
-    # Of the activations.
+    # The data type of the activations.
     dtype: str | None
-    # As found in the loaded weights: "bf16", "nf4", "w4a16", ... None if they cannot be seen.
+    # Detected in the loaded weights: "bf16", "nf4", "w4a16", ... None if they are not visible.
     quantization: str | None
     bits_per_weight: float | None = None
     # "dense": not quantized. "expanded": stored quantized, but computed on dense weights.
@@ -91,7 +91,7 @@ class EngineInfo:
     max_length: int | None = None
     # How many prompts fill a batch. A task sends this many at a time.
     batch_size: int = 32
-    # "partial": only when scoring, and not for tokens that it names by an ambiguous text.
+    # "partial": only when scoring, and without tokens that the engine names by an ambiguous text.
     logprobs: Literal["full", "partial", "none"] = "full"
     # Whether teacher-forced scoring goes a token at a time, through the decoding kernels.
     scores_by_decoding: bool = False
@@ -141,7 +141,7 @@ class Adapter(Protocol):
         """For each prompt, one position for each token of its answer."""
 
     def peak_memory(self) -> int | None:
-        """The most bytes in use since the last call."""
+        """Peak memory in bytes since the last call."""
 
 
 def request_seeds(prompts: Sequence[Tokens], seed: int) -> list[int]:
@@ -177,19 +177,28 @@ class PackedPositions:
 
 
 @dataclass(frozen=True)
-class HostedLaunch:
+class AdapterRequest:
     # "module:Class"
     adapter: str
-    launch: Launch
+    variant: Variant
     progress: Callable[[int, int], None] = ignore_steps
 
 
 class AdapterHost:
-    """Wraps an adapter inside its process, and packs the logprobs that it returns."""
+    """Wraps an adapter in its process: calls its optional methods, and packs its logprobs."""
 
-    def __init__(self, hosted: HostedLaunch) -> None:
-        launch = replace(hosted.launch, progress=hosted.progress)
-        self._adapter: Adapter = pkgutil.resolve_name(hosted.adapter)(launch)
+    def __init__(self, request: AdapterRequest) -> None:
+        self._factory = pkgutil.resolve_name(request.adapter)
+        self._progress = request.progress
+        if require := getattr(self._factory, "require", None):
+            require(request.variant)
+
+    def load(self, launch: Launch) -> None:
+        self._adapter: Adapter = self._factory(replace(launch, progress=self._progress))
+
+    def expect(self, load: Load | None) -> None:
+        if expect := getattr(self._adapter, "expect", None):
+            expect(load)
 
     def __getattr__(self, name: str) -> object:
         return getattr(self._adapter, name)

@@ -1,1 +1,1 @@
-"""Child processes that cannot outlive quantgate, and what their logs say."""
+"""Child processes that cannot outlive quantgate, and the errors read from their logs."""

@@ -9,10 +9,8 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -33,56 +31,33 @@ class _Server:
         self._channel = channel
         self._lock = threading.Lock()
         self._reported = 0.0
-        self._served: Any = None
+        # Calls go to this server until `build` has made the object that takes its place.
+        self._served: Any = self
 
     def serve(self) -> None:
-        verbs: dict[str, Callable[..., tuple[Any, float]]] = {
-            "require": self._require,
-            "build": self._build,
-            "call": self._call,
-            "notify": self._notify,
-        }
         while True:
-            verb, *arguments = self._channel.recv()
-            self._answer(partial(verbs[verb], *arguments))
+            reply = self._call(*self._channel.recv())
+            with self._lock:
+                send(self._channel, reply)
 
-    def _require(self, target: str, argument: Any) -> tuple[None, float]:
-        if check := getattr(pkgutil.resolve_name(target), "require", None):
-            check(argument)
-        return None, 0.0
+    def build(self, target: str, argument: Any) -> None:
+        self._served = pkgutil.resolve_name(target)(replace(argument, progress=self._progress))
 
-    def _notify(self, method: str, argument: Any) -> tuple[Any, float]:
-        return self._call(method, (argument,)) if hasattr(self._served, method) else (None, 0.0)
-
-    def _build(self, target: str, argument: Any) -> tuple[None, float]:
-        factory = pkgutil.resolve_name(target)
-        start = time.perf_counter()
-        self._served = factory(replace(argument, progress=self._progress))
-        return None, time.perf_counter() - start
-
-    def _call(self, method: str, arguments: tuple[Any, ...]) -> tuple[Any, float]:
-        function = getattr(self._served, method)
-        start = time.perf_counter()
-        value = function(*arguments)
-        return value, time.perf_counter() - start
-
-    def _answer(self, work: Callable[[], tuple[Any, float]]) -> None:
-        reply: tuple[str, object]
+    def _call(self, method: str, arguments: tuple[Any, ...]) -> tuple[str, object]:
         try:
-            reply = ("done", work())
+            function = getattr(self._served, method)
+            start = time.perf_counter()
+            return "done", (function(*arguments), time.perf_counter() - start)
         except (InputError, Unsupported) as error:
-            reply = ("refused", error)
+            return "refused", error
         except QuantgateError as error:
-            reply = ("failed", str(error))
+            return "failed", str(error)
         except Exception as error:
             traceback.print_exc()
             if isinstance(error, ModuleNotFoundError) and "." not in (error.name or "."):
-                reply = ("missing", error.name)
-            else:
-                first_line = str(error).strip().partition("\n")[0]
-                reply = ("failed", f"{type(error).__name__}: {first_line}")
-        with self._lock:
-            send(self._channel, reply)
+                return "missing", error.name
+            first_line = str(error).strip().partition("\n")[0]
+            return "failed", f"{type(error).__name__}: {first_line}"
 
     def _progress(self, done: int, total: int) -> None:
         with self._lock:
@@ -94,7 +69,7 @@ class _Server:
 def main(descriptor: int) -> None:
     sys.path.append(os.environ.pop(FALLBACK_PATH))
     faulthandler.enable()
-    # Sent on a hang, so that the log ends with where it happened.
+    # The parent sends this on a hang, so that the log ends with a stack trace.
     faulthandler.register(signal.SIGUSR1, all_threads=True)
     with suppress(OSError):
         # When memory runs out, Linux should end this process rather than pytest.

@@ -80,9 +80,7 @@ class ProcessGroup:
                 self.process.wait(grace)
         finally:
             self._end_group()
-            for member in members:
-                with suppress(psutil.Error):
-                    member.kill()
+            _signal(members, signal.SIGKILL)
         self.process.wait()
         # A device's memory is free only once the last worker has gone.
         for _ in range(600):
@@ -90,30 +88,25 @@ class ProcessGroup:
                 break
 
     def pauser(self) -> Callable[[float], None]:
-        """A function that stops the command and its workers for so many seconds."""
+        """A function that suspends the command and its workers for a given number of seconds."""
         members = [psutil.Process(self.process.pid), *self._members()]
-
-        def send(number: int) -> None:
-            for member in members:
-                with suppress(psutil.Error):
-                    member.send_signal(number)
 
         def pause(seconds: float) -> None:
             try:
-                send(signal.SIGSTOP)
+                _signal(members, signal.SIGSTOP)
                 time.sleep(seconds)
             finally:
-                send(signal.SIGCONT)
+                _signal(members, signal.SIGCONT)
 
         return pause
 
     def _members(self) -> list[psutil.Process]:
         """Workers in the group, even if orphaned, and descendants that have left it."""
         found = []
-        for process in psutil.process_iter():
-            with suppress(OSError):
-                if os.getpgid(process.pid) == self._guard.pid:
-                    found.append(process)
+        for pid in psutil.pids():
+            with suppress(OSError, psutil.Error):
+                if os.getpgid(pid) == self._guard.pid:
+                    found.append(psutil.Process(pid))
         if self.process.poll() is None:
             with suppress(psutil.Error):
                 found += psutil.Process(self.process.pid).children(recursive=True)
@@ -133,6 +126,12 @@ def _link_packages(names: Sequence[str], folder: Path) -> None:
             (folder / name).symlink_to(Path(spec.origin).parent)
 
 
+def _signal(processes: Sequence[psutil.Process], number: int) -> None:
+    for process in processes:
+        with suppress(psutil.Error):
+            process.send_signal(number)
+
+
 def _alive(process: psutil.Process) -> bool:
     try:
         return bool(process.is_running() and process.status() != psutil.STATUS_ZOMBIE)
@@ -148,6 +147,7 @@ def run_command(
     timeout: float,
     progress: Progress,
 ) -> None:
+    """Run a tool to its end. A failure or a timeout is an error that quotes its log."""
     group = ProcessGroup(command, log, env)
     try:
         with ticking(progress, doing):

@@ -7,7 +7,6 @@ a scratch folder to remove.
 
 import os
 import select
-import shutil
 import signal
 import sys
 
@@ -18,8 +17,12 @@ def main(parent: int, scratch: str) -> None:
     # Standard input ends when the parent does, unless a fork of the parent still holds the pipe.
     while os.getppid() == parent and not select.select([0], [], [], 0.5)[0]:
         pass
-    shutil.rmtree(scratch, ignore_errors=True)
-    os.killpg(0, signal.SIGKILL)
+    try:
+        import shutil  # Imported late: it would double the start-up time of every guard.
+
+        shutil.rmtree(scratch, ignore_errors=True)
+    finally:
+        os.killpg(0, signal.SIGKILL)
 
 
 if __name__ == "__main__":

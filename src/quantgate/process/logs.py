@@ -1,4 +1,4 @@
-"""Explaining a dead process from its exit status and its log."""
+"""Explains why a process failed, from its exit status and its log."""
 
 import os
 import re
@@ -11,7 +11,7 @@ _TAIL_LINES = 20
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 _EXCEPTION = re.compile(r"\b\w*(?:Error|Exception): \S.*")
 # Errors that only say that another process failed.
-_ECHO = re.compile(r"See (root cause|stack trace)|EngineDeadError")
+_SECONDARY = re.compile(r"See (root cause|stack trace)|EngineDeadError")
 _ADVICE = {
     r"(?i)out of memory|OutOfMemoryError|MemoryError|can(not|'t) allocate memory|bad_alloc": (
         "It ran out of memory: lower the batch size or the maximum length, or use a larger device."
@@ -42,10 +42,9 @@ def explain(headline: str, log: Path) -> str:
     recent = "\n".join([*lines[-200:], headline])
     advice = [text for pattern, text in _ADVICE.items() if re.search(pattern, recent)]
     parts = [" ".join([headline.rstrip(".") + ".", *advice])]
-    if _ECHO.search(headline):
-        errors = [
-            m[0] for line in lines if (m := _EXCEPTION.search(line)) and not _ECHO.search(line)
-        ]
+    if _SECONDARY.search(headline):
+        primary = (line for line in lines if not _SECONDARY.search(line))
+        errors = [match[0] for match in map(_EXCEPTION.search, primary) if match]
         parts[0] += f" Root cause: {errors[-1][:400]}" if errors else ""
     parts += [f"The end of {shown(log)}:"] if lines else []
     parts += [f"  | {line[:400]}" for line in lines[-_TAIL_LINES:]]

@@ -1,4 +1,4 @@
-"""An object that lives in a child process."""
+"""Calls the methods of an object in a child process, with timeouts and readable errors."""
 
 import os
 import signal
@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from quantgate.errors import EngineError, QuantgateError
-from quantgate.process.child import send
+from quantgate.process import child
 from quantgate.process.group import ProcessGroup
 from quantgate.process.logs import exit_reason, explain
 from quantgate.progress import Progress
@@ -24,22 +24,22 @@ _SHUTDOWN_GRACE = 15.0
 
 class Reply(NamedTuple):
     value: Any
-    # Taken inside the child, around the call alone.
+    # Measured in the child, so it excludes pickling and transfer.
     seconds: float
 
 
 class Wait(NamedTuple):
-    """How a call is waited for."""
+    """The timeout of a call, and its description in messages."""
 
     # Completes "while ...".
     doing: str
-    # The seconds of silence after which the child is taken for hung, and the key that sets them.
+    # The seconds without progress after which the child counts as hung, and their matrix key.
     timeout: float
     setting: str
 
 
 class Remote:
-    """A child that has failed is ended, and every later call raises the same error."""
+    """A child process. After a failure it is killed, and every call raises the same error."""
 
     def __init__(
         self,
@@ -59,13 +59,7 @@ class Remote:
         for end in (self._socket, theirs):
             end.setblocking(True)
         # -P: a `vllm` folder in the user's project must not hide the installed package.
-        command = [
-            python or sys.executable,
-            "-P",
-            "-m",
-            "quantgate.process.child",
-            str(theirs.fileno()),
-        ]
+        command = [python or sys.executable, "-P", "-m", child.__name__, str(theirs.fileno())]
         try:
             with theirs:
                 self.group = ProcessGroup(command, log, env, [theirs.fileno()])
@@ -74,38 +68,19 @@ class Remote:
             raise
         self._channel = Connection(os.dup(self._socket.fileno()))
 
-    def require(self, target: str, argument: object, wait: Wait) -> None:
-        """Import the class `target`, and call its static `require` if it has one."""
-        self._exchange(("require", target, argument), wait)
-
-    def notify(self, method: str, argument: object, wait: Wait) -> None:
-        """Call a method that the object need not have."""
-        self._exchange(("notify", method, argument), wait)
-
     def build(self, target: str, argument: object, wait: Wait) -> Reply:
         """Construct `target` from `argument`, a dataclass whose `progress` the child fills in."""
-        return self._exchange(("build", target, argument), wait)
+        return self.call("build", target, argument, wait=wait)
 
     def call(self, method: str, *arguments: object, wait: Wait) -> Reply:
-        return self._exchange(("call", method, arguments), wait)
-
-    def close(self) -> None:
-        # An idle child exits when its channel closes. One that was interrupted would not notice.
-        grace = 0.0 if self._busy else _SHUTDOWN_GRACE
-        self._failure = self._failure or EngineError(f"{self._label} has been closed")
-        self._channel.close()
-        self._socket.close()
-        self.group.close(grace)
-
-    def _exchange(self, message: object, wait: Wait) -> Reply:
         if self._failure:
             raise self._failure
-        if self._busy:  # The answer to an abandoned call must not pass for this one's.
+        if self._busy:  # The next reply would belong to the abandoned call.
             raise self._fail("was interrupted in an earlier call")
         self._busy = True
         try:
             self._limit_stalls(wait.timeout)
-            send(self._channel, message)
+            child.send(self._channel, (method, arguments))
             kind, payload = self._await_reply(wait)
         except (TimeoutError, BlockingIOError):
             self.group.process.send_signal(signal.SIGUSR1)
@@ -130,6 +105,14 @@ class Remote:
         if kind == "refused":
             raise payload
         return Reply(*payload)
+
+    def close(self) -> None:
+        # An idle child exits when its channel closes. One that was interrupted would not notice.
+        grace = 0.0 if self._busy else _SHUTDOWN_GRACE
+        self._failure = self._failure or EngineError(f"{self._label} has been closed")
+        self._channel.close()
+        self._socket.close()
+        self.group.close(grace)
 
     def _limit_stalls(self, seconds: float) -> None:
         """Make a read or write that stalls mid-message raise `BlockingIOError`."""

@@ -1,6 +1,6 @@
 """llama.cpp, through a `llama-server` that quantgate starts."""
 
-from quantgate.engines.spec import ArgsChange, EngineSpec, toggle
+from quantgate.engines.registry import ArgsChange, EngineSpec, toggle
 
 
 def _with_flags(*flags: str) -> ArgsChange:

@@ -3,7 +3,7 @@
 from dataclasses import fields
 
 from quantgate.engines.openai.settings import Settings, check_servers
-from quantgate.engines.spec import EngineSpec, toggle
+from quantgate.engines.registry import EngineSpec, toggle
 
 SPEC = EngineSpec(
     adapter="quantgate.engines.openai.adapter:OpenAiAdapter",

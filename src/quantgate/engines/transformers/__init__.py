@@ -1,6 +1,6 @@
 """Hugging Face transformers, on CPU or CUDA."""
 
-from quantgate.engines.spec import EngineSpec, toggle
+from quantgate.engines.registry import EngineSpec, toggle
 
 SPEC = EngineSpec(
     adapter="quantgate.engines.transformers.adapter:TransformersAdapter",

@@ -1,6 +1,6 @@
 """vLLM's offline engine. Its adapter checks the arguments against the installed vLLM's own."""
 
-from quantgate.engines.spec import EngineSpec, toggle
+from quantgate.engines.registry import EngineSpec, toggle
 
 SPEC = EngineSpec(
     adapter="quantgate.engines.vllm.adapter:VllmAdapter",
