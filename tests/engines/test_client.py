@@ -5,7 +5,7 @@ import pytest
 from support.server import Handler, serving
 
 from quantgate import EngineError
-from quantgate.engines.servers.client import Client
+from quantgate.engines.http import Client
 
 
 def pauses_before_success(monkeypatch, faults, retries=3):

@@ -1,9 +1,80 @@
-"""Any OpenAI-compatible server that is already running."""
+"""Any OpenAI-compatible server that is already running: its arguments, and their checks."""
 
-from dataclasses import fields
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from urllib.parse import urlsplit
 
-from quantgate.engines.openai.settings import Settings, check_servers
+from quantgate.config.variant import Variant
 from quantgate.engines.registry import EngineSpec, toggle
+from quantgate.errors import InputError, nearest
+
+# Best first.
+SCORING_ROUTES = ("prompt_logprobs", "echo", "stepwise", "none")
+
+
+@dataclass(frozen=True)
+class Settings:
+    base_url: str = ""
+    served_model: str = ""
+    api_key_env: str = "OPENAI_API_KEY"
+    request_timeout: float = 300.0
+    retries: int = 3
+    batch_size: int = 8
+    workers: int = 4
+    max_length: int = 0
+    scoring: str = ""
+
+    @property
+    def api(self) -> str:
+        """A bare host gets the customary `/v1`."""
+        url = self.base_url.rstrip("/")
+        return url if urlsplit(url).path else f"{url}/v1"
+
+    @property
+    def root(self) -> str:
+        return self.api.removesuffix("/v1")
+
+    def key(self) -> str | None:
+        key = os.environ.get(self.api_key_env, "").strip()
+        if not key and self.api_key_env != Settings.api_key_env:
+            # Not quoted, in case the key itself was put there.
+            raise InputError("the variable that `api_key_env` names is not set")
+        if not (key.isascii() and key.isprintable()):
+            raise InputError(f"${self.api_key_env} holds characters that cannot be in a key")
+        return key or None
+
+
+def _check_servers(variants: Sequence[Variant]) -> None:
+    served: dict[tuple[str, str], Variant] = {}
+    for variant in variants:
+        settings = Settings(**variant.args)
+        try:
+            url = urlsplit(settings.base_url)
+            usable = url.scheme in ("http", "https") and url.hostname and url.port != 0
+        except ValueError:
+            usable = False
+        if not usable:
+            raise InputError(
+                f"{variant.id} needs the argument base_url, such as http://HOST:8000/v1"
+            )
+        if "@" in url.netloc or url.query or url.fragment:
+            raise InputError(
+                f"{variant.id}: base_url is stored with the results, so it takes no password or "
+                "query. Put the key in the variable that `api_key_env` names."
+            )
+        if not settings.api_key_env.isidentifier():
+            raise InputError(f"{variant.id}: api_key_env is the name of a variable, not the key")
+        if settings.scoring and settings.scoring not in SCORING_ROUTES:
+            advice = nearest(settings.scoring, SCORING_ROUTES)
+            raise InputError(f"{variant.id}: unknown scoring {settings.scoring!r}. {advice}")
+        other = served.setdefault((settings.api, settings.served_model), variant)
+        if (other.model, other.quantization) != (variant.model, variant.quantization):
+            raise InputError(
+                f"{other.id} and {variant.id} are the same model on {settings.api}: "
+                "give each its own `base_url` or `served_model` in the matrix file"
+            )
+
 
 SPEC = EngineSpec(
     adapter="quantgate.engines.openai.adapter:OpenAiAdapter",
@@ -12,6 +83,6 @@ SPEC = EngineSpec(
     arguments={field.name: field.type for field in fields(Settings)},
     zero_allowed=("retries",),
     server_url=lambda args: Settings(**args).api,
-    check=check_servers,
+    check=_check_servers,
     harmless_changes={"batch": toggle("batch_size", 3, 8)},
 )

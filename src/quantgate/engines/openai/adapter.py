@@ -1,13 +1,15 @@
-"""A server that is already running and speaks OpenAI's completions API."""
+"""Connects to an OpenAI-compatible server, and probes which request fields it applies."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import cache
 from typing import Any, Literal
 
-from quantgate.config.sampling import Sampling
-from quantgate.engines.openai.api import OpenAiApi
-from quantgate.engines.openai.logprobs import LogprobReader
-from quantgate.engines.openai.probing import applies, probe
-from quantgate.engines.openai.settings import Settings
+from quantgate.config.sampling import MAX_LOGPROBS, Sampling
+from quantgate.engines.http import Api, Client, Refused, expecting_shape
+from quantgate.engines.llamacpp.api import LlamaApi
+from quantgate.engines.openai import SCORING_ROUTES, Settings
+from quantgate.engines.openai.api import Choice, OpenAiApi, logprob_rows, stated_id
 from quantgate.engines.protocol import (
     Completion,
     EngineInfo,
@@ -17,11 +19,11 @@ from quantgate.engines.protocol import (
     Served,
     Tokens,
 )
-from quantgate.engines.servers.api import Api, Driver, expecting_shape
-from quantgate.engines.servers.client import Client
-from quantgate.engines.servers.llama_api import LlamaApi
-from quantgate.errors import InputError, nearest
+from quantgate.errors import EngineError, InputError, Unsupported, nearest
 
+_ONE_TOKEN = Sampling(max_tokens=1)
+_BAD_REQUEST = (400, 422, 501)
+_OPENAI_LOGPROBS = 5
 _PROBED_FIELDS = (
     "temperature",
     "top_p",
@@ -43,16 +45,14 @@ class OpenAiAdapter:
             retries=settings.retries,
         )
         self._card = self._find_model()
-        self._probed: set[str] = set()
         is_llama = self._card.get("owned_by") == "llamacpp"
         self._about = client.optional_json(f"{settings.root}/{'props' if is_llama else 'version'}")
         self._api: Api
         if is_llama and self._about.get("total_slots") and not settings.scoring:
-            self._api = LlamaApi(client, settings.root)
+            self._api = LlamaApi(client, settings.root, launch.progress)
         else:
-            self._api = OpenAiApi(client, settings.api, self._card["id"], LogprobReader(launch))
-            probe(self._api, settings, launch.sample)
-        self._driver = Driver(self._api, launch.progress)
+            self._api = OpenAiApi(client, settings.api, self._card["id"], launch)
+            _probe(self._api, settings, launch.sample)
 
     def describe(self) -> EngineInfo:
         meta = self._card.get("meta") or {}
@@ -62,20 +62,19 @@ class OpenAiAdapter:
         if isinstance(self._api, OpenAiApi):
             can = self._api.abilities
             route = f"{can.scoring}, top {can.top_logprobs}"
-            if not (can.token_ids and can.logprob_ids):
+            if not can.has_ids:
                 logprobs = "none" if can.scoring == "none" else "partial"
         limit = self._card.get("max_model_len") or meta.get("n_ctx")
+        bits = round(8 * meta["size"] / meta["n_params"], 2) if meta.get("n_params") else None
         return EngineInfo(
             versions={str(self._card.get("owned_by", "server")): str(version or "unknown")},
             device_type="server",
             device=self._settings.api,
             dtype=None,
             quantization=None,
-            bits_per_weight=round(8 * meta["size"] / meta["n_params"], 2)
-            if meta.get("n_params")
-            else None,
+            bits_per_weight=bits,
             weight_bytes=meta.get("size"),
-            # Scoring has a server generate one token more.
+            # Scoring makes the server generate one extra token.
             max_length=self._settings.max_length or (limit - 1 if limit else None),
             logprobs=logprobs,
             scores_by_decoding=isinstance(self._api, LlamaApi),
@@ -86,13 +85,13 @@ class OpenAiAdapter:
 
     def expect(self, load: Load | None) -> None:
         if load:
-            self._probe_sampling(load.sampling)
-        # A retry would hide a failure inside a time.
+            self._refuse_ignored(load.sampling)
+        # A retry would hide a failure inside a timing.
         self._client.retries = 0 if load else self._settings.retries
 
     def generate(self, prompts: Sequence[Tokens], sampling: Sampling) -> list[Completion]:
-        self._probe_sampling(sampling)
-        return self._driver.generate(prompts, sampling, self._settings.workers)
+        self._refuse_ignored(sampling)
+        return self._api.generate(prompts, sampling, self._settings.workers)
 
     def score(
         self, prompts: Sequence[Tokens], answers: Sequence[Tokens], top: int
@@ -100,24 +99,22 @@ class OpenAiAdapter:
         workers = self._settings.workers
         if isinstance(self._api, LlamaApi):  # More would evict each other's prompts from the slots.
             workers = min(workers, self._about["total_slots"])
-        return self._driver.score(prompts, answers, top, workers)
+        return self._api.score(prompts, answers, top, workers)
 
     def serve(self, prompts: Sequence[Tokens], sampling: Sampling, concurrency: int) -> Served:
-        return self._driver.serve(prompts, sampling, concurrency)
+        self._refuse_ignored(sampling)
+        return self._api.serve(prompts, sampling, concurrency)
 
     def peak_memory(self) -> None:
         return None
 
-    def _probe_sampling(self, sampling: Sampling) -> None:
-        """Each field is probed the first time that it is used."""
+    def _refuse_ignored(self, sampling: Sampling) -> None:
+        """A server may accept a field and ignore it, so each is probed when first used."""
         if isinstance(self._api, OpenAiApi):
             for name in _PROBED_FIELDS:
-                if name not in self._probed and getattr(sampling, name) != getattr(
-                    Sampling(), name
-                ):
-                    self._probed.add(name)
-                    if not applies(self._api, name, self._launch.sample):
-                        self._api.abilities.ignored.add(name)
+                is_used = getattr(sampling, name) != getattr(Sampling(), name)
+                if is_used and not _applies(self._api, name, self._launch.sample):
+                    raise InputError(f"{self._api.url} does not apply {name}")
 
     def _find_model(self) -> Mapping[str, Any]:
         url, wanted = f"{self._settings.api}/models", self._settings.served_model
@@ -130,3 +127,89 @@ class OpenAiAdapter:
             raise InputError(f"{url} does not list {name!r}: set `served_model`. {advice}")
         card: Mapping[str, Any] = cards[name]
         return card
+
+
+def _probe(api: OpenAiApi, settings: Settings, prompt: Tokens) -> None:
+    """Fill in `api.abilities` and `api.batch_size`. `prompt` is a few words of plain text."""
+    can = api.abilities
+    first = _try_post(api, [prompt])
+    if first is None:
+        can.extensions = False
+        try:
+            first = api.post([prompt], _ONE_TOKEN, 0)
+        except Refused as error:
+            raise EngineError(f"{error}. quantgate needs completions from token ids.") from None
+    [choice], usage = first
+    if usage.get("prompt_tokens", len(prompt)) != len(prompt):
+        raise EngineError(
+            f"{api.url} counted {usage['prompt_tokens']} tokens in a prompt of {len(prompt)} "
+            "token ids, so it does not take them as they are"
+        )
+    can.token_ids = bool(choice.get("token_ids"))
+    # Without ids, an answer's length comes from the usage, which needs one prompt in each call.
+    if can.token_ids and _try_post(api, [prompt, prompt[1:]]):
+        api.batch_size = settings.batch_size
+    with expecting_shape(api.url):
+        _probe_scoring(api, settings.scoring, prompt)
+
+
+def _probe_scoring(api: OpenAiApi, wanted: str, prompt: Tokens) -> None:
+    can = api.abilities
+
+    def ask(**fields: object) -> Choice:
+        answer = _try_post(api, [prompt], **fields)
+        return answer[0][0] if answer else {}
+
+    for top in (MAX_LOGPROBS, _OPENAI_LOGPROBS):
+        if rows := [row for row in logprob_rows(ask(logprobs=top)) if row["top_logprobs"]]:
+            break
+    works: dict[str, Callable[[], bool]] = {
+        "prompt_logprobs": lambda: (
+            len(ask(prompt_logprobs=top).get("prompt_logprobs") or ()) == len(prompt)
+        ),
+        "echo": lambda: len(logprob_rows(ask(echo=True, logprobs=top))) == len(prompt) + 1,
+        "stepwise": lambda: bool(rows),
+        "none": lambda: True,
+    }
+    route = next((r for r in ([wanted] if wanted else SCORING_ROUTES) if works[r]()), None)
+    if route is None:
+        raise Unsupported(f"{api.url} cannot score by {wanted}: leave `scoring` out")
+    can.scoring, can.top_logprobs = route, top
+    can.logprob_ids = route != "none" and bool(rows) and stated_id(rows[0]) is not None
+
+
+@cache
+def _applies(api: OpenAiApi, name: str, prompt: Tokens) -> bool:
+    """Whether an extreme value of one sampling field changes the answer as it must."""
+
+    def text(sampling: Sampling, seed: int = 1) -> str:
+        with expecting_shape(api.url):
+            return str(api.post([prompt], sampling, seed)[0][0]["text"])
+
+    if name in ("top_k", "repetition_penalty") and not api.abilities.extensions:
+        return False
+    hot = Sampling(max_tokens=8, temperature=2.0)
+    if name in ("top_k", "top_p"):
+        # With one candidate left, the seed can make no difference.
+        narrow = replace(hot, top_k=1) if name == "top_k" else replace(hot, top_p=1e-6)
+        return text(narrow, 1) == text(narrow, 2)
+    if name == "temperature":
+        return len({text(hot, seed) for seed in (1, 2, 3)}) > 1
+    # Greedy text soon repeats a token, so a strong penalty or reward for that changes it.
+    greedy = Sampling(max_tokens=24, ignore_eos=True)
+    values = (2.0, 0.1) if name == "repetition_penalty" else (-2.0, 2.0)
+    plain = text(greedy)
+    changes: list[dict[str, Any]] = [{name: value} for value in values]
+    return any(text(replace(greedy, **change)) != plain for change in changes)
+
+
+def _try_post(
+    api: OpenAiApi, prompts: Sequence[Tokens], **fields: object
+) -> tuple[list[Choice], dict[str, Any]] | None:
+    """Ask for one token. None if the server rejects the request as malformed or unsupported."""
+    try:
+        return api.post(prompts, _ONE_TOKEN, 0, **fields)
+    except Refused as error:
+        if error.status not in _BAD_REQUEST:
+            raise
+        return None

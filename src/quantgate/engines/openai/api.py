@@ -1,23 +1,24 @@
-"""`/v1/completions`, with whichever extensions the server turned out to have."""
+"""OpenAI's `/v1/completions`, with the extensions that the server was found to support."""
 
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from quantgate.config.sampling import MAX_LOGPROBS, Sampling
-from quantgate.engines.openai.logprobs import LogprobReader, prompt_position
-from quantgate.engines.protocol import Completion, Position, Tokens
-from quantgate.engines.servers.api import Request, expecting_shape
-from quantgate.engines.servers.client import Client
+from quantgate.engines.http import Api, Client, Request, expecting_shape, json_float
+from quantgate.engines.protocol import Completion, Launch, Position, Tokens
 from quantgate.errors import EngineError, InputError
 
+_ID_PREFIX = "token_id:"
 Choice = dict[str, Any]
 
 
 @dataclass
 class Abilities:
-    """What a server was seen to do. Before probing, it is taken to do everything."""
+    """What the server supports, as found by probing it."""
 
     # Whether it accepts fields beyond OpenAI's own.
     extensions: bool = True
@@ -26,33 +27,33 @@ class Abilities:
     scoring: str = "none"
     # Whether its logprobs name tokens by id rather than by text.
     logprob_ids: bool = False
-    # Sampling fields that made no difference to its answer.
-    ignored: set[str] = field(default_factory=set)
+
+    @property
+    def has_ids(self) -> bool:
+        """Whether it gives token ids both for its output and in its logprobs."""
+        return self.token_ids and self.logprob_ids
 
 
-class OpenAiApi:
-    def __init__(self, client: Client, api: str, model: str, reader: LogprobReader) -> None:
-        self.url = f"{api}/completions"
+class OpenAiApi(Api):
+    def __init__(self, client: Client, api: str, model: str, launch: Launch) -> None:
+        super().__init__(client, f"{api}/completions", launch.progress)
         self.abilities = Abilities()
-        self.batch_size = 1
-        self.reader = reader
-        self._client, self._model = client, model
+        self._model, self._launch = model, launch
 
-    def complete(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
-        self._refuse_ignored(sampling)
+    def _complete(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
         if sampling.temperature and len(requests) > 1:  # A call has only one seed.
-            return [answer for request in requests for answer in self.complete([request], sampling)]
-        full = self.abilities.token_ids and self.abilities.logprob_ids
-        top = min(sampling.logprobs, self.abilities.top_logprobs) if full else 0
+            return [
+                answer for request in requests for answer in self._complete([request], sampling)
+            ]
+        top = min(sampling.logprobs, self.abilities.top_logprobs) if self.abilities.has_ids else 0
         prompts = [prompt for prompt, _ in requests]
         choices, usage = self.post(prompts, sampling, requests[0][1], logprobs=top or None)
         with expecting_shape(self.url):
-            # Usage covers the whole call, so it can only be put down to a lone prompt.
+            # Usage covers the whole call, so it describes a prompt only if that was sent alone.
             return [self._completion(c, usage if len(choices) == 1 else {}) for c in choices]
 
-    def stream(self, request: Request, sampling: Sampling) -> Completion:
-        self._refuse_ignored(sampling)
-        body = self._body([request[0]], sampling, request[1])
+    def _stream(self, prompt: Tokens, sampling: Sampling, seed: int) -> Completion:
+        body = self._body([prompt], sampling, seed)
         body |= {"stream": True, "stream_options": {"include_usage": True}}
         start = first = last = time.perf_counter()
         pieces: list[str] = []
@@ -78,7 +79,9 @@ class OpenAiApi:
                 cached_tokens=_cached(usage),
             )
 
-    def score(self, pairs: Sequence[tuple[Tokens, Tokens]], top: int) -> list[tuple[Position, ...]]:
+    def _score(
+        self, pairs: Sequence[tuple[Tokens, Tokens]], top: int
+    ) -> list[tuple[Position, ...]]:
         route, top = self.abilities.scoring, min(top, self.abilities.top_logprobs)
         if route == "none":
             raise InputError(f"{self.url} gives no logprobs, so it cannot score")
@@ -93,10 +96,8 @@ class OpenAiApi:
         self, prompts: Sequence[Tokens], sampling: Sampling, seed: int, **more: object
     ) -> tuple[list[Choice], dict[str, Any]]:
         """The choices in the order of the prompts, and the usage."""
-        body = self._body(prompts, sampling, seed) | {
-            k: v for k, v in more.items() if v is not None
-        }
-        answer = self._client.json(self.url, body)
+        fields = {name: value for name, value in more.items() if value is not None}
+        answer = self._client.json(self.url, self._body(prompts, sampling, seed) | fields)
         with expecting_shape(self.url):
             choices = sorted(answer["choices"], key=lambda choice: int(choice["index"]))
             indices = [choice["index"] for choice in choices]
@@ -114,14 +115,14 @@ class OpenAiApi:
     def _forced(self, choice: Choice, prompt: Tokens, answer: Tokens) -> tuple[Position, ...]:
         echoed = self.abilities.scoring == "echo"
         # An echo ends with the row of the token that was generated.
-        rows = self.reader.rows(choice)[:-1] if echoed else choice["prompt_logprobs"]
+        rows = logprob_rows(choice)[:-1] if echoed else choice["prompt_logprobs"]
         if len(rows) != len(prompt) + len(answer):
             raise EngineError(
                 f"{self.url} gave {len(rows)} logprobs for {len(prompt) + len(answer)} tokens"
             )
         pairs = zip(answer, rows[len(prompt) :], strict=True)
         return tuple(
-            self.reader.position(t, r, True) if echoed else prompt_position(t, r) for t, r in pairs
+            self._position(t, r, True) if echoed else _prompt_position(t, r) for t, r in pairs
         )
 
     def _stepwise(self, prompt: Tokens, answer: Tokens, top: int) -> tuple[Position, ...]:
@@ -132,21 +133,21 @@ class OpenAiApi:
             choices, _ = self.post(contexts, Sampling(max_tokens=1), 0, logprobs=top)
             for end, choice in zip(ends, choices, strict=True):
                 # Some servers give no row for half of a character.
-                rows = self.reader.rows(choice) or [{"top_logprobs": []}]
-                positions.append(self.reader.position(answer[end], rows[0], False))
+                rows = logprob_rows(choice) or [{"top_logprobs": []}]
+                positions.append(self._position(answer[end], rows[0], False))
         return tuple(positions)
 
     def _completion(self, choice: Choice, usage: Mapping[str, Any]) -> Completion:
         if choice["finish_reason"] not in ("stop", "length"):
             raise EngineError(f"{self.url} ended an answer with {choice['finish_reason']!r}")
         tokens = tuple(choice["token_ids"]) if self.abilities.token_ids else ()
-        rows = zip(tokens, self.reader.rows(choice), strict=False)
+        rows = zip(tokens, logprob_rows(choice), strict=False)
         return Completion(
             tokens=tokens,
             text=choice["text"],
             token_count=None if self.abilities.token_ids else int(usage["completion_tokens"]),
             finish_reason=choice["finish_reason"],
-            logprobs=tuple(self.reader.position(token, row, True) for token, row in rows),
+            logprobs=tuple(self._position(token, row, True) for token, row in rows),
             cached_tokens=_cached(usage),
         )
 
@@ -175,11 +176,53 @@ class OpenAiApi:
         }
         return body | extensions if self.abilities.extensions else body
 
-    def _refuse_ignored(self, sampling: Sampling) -> None:
-        plain = Sampling()
-        for name in sorted(self.abilities.ignored):
-            if getattr(sampling, name) != getattr(plain, name):
-                raise InputError(f"{self.url} does not apply {name}")
+    def _position(self, token: int, row: Mapping[str, Any], is_own: bool) -> Position:
+        """`is_own`: whether the row's own `logprob` is that of `token`."""
+        entries = ((self._id(entry), json_float(entry["logprob"])) for entry in row["top_logprobs"])
+        top = {id_: value for id_, value in entries if id_ is not None}
+        own = json_float(row["logprob"]) if is_own else top.get(token)
+        return Position(token, own, tuple(top.items()))
+
+    def _id(self, entry: Mapping[str, Any]) -> int | None:
+        """None for a token that is named only by a text that several tokens share."""
+        stated = stated_id(entry)
+        return self._ids_by_text.get(entry["token"]) if stated is None else stated
+
+    @cached_property
+    def _ids_by_text(self) -> dict[str, int]:
+        from quantgate.data.tokenizer import Tokenizer
+
+        folder, variant = Path(self._launch.tokenizer), self._launch.variant
+        return Tokenizer(folder, variant.trust_remote_code).ids_by_text()
+
+
+def logprob_rows(choice: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """A choice's `logprobs` as rows of the chat shape: `logprob` and `top_logprobs`."""
+    found = choice.get("logprobs") or {}
+    if "content" in found:
+        return list(found["content"] or [])
+    columns = (found.get(key) or [] for key in ("tokens", "token_logprobs", "top_logprobs"))
+    return [
+        {
+            "token": token,
+            "logprob": own,
+            "top_logprobs": [{"token": t, "logprob": p} for t, p in (top or {}).items()],
+        }
+        for token, own, top in zip(*columns, strict=False)
+    ]
+
+
+def stated_id(entry: Mapping[str, Any]) -> int | None:
+    if "id" in entry:
+        return int(entry["id"])
+    text: str = entry["token"]
+    return int(text.removeprefix(_ID_PREFIX)) if text.startswith(_ID_PREFIX) else None
+
+
+def _prompt_position(token: int, row: Mapping[str, Any]) -> Position:
+    """From vLLM's `prompt_logprobs`, which are keyed by id and always hold the prompt's token."""
+    top = {int(id_): json_float(entry["logprob"]) for id_, entry in row.items()}
+    return Position(token, top[token], tuple(top.items()))
 
 
 def _cached(usage: Mapping[str, Any]) -> int:

@@ -1,26 +1,37 @@
-"""One server's connection pool, with bounded retries and errors that name the cause."""
+"""What the HTTP engines share: a client with bounded retries, and concurrent requests."""
 
 import json
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+import math
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
-from typing import Any, NoReturn
+from functools import partial
+from typing import Any, TypeVar
 
 import httpx
 import tenacity
 from httpx_sse import EventSource
 
+from quantgate.config.sampling import Sampling
+from quantgate.engines.protocol import Completion, Position, Served, Tokens, request_seeds
 from quantgate.errors import EngineError
+
+T = TypeVar("T")
+R = TypeVar("R")
+# A prompt and its seed.
+Request = tuple[Tokens, int]
 
 _MAX_WAIT = 60.0
 _BACKOFF = tenacity.wait_exponential(multiplier=0.5, max=_MAX_WAIT)
-_RESETS = (httpx.NetworkError, httpx.RemoteProtocolError)
 _EXCERPT = 300
 
 
 class Refused(EngineError):
-    """The server answered, and said no."""
+    """The server answered with an HTTP error status."""
 
     def __init__(self, message: str, status: int, retry_after: float | None = None) -> None:
         super().__init__(message)
@@ -28,11 +39,11 @@ class Refused(EngineError):
 
 
 class _Reset(EngineError):
-    pass
+    """The connection could not be made, or was dropped."""
 
 
 class Client:
-    """Safe to share between threads. `key_name` is the variable that `key` came from."""
+    """One server's thread-safe connection pool. `key_name` is the variable that holds `key`."""
 
     def __init__(
         self,
@@ -58,18 +69,22 @@ class Client:
         )
 
     def json(self, url: str, body: Mapping[str, Any] | None = None) -> dict[str, Any]:
-        """GET, or POST `body`. 429, 5xx and broken connections are tried again."""
+        """GET, or POST `body`. 429, 5xx and broken connections are retried."""
         retrying = tenacity.Retrying(
             retry=tenacity.retry_if_exception(_is_transient),
             stop=tenacity.stop_after_attempt(self.retries + 1),
             wait=_wait,
-            before_sleep=_refuse_long_wait,
-            retry_error_callback=_give_up,
+            reraise=True,
         )
-        return retrying(self._request, url, body)
+        try:
+            return retrying(self._request, url, body)
+        except EngineError as error:
+            if _is_transient(error) and self.retries:
+                error.args = (f"{error} ({self.retries + 1} attempts)",)
+            raise
 
     def optional_json(self, url: str) -> dict[str, Any]:
-        """For an address that only some servers have: empty if this one lacks it."""
+        """GET an endpoint that only some servers have. Empty if this one lacks it."""
         try:
             return self._request(url, None)
         except EngineError:
@@ -86,7 +101,7 @@ class Client:
                 if event.data.strip() not in ("", "[DONE]"):
                     yield self._parse(event.data, url)
 
-    def hide_key(self, text: str) -> str:
+    def _hide_key(self, text: str) -> str:
         return text.replace(self._key, "[key]") if self._key else text
 
     def _request(self, url: str, body: Mapping[str, Any] | None) -> dict[str, Any]:
@@ -96,8 +111,8 @@ class Client:
 
     @contextmanager
     def _open(self, url: str, body: Mapping[str, Any] | None) -> Iterator[httpx.Response]:
-        # llama-server (b9222) hangs up after a stream without saying so. A request that reused
-        # the connection at that moment would fail.
+        # llama-server (b9222) closes the connection after a stream, unannounced. A request that
+        # reused it at that moment would fail.
         once = {"Connection": "close"} if self._is_llama and body and body.get("stream") else {}
         try:
             with self._http.stream(
@@ -115,10 +130,10 @@ class Client:
                 f"{url} sent nothing for {self._timeout:g} s "
                 "(if it is only slow, raise `request_timeout`)"
             ) from None
-        except _RESETS as error:
-            raise _Reset(f"{url} dropped the connection ({self.hide_key(str(error))})") from None
+        except (httpx.NetworkError, httpx.RemoteProtocolError) as error:
+            raise _Reset(f"{url} dropped the connection ({self._hide_key(str(error))})") from None
         except httpx.HTTPError as error:
-            raise EngineError(f"{url} failed: {self.hide_key(str(error))}") from None
+            raise EngineError(f"{url} failed: {self._hide_key(str(error))}") from None
 
     def _refusal(self, response: httpx.Response, url: str) -> Refused:
         status = response.status_code
@@ -134,7 +149,7 @@ class Client:
     def _parse(self, text: str, url: str) -> dict[str, Any]:
         try:
             # A short key, such as the customary "EMPTY", is no secret and may be part of the JSON.
-            data = json.loads(self.hide_key(text) if len(self._key or "") >= 12 else text)
+            data = json.loads(self._hide_key(text) if len(self._key or "") >= 12 else text)
         except (ValueError, RecursionError):
             data = None
         if not isinstance(data, dict):
@@ -147,7 +162,7 @@ class Client:
         return data
 
     def _excerpt(self, text: str) -> str:
-        flat = " ".join(self.hide_key(text).split())
+        flat = " ".join(self._hide_key(text).split())
         kind = "HTML: " if flat.startswith("<") else ""
         return f"{kind}{flat[:_EXCERPT] or 'nothing'}"
 
@@ -158,32 +173,16 @@ def _is_transient(error: BaseException) -> bool:
     return isinstance(error, _Reset)
 
 
-def _last_error(state: tenacity.RetryCallState) -> BaseException | None:
-    return state.outcome.exception() if state.outcome else None
-
-
 def _wait(state: tenacity.RetryCallState) -> float:
     """The server's `Retry-After`, or else exponential backoff."""
-    error = _last_error(state)
-    if isinstance(error, Refused) and error.retry_after is not None:
-        return error.retry_after
-    return _BACKOFF(state)
-
-
-def _refuse_long_wait(state: tenacity.RetryCallState) -> None:
-    if (seconds := state.upcoming_sleep) > _MAX_WAIT:
+    error = state.outcome.exception() if state.outcome else None
+    if not isinstance(error, Refused) or error.retry_after is None:
+        return _BACKOFF(state)
+    if error.retry_after > _MAX_WAIT:
         raise EngineError(
-            f"{_last_error(state)} (it asks for a wait of {seconds:.0f} s, which is too long)"
+            f"{error} (it asks for a wait of {error.retry_after:.0f} s, which is too long)"
         )
-
-
-def _give_up(state: tenacity.RetryCallState) -> NoReturn:
-    """Raise the last error, with the number of attempts."""
-    error = _last_error(state)
-    assert error is not None
-    if state.attempt_number > 1:
-        error.args = (f"{error} ({state.attempt_number} attempts)",)
-    raise error
+    return error.retry_after
 
 
 def _seconds(retry_after: str | None) -> float | None:
@@ -196,3 +195,93 @@ def _seconds(retry_after: str | None) -> float | None:
         return max(0.0, (parsedate_to_datetime(retry_after) - datetime.now(UTC)).total_seconds())
     except (ValueError, TypeError):
         return None
+
+
+class Api(ABC):
+    """A server's completion API. Subclasses make one call; this class runs many, in order."""
+
+    # How many prompts one call may carry.
+    batch_size = 1
+
+    def __init__(self, client: Client, url: str, progress: Callable[[int, int], None]) -> None:
+        self.url = url
+        self._client, self._progress = client, progress
+
+    def generate(
+        self, prompts: Sequence[Tokens], sampling: Sampling, workers: int
+    ) -> list[Completion]:
+        complete = partial(self._complete, sampling=sampling)
+        return self._map(complete, _requests(prompts, sampling), self.batch_size, workers)
+
+    def score(
+        self, prompts: Sequence[Tokens], answers: Sequence[Tokens], top: int, workers: int
+    ) -> list[tuple[Position, ...]]:
+        pairs = list(zip(prompts, answers, strict=True))
+        return self._map(partial(self._score, top=top), pairs, self.batch_size, workers)
+
+    def serve(self, prompts: Sequence[Tokens], sampling: Sampling, concurrency: int) -> Served:
+        """Keep `concurrency` streams open. A failed one is counted, and not retried."""
+        errors: list[str] = []
+
+        def stream(batch: Sequence[Request]) -> list[Completion]:
+            try:
+                return [self._stream(prompt, sampling, seed) for prompt, seed in batch]
+            except EngineError as error:
+                errors.append(str(error))
+                if len(errors) >= concurrency:
+                    raise  # A dead server would cost a timeout for each remaining request.
+                return []
+
+        start = time.process_time()
+        answers = []
+        with suppress(EngineError):  # It is in `errors`.
+            answers = self._map(stream, _requests(prompts, sampling), 1, concurrency)
+        return Served(answers, errors, time.process_time() - start)
+
+    @abstractmethod
+    def _complete(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]: ...
+
+    @abstractmethod
+    def _stream(self, prompt: Tokens, sampling: Sampling, seed: int) -> Completion:
+        """One streamed completion, with `times` measured by the client."""
+
+    @abstractmethod
+    def _score(
+        self, pairs: Sequence[tuple[Tokens, Tokens]], top: int
+    ) -> list[tuple[Position, ...]]: ...
+
+    def _map(
+        self, work: Callable[[Sequence[T]], list[R]], items: Sequence[T], size: int, workers: int
+    ) -> list[R]:
+        """Run `work` on batches of `size` items. The first error cancels those not yet begun."""
+        pool = ThreadPoolExecutor(workers)
+        try:
+            futures = [
+                pool.submit(work, items[at : at + size]) for at in range(0, len(items), size)
+            ]
+            for done, future in enumerate(as_completed(futures), 1):
+                future.result()
+                self._progress(min(done * size, len(items)), len(items))
+            return [result for future in futures for result in future.result()]
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+
+
+def _requests(prompts: Sequence[Tokens], sampling: Sampling) -> list[Request]:
+    return list(zip(prompts, request_seeds(prompts, sampling.seed), strict=True))
+
+
+@contextmanager
+def expecting_shape(url: str) -> Iterator[None]:
+    """Turn an answer that lacks a field, or has one of the wrong type, into a plain error."""
+    try:
+        yield
+    except (KeyError, IndexError, TypeError, ValueError, AttributeError) as error:
+        raise EngineError(
+            f"{url} answered in an unexpected shape ({type(error).__name__}: {error})"
+        ) from None
+
+
+def json_float(value: Any) -> float:
+    # JSON has no NaN: servers write null for it.
+    return math.nan if value is None else float(value)

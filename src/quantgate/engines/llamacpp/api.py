@@ -1,33 +1,29 @@
 """llama-server's own `/completion`, which has token ids and timings that its `/v1` lacks."""
 
-import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 from quantgate.config.sampling import Sampling
+from quantgate.engines.http import Api, Client, Request, expecting_shape, json_float
 from quantgate.engines.protocol import Completion, Position, Tokens
-from quantgate.engines.servers.api import Request, expecting_shape
-from quantgate.engines.servers.client import Client
 from quantgate.errors import EngineError
 
 _FIELDS = ["tokens", "completion_probabilities", "timings", "stop", "stop_type", "tokens_predicted"]
 
 
-class LlamaApi:
-    batch_size = 1
-
-    def __init__(self, client: Client, root: str) -> None:
-        self._client, self._url = client, f"{root}/completion"
+class LlamaApi(Api):
+    def __init__(self, client: Client, root: str, progress: Callable[[int, int], None]) -> None:
+        super().__init__(client, f"{root}/completion", progress)
         with expecting_shape(f"{root}/tokenize"):
             self._plain_token: int = client.json(f"{root}/tokenize", {"content": "a"})["tokens"][-1]
 
-    def complete(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
+    def _complete(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
         [(prompt, seed)] = requests
-        answer = self._client.json(self._url, _body(prompt, sampling, seed))
+        answer = self._client.json(self.url, _body(prompt, sampling, seed))
         end = time.perf_counter()
-        with expecting_shape(self._url):
+        with expecting_shape(self.url):
             timings, tokens = answer["timings"], tuple(answer["tokens"])
             first = end - timings["predicted_ms"] / 1000
             rows = answer.get("completion_probabilities") or []
@@ -41,22 +37,20 @@ class LlamaApi:
         if sampling.logprobs and tuple(p.token for p in completion.logprobs) != tokens:
             # The server merges the rows of tokens that split a character (b9222), and drops
             # those of a stop string. Scoring its own answer gives one row for each token.
-            [rows] = self.score([(prompt, tokens)], sampling.logprobs)
+            [rows] = self._score([(prompt, tokens)], sampling.logprobs)
             return [replace(completion, logprobs=rows)]
         return [completion]
 
-    def stream(self, request: Request, sampling: Sampling) -> Completion:
+    def _stream(self, prompt: Tokens, sampling: Sampling, seed: int) -> Completion:
         start = first = time.perf_counter()
         pieces: list[str] = []
         last: dict[str, Any] = {}
-        for last in self._client.events(
-            self._url, _body(request[0], sampling, request[1], stream=True)
-        ):
+        for last in self._client.events(self.url, _body(prompt, sampling, seed, stream=True)):
             first = first if pieces else time.perf_counter()
             pieces.append(last.get("content", ""))
         if not last.get("stop"):
-            raise EngineError(f"the stream from {self._url} ended early")
-        with expecting_shape(self._url):
+            raise EngineError(f"the stream from {self.url} ended early")
+        with expecting_shape(self.url):
             return Completion(
                 tokens=(),
                 text="".join(pieces),
@@ -66,8 +60,10 @@ class LlamaApi:
                 cached_tokens=last["timings"].get("cache_n", 0),
             )
 
-    def score(self, pairs: Sequence[tuple[Tokens, Tokens]], top: int) -> list[tuple[Position, ...]]:
-        """One request a position, as there are no prompt logprobs. Its cache makes that cheap."""
+    def _score(
+        self, pairs: Sequence[tuple[Tokens, Tokens]], top: int
+    ) -> list[tuple[Position, ...]]:
+        """One request for each token, as there are no prompt logprobs. The KV cache is reused."""
         [(prompt, answer)] = pairs
         return [
             tuple(self._next(prompt + answer[:at], t, top, at > 0) for at, t in enumerate(answer))
@@ -78,8 +74,8 @@ class LlamaApi:
         # forced. The logprobs are taken before the bias.
         body = _body(context, Sampling(max_tokens=1, logprobs=top), 0)
         body |= {"cache_prompt": cache, "logit_bias": [[self._plain_token, 1000]]}
-        answer = self._client.json(self._url, body)
-        with expecting_shape(self._url):
+        answer = self._client.json(self.url, body)
+        with expecting_shape(self.url):
             [row] = answer["completion_probabilities"]
             return _position(token, row)
 
@@ -113,7 +109,6 @@ def _body(prompt: Tokens, sampling: Sampling, seed: int, stream: bool = False) -
 
 
 def _position(token: int, row: dict[str, Any]) -> Position:
-    # JSON has no NaN: the server writes null for it.
-    top = {e["id"]: math.nan if e["logprob"] is None else e["logprob"] for e in row["top_logprobs"]}
+    top = {e["id"]: json_float(e["logprob"]) for e in row["top_logprobs"]}
     own = row["logprob"] if row["id"] == token else top.get(token)
     return Position(token, own, tuple(top.items()))

@@ -1,1 +1,0 @@
-"""Speaking HTTP to an inference server: shared by `llamacpp` and `openai`."""
