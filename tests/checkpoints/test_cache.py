@@ -3,8 +3,7 @@ import sys
 
 import pytest
 
-from quantgate.checkpoints.cache import cached
-from quantgate.checkpoints.identity import file_digest
+from quantgate.checkpoints.cache import cached, file_digest
 from quantgate.progress import silent
 
 BUILD = """

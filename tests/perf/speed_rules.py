@@ -9,7 +9,7 @@ from pathlib import Path
 from support import real
 
 from quantgate import Engine, Variant
-from quantgate.checkpoints.locate import load_tokenizer
+from quantgate.checkpoints.fetch import load_tokenizer
 from quantgate.config.schema import ThroughputWorkload
 from quantgate.diagnose.trials import Slowed
 from quantgate.engines import loading

@@ -13,8 +13,7 @@ import pytest
 import tomli_w
 
 from quantgate import Engine, Variant
-from quantgate.checkpoints.fetch import fetch_weights
-from quantgate.checkpoints.locate import load_tokenizer
+from quantgate.checkpoints.fetch import fetch_weights, load_tokenizer
 from quantgate.engines.loading import weights_for
 from quantgate.process.group import ProcessGroup
 from quantgate.progress import silent

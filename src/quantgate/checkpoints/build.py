@@ -1,4 +1,4 @@
-"""Builds missing checkpoints into the cache: with llm-compressor, by pruning, or with llama.cpp."""
+"""The weights that a variant loads: ready-made, or built into the cache if they are missing."""
 
 import shutil
 import sys
@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from quantgate.checkpoints.builders import Job
-from quantgate.checkpoints.cache import cached
-from quantgate.checkpoints.identity import file_digest, source_digest
+from quantgate.checkpoints.cache import cached, file_digest, source_digest
+from quantgate.checkpoints.fetch import fetch_gguf, fetch_weights, read_config
+from quantgate.checkpoints.gguf import read_gguf
 from quantgate.config.variant import Recipe, Variant
 from quantgate.data.prompts import prompt_from
 from quantgate.data.records import read_source
@@ -26,9 +27,35 @@ _CALIBRATION_COLUMNS = ("text", "messages", "prompt")
 _FILE = "model.gguf"
 
 
+def locate_weights(
+    variant: Variant, tokenizer: Tokenizer, *, gguf: bool, log: Path, progress: Progress
+) -> Path:
+    """`gguf` is set for an engine that loads nothing else."""
+    scheme = variant.scheme
+    source = variant.checkpoint or variant.model
+    revision = variant.checkpoint_revision if variant.checkpoint else variant.revision
+    if gguf or scheme.builder == "gguf":
+        ready = fetch_gguf(source, revision, str(scheme.gguf), progress)
+        if ready and (variant.checkpoint or not _can_quantize(ready, variant)):
+            return ready
+        return gguf_checkpoint(
+            variant, ready or fetch_weights(source, revision, progress), log, progress
+        )
+    weights = fetch_weights(source, revision, progress)
+    quantized = "quantization_config" in read_config(weights) or "quantization" in variant.args
+    if variant.checkpoint or quantized or scheme.builder is None:
+        return weights
+    return compressed_checkpoint(variant, weights, tokenizer, log, progress)
+
+
+def _can_quantize(file: Path, variant: Variant) -> bool:
+    return not variant.scheme.dtype and read_gguf(file).quantization in ("bf16", "fp16", "fp32")
+
+
 def compressed_checkpoint(
     variant: Variant, source: Path, tokenizer: Tokenizer, log: Path, progress: Progress
 ) -> Path:
+    """Quantize with llm-compressor, or prune, in a child process."""
     recipe, name = variant.recipe, variant.quantization
     builder = Remote(
         variant.id,
@@ -50,7 +77,7 @@ def compressed_checkpoint(
         key = {
             "source": source_digest(source, progress),
             "quantization": name,
-            "recipe": _settings_that_matter(variant, tokenizer),
+            "recipe": _recipe_key(variant, tokenizer),
             "tools": builder.call("tool_versions", wait=wait).value,
             "builders": _BUILDERS_VERSION,
         }
@@ -59,7 +86,8 @@ def compressed_checkpoint(
         builder.close()
 
 
-def _settings_that_matter(variant: Variant, tokenizer: Tokenizer) -> dict[str, Any]:
+def _recipe_key(variant: Variant, tokenizer: Tokenizer) -> dict[str, Any]:
+    """The settings that affect the build, for its cache key."""
     recipe = asdict(variant.recipe)
     if not variant.scheme.calibrated:
         return {"group_size": recipe["group_size"]} if variant.quantization == "w4a16" else {}
@@ -110,11 +138,17 @@ def calibration_samples(recipe: Recipe, tokenizer: Tokenizer) -> list[tuple[int,
 
 
 def gguf_checkpoint(variant: Variant, source: Path, log: Path, progress: Progress) -> Path:
-    """`source` is a model folder, or an unquantized GGUF file."""
+    """Convert and quantize with llama.cpp. `source` is a folder, or an unquantized GGUF file."""
     kind, recipe = str(variant.scheme.gguf), variant.recipe
 
-    def run(command: list[str], doing: str) -> None:
-        run_command(command, f"{variant.id}: {doing}", log, variant.env, recipe.timeout, progress)
+    def built(name: str, key: dict[str, Any], doing: str, command: list[str], *last: str) -> Path:
+        """The cached output of `command`, which takes its output file and then `last`."""
+
+        def build(target: Path) -> None:
+            words = [*command, str(target / _FILE), *last]
+            run_command(words, f"{variant.id}: {doing}", log, variant.env, recipe.timeout, progress)
+
+        return cached(f"{variant.folder.name}-{name}", key, build, progress) / _FILE
 
     def convert(outtype: str) -> Path:
         converter = _tool(recipe.converter, "converter")
@@ -127,11 +161,7 @@ def gguf_checkpoint(variant: Variant, source: Path, log: Path, progress: Progres
             "type": outtype,
             "converter": [file_digest(file) for file in code],
         }
-        label = f"{variant.folder.name}-{outtype}-gguf"
-        return (
-            cached(label, key, lambda t: run([*command, str(t / _FILE)], "converting"), progress)
-            / _FILE
-        )
+        return built(f"{outtype}-gguf", key, "converting", command)
 
     if source.is_dir() and variant.scheme.dtype:
         return convert(kind.lower())
@@ -149,12 +179,8 @@ def gguf_checkpoint(variant: Variant, source: Path, log: Path, progress: Progres
         "arguments": [*recipe.quantizer_args, *map(file_digest, inputs)],
         "quantizer": sorted(map(file_digest, [quantizer, *libraries])),
     }
-
-    def quantize(target: Path) -> None:
-        words = [str(quantizer), *recipe.quantizer_args, str(whole), str(target / _FILE), kind]
-        run(words, "quantizing")
-
-    return cached(f"{variant.folder.name}-{variant.quantization}", key, quantize, progress) / _FILE
+    command = [str(quantizer), *recipe.quantizer_args, str(whole)]
+    return built(variant.quantization, key, "quantizing", command, kind)
 
 
 def _tool(name: str, key: str) -> Path:

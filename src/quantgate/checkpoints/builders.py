@@ -1,4 +1,4 @@
-"""Quantizing and pruning. This runs in a child process, perhaps under another interpreter."""
+"""Quantizes and prunes weights. Builds run in a child process, perhaps of another interpreter."""
 
 import shutil
 from collections.abc import Callable, Sequence
@@ -13,8 +13,9 @@ from quantgate.progress import ignore_steps
 
 _PRESETS = {"w8a8": "W8A8", "fp8": "FP8_DYNAMIC"}
 _GROUP_SIZES = (128, 64, 32)
+_ROUNDING_GROUP = 64
 # The head, and the routers of mixture-of-experts models, are too sensitive to quantize.
-_LEFT_ALONE = ["lm_head", r"re:.*\.(gate|router|shared_expert_gate)$"]
+_IGNORED = ["lm_head", r"re:.*\.(gate|router|shared_expert_gate)$"]
 
 
 @dataclass(frozen=True)
@@ -97,9 +98,7 @@ class Builder:
 
         name, recipe = self._job.quantization, self._job.recipe
         if name in _PRESETS:
-            return [
-                QuantizationModifier(targets="Linear", scheme=_PRESETS[name], ignore=_LEFT_ALONE)
-            ]
+            return [QuantizationModifier(targets="Linear", scheme=_PRESETS[name], ignore=_IGNORED)]
         weights = {
             "num_bits": 4 if name == "w4a16" else recipe.bits,
             "type": "int",
@@ -109,7 +108,7 @@ class Builder:
         }
         scheme = {
             "config_groups": {"group_0": {"targets": ["Linear"], "weights": weights}},
-            "ignore": _LEFT_ALONE,
+            "ignore": _IGNORED,
         }
         if name == "gptq":
             return [GPTQModifier(**scheme)]
@@ -147,3 +146,11 @@ def _prune(model: Any) -> None:
             raise InputError(f"{name} is {layer.in_features} wide, and 2:4 needs a multiple of 4")
         fours = layer.weight.data.view(-1, 4)
         fours.scatter_(1, fours.abs().topk(2, largest=False).indices, 0)
+
+
+def rounded(tensor: Any, bits: int) -> Any:
+    """Symmetric round-to-nearest quantization in groups along each row, dequantized again."""
+    width = tensor.shape[-1]
+    groups = tensor.reshape(-1, _ROUNDING_GROUP if width % _ROUNDING_GROUP == 0 else width)
+    step = groups.abs().amax(1, keepdim=True).clamp(min=1e-12) / (2 ** (bits - 1) - 1)
+    return ((groups / step).round() * step).reshape(tensor.shape)

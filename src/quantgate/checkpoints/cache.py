@@ -1,5 +1,7 @@
-"""Built checkpoints, kept so that no reader ever sees half of one."""
+"""The cache of built checkpoints, and the hashes that key it. A partial build is never used."""
 
+import hashlib
+import re
 import shutil
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -8,13 +10,16 @@ from typing import Any
 import msgspec
 from filelock import FileLock
 
+from quantgate.checkpoints.fetch import weight_files
+from quantgate.checkpoints.gguf import shards
 from quantgate.data.stored import Damaged, compact, read_stored
 from quantgate.errors import InputError
-from quantgate.files import cache_root, digest, write_atomic
+from quantgate.files import cache_root, digest, remembered, write_atomic
 from quantgate.progress import Progress, ticking
 
 FORMAT, VERSION = "quantgate-checkpoint", 1
 MANIFEST = "quantgate-checkpoint.json"
+_SHA256 = re.compile(r"[0-9a-f]{64}")
 
 
 class _Manifest(msgspec.Struct, kw_only=True):
@@ -28,9 +33,9 @@ class _Manifest(msgspec.Struct, kw_only=True):
 def cached(
     label: str, key: Mapping[str, Any], build: Callable[[Path], None], progress: Progress
 ) -> Path:
-    """The folder for `key`. If it is not there whole, `build` fills an empty one, under a lock."""
+    """The folder for `key`. If it is missing or incomplete, `build` fills it under a lock."""
     folder = cache_root() / "checkpoints" / f"{label}-{digest([VERSION, key])}"
-    if _is_whole(folder):
+    if _is_complete(folder):
         return folder
     draft = folder.with_name(f"{folder.name}.partial")
     lock = FileLock(folder.with_name(f"{folder.name}.lock"))
@@ -39,14 +44,13 @@ def cached(
         with ticking(progress, f"waiting for another process to build {label}"):
             lock.acquire()
         try:
-            if not _is_whole(folder):
+            if not _is_complete(folder):
                 for stale in (draft, folder):
                     shutil.rmtree(stale, ignore_errors=True)
                 draft.mkdir()
                 build(draft)
-                write_atomic(
-                    draft / MANIFEST, compact(_Manifest(key=dict(key), sizes=_sizes(draft)))
-                )
+                manifest = _Manifest(key=dict(key), sizes=_sizes(draft))
+                write_atomic(draft / MANIFEST, compact(manifest))
                 draft.rename(folder)
         finally:
             shutil.rmtree(draft, ignore_errors=True)
@@ -58,7 +62,7 @@ def cached(
     return folder
 
 
-def _is_whole(folder: Path) -> bool:
+def _is_complete(folder: Path) -> bool:
     """A cache restored by CI, or tidied by hand, may have lost files since it was built."""
     if not (folder / MANIFEST).is_file():
         return False
@@ -71,3 +75,29 @@ def _is_whole(folder: Path) -> bool:
 
 def _sizes(folder: Path) -> dict[str, int]:
     return {file.name: file.stat().st_size for file in folder.iterdir() if file.is_file()}
+
+
+def weights_digest(checkpoint: Path, progress: Progress) -> str:
+    files = weight_files(checkpoint) if checkpoint.is_dir() else shards(checkpoint)
+    with ticking(progress, f"hashing the weights in {checkpoint.name}"):
+        return digest([file_digest(file) for file in files])
+
+
+def source_digest(checkpoint: Path, progress: Progress) -> str:
+    """A hash of all that a build reads: the weights, the configuration and the tokenizer."""
+    kinds = (".json", ".model", ".jinja", ".py")
+    small = [file for file in checkpoint.glob("*") if file.suffix in kinds]
+    return digest([weights_digest(checkpoint, progress), {f.name: file_digest(f) for f in small}])
+
+
+def file_digest(file: Path) -> str:
+    """SHA-256, cached until the file changes: weights can take minutes to read."""
+    real = file.resolve()
+    if real.parent.name == "blobs" and _SHA256.fullmatch(real.name):
+        return real.name  # The Hub's cache names large files by their hash.
+
+    def read() -> str:
+        with real.open("rb") as stream:
+            return hashlib.file_digest(stream, "sha256").hexdigest()
+
+    return remembered("hashes", [real], read)

@@ -1,11 +1,14 @@
-"""From a Hub id or a path to files on disk."""
+"""Finds a model's tokenizer, config and weights on disk, downloading them from the Hub."""
 
+import json
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import nullcontext
 from pathlib import Path
+from typing import Any
 
 from quantgate.checkpoints.gguf import is_gguf, pick_gguf
+from quantgate.config.variant import Variant
+from quantgate.data.tokenizer import Tokenizer
 from quantgate.errors import InputError
 from quantgate.progress import Progress, ticking
 
@@ -14,55 +17,75 @@ _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py", "
 _REPEATS = ["*/*", "consolidated*"]
 
 
-def fetch_settings(source: str, revision: str | None, progress: Progress) -> Path:
-    """The folder with the configuration and the tokenizer, which may lack the weights."""
-    return fetch(source, revision, _SMALL_FILES, progress)
+def load_tokenizer(variant: Variant, progress: Progress) -> Tokenizer:
+    source = variant.tokenizer or variant.model
+    revision = None if variant.tokenizer else variant.revision
+    if is_gguf(Path(source)):
+        raise InputError(
+            f"{source} is a GGUF file: give it as `checkpoint` of the model that it was made "
+            "from, or set `tokenizer` to that model"
+        )
+    folder = _fetch(source, revision, _SMALL_FILES, progress)
+    with ticking(progress, f"{variant.id}: loading the tokenizer"):
+        return Tokenizer(folder, variant.trust_remote_code)
 
 
 def fetch_weights(source: str, revision: str | None, progress: Progress) -> Path:
-    folder = fetch(source, revision, [*_SMALL_FILES, "*.safetensors"], progress)
+    folder = _fetch(source, revision, [*_SMALL_FILES, "*.safetensors"], progress)
     if not weight_files(folder):
-        folder = fetch(source, revision, ["pytorch_model*.bin"], progress)
+        folder = _fetch(source, revision, ["pytorch_model*.bin"], progress)
     if not (folder / "config.json").is_file() or not weight_files(folder):
         raise InputError(f"{source} is not a model: it needs config.json and .safetensors weights")
     return folder
 
 
 def fetch_gguf(source: str, revision: str | None, kind: str, progress: Progress) -> Path | None:
-    """A ready-made GGUF file: named outright, or of type `kind` in a folder or repository."""
+    """A ready-made GGUF file: given by name, or of type `kind` in a folder or repository."""
     if is_gguf(Path(source)):
         if Path(source).is_absolute():
             return Path(source)
         owner, repository, name = source.split("/", 2)
         pattern = name.replace("-00001-of-", "-*-of-")
-        file = fetch(f"{owner}/{repository}", revision, [pattern], progress) / name
+        file = _fetch(f"{owner}/{repository}", revision, [pattern], progress) / name
         if not file.is_file():
             raise InputError(f"{owner}/{repository} has no file {name}")
         return file
     patterns = [f"*{spelling}*.gguf" for spelling in (kind.upper(), kind.lower())]
-    return pick_gguf(fetch(source, revision, ["config.json", *patterns], progress), kind)
+    return pick_gguf(_fetch(source, revision, ["config.json", *patterns], progress), kind)
 
 
 def weight_files(folder: Path) -> list[Path]:
     return sorted(folder.glob("*.safetensors")) or sorted(folder.glob("pytorch_model*.bin"))
 
 
-def fetch(source: str, revision: str | None, patterns: list[str], progress: Progress) -> Path:
+def read_config(checkpoint: Path) -> dict[str, Any]:
+    file = checkpoint / "config.json"
+    if not file.is_file():
+        return {}
+    try:
+        config = json.loads(file.read_bytes())
+    except ValueError as error:
+        raise InputError(f"{file} is not valid JSON: {error}") from None
+    if not isinstance(config, dict):
+        raise InputError(f"{file} does not hold a JSON object")
+    return config
+
+
+def _fetch(source: str, revision: str | None, patterns: list[str], progress: Progress) -> Path:
     if Path(source).is_absolute():
         if revision:
             raise InputError(f"{source} is a folder, so it has no revision {revision!r}")
         return Path(source)
     from huggingface_hub import snapshot_download
+    from huggingface_hub.utils.tqdm import disable_progress_bars
 
+    # The Hub draws its bars even for files that are cached. The user's own setting is kept.
+    quiet = nullcontext if "HF_HUB_DISABLE_PROGRESS_BARS" in os.environ else disable_progress_bars
+    ignored = None if patterns[-1].endswith(".gguf") else _REPEATS
     try:
-        with ticking(progress, f"fetching {source}"), _without_bars():
-            return Path(
-                snapshot_download(
-                    source,
-                    revision=revision,
-                    allow_patterns=patterns,
-                    ignore_patterns=None if patterns[-1].endswith(".gguf") else _REPEATS,
-                )
+        with ticking(progress, f"fetching {source}"), quiet():
+            folder = snapshot_download(
+                source, revision=revision, allow_patterns=patterns, ignore_patterns=ignored
             )
     except Exception as error:  # The Hub's errors and its HTTP client's share no base class.
         cause = next(iter(str(error).strip().splitlines()), type(error).__name__)
@@ -71,22 +94,4 @@ def fetch(source: str, revision: str | None, patterns: list[str], progress: Prog
             f"{source}{at} is not a folder here, and the Hub did not serve it ({cause}). "
             "Check the name; a gated or private model needs `hf auth login`."
         ) from None
-
-
-@contextmanager
-def _without_bars() -> Iterator[None]:
-    """The Hub draws its bars even for files that are cached. The user's own setting is kept."""
-    from huggingface_hub.utils.tqdm import (
-        are_progress_bars_disabled,
-        disable_progress_bars,
-        enable_progress_bars,
-    )
-
-    ours = "HF_HUB_DISABLE_PROGRESS_BARS" not in os.environ and not are_progress_bars_disabled()
-    if ours:
-        disable_progress_bars()
-    try:
-        yield
-    finally:
-        if ours:
-            enable_progress_bars()
+    return Path(folder)

@@ -1,4 +1,4 @@
-"""Finding a GGUF file, and reading what is really in it."""
+"""Finds a GGUF file, and detects its quantization from its tensors."""
 
 import json
 import re
@@ -28,7 +28,7 @@ def is_gguf(path: Path) -> bool:
 
 
 def shards(first: Path) -> list[Path]:
-    """All the files of a model that is split, or else the one."""
+    """The files of a model, given its first shard or its only file."""
     match = _SHARD.search(first.name)
     if match is None:
         return [first]
@@ -48,7 +48,7 @@ def pick_gguf(folder: Path, kind: str) -> Path | None:
 
 
 def read_gguf(path: Path) -> GgufFacts:
-    """Remembered, as the reader takes seconds over a vocabulary."""
+    """Cached on disk, because the reader takes seconds to parse a vocabulary."""
     facts = remembered("gguf-1", shards(path), lambda: json.dumps(asdict(_read(path))))
     return GgufFacts(**json.loads(facts))
 
@@ -71,7 +71,7 @@ def _read(path: Path) -> GgufFacts:
     for tensor in layers:
         sizes[tensor.tensor_type.name.lower()] += tensor.n_elements
     commonest = sizes.most_common(1)[0][0]
-    # A mix has no name but the one in the header. Tensors that are not quantized overrule it.
+    # Only the header names a mix of types. If most tensors are unquantized, it is ignored.
     claims = {kind.value: kind.name.lower().removeprefix("mostly_") for kind in LlamaFileType}
     claimed = claims.get(fields.get("general.file_type", -1), commonest)
     mix_name = commonest if claimed in (*_PLAIN, "all_f32") else claimed

@@ -2,7 +2,7 @@
 
 from argparse import ArgumentParser
 
-from quantgate.checkpoints.locate import load_tokenizer
+from quantgate.checkpoints.fetch import load_tokenizer
 from quantgate.cli.arguments import add_options, say, terminal_status
 from quantgate.config import options
 from quantgate.config.settings import Settings

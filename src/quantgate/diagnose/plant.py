@@ -1,4 +1,4 @@
-"""Planting a fault in a scratch copy of a model. The original is only ever read."""
+"""Injects the self-test's faults into a scratch copy of a model. The original is never written."""
 
 import json
 import re
@@ -6,20 +6,20 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from quantgate.checkpoints.identity import read_config
+from quantgate.checkpoints.builders import rounded
+from quantgate.checkpoints.fetch import read_config
 from quantgate.errors import Unsupported, missing_extra
 
-_GROUP = 64
 _LAYER = re.compile(r"\.(?:layers|h|blocks)\.(\d+)\.")
 _SCALES = (".weight_scale", ".weight_scale_inv", ".scales", ".weight.absmax")
 
 
 class CannotPlant(Unsupported):
-    """This model, or this form of its weights, has no place for the fault."""
+    """The fault does not apply to this model, or to this format of its weights."""
 
 
 class ModelCopy:
-    """Links to each file of `source`. A file that is changed replaces its link."""
+    """A folder of links to the files of `source`. An edited file replaces its link."""
 
     def __init__(self, source: Path, folder: Path) -> None:
         self.folder = folder
@@ -38,8 +38,8 @@ class ModelCopy:
         self._edit(names, lambda tensor: rounded(tensor, bits), "plain projection weights")
 
     def zero_head(self) -> None:
-        config = self._text_config(read_config(self.folder))
-        heads = config.get("num_attention_heads", 1)
+        config = read_config(self.folder)
+        heads = config.get("text_config", config).get("num_attention_heads", 1)
 
         def zeroed(tensor: Any) -> Any:
             tensor[:, : tensor.shape[1] // heads] = 0
@@ -50,16 +50,16 @@ class ModelCopy:
 
     def round_lm_head(self, bits: int) -> None:
         config = read_config(self.folder)
-        if heads := [name for name in self._places() if name.endswith("lm_head.weight")]:
+        if heads := [name for name in self._tensor_files() if name.endswith("lm_head.weight")]:
             self._edit(heads, lambda tensor: rounded(tensor, bits), "lm_head")
         else:  # Tied to the embeddings, which must stay as they are.
-            tied = [name for name in self._places() if name.endswith("embed_tokens.weight")]
+            tied = [name for name in self._tensor_files() if name.endswith("embed_tokens.weight")]
             self._edit(tied[:1], lambda t: rounded(t, bits), "lm_head", save_as="lm_head.weight")
         self._write("config.json", json.dumps({**config, "tie_word_embeddings": False}))
 
     def set_config(self, key: str, change: Callable[[float], float]) -> None:
         config = read_config(self.folder)
-        text = self._text_config(config)
+        text = config.get("text_config", config)
         tables = [table for table in (text, text.get("rope_parameters") or {}) if key in table]
         if not tables or all(change(table[key]) == table[key] for table in tables):
             raise CannotPlant(f"its config has no other {key} to change from")
@@ -68,7 +68,7 @@ class ModelCopy:
         self._write("config.json", json.dumps(config))
 
     def change_template(self) -> None:
-        """A space after the template's last character, as an editor might leave."""
+        """Append a space to the chat template, as an editor might."""
         space, file = "{{ ' ' }}", self.folder / "chat_template.jinja"
         if file.exists():
             return self._write(file.name, file.read_text("utf-8") + space)
@@ -79,21 +79,19 @@ class ModelCopy:
         settings["chat_template"] += space
         return self._write(file.name, json.dumps(settings))
 
-    def _text_config(self, config: dict[str, Any]) -> dict[str, Any]:
-        found: dict[str, Any] = config.get("text_config", config)
-        return found
-
-    def _places(self) -> dict[str, Path]:
+    def _tensor_files(self) -> dict[str, Path]:
         from safetensors import safe_open
 
-        places: dict[str, Path] = {}
+        files: dict[str, Path] = {}
         for file in sorted(self.folder.glob("*.safetensors")):
             with safe_open(file, "numpy") as opened:
-                places |= dict.fromkeys(opened.keys(), file)
-        return places
+                files |= dict.fromkeys(opened.keys(), file)
+        return files
 
     def _middle_layer(self) -> list[str]:
-        found = {n: int(m[1]) for n in self._places() if (m := _LAYER.search(n)) and "vis" not in n}
+        found = {
+            n: int(m[1]) for n in self._tensor_files() if (m := _LAYER.search(n)) and "vis" not in n
+        }
         middle = (max(found.values(), default=0) + 1) // 2
         return [name for name, layer in found.items() if layer == middle]
 
@@ -107,10 +105,10 @@ class ModelCopy:
             raise missing_extra("torch", "transformers") from None
         if not names:
             raise CannotPlant(f"its .safetensors files have no {what}")
-        places = self._places()
-        for file in {places[name] for name in names}:
+        files = self._tensor_files()
+        for file in {files[name] for name in names}:
             tensors = load_file(file)
-            for name in (name for name in names if places[name] == file):
+            for name in (name for name in names if files[name] == file):
                 old = tensors[name]
                 if not old.is_floating_point() and old.dtype != torch.int8:
                     raise CannotPlant(f"{name} is packed")
@@ -123,17 +121,9 @@ class ModelCopy:
         index = self.folder / "model.safetensors.index.json"
         if save_as and index.exists():
             listing = json.loads(index.read_bytes())
-            listing["weight_map"][save_as] = places[names[0]].name
+            listing["weight_map"][save_as] = files[names[0]].name
             self._write(index.name, json.dumps(listing))
 
     def _write(self, name: str, text: str) -> None:
         (self.folder / name).unlink()
         (self.folder / name).write_text(text, "utf-8")
-
-
-def rounded(tensor: Any, bits: int) -> Any:
-    """To the nearest of evenly spaced levels, symmetric about zero, in groups along each row."""
-    width = tensor.shape[-1]
-    groups = tensor.reshape(-1, _GROUP if width % _GROUP == 0 else width)
-    step = groups.abs().amax(1, keepdim=True).clamp(min=1e-12) / (2 ** (bits - 1) - 1)
-    return ((groups / step).round() * step).reshape(tensor.shape)

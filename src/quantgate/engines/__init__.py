@@ -1,1 +1,1 @@
-"""The engine protocol, the process boundary and the adapters."""
+"""The engine protocol, the `Engine` that runs an adapter, and one folder for each adapter."""

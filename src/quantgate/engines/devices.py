@@ -1,4 +1,4 @@
-"""Sharing a host's GPUs and cores among workers."""
+"""Divides a host's GPUs and cores among parallel workers."""
 
 import os
 import shutil
@@ -36,9 +36,9 @@ def gpus_needed(variant: Variant) -> int:
 
 
 def share_out(workers: Sequence[Devices], needs: Sequence[int]) -> list[Devices]:
-    """Each worker's own part of what it sees. `needs` are the variants' numbers of GPUs.
+    """The devices that each worker gets. `needs` are the variants' numbers of GPUs.
 
-    Workers that see the same devices divide them. Where there are too few, some get the same.
+    Workers that see the same devices divide them. If there are too few, some are shared.
     """
     shares = []
     for index, seen in enumerate(workers):
@@ -65,7 +65,7 @@ def contended(shares: Sequence[Devices], on_cpu: bool) -> str | None:
 
 
 def _gpu_slices(gpus: tuple[str, ...], workers: int, needs: Sequence[int]) -> list[tuple[str, ...]]:
-    """The widest variant gets its slice first, even if that leaves a worker without a GPU."""
+    """The variant that needs most GPUs is served first, even if a worker is left with none."""
     # A variant that spans hosts through Ray takes all of this one's.
     wanted = sorted((min(need, len(gpus)) for need in needs if need), reverse=True)
     if not gpus or not wanted:
@@ -76,7 +76,7 @@ def _gpu_slices(gpus: tuple[str, ...], workers: int, needs: Sequence[int]) -> li
         return [(gpus * 2)[n * wanted[0] % len(gpus) :][: wanted[0]] for n in range(workers)]
     slices, at = [], 0
     for worker in range(workers):
-        # Leave the later workers enough for the narrowest variant, as far as that can be done.
+        # Leave the later workers enough for the smallest variant, where possible.
         room = len(gpus) - at - (workers - worker - 1) * wanted[-1]
         fitting = [need for need in wanted[worker:] if need <= room]
         size = wanted[0] if worker == 0 else next(iter(fitting), wanted[-1])

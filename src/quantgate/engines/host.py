@@ -41,7 +41,7 @@ def versions(*distributions: str) -> dict[str, str]:
 
 
 def take_peak_resident(pid: int | None = None) -> int | None:
-    """A process's peak resident bytes. On Linux the peak then starts afresh."""
+    """A process's peak resident bytes. On Linux, reading it resets it."""
     process = Path("/proc", str(pid or os.getpid()))
     with suppress(OSError):
         if match := re.search(r"VmHWM:\s*(\d+) kB", (process / "status").read_text()):

@@ -7,9 +7,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from quantgate.checkpoints.build import locate_weights
+from quantgate.checkpoints.cache import weights_digest
+from quantgate.checkpoints.fetch import load_tokenizer, read_config
 from quantgate.checkpoints.gguf import is_gguf, read_gguf
-from quantgate.checkpoints.identity import read_config, weights_digest
-from quantgate.checkpoints.locate import load_tokenizer, locate_weights
 from quantgate.config.variant import Variant, portable_name
 from quantgate.data.tokenizer import Tokenizer
 from quantgate.engines.protocol import AdapterRequest, EngineInfo, Launch

@@ -18,6 +18,8 @@ from quantgate.config.variant import Variant
 from quantgate.progress import ignore_steps
 
 Tokens = tuple[int, ...]
+# "dense": not quantized. "expanded": stored quantized, but computed on dense weights.
+Kernels = Literal["dense", "quantized", "sparse", "expanded"]
 
 
 @dataclass(frozen=True)
@@ -85,8 +87,7 @@ class EngineInfo:
     # Detected in the loaded weights: "bf16", "nf4", "w4a16", ... None if they are not visible.
     quantization: str | None
     bits_per_weight: float | None = None
-    # "dense": not quantized. "expanded": stored quantized, but computed on dense weights.
-    kernels: Literal["dense", "quantized", "sparse", "expanded"] | None = None
+    kernels: Kernels | None = None
     weight_bytes: int | None = None
     max_length: int | None = None
     # How many prompts fill a batch. A task sends this many at a time.

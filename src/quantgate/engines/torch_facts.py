@@ -1,15 +1,14 @@
-"""What the engines that run on torch can say about their weights and devices."""
+"""Describes the weights and devices of the engines that run on torch."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Literal
 
 import torch
 
 from quantgate.engines.host import cpu_name, take_peak_resident
+from quantgate.engines.protocol import Kernels
 
-Kernels = Literal["dense", "quantized", "sparse", "expanded"]
 DTYPE_NAMES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}
 
 
@@ -24,7 +23,7 @@ class Layer:
 
 
 def summarize(layers: Sequence[Layer]) -> tuple[str | None, Kernels | None, float | None]:
-    """The format, the kernels and the bits a weight of a model's linear layers.
+    """The format, the kernels and the bits per weight of a model's linear layers.
 
     Checkpoints leave some layers unquantized, so the commonest quantized format names the whole.
     """
@@ -43,7 +42,7 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def tensor_bytes(tensors: Iterable[torch.Tensor]) -> int:
-    """Tied weights count once."""
+    """Their total size. Tied weights count once."""
     return sum({(t.device, t.data_ptr()): t.numel() * t.element_size() for t in tensors}.values())
 
 

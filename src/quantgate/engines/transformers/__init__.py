@@ -22,5 +22,5 @@ SPEC = EngineSpec(
         "precision": toggle("dtype", "fp32", "bf16"),
         "kernel": toggle("attn_implementation", "eager", "sdpa"),
     },
-    faulty_adapter="quantgate.diagnose.faulty_adapter:CoarseKeysAdapter",
+    faulty_adapter="quantgate.engines.transformers.adapter:CoarseKeysAdapter",
 )

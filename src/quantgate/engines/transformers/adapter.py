@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from transformers import AutoTokenizer, GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
+from quantgate.checkpoints.builders import rounded
 from quantgate.config.sampling import Sampling
 from quantgate.config.variant import Variant
 from quantgate.engines import host, torch_facts
@@ -43,9 +44,8 @@ class TransformersAdapter:
             torch.set_num_threads(args["threads"])
         self._model = loading.load_model(launch)
         found = {parameter.device for parameter in self._model.parameters()}
-        self._devices = sorted((d for d in found if d.type == "cuda"), key=str) or [
-            self._model.device
-        ]
+        gpus = sorted((device for device in found if device.type == "cuda"), key=str)
+        self._devices = gpus or [self._model.device]
         self._batch_size: int = args.get("batch_size", 8 if self._devices[0].type == "cpu" else 32)
         self._upcast: bool = args.get("upcast", _emulates_16_bits(self._devices[0]))
         self._timed = False
@@ -53,7 +53,7 @@ class TransformersAdapter:
         self._weight_bytes: int | None = None
         if args.get("sparse_kernels") and launch.variant.quantization == "sparse24":
             self._use_sparse_kernels()
-        # Weights are repacked or expanded on first use. That belongs to loading, not to a round.
+        # Weights are repacked or expanded on first use. That is load time, not part of a round.
         with torch.no_grad():
             self._model(torch.zeros((1, 2), dtype=torch.long, device=self._model.device))
 
@@ -163,6 +163,22 @@ class TransformersAdapter:
     def _tokenizer(self) -> Any:
         trust = self._launch.variant.trust_remote_code
         return AutoTokenizer.from_pretrained(self._launch.tokenizer, trust_remote_code=trust)
+
+
+class CoarseKeysAdapter(TransformersAdapter):
+    """For the self-test: rounds attention keys to 4 bits in decoding, but not in prefill."""
+
+    def __init__(self, launch: Launch) -> None:
+        super().__init__(launch)
+        keys = [module for name, module in self._model.named_modules() if name.endswith(".k_proj")]
+        if not keys:
+            raise Unsupported("the model has no k_proj layers")
+        for module in keys:
+            module.register_forward_hook(_coarsen)
+
+
+def _coarsen(module: object, inputs: object, keys: Any) -> Any:
+    return rounded(keys.float(), 4).to(keys.dtype) if keys.shape[1] == 1 else keys
 
 
 def _emulates_16_bits(device: torch.device) -> bool:

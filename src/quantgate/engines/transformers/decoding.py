@@ -1,4 +1,4 @@
-"""Choosing tokens inside `model.generate`.
+"""Sampling and logprobs inside `model.generate`.
 
 transformers has no presence or frequency penalty and no seed for each request, and can only
 return logprobs by keeping every step's logits. So `generate` runs greedily, over scores in which
@@ -86,11 +86,11 @@ class Decoder:
             return logits
         scores = logits.clone()
         for row, prompt, answer in zip(scores, self._prompts, self._tokens, strict=True):
-            met = torch.tensor([*{*prompt, *answer}], device=row.device)
-            row[met] = torch.where(row[met] > 0, row[met] / repetition, row[met] * repetition)
+            seen = torch.tensor([*{*prompt, *answer}], device=row.device)
+            row[seen] = torch.where(row[seen] > 0, row[seen] / repetition, row[seen] * repetition)
             if answer:
-                said, counts = torch.tensor([*Counter(answer).items()], device=row.device).T
-                row[said] -= sampling.frequency_penalty * counts + sampling.presence_penalty
+                generated, counts = torch.tensor([*Counter(answer).items()], device=row.device).T
+                row[generated] -= sampling.frequency_penalty * counts + sampling.presence_penalty
         return scores
 
     def _sample(self, scores: torch.Tensor) -> torch.Tensor:

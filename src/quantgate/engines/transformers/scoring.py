@@ -1,4 +1,4 @@
-"""Forced scoring that never holds more than a bounded slice of logits."""
+"""Teacher-forced scoring, in slices that bound the memory taken by logits."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple

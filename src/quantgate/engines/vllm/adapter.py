@@ -1,8 +1,14 @@
 """vLLM's offline `LLM`."""
 
+import dataclasses
+import inspect
 import os
+import re
 from collections.abc import Sequence
+from importlib.util import find_spec
 from typing import Any
+
+import vllm
 
 from quantgate.config.sampling import Sampling
 from quantgate.config.variant import Variant
@@ -15,43 +21,65 @@ from quantgate.engines.protocol import (
     Tokens,
     request_seeds,
 )
-from quantgate.engines.vllm.arguments import PROBE, check_supported, llm_arguments
+from quantgate.engines.torch_facts import Layer, dtype_name, summarize
+from quantgate.errors import InputError, Unsupported, nearest
 
+_PROBE = "quantgate.engines.vllm.probe.Probe"
+_OLDEST_RELEASE = (0, 32)
+_ON_THE_VARIANT = ("model", "revision", "tokenizer", "trust_remote_code")
+_PLUGINS = {"bitsandbytes": "vllm-bnb-plugin", "gguf": "vllm-gguf-plugin"}
 # vLLM returns Python objects for every prompt position, so scoring goes in slices.
-_SCORED_TOKENS_A_CALL = 32_768
+_SCORED_TOKENS_PER_CALL = 32_768
 
 
 class VllmAdapter:
     @staticmethod
     def require(variant: Variant) -> None:
         os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
-        check_supported(variant)
+        release = tuple(map(int, re.findall(r"\d+", vllm.__version__)[:2]))
+        # A build from source without tags calls itself 0.1.
+        if (0, 1) < release < _OLDEST_RELEASE:
+            raise Unsupported(f"vLLM {vllm.__version__} is too old: quantgate needs 0.32 or later")
+        known = {field.name for field in dataclasses.fields(vllm.EngineArgs)}
+        known |= inspect.signature(vllm.LLM).parameters.keys()
+        for name in variant.args:
+            if name in _ON_THE_VARIANT:
+                raise InputError(f"{name} is not an engine argument here: set it on the variant")
+            if name not in known:
+                raise InputError(f"vLLM has no argument {name!r}. {nearest(name, known)}")
+        if variant.args.get("enable_prefix_caching"):
+            raise InputError("enable_prefix_caching would inflate throughput: leave it out")
+        if variant.args.get("distributed_executor_backend") == "ray" and not find_spec("ray"):
+            raise Unsupported("vLLM's Ray back end needs Ray beside it: pip install 'ray[default]'")
+        if variant.quantization == "sparse24":
+            raise Unsupported("vLLM has no 2:4 kernels: run sparse24 on the transformers engine")
+        if variant.quantization == "int8" and not variant.checkpoint:
+            raise Unsupported("vLLM cannot make int8 as it loads: give a `checkpoint`, or use w8a8")
+        if (method := _plugin_method(variant)) and method not in _methods():
+            raise Unsupported(
+                f"this vLLM runs {method} through a plugin: pip install {_PLUGINS[method]}"
+            )
 
     def __init__(self, launch: Launch) -> None:
-        import vllm
-
-        self._launch, self._vllm = launch, vllm
-        arguments = llm_arguments(launch)
-        self._has_probe = arguments.get("worker_extension_cls") == PROBE
+        self._launch = launch
+        arguments = _llm_arguments(launch)
+        self._has_probe = arguments.get("worker_extension_cls") == _PROBE
         self._llm = vllm.LLM(**arguments)
         self._done = self._total = 0
         self._report_steps()
-        # Kernels are compiled on first use. That belongs to loading, not to a round.
+        # Kernels are compiled on first use. That is load time, not part of a round.
         self.generate([launch.sample], Sampling(max_tokens=2, ignore_eos=True))
 
     def describe(self) -> EngineInfo:
         from vllm.platforms import current_platform
 
-        from quantgate.engines.torch_facts import Layer, dtype_name, summarize
-
         config = self._llm.llm_engine.vllm_config
         workers = self._llm.collective_rpc("quantgate_survey") if self._has_probe else []
-        quantization, kernels, bits = summarize(
-            [Layer(*row) for w in workers for row in w["layers"]]
-        )
+        layers = [Layer(*row) for worker in workers for row in worker["layers"]]
+        quantization, kernels, bits = summarize(layers)
         device = workers[0]["device"] if workers else current_platform.device_name
         return EngineInfo(
-            versions={"vllm": self._vllm.__version__, **host.versions("torch", "transformers")},
+            versions={"vllm": vllm.__version__, **host.versions("torch", "transformers")},
             device_type=current_platform.device_type,
             device=f"{len(workers)} x {device}" if len(workers) > 1 else device,
             dtype=dtype_name(config.model_config.dtype),
@@ -81,7 +109,7 @@ class VllmAdapter:
         whole = [prompt + answer for prompt, answer in zip(prompts, answers, strict=True)]
         limit = self._llm.llm_engine.vllm_config.model_config.max_model_len
         texts = [tokens[: limit - 1] for tokens in whole]
-        size = max(1, _SCORED_TOKENS_A_CALL // max(map(len, texts), default=1))
+        size = max(1, _SCORED_TOKENS_PER_CALL // max(map(len, texts), default=1))
         self._done, self._total = 0, len(texts)
         scored = []
         for at in range(0, len(texts), size):
@@ -102,7 +130,7 @@ class VllmAdapter:
         return self._llm.generate(inputs, parameters, use_tqdm=False) if inputs else []
 
     def _parameters(self, sampling: Sampling, seed: int, **more: object) -> Any:
-        return self._vllm.SamplingParams(
+        return vllm.SamplingParams(
             n=1,
             max_tokens=sampling.max_tokens,
             min_tokens=0,
@@ -135,6 +163,38 @@ class VllmAdapter:
             return outputs
 
         engine.step = reported_step
+
+
+def _llm_arguments(launch: Launch) -> dict[str, Any]:
+    variant = launch.variant
+    return {
+        "model": launch.weights,
+        "tokenizer": launch.tokenizer,
+        "trust_remote_code": variant.trust_remote_code,
+        "dtype": variant.scheme.dtype or "auto",
+        "quantization": _plugin_method(variant),
+        "enable_prefix_caching": False,
+        # Without this, the checkpoint's own sampling defaults apply.
+        "generation_config": "vllm",
+        # The times of each request are kept only with the statistics on.
+        "disable_log_stats": False,
+        "worker_extension_cls": _PROBE,
+        **variant.args,
+    }
+
+
+def _plugin_method(variant: Variant) -> str | None:
+    if variant.scheme.builder == "gguf":
+        return "gguf"
+    return "bitsandbytes" if variant.quantization in ("nf4", "int8") else None
+
+
+def _methods() -> list[str]:
+    from vllm.model_executor.layers.quantization import QUANTIZATION_METHODS
+    from vllm.plugins import load_general_plugins
+
+    load_general_plugins()
+    return list(QUANTIZATION_METHODS)
 
 
 def _completion(output: Any) -> Completion:

@@ -1,7 +1,7 @@
-"""Runs inside each vLLM worker, where the weights are.
+"""Inspects the loaded weights and the memory use inside each vLLM worker.
 
-A worker extension is vLLM's way in that needs no pickled code. Answers are plain lists and
-dicts, which is all that its RPC carries.
+It is a worker extension, which needs no pickled code. It returns plain lists and dicts, as
+vLLM's RPC carries nothing else.
 """
 
 import re
@@ -36,7 +36,6 @@ class Probe:
         return {
             "layers": layers,
             "weight_bytes": tensor_bytes(model.parameters()) + hidden,
-            "device_type": self.device.type,
             "device": device_name([self.device]),
         }
 
@@ -68,7 +67,7 @@ def _is_plain(module: Any) -> bool:
 
 
 def _format(module: Any) -> tuple[str, int]:
-    """The format and its bits a weight, from the method that vLLM chose for the layer."""
+    """The format and its bits per weight, from the method that vLLM chose for the layer."""
     if _is_plain(module):
         dtype = getattr(module, "params_dtype", None) or next(module.parameters()).dtype
         return dtype_name(dtype), dtype.itemsize * 8
