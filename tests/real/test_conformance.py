@@ -39,7 +39,7 @@ def subject(request, logs):
 
 def mean_kl(expected, found):
     assert [p.token for p in found] == [p.token for p in expected]
-    return sum(divergence(a, b).kl for a, b in zip(expected, found, strict=True)) / len(found)
+    return divergence(real.as_arrays(expected), real.as_arrays(found)).kl.mean()
 
 
 def test_it_describes_what_ran(subject):
@@ -90,11 +90,11 @@ def test_scoring_agrees_with_decoding_token_by_token(subject, prompt):
 
 def test_it_agrees_with_the_shipped_reference(subject):
     [path] = CHECKOUT.glob("snapshots/transformers/*135M*/default/bf16.json")
-    expected = {answer.id: answer.completion() for answer in Reference.read(path).prompts}
+    expected = Reference.read(path).answers
     prompts = [p for p in read_prompts(None) if p.id in ("code-python", "script-hindi")]
-    scored = subject.score(prompts, [expected[p.id].tokens[:12] for p in prompts])
+    scored = subject.score(prompts, [expected[p.id].completion.tokens[:12] for p in prompts])
     for prompt, positions in zip(prompts, scored, strict=True):
-        assert mean_kl(expected[prompt.id].logprobs[:12], positions) < 0.005
+        assert mean_kl(expected[prompt.id].logprobs[:12].positions(), positions) < 0.005
 
 
 def test_an_unlikely_token_is_scored_as_unlikely(subject):

@@ -9,6 +9,7 @@ import pytest
 import tomli_w
 import torch
 from safetensors.torch import load_file
+from support.real import as_arrays
 
 from quantgate import Engine, EngineError, InputError, Launch, Variant
 from quantgate.checkpoints import build
@@ -64,7 +65,7 @@ def test_a_build_is_what_it_says_and_resembles_its_source(
     assert info.bits_per_weight == pytest.approx(bits, abs=0.3)
     task = [(5, 6, 7)], [tuple(range(40, 60))], 20
     [before], [after] = load(random_model, "bf16").score(*task), adapter.score(*task)
-    mean_kl = sum(d.kl for d in map(divergence, before, after)) / 20
+    mean_kl = divergence(as_arrays(before), as_arrays(after)).kl.mean()
     assert 0 < mean_kl < (0.3 if name == "sparse24" else 0.03)
 
 

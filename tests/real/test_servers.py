@@ -50,9 +50,9 @@ def test_the_lesser_scoring_routes_agree_with_the_best(request, logs, server, ro
                 sum(engine.score(prompts, [" old stone mill.", "\n    return a + b"]), ())
             )
             assert engine.generate(prompts[:1], max_tokens=3)[0].n_tokens == 3
-    found = list(map(divergence, *scored))
-    assert max(d.kl for d in found) < 0.02
-    assert min(d.mass for d in found) > 0.1
+    found = divergence(*map(real.as_arrays, scored))
+    assert found.kl.max() < 0.02
+    assert found.mass.min() > 0.1
 
 
 @pytest.mark.parametrize("server", SERVERS)

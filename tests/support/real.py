@@ -15,6 +15,8 @@ import tomli_w
 from quantgate import Engine, Variant
 from quantgate.checkpoints.fetch import fetch_weights, load_tokenizer
 from quantgate.engines.loading import weights_for
+from quantgate.engines.logprobs import Logprobs
+from quantgate.engines.protocol import PackedPositions
 from quantgate.process.group import ProcessGroup
 from quantgate.progress import silent
 
@@ -43,6 +45,10 @@ def engine(name, logs, quantization="bf16", **fields):
 def weights(name, quantization, logs):
     variant = Variant(engine=name, model=MODEL, quantization=quantization)
     return weights_for(variant, load_tokenizer(variant, silent), logs / "build.log", silent)
+
+
+def as_arrays(positions):
+    return Logprobs.unpack(PackedPositions.of(positions))
 
 
 def copy_model(folder):
