@@ -134,6 +134,12 @@ def test_a_field_that_the_server_ignores_is_refused(connect, field):
         connect().generate(PROMPTS[:1], **{field: 1.5})
 
 
+def test_a_server_without_extensions_cannot_apply_top_k(server, connect):
+    server.features = {"logprobs"}
+    with pytest.raises(InputError, match="does not apply top_k"):
+        connect().generate(PROMPTS[:1], top_k=5)
+
+
 @pytest.mark.parametrize(
     ("features", "route", "logprobs"),
     [

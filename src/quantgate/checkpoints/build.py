@@ -36,7 +36,8 @@ def locate_weights(
     revision = variant.checkpoint_revision if variant.checkpoint else variant.revision
     if gguf or scheme.builder == "gguf":
         ready = fetch_gguf(source, revision, str(scheme.gguf), progress)
-        if ready and (variant.checkpoint or not _can_quantize(ready, variant)):
+        # Only an unquantized file of the model itself is quantized further.
+        if ready and (variant.checkpoint or scheme.dtype or not read_gguf(ready).is_dense):
             return ready
         return gguf_checkpoint(
             variant, ready or fetch_weights(source, revision, progress), log, progress
@@ -46,10 +47,6 @@ def locate_weights(
     if variant.checkpoint or quantized or scheme.builder is None:
         return weights
     return compressed_checkpoint(variant, weights, tokenizer, log, progress)
-
-
-def _can_quantize(file: Path, variant: Variant) -> bool:
-    return not variant.scheme.dtype and read_gguf(file).quantization in ("bf16", "fp16", "fp32")
 
 
 def compressed_checkpoint(

@@ -22,6 +22,10 @@ class GgufFacts:
     # Each tensor type's share of the layers' weights: a "q4_k_m" file may be mostly q5_0.
     mix: str
 
+    @property
+    def is_dense(self) -> bool:
+        return self.quantization in _PLAIN.values()
+
 
 def is_gguf(path: Path) -> bool:
     return path.suffix.lower() == ".gguf"

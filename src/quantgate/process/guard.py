@@ -18,7 +18,7 @@ def main(parent: int, scratch: str) -> None:
     while os.getppid() == parent and not select.select([0], [], [], 0.5)[0]:
         pass
     try:
-        import shutil  # Imported late: it would double the start-up time of every guard.
+        import shutil  # Imported late, as it is slow and most guards never get here.
 
         shutil.rmtree(scratch, ignore_errors=True)
     finally:

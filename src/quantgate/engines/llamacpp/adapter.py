@@ -31,19 +31,10 @@ from quantgate.errors import EngineError, InputError, Unsupported
 from quantgate.process.logs import exit_reason
 
 _DEFAULT_CONTEXT = 8192
-# The server ends an answer a token before its slot is full.
+# The server ends an answer one token before its slot is full.
 _SPARE_TOKENS = 2
-_RESERVED = (
-    "--host",
-    "--port",
-    "-m",
-    "--model",
-    "--api-key",
-    "-np",
-    "--parallel",
-    "-c",
-    "--ctx-size",
-)
+# The flags that quantgate sets.
+_OURS = ("--host", "--port", "-m", "--model", "--api-key", "-np", "--parallel", "-c", "--ctx-size")
 
 
 class LlamaCppAdapter:
@@ -63,8 +54,8 @@ class LlamaCppAdapter:
         self._context: int = self._args.get("context", min(trained, _DEFAULT_CONTEXT))
         self._timed = False
         # One slot unless told otherwise: greedy output varies with what else is in the batch.
-        self._usual = (self._args.get("slots", 1), self._context)
-        self._server = _Server(launch, *self._usual)
+        self._untimed_size = (self._args.get("slots", 1), self._context)
+        self._server = _Server(launch, *self._untimed_size)
         self._max_length = self._server.properties["default_generation_settings"]["n_ctx"]
 
     def describe(self) -> EngineInfo:
@@ -76,11 +67,11 @@ class LlamaCppAdapter:
             dtype=None,
             quantization=facts.quantization,
             bits_per_weight=facts.bits_per_weight,
-            kernels="dense" if facts.quantization in ("bf16", "fp16", "fp32") else "quantized",
+            kernels="dense" if facts.is_dense else "quantized",
             weight_bytes=facts.weight_bytes,
             max_length=min(self._max_length, self._context) - _SPARE_TOKENS,
             scores_by_decoding=True,
-            batch_size=4 * self._usual[0],
+            batch_size=4 * self._untimed_size[0],
             settings={"tensor_types": facts.mix},
         )
 
@@ -112,7 +103,7 @@ class LlamaCppAdapter:
     @contextmanager
     def _running(self) -> Iterator[LlamaApi]:
         if not self._timed:
-            self._resize(*self._usual)
+            self._resize(*self._untimed_size)
         try:
             yield self._server.api
         except EngineError:
@@ -131,7 +122,7 @@ def _find_server(args: Mapping[str, Any]) -> str:
     if found is None:
         raise Unsupported(f"{name} was not found: put llama.cpp on PATH, or set `args.server`")
     for word in args.get("extra_args", []):
-        if word in _RESERVED:
+        if word in _OURS:
             raise InputError(f"{word} cannot be in extra_args: quantgate sets it")
     return found
 
