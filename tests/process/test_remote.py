@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from quantgate import EngineError, Launch, Unsupported
+from quantgate import EngineError, Unsupported
 from quantgate.process.remote import Remote, Wait
 from quantgate.progress import silent
 
@@ -17,7 +17,7 @@ CHILD = """
 import importlib, os, sys, time
 
 class Child:
-    def __init__(self, launch):
+    def __init__(self, progress):
         pass
 
     def echo(self, value):
@@ -47,8 +47,7 @@ def start(tmp_path):
             on_missing=Unsupported,
         )
         stack.enter_context(closing(remote))
-        launch = Launch(variant=None, weights="", tokenizer="", end_ids=(), sample=())
-        remote.build("test_child:Child", launch, PATIENT)
+        remote.build("test_child:Child", wait=PATIENT)
         return remote
 
     with ExitStack() as stack:

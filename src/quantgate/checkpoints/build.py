@@ -2,12 +2,12 @@
 
 import shutil
 import sys
+from contextlib import closing
 from dataclasses import asdict
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from quantgate.checkpoints.builders import Job
 from quantgate.checkpoints.cache import cached, file_digest, source_digest
 from quantgate.checkpoints.fetch import fetch_gguf, fetch_weights, read_config
 from quantgate.checkpoints.gguf import read_gguf
@@ -23,6 +23,7 @@ from quantgate.progress import Progress
 
 # Raise this when a change to the builders changes what they build.
 _BUILDERS_VERSION = 1
+_BUILDERS = "quantgate.checkpoints.builders"
 _CALIBRATION_COLUMNS = ("text", "messages", "prompt")
 _FILE = "model.gguf"
 
@@ -66,21 +67,17 @@ def compressed_checkpoint(
 
     def build(target: Path) -> None:
         samples = calibration_samples(recipe, tokenizer) if variant.scheme.calibrated else []
-        builder.call("build", str(target), samples, wait=wait)
+        builder.call(f"{_BUILDERS}:build", variant, str(source), str(target), samples, wait=wait)
 
-    try:
-        job = Job(str(source), name, recipe, variant.trust_remote_code)
-        builder.build("quantgate.checkpoints.builders:Builder", job, wait)
+    with closing(builder):
         key = {
             "source": source_digest(source, progress),
             "quantization": name,
             "recipe": _recipe_key(variant, tokenizer),
-            "tools": builder.call("tool_versions", wait=wait).value,
+            "tools": builder.call(f"{_BUILDERS}:tool_versions", name, wait=wait).value,
             "builders": _BUILDERS_VERSION,
         }
         return cached(f"{variant.folder.name}-{name}", key, build, progress)
-    finally:
-        builder.close()
 
 
 def _recipe_key(variant: Variant, tokenizer: Tokenizer) -> dict[str, Any]:

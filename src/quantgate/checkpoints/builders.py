@@ -1,15 +1,13 @@
 """Quantizes and prunes weights. Builds run in a child process, perhaps of another interpreter."""
 
 import shutil
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from quantgate.config.variant import Recipe
+from quantgate.config.variant import Recipe, Variant
 from quantgate.errors import InputError
-from quantgate.progress import ignore_steps
 
 _PRESETS = {"w8a8": "W8A8", "fp8": "FP8_DYNAMIC"}
 _GROUP_SIZES = (128, 64, 32)
@@ -18,101 +16,88 @@ _ROUNDING_GROUP = 64
 _IGNORED = ["lm_head", r"re:.*\.(gate|router|shared_expert_gate)$"]
 
 
-@dataclass(frozen=True)
-class Job:
-    source: str
-    quantization: str
-    recipe: Recipe
-    trust_remote_code: bool
-    progress: Callable[[int, int], None] = ignore_steps
+def tool_versions(quantization: str) -> dict[str, str]:
+    """Read without importing the tools, which takes seconds that a cache hit can save."""
+    try:
+        names = ["torch"] if quantization == "sparse24" else ["llmcompressor", "compressed-tensors"]
+        return {name: metadata.version(name) for name in names}
+    except metadata.PackageNotFoundError as error:
+        raise ModuleNotFoundError(str(error), name=error.name) from None
 
 
-class Builder:
-    def __init__(self, job: Job) -> None:
-        self._job = job
+def build(variant: Variant, source: str, target: str, samples: Sequence[Sequence[int]]) -> None:
+    import torch
+    from transformers import AutoModelForCausalLM
 
-    def tool_versions(self) -> dict[str, str]:
-        """Read without importing the tools, which takes seconds that a cache hit can save."""
-        pruning = self._job.quantization == "sparse24"
-        try:
-            names = ["torch"] if pruning else ["llmcompressor", "compressed-tensors"]
-            return {name: metadata.version(name) for name in names}
-        except metadata.PackageNotFoundError as error:
-            raise ModuleNotFoundError(str(error), name=error.name) from None
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_pretrained(
+        source, dtype="auto", trust_remote_code=variant.trust_remote_code
+    )
+    if variant.quantization == "sparse24":
+        _prune(model)
+        model.save_pretrained(target)
+    else:
+        _quantize(model, variant, samples)
+        model.save_pretrained(target, save_compressed=True)
+    # The tokenizer goes with it, so that the folder can be served as it is.
+    for file in Path(source).iterdir():
+        small = file.suffix in (".json", ".txt", ".model", ".jinja", ".tiktoken", ".py")
+        if small and ".index" not in file.suffixes and not Path(target, file.name).exists():
+            shutil.copyfile(file, Path(target, file.name))
 
-    def build(self, target: str, samples: Sequence[Sequence[int]]) -> None:
-        import torch
-        from transformers import AutoModelForCausalLM
 
-        job = self._job
-        torch.manual_seed(0)
-        model = AutoModelForCausalLM.from_pretrained(
-            job.source, dtype="auto", trust_remote_code=job.trust_remote_code
-        )
-        if job.quantization == "sparse24":
-            _prune(model)
-            model.save_pretrained(target)
-        else:
-            self._quantize(model, samples)
-            model.save_pretrained(target, save_compressed=True)
-        # The tokenizer goes with it, so that the folder can be served as it is.
-        for file in Path(job.source).iterdir():
-            small = file.suffix in (".json", ".txt", ".model", ".jinja", ".tiktoken", ".py")
-            if small and ".index" not in file.suffixes and not Path(target, file.name).exists():
-                shutil.copyfile(file, Path(target, file.name))
+def _quantize(model: Any, variant: Variant, samples: Sequence[Sequence[int]]) -> None:
+    import torch
+    from llmcompressor import oneshot
+    from llmcompressor.pipelines.cache import IntermediatesCache
 
-    def _quantize(self, model: Any, samples: Sequence[Sequence[int]]) -> None:
-        import torch
-        from llmcompressor import oneshot
-        from llmcompressor.pipelines.cache import IntermediatesCache
-
-        stored = model.dtype
-        if not torch.accelerator.is_available():
-            # llm-compressor 0.15's AWQ pins memory, which fails without an accelerator.
-            IntermediatesCache.pin_memory = lambda *_: None
-            if samples:
-                model.to(torch.float32)  # Most CPUs emulate 16-bit arithmetic, slowly.
-        rows: Any = [
-            {
-                "input_ids": torch.tensor([ids]),
-                "attention_mask": torch.ones(1, len(ids), dtype=torch.long),
-            }
-            for ids in samples
-        ]
-        loader = torch.utils.data.DataLoader(rows, batch_size=None) if rows else None
-        oneshot(
-            model=model,
-            recipe=self._modifiers(model),
-            dataset=loader,
-            trust_remote_code_model=self._job.trust_remote_code,
-        )
-        for parameter in model.parameters():
-            if parameter.dtype == torch.float32 and samples:
-                parameter.data = parameter.data.to(stored)
-        model.config.dtype = stored
-
-    def _modifiers(self, model: Any) -> list[Any]:
-        from llmcompressor.modifiers.gptq import GPTQModifier
-        from llmcompressor.modifiers.quantization import QuantizationModifier
-        from llmcompressor.modifiers.transform.awq import AWQModifier
-
-        name, recipe = self._job.quantization, self._job.recipe
-        if name in _PRESETS:
-            return [QuantizationModifier(targets="Linear", scheme=_PRESETS[name], ignore=_IGNORED)]
-        weights = {
-            "num_bits": 4 if name == "w4a16" else recipe.bits,
-            "type": "int",
-            "symmetric": name != "awq",
-            "strategy": "group",
-            "group_size": _group_size(model, recipe.group_size),
+    stored = model.dtype
+    if not torch.accelerator.is_available():
+        # llm-compressor 0.15's AWQ pins memory, which fails without an accelerator.
+        IntermediatesCache.pin_memory = lambda *_: None
+        if samples:
+            model.to(torch.float32)  # Most CPUs emulate 16-bit arithmetic, slowly.
+    rows: Any = [
+        {
+            "input_ids": torch.tensor([ids]),
+            "attention_mask": torch.ones(1, len(ids), dtype=torch.long),
         }
-        scheme = {
-            "config_groups": {"group_0": {"targets": ["Linear"], "weights": weights}},
-            "ignore": _IGNORED,
-        }
-        if name == "gptq":
-            return [GPTQModifier(**scheme)]
-        return [*([AWQModifier()] if name == "awq" else []), QuantizationModifier(**scheme)]
+        for ids in samples
+    ]
+    loader = torch.utils.data.DataLoader(rows, batch_size=None) if rows else None
+    oneshot(
+        model=model,
+        recipe=_modifiers(model, variant.quantization, variant.recipe),
+        dataset=loader,
+        trust_remote_code_model=variant.trust_remote_code,
+    )
+    for parameter in model.parameters():
+        if parameter.dtype == torch.float32 and samples:
+            parameter.data = parameter.data.to(stored)
+    model.config.dtype = stored
+
+
+def _modifiers(model: Any, name: str, recipe: Recipe) -> list[Any]:
+    from llmcompressor.modifiers.gptq import GPTQModifier
+    from llmcompressor.modifiers.quantization import QuantizationModifier
+    from llmcompressor.modifiers.transform.awq import AWQModifier
+
+    if name in _PRESETS:
+        return [QuantizationModifier(targets="Linear", scheme=_PRESETS[name], ignore=_IGNORED)]
+    weights = {
+        "num_bits": 4 if name == "w4a16" else recipe.bits,
+        "type": "int",
+        "symmetric": name != "awq",
+        "strategy": "group",
+        "group_size": _group_size(model, recipe.group_size),
+    }
+    scheme = {
+        "config_groups": {"group_0": {"targets": ["Linear"], "weights": weights}},
+        "ignore": _IGNORED,
+    }
+    if name == "gptq":
+        return [GPTQModifier(**scheme)]
+    return [*([AWQModifier()] if name == "awq" else []), QuantizationModifier(**scheme)]
 
 
 def _linear_layers(model: Any) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from quantgate.checkpoints.fetch import load_tokenizer, read_config
 from quantgate.checkpoints.gguf import is_gguf, read_gguf
 from quantgate.config.variant import Variant, portable_name
 from quantgate.data.tokenizer import Tokenizer
-from quantgate.engines.protocol import AdapterRequest, EngineInfo, Launch
+from quantgate.engines.protocol import EngineInfo, Launch
 from quantgate.engines.registry import engine_spec
 from quantgate.errors import EngineError, QuantgateError, Unsupported, missing_extra
 from quantgate.files import digest
@@ -55,7 +55,7 @@ def load(variant: Variant, log: Path, progress: Progress, adapter: str) -> Loade
     try:
         tokenizer = load_tokenizer(variant, progress)
         # This checks the variant first, so that nothing is built for one that cannot run.
-        remote.build(_HOST, AdapterRequest(adapter, variant), wait)
+        remote.build(_HOST, adapter, variant, wait=wait)
         weights = weights_for(variant, tokenizer, log, progress)
         launch = Launch(
             variant=variant,

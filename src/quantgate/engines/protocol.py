@@ -177,22 +177,16 @@ class PackedPositions:
         )
 
 
-@dataclass(frozen=True)
-class AdapterRequest:
-    # "module:Class"
-    adapter: str
-    variant: Variant
-    progress: Callable[[int, int], None] = ignore_steps
-
-
 class AdapterHost:
     """Wraps an adapter in its process: calls its optional methods, and packs its logprobs."""
 
-    def __init__(self, request: AdapterRequest) -> None:
-        self._factory = pkgutil.resolve_name(request.adapter)
-        self._progress = request.progress
+    def __init__(
+        self, adapter: str, variant: Variant, progress: Callable[[int, int], None]
+    ) -> None:
+        self._factory = pkgutil.resolve_name(adapter)
+        self._progress = progress
         if require := getattr(self._factory, "require", None):
-            require(request.variant)
+            require(variant)
 
     def load(self, launch: Launch) -> None:
         self._adapter: Adapter = self._factory(replace(launch, progress=self._progress))

@@ -1,4 +1,4 @@
-"""The main program of a child process: builds one object and calls its methods on request."""
+"""The main program of a child process: calls functions, or one object's methods, on request."""
 
 import faulthandler
 import os
@@ -10,7 +10,6 @@ import threading
 import time
 import traceback
 from contextlib import suppress
-from dataclasses import replace
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -40,12 +39,12 @@ class _Server:
             with self._lock:
                 send(self._channel, reply)
 
-    def build(self, target: str, argument: Any) -> None:
-        self._served = pkgutil.resolve_name(target)(replace(argument, progress=self._progress))
+    def build(self, target: str, *arguments: object) -> None:
+        self._served = pkgutil.resolve_name(target)(*arguments, self._progress)
 
-    def _call(self, method: str, arguments: tuple[Any, ...]) -> tuple[str, object]:
+    def _call(self, name: str, arguments: tuple[Any, ...]) -> tuple[str, object]:
         try:
-            function = getattr(self._served, method)
+            function = pkgutil.resolve_name(name) if ":" in name else getattr(self._served, name)
             start = time.perf_counter()
             return "done", (function(*arguments), time.perf_counter() - start)
         except (InputError, Unsupported) as error:

@@ -1,4 +1,4 @@
-"""Calls the methods of an object in a child process, with timeouts and readable errors."""
+"""Calls functions and methods in a child process, with timeouts and readable errors."""
 
 import os
 import signal
@@ -68,11 +68,12 @@ class Remote:
             raise
         self._channel = Connection(os.dup(self._socket.fileno()))
 
-    def build(self, target: str, argument: object, wait: Wait) -> Reply:
-        """Construct `target` from `argument`, a dataclass whose `progress` the child fills in."""
-        return self.call("build", target, argument, wait=wait)
+    def build(self, target: str, *arguments: object, wait: Wait) -> Reply:
+        """Construct "module:Class" from `arguments` and a callback for (done, total)."""
+        return self.call("build", target, *arguments, wait=wait)
 
-    def call(self, method: str, *arguments: object, wait: Wait) -> Reply:
+    def call(self, name: str, *arguments: object, wait: Wait) -> Reply:
+        """Call "module:function", or a method of the object that was built."""
         if self._failure:
             raise self._failure
         if self._busy:  # The next reply would belong to the abandoned call.
@@ -80,7 +81,7 @@ class Remote:
         self._busy = True
         try:
             self._limit_stalls(wait.timeout)
-            child.send(self._channel, (method, arguments))
+            child.send(self._channel, (name, arguments))
             kind, payload = self._await_reply(wait)
         except (TimeoutError, BlockingIOError):
             self.group.process.send_signal(signal.SIGUSR1)

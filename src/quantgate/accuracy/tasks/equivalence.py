@@ -7,40 +7,31 @@ Its own limit is an alarm signal, which cannot interrupt one huge integer operat
 import logging
 import resource
 import tempfile
-from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
 from pathlib import Path
 
 from quantgate.errors import EngineError, Unsupported
 from quantgate.process.remote import Remote, Wait
-from quantgate.progress import ignore_steps, silent
+from quantgate.progress import silent
 
 TIME_LIMIT = 5.0
 _MEMORY_LIMIT = 4 << 30
 
 
-@dataclass(frozen=True)
-class _Start:
-    progress: Callable[[int, int], None] = ignore_steps
+def _prepare_child() -> None:
+    logging.getLogger("math_verify").setLevel(logging.ERROR)
+    # The parser builds its tables on first use, which must not count against an answer.
+    _check_in_child(r"\frac{1}{\sqrt{2}}", r"\boxed{(x + 1)^2 \cdot \sin \pi}")
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_DATA, (_MEMORY_LIMIT, _MEMORY_LIMIT))
 
 
-class Checker:
-    """Runs in the child process."""
+def _check_in_child(gold: str, answer: str) -> tuple[str | None, bool]:
+    from math_verify import parse, verify
 
-    def __init__(self, start: _Start) -> None:
-        logging.getLogger("math_verify").setLevel(logging.ERROR)
-        # The parser builds its tables on first use, which must not count against an answer.
-        self.check(r"\frac{1}{\sqrt{2}}", r"\boxed{(x + 1)^2 \cdot \sin \pi}")
-        with suppress(ValueError, OSError):
-            resource.setrlimit(resource.RLIMIT_DATA, (_MEMORY_LIMIT, _MEMORY_LIMIT))
-
-    def check(self, gold: str, answer: str) -> tuple[str | None, bool]:
-        from math_verify import parse, verify
-
-        expected = parse(f"\\boxed{{{gold}}}", parsing_timeout=None)
-        found = parse(answer, parsing_timeout=None)
-        return str(found[-1]) if found else None, verify(expected, found, timeout_seconds=None)
+    expected = parse(f"\\boxed{{{gold}}}", parsing_timeout=None)
+    found = parse(answer, parsing_timeout=None)
+    return str(found[-1]) if found else None, verify(expected, found, timeout_seconds=None)
 
 
 class Equivalence:
@@ -53,8 +44,9 @@ class Equivalence:
     def check(self, gold: str, answer: str) -> tuple[str | None, bool] | None:
         """What was read from `answer`, and whether it equals `gold`. None if time ran out."""
         child = self._child = self._child or self._start()
+        wait = Wait("grading", TIME_LIMIT, "")
         try:
-            reply = child.call("check", gold, answer, wait=Wait("grading", TIME_LIMIT, ""))
+            reply = child.call(f"{__name__}:_check_in_child", gold, answer, wait=wait)
         except EngineError:
             self.close()
             return None
@@ -78,5 +70,5 @@ class Equivalence:
             ),
         )
         self._open.callback(child.close)
-        child.build(f"{__name__}:Checker", _Start(), Wait("starting", 300, ""))
+        child.call(f"{__name__}:_prepare_child", wait=Wait("starting", 300, ""))
         return child
