@@ -5,9 +5,9 @@ They compare costs: the logarithm of a time or a size, so that more is worse.
 
 import math
 import statistics
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from itertools import chain
 
 from msgspec import structs
 from scipy.special import ndtri, stdtrit
@@ -60,19 +60,15 @@ def judge(measurement: Measurement, baseline: Baseline, thresholds: Thresholds) 
     if thresholds.peak_memory_gib is not None:
         limits["peak_memory_bytes"] = thresholds.peak_memory_gib * 2**30
     for metric, limit in limits.items():
-        gates += _if_reported(metric, runs, partial(_limit_gates, limit, runs))
+        gates += _unreported(metric, runs) or [_limit_gate(metric, limit, runs)]
     for metric in baseline.metrics:
-        if baseline.history is not None:
-            gates += _if_reported(
-                metric, runs, partial(_history_gates, baseline.history, runs, thresholds)
-            )
-        if baseline.against:
-            pairs = measurement.pairs.get(baseline.against, [])
-            gates += _if_reported(
-                metric,
-                [runs[0], *(run for pair in pairs for run in pair)],
-                partial(_pair_gates, baseline.against, pairs, thresholds),
-            )
+        if (past := baseline.history) is not None:
+            gates += _unreported(metric, runs) or _against_history(metric, runs, past, thresholds)
+        if against := baseline.against:
+            pairs = measurement.pairs.get(against, [])
+            gate = slowdown_gate(_log_ratios(pairs, metric), thresholds)
+            gate = _with_details(gate, against=against, metric=metric)
+            gates += _unreported(metric, chain(runs[:1], *pairs)) or [gate]
     if baseline.reference and thresholds.min_speedup:
         pairs = measurement.pairs.get(baseline.reference, [])
         gate = _required_speedup(runs[0].get("relative_speed"), pairs, thresholds)
@@ -80,21 +76,20 @@ def judge(measurement: Measurement, baseline: Baseline, thresholds: Thresholds) 
     return gates
 
 
-def _if_reported(
-    metric: str, runs: Sequence[Metrics], gates: Callable[[str], Sequence[GateResult]]
-) -> list[GateResult]:
+def _unreported(metric: str, runs: Iterable[Metrics]) -> list[GateResult]:
+    """An `invalid` in place of a metric's gates, if a run lacks it. Otherwise nothing."""
     if any(cost(run, metric) is None for run in runs):
         return [GateResult(name="reported", verdict="invalid", details={"metric": metric})]
-    return [_with_details(gate, metric=metric) for gate in gates(metric)]
+    return []
 
 
 def _with_details(gate: GateResult, **details: object) -> GateResult:
     return structs.replace(gate, details=gate.details | details)
 
 
-def _limit_gates(limit: float, runs: Sequence[Metrics], metric: str) -> list[GateResult]:
+def _limit_gate(metric: str, limit: float, runs: Sequence[Metrics]) -> GateResult:
     best = min(run[metric] or math.inf for run in runs)
-    gate = GateResult(
+    return GateResult(
         name="speed_limit",
         verdict="fail" if best > limit else "pass",
         value=best,
@@ -102,19 +97,20 @@ def _limit_gates(limit: float, runs: Sequence[Metrics], metric: str) -> list[Gat
         limit_source="user",
         min_detectable=limit,
         sample_size=len(runs),
+        details={"metric": metric},
     )
-    return [gate]
 
 
-def _history_gates(
-    history: Sequence[Past], runs: Sequence[Metrics], thresholds: Thresholds, metric: str
+def _against_history(
+    metric: str, runs: Sequence[Metrics], history: Sequence[Past], thresholds: Thresholds
 ) -> list[GateResult]:
     epochs: list[list[float]] = [[]]
     for past in history:
         if (value := cost(past.metrics, metric)) is not None:
             epochs += [[]] if past.timing.accepted else []
             epochs[-1].append(value)
-    return history_gates(epochs, [cost(run, metric) or 0.0 for run in runs], thresholds)
+    gates = history_gates(epochs, [cost(run, metric) or 0.0 for run in runs], thresholds)
+    return [_with_details(gate, metric=metric) for gate in gates]
 
 
 def history_gates(
@@ -195,12 +191,6 @@ def _without_outliers(costs: Sequence[float], thresholds: Thresholds) -> list[fl
 def _pooled_deviation(blocks: Sequence[Sequence[float]]) -> float:
     squares = sum(len(block) * statistics.pvariance(block) for block in blocks)
     return math.sqrt(squares / sum(len(block) - 1 for block in blocks))
-
-
-def _pair_gates(
-    against: str, pairs: Sequence[Pair], thresholds: Thresholds, metric: str
-) -> list[GateResult]:
-    return [_with_details(slowdown_gate(_log_ratios(pairs, metric), thresholds), against=against)]
 
 
 def _required_speedup(
