@@ -1,7 +1,8 @@
 """Errors whose message is the whole story: they are shown without a traceback."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 
 class QuantgateError(Exception):
@@ -18,6 +19,15 @@ class EngineError(QuantgateError):
 
 class Unsupported(QuantgateError):
     """This machine or engine cannot run the variant."""
+
+
+@contextmanager
+def trying_to(action: str, advice: str = "") -> Iterator[None]:
+    """Turn an `OSError` into an `InputError` that says "cannot ACTION", and why."""
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"cannot {action}: {error.strerror}{advice and f'. {advice}'}") from None
 
 
 def nearest(word: str, known: Iterable[str]) -> str:

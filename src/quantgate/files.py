@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from quantgate.errors import InputError
+from quantgate.errors import InputError, trying_to
 
 
 def shipped_root() -> Path:
@@ -29,7 +29,7 @@ def cache_root() -> Path:
 def write_atomic(path: Path, text: str | Iterable[str]) -> None:
     """Replace `path` in one step with a string, or with pieces that are written as they come."""
     draft = path.with_name(f".{secrets.token_hex(6)}.tmp")
-    try:
+    with trying_to(f"write {path}"):
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             with draft.open("x", encoding="utf-8", newline="") as file:
@@ -39,8 +39,6 @@ def write_atomic(path: Path, text: str | Iterable[str]) -> None:
             draft.replace(path)
         finally:
             draft.unlink(missing_ok=True)
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror}") from None
 
 
 def remembered(kind: str, files: Sequence[Path], work_out: Callable[[], str]) -> str:

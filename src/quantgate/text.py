@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from io import TextIOWrapper
 from pathlib import Path
 
-from quantgate.errors import InputError
+from quantgate.errors import InputError, trying_to
 
 MAX_LINE = 16_000_000
 _MAX_CHARACTER_BYTES = 4
@@ -22,13 +22,11 @@ class NotUnicode(InputError):
 def open_text(path: Path) -> Iterator[TextIOWrapper]:
     """Open a text file. Every kind of line end is read as a line feed."""
     try:
-        with path.open("rb") as raw:
+        with trying_to(f"read {path}"), path.open("rb") as raw:
             # charset-normalizer 3.5 and chardet 7.7 guess, and misread some short files silently.
             encoding = json.detect_encoding(raw.peek(4))
             with TextIOWrapper(raw, encoding) as file:
                 yield file
-    except OSError as error:
-        raise _unreadable(path, error) from None
     except UnicodeError:
         line = _first_bad_line(path, encoding)
         raise NotUnicode(f"{path}, line {line}: not UTF-8 or UTF-16. Save it as UTF-8.") from None
@@ -73,10 +71,8 @@ def read_lines(path: Path) -> Iterator[tuple[int, str]]:
 
 
 def file_size(path: Path) -> int:
-    try:
+    with trying_to(f"read {path}"):
         return path.stat().st_size
-    except OSError as error:
-        raise _unreadable(path, error) from None
 
 
 def column_key(name: str) -> str:
@@ -91,10 +87,6 @@ def _numbered_lines(file: TextIOWrapper) -> Iterator[tuple[int, str]]:
 def _first_bad_line(path: Path, encoding: str) -> int:
     with path.open(encoding=encoding, errors="replace") as file:
         return next((number for number, line in _numbered_lines(file) if "\ufffd" in line), 1)
-
-
-def _unreadable(path: Path, error: OSError) -> InputError:
-    return InputError(f"cannot read {path}: {error.strerror}")
 
 
 def _has_nul(path: Path, line: int) -> NotUnicode:

@@ -13,7 +13,7 @@ from filelock import FileLock
 from quantgate.checkpoints.fetch import weight_files
 from quantgate.checkpoints.gguf import shards
 from quantgate.data.stored import Damaged, compact, read_stored
-from quantgate.errors import InputError
+from quantgate.errors import trying_to
 from quantgate.files import cache_root, digest, remembered, write_atomic
 from quantgate.progress import Progress, ticking
 
@@ -39,7 +39,7 @@ def cached(
         return folder
     draft = folder.with_name(f"{folder.name}.partial")
     lock = FileLock(folder.with_name(f"{folder.name}.lock"))
-    try:
+    with trying_to(f"build in {folder.parent}", "QUANTGATE_CACHE moves the cache."):
         folder.parent.mkdir(parents=True, exist_ok=True)
         with ticking(progress, f"waiting for another process to build {label}"):
             lock.acquire()
@@ -55,10 +55,6 @@ def cached(
         finally:
             shutil.rmtree(draft, ignore_errors=True)
             lock.release()
-    except OSError as error:
-        raise InputError(
-            f"cannot build in {folder.parent}: {error.strerror}. QUANTGATE_CACHE moves the cache."
-        ) from None
     return folder
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from quantgate.cli.arguments import say
 from quantgate.data.stored import refuse_overwriting
-from quantgate.errors import InputError
+from quantgate.errors import InputError, trying_to
 from quantgate.files import shown, write_atomic
 from quantgate.report.markdown import COMMENT_BYTES, SUMMARY_BYTES, as_markdown
 from quantgate.report.tables import as_csv
@@ -68,12 +68,9 @@ def _check_targets(targets: list[Path]) -> None:
 
 def _add_to_summary(path: Path, runs: Runs) -> None:
     """GitHub drops a summary that is over its limit, along with what was in it before."""
-    try:
-        with path.open("ab") as file:
-            room = SUMMARY_BYTES - file.tell() - 1
-            if room < _LEAST_ROOM:
-                say(f"The job summary is full, so nothing was added to {path}.")
-            else:
-                file.write(b"\n" + as_markdown(runs, min(room, 4 * COMMENT_BYTES)).encode())
-    except OSError as error:
-        raise InputError(f"cannot write the job summary {path}: {error.strerror}") from None
+    with trying_to(f"write the job summary {path}"), path.open("ab") as file:
+        room = SUMMARY_BYTES - file.tell() - 1
+        if room < _LEAST_ROOM:
+            say(f"The job summary is full, so nothing was added to {path}.")
+        else:
+            file.write(b"\n" + as_markdown(runs, min(room, 4 * COMMENT_BYTES)).encode())

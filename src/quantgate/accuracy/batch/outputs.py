@@ -10,7 +10,7 @@ import msgspec
 
 from quantgate.accuracy.tasks.base import Row, Task
 from quantgate.data.stored import damaged, read_stored
-from quantgate.errors import InputError
+from quantgate.errors import InputError, trying_to
 from quantgate.files import shown, write_atomic
 from quantgate.store.snapshots import changes
 
@@ -65,13 +65,10 @@ def check_resumable(path: Path, settings: dict[str, Any]) -> Meta | None:
 
 def append_text(path: Path, text: str) -> None:
     """Add to a file, and wait until it is on the disk."""
-    try:
-        with path.open("ab") as file:
-            file.write(text.encode())
-            file.flush()
-            os.fsync(file.fileno())
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror}") from None
+    with trying_to(f"write {path}"), path.open("ab") as file:
+        file.write(text.encode())
+        file.flush()
+        os.fsync(file.fileno())
 
 
 @contextmanager
