@@ -33,9 +33,12 @@ def main(parser: ArgumentParser, argv: list[str]) -> int:
     parser.add_argument("--markdown", type=Path, metavar="FILE", help="fits a pull request comment")
     parser.add_argument("--csv", type=Path, metavar="FILE", help="every check of every run")
     parsed = parser.parse_intermixed_args(argv)
-    writers = {parsed.html: _html, parsed.markdown: as_markdown, parsed.csv: _csv}
+    writers = {parsed.html: _html, parsed.markdown: as_markdown, parsed.csv: as_csv}
     targets = [path for path in (parsed.html, parsed.markdown, parsed.csv) if path]
-    _check_targets(targets)
+    if len({path.resolve() for path in targets}) < len(targets):
+        raise InputError("each format needs a file of its own")
+    for path in targets:
+        refuse_overwriting(path)
     runs = read_runs(parsed.runs)
     for problem in runs.problems:
         say(problem)
@@ -53,17 +56,6 @@ def _html(runs: Runs) -> str:
     from quantgate.report.html import as_html  # Importing matplotlib takes half a second.
 
     return as_html(runs)
-
-
-def _csv(runs: Runs) -> str:
-    return as_csv(runs.nights)
-
-
-def _check_targets(targets: list[Path]) -> None:
-    if len({path.resolve() for path in targets}) < len(targets):
-        raise InputError("each format needs a file of its own")
-    for path in targets:
-        refuse_overwriting(path)
 
 
 def _add_to_summary(path: Path, runs: Runs) -> None:

@@ -2,7 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from typing import NamedTuple
 
 from quantgate.report.figures import nats, rate, size, times
 from quantgate.report.overview import FOLLOWED, when
@@ -85,19 +86,18 @@ def _first(checks: Sequence[Check], metric: str) -> dict[str, Check]:
 LINES_A_CHART = 8
 
 
-@dataclass
-class Line:
-    label: str
-    # Positions in the list of nights.
-    nights: list[int] = field(default_factory=list)
-    values: list[float] = field(default_factory=list)
-    failed: list[bool] = field(default_factory=list)
+class Point(NamedTuple):
+    # A position in the list of nights.
+    night: int
+    value: float
+    failed: bool
 
 
 @dataclass(frozen=True)
 class Chart:
     title: str
-    lines: list[Line]
+    # By variant.
+    lines: dict[str, list[Point]]
     is_share: bool
 
 
@@ -111,22 +111,20 @@ class Mark:
 def charts(nights: Sequence[Night]) -> list[Chart]:
     """The leading figure of each check that the last run has."""
     current = {(c.kind, c.workload, c.variant) for c in nights[-1].checks}
-    groups: dict[tuple[str, str], dict[str, Line]] = defaultdict(dict)
+    groups: dict[tuple[str, str], dict[str, list[Point]]] = defaultdict(dict)
     leading = {kind: next(iter(figures)) for kind, figures in FOLLOWED.items()}
     for index, night in enumerate(nights):
         for check in night.checks:
             value = check.metrics.get(leading[check.kind])
             if value is not None and (check.kind, check.workload, check.variant) in current:
                 lines = groups[check.kind, check.workload]
-                line = lines.setdefault(check.variant, Line(check.variant))
-                line.nights.append(index)
-                line.values.append(value)
-                line.failed.append(check.verdict == "fail")
+                point = Point(index, value, failed=check.verdict == "fail")
+                lines.setdefault(check.variant, []).append(point)
     found = []
     for (kind, workload), by_variant in groups.items():
-        title, members = f"{FOLLOWED[kind][leading[kind]][0]}: {workload}", [*by_variant.values()]
+        title, members = f"{FOLLOWED[kind][leading[kind]][0]}: {workload}", [*by_variant.items()]
         for at in range(0, len(members), LINES_A_CHART):
-            found.append(Chart(title, members[at : at + LINES_A_CHART], kind == "accuracy"))
+            found.append(Chart(title, dict(members[at : at + LINES_A_CHART]), kind == "accuracy"))
     return found
 
 

@@ -3,8 +3,7 @@
 import io
 import re
 import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 import matplotlib
@@ -36,79 +35,71 @@ _PLAIN = FuncFormatter(lambda value, _: f"{value:,.0f}" if value >= 1000 else f"
 _NUMBERED_MARKS = 12
 
 
-@contextmanager
-def _axes(height: float, svg: list[str]) -> Iterator[Any]:
-    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
+def _axes(height: float) -> Any:
+    figure = Figure(figsize=(4.8, height))
+    # Fixed margins: a layout engine would draw every figure twice.
+    figure.subplots_adjust(left=0.15, right=0.96, top=0.92, bottom=0.55 / height)
+    return figure.add_subplot()
+
+
+def _as_svg(axes: Any) -> str:
+    buffer, blank = io.StringIO(), dict.fromkeys(("Creator", "Date", "Format", "Type"))
+    with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")  # The browser's fonts draw the text.
-        figure = Figure(figsize=(4.8, height))
-        # Fixed margins: a layout engine would draw every figure twice.
-        figure.subplots_adjust(left=0.15, right=0.96, top=0.92, bottom=0.55 / height)
-        yield figure.add_subplot()
-        buffer = io.StringIO()
-        blank = dict.fromkeys(("Creator", "Date", "Format", "Type"))
-        figure.savefig(buffer, format="svg", transparent=True, metadata=blank)
+        axes.figure.savefig(buffer, format="svg", transparent=True, metadata=blank)
     text = buffer.getvalue()
-    text = re.sub(r'<g id="[^"]*"', "<g", text[text.index("<svg") :])
-    svg.append(text.replace(_INK, "currentColor"))
+    return re.sub(r'<g id="[^"]*"', "<g", text[text.index("<svg") :]).replace(_INK, "currentColor")
 
 
+@matplotlib.rc_context(_STYLE)
 def tradeoff_plot(tradeoff: Tradeoff) -> str:
     """Variants are numbered, as the list beside the plot is."""
-    svg: list[str] = []
     points, front = tradeoff.candidates, tradeoff.front
     largest = max(point.memory or 0 for point in points) or 1
-    with _axes(3.6, svg) as axes:
-        steps = [p.kl for p in front], [p.speed for p in front]
-        axes.step(*steps, "--", where="post", color=_INK, linewidth=1, alpha=0.6)
-        for number, point in enumerate(points, 1):
-            failed = point.verdict in ("fail", "invalid")
-            colour = _FAIL if failed else PALETTE[0] if point in front else PALETTE[-1]
-            area = max(1100 * (point.memory or 0) / largest, 120)
-            axes.scatter(
-                point.kl, point.speed, area, color=colour, alpha=0.45, zorder=3, clip_on=False
-            )
-            axes.text(point.kl, point.speed, str(number), ha="center", va="center", zorder=4)
-        axes.set_xscale("symlog", linthresh=0.001, linscale=0.5)
-        axes.set_xlim(-0.0005, max(2 * max(point.kl for point in points), 0.01))
-        axes.set_xticks([x for x in (0, 0.001, 0.01, 0.1, 1, 10) if x <= axes.get_xlim()[1]])
-        axes.set_ylim(0, 1.15 * max(point.speed for point in points))
-        axes.xaxis.set_major_formatter(_PLAIN)
-        axes.yaxis.set_major_formatter(_PLAIN)
-        axes.set_xlabel("KL from the reference (less is better)")
-        axes.set_ylabel("output tokens/s")
-    return svg[0]
+    axes = _axes(3.6)
+    steps = [p.kl for p in front], [p.speed for p in front]
+    axes.step(*steps, "--", where="post", color=_INK, linewidth=1, alpha=0.6)
+    for number, point in enumerate(points, 1):
+        failed = point.verdict in ("fail", "invalid")
+        colour = _FAIL if failed else PALETTE[0] if point in front else PALETTE[-1]
+        area = max(1100 * (point.memory or 0) / largest, 120)
+        axes.scatter(point.kl, point.speed, area, color=colour, alpha=0.45, zorder=3, clip_on=False)
+        axes.text(point.kl, point.speed, str(number), ha="center", va="center", zorder=4)
+    axes.set_xscale("symlog", linthresh=0.001, linscale=0.5)
+    axes.set_xlim(-0.0005, max(2 * max(point.kl for point in points), 0.01))
+    axes.set_xticks([x for x in (0, 0.001, 0.01, 0.1, 1, 10) if x <= axes.get_xlim()[1]])
+    axes.set_ylim(0, 1.15 * max(point.speed for point in points))
+    axes.xaxis.set_major_formatter(_PLAIN)
+    axes.yaxis.set_major_formatter(_PLAIN)
+    axes.set_xlabel("KL from the reference (less is better)")
+    axes.set_ylabel("output tokens/s")
+    return _as_svg(axes)
 
 
+@matplotlib.rc_context(_STYLE)
 def trend_plot(chart: Chart, days: Sequence[str], marks: Sequence[Mark]) -> str:
-    svg: list[str] = []
-    with _axes(2.7, svg) as axes:
-        for line, colour in zip(chart.lines, PALETTE, strict=False):
-            marker = "." if len(line.values) < 40 else None
-            axes.plot(line.nights, line.values, color=colour, linewidth=1.2, marker=marker)
-        failures = [
-            (night, value)
-            for line in chart.lines
-            for night, value, failed in zip(line.nights, line.values, line.failed, strict=True)
-            if failed
-        ]
-        if failures:
-            axes.plot(*zip(*failures, strict=True), "x", color=_FAIL, markeredgewidth=2)
-        top = axes.get_xaxis_transform()
-        axes.vlines(
-            [m.night for m in marks], 0, 1, _INK, ":", linewidth=0.8, alpha=0.6, transform=top
-        )
-        step = len(marks) // _NUMBERED_MARKS + 1
-        for number, mark in list(enumerate(marks, 1))[::-step]:
-            axes.text(mark.night, 1.02, f"v{number}", transform=top, ha="center", fontsize=8)
-        _scale(axes, chart)
-        axes.xaxis.set_major_locator(MaxNLocator(3, integer=True))
-        axes.xaxis.set_major_formatter(lambda x, _: days[int(x)] if 0 <= x < len(days) else "")
-    return svg[0]
+    axes = _axes(2.7)
+    for line, colour in zip(chart.lines.values(), PALETTE, strict=False):
+        nights, values, _ = zip(*line, strict=True)
+        marker = "." if len(line) < 40 else None
+        axes.plot(nights, values, color=colour, linewidth=1.2, marker=marker)
+    failures = [(p.night, p.value) for line in chart.lines.values() for p in line if p.failed]
+    if failures:
+        axes.plot(*zip(*failures, strict=True), "x", color=_FAIL, markeredgewidth=2)
+    top = axes.get_xaxis_transform()
+    axes.vlines([m.night for m in marks], 0, 1, _INK, ":", linewidth=0.8, alpha=0.6, transform=top)
+    step = len(marks) // _NUMBERED_MARKS + 1
+    for number, mark in list(enumerate(marks, 1))[::-step]:
+        axes.text(mark.night, 1.02, f"v{number}", transform=top, ha="center", fontsize=8)
+    _scale(axes, chart)
+    axes.xaxis.set_major_locator(MaxNLocator(3, integer=True))
+    axes.xaxis.set_major_formatter(lambda x, _: days[int(x)] if 0 <= x < len(days) else "")
+    return _as_svg(axes)
 
 
 def _scale(axes: Any, chart: Chart) -> None:
     """Logarithmic where the lines lie far apart, so that a change shows in the lowest too."""
-    peaks = [peak for line in chart.lines if (peak := max(line.values)) > 0]
+    peaks = [peak for line in chart.lines.values() if (peak := max(p.value for p in line)) > 0]
     if chart.is_share:
         axes.yaxis.set_major_formatter(PercentFormatter(1))
         return

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from quantgate.data.tables import guarded
 from quantgate.report.figures import milliseconds, nats, percent, rate, size, times
 from quantgate.speed.metrics import PERCENTILES
-from quantgate.store.history import Night
+from quantgate.store.history import Runs
 from quantgate.verdicts.check import Check, worst
 
 # By metric: the heading, and how the figure is shown.
@@ -87,11 +87,10 @@ def accuracy_table(checks: Sequence[Check]) -> Table:
     return Table("Accuracy", heads, rows)
 
 
-def as_csv(nights: Sequence[Night]) -> str:
+def as_csv(runs: Runs) -> str:
     """One row for each check of each run, and one column for each metric."""
-    metrics = list(
-        dict.fromkeys(name for n in nights for check in n.checks for name in check.metrics)
-    )
+    nights = runs.nights
+    metrics = dict.fromkeys(name for n in nights for check in n.checks for name in check.metrics)
     columns, buffer = (*_CSV_COLUMNS, "verdict", "reason"), io.StringIO()
     writer = csv.writer(buffer)
     writer.writerow(map(guarded, ["run", "started", *columns, *metrics]))
