@@ -8,7 +8,7 @@ from markdown_it import MarkdownIt
 from support.nights import HOSTILE, hostile_night, night
 
 from quantgate.cli.main import main
-from quantgate.report.charts import tradeoffs
+from quantgate.report.overview import tradeoffs
 
 
 @pytest.fixture

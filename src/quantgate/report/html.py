@@ -7,8 +7,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from quantgate.report import figures, plots
-from quantgate.report.charts import charts, tradeoffs, version_marks
-from quantgate.report.overview import overview, when
+from quantgate.report.overview import overview, tradeoffs, when
 from quantgate.report.tables import accuracy_table, matrix_tables, serving_table
 from quantgate.report.task_summary import flip_lines
 from quantgate.store.history import Runs
@@ -30,7 +29,7 @@ class Exhibit(NamedTuple):
 
 def as_html(runs: Runs) -> str:
     checks, nights = runs.latest.checks, runs.nights
-    marks = version_marks(nights)
+    marks = plots.version_marks(nights)
     days = [night.started[:10] for night in nights]
     if len(set(days)) * 2 < len(days) or days[0] == days[-1]:
         days = [night.started[5:16].replace("T", " ") for night in nights]
@@ -59,7 +58,7 @@ def as_html(runs: Runs) -> str:
         tradeoffs=[(found, Markup(plots.tradeoff_plot(found))) for found in tradeoffs(checks)],
         trends=[
             (chart, Markup(plots.trend_plot(chart, days, marks)))
-            for chart in (charts(nights) if len(nights) > 2 else ())
+            for chart in (plots.charts(nights) if len(nights) > 2 else ())
         ],
         marks=marks,
         palette=plots.PALETTE,

@@ -3,9 +3,8 @@
 import re
 from collections.abc import Iterator, Sequence
 
-from quantgate.report.charts import tradeoffs
 from quantgate.report.figures import nats, printable, quoted
-from quantgate.report.overview import Alert, overview, when
+from quantgate.report.overview import Alert, overview, tradeoffs, when
 from quantgate.report.tables import Table, accuracy_table, matrix_tables, serving_table
 from quantgate.store.history import Runs
 

@@ -1,14 +1,14 @@
-"""What a report says, whatever its format."""
+"""What a report says, whatever its format: the verdict, what changed, and the best variant."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from quantgate.report.figures import nats, percent, rate, size
+from quantgate.report.figures import nats, percent, rate, size, times
 from quantgate.store.history import Runs
 from quantgate.store.results import Results
 from quantgate.store.snapshots import changes
-from quantgate.verdicts.check import WORST_FIRST, Check, Verdict
+from quantgate.verdicts.check import WORST_FIRST, Check, Verdict, worst
 
 # For each kind of check: the figures that are followed, and the least change worth a mention.
 FOLLOWED: dict[str, dict[str, tuple[str, Callable[[float | None], str], float]]] = {
@@ -121,3 +121,74 @@ def _provenance(pairs: Sequence[tuple[Check, Check]]) -> Iterator[str]:
 
 def _some(names: Sequence[str], separator: str) -> str:
     return separator.join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+
+
+@dataclass(frozen=True)
+class Candidate:
+    label: str
+    speed: float
+    relative_speed: float | None
+    kl: float
+    # The peak where every variant reports one, and otherwise the weights.
+    memory: float | None
+    # The worst of all its checks.
+    verdict: Verdict
+
+
+@dataclass(frozen=True)
+class Tradeoff:
+    model: str
+    candidates: list[Candidate]
+    memory_label: str
+
+    @property
+    def front(self) -> list[Candidate]:
+        """Those that no other beats in both speed and drift, by rising drift."""
+        front: list[Candidate] = []
+        for one in sorted(self.candidates, key=lambda c: (c.kl, -c.speed)):
+            if not front or one.speed > front[-1].speed:
+                front.append(one)
+        return front
+
+    @property
+    def advice(self) -> str:
+        sound = [c for c in self.candidates if c.verdict not in ("fail", "invalid")]
+        if not sound:
+            return "No variant is within budget."
+        best = max(sound, key=lambda candidate: candidate.speed)
+        relative = f" ({times(best.relative_speed)} its reference)" if best.relative_speed else ""
+        memory = f", {self.memory_label} {size(best.memory)}" if best.memory else ""
+        doubt = " One of its checks is inconclusive." if best.verdict == "inconclusive" else ""
+        return (
+            f"Fastest within budget: {best.label}, at {rate(best.speed)} tokens/s{relative}, "
+            f"KL {nats(best.kl)}{memory}.{doubt}"
+        )
+
+
+def tradeoffs(checks: Sequence[Check]) -> list[Tradeoff]:
+    """On each model's first drift workload and first throughput workload."""
+    found = []
+    for model in dict.fromkeys(check.model for check in checks):
+        own = [check for check in checks if check.model == model]
+        drifts, speeds = _first(own, "kl"), _first(own, "output_tokens_per_second")
+        both = [speeds[variant] for variant in speeds if variant in drifts]
+        has_peak = all(check.metrics.get("peak_memory_bytes") for check in both)
+        candidates = [
+            Candidate(
+                label=f"{check.engine} {check.build}",
+                speed=check.metrics["output_tokens_per_second"] or 0.0,
+                relative_speed=check.metrics.get("relative_speed"),
+                kl=drifts[check.variant].metrics["kl"] or 0.0,
+                memory=check.metrics.get("peak_memory_bytes" if has_peak else "weight_bytes"),
+                verdict=worst(other.verdict for other in own if other.variant == check.variant),
+            )
+            for check in both
+        ]
+        if candidates:
+            found.append(Tradeoff(model, candidates, "peak memory" if has_peak else "weights"))
+    return found
+
+
+def _first(checks: Sequence[Check], metric: str) -> dict[str, Check]:
+    measured = [check for check in checks if check.metrics.get(metric) is not None]
+    return {c.variant: c for c in measured if c.workload == measured[0].workload}

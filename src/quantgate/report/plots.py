@@ -1,16 +1,20 @@
-"""Plots as inline SVG. Their text stays text, and their ink follows the page's theme."""
+"""Speed against drift, and trends across nights, as inline SVG that follows the page's theme."""
 
 import io
 import re
 import warnings
+from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import matplotlib
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter, PercentFormatter
 
-from quantgate.report.charts import Chart, Mark, Tradeoff
+from quantgate.report.overview import FOLLOWED, Tradeoff, when
+from quantgate.store.history import Night
+from quantgate.store.snapshots import changes
 
 # Each has enough contrast on both the light and the dark page.
 PALETTE = ("#2f7ed8", "#e08a00", "#1a9e77", "#c45cc0", "#8c7b3f", "#18a5bd", "#8468e0", "#8a8f98")
@@ -74,6 +78,62 @@ def tradeoff_plot(tradeoff: Tradeoff) -> str:
     axes.set_xlabel("KL from the reference (less is better)")
     axes.set_ylabel("output tokens/s")
     return _as_svg(axes)
+
+
+class Point(NamedTuple):
+    # A position in the list of nights.
+    night: int
+    value: float
+    failed: bool
+
+
+@dataclass(frozen=True)
+class Chart:
+    title: str
+    # By variant.
+    lines: dict[str, list[Point]]
+    is_share: bool
+
+
+@dataclass(frozen=True)
+class Mark:
+    night: int
+    when: str
+    changes: list[str]
+
+
+def charts(nights: Sequence[Night]) -> list[Chart]:
+    """The leading figure of each check that the last run has."""
+    current = {(c.kind, c.workload, c.variant) for c in nights[-1].checks}
+    groups: dict[tuple[str, str], dict[str, list[Point]]] = defaultdict(dict)
+    leading = {kind: next(iter(figures)) for kind, figures in FOLLOWED.items()}
+    for index, night in enumerate(nights):
+        for check in night.checks:
+            value = check.metrics.get(leading[check.kind])
+            if value is not None and (check.kind, check.workload, check.variant) in current:
+                lines = groups[check.kind, check.workload]
+                point = Point(index, value, failed=check.verdict == "fail")
+                lines.setdefault(check.variant, []).append(point)
+    found = []
+    for (kind, workload), by_variant in groups.items():
+        title, members = f"{FOLLOWED[kind][leading[kind]][0]}: {workload}", [*by_variant.items()]
+        for at in range(0, len(members), len(PALETTE)):
+            found.append(Chart(title, dict(members[at : at + len(PALETTE)]), kind == "accuracy"))
+    return found
+
+
+def version_marks(nights: Sequence[Night]) -> list[Mark]:
+    last: dict[str, dict[str, str]] = {}
+    marks = []
+    for index, night in enumerate(nights):
+        found: dict[str, None] = {}
+        for check in night.checks:
+            if check.ran and (before := last.get(check.variant)) != check.ran.versions:
+                found |= dict.fromkeys(changes(before, check.ran.versions) if before else ())
+                last[check.variant] = check.ran.versions
+        if found:
+            marks.append(Mark(index, when(night.started), list(found)))
+    return marks
 
 
 @matplotlib.rc_context(_STYLE)
