@@ -5,12 +5,12 @@ import _pytest.pytester
 import pytest
 from huggingface_hub import constants
 from hypothesis import settings
+from support import in_process
 from support.project import CHECKOUT, Project
 from support.tiny import write_random_model, write_tokenizer
 
-import quantgate.plugin.collection
-import quantgate.plugin.values  # noqa: F401
 from quantgate.data.tokenizer import Tokenizer
+from quantgate.engines import loading
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -19,7 +19,7 @@ settings.load_profile("seeded")
 def is_library(module):
     top = module.partition(".")[0]
     installed = "site-packages" in (getattr(sys.modules.get(top), "__file__", None) or "")
-    return top in sys.stdlib_module_names or (installed and top != "quantgate")
+    return installed or top in sys.stdlib_module_names or top in ("quantgate", "support")
 
 
 class KeepingLibraries(_pytest.pytester.SysModulesSnapshot):
@@ -67,7 +67,14 @@ def project(pytester, monkeypatch, tiny_tokenizer):
     monkeypatch.syspath_prepend(site)
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(site), str(CHECKOUT / "tests")]))
     monkeypatch.setenv("SCRIPTED_JOURNAL", str(pytester.path / "journal"))
+    monkeypatch.setattr("quantgate.engines.engine.load", in_process.load)
     return Project(pytester)
+
+
+@pytest.fixture
+def child_processes(project, monkeypatch):
+    """Gives every scripted engine a process of its own, as a real engine has."""
+    monkeypatch.setattr("quantgate.engines.engine.load", loading.load)
 
 
 @pytest.fixture(scope="session")

@@ -37,7 +37,7 @@ def test_failures_first_does_not_reorder_variants(project, flag):
     assert project.journal("load") == IN_ORDER
 
 
-def test_an_engine_is_gone_before_the_next_loads_even_after_a_failure(project):
+def test_an_engine_is_gone_before_the_next_loads_even_after_a_failure(project, child_processes):
     project.pytester.makepyfile(
         test_own="""
         import psutil

@@ -12,12 +12,20 @@ import signal
 import subprocess
 import sys
 import time
+from functools import lru_cache
 from pathlib import Path
 
 from quantgate import Completion, EngineInfo, Position, Unsupported
 
 VOCABULARY = range(3, 99)
 NOISE = {"bf16": 0.0, "fp32": 0.02, "nf4": 0.5, "int8": 0.15}
+
+
+@lru_cache(maxsize=20_000)
+def _normals(seed):
+    """A standard normal draw for each token. Cached, since tests share most of their contexts."""
+    gauss = random.Random(seed).gauss
+    return [gauss(0, 1) for _ in VOCABULARY]
 
 
 class Scripted:
@@ -32,7 +40,7 @@ class Scripted:
         if sys.platform == "linux":
             self._journal(f"cores {' '.join(map(str, os.sched_getaffinity(0)))}")
         self.noise_seed = self.args.get("noise_seed")
-        self.noise_seed = os.getpid() if self.noise_seed == "each load" else self.noise_seed
+        self.noise_seed = os.urandom(8) if self.noise_seed == "each load" else self.noise_seed
         if "seconds" in self.args:
             self._set_clock(self.args["seconds"])
         print(f"scripted engine {launch.variant.id} is loading")
@@ -91,11 +99,11 @@ class Scripted:
         return self.args.get("memory", 2**21)
 
     def _position(self, context, token, noise):
-        model = random.Random(f"{self.seed}{context}")
-        error = random.Random(f"{self.noise_seed}{context}")
-        logits = {t: model.gauss(0, 3) + noise * error.gauss(0, 1) for t in VOCABULARY}
+        model = _normals(f"{self.seed}{context}")
+        error = _normals(f"{self.noise_seed}{context}") if noise else model
+        logits = {t: 3 * m + noise * e for t, m, e in zip(VOCABULARY, model, error, strict=True)}
         total = math.nan if self.args.get("nan") else math.log(sum(map(math.exp, logits.values())))
-        top = sorted(((t, v - total) for t, v in logits.items()), key=lambda e: -e[1])[:20]
+        top = [(t, logits[t] - total) for t in sorted(logits, key=logits.get, reverse=True)[:20]]
         token = top[0][0] if token is None else token
         return Position(token, logits[token] - total, tuple(top))
 
