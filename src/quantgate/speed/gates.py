@@ -219,7 +219,8 @@ class _PairedTimes:
 
     def __init__(self, costs: Sequence[float], thresholds: Thresholds) -> None:
         self.n, self.mean = len(costs), statistics.fmean(costs)
-        self.error = statistics.stdev(costs) / math.sqrt(self.n)
+        # `statistics.stdev` works in exact fractions, which is too slow for simulations.
+        self.error = math.dist(costs, [self.mean] * self.n) / math.sqrt(self.n * (self.n - 1))
         # Pocock's correction, fitted to simulations of the t test.
         looks = 1 + 7 * math.log(thresholds.max_pairs / thresholds.pairs)
         self.confidence = 1 - thresholds.levels["speed"] / looks
