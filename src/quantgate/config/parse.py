@@ -4,6 +4,8 @@ import os
 import re
 import shutil
 import tomllib
+from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -16,12 +18,14 @@ from quantgate.text import read_text
 
 T = TypeVar("T")
 
+_type_info: Callable[[type], inspect.Type] = cache(inspect.type_info)
+
 
 def parse_matrix(path: Path) -> MatrixFile:
     text = read_text(path, max_characters=1_000_000)
     try:
         data = tomllib.loads(text)
-        for key, kind in _fields(inspect.type_info(MatrixFile)).items():
+        for key, kind in _fields(_type_info(MatrixFile)).items():
             # `[drift]` is accepted for a single `[[drift]]`.
             if isinstance(kind, inspect.ListType) and isinstance(data.get(key), dict):
                 data[key] = [data[key]]
@@ -33,7 +37,7 @@ def parse_matrix(path: Path) -> MatrixFile:
 
 
 def convert(data: object, kind: type[T]) -> T:
-    _refuse_unknown_keys(data, inspect.type_info(kind), "")
+    _refuse_unknown_keys(data, _type_info(kind), "")
     try:
         return msgspec.convert(data, kind)
     except msgspec.ValidationError as error:

@@ -9,7 +9,6 @@ from typing import Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
-from scipy.optimize import brentq
 from scipy.special import betainc, ndtr, ndtri, stdtr, stdtrit
 
 _Z = float(ndtri(0.975))
@@ -61,6 +60,8 @@ def tango_interval(down: int, up: int, n: int) -> tuple[float, float]:
 
     Unlike a t interval it stays wide when there are few items and no flips.
     """
+    from scipy.optimize import brentq  # Slow to import, and only accuracy checks use it.
+
     score = partial(_tango_score, down, up, n)
     seen = (down - up) / n
     lower = -1.0 if up == n else brentq(lambda d: score(d) - _Z, -1 + 1e-12, seen)
