@@ -1,14 +1,21 @@
+import gc
 import os
 import sys
+from functools import cache
+from importlib.metadata import Distribution, PathDistribution
 
 import _pytest.pytester
 import pytest
 from huggingface_hub import constants
 from hypothesis import settings
 from support import in_process
+from support.forking import ForkingPopen
 from support.project import CHECKOUT, Project
 from support.tiny import write_random_model, write_tokenizer
 
+# Imported once here, and not again by each fork.
+import quantgate.plugin.collection
+import quantgate.plugin.values  # noqa: F401
 from quantgate.data.tokenizer import Tokenizer
 from quantgate.engines import loading
 
@@ -16,6 +23,7 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+@cache
 def is_library(module):
     top = module.partition(".")[0]
     installed = "site-packages" in (getattr(sys.modules.get(top), "__file__", None) or "")
@@ -32,6 +40,26 @@ class KeepingLibraries(_pytest.pytester.SysModulesSnapshot):
 _pytest.pytester.SysModulesSnapshot = KeepingLibraries
 
 
+def read_once(name):
+    """A property of distributions that is cached for the installed ones."""
+    read, known = getattr(Distribution, name).fget, {}
+
+    def cached(distribution):
+        path = distribution._path
+        if path not in known or "site-packages" not in str(path):
+            known[path] = read(distribution)
+        return known[path]
+
+    return property(cached)
+
+
+# Each in-process run of pytest would read every package's metadata several times.
+for name in ("entry_points", "files", "metadata"):
+    setattr(PathDistribution, name, read_once(name))
+# Those runs also make many objects, which the default threshold collects too often.
+gc.set_threshold(50_000)
+
+
 def pytest_collection_modifyitems(items):
     """The slowest go first, so that no worker is left alone with one at the end."""
     items.sort(key=lambda item: item.path.parent.name != "real")
@@ -46,12 +74,16 @@ def _own_caches(tmp_path_factory):
             patch.delenv(name, raising=False)
         # pytester moves HOME, and the models should not be downloaded again.
         patch.setenv("HF_HOME", constants.HF_HOME)
+        # Its threads cost more than they save on short prompts, and do not survive a fork.
+        patch.setenv("TOKENIZERS_PARALLELISM", "false")
         yield
 
 
 @pytest.fixture(scope="session")
 def tiny_tokenizer(tmp_path_factory):
-    return Tokenizer(write_tokenizer(tmp_path_factory.mktemp("tokenizer")))
+    tokenizer = Tokenizer(write_tokenizer(tmp_path_factory.mktemp("tokenizer")))
+    gc.freeze()  # The large libraries are imported by now, and need not be walked again.
+    return tokenizer
 
 
 @pytest.fixture
@@ -75,6 +107,14 @@ def project(pytester, monkeypatch, tiny_tokenizer):
 def child_processes(project, monkeypatch):
     """Gives every scripted engine a process of its own, as a real engine has."""
     monkeypatch.setattr("quantgate.engines.engine.load", loading.load)
+
+
+@pytest.fixture
+def forked_python(monkeypatch):
+    """Makes Python subprocesses forks of this process, xdist's workers among them."""
+    monkeypatch.setattr("subprocess.Popen", ForkingPopen)
+    # xdist gives its workers the path that it saw when it was imported.
+    monkeypatch.setattr("xdist.workermanage._sys_path", sys.path)
 
 
 @pytest.fixture(scope="session")

@@ -35,7 +35,7 @@ def commands(page):
 @pytest.mark.parametrize(
     "page", [p for p in PAGES if commands(p) or blocks(p, "python")], ids=lambda page: page.name
 )
-def test_the_commands_run(page, project, monkeypatch):
+def test_the_commands_run(page, project, forked_python, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1")
     project.configure(
         [{"engine": "solver", "quantization": ["bf16", "nf4"], "args": {"seconds": 1}}]

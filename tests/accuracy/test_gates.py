@@ -1,3 +1,5 @@
+from functools import cache
+
 import numpy as np
 import pytest
 from scipy import optimize, stats
@@ -34,7 +36,8 @@ def test_tangos_limits_are_where_the_constrained_fit_is_just_rejected(down, up, 
 @pytest.mark.parametrize("drop", [0, 0.05])
 def test_tangos_interval_covers(n, drop):
     draws = np.random.default_rng(n).multinomial(n, [0.05 + drop / 2, 0.05 - drop / 2, 0.9], 2000)
-    intervals = [tango_interval(down, up, n) for down, up, _ in draws]
+    interval = cache(tango_interval)
+    intervals = [interval(down, up, n) for down, up, _ in draws.tolist()]
     assert np.mean([low <= drop <= high for low, high in intervals]) >= 0.935
 
 
@@ -49,12 +52,13 @@ def test_continuous_scores_match_scipys_paired_t():
 
 def failure_rate(drop, test, trials=1500, n=1319):
     rng = np.random.default_rng(1)
+    draws = rng.multinomial(n, [0.05 + drop / 2, 0.05 - drop / 2, 0.9], trials)
     failed = 0
-    for down, up, same in rng.multinomial(n, [0.05 + drop / 2, 0.05 - drop / 2, 0.9], trials):
+    for (down, up, same), times in zip(*np.unique(draws, axis=0, return_counts=True), strict=True):
         found = paired(
             [1] * down + [0] * up + [1] * same, [0] * down + [1] * (up + same), test.tolerated
         )
-        failed += test.rejects(found, test.alpha)
+        failed += times * test.rejects(found, test.alpha)
     return failed / trials
 
 

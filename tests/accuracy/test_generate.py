@@ -38,7 +38,9 @@ def test_rows_have_the_columns_that_scripts_read(solver, capsys):
     assert "90.0%" in capsys.readouterr().err
 
 
-def test_a_killed_run_resumes_with_every_row_exactly_once(solver, project, monkeypatch):
+def test_a_killed_run_resumes_with_every_row_exactly_once(
+    solver, project, forked_python, monkeypatch
+):
     with monkeypatch.context() as patch:
         patch.setenv("SOLVER_KILLS_PARENT_AT", "3")
         assert (

@@ -18,7 +18,7 @@ SCORE = ("score", "--task=gsm8k", "rows.jsonl")
 
 
 @pytest.fixture(autouse=True)
-def _files(project):
+def _files(project, child_processes):
     project.configure([{"engine": "solver", "quantization": "bf16", "args": {"chunk": 3}}])
     write_rows(Path("sums.jsonl"), sums(30))
     write_rows(Path("rows.jsonl"), [{"problem_id": 1, "output": "1" * 9000, "gold_answer": "1"}])
@@ -52,7 +52,9 @@ def quantgate(
     [SCORE, ("compare", "--task=gsm8k", "rows.jsonl", "rows.jsonl"), GSM8K, ("--help",)],
     ids=lambda words: words[0],
 )
-def test_standard_output_is_full(words):
+def test_standard_output_is_full(words, request):
+    if words == GSM8K:
+        request.getfixturevalue("forked_python")
     assert quantgate(*words, stdout="/dev/full") == [
         "quantgate: cannot write standard output: No space left on device"
     ]
@@ -69,7 +71,7 @@ def test_standard_error_is_full_too():
     quantgate(*SCORE, stdout="/dev/full", stderr=subprocess.STDOUT)
 
 
-def test_the_rows_fill_the_disk_and_a_rerun_resumes():
+def test_the_rows_fill_the_disk_and_a_rerun_resumes(forked_python):
     file = Path("out/gsm8k_run0.jsonl").absolute()
     assert quantgate(*GSM8K, max_bytes=3000) == [f"quantgate: cannot write {file}: File too large"]
     kept = file.read_bytes().rpartition(b"\n")[0]
@@ -79,7 +81,7 @@ def test_the_rows_fill_the_disk_and_a_rerun_resumes():
     assert [row["output"] for row in read_rows(file)] == [f"#### {n + 7}" for n in range(30)]
 
 
-def test_the_engines_log_fills_the_disk(monkeypatch):
+def test_the_engines_log_fills_the_disk(forked_python, monkeypatch):
     monkeypatch.setenv("SCRIPTED_JOURNAL", os.devnull)
     [line] = quantgate(*GSM8K, max_bytes=10)
     assert line.endswith("out/logs/solver-tiny-bf16.log: File too large")
@@ -104,12 +106,12 @@ def test_the_tsv_fills_the_disk_and_a_rerun_completes_it(monkeypatch, capsys):
     assert len(tsv.read_text().splitlines()) == 1 + 9
 
 
-def test_a_run_cannot_write_its_results(project):
+def test_a_run_cannot_write_its_results(forked_python, project):
     [line] = quantgate("run", "-k", "drift", "-p", "no:cacheprovider", max_bytes=10, status=4)
     assert line.endswith("results.json: File too large")
 
 
-def test_a_run_cannot_write_a_snapshot_and_keeps_the_old_one(project):
+def test_a_run_cannot_write_a_snapshot_and_keeps_the_old_one(forked_python, project):
     project.configure({"bf16": {}})
     project.record()
     before = project.stored()
@@ -120,7 +122,7 @@ def test_a_run_cannot_write_a_snapshot_and_keeps_the_old_one(project):
     assert project.stored() == before
 
 
-def test_a_run_cannot_write_to_the_terminal():
+def test_a_run_cannot_write_to_the_terminal(forked_python):
     assert quantgate("run", "-k", "throughput", stdout="/dev/full") == [
         "quantgate: cannot write standard output: No space left on device"
     ]

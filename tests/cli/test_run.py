@@ -8,7 +8,7 @@ def quantgate(project, *args):
     return project.pytester.run(sys.executable, "-m", "quantgate", *args)
 
 
-def test_run_works_in_any_folder_and_its_advice_works(project):
+def test_run_works_in_any_folder_and_its_advice_works(project, request):
     # Neither belongs to quantgate's own run.
     project.pytester.makeconftest("raise SystemExit('not ours')")
     project.pytester.makeini("[pytest]\naddopts = --no-such-option")
@@ -16,6 +16,7 @@ def test_run_works_in_any_folder_and_its_advice_works(project):
     assert result.ret == 1
     assert "Warning" not in result.stdout.str()
     advice = next(line for line in result.outlines if line.startswith("  quantgate run"))
+    request.getfixturevalue("forked_python")  # The run above has covered a fresh start.
     assert quantgate(project, *shlex.split(advice)[1:]).ret == 0
     assert list(project.stored()) == ["snapshots/scripted/tiny/default/bf16.json"]
     results = (project.path / "my out" / "results.json").read_text()

@@ -23,16 +23,25 @@ def play(project, monkeypatch):
     monkeypatch.setenv("GITHUB_STEP_SUMMARY", str(summary))
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
 
-    def play(name):
+    def in_shell(step):
+        return project.pytester.run("bash", "-ec", step).ret
+
+    def in_process(step):
+        """Much faster: the shell runs the step, but leaves its Python command to this process."""
+        stubs = "".join(f'{p}() {{ printf "%s\\n" {p} "$@"; }}\n' for p in ("pytest", "quantgate"))
+        echoed = subprocess.check_output(["bash", "-ec", stubs + step], text=True)
+        program, *words = echoed.splitlines()
+        return main(words) if program == "quantgate" else project.run(*words).ret
+
+    def play(name, shell=False):
+        run = in_shell if shell else in_process
         workflow = yaml.safe_load(Path(f".github/workflows/quantgate-{name}.yml").read_text())
         steps = {step.get("name"): step for step in workflow["jobs"]["gate"]["steps"]}
         assert "cancelled" in steps["Report"]["if"]
         summary.write_text("")
-        gate, report = (
-            project.pytester.run("bash", "-ec", steps[s]["run"]) for s in ("Gate", "Report")
-        )
-        assert report.ret == 0
-        return gate.ret, summary.read_text().replace("<!---->", "")
+        gate, report = (run(steps[name]["run"]) for name in ("Gate", "Report"))
+        assert report == 0
+        return gate, summary.read_text().replace("<!---->", "")
 
     return play
 
@@ -59,7 +68,7 @@ def test_green_nights_and_then_a_red_one(play, project):
 
 
 def test_a_pull_request(play):
-    status, summary = play("pull-request")
+    status, summary = play("pull-request", shell=True)
     assert (status, "2 pass." in summary) == (0, True)
 
 

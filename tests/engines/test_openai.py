@@ -2,6 +2,7 @@
 
 import random
 from contextlib import ExitStack
+from importlib import import_module
 from itertools import count
 
 import pytest
@@ -14,6 +15,12 @@ KEY = "sk-very-secret-0123456789"
 PROMPTS = [[1, 10 + n, 20 + n] for n in range(20)]
 
 
+@pytest.fixture(scope="module", autouse=True)
+def _imports_for_the_forks():
+    for module in ("httpcore", "quantgate.engines.openai.adapter"):
+        import_module(module)
+
+
 @pytest.fixture
 def server():
     with serving() as running:
@@ -21,7 +28,7 @@ def server():
 
 
 @pytest.fixture
-def connect(server, tiny_tokenizer, tmp_path, monkeypatch):
+def connect(server, forked_python, tiny_tokenizer, tmp_path, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
     with ExitStack() as engines:
 
@@ -35,7 +42,7 @@ def connect(server, tiny_tokenizer, tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def served(project, server, monkeypatch):
+def served(project, server, forked_python, monkeypatch):
     """A project whose one variant is on the server."""
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
     args = {"base_url": server.url}

@@ -50,7 +50,7 @@ def test_for_speed_in_a_shard(project):
     assert project.speed("--qg-shard=2/2").ret == 0
 
 
-def test_under_xdist(project):
+def test_under_xdist(project, forked_python):
     run = project.pytester.runpytest_subprocess
     assert run(DRIFT, "-n1", "-k", "nf4").ret == 1
     assert run(*advice(project)[1:]).ret == 0

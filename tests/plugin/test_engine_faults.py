@@ -18,7 +18,9 @@ import pytest
         ("oom@generate", "failed while generating: MemoryError*ran out of memory"),
     ],
 )
-def test_a_fault_fails_its_own_variant_with_the_end_of_its_log(project, fault, reason):
+def test_a_fault_fails_its_own_variant_with_the_end_of_its_log(
+    project, child_processes, fault, reason
+):
     project.configure({"bf16": {}, "nf4": {}, "int8": {}})
     project.record()
     broken = {"quantization": "nf4", "args": {"fault": fault, "helper": True}}
@@ -70,7 +72,7 @@ def test_an_interpreter_without_quantgate_can_run_an_engine(project):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
-def test_no_process_outlives_pytest(project, number):
+def test_no_process_outlives_pytest(project, forked_python, number):
     project.configure({"bf16": {}, "nf4": {"fault": "hang@generate", "helper": True}})
     (project.path / "journal").write_text("")
     command = [sys.executable, "-m", "pytest", "benchmarks/test_throughput.py"]

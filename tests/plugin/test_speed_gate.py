@@ -77,7 +77,7 @@ class TestPairs:
         project.speed("-k", "new")
         return project.check("bf16", "speed")
 
-    def test_runs_alternate_in_fresh_processes(self, project):
+    def test_runs_alternate_in_fresh_processes(self, project, child_processes):
         check = self.run(project, 1.2)
         assert check["reason"].startswith("against bf16, speed: 20% worse in 5 pairs")
         order = "".join("B" if name.endswith("new") else "A" for name in project.journal("load"))

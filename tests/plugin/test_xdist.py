@@ -4,6 +4,7 @@ import shutil
 import subprocess
 import sys
 from contextlib import ExitStack
+from subprocess import Popen
 
 import pytest
 
@@ -13,7 +14,7 @@ THREE = {"bf16": {}, "nf4": {}, "int8": {}}
 
 
 @pytest.fixture
-def parallel(project, monkeypatch):
+def parallel(project, forked_python, monkeypatch):
     """Runs pytest in a process of its own, which believes that it has these GPUs."""
 
     def parallel(*args, gpus="GPU-a,GPU-b"):
@@ -24,7 +25,11 @@ def parallel(project, monkeypatch):
     return parallel
 
 
-def test_workers_record_and_time_side_by_side_and_the_controller_gathers(parallel, project):
+def test_workers_record_and_time_side_by_side_and_the_controller_gathers(
+    parallel, project, monkeypatch
+):
+    # No forks here: the controller, the workers and the engines all start as a user's would.
+    monkeypatch.setattr("subprocess.Popen", Popen)
     # The reference is slow, so that the others would reach its snapshot before it does.
     project.configure({**THREE, "bf16": {"delay": 1}}, speed={"history": "nights"})
     result = parallel("-n2", "--snapshot-update", "--benchmark-json=b.json", "--qg-rounds=2")
@@ -54,13 +59,13 @@ def test_a_slowdown_does_not_pass_for_running_in_parallel(parallel, project):
     assert "Traceback" not in result.stdout.str() + result.stderr.str()
 
 
-def test_a_wide_variant_goes_to_the_worker_that_has_the_gpus(parallel, project):
+def test_a_wide_variant_goes_to_the_worker_that_has_the_gpus(parallel, project, child_processes):
     project.configure({**THREE, "int8": {"tensor_parallel_size": 2}})
     parallel("-n2", "-k", "throughput", gpus="5,6,7").assert_outcomes(passed=3)
     assert sorted(project.journal("devices")) == ["bf16 5", "int8 5,6", "nf4 7"]
 
 
-def test_on_a_cpu_each_worker_has_its_own_cores(parallel, project):
+def test_on_a_cpu_each_worker_has_its_own_cores(parallel, project, child_processes):
     if len(visible_devices().cores) < 2 or sys.platform != "linux":
         pytest.skip("needs two cores, and Linux to pin them")
     parallel("-n2", "-k", "throughput", gpus="").assert_outcomes(passed=2)
@@ -94,7 +99,7 @@ def test_a_killed_worker_loses_no_finished_result_and_the_run_is_red(parallel, p
     assert project.results()["problems"] == ["1 of 6 checks were never made."] * len(restarts)
 
 
-def test_other_tests_keep_xdists_own_scheduler(pytester):
+def test_other_tests_keep_xdists_own_scheduler(pytester, forked_python):
     pytester.makepyfile("def test_a(): pass\ndef test_b(): pass")
     result = pytester.runpytest_subprocess("-n1", "-v")
     result.stdout.fnmatch_lines(["scheduling tests via LoadScheduling", "*2 passed*"])
@@ -113,7 +118,7 @@ socketserver.startserver(listening, loop=True)
 
 
 @pytest.fixture
-def hosts(project, tmp_path):
+def hosts(project, forked_python, tmp_path):
     """Two workers on loopback, each with a copy of the project and a GPU."""
     project.configure(THREE)
     project.pytester.makeini("[pytest]\naddopts = --import-mode=importlib\ntestpaths = benchmarks")

@@ -4,6 +4,7 @@ Calls are still pickled and go through the code of both ends. A variant that nee
 gets one, and so does every variant in a test that uses the `child_processes` fixture.
 """
 
+import os
 import pickle
 import time
 from contextlib import redirect_stderr, redirect_stdout
@@ -21,7 +22,12 @@ PROCESS_ARGUMENTS = {"fault", "delay", "helper"}
 
 def load(variant, log, progress, adapter):
     """Stands in for `loading.load`."""
-    needs_process = variant.python or variant.env or PROCESS_ARGUMENTS & variant.args.keys()
+    needs_process = (
+        variant.python
+        or variant.env
+        or PROCESS_ARGUMENTS & variant.args.keys()
+        or "SOLVER_KILLS_PARENT_AT" in os.environ
+    )
     in_process = adapter in ADAPTERS and not needs_process
     with patch.object(loading, "Remote", InProcess if in_process else Remote):
         return loading.load(variant, log, progress, adapter)

@@ -9,13 +9,21 @@ import tomli_w
 from support.tiny import write_scripted_model
 
 CHECKOUT = Path(__file__).parents[2]
+# From a project's files to those that recording its snapshots wrote.
+_RECORDINGS = {}
+# Plugins that no test uses. Each adds to the start of every run.
+_UNUSED = """
+    anyio doctest huggingface_hub hypothesispytest pastebin platformdirs subtests
+    threadexception unittest unraisableexception
+"""
 
 
 class Project:
     def __init__(self, pytester):
         self.pytester, self.path = pytester, pytester.path
         shutil.copytree(CHECKOUT / "benchmarks", self.path / "benchmarks")
-        pytester.makeini("[pytest]\naddopts = --import-mode=importlib -p no:hypothesispytest")
+        unused = " ".join(f"-p no:{name}" for name in _UNUSED.split())
+        pytester.makeini(f"[pytest]\naddopts = --import-mode=importlib {unused}")
         self.model = write_scripted_model(self.path / "tiny")
         self.snapshots = self.path / "snapshots" / "scripted" / "tiny" / "default"
         self.write_prompts([f"Question {number}?" for number in range(12)])
@@ -49,7 +57,19 @@ class Project:
         return self.run("benchmarks/test_throughput.py", *args)
 
     def record(self):
-        assert self.drift("--snapshot-update").ret == 0
+        """Record the drift snapshots. Projects whose files are the same share one recording.
+
+        To record with a part of quantgate patched, call `drift("--snapshot-update")` instead.
+        """
+        before = self._files()
+        key = frozenset(before.items())
+        if key not in _RECORDINGS:
+            assert self.drift("--snapshot-update").ret == 0
+            _RECORDINGS[key] = self._files().items() - before.items()
+            return
+        for name, content in _RECORDINGS[key]:
+            (self.path / name).parent.mkdir(parents=True, exist_ok=True)
+            (self.path / name).write_bytes(content)
 
     def results(self):
         return json.loads((self.path / "quantgate-results" / "results.json").read_text())
@@ -71,3 +91,7 @@ class Project:
     def stored(self):
         files = (self.path / "snapshots").rglob("*")
         return {str(f.relative_to(self.path)): f.read_bytes() for f in files if f.is_file()}
+
+    def _files(self):
+        files = (f for f in self.path.rglob("*") if f.is_file() and f.suffix != ".pyc")
+        return {f.relative_to(self.path): f.read_bytes() for f in files}

@@ -25,7 +25,7 @@ NOISE = {"bf16": 0.0, "fp32": 0.02, "nf4": 0.5, "int8": 0.15}
 def _normals(seed):
     """A standard normal draw for each token. Cached, since tests share most of their contexts."""
     gauss = random.Random(seed).gauss
-    return [gauss(0, 1) for _ in VOCABULARY]
+    return tuple(gauss(0, 1) for _ in VOCABULARY)
 
 
 class Scripted:

@@ -8,6 +8,7 @@ import math
 import random
 import threading
 from contextlib import contextmanager, suppress
+from functools import cache
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 # In the tiny tokenizer, tokens 3 to 96 are the printable ASCII characters.
@@ -15,7 +16,12 @@ FIRST, LAST, OFFSET = 3, 96, 30
 
 
 def distribution(context, noise=0.0):
-    model, error = random.Random(str(context)), random.Random(f"noise{context}")
+    return _distribution(str(context), noise)
+
+
+@cache
+def _distribution(context, noise):
+    model, error = random.Random(context), random.Random(f"noise{context}")
     logits = {t: model.gauss(0, 3) + noise * error.gauss(0, 1) for t in range(FIRST, LAST + 1)}
     total = math.log(sum(map(math.exp, logits.values())))
     return dict(sorted(((t, v - total) for t, v in logits.items()), key=lambda e: -e[1]))
