@@ -224,6 +224,8 @@ class Api(ABC):
         errors: list[str] = []
 
         def stream(batch: Sequence[Request]) -> list[Completion]:
+            if len(errors) >= concurrency:
+                return []  # Its thread took it up before it could be cancelled.
             try:
                 return [self._stream(prompt, sampling, seed) for prompt, seed in batch]
             except EngineError as error:
