@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike, NDArray
 from scipy.special import betainc, ndtr, ndtri, stdtr, stdtrit
 
 _Z = float(ndtri(0.975))
+_BISECTIONS = 40
 
 
 @dataclass(frozen=True)
@@ -82,13 +83,32 @@ def _paired_t(
     n, mean = len(falls), statistics.fmean(falls)
     if n < 2:
         return 1.0, (-1.0, 1.0)
-    over = mean - tolerated
-    # Equal falls have no spread to test against, which leaves the sign test.
-    p_value = float(stdtr(n - 1, -over / error)) if error > 1e-12 else 0.5**n if over > 0 else 1.0
+    t = monotone_t(np.asarray(falls) - tolerated)
+    # No result is rarer than every item falling, which chance does once in 2^n.
+    p_value = max(float(stdtr(n - 1, -t)), 0.5**n)
     # Never narrower than Tango's with no flips: a few steady items cannot rule out that some
     # other item falls all the way.
     margin = max(float(stdtrit(n - 1, 0.975)) * error, _Z**2 / (n + _Z**2))
     return p_value, (max(mean - margin, -1.0), min(mean + margin, 1.0))
+
+
+def monotone_t(values: NDArray[np.float64]) -> float:
+    """A one-sample t statistic that cannot fall when one of the values rises.
+
+    The plain statistic does: one large value adds more to the variance than to the mean. This is
+    the largest statistic of any sample that is nowhere above `values`, which is always `values`
+    capped at some level.
+    """
+    ordered, n = np.sort(values), len(values)
+    if ordered[0] > 0:
+        return math.inf
+    # With the k lowest values left as they are, the best cap is their squares over their sum.
+    sums, squares, capped = ordered.cumsum(), (ordered**2).cumsum(), np.arange(n - 1, -1, -1)
+    best = np.divide(squares, sums, out=np.full(n, np.inf), where=sums > 0)
+    caps = best.clip(ordered, np.append(ordered[1:], ordered[-1]))
+    sums, squares = sums + capped * caps, squares + capped * caps**2
+    spread = np.sqrt(np.maximum(n * squares - sums**2, 1e-300) / (n - 1))
+    return float(np.where(squares > 0, sums / spread, -np.inf).max())
 
 
 @dataclass(frozen=True, eq=False)
@@ -117,10 +137,26 @@ class Ratio:
         return float(residuals.std(ddof=1) / math.sqrt(self.units) / self.denominators.mean())
 
     def margin(self, confidence: float = 0.95) -> float:
-        """The distance to a one-sided confidence bound."""
+        """The distance to a one-sided bound by the plain t test. For planning, not for verdicts."""
         if self.units < 2:
             return math.inf
         return float(stdtrit(self.units - 1, confidence)) * self.standard_error
+
+    def lower_bound(self, confidence: float = 0.95) -> float:
+        """A one-sided bound that cannot fall when a numerator rises."""
+        ratios = self.numerators / self.denominators
+        low, high = float(ratios.min()), float(ratios.max())
+        if self.units < 2:
+            return -math.inf
+        needed = stdtrit(self.units - 1, confidence)
+        for _ in range(_BISECTIONS):
+            middle = (low + high) / 2
+            is_below = monotone_t(self.numerators - middle * self.denominators) >= needed
+            low, high = (middle, high) if is_below else (low, middle)
+        return low
+
+    def upper_bound(self, confidence: float = 0.95) -> float:
+        return -Ratio(-self.numerators, self.denominators).lower_bound(confidence)
 
     def units_to_exceed(self, limit: float, confidence: float = 0.95) -> int:
         """How many units would put the lower bound over `limit`, if the ratio stayed as it is."""
