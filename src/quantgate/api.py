@@ -73,8 +73,9 @@ def _run_checks(
     recorder.begin(planned, shard, session.matrix.history)
     command = Command(["quantgate", "run", *option_words(settings.given, "--")], [*variants])
     accept_speed = bool(settings.given.get("accept_speed"))
+    to_record = session.workloads("drift") if update and "drift" in kinds else []
     for id_, checks in groupby(planned, lambda check: check.variant):
-        with session.load(variants[id_]) as engine:
+        with session.load(variants[id_], to_record) as engine:
             for check in checks:
                 session.run_check(check, engine, accept_speed if check.kind == "speed" else update)
                 describe(check, command)

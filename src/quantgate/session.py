@@ -1,7 +1,7 @@
 """`Session` runs the checks of a matrix. pytest, the commands and `quantgate.run` all call it."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any, Self, get_args
 
@@ -11,8 +11,9 @@ from quantgate.config.matrix import Matrix
 from quantgate.config.selection import parse_shard, shard_of
 from quantgate.config.variant import Variant
 from quantgate.data.prompts import Prompt, read_prompts
-from quantgate.drift.check import ReferenceDrift, VariantDrift
-from quantgate.drift.measure import Workload
+from quantgate.drift.check import ReferenceDrift, VariantDrift, with_harmless_changes
+from quantgate.drift.presets import build_workload, count_groups
+from quantgate.drift.workload import Workload
 from quantgate.engines.engine import Engine
 from quantgate.engines.registry import check_engines, engine_spec
 from quantgate.errors import EngineError, InputError, QuantgateError
@@ -54,9 +55,8 @@ class Session:
             engine_factory,
         )
         self._tasks = matrix_tasks(matrix)
-        self._levels = share_false_alarms(
-            count_tests(matrix, self._tasks.count), matrix.false_alarms
-        )
+        tests = count_tests(matrix, sum(map(count_groups, matrix.all_drift)), self._tasks.count)
+        self._levels = share_false_alarms(tests, matrix.false_alarms)
         self._prompts: dict[str, list[Prompt]] = {}
         # Output tokens a second of each reference, by folder, build and workload.
         self._reference_speeds: dict[tuple[Path, str, str], float | None] = {}
@@ -82,9 +82,11 @@ class Session:
         return Shard(index, count, digest([work, update]), everything), mine
 
     @contextmanager
-    def load(self, variant: Variant) -> Iterator[Engine]:
-        """The engine for `variant`'s checks."""
+    def load(self, variant: Variant, to_record: Sequence[str] = ()) -> Iterator[Engine]:
+        """The engine for `variant`'s checks. `to_record` names the drift workloads to update."""
         try:
+            if to_record and not variant.is_reference:
+                self._measure_harmless_change(variant, to_record)
             with self._start(variant, self.store.out / "logs") as engine:
                 yield engine
         finally:
@@ -130,12 +132,10 @@ class Session:
     def _steps(self, check: Check, engine: Engine, update: bool, timer: Timer) -> Steps:
         _ = engine.info  # First, so that a variant that cannot run here is always a skip.
         variant, name = engine.variant, check.workload
-        context = Context(engine, name, self.store, self.thresholds(variant), update, self._cache)
+        context, reload = self._context(engine, name, update), self._reloader(engine)
         if check.kind == "drift":
-            workload, prompts = self.matrix.drift[name], self._drift_prompts(name)
             drift = ReferenceDrift if variant.is_reference else VariantDrift
-            used = prompts[: workload.max_prompts]
-            return drift(context, Workload(used, workload.tokens, len(prompts)))
+            return drift(context, self._drift_workload(name, engine), reload)
         if check.kind == "accuracy":
             task = self._tasks.selected[name]
             with ticking(self._progress, f"loading {name}"):
@@ -143,14 +143,39 @@ class Session:
             return (RecordScores if update and variant.is_reference else CompareScores)(
                 context, task
             )
-        logs = engine.log.parent / "again" / variant.id
         return SpeedSteps(
             context,
             self.matrix,
             timer,
-            reload=lambda other: self._start(other, logs),
+            reload=reload,
             reference_speed=self._reference_speeds.get((variant.folder, variant.reference, name)),
         )
+
+    def _context(self, engine: Engine, workload: str, update: bool) -> Context:
+        thresholds = self.thresholds(engine.variant)
+        return Context(engine, workload, self.store, thresholds, update, self._cache)
+
+    def _reloader(self, engine: Engine) -> Callable[[Variant], AbstractContextManager[Engine]]:
+        """Starts further engines for one of `engine`'s checks."""
+        return lambda other: self._start(other, engine.log.parent / "again" / engine.variant.id)
+
+    def _measure_harmless_change(self, variant: Variant, workloads: Sequence[str]) -> None:
+        """Done before the variant's own load, as the two may not fit on the device together."""
+        if not (found := with_harmless_changes(variant)):
+            return
+        change, changed = found
+        with self._start(changed, self.store.out / "logs" / "noise") as engine:
+            for name in workloads:
+                try:
+                    context, workload = (
+                        self._context(engine, name, True),
+                        self._drift_workload(name, engine),
+                    )
+                    steps = VariantDrift(context, workload, self._reloader(engine))
+                    steps.measure_harmless_change(change)
+                except QuantgateError as error:
+                    # The check goes on, with the noise that its own load shows.
+                    self._cache[name, "calibration error"] = str(error).partition("\n")[0]
 
     def _decide(self, steps: Steps) -> list[GateResult]:
         """Judge, and measure more for as long as that could settle a gate."""
@@ -182,6 +207,9 @@ class Session:
                 yield engine
         finally:
             self.store.publish(engine.log)
+
+    def _drift_workload(self, name: str, engine: Engine) -> Workload:
+        return build_workload(self.matrix.drift[name], self._drift_prompts(name), engine)
 
     def _drift_prompts(self, workload: str) -> list[Prompt]:
         if workload not in self._prompts:

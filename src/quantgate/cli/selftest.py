@@ -108,6 +108,11 @@ def _lines(findings: Sequence[Finding]) -> list[str]:
             for f in findings
             if f.trial.timed or f.outcome in ("false alarm", "error", "not applicable")
         ),
+        *(
+            f"{f.trial.name}: the drift preset {f.trial.preset} is made to catch this."
+            for f in findings
+            if f.trial.preset and f.outcome == "missed"
+        ),
         f"Caught {count('caught')} of {count('caught') + count('missed')} faults; falsely flagged "
         f"{count('false alarm')} of {count('false alarm') + count('quiet')} harmless changes.",
     ]

@@ -47,6 +47,7 @@ class Matrix:
     false_alarms: float
     # With those that the options left out. Error rates are shared among these, whatever runs.
     all_variants: Mapping[str, Variant]
+    all_drift: Sequence[DriftWorkload]
     # What `accuracy.tasks.registry.matrix_tasks` resolves the tasks from.
     path: Path
     task_tables: Sequence[Mapping[str, Any]]
@@ -92,7 +93,8 @@ def load_matrix(path: Path | None, selection: Selection) -> Matrix:
         budgets = {quantization_named(name).name: table for name, table in file.budget.items()}
         listed = _with_references(list(_listed(file, budgets, path.parent)), reference)
         _refuse_collisions(listed)
-        drift = _workloads(file.drift, selection.drift, path.parent, "drift")
+        all_drift = _drift_tables(file.drift, selection.presets)
+        drift = _drift_workloads(all_drift, selection, path.parent)
         speed = _workloads(file.throughput, selection.throughput, path.parent, "throughput")
         speed = {level.name: level for workload in speed.values() for level in workload.levels()}
         for workload in speed.values():
@@ -119,6 +121,7 @@ def load_matrix(path: Path | None, selection: Selection) -> Matrix:
         history=Path(history) if history else None,
         false_alarms=file.false_alarms,
         all_variants={v.id: adjusted(v, selection) for v in listed} | by_id,
+        all_drift=all_drift,
         path=path,
         task_tables=file.tasks,
         task_options=selection.tasks,
@@ -220,6 +223,34 @@ def _workloads(listed: list[W], changes: Mapping[str, Any], base: Path, kind: st
             raise InputError(f"two {kind} workloads are named {changed.name!r}: set `name`")
         named[changed.name] = changed
     return named
+
+
+def _drift_tables(listed: list[DriftWorkload], presets: Sequence[str]) -> list[DriftWorkload]:
+    """With one for each preset that is named as an option, and that the file lacks."""
+    lacking = [preset for preset in presets if all(table.preset != preset for table in listed)]
+    tables = [*listed, *(convert({"preset": preset}, DriftWorkload) for preset in lacking)]
+    return [
+        structs.replace(t, name=t.preset) if t.preset and t.name == "default" else t for t in tables
+    ]
+
+
+def _drift_workloads(
+    tables: list[DriftWorkload], selection: Selection, base: Path
+) -> dict[str, DriftWorkload]:
+    chosen = [t for t in tables if t.preset in selection.presets or not selection.presets]
+    if "prompts" in selection.drift:
+        # The option is for the workloads that read prompts, if there are any.
+        chosen = [table for table in chosen if not table.has_generated_prompts] or chosen
+    workloads = _workloads(chosen, selection.drift, base, "drift")
+    for name, table in workloads.items():
+        if table.has_generated_prompts and (table.prompts or table.task):
+            raise InputError(
+                f"drift {name!r}: {table.preset} writes its own prompts, so it takes neither "
+                "`prompts` nor `task`"
+            )
+        if table.max_length and table.preset != "long-context":
+            raise InputError(f'drift {name!r}: `max_length` is for preset = "long-context"')
+    return workloads
 
 
 def _check_throughput(workload: ThroughputWorkload) -> None:

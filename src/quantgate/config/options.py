@@ -49,6 +49,11 @@ THROUGHPUT = {
     "show-outputs": flag("print the last round's outputs"),
 }
 DRIFT = {
+    "preset": option(
+        "measure drift on long-context, long-answers or under-load; may be repeated",
+        "NAME",
+        many=True,
+    ),
     "prompts": option("measure drift on these prompts in place of the shipped ones", "FILE"),
     "max-prompts": option("use no more than the first N prompts", "N", int),
     "max-tokens": option("tokens compared for each prompt", "N", int),

@@ -128,18 +128,39 @@ class Entry(Table, frozen=True, kw_only=True):
     speed_against: Text | None = None
 
 
+Preset = Literal["long-context", "long-answers", "under-load"]
+
+
 class DriftWorkload(Table, frozen=True, kw_only=True):
+    # A preset's workload is named after it by default.
     name: Name = "default"
+    preset: Preset | None = None
     prompts: Text | None = None
     # The name of a task whose prompts to use instead.
     task: Name | None = None
-    max_prompts: Count = 64
+    max_prompts: Count | None = None
     max_tokens: Count | None = None
+    # long-context: the most tokens in a prompt and its answer, if the model takes as many.
+    max_length: Annotated[int, Meta(ge=1, le=2**22)] | None = None
+
+    @property
+    def has_generated_prompts(self) -> bool:
+        return self.preset in ("long-context", "under-load")
+
+    @property
+    def prompt_count(self) -> int:
+        """For long-context, at each length."""
+        return self.max_prompts or (8 if self.preset in ("long-context", "long-answers") else 64)
 
     @property
     def tokens(self) -> int:
         """The shipped prompts take the length of the shipped snapshots."""
-        return self.max_tokens or (64 if self.prompts or self.task else 32)
+        default = 64 if self.prompts or self.task else 32
+        return self.max_tokens or (1024 if self.preset == "long-answers" else default)
+
+    @property
+    def longest(self) -> int:
+        return self.max_length or 32_768
 
 
 class ThroughputWorkload(Sampled, frozen=True, kw_only=True):

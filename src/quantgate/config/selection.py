@@ -26,6 +26,7 @@ class Selection:
     engines: Sequence[str] = ()
     models: Sequence[str] = ()
     quantizations: Sequence[str] = ()
+    presets: Sequence[str] = ()
     checkpoints: Mapping[str, str] = field(default_factory=dict)
     args: Mapping[str, Any] = field(default_factory=dict)
     # Fields to set on every variant, and on every workload of each kind.

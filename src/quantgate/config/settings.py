@@ -4,7 +4,7 @@ from argparse import Namespace
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, get_args
 
 from quantgate.config import options
 from quantgate.config.matrix import Matrix, default_matrix, load_matrix
@@ -16,8 +16,9 @@ from quantgate.config.parse import (
     resolve_source,
 )
 from quantgate.config.quantizations import quantization_named
+from quantgate.config.schema import Preset
 from quantgate.config.selection import Selection, TaskOptions
-from quantgate.errors import InputError
+from quantgate.errors import InputError, nearest
 
 
 @dataclass(frozen=True)
@@ -86,7 +87,7 @@ def _selection(given: Mapping[str, Any], cwd: Path, task: Mapping[str, Any]) -> 
         raise InputError(
             f"the timeout must be a positive number of seconds, not {variant['timeout']}"
         )
-    drift = _subset(given, options.DRIFT)
+    drift = _subset(given, options.DRIFT.keys() - {"preset"})
     if "prompts" in drift:
         drift["task"] = None
     speed = _subset(given, options.THROUGHPUT.keys() - {"show-outputs", "history", "accept-speed"})
@@ -102,6 +103,7 @@ def _selection(given: Mapping[str, Any], cwd: Path, task: Mapping[str, Any]) -> 
         engines=[name.lower() for name in _split(given.get("engine", []))],
         models=[resolve_source(model, cwd, "model") for model in given.get("model", [])],
         quantizations=[quantization_named(name).name for name in _split(given.get("quant", []))],
+        presets=[*dict.fromkeys(map(_preset_named, _split(given.get("preset", []))))],
         checkpoints={
             quantization_named(name).name: resolve_source(source, cwd, "checkpoint")
             for name, source in _pairs(given, "checkpoint")
@@ -117,6 +119,13 @@ def _selection(given: Mapping[str, Any], cwd: Path, task: Mapping[str, Any]) -> 
         ),
         history=history and str(resolve_path(history, cwd)),
     )
+
+
+def _preset_named(text: str) -> str:
+    name = text.lower().replace("_", "-")
+    if name not in get_args(Preset):
+        raise InputError(f"unknown preset {text!r}. {nearest(name, get_args(Preset))}")
+    return name
 
 
 def _subset(given: Mapping[str, Any], names: Iterable[str]) -> dict[str, Any]:

@@ -78,7 +78,10 @@ class SelfTest:
         )
 
     def _record(self, variant: Variant) -> None:
-        with self._session(self._out) as session, session.load(variant) as engine:
+        with (
+            self._session(self._out) as session,
+            session.load(variant, to_record=session.workloads("drift")) as engine,
+        ):
             self._tokenizer, self._weights = engine.tokenizer.folder, engine.weights or Path()
             for check in _run_checks(session, engine, ("drift", "accuracy"), update=True):
                 if check.details.get("update") != "stored":
@@ -130,6 +133,8 @@ class SelfTest:
             if change is None:
                 raise Unsupported(f"{variant.engine} has no such setting")
             changes = change(variant.args)
+            if {**variant.args, **changes} == variant.args:
+                raise Unsupported(f"{variant.id} already runs that way")
             if "dtype" in changes and variant.scheme.dtype:
                 raise Unsupported(f"that would no longer be {variant.quantization}")
             variant = replace(variant, args={**variant.args, **changes})

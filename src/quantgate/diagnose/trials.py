@@ -16,6 +16,8 @@ from quantgate.errors import Unsupported
 
 SLOWDOWN = 0.2
 _RUNNING_SECONDS = 0.05
+_WINDOW_TOKENS = 1000
+_CACHE_BLOCK_TOKENS = 128
 
 
 class DroppedFirstToken(Engine):
@@ -55,11 +57,41 @@ class LeakedPenalty(Engine):
 class CoarseKeys(Engine):
     """Runs the engine's faulty adapter, which rounds the keys of decoded tokens to 4 bits."""
 
+    fault = "decode-keys"
+
     def _adapter(self) -> str:
-        adapter = engine_spec(self.variant.engine).faulty_adapter
+        adapter = engine_spec(self.variant.engine).faulty_adapters.get(self.fault)
         if adapter is None:
             raise Unsupported(f"this fault cannot be planted in {self.variant.engine}")
         return adapter
+
+
+class LateCoarseKeys(CoarseKeys):
+    """As a quantized KV cache that keeps the first 128 tokens of an answer exact."""
+
+    fault = "late-keys"
+
+
+class ShortMemory(Engine):
+    """As with a wrong sliding window. A model with a short context gets half of it."""
+
+    def _encode(self, prompts: Sequence[AnyPrompt], added: Sequence[int]) -> list[Tokens]:
+        window = min(_WINDOW_TOKENS, (self.info.max_length or 2 * _WINDOW_TOKENS) // 2)
+        return [tokens[-window:] for tokens in super()._encode(prompts, added)]
+
+
+class MixedUpPrefixes(Engine):
+    """As a prefix cache whose hits return the newest entry, among the requests in flight."""
+
+    def _encode(self, prompts: Sequence[AnyPrompt], added: Sequence[int]) -> list[Tokens]:
+        cached: list[Tokens] = []
+        encoded = []
+        for tokens in super()._encode(prompts, added):
+            block, rest = tokens[:_CACHE_BLOCK_TOKENS], tokens[_CACHE_BLOCK_TOKENS:]
+            if rest and block not in cached:
+                cached.append(block)
+            encoded.append(cached[-1] + rest if rest else tokens)
+        return encoded
 
 
 class Slowed(Engine):
@@ -100,6 +132,8 @@ class Trial:
     engine: type[Engine] = Engine
     # Whether it is for the speed gate, rather than the drift and accuracy gates.
     timed: bool = False
+    # The drift preset that is made to catch it.
+    preset: str | None = None
 
 
 def _scaled(factor: float) -> Trial:
@@ -145,6 +179,18 @@ _ROWS = (
     Trial("decode-keys", "keys at 4 bits, while decoding only", engine=CoarseKeys),
     Trial("decode-penalty", "a repetition penalty of 1.1 leaks in", engine=LeakedPenalty),
     Trial("long-prompts", "the longest prompts lose their start", engine=CutLongPrompts),
+    Trial(
+        "forget", "text over 1,000 tokens back is lost", engine=ShortMemory, preset="long-context"
+    ),
+    Trial(
+        "late-keys",
+        "keys at 4 bits, late in an answer",
+        engine=LateCoarseKeys,
+        preset="long-answers",
+    ),
+    Trial(
+        "prefix-cache", "cache hits get another prefix", engine=MixedUpPrefixes, preset="under-load"
+    ),
     Trial("bos", "the engine drops the first token", engine=DroppedFirstToken),
     Trial(
         "template", "a space added to the chat template", edit_tokenizer=ModelCopy.change_template

@@ -1,21 +1,39 @@
 """The steps of a drift check: which snapshots apply, what is measured and what is stored."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 
+from msgspec import to_builtins
+
+from quantgate.config.variant import Variant
 from quantgate.data.stored import Damaged, damaged
-from quantgate.drift.gates import Baseline, has_improved, judge, own_logprob_shift
-from quantgate.drift.measure import Measurement, Workload, measure, record_reference
-from quantgate.drift.metrics import PromptDrift, drift_metrics, kl_by_tag
+from quantgate.drift.gates import has_improved, judge, own_logprob_shift
+from quantgate.drift.limits import Baseline
+from quantgate.drift.measure import Measurement, measure, record_reference, score_reference
+from quantgate.drift.metrics import drift_metrics, kl_by_tag
+from quantgate.drift.noise import CALIBRATING_CHANGES, Noise, noise_by_group
 from quantgate.drift.snapshot import Accepted, Reference
+from quantgate.drift.workload import Workload
+from quantgate.drift.worst import worst_prompts
+from quantgate.engines.engine import Engine
+from quantgate.engines.logprobs import Logprobs
+from quantgate.engines.registry import engine_spec
 from quantgate.errors import InputError
 from quantgate.files import shown
 from quantgate.store.snapshots import NotAccepted, NotComparable, changes
-from quantgate.verdicts.check import ACCEPTABLE, Check, GateResult, Remedy, WorstPrompt, overall
+from quantgate.verdicts.check import ACCEPTABLE, Check, GateResult, Remedy, overall
 from quantgate.verdicts.steps import Context, Steps
 
-_WORST_PROMPTS = 5
-_GIST_CHARACTERS = 300
+
+def with_harmless_changes(variant: Variant) -> tuple[str, Variant] | None:
+    """The build as it is loaded to measure its noise, and a name for what differs."""
+    declared, args = engine_spec(variant.engine).harmless_changes, {**variant.args}
+    names: list[str] = []
+    for name in CALIBRATING_CHANGES:
+        if name in declared and (changed := {**args, **declared[name](args)}) != args:
+            args, names = changed, [*names, name]
+    return ("+".join(names), replace(variant, args=args)) if names else None
 
 
 class _DriftSteps(Steps):
@@ -23,18 +41,31 @@ class _DriftSteps(Steps):
 
     _measurement: Measurement
 
-    def __init__(self, context: Context, workload: Workload) -> None:
+    def __init__(
+        self,
+        context: Context,
+        workload: Workload,
+        reload: Callable[[Variant], AbstractContextManager[Engine]],
+    ) -> None:
         super().__init__(context)
-        self._workload = workload
+        self._workload, self._reload = workload, reload
         store, variant = context.store, self.variant
         self._file = store.snapshot(variant, context.workload, variant.build)
         self._reference_file = store.snapshot(variant, context.workload, variant.reference)
 
     def describe(self, check: Check) -> None:
-        prompts = self._measurement.prompts
+        prompts, workload = self._measurement.prompts, self._workload
         check.metrics |= {**drift_metrics(prompts), "own_logprob_shift": None}
-        check.details |= {"kl_by_tag": kl_by_tag(prompts), "prompts_listed": self._workload.listed}
-        check.worst_prompts = self._worst_prompts()
+        check.details |= {"kl_by_tag": kl_by_tag(prompts), "prompts_listed": workload.listed}
+        if bands := [group for group in workload.groups if group.stop]:
+            by_band = {band.name: drift_metrics(band.select(prompts))["kl"] for band in bands}
+            check.details["kl_by_tag"] = by_band
+        if forgotten := self._forgotten_groups():
+            check.details["forgotten"] = forgotten
+        if any(gate.name == "evidence" for gate in check.gates):
+            check.details["snapshot"] = shown(self._file.own)
+        tokenizer = self.engine.tokenizer
+        check.worst_prompts = worst_prompts(prompts, self._accepted_kl(), workload, tokenizer)
 
     def _read_reference(self) -> Reference:
         path, reference = self._reference_file.read_reference(Reference.read)
@@ -42,13 +73,57 @@ class _DriftSteps(Steps):
             self._workload.fingerprint(self.engine)
         ):
             raise NotComparable(path, differences)
+        self._refuse_useless(reference, shown(path))
         return reference
 
-    def _measure(self, reference: Reference) -> None:
+    def _is_useless(self, reference: Reference) -> bool:
+        share = self.context.thresholds.empty_share
+        return reference.empty_answers > share * len(reference.answers)
+
+    def _refuse_useless(self, reference: Reference, where: str) -> None:
+        if self._is_useless(reference):
+            raise InputError(
+                f"{reference.empty_answers} of {len(reference.answers)} answers of {where} are "
+                "empty, so it cannot show drift. Check the prompts and the chat template, and then "
+                "record it."
+            )
+
+    def _measure(self, reference: Reference, calibrate: bool) -> None:
         cache, key = self.context.cache, (self.context.workload, reference.hash)
-        if key not in cache:
-            cache[key] = measure(self.engine, self._workload, reference).prompts
-        self._measurement = Measurement(reference, cache[key])
+        if (key, True) not in cache and (key, calibrate) not in cache:
+            other_loads = cache.pop((key, "other loads"), {}) if calibrate else None
+            with self._running() as engine:
+                found = measure(engine, self._workload, reference, other_loads)
+            cache[key, calibrate] = found.prompts
+        self._measurement = Measurement(reference, cache.get((key, True)) or cache[key, calibrate])
+
+    @contextmanager
+    def _running(self) -> Iterator[Engine]:
+        """The engine, or for a workload that needs it, a fresh load of it as it is served."""
+        variant, change = self.variant, engine_spec(self.variant.engine).serving_changes
+        if not self._workload.is_served or change is None:
+            yield self.engine
+            return
+        self.engine.unload()
+        with self._reload(
+            replace(variant, args={**variant.args, **change(variant.args)})
+        ) as engine:
+            yield engine
+
+    def _judge(self, baseline: Baseline) -> list[GateResult]:
+        prompts, groups = self._measurement.prompts, self._workload.groups
+        return judge(prompts, baseline, self.context.thresholds, groups)
+
+    def _measured_noise(self) -> dict[str, Noise]:
+        return noise_by_group(self._measurement.prompts, self._workload.groups)
+
+    def _control_gaps(self, noise: Mapping[str, Noise]) -> dict[str, float | None]:
+        """The decode gaps to expect while recording: those of each group's control."""
+        groups = self._workload.groups
+        return {g.name: noise[g.control].decode_gap for g in groups if g.control}
+
+    def _is_same_device(self, recorded: dict[str, str]) -> bool:
+        return recorded.get("device") == self.engine.provenance.get("device")
 
     def _is_from_other_device(self, recorded: dict[str, str]) -> bool:
         """A shipped snapshot from another type of device is too different to be a baseline."""
@@ -59,49 +134,33 @@ class _DriftSteps(Steps):
         if self._is_from_other_device(recorded):
             check.details["shipped_from"] = recorded.get("device_type")
 
+    def _describe_noise(
+        self, check: Check, noise: Mapping[str, Noise], recorded: dict[str, str]
+    ) -> None:
+        check.details["noise"] = to_builtins(noise)
+        if not noise and self._measurement.has_logprobs and not self._file.is_shipped:
+            check.details["calibration"] = "missing"
+        elif any(n.sources for n in noise.values()) and not self._is_same_device(recorded):
+            check.details["calibration"] = "other_device"
+
     def _accepted_kl(self) -> dict[str, float]:
         return {}
 
-    def _worst_prompts(self) -> list[WorstPrompt]:
-        """Ranked by their rise in KL, where that is over a tenth, and otherwise by their KL."""
-        before = self._accepted_kl()
-
-        def rank(prompt: PromptDrift) -> tuple[float, float, bool]:
-            rise = prompt.kl - before.get(prompt.id, 0.0)
-            return -rise * (rise > 0.1 * prompt.kl), -prompt.kl, prompt.first_divergence is None
-
-        worst = sorted(self._measurement.prompts, key=rank)[:_WORST_PROMPTS]
-        return [self._as_text(prompt, before.get(prompt.id)) for prompt in worst]
-
-    def _as_text(self, drift: PromptDrift, accepted_kl: float | None) -> WorstPrompt:
-        tokenizer, at = self.engine.tokenizer, drift.first_divergence
-        parting = [
-            tokenizer.decode([tokens[at]], special=True)
-            if at is not None and at < len(tokens)
-            else None
-            for tokens in (drift.reference.tokens, drift.answer.tokens)
-        ]
-        pieces = tokenizer.pieces(drift.reference.tokens)
-        gist = next(prompt.gist for prompt in self._workload.prompts if prompt.id == drift.id)
-        return WorstPrompt(
-            id=drift.id,
-            tags=list(drift.tags),
-            prompt=gist if len(gist) <= _GIST_CHARACTERS else f"...{gist[-_GIST_CHARACTERS:]}",
-            kl=drift.kl if drift.positions else None,
-            accepted_kl=accepted_kl,
-            reference_text=drift.reference.text,
-            text=drift.answer.text,
-            first_divergence=at,
-            reference_token=parting[0],
-            token=parting[1],
-            positions=list(zip(pieces, drift.forced.kl.round(4).tolist(), strict=False)),
-        )
+    def _forgotten_groups(self) -> list[str]:
+        """The groups in which most of the reference's own answers miss the start of the prompt."""
+        needles, found = self._workload.needles, []
+        for group in self._workload.groups if needles else ():
+            prompts = group.select(self._measurement.prompts)
+            if 2 * sum(needles[p.id] in p.reference.text for p in prompts) < len(prompts):
+                found.append(group.name)
+        return found
 
 
 class ReferenceDrift(_DriftSteps):
     """The reference variant is compared with its own snapshot, or records it."""
 
     _stored: Reference | None = None
+    _is_new = False
 
     def read_baseline(self) -> None:
         if self.context.update:
@@ -110,48 +169,72 @@ class ReferenceDrift(_DriftSteps):
             self._stored = self._read_reference()
 
     def measure(self) -> None:
-        stored, engine = self._stored, self.engine
-        # An update keeps a snapshot that still passes on the same setup. Recording mere noise
-        # would void every snapshot that was accepted against it.
-        if stored and (
-            not self.context.update
-            or (stored.fingerprint, stored.provenance)
-            == (self._workload.fingerprint(engine), engine.provenance)
-        ):
-            self._measure(stored)
+        stored = self._stored
+        if stored and not self.context.update:
+            self._measure(stored, calibrate=False)
+        elif stored and self._may_keep(stored):
+            self._measure(stored, calibrate=not stored.noise)
+            kept = replace(stored, noise=stored.noise or self._measured_noise())
+            self._measurement = replace(self._measurement, reference=kept)
         else:
             self._record()
 
     def judge(self) -> list[GateResult]:
-        baseline = Baseline(is_reference=True)
-        return judge(self._measurement.prompts, baseline, self.context.thresholds)
+        noise = self._measurement.reference.noise
+        gaps = {name: one.decode_gap for name, one in noise.items()}
+        return self._judge(
+            Baseline(
+                is_reference=True,
+                evidence=self._stored.evidence if self._stored else None,
+                noise=noise,
+                reference_noise=noise,
+                decode_gaps=self._control_gaps(noise) if self._is_changed else gaps,
+            )
+        )
 
     def measure_more(self, gates: Sequence[GateResult]) -> bool:
-        is_outdated = self.context.update and not self._is_new and overall(gates) != "pass"
-        if is_outdated:
+        is_outdated = overall(gate for gate in gates if gate.name != "noise") != "pass"
+        needs_recording = self.context.update and is_outdated and not self._is_new
+        if needs_recording:
             self._record()
-        return is_outdated
+        return needs_recording
 
     def store(self) -> None:
-        if self._is_new:
+        if self._is_changed:
             self.context.store.write_snapshot(self._file, self._measurement.reference.text())
 
     def describe(self, check: Check) -> None:
         super().describe(check)
         stored, new = self._stored, self._measurement.reference
+        self._describe_noise(check, new.noise, new.provenance)
         if not self._is_new:
             self._describe_changes(check, new.provenance)
-            check.details["remedy"] = "record_all"
+            check.details["remedy"] = None if "snapshot" in check.details else "record_all"
         elif stored and stored.hash != new.hash and check.verdict in ACCEPTABLE:
             check.details["replaced"] = stored.fingerprint.differences(new.fingerprint)
 
     @property
-    def _is_new(self) -> bool:
-        return self._measurement.reference is not self._stored
+    def _is_changed(self) -> bool:
+        """Whether the reference is new, or has had its noise measured for the first time."""
+        return self._is_new or (self.context.update and not (self._stored and self._stored.noise))
+
+    def _may_keep(self, stored: Reference) -> bool:
+        """An update keeps a snapshot that still passes on the same setup.
+
+        Recording mere noise would void every snapshot that was accepted against it.
+        """
+        setup = self._workload.fingerprint(self.engine), self.engine.provenance
+        return setup == (stored.fingerprint, stored.provenance) and not self._is_useless(stored)
 
     def _record(self) -> None:
-        self._measurement = recorded = record_reference(self.engine, self._workload)
-        self.context.cache[self.context.workload, recorded.reference.hash] = recorded.prompts
+        provenance = self.engine.provenance
+        with self._running() as engine:
+            recorded = record_reference(engine, self._workload, provenance)
+        self._refuse_useless(recorded.reference, "the reference")
+        self._measurement, self._is_new = recorded, True
+        self.context.cache[(self.context.workload, recorded.reference.hash), True] = (
+            recorded.prompts
+        )
 
 
 class VariantDrift(_DriftSteps):
@@ -159,12 +242,25 @@ class VariantDrift(_DriftSteps):
 
     _reference: Reference
     _accepted: Accepted | None = None
+    # The snapshot that an update would replace, even if it was accepted against another reference.
+    _replaced: Accepted | None = None
     # Why there is no accepted snapshot. The budget is judged all the same.
     _problem: InputError | None = None
 
+    def measure_harmless_change(self, name: str) -> None:
+        """Score the reference's answers on this changed load, for the recording that follows.
+
+        What was scored before an error is kept: other kernels may run out of memory on the
+        longest prompts alone.
+        """
+        reference = self._read_reference()
+        scored: dict[str, Logprobs] = {}
+        self.context.cache[(self.context.workload, reference.hash), "other loads"] = {name: scored}
+        scored.update(score_reference(self.engine, self._workload, reference))
+
     def read_baseline(self) -> None:
         if self.context.update:
-            self._file.read_before_update(Accepted.read)
+            self._replaced = self._file.read_before_update(Accepted.read)
         self._reference = self._read_reference()
         try:
             self._accepted = self._read_accepted()
@@ -172,17 +268,18 @@ class VariantDrift(_DriftSteps):
             self._problem = None if self.context.update else error
 
     def measure(self) -> None:
-        self._measure(self._reference)
+        self._measure(self._reference, calibrate=self.context.update)
 
     def judge(self) -> list[GateResult]:
-        gates = self._judge(self._baseline)
+        gates = self._judge(self._baseline(self.context.update))
         return [*gates, GateResult.of_error(self._problem)] if self._problem else gates
 
     def measure_more(self, gates: Sequence[GateResult]) -> bool:
         return False
 
     def store(self) -> None:
-        accepted = Accepted.of(self._reference, self.engine.provenance, self._measurement.prompts)
+        prompts, groups = self._measurement.prompts, self._workload.groups
+        accepted = Accepted.of(self._reference.hash, self.engine.provenance, prompts, groups)
         self.context.store.write_snapshot(self._file, accepted.text())
 
     def describe(self, check: Check) -> None:
@@ -190,31 +287,46 @@ class VariantDrift(_DriftSteps):
         check.details["remedy"] = self._remedy()
         if self._accepted:
             check.metrics["accepted_kl"] = self._accepted.kl
-        if self._accepted and not self.context.update:
+        if self.context.update:
+            self._describe_noise(check, self._measured_noise(), self.engine.provenance)
+            if error := self.context.cache.get((self.context.workload, "calibration error")):
+                check.details["calibration_error"] = error
+        elif self._accepted:
             self._describe_changes(check, self._accepted.provenance)
-        prompts, accepted = self._measurement.prompts, self._baseline.accepted
+            self._describe_noise(check, self._accepted.noise, self._accepted.provenance)
+        prompts, accepted = self._measurement.prompts, self._baseline(self.context.update).accepted
         if accepted and accepted.kl is not None and self._measurement.has_logprobs:
             check.metrics["own_logprob_shift"] = own_logprob_shift(prompts, accepted).value
-            check.details["improved"] = has_improved(prompts, accepted)
+            is_sound = check.verdict in ACCEPTABLE
+            check.details["improved"] = is_sound and has_improved(prompts, accepted)
 
-    @property
-    def _baseline(self) -> Baseline:
+    def _baseline(self, update: bool) -> Baseline:
         info, scheme, accepted = self.engine.info, self.variant.scheme, self._accepted
-        if self.context.update or (accepted and self._is_from_other_device(accepted.provenance)):
-            accepted = None
         has_8_bit_cache = "8" in info.settings.get("kv_cache_dtype", "auto")
-        return Baseline(
-            accepted=accepted,
+        snapshot = self._replaced if self.context.update else accepted
+        baseline = Baseline(
+            evidence=snapshot.evidence(self._reference) if snapshot else None,
+            reference_noise=self._reference.noise,
             is_weight_only=scheme.weight_only and not has_8_bit_cache,
             is_unverified=info.quantization is None and not scheme.dtype,
         )
-
-    def _judge(self, baseline: Baseline) -> list[GateResult]:
-        return judge(self._measurement.prompts, baseline, self.context.thresholds)
+        if update:
+            noise = self._measured_noise()
+            gaps = self._control_gaps(noise)
+            return replace(baseline, replaced=accepted, noise=noise, decode_gaps=gaps)
+        if accepted is None or self._is_from_other_device(accepted.provenance):
+            return baseline
+        return replace(
+            baseline,
+            accepted=accepted,
+            noise=accepted.noise,
+            is_same_device=self._is_same_device(accepted.provenance),
+            decode_gaps=accepted.decode_gaps,
+        )
 
     def _remedy(self) -> Remedy | None:
         """Depends on whether an update would accept this measurement."""
-        on_update = overall(self._judge(replace(self._baseline, accepted=None)))
+        on_update = overall(self._judge(self._baseline(update=True)))
         if on_update not in ACCEPTABLE:
             return "raise_budget" if on_update == "fail" else None
         return "accept" if isinstance(self._problem, NotAccepted | None) else None

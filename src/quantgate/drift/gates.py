@@ -1,103 +1,144 @@
-"""The drift gates. They are pure functions, and the unit of evidence is the prompt."""
+"""The drift gates. They are pure functions, and the unit of evidence is the prompt.
+
+A prompt that gets worse never improves a verdict: every rule below is monotone in each prompt.
+"""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
+from msgspec import structs
 
+from quantgate.drift.limits import LEAST_KL, Baseline, Limit, Limits
 from quantgate.drift.metrics import PromptDrift, is_empty, token_mean
-from quantgate.drift.snapshot import Accepted
+from quantgate.drift.snapshot import Accepted, Evidence
+from quantgate.drift.workload import Group
 from quantgate.files import digest
-from quantgate.verdicts.check import GateResult, LimitSource, Verdict
+from quantgate.verdicts.check import GateResult, Verdict
 from quantgate.verdicts.statistics import Ratio
 from quantgate.verdicts.thresholds import Thresholds
 
-# Stands in for an accepted KL of zero, which has no ratio.
-_LEAST_KL = 1e-6
-
-
-@dataclass(frozen=True)
-class Baseline:
-    """What a measurement is judged against, besides the reference."""
-
-    # Whether the variant is the reference, compared with its own snapshot.
-    is_reference: bool = False
-    # None when there is none to compare with, as while one is being recorded.
-    accepted: Accepted | None = None
-    # False if activations or the KV cache are quantized. A harmless change then moves the
-    # variant's logprobs as far from its own as from the reference's.
-    is_weight_only: bool = True
-    # Whether the engine cannot show that the weights are quantized, as on a server.
-    is_unverified: bool = False
+# The share of the snapshot's top logprobs that a run must still have. It is lower for a server
+# that names tokens by their text, as the ambiguous ones that are left out vary from run to run.
+_KEPT_LOGPROBS, _KEPT_BY_TEXT = 0.96, 0.75
 
 
 def judge(
-    prompts: Sequence[PromptDrift], baseline: Baseline, thresholds: Thresholds
+    prompts: Sequence[PromptDrift],
+    baseline: Baseline,
+    thresholds: Thresholds,
+    groups: Sequence[Group] = (Group(),),
 ) -> list[GateResult]:
     """Every drift gate that the data allows."""
     kl, accepted = token_mean(prompt.forced.kl for prompt in prompts), baseline.accepted
-    if kl is None:
-        return [text_gate(prompts, baseline)]
-    if baseline.is_unverified and kl < _LEAST_KL:
+    gates = evidence_gates(prompts, baseline, thresholds)
+    if kl is not None and baseline.is_unverified and kl < LEAST_KL:
         # No quantized model matches its reference to the digit.
-        return [GateResult(name="quantized", verdict="invalid", value=kl, limit=_LEAST_KL)]
-    gates = budget_gates(prompts, thresholds)
-    if accepted and accepted.kl is None:
+        return [*gates, GateResult(name="quantized", verdict="invalid", value=kl, limit=LEAST_KL)]
+    for group in groups if kl is not None else ():
+        found = _judge_group(group.select(prompts), group, baseline, thresholds)
+        gates += [structs.replace(gate, group=group.name) for gate in found]
+    if kl is None or (accepted and accepted.kl is None):
         gates.append(text_gate(prompts, baseline))
-    elif accepted:
-        gates.append(regression_gate(kl_ratio(prompts, accepted), accepted.kl or 0.0, thresholds))
-        if _gates_own_logprobs(baseline, thresholds) and not has_improved(prompts, accepted):
-            gates.append(own_logprobs_gate(own_logprob_shift(prompts, accepted), thresholds))
-    if decoded := [prompt.decode_gaps for prompt in prompts if len(prompt.decode_gaps)]:
-        gap = Ratio.of([gaps.sum() for gaps in decoded], [len(gaps) for gaps in decoded])
-        gates.append(decode_gate(gap, _decode_limit(baseline, thresholds), thresholds))
+    elif not any(len(prompt.decode_gaps) for prompt in prompts):
+        # Nothing else looks at what this engine generates.
+        gates.append(empty_gate(prompts))
     return gates
 
 
-def budget_gates(prompts: Sequence[PromptDrift], thresholds: Thresholds) -> list[GateResult]:
+def _judge_group(
+    prompts: Sequence[PromptDrift], group: Group, baseline: Baseline, thresholds: Thresholds
+) -> list[GateResult]:
+    kl = token_mean(prompt.forced.kl for prompt in prompts) or 0.0
+    accepted = baseline.accepted and baseline.accepted.select(group)
+    accepted_kl = accepted.kl if accepted else None
+    limits = Limits(baseline, group.name, kl if accepted_kl is None else accepted_kl, thresholds)
+    gates = budget_gates(prompts, limits.kl, thresholds)
+    if accepted and accepted_kl is not None:
+        ratio = kl_ratio(prompts, accepted)
+        details = {"kl": kl, "accepted_kl": accepted_kl}
+        gates.append(bounded_gate("kl_regression", ratio, limits.ratio, thresholds, **details))
+        # Catches a fault that changes logprobs while KL from the reference stays the same.
+        if (limit := limits.own_logprobs) and not has_improved(prompts, accepted):
+            shift = own_logprob_shift(prompts, accepted)
+            gates.append(bounded_gate("own_logprobs", shift, limit, thresholds))
+    # Catches a fault that affects decoding and not teacher-forced scoring.
+    if decoded := [prompt.decode_gaps for prompt in prompts if len(prompt.decode_gaps)]:
+        gap = Ratio.of([gaps.sum() for gaps in decoded], [len(gaps) for gaps in decoded])
+        gates.append(bounded_gate("decode_gap", gap, limits.decode_gap, thresholds))
+    if rise := limits.hidden_rise:
+        gates.append(
+            GateResult(name="noise", verdict="inconclusive", value=rise, limit_source="calibrated")
+        )
+    return gates
+
+
+def evidence_gates(
+    prompts: Sequence[PromptDrift], baseline: Baseline, thresholds: Thresholds
+) -> list[GateResult]:
+    """`invalid` if the run can see less than its snapshot could. Fewer logprobs lower the KL."""
+    before, now = baseline.evidence, Evidence.of(prompts)
+    if before is None:
+        return []
+    least = before.top_logprobs * (_KEPT_LOGPROBS if now.has_decode_gap else _KEPT_BY_TEXT)
+    has_fewer = now.top_logprobs < least
+    if has_fewer and before.is_assumed and now.top_logprobs:
+        # It may have been accepted with this few. Then it is still the same build.
+        accepted = baseline.accepted or baseline.replaced
+        shift = own_logprob_shift(prompts, accepted).value if accepted else 0.0
+        has_fewer = shift > min(thresholds.own_logprob, Thresholds.own_logprob)
+    if not has_fewer and now.has_decode_gap >= before.has_decode_gap:
+        return []
+    return [
+        GateResult(
+            name="evidence",
+            verdict="invalid",
+            value=now.top_logprobs,
+            limit=before.top_logprobs,
+            details={"lost": "top_logprobs" if has_fewer else "decode_gap"},
+        )
+    ]
+
+
+def budget_gates(
+    prompts: Sequence[PromptDrift], limit: Limit, thresholds: Thresholds
+) -> list[GateResult]:
     """The fixed limits on KL and top-1 agreement."""
 
-    def gate(name: str, key: str, value: float, is_beyond: bool) -> GateResult:
+    def gate(name: str, limit: Limit, value: float, is_beyond: bool) -> GateResult:
         return GateResult(
             name=name,
             verdict="fail" if is_beyond else "pass",
             value=value,
-            limit=getattr(thresholds, key),
-            limit_source=thresholds.source(key),
-            min_detectable=getattr(thresholds, key),
+            limit=limit.value,
+            limit_source=limit.source,
+            min_detectable=limit.value,
             sample_size=len(prompts),
         )
 
     kl = token_mean(prompt.forced.kl for prompt in prompts) or 0.0
-    gates = [gate("kl_budget", "kl", kl, kl > thresholds.kl)]
+    gates = [gate("kl_budget", limit, kl, kl > limit.value)]
     if least := thresholds.top1_agreement:
         top1 = token_mean(prompt.forced.same_top for prompt in prompts) or 0.0
-        gates.append(gate("top1_budget", "top1_agreement", top1, top1 < least))
+        gates.append(gate("top1_budget", Limit(least, "user"), top1, top1 < least))
     return gates
 
 
-def regression_gate(ratio: Ratio, accepted_kl: float, thresholds: Thresholds) -> GateResult:
-    """KL / accepted KL. A rise of up to `min_rise` nats passes, whatever its ratio."""
-    was = max(accepted_kl, _LEAST_KL)
-    limit = Limit(thresholds.ratio, thresholds.source("ratio"), 1.0, 1 + thresholds.min_rise / was)
-    return bounded_gate("kl_regression", ratio, limit, thresholds, accepted_kl=accepted_kl)
-
-
-def own_logprobs_gate(shift: Ratio, thresholds: Thresholds) -> GateResult:
-    """Catches a fault that changes logprobs while KL from the reference stays the same."""
-    most = thresholds.own_logprob
-    limit = Limit(most, thresholds.source("own_logprob"), noise=most * 2 / 3)
-    return bounded_gate("own_logprobs", shift, limit, thresholds)
-
-
-def decode_gate(gap: Ratio, most: float, thresholds: Thresholds) -> GateResult:
-    """Catches a fault that affects decoding and not teacher-forced scoring."""
-    limit = Limit(most, thresholds.source("decode_gap"), noise=most / 2)
-    return bounded_gate("decode_gap", gap, limit, thresholds)
+def empty_gate(prompts: Sequence[PromptDrift]) -> GateResult:
+    """Its value is the share of the reference's answers, of those with text, that became empty."""
+    emptied = [is_empty(prompt.answer) for prompt in prompts if not is_empty(prompt.reference)]
+    share = sum(emptied) / max(len(emptied), 1)
+    return GateResult(
+        name="empty_answers",
+        verdict="fail" if share > Thresholds.empty_share else "pass",
+        value=share,
+        limit=Thresholds.empty_share,
+        min_detectable=Thresholds.empty_share,
+        sample_size=len(emptied),
+    )
 
 
 def text_gate(prompts: Sequence[PromptDrift], baseline: Baseline) -> GateResult:
-    """The only gate without logprobs. Its value is the share of answers that became empty.
+    """The only gate without logprobs.
 
     Harmless noise changes greedy text, so changed answers alone are inconclusive.
     """
@@ -107,52 +148,39 @@ def text_gate(prompts: Sequence[PromptDrift], baseline: Baseline) -> GateResult:
     elif baseline.accepted:
         recorded = [prompt.answer for prompt in baseline.accepted.prompts]
     is_unchanged = recorded == [digest(prompt.answer.text) for prompt in prompts]
-    emptied = sum(is_empty(p.answer) and not is_empty(p.reference) for p in prompts) / len(prompts)
-    verdict: Verdict = "pass" if is_unchanged or recorded is None else "inconclusive"
-    return GateResult(
-        name="empty_answers",
-        verdict="fail" if emptied > 0.5 else verdict,
-        value=emptied,
-        limit=0.5,
-        min_detectable=0.5,
-        sample_size=len(prompts),
-        details={"unchanged": is_unchanged},
-    )
-
-
-@dataclass(frozen=True)
-class Limit:
-    value: float
-    source: LimitSource
-    # What harmless changes reach. The figure must be above it at the matrix's significance level.
-    noise: float
-    # A figure up to this passes even if it is over `value`.
-    negligible: float = 0.0
+    gate = empty_gate(prompts)
+    is_doubtful = gate.verdict == "pass" and recorded is not None and not is_unchanged
+    verdict = "inconclusive" if is_doubtful else gate.verdict
+    return structs.replace(gate, verdict=verdict, details={"unchanged": is_unchanged})
 
 
 def bounded_gate(
     name: str, found: Ratio, limit: Limit, thresholds: Thresholds, **details: float
 ) -> GateResult:
-    """Fails if the 95% lower bound is above the limit, or if several prompts are broken."""
+    """Fails if the 95% lower bound is above the limit, or the figure or a prompt is far over it."""
     confidence = 1 - thresholds.levels["drift"]
-    # A test of the mean cannot fail on a few prompts, however badly they are broken.
-    allowed = thresholds.broken_factor * limit.value * found.denominators + thresholds.broken_nats
-    broken = int((found.numerators > allowed).sum())
-    broken = broken if broken > 1 else 0
+    has_enough = found.units >= thresholds.min_prompts
+    broken = _broken_prompts(found, limit, thresholds)
     verdict: Verdict = "fail" if broken else "pass"
-    more_needed = None
+    more_needed = interval = min_detectable = None
     if not broken and found.value > max(limit.value, limit.negligible):
-        needed = max(
-            found.units_to_exceed(limit.value), found.units_to_exceed(limit.noise, confidence)
+        is_clear = found.value > thresholds.gross_factor * limit.value or (
+            found.lower_bound() > limit.value and found.lower_bound(confidence) > limit.noise
         )
-        if found.units < thresholds.min_prompts:
-            needed = thresholds.min_prompts
-        more_needed = needed - found.units if needed > found.units else None
-        verdict = "inconclusive" if more_needed else "fail"
-    interval = min_detectable = None
-    if found.units >= thresholds.min_prompts:
-        interval = (max(found.value - found.margin(), 0), found.value + found.margin())
+        verdict = (
+            "fail" if has_enough and is_clear and found.value > limit.chance else "inconclusive"
+        )
+    if verdict == "inconclusive":
+        needed = thresholds.min_prompts
+        if has_enough:
+            needed = max(
+                found.units_to_exceed(limit.value), found.units_to_exceed(limit.noise, confidence)
+            )
+        more_needed = max(needed - found.units, 1)
+    if has_enough:
+        interval = (max(found.lower_bound(), 0.0), found.upper_bound())
         fails_from = max(limit.value + found.margin(), limit.noise + found.margin(confidence))
+        fails_from = max(min(fails_from, thresholds.gross_factor * limit.value), limit.chance)
         min_detectable = max(fails_from + found.margin(0.8), limit.negligible)
     return GateResult(
         name=name,
@@ -168,8 +196,15 @@ def bounded_gate(
     )
 
 
+def _broken_prompts(found: Ratio, limit: Limit, thresholds: Thresholds) -> int:
+    """A test of the mean cannot fail on a few prompts. A single one must be twice as far over."""
+    allowed = thresholds.broken_factor * limit.value * found.denominators + limit.slack
+    broken = int((found.numerators > allowed).sum())
+    return broken if broken > 1 else int((found.numerators > 2 * allowed).sum())
+
+
 def kl_ratio(prompts: Sequence[PromptDrift], accepted: Accepted) -> Ratio:
-    before = [max(row.kl, _LEAST_KL) * len(row.logprobs) for row in accepted.prompts]
+    before = [max(row.kl, LEAST_KL) * len(row.logprobs) for row in accepted.prompts]
     return Ratio.of([prompt.forced.kl.sum() for prompt in prompts], before)
 
 
@@ -182,19 +217,4 @@ def own_logprob_shift(prompts: Sequence[PromptDrift], accepted: Accepted) -> Rat
 
 def has_improved(prompts: Sequence[PromptDrift], accepted: Accepted) -> bool:
     """Whether the 95% upper bound of KL / accepted KL is below 0.9."""
-    ratio = kl_ratio(prompts, accepted)
-    return ratio.value + ratio.margin() < 0.9
-
-
-def _gates_own_logprobs(baseline: Baseline, thresholds: Thresholds) -> bool:
-    is_asked_for = baseline.is_weight_only or thresholds.source("own_logprob") == "user"
-    return is_asked_for and thresholds.own_logprob < np.inf
-
-
-def _decode_limit(baseline: Baseline, thresholds: Thresholds) -> float:
-    """The KL budget, tightened once there is an accepted gap to compare with."""
-    accepted, loosest = baseline.accepted, max(thresholds.kl, thresholds.decode_gap)
-    if accepted is None or accepted.kl is None:
-        return loosest
-    noise = 0.0 if _gates_own_logprobs(baseline, thresholds) else accepted.kl
-    return min(loosest, max(thresholds.decode_gap + noise, 2 * (accepted.decode_gap or 0)))
+    return kl_ratio(prompts, accepted).upper_bound() < 0.9

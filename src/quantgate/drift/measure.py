@@ -1,48 +1,20 @@
 """Runs a drift workload on an engine."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 
-from quantgate.config.sampling import MAX_LOGPROBS, Sampling
 from quantgate.data.prompts import Prompt
-from quantgate.drift.metrics import PromptDrift, is_empty
+from quantgate.drift.metrics import PromptDrift, Repeat
+from quantgate.drift.noise import has_moved, noise_by_group
 from quantgate.drift.snapshot import Reference, ReferenceAnswer, as_stored
+from quantgate.drift.workload import Workload
 from quantgate.engines.engine import Engine
 from quantgate.engines.logprobs import Logprobs
 from quantgate.engines.protocol import Completion, Tokens
-from quantgate.errors import EngineError
-from quantgate.files import digest
-from quantgate.store.snapshots import Fingerprint
 
-# Raise this when a change makes new figures incomparable with stored ones.
-SCORER_VERSION = 1
-# The engine is given about this many answer tokens at a time. Only a few figures for each token
-# outlive their chunk, which bounds the memory that a large workload takes.
-_CHUNK_TOKENS = 32_768
 _NO_LOGPROBS = Logprobs.unknown(())
-
-
-@dataclass(frozen=True)
-class Workload:
-    """The prompts of a drift check, and how many tokens to compare for each."""
-
-    prompts: Sequence[Prompt]
-    max_tokens: int
-    # How many prompts there were before `max_prompts` was applied.
-    listed: int
-
-    @property
-    def sampling(self) -> Sampling:
-        return Sampling(max_tokens=self.max_tokens, logprobs=MAX_LOGPROBS)
-
-    def fingerprint(self, engine: Engine) -> Fingerprint:
-        tokenizer = engine.tokenizer
-        hashes = {prompt.id: digest(tokenizer.encode(prompt)) for prompt in self.prompts}
-        return Fingerprint.of(SCORER_VERSION, tokenizer.fingerprint, self.sampling, hashes)
-
-    def chunks(self, engine: Engine) -> Iterator[Sequence[Prompt]]:
-        size = max(engine.info.batch_size, _CHUNK_TOKENS // self.max_tokens)
-        return (self.prompts[at : at + size] for at in range(0, len(self.prompts), size))
+# Teacher-forced logprobs from other loads of a build: by harmless change, and then by prompt id.
+OtherLoads = Mapping[str, Mapping[str, Logprobs]]
 
 
 @dataclass(frozen=True)
@@ -56,42 +28,56 @@ class Measurement:
         return any(prompt.positions for prompt in self.prompts)
 
 
-def measure(engine: Engine, workload: Workload, reference: Reference) -> Measurement:
-    """The engine's drift from `reference`, which must have the workload's fingerprint."""
+def measure(
+    engine: Engine, workload: Workload, reference: Reference, calibrate: OtherLoads | None = None
+) -> Measurement:
+    """The engine's drift from `reference`, which must have the workload's fingerprint.
+
+    With `calibrate`, even an empty one, the scoring is also repeated to measure its noise.
+    """
     found: dict[str, PromptDrift] = {}
     is_scored = reference.has_logprobs
     for prompts in workload.chunks(engine):
-        chunk = _Chunk(engine, prompts, workload.sampling)
         expected = [reference.answers[prompt.id] for prompt in prompts]
-        found |= chunk.drift_from(expected, is_scored)
+        found |= _Chunk(engine, workload, prompts).drift_from(expected, is_scored, calibrate)
     return Measurement(reference, [found[id_] for id_ in reference.answers])
 
 
-def record_reference(engine: Engine, workload: Workload) -> Measurement:
-    """The engine's own answers as a new reference, and its drift from them."""
+def record_reference(engine: Engine, workload: Workload, provenance: dict[str, str]) -> Measurement:
+    """The engine's own answers and noise as a new reference, and its drift from them."""
     answers: dict[str, ReferenceAnswer] = {}
-    found: dict[str, PromptDrift] = {}
+    found: list[PromptDrift] = []
     for prompts in workload.chunks(engine):
-        chunk = _Chunk(engine, prompts, workload.sampling)
+        chunk = _Chunk(engine, workload, prompts)
         recorded = chunk.as_reference()
         answers.update(zip((prompt.id for prompt in prompts), recorded, strict=True))
-        found |= chunk.drift_from(recorded, is_scored=True)
-    if all(is_empty(answer.completion) for answer in answers.values()):
-        raise EngineError("every answer of the reference is empty, so it cannot show drift")
+        found += chunk.drift_from(recorded, is_scored=True, calibrate={}).values()
     tokens = {token for answer in answers.values() for token in answer.completion.tokens}
     pieces = {token: engine.tokenizer.decode([token], special=True) for token in tokens}
-    reference = Reference.of(workload.fingerprint(engine), engine.provenance, answers, pieces)
-    return Measurement(reference, list(found.values()))
+    reference = Reference.of(workload.fingerprint(engine), provenance, answers, pieces)
+    return Measurement(replace(reference, noise=noise_by_group(found, workload.groups)), found)
+
+
+def score_reference(
+    engine: Engine, workload: Workload, reference: Reference
+) -> Iterator[tuple[str, Logprobs]]:
+    """The engine's teacher-forced logprobs of the reference's answer to each prompt."""
+    if engine.info.logprobs == "none" or not reference.has_logprobs:
+        return
+    for prompts in workload.chunks(engine):
+        ids = [prompt.id for prompt in prompts]
+        answers = [reference.answers[id_].completion.tokens for id_ in ids]
+        yield from zip(ids, map(as_stored, engine.score_tokens(prompts, answers)), strict=True)
 
 
 class _Chunk:
-    """The passes over some of a workload's prompts. No answer is generated or scored twice."""
+    """The passes over prompts that are sent together. Only calibration scores an answer twice."""
 
-    def __init__(self, engine: Engine, prompts: Sequence[Prompt], sampling: Sampling) -> None:
-        self._engine, self._prompts = engine, prompts
+    def __init__(self, engine: Engine, workload: Workload, prompts: Sequence[Prompt]) -> None:
+        self._engine, self._workload, self._prompts = engine, workload, prompts
         self._encoded = [engine.tokenizer.encode(prompt) for prompt in prompts]
         self._scored: dict[tuple[Tokens, Tokens], Logprobs] = {}
-        self._answers, decoded = engine.generate_with_logprobs(self._encoded, sampling)
+        self._answers, decoded = engine.generate_with_logprobs(self._encoded, workload.sampling)
         self._decoded = [as_stored(rows) for rows in decoded] or [_NO_LOGPROBS] * len(prompts)
 
     def as_reference(self) -> list[ReferenceAnswer]:
@@ -102,17 +88,19 @@ class _Chunk:
         ]
 
     def drift_from(
-        self, expected: Sequence[ReferenceAnswer], is_scored: bool
+        self, expected: Sequence[ReferenceAnswer], is_scored: bool, calibrate: OtherLoads | None
     ) -> dict[str, PromptDrift]:
         """`is_scored` says whether the reference has logprobs."""
-        info = self._engine.info
         forced = [_NO_LOGPROBS] * len(expected)
         if is_scored:
             forced = self._score([answer.completion for answer in expected])
-        needs_rescoring = info.logprobs == "full" and not info.scores_by_decoding
-        rescored = self._score(self._answers) if needs_rescoring else self._decoded
-        return {
-            prompt.id: PromptDrift.of(
+        rescored = self._rescore()
+        repeats: list[dict[str, Repeat]] = [{} for _ in expected]
+        if calibrate is not None and any(forced):
+            repeats = self._repeat(expected, forced, calibrate)
+        found = {}
+        for at, prompt in enumerate(self._prompts):
+            drift = PromptDrift.of(
                 prompt.id,
                 prompt.tags,
                 (expected[at].completion, self._answers[at]),
@@ -120,9 +108,48 @@ class _Chunk:
                 forced[at],
                 self._decoded[at],
                 rescored[at],
+                is_greedy=not self._workload.sampling.temperature,
             )
-            for at, prompt in enumerate(self._prompts)
-        }
+            found[prompt.id] = replace(drift, repeats=repeats[at])
+        return found
+
+    def _rescore(self) -> list[Logprobs]:
+        """The variant's teacher-forced logprobs of its own answers."""
+        info = self._engine.info
+        if info.logprobs == "full" and self._workload.is_served and len(self._prompts) > 1:
+            return [
+                as_stored(self._engine.score_tokens([prompt], [answer.tokens])[0])
+                for prompt, answer in zip(self._encoded, self._answers, strict=True)
+            ]
+        needs_rescoring = info.logprobs == "full" and not info.scores_by_decoding
+        return self._score(self._answers) if needs_rescoring else self._decoded
+
+    def _repeat(
+        self, expected: Sequence[ReferenceAnswer], forced: Sequence[Logprobs], others: OtherLoads
+    ) -> list[dict[str, Repeat]]:
+        """Compare `forced` with the other loads, and with this load's scores in another order."""
+        found: list[dict[str, Repeat]] = [{} for _ in expected]
+        for name, scored in others.items():
+            for at, prompt in enumerate(self._prompts):
+                if prompt.id in scored:
+                    found[at][name] = Repeat.of(
+                        expected[at].logprobs, forced[at], scored[prompt.id]
+                    )
+        order = range(len(expected))
+        for name, places in {
+            "reversed": order[::-1],
+            "shuffled": [*order[1::2], *order[::2]],
+        }.items():
+            again = self._engine.score_tokens(
+                [self._encoded[at] for at in places],
+                [expected[at].completion.tokens for at in places],
+            )
+            for at, logprobs in zip(places, again, strict=True):
+                found[at][name] = Repeat.of(expected[at].logprobs, forced[at], as_stored(logprobs))
+            # A second repeat is worth its time only on an engine that does not repeat itself.
+            if self._engine.info.scores_by_decoding or not any(has_moved(r[name]) for r in found):
+                break
+        return found
 
     def _score(self, answers: Sequence[Completion]) -> list[Logprobs]:
         if self._engine.info.logprobs == "none":

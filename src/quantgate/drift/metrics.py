@@ -1,8 +1,8 @@
 """The figures of drift: KL between top-logprob lists, and comparisons of greedy answers."""
 
 import statistics
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -96,14 +96,28 @@ def chosen_logprobs(logprobs: Logprobs) -> Floats:
     return np.where(logprobs.chosen > -np.inf, logprobs.chosen, lowest_listed)
 
 
-def decode_gaps(rescored: Logprobs, decoded: Logprobs) -> Floats:
+def decode_gaps(rescored: Logprobs, decoded: Logprobs, is_greedy: bool = True) -> Floats:
     """How far decoding is from teacher-forced scoring of the same tokens, at each token.
 
-    That is the KL between the two, plus the chosen token's logprob gap to the top token.
+    That is the KL between the two, plus a greedy token's logprob gap to the top token.
     """
     rescored = rescored[: len(decoded)]
-    behind = rescored.top[:, 0] - chosen_logprobs(rescored)
+    behind = (rescored.top[:, 0] - chosen_logprobs(rescored)) * is_greedy
     return np.asarray(divergence(rescored, decoded).kl + (behind - _NEAR_TIE).clip(0))
+
+
+class Repeat(NamedTuple):
+    """The same tokens, teacher-forced again after a harmless change. One value for each."""
+
+    # From the first pass: the KL, and the absolute change in the token's logprob.
+    kl: Floats
+    shifts: Floats
+    reference_kl: Floats
+
+    @classmethod
+    def of(cls, reference: Logprobs, first: Logprobs, again: Logprobs) -> Self:
+        shifts = np.abs(chosen_logprobs(first) - chosen_logprobs(again))
+        return cls(divergence(first, again).kl, shifts, divergence(reference, again).kl)
 
 
 @dataclass(frozen=True, eq=False)
@@ -124,6 +138,10 @@ class PromptDrift:
     # While decoding: the KL from the reference as long as the context is the same, and the gaps.
     decode_kl: Floats
     decode_gaps: Floats
+    # The mean number of top logprobs that the variant gave at a forced position.
+    top_logprobs: float
+    # By the name of the harmless change. Measured only while recording.
+    repeats: Mapping[str, Repeat] = field(default_factory=dict)
 
     @classmethod
     def of(
@@ -135,6 +153,7 @@ class PromptDrift:
         forced: Logprobs,
         decoded: Logprobs,
         rescored: Logprobs,
+        is_greedy: bool = True,
     ) -> Self:
         """`rescored` is the variant's teacher-forced scoring of its own answer."""
         same_context = common_prefix(answers[0].tokens, answers[1].tokens) + 1 if forced else 0
@@ -145,7 +164,20 @@ class PromptDrift:
             forced=divergence(reference, forced),
             own_logprobs=chosen_logprobs(forced),
             decode_kl=divergence(reference[:same_context], decoded).kl,
-            decode_gaps=decode_gaps(rescored, decoded),
+            decode_gaps=decode_gaps(rescored, decoded, is_greedy),
+            top_logprobs=float(forced.counts.mean()) if forced else 0.0,
+        )
+
+    def between(self, start: int, stop: int | None) -> Self:
+        """With the figures of these positions alone."""
+        part = slice(start, stop)
+        return replace(
+            self,
+            forced=Divergence._make(values[part] for values in self.forced),
+            own_logprobs=self.own_logprobs[part],
+            decode_kl=self.decode_kl[part],
+            decode_gaps=self.decode_gaps[part],
+            repeats={name: Repeat._make(v[part] for v in r) for name, r in self.repeats.items()},
         )
 
     @property

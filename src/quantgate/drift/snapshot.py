@@ -2,8 +2,9 @@
 
 import hashlib
 import json
+import statistics
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
@@ -12,7 +13,9 @@ import numpy as np
 from msgspec import Meta, Struct
 
 from quantgate.data.stored import compact, damaged, read_stored
-from quantgate.drift.metrics import PromptDrift, token_mean
+from quantgate.drift.metrics import PromptDrift, is_empty, token_mean
+from quantgate.drift.noise import Noise, noise_by_group
+from quantgate.drift.workload import Group
 from quantgate.engines.logprobs import NO_TOKEN, Floats, Logprobs
 from quantgate.engines.protocol import Completion
 from quantgate.files import digest
@@ -21,6 +24,27 @@ from quantgate.store.snapshots import Fingerprint, document
 REFERENCE_FORMAT, ACCEPTED_FORMAT, VERSION = "quantgate-reference", "quantgate-accepted", 1
 _PIECE_CHARACTERS = 16
 _TokenId = Annotated[int, Meta(ge=0, lt=2**31)]
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """How much a run could see."""
+
+    # Top logprobs at a position. Where all must be there, that of the prompt with the fewest.
+    top_logprobs: float
+    has_decode_gap: bool
+    # Whether the snapshot does not say, so that `top_logprobs` is the reference's.
+    is_assumed: bool = False
+
+    @classmethod
+    def of(cls, prompts: Sequence[PromptDrift]) -> Self:
+        has_decode_gap = any(len(prompt.decode_gaps) for prompt in prompts)
+        return cls.counting([prompt.top_logprobs for prompt in prompts], has_decode_gap)
+
+    @classmethod
+    def counting(cls, counts: Sequence[float], has_decode_gap: bool) -> Self:
+        count = min(counts) if has_decode_gap else statistics.fmean(counts)
+        return cls(round(count, 2), has_decode_gap)
 
 
 def as_stored(logprobs: Logprobs) -> Logprobs:
@@ -69,6 +93,7 @@ class _ReferenceFile(Struct):
     provenance: dict[str, str]
     # Decoded one at a time: as Python lists, each token takes over 1 kB.
     prompts: list[msgspec.Raw]
+    noise: dict[str, Noise] = {}
 
 
 @dataclass(frozen=True, eq=False)
@@ -122,6 +147,8 @@ class Reference:
     answers: dict[str, ReferenceAnswer]
     # The text of each token that the answers use.
     pieces: dict[int, str]
+    # By group. It is outside the hash, so that adding it voids no accepted snapshot.
+    noise: dict[str, Noise] = field(default_factory=dict)
 
     @classmethod
     def of(
@@ -153,14 +180,24 @@ class Reference:
             raise damaged(path, str(error)) from None
         if not is_intact:
             raise damaged(path, "its content does not match its hash")
-        return cls(file.hash, file.fingerprint, file.provenance, answers, pieces)
+        return cls(file.hash, file.fingerprint, file.provenance, answers, pieces, file.noise)
 
     @property
     def has_logprobs(self) -> bool:
         return any(answer.logprobs.counts.any() for answer in self.answers.values())
 
+    @property
+    def empty_answers(self) -> int:
+        return sum(is_empty(answer.completion) for answer in self.answers.values())
+
+    @property
+    def evidence(self) -> Evidence:
+        counts = [float(answer.logprobs.counts.mean()) for answer in self.answers.values()]
+        return Evidence.counting(counts, any(n.decode_gap is not None for n in self.noise.values()))
+
     def text(self) -> Iterator[str]:
         head = {"hash": self.hash, "fingerprint": self.fingerprint, "provenance": self.provenance}
+        head |= {"noise": self.noise} if self.noise else {}
         rows = (_lines(answer.encode(id_, self.pieces)) for id_, answer in self.answers.items())
         return document(REFERENCE_FORMAT, VERSION, head, "prompts", rows)
 
@@ -184,7 +221,7 @@ def _content_hash(fingerprint: Fingerprint, answers: Iterable[_StoredAnswer]) ->
     return running.hexdigest()[:16]
 
 
-class AcceptedPrompt(Struct, frozen=True):
+class AcceptedPrompt(Struct, frozen=True, omit_defaults=True):
     id: str
     kl: Annotated[float, Meta(ge=0)]
     top1_agreement: float
@@ -193,9 +230,11 @@ class AcceptedPrompt(Struct, frozen=True):
     answer: str
     # The variant's teacher-forced logprob of each of the reference's tokens.
     logprobs: list[float]
+    # The KL in each group that is a band of positions.
+    bands: dict[str, Annotated[float, Meta(ge=0)]] = {}
 
     @classmethod
-    def of(cls, prompt: PromptDrift) -> Self:
+    def of(cls, prompt: PromptDrift, groups: Sequence[Group]) -> Self:
         return cls(
             id=prompt.id,
             kl=round(prompt.kl, 6),
@@ -203,10 +242,16 @@ class AcceptedPrompt(Struct, frozen=True):
             first_divergence=prompt.first_divergence,
             answer=digest(prompt.answer.text),
             logprobs=[round(value, 3) + 0.0 for value in prompt.own_logprobs.tolist()],
+            bands={g.name: round(prompt.between(g.start, g.stop).kl, 6) for g in groups if g.stop},
         )
 
+    def select(self, group: Group) -> Self:
+        logprobs = self.logprobs[group.start : group.stop]
+        kl = self.bands.get(group.name, self.kl)
+        return msgspec.structs.replace(self, kl=kl, logprobs=logprobs)
 
-class Accepted(Struct, frozen=True):
+
+class Accepted(Struct, frozen=True, omit_defaults=True):
     """A variant's drift when it was last accepted: the baseline for later runs."""
 
     # The hash of the reference that this was measured against.
@@ -215,14 +260,27 @@ class Accepted(Struct, frozen=True):
     # None without logprobs.
     decode_gap: Annotated[float, Meta(ge=0)] | None
     prompts: list[AcceptedPrompt]
+    # A snapshot from the first release has neither of these. The noise is by group.
+    top_logprobs: Annotated[float, Meta(ge=0)] | None = None
+    noise: dict[str, Noise] = {}
 
     @classmethod
     def of(
-        cls, reference: Reference, provenance: dict[str, str], prompts: Sequence[PromptDrift]
+        cls,
+        reference: str,
+        provenance: dict[str, str],
+        prompts: Sequence[PromptDrift],
+        groups: Sequence[Group] = (Group(),),
     ) -> Self:
         gap = token_mean(prompt.decode_gaps for prompt in prompts)
-        rows = [AcceptedPrompt.of(prompt) for prompt in prompts]
-        return cls(reference.hash, provenance, None if gap is None else round(gap, 6), rows)
+        return cls(
+            reference,
+            provenance,
+            decode_gap=None if gap is None else round(gap, 6),
+            prompts=[AcceptedPrompt.of(prompt, groups) for prompt in prompts],
+            top_logprobs=Evidence.of(prompts).top_logprobs,
+            noise=noise_by_group(prompts, groups),
+        )
 
     @classmethod
     def read(cls, path: Path) -> Self:
@@ -234,6 +292,22 @@ class Accepted(Struct, frozen=True):
         expected = [(id_, len(a.logprobs) * scored) for id_, a in reference.answers.items()]
         return [(prompt.id, len(prompt.logprobs)) for prompt in self.prompts] == expected
 
+    def select(self, group: Group) -> Self:
+        rows = [row.select(group) for row in self.prompts if group.includes(row.id)]
+        return msgspec.structs.replace(self, prompts=rows)
+
+    def evidence(self, reference: Reference) -> Evidence:
+        has_decode_gap = self.decode_gap is not None
+        if self.top_logprobs is None and self.kl is not None:
+            return Evidence(max(reference.evidence.top_logprobs, 1), has_decode_gap, True)
+        return Evidence(self.top_logprobs or 0.0, has_decode_gap)
+
+    @property
+    def decode_gaps(self) -> dict[str, float | None]:
+        """By group. Empty without logprobs, when nothing is known of them."""
+        by_group = {name: noise.decode_gap for name, noise in self.noise.items()}
+        return {} if self.kl is None else by_group or {"": self.decode_gap}
+
     @property
     def kl(self) -> float | None:
         """None if the engine gave no logprobs."""
@@ -241,7 +315,6 @@ class Accepted(Struct, frozen=True):
         return sum(p.kl * len(p.logprobs) for p in self.prompts) / positions if positions else None
 
     def text(self) -> Iterator[str]:
-        head = msgspec.structs.asdict(self)
-        return document(
-            ACCEPTED_FORMAT, VERSION, head, "prompts", map(compact, head.pop("prompts"))
-        )
+        head = msgspec.to_builtins(msgspec.structs.replace(self, prompts=[]))
+        del head["prompts"]
+        return document(ACCEPTED_FORMAT, VERSION, head, "prompts", map(compact, self.prompts))

@@ -73,8 +73,10 @@ class EngineSpec:
     server_url: Callable[[Args], str] | None = None
     # Further checks, over all the matrix's variants on this engine.
     check: Callable[[Sequence[Variant]], None] | None = None
-    # For the self-test: an adapter with a fault that only affects decoding.
-    faulty_adapter: str | None = None
+    # The arguments that batch requests and switch the prefix cache on, as when it is served.
+    serving_changes: ArgsChange | None = None
+    # For the self-test, by trial: adapters with a fault that only affects decoding.
+    faulty_adapters: Mapping[str, str] = field(default_factory=dict)
 
     def check_variants(self, variants: Sequence[Variant]) -> None:
         for variant in variants:

@@ -117,7 +117,8 @@ def qg_variant(request: pytest.FixtureRequest) -> Variant:
 @pytest.fixture(scope="session")
 def engine(request: pytest.FixtureRequest, qg_variant: Variant) -> Iterator[Engine]:
     """Each variant of the matrix in turn, loaded once: `engine.generate(["Hello"])`."""
-    with _run(request).session.load(qg_variant) as loaded:
+    run = _run(request)
+    with run.session.load(qg_variant, run.to_record(qg_variant, request.session.items)) as loaded:
         yield loaded
 
 

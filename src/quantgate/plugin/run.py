@@ -1,7 +1,7 @@
 """The state that the tests of one pytest process share: its settings, its session, its checks."""
 
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import TypeVar
 
@@ -9,6 +9,7 @@ import pytest
 
 from quantgate.config.options import CONFIG_NAME
 from quantgate.config.settings import Settings
+from quantgate.config.variant import Variant
 from quantgate.engines.engine import Engine
 from quantgate.plugin.parallel.worker import Worker, WorkerStore
 from quantgate.plugin.xdist_shim import is_worker
@@ -46,10 +47,9 @@ class Run:
         self.settings = settings = settings_of(config)
         self.matrix = matrix = settings.matrix()
         self.status = StatusLine(config)
-        is_recording = any(
-            config.getoption(option, False)
-            for option in ("--snapshot-update", "--snapshot-update-new-only")
-        )
+        self._updates_all = config.getoption("--snapshot-update", False)
+        self._updates_new = config.getoption("--snapshot-update-new-only", False)
+        is_recording = self._updates_all or self._updates_new
         self.worker = Worker(config, self.status) if is_worker(config) else None
         store = Store(settings.snapshots, settings.out, matrix.history)
         if self.worker:
@@ -62,6 +62,19 @@ class Run:
         words = shlex.split(launched) if launched else ["pytest", *map(str, arguments)]
         self.command = Command(words, [*matrix.variants])
         self._checks: dict[pytest.Item, dict[Kind, Check]] = {}
+
+    def to_record(self, variant: Variant, items: Sequence[pytest.Item]) -> list[str]:
+        """The drift workloads whose snapshots these tests will write for `variant`."""
+        if not self._updates_all and not self._updates_new:
+            return []
+        used = {workloads_of(i).get("drift") for i in items if variant_id(i) == variant.id}
+        store = self.session.store
+        return [
+            name
+            for name in self.matrix.drift
+            if name in used
+            and (self._updates_all or not store.snapshot(variant, name, variant.build).existing)
+        ]
 
     def checks(self, item: pytest.Item) -> dict[Kind, Check]:
         """One for each measuring fixture that the test uses. A check with no reason is open."""

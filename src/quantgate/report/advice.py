@@ -123,6 +123,12 @@ def _next_step(check: Check, command: Command) -> list[str]:
         "raise_budget": [raise_budget.get(check.kind, ""), accept],
         "accept_speed": ["If the change is intended:", accept],
     }
+    if snapshot := check.details.get("snapshot"):
+        return [
+            "Give the engine its logprobs back. To gate on less from now on, delete "
+            f"{snapshot}, then run:",
+            record if check.is_reference else accept,
+        ]
     return steps.get(check.details.get("remedy", ""), [])
 
 
@@ -155,6 +161,17 @@ def _drift_notes(check: Check, command: Command) -> Iterator[str]:
             f"({'; '.join(details['replaced']) or 'its logprobs moved'}). Any variant that this "
             "run did not accept is invalid until it is accepted again."
         )
+    if details.get("update") and check.is_reference and check.metrics["reference_empty_rate"]:
+        yield (
+            f"{check.variant}: {check.metrics['reference_empty_rate']:.0%} of the reference's "
+            f"answers on {check.workload!r} are empty, and show little drift."
+        )
+    if check.is_reference and "forgotten" in details:
+        yield (
+            f"{check.variant} itself does not recall the start of most prompts of "
+            f"{' and '.join(details['forgotten'])}, so a build that forgets it may pass there."
+        )
+    yield from _calibration_notes(check, command)
     if details.get("improved"):
         yield f"{check.variant} has improved. To make that the baseline: {command.to_accept(check)}"
     if "shipped_from" in details:
@@ -162,6 +179,25 @@ def _drift_notes(check: Check, command: Command) -> Iterator[str]:
             f"The shipped snapshot is from {details['shipped_from']} and this is "
             f"{check.provenance['device_type']}, so only the budget applies. "
             f"Record your own with: {command.to_record(check)}"
+        )
+
+
+def _calibration_notes(check: Check, command: Command) -> Iterator[str]:
+    state = check.details.get("calibration")
+    if state == "missing":
+        yield (
+            "Drift snapshots with no measured noise have the default limits. "
+            "Recording them again with --snapshot-update sets the limits from it."
+        )
+    if state == "other_device":
+        yield (
+            f"The noise of {check.variant} was measured on other hardware, so no limit is below "
+            f"its default. To measure it here: {command.to_accept(check)}"
+        )
+    if error := check.details.get("calibration_error"):
+        yield (
+            f"The noise of {check.variant} could not be measured on other kernels, so its limits "
+            f"on {check.workload!r} may stay at their defaults: {error}"
         )
 
 

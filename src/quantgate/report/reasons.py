@@ -1,10 +1,13 @@
 """Puts gate results into words: why a check got its verdict, and what it could have detected."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from quantgate.report.figures import rate
 from quantgate.verdicts.check import Check, GateResult
+
+# Where a limit came from, as the words before "limit" or "budget".
+_SOURCES = {"default": "the default", "calibrated": "the calibrated", "user": "your"}
 
 
 class Wording(NamedTuple):
@@ -16,7 +19,8 @@ class Wording(NamedTuple):
 
 def reason(check: Check) -> str:
     """The reasons of all the gates that reached the check's verdict."""
-    parts = [wording(gate, check).reason for gate in check.gates if gate.verdict == check.verdict]
+    deciding = [gate for gate in check.gates if gate.verdict == check.verdict]
+    parts = _by_group((gate.group, wording(gate, check).reason) for gate in deciding)
     update, metrics = check.details.get("update"), check.metrics
     if check.kind == "speed" and check.verdict == "pass":
         parts.insert(0, f"{rate(metrics['output_tokens_per_second'])} output tokens/s")
@@ -38,7 +42,17 @@ def could_see(check: Check) -> str:
     names = {gate.name for gate in check.gates if gate.min_detectable is not None}
     # The regression gate is finer than the budget.
     shown = (g for g in check.gates if not (g.name == "kl_budget" and "kl_regression" in names))
-    return "; ".join(dict.fromkeys(filter(None, (wording(g, check).could_see for g in shown))))
+    return "; ".join(_by_group((gate.group, wording(gate, check).could_see) for gate in shown))
+
+
+def _by_group(texts: Iterable[tuple[str, str]]) -> list[str]:
+    """Each text once, with a group's name before its first one."""
+    groups: dict[str, list[str]] = {}
+    for group, text in dict.fromkeys(texts):
+        if text:
+            is_first = group and group not in groups
+            groups.setdefault(group, []).append(f"{group}: {text}" if is_first else text)
+    return [text for group in sorted(groups, key=bool) for text in groups[group]]
 
 
 def wording(gate: GateResult, check: Check) -> Wording:
@@ -52,12 +66,14 @@ def wording(gate: GateResult, check: Check) -> Wording:
 def _kl_budget(gate: GateResult, check: Check) -> Wording:
     side = "within" if gate.verdict == "pass" else "over"
     limit = "noise limit" if check.is_reference else "budget"
-    text = f"KL {gate.value:.4f} is {side} the {limit} of {gate.limit:g}"
-    return Wording(text, f"KL over {gate.limit:g}")
+    text = (
+        f"KL {gate.value:.4f} is {side} {_SOURCES[gate.limit_source]} {limit} of {gate.limit:.3g}"
+    )
+    return Wording(text, f"KL over {gate.limit:.3g}")
 
 
 def _top1_budget(gate: GateResult, check: Check) -> Wording:
-    text = f"top-1 agreement {gate.value:.1%} is under the budget of {gate.limit:.1%}"
+    text = f"top-1 agreement {gate.value:.1%} is under your budget of {gate.limit:.1%}"
     return Wording("" if gate.verdict == "pass" else text)
 
 
@@ -66,12 +82,12 @@ def _kl_regression(gate: GateResult, check: Check) -> Wording:
     seen = f"KL rising to {gate.min_detectable * was:.4f}" if gate.min_detectable else ""
     if gate.verdict == "pass":
         return Wording(f"no worse than the accepted {was:.4f}", seen)
-    now = check.metrics["kl"] or 0.0
+    now = gate.details["kl"]
     text = f"KL {'rose' if now > was else 'went'} from the accepted {was:.4f} to {now:.4f}"
     if gate.interval:
         text += (
             f", x{gate.value:.2f} (at least x{gate.interval[0]:.2f}; "
-            f"the limit is x{gate.limit:.2f})"
+            f"{_SOURCES[gate.limit_source]} limit is x{gate.limit:.2f})"
         )
     return Wording(_with_evidence(text, gate), seen)
 
@@ -79,7 +95,7 @@ def _kl_regression(gate: GateResult, check: Check) -> Wording:
 def _own_logprobs(gate: GateResult, check: Check) -> Wording:
     text = (
         f"its logprobs moved by {gate.value:.3f} a token from its own accepted ones "
-        f"(the limit is {gate.limit:.3g})"
+        f"({_SOURCES[gate.limit_source]} limit is {gate.limit:.3g})"
     )
     seen = f"its own logprobs moving by {gate.min_detectable:.3f}" if gate.min_detectable else ""
     return Wording(_with_evidence(text, gate), seen)
@@ -88,7 +104,7 @@ def _own_logprobs(gate: GateResult, check: Check) -> Wording:
 def _decode_gap(gate: GateResult, check: Check) -> Wording:
     text = (
         f"decoding differs from teacher-forced scoring of the same tokens by {gate.value:.4f} a "
-        f"token (the limit is {gate.limit:.4f})"
+        f"token ({_SOURCES[gate.limit_source]} limit is {gate.limit:.4f})"
     )
     seen = f"a decode gap of {gate.min_detectable:.4f}" if gate.min_detectable else ""
     return Wording(_with_evidence(text, gate), seen)
@@ -114,9 +130,31 @@ def _empty_answers(gate: GateResult, check: Check) -> Wording:
         "inconclusive": "the answers have changed, and without logprobs no number of prompts "
         "tells that from noise: switch logprobs on in the server, or gate on a task",
     }
-    if gate.details["unchanged"]:
+    if "unchanged" not in gate.details:  # There are logprobs, and other gates have the word.
+        texts["pass"] = ""
+    elif gate.details["unchanged"]:
         texts["pass"] = "every answer is as recorded; KL is unavailable"
     return Wording(texts[gate.verdict], "half of the answers becoming empty")
+
+
+def _evidence(gate: GateResult, check: Check) -> Wording:
+    if gate.details["lost"] == "decode_gap":
+        return Wording(
+            "the engine no longer gives logprobs while decoding, as it did for the snapshot"
+        )
+    if not gate.value:
+        return Wording("there are no logprobs, where the snapshot has them, so KL is unchecked")
+    return Wording(
+        f"the engine gives {gate.value:g} top logprobs where the snapshot has {gate.limit:g}, "
+        "which understates KL"
+    )
+
+
+def _noise(gate: GateResult, check: Check) -> Wording:
+    return Wording(
+        f"the build is so noisy that a rise in KL of up to {gate.value:.3g} would go unseen: "
+        "make the engine deterministic or add prompts, and record it again"
+    )
 
 
 def _quantized(gate: GateResult, check: Check) -> Wording:
@@ -254,6 +292,8 @@ _WORDINGS: dict[str, Callable[[GateResult, Check], Wording]] = {
     "own_logprobs": _own_logprobs,
     "decode_gap": _decode_gap,
     "empty_answers": _empty_answers,
+    "evidence": _evidence,
+    "noise": _noise,
     "quantized": _quantized,
     "reported": _reported,
     "speed_limit": _speed_limit,

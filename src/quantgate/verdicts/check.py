@@ -30,6 +30,8 @@ class GateResult(Struct, frozen=True, kw_only=True):
 
     name: str
     verdict: Verdict
+    # The part of the workload that it judges, such as "2,048 tokens". Empty for the whole.
+    group: str = ""
     value: float | None = None
     # Confidence bounds of `value`. A missing bound is None.
     interval: tuple[float | None, float | None] | None = None

@@ -41,6 +41,21 @@ class Thresholds:
     # A prompt is broken if its total is over this many times its limit, plus this many nats.
     broken_factor: float = 3.0
     broken_nats: float = 3.0
+    # A figure over this many times its limit fails, however unevenly the prompts share it.
+    gross_factor: float = 2.0
+    # The share of the answers that may be empty in a reference, or become empty in a variant.
+    empty_share: float = 0.5
+
+    # Drift, from the recorded noise: the limits on KL and on own logprobs, as multiples of it.
+    kl_over_noise: float = 3.0
+    shift_over_noise: float = 1.4
+    # The most that a small swing between whole runs widens a limit by, as a logarithm.
+    swing_cap: float = 0.24
+    # The decode gap that a build may be recorded with, if its KL budget is less.
+    first_decode_gap: float = 0.02
+    # The gates are blind if noise hides this KL in a reference, or this ratio in a variant.
+    blind_kl: float = 0.05
+    blind_ratio: float = 2.0
 
     # Accuracy: `fail` at p < `alpha` with a drop of `min_drop`, `pass` if `max_drop` is ruled out.
     alpha: float = 0.01
@@ -102,12 +117,12 @@ def share_false_alarms(tests: Mapping[Kind, int], false_alarms: float) -> dict[K
     }
 
 
-def count_tests(matrix: Matrix, tasks: int) -> dict[Kind, int]:
+def count_tests(matrix: Matrix, drift_groups: int, tasks: int) -> dict[Kind, int]:
     """The statistical tests of the whole matrix, so that no verdict depends on what is selected."""
     counts: dict[Kind, int] = {"drift": 0, "speed": 0, "accuracy": 0}
     for variant in matrix.all_variants.values():
         # A reference is compared with its own snapshot; any other variant with the reference too.
-        counts["drift"] += len(matrix.drift) * (1 if variant.is_reference else 3)
+        counts["drift"] += drift_groups * (1 if variant.is_reference else 3)
         counts["accuracy"] += tasks * (1 if variant.is_reference else 2)
         # History is tested for a step and for a creep.
         each = len(matrix.speed_metrics) * (2 * bool(matrix.history) + bool(variant.speed_against))

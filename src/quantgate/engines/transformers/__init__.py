@@ -22,5 +22,8 @@ SPEC = EngineSpec(
         "precision": toggle("dtype", "fp32", "bf16"),
         "kernel": toggle("attn_implementation", "eager", "sdpa"),
     },
-    faulty_adapter="quantgate.engines.transformers.adapter:CoarseKeysAdapter",
+    faulty_adapters={
+        "decode-keys": "quantgate.engines.transformers.adapter:CoarseKeysAdapter",
+        "late-keys": "quantgate.engines.transformers.adapter:LateCoarseKeysAdapter",
+    },
 )

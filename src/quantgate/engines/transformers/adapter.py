@@ -168,17 +168,26 @@ class TransformersAdapter:
 class CoarseKeysAdapter(TransformersAdapter):
     """For the self-test: rounds attention keys to 4 bits in decoding, but not in prefill."""
 
+    # How many tokens of each answer keep exact keys.
+    exact_tokens = 0
+
     def __init__(self, launch: Launch) -> None:
         super().__init__(launch)
         keys = [module for name, module in self._model.named_modules() if name.endswith(".k_proj")]
         if not keys:
             raise Unsupported("the model has no k_proj layers")
+        self._steps = dict.fromkeys(keys, 0)
         for module in keys:
-            module.register_forward_hook(_coarsen)
+            module.register_forward_hook(self._coarsen)
+
+    def _coarsen(self, module: Any, inputs: object, keys: Any) -> Any:
+        self._steps[module] = self._steps[module] + 1 if keys.shape[1] == 1 else 0
+        is_coarse = self._steps[module] > self.exact_tokens
+        return rounded(keys.float(), 4).to(keys.dtype) if is_coarse else keys
 
 
-def _coarsen(module: object, inputs: object, keys: Any) -> Any:
-    return rounded(keys.float(), 4).to(keys.dtype) if keys.shape[1] == 1 else keys
+class LateCoarseKeysAdapter(CoarseKeysAdapter):
+    exact_tokens = 128
 
 
 def _emulates_16_bits(device: torch.device) -> bool:

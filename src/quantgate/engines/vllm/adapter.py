@@ -47,8 +47,6 @@ class VllmAdapter:
                 raise InputError(f"{name} is not an engine argument here: set it on the variant")
             if name not in known:
                 raise InputError(f"vLLM has no argument {name!r}. {nearest(name, known)}")
-        if variant.args.get("enable_prefix_caching"):
-            raise InputError("enable_prefix_caching would inflate throughput: leave it out")
         if variant.args.get("distributed_executor_backend") == "ray" and not find_spec("ray"):
             raise Unsupported("vLLM's Ray back end needs Ray beside it: pip install 'ray[default]'")
         if variant.quantization == "sparse24":
