@@ -7,7 +7,9 @@ from types import SimpleNamespace
 from unittest import mock
 
 import tomli_w
+from msgspec import to_builtins
 from support import real
+from support.tiny import write_random_experts
 
 from quantgate import Engine
 from quantgate.config.matrix import load_matrix
@@ -20,10 +22,14 @@ from quantgate.progress import silent
 HERE = Path(__file__).parent
 # One thread, so that two builds can be measured at once.
 ARGS = {"batch_size": 34, "threads": 1}
-# Thresholds are chosen on the first, and reported on the second.
+FIGURES = ("accepted_kl", "kl", "own_logprob_shift", "decode_gap")
+HELD_OUT = {"prompts": str(HERE / "held_out.jsonl")}
+# Thresholds are chosen on the first, and reported on the others.
 SETS = {
     "135M": (real.MODEL, {}),
-    "360M": ("HuggingFaceTB/SmolLM2-360M-Instruct", {"prompts": str(HERE / "held_out.jsonl")}),
+    "360M": ("HuggingFaceTB/SmolLM2-360M-Instruct", HELD_OUT),
+    "gpt2": ("openai-community/gpt2", HELD_OUT),
+    "moe": (None, HELD_OUT),
 }
 
 
@@ -38,7 +44,7 @@ def fails_top5(left, right):
 @contextmanager
 def watching():
     """Keeps the logprobs of each greedy pass, and the prompts that were last judged."""
-    seen = SimpleNamespace(decoded=[], prompts=[])
+    seen = SimpleNamespace(decoded=[], prompts=[], baseline=None)
     generate, judge = Engine.generate_with_logprobs, check.judge
 
     def generating(*arguments):
@@ -46,9 +52,9 @@ def watching():
         seen.decoded.append(logprobs)
         return answers, logprobs
 
-    def judging(prompts, *arguments):
-        seen.prompts = prompts
-        return judge(prompts, *arguments)
+    def judging(prompts, baseline, *arguments):
+        seen.prompts, seen.baseline = prompts, baseline
+        return judge(prompts, baseline, *arguments)
 
     with (
         mock.patch.object(Engine, "generate_with_logprobs", generating),
@@ -60,6 +66,7 @@ def watching():
 def measure(scratch, size, quantization, *names):
     """Adds to measured/drift-SIZE-QUANTIZATION.json, from which the tables are made."""
     model, workload = SETS[size]
+    model = model or str(write_random_experts(scratch / "moe"))
     entry = {"model": model, "quantization": ["bf16", quantization], "args": ARGS}
     settings = {"false_alarms": 1, "variants": [entry], "drift": {"max_tokens": 32, **workload}}
     (scratch / "matrix.toml").write_text(tomli_w.dumps(settings))
@@ -68,9 +75,12 @@ def measure(scratch, size, quantization, *names):
     with watching() as seen:
         selftest.record()
     bf16, accepted = seen.decoded[0], seen.decoded[-1]
-    baseline = seen.prompts
+    baseline, noise = seen.prompts, to_builtins(seen.baseline.noise[""])
+    yield f"noise: {noise}"
     file = HERE / "measured" / f"drift-{size}-{quantization}.json"
     stored = json.loads(file.read_text()) if names and file.exists() else {}
+    if names == ("harmless",):
+        names = [name for name, trial in TRIALS.items() if trial.harmless and not trial.timed]
     for name in names or [name for name, trial in TRIALS.items() if not trial.timed]:
         with watching() as seen:
             finding = selftest.run(TRIALS[name])
@@ -79,16 +89,17 @@ def measure(scratch, size, quantization, *names):
             "outcome": finding.outcome,
             "verdict": finding.verdict,
             "reason": finding.reason,
+            **{key: round(finding.metrics[key], 4) for key in FIGURES if finding.metrics.get(key)},
             "exact_text": any(old.answer.text != new.answer.text for old, new in pairs),
             "top5": any(map(fails_top5, accepted, decoded)),
             "top5_against_bf16": any(map(fails_top5, bf16, decoded)),
         }
         if TRIALS[name].harmless:
+            stored[name]["noise"] = noise
             stored[name]["prompts"] = [_noise(old, new) for old, new in pairs]
         rows = (f"{json.dumps(key)}: {json.dumps(row)}" for key, row in stored.items())
         file.write_text("{\n" + ",\n".join(rows) + "\n}\n")
-        keys = ("accepted_kl", "kl", "own_logprob_shift", "decode_gap")
-        shown = ", ".join(f"{k} {finding.metrics[k]:.4f}" for k in keys if k in finding.metrics)
+        shown = ", ".join(f"{key} {stored[name][key]}" for key in FIGURES if key in stored[name])
         yield f"{name}: {finding.outcome}, {finding.verdict}: {shown}"
 
 

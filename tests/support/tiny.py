@@ -45,3 +45,25 @@ def write_random_model(folder, dtype="bfloat16", **settings):
     config = LlamaConfig(**sizes | settings, num_attention_heads=2, initializer_range=0.1)
     LlamaForCausalLM(config).to(getattr(torch, dtype)).save_pretrained(folder)
     return write_tokenizer(folder)
+
+
+def write_random_experts(folder):
+    """A real mixture of experts with seeded random weights, whose routing flips under noise."""
+    import torch
+    from transformers import Qwen3MoeConfig, Qwen3MoeForCausalLM
+
+    torch.manual_seed(0)
+    config = Qwen3MoeConfig(
+        vocab_size=259,
+        hidden_size=128,
+        moe_intermediate_size=64,
+        num_hidden_layers=4,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        num_experts=16,
+        num_experts_per_tok=2,
+        norm_topk_prob=True,
+        initializer_range=0.1,
+    )
+    Qwen3MoeForCausalLM(config).to(torch.bfloat16).save_pretrained(folder)
+    return write_tokenizer(folder)
