@@ -19,6 +19,7 @@ BENCHMARKS = {
     "drift-rules": drift_rules.table,
     "speed-rules": speed_rules.table,
     "accuracy-rules": simulated.accuracy,
+    "gpu-noise": simulated.gpu_noise,
     "night": simulated.night,
 }
 # These are slow or need public data, and run only when named.

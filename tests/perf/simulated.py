@@ -2,15 +2,19 @@
 
 import json
 import math
+from collections import Counter
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 from perf import speed_rules
+from support.noisy import Gpu, NoisyProject
 
 from quantgate.accuracy.gates import DropTest
-from quantgate.drift.gates import decode_gate, own_logprobs_gate, regression_gate
-from quantgate.verdicts.check import overall
+from quantgate.drift.gates import bounded_verdict
+from quantgate.drift.limits import Baseline, Limits
+from quantgate.drift.noise import Noise
+from quantgate.verdicts.check import worst
 from quantgate.verdicts.statistics import Ratio, mcnemar, paired
 from quantgate.verdicts.thresholds import SINGLE_TEST_LEVELS, Thresholds, share_false_alarms
 
@@ -58,24 +62,26 @@ def sampled_fails(rng, drop, alpha):
     return DropTest(LIMITS).rejects(paired(reference.tolist(), runs.mean(0).tolist()), alpha)
 
 
-def drift_fails(rng, rows, weight_only, level):
+def drift_fails(rng, measured, level):
     """One harmless change, on prompts drawn with replacement from those that it was measured on."""
+    rows = measured["prompts"]
     lengths, accepted, kl, shifts, decoded, gaps = rng.choice(rows, len(rows)).T
-    limits, accepted_kl = Thresholds(levels={"drift": level}), accepted.sum() / lengths.sum()
-    gap_limit = limits.decode_gap + (0 if weight_only else accepted_kl)
-    gates = [
-        regression_gate(Ratio.of(kl, accepted), accepted_kl, limits),
-        decode_gate(Ratio.of(gaps, decoded), gap_limit, limits),
-        *([own_logprobs_gate(Ratio.of(shifts, lengths), limits)] * weight_only),
+    noise, thresholds = Noise(**measured["noise"]), Thresholds(kl=0.15, levels={"drift": level})
+    baseline = Baseline(noise={"": noise}, decode_gaps={"": noise.decode_gap})
+    limits = Limits(baseline, "", accepted.sum() / lengths.sum(), thresholds)
+    figures = [
+        (Ratio.of(kl, accepted), limits.ratio),
+        (Ratio.of(gaps, decoded), limits.decode_gap),
+        (Ratio.of(shifts, lengths), limits.own_logprobs),
     ]
-    return overall(gates) == "fail"
+    return any(bounded_verdict(*figure, thresholds) == "fail" for figure in figures)
 
 
 def night(scratch, nights=4000):
     """Every night, every variant gets a harmless change: the worst case for false alarms."""
     rng, costs = np.random.default_rng(0), speed_rules.unchanged_costs()
     harmless = [
-        (row["prompts"], "nf4" in file.name)
+        row
         for file in sorted(Path(__file__).parent.glob("measured/drift-360M-*.json"))
         for row in json.loads(file.read_text()).values()
         if row.get("prompts")
@@ -95,7 +101,7 @@ def night(scratch, nights=4000):
         red = np.zeros((nights, 3), bool)
         for row in red:
             row[0] = any(
-                drift_fails(rng, *harmless[rng.integers(len(harmless))], level["drift"])
+                drift_fails(rng, harmless[rng.integers(len(harmless))], level["drift"])
                 for _ in range(20)
             )
             row[1] = any(speed_fails(0, level["speed"]) for _ in range(20))
@@ -115,3 +121,25 @@ def night(scratch, nights=4000):
         yield f"shared, with a sampled task: a drop of {drop:.0%} fails {rate:.2%}"
     even = np.mean([fails(*pair, 0.01 / 120) for pair in flips(rng, 0.03, 20_000)])
     yield f"split evenly among the 120 tests, a 3-point drop would fail {even:.0%}"
+
+
+def gpu_noise(scratch, recordings=40, runs=10):
+    """Unchanged and worse runs of a scripted engine with a GPU's noise, after fresh recordings."""
+    recordings, runs = int(recordings), int(runs)
+    for quantization, swings_by in (("w4a16", "request"), ("fp8", "request"), ("w4a16", "load")):
+        verdicts, kls = {1: Counter(), 2: Counter()}, []
+        for seed in range(recordings):
+            gpu = Gpu(seed, swings_by=swings_by)
+            project = NoisyProject(
+                scratch / f"{quantization}-{swings_by}-{seed}", gpu, quantization
+            )
+            assert all(check.details["update"] == "stored" for check in project.run(update=True))
+            for gpu.worse in [1] * runs + [2] * (runs // 2):
+                checks = project.run()
+                verdicts[gpu.worse][worst(check.verdict for check in checks)] += 1
+                kls += [checks[1].metrics["kl"]] * (gpu.worse == 1)
+        yield (
+            f"{quantization}, KL from {min(kls):.3f} to {max(kls):.3f} by {swings_by}, decode gap "
+            f"{checks[1].metrics['decode_gap']:.4f}: unchanged {dict(verdicts[1])}, "
+            f"doubled {dict(verdicts[2])}"
+        )

@@ -154,22 +154,28 @@ def text_gate(prompts: Sequence[PromptDrift], baseline: Baseline) -> GateResult:
     return structs.replace(gate, verdict=verdict, details={"unchanged": is_unchanged})
 
 
+def bounded_verdict(found: Ratio, limit: Limit, thresholds: Thresholds) -> Verdict:
+    """Fails if the 95% lower bound is above the limit, or the figure or a prompt is far over it."""
+    if _broken_prompts(found, limit, thresholds):
+        return "fail"
+    if found.value <= max(limit.value, limit.negligible):
+        return "pass"
+    if found.units < thresholds.min_prompts or found.value <= limit.chance:
+        return "inconclusive"
+    is_clear = found.value > thresholds.gross_factor * limit.value or (
+        found.lower_bound() > limit.value
+        and found.lower_bound(1 - thresholds.levels["drift"]) > limit.noise
+    )
+    return "fail" if is_clear else "inconclusive"
+
+
 def bounded_gate(
     name: str, found: Ratio, limit: Limit, thresholds: Thresholds, **details: float
 ) -> GateResult:
-    """Fails if the 95% lower bound is above the limit, or the figure or a prompt is far over it."""
-    confidence = 1 - thresholds.levels["drift"]
+    """The verdict, with the interval and what it would take to see more."""
+    verdict, confidence = bounded_verdict(found, limit, thresholds), 1 - thresholds.levels["drift"]
     has_enough = found.units >= thresholds.min_prompts
-    broken = _broken_prompts(found, limit, thresholds)
-    verdict: Verdict = "fail" if broken else "pass"
     more_needed = interval = min_detectable = None
-    if not broken and found.value > max(limit.value, limit.negligible):
-        is_clear = found.value > thresholds.gross_factor * limit.value or (
-            found.lower_bound() > limit.value and found.lower_bound(confidence) > limit.noise
-        )
-        verdict = (
-            "fail" if has_enough and is_clear and found.value > limit.chance else "inconclusive"
-        )
     if verdict == "inconclusive":
         needed = thresholds.min_prompts
         if has_enough:
@@ -192,7 +198,7 @@ def bounded_gate(
         min_detectable=min_detectable,
         sample_size=found.units,
         more_needed=more_needed,
-        details={**details, "broken_prompts": broken},
+        details={**details, "broken_prompts": _broken_prompts(found, limit, thresholds)},
     )
 
 
