@@ -72,7 +72,9 @@ def test_drift_over_budget_is_never_accepted(project):
     before = project.stored()
     project.configure({"bf16": {}, "nf4": {"noise": 3}})
     result = project.drift("--snapshot-update")
-    result.stdout.fnmatch_lines(["FAIL: KL * is over the budget of 0.5, so nothing was recorded"])
+    result.stdout.fnmatch_lines(
+        ["FAIL: KL * is over the default budget of 0.5, so nothing was recorded"]
+    )
     assert project.stored() == before
     assert project.check("nf4")["metrics"]["kl"] > 0.5
 

@@ -17,7 +17,7 @@ from pathlib import Path
 
 from quantgate import Completion, EngineInfo, Position, Unsupported
 
-VOCABULARY = range(3, 99)
+END, VOCABULARY = 2, range(3, 99)
 NOISE = {"bf16": 0.0, "fp32": 0.02, "nf4": 0.5, "int8": 0.15}
 
 
@@ -30,6 +30,8 @@ def _normals(seed):
 
 class Scripted:
     now = pace = 0.0
+    # The prompts that it answers with the end token alone.
+    mute = ()
 
     def __init__(self, launch):
         self.launch, self.args = launch, launch.variant.args
@@ -69,12 +71,18 @@ class Scripted:
         self.now += self.pace
         length = sampling.max_tokens - self.args.get("short", 0)
         answers = []
+        self._journal(f"longest {max(map(len, prompts), default=0)}")
+        self.mute = prompts[: self.args.get("empty", 0)]
+        is_crowded = len(prompts) > self.args.get("exact_requests", 0)
         for prompt in prompts[self.args.get("drop", 0) :]:
             rows = []
             for _ in range(length):
                 context = (*prompt, *(row.token for row in rows))
-                noise = self.noise + (self.args.get("decode_noise", 0) if rows else 0)
+                is_faulty = is_crowded and len(rows) >= self.args.get("exact_tokens", 1)
+                noise = self.noise + self.args.get("decode_noise", 0) * is_faulty
                 rows.append(self._position(context, None, noise))
+                if rows[-1].token == END:
+                    break
             answers.append(
                 Completion(
                     tokens=tuple(row.token for row in rows),
@@ -99,6 +107,9 @@ class Scripted:
         return self.args.get("memory", 2**21)
 
     def _position(self, context, token, noise):
+        if context in self.mute:
+            return Position(END, 0.0, ((END, 0.0),))
+        context = context[-self.args.get("window", 0) :]
         model = _normals(f"{self.seed}{context}")
         error = _normals(f"{self.noise_seed}{context}") if noise else model
         logits = {t: 3 * m + noise * e for t, m, e in zip(VOCABULARY, model, error, strict=True)}

@@ -1,0 +1,94 @@
+"""A run that can see less than its snapshot could, and a reference that can show nothing."""
+
+import json
+from contextlib import ExitStack
+
+import pytest
+from support.server import serving
+
+import quantgate
+
+
+def run(update=False, **options):
+    results = quantgate.run(kinds=["drift"], update=update, **options)
+    return {check.quantization: check for check in results.checks}
+
+
+@pytest.fixture
+def servers(project):
+    """bf16 and nf4, each on a server of its own."""
+    with ExitStack() as stack:
+        found = {name: stack.enter_context(serving()) for name in ("bf16", "nf4")}
+        found["nf4"].noise = 0.5
+        entries = [
+            {"engine": "openai", "quantization": name, "args": {"base_url": server.url}}
+            for name, server in found.items()
+        ]
+        project.write_prompts([f"{number}?" for number in range(5)])
+        project.configure(entries, drift={"prompts": "prompts.jsonl", "max_tokens": 4})
+        yield found
+
+
+def keep_top(count):
+    def tamper(answer):
+        for choice in answer["choices"]:
+            rows = choice.get("prompt_logprobs", []) + choice.get("logprobs", {}).get(
+                "top_logprobs", []
+            )
+            for row in rows:
+                for token in [*row][count:]:
+                    del row[token]
+
+    return tamper
+
+
+@pytest.mark.parametrize("name", ["nf4", "bf16"])
+def test_a_server_that_stops_giving_logprobs_is_invalid_and_replaces_nothing(
+    project, servers, name
+):
+    run(update=True)
+    stored = project.stored()
+    servers[name].features, servers[name].noise = {"ids", "extensions"}, 9
+    for update in (False, True):
+        check = run(update, quant=name)[name]
+        assert (check.verdict, "there are no logprobs" in check.reason) == ("invalid", True)
+    assert project.stored() == stored
+    assert f"delete snapshots/openai/tiny/default/{name}.json" in check.details["next"][0]
+
+
+def test_fewer_logprobs_are_invalid_and_no_improvement(project, servers):
+    run(update=True)
+    stored = project.stored()
+    servers["nf4"].tamper, servers["nf4"].noise = keep_top(3), 0.52
+    for update in (True, False):
+        check = run(update, quant="nf4")["nf4"]
+        assert check.verdict == "invalid"
+        assert "gives 3 top logprobs where the snapshot has 20" in check.reason
+    assert check.metrics["kl"] < check.metrics["accepted_kl"]
+    assert not check.details["improved"]
+    assert project.stored() == stored
+
+
+def test_a_first_release_snapshot_with_fewer_logprobs_passes_until_the_build_changes(
+    project, servers
+):
+    servers["nf4"].tamper = keep_top(5)
+    run(update=True)
+    file = project.path / "snapshots/openai/tiny/default/nf4.json"
+    stored = json.loads(file.read_bytes())
+    del stored["top_logprobs"], stored["noise"]
+    file.write_text(json.dumps(stored))
+    assert run(quant="nf4")["nf4"].verdict == "pass"
+    servers["nf4"].tamper, servers["nf4"].noise = keep_top(2), 0.8
+    assert run(update=True, quant="nf4")["nf4"].verdict == "invalid"
+
+
+@pytest.mark.parametrize(("empty", "verdict"), [(11, "invalid"), (7, "invalid"), (3, "pass")])
+def test_a_reference_with_mostly_empty_answers_is_not_recorded(project, empty, verdict):
+    project.configure({"bf16": {"empty": empty}})
+    check = run(update=True)["bf16"]
+    assert (check.verdict, bool(project.stored())) == (verdict, verdict == "pass")
+    if verdict == "pass":
+        assert "25% of the reference's answers" in check.notes[0]
+    else:
+        assert check.reason.startswith(f"{empty} of 12 answers of the reference are empty")

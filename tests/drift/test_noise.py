@@ -1,0 +1,109 @@
+"""Limits from the noise that recording measures."""
+
+import json
+
+import pytest
+from support.noisy import Gpu, NoisyProject
+
+from quantgate import EngineError
+from quantgate.report.advice import Command, describe
+
+QUIET = {"kl": (0.05, 0.05), "jitter": 0.0005}
+
+
+def recorded(folder, gpu, *arguments, **tables):
+    project = NoisyProject(folder, gpu, *arguments, **tables)
+    assert [check.details["update"] for check in project.run(update=True)] == ["stored"] * 2
+    return project
+
+
+def gate(check, name):
+    return next((found for found in check.gates if found.name == name), None)
+
+
+def described(check):
+    describe(check, Command(["pytest"]))
+    return check
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_gpus_noise_passes_and_a_doubled_kl_fails(tmp_path, seed):
+    project = recorded(tmp_path, Gpu(seed))
+    assert {check.verdict for _ in range(3) for check in project.run()} == {"pass"}
+    project.gpu.worse = 2
+    assert [check.verdict for check in project.run()] == ["pass", "fail"]
+
+
+def test_the_default_limits_would_fail_on_that_noise_and_an_update_adds_it(tmp_path):
+    project = recorded(tmp_path, Gpu())
+    files = sorted(tmp_path.glob("snapshots/**/*.json"))
+    for file in files:
+        stored = json.loads(file.read_bytes())
+        del stored["noise"]
+        file.write_text(json.dumps(stored))
+    checks = [described(check) for check in project.run()]
+    assert [check.verdict for check in checks] == ["fail", "fail"]
+    assert all("no measured noise" in check.notes[-1] for check in checks)
+    before = json.loads(files[0].read_bytes())["hash"]
+    project.run(update=True)
+    assert json.loads(files[0].read_bytes())["hash"] == before
+    assert [check.verdict for check in project.run()] == ["pass", "pass"]
+
+
+def test_recording_takes_one_more_load_of_a_quantized_build_and_gating_none(tmp_path):
+    project = recorded(tmp_path, Gpu())
+    project.run()
+    assert [(variant.quantization, variant.args) for variant in project.gpu.loads] == [
+        ("bf16", {}),
+        ("w4a16", {"max_num_seqs": 13, "enforce_eager": True}),
+        ("w4a16", {}),
+        ("bf16", {}),
+        ("w4a16", {}),
+    ]
+
+
+@pytest.mark.parametrize("quantization", ["w4a16", "fp8"])
+def test_a_quiet_build_gets_a_tighter_limit_on_its_own_hardware_alone(tmp_path, quantization):
+    project = recorded(tmp_path, Gpu(**QUIET), quantization)
+    own = gate(project.run()[1], "own_logprobs")
+    assert (own.verdict, own.limit_source, own.limit < 0.03) == ("pass", "calibrated", True)
+    project.gpu.device = "B200"
+    check = described(project.run()[1])
+    own = gate(check, "own_logprobs")
+    assert (own and (own.limit, own.limit_source)) == {"w4a16": (0.045, "default")}.get(
+        quantization
+    )
+    assert "measured on other hardware" in check.notes[-1]
+
+
+def test_a_noise_of_zero_is_no_calibration(tmp_path):
+    check = recorded(tmp_path, Gpu(kl=(0.05, 0.05), jitter=0)).run()[1]
+    assert {found.limit_source for found in check.gates} == {"default"}
+    assert check.details["noise"][""]["sources"] == []
+
+
+def test_without_other_kernels_no_limit_is_tightened_and_a_note_says_why(tmp_path):
+    def fail_when_eager(args):
+        if args.get("enforce_eager"):
+            raise EngineError("out of memory\nand its log")
+
+    project = NoisyProject(tmp_path, Gpu(**QUIET, on_load=fail_when_eager))
+    check = described(project.run(update=True)[1])
+    assert check.verdict == "pass"
+    assert check.notes[-1].endswith("may stay at their defaults: out of memory")
+    assert gate(project.run()[1], "own_logprobs").limit == 0.045
+
+
+def test_the_users_limits_win(tmp_path):
+    limits = {"regression": {"ratio": 1.02}, "budget": {"w4a16": {"own_logprob": 0.01, "kl": 0.2}}}
+    check = described(recorded(tmp_path, Gpu(), **limits).run()[1])
+    found = {g.name: g.limit for g in check.gates if g.limit_source == "user"}
+    assert found == {"kl_budget": 0.2, "kl_regression": 1.02, "own_logprobs": 0.01}
+    assert "(your limit is 0.01)" in check.reason
+
+
+def test_a_build_whose_noise_blinds_the_gates_says_so(tmp_path):
+    project = recorded(tmp_path, Gpu(kl=(0.3, 0.3), jitter=0.15))
+    for check in map(described, project.run()):
+        assert check.verdict == "inconclusive"
+        assert "so noisy that a rise in KL of up to 0." in check.reason
