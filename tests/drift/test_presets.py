@@ -80,7 +80,7 @@ def test_generated_prompts_never_change(project):
     quantgate.run(kinds=["drift"], update=True, max_prompts=1)
     files = sorted(project.path.glob("snapshots/**/bf16.json"))
     hashes = [json.loads(file.read_bytes())["fingerprint"]["prompts"] for file in files]
-    assert [[*found.values()][-1] for found in hashes] == ["f1787d3db5c4f97e", "X"]
+    assert [[*found.values()][-1] for found in hashes] == ["f1787d3db5c4f97e", "9ee34a938836f2d6"]
 
 
 @pytest.mark.parametrize(

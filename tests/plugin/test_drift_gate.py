@@ -12,7 +12,7 @@ def test_a_failure_reads_in_order_and_its_command_works(project):
     result = project.drift("--junitxml=junit.xml")
     result.stdout.fnmatch_lines(
         [
-            "FAIL: KL rose from the accepted 0.0* to *, x* (at least *; the default limit is x1.10)*",
+            "FAIL: KL rose from the accepted 0.0*, x* (at least *; the default limit is x1.10*",
             "Worst prompts:",
             "  q*: KL 0.*, accepted 0.*",
             '    prompt  "Question *?"',
