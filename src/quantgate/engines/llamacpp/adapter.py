@@ -173,7 +173,7 @@ class _Server:
             self.check_alive()
             time.sleep(0.1)
         self.properties = client.json(f"{root}/props")
-        self.api = LlamaApi(client, root, launch.progress)
+        self.api = LlamaApi(client, root, launch.progress, args.get("prefix_cache", False))
 
     def check_alive(self, wait: float = 0.0) -> None:
         try:

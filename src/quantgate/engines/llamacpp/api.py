@@ -14,14 +14,18 @@ _FIELDS = ["tokens", "completion_probabilities", "timings", "stop", "stop_type",
 
 
 class LlamaApi(Api):
-    def __init__(self, client: Client, root: str, progress: Callable[[int, int], None]) -> None:
+    def __init__(
+        self, client: Client, root: str, progress: Callable[[int, int], None], prefix_cache: bool
+    ) -> None:
         super().__init__(client, f"{root}/completion", progress)
+        self._prefix_cache = prefix_cache
         with expecting_shape(f"{root}/tokenize"):
             self._plain_token: int = client.json(f"{root}/tokenize", {"content": "a"})["tokens"][-1]
 
     def _complete(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
         [(prompt, seed)] = requests
-        answer = self._client.json(self.url, _body(prompt, sampling, seed))
+        body = _body(prompt, sampling, seed) | {"cache_prompt": self._prefix_cache}
+        answer = self._client.json(self.url, body)
         end = time.perf_counter()
         with expecting_shape(self.url):
             timings, tokens = answer["timings"], tuple(answer["tokens"])

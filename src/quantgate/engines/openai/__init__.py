@@ -24,6 +24,8 @@ class Settings:
     workers: int = 4
     max_length: int = 0
     scoring: str = ""
+    # For llama-server, where each request says whether it may use the cache.
+    prefix_cache: bool = False
 
     @property
     def api(self) -> str:
@@ -84,5 +86,6 @@ SPEC = EngineSpec(
     zero_allowed=("retries",),
     server_url=lambda args: Settings(**args).api,
     check=_check_servers,
+    serving_changes=lambda args: {"prefix_cache": True, "workers": max(args.get("workers", 0), 16)},
     harmless_changes={"batch": toggle("batch_size", 3, 8)},
 )

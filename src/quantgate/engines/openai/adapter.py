@@ -49,7 +49,7 @@ class OpenAiAdapter:
         self._about = client.optional_json(f"{settings.root}/{'props' if is_llama else 'version'}")
         self._api: Api
         if is_llama and self._about.get("total_slots") and not settings.scoring:
-            self._api = LlamaApi(client, settings.root, launch.progress)
+            self._api = LlamaApi(client, settings.root, launch.progress, settings.prefix_cache)
         else:
             self._api = OpenAiApi(client, settings.api, self._card["id"], launch)
             _probe(self._api, settings, launch.sample)
