@@ -1,6 +1,6 @@
 """From a matrix file and options to the variants and workloads of a run."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 from pathlib import Path
@@ -15,7 +15,7 @@ from quantgate.config.parse import (
     resolve_program,
     resolve_source,
 )
-from quantgate.config.quantizations import quantization_named
+from quantgate.config.quantizations import by_quantization, quantization_named
 from quantgate.config.schema import (
     BudgetTable,
     DriftWorkload,
@@ -52,6 +52,8 @@ class Matrix:
     path: Path
     task_tables: Sequence[Mapping[str, Any]]
     task_options: TaskOptions
+    # What the user should know, though it stops nothing.
+    warnings: Sequence[str] = ()
 
     def family(self, variant: Variant) -> list[Variant]:
         """All the builds of its engine and model."""
@@ -90,13 +92,13 @@ def load_matrix(path: Path | None, selection: Selection) -> Matrix:
         file = structs.replace(file, variants=parse_matrix(default_matrix()).variants)
     try:
         reference = quantization_named(file.reference).name
-        budgets = {quantization_named(name).name: table for name, table in file.budget.items()}
+        budgets = by_quantization(file.budget.items(), "[budget]")
         listed = _with_references(list(_listed(file, budgets, path.parent)), reference)
         _refuse_collisions(listed)
         all_drift = _drift_tables(file.drift, selection.presets)
         drift = _drift_workloads(all_drift, selection, path.parent)
         speed = _workloads(file.throughput, selection.throughput, path.parent, "throughput")
-        speed = {level.name: level for workload in speed.values() for level in workload.levels()}
+        speed = _levels(speed.values())
         for workload in speed.values():
             _check_throughput(workload)
     except InputError as error:
@@ -125,6 +127,7 @@ def load_matrix(path: Path | None, selection: Selection) -> Matrix:
         path=path,
         task_tables=file.tasks,
         task_options=selection.tasks,
+        warnings=[f"{path.name}: {text}" for text in _unused_budgets(budgets, listed, variants)],
     )
     for variant in variants:
         if variant.speed_against == variant.build:
@@ -190,6 +193,27 @@ def _budget(quantization: str, budgets: Mapping[str, BudgetTable]) -> Budget:
     return default.with_limits(budgets.get(quantization, BudgetTable()).given())
 
 
+def _unused_budgets(
+    budgets: Mapping[str, BudgetTable], listed: Sequence[Variant], selected: Sequence[Variant]
+) -> Iterator[str]:
+    """Warnings of limits that the user set, and may wrongly believe to be in force."""
+    present = sorted({variant.quantization for variant in (*listed, *selected)})
+    for name in sorted(budgets.keys() - present):
+        yield (
+            f"[budget.{name}] matches no variant, so it limits nothing. "
+            f"The variants are {', '.join(present)}."
+        )
+    with_own = [v for v in listed if v.budget != _budget(v.quantization, budgets)]
+    for variant in selected:
+        name = variant.quantization
+        is_unlisted = all(other.quantization != name for other in listed)
+        if with_own and is_unlisted and name not in budgets and not variant.is_reference:
+            yield (
+                f"{variant.id} has the default budget, since that of {with_own[0].id} is for "
+                f"{with_own[0].quantization}. Set its limits under [budget.{name}]."
+            )
+
+
 def _with_references(variants: list[Variant], reference: str) -> list[Variant]:
     """Each variant gets the unnamed reference of its engine and model, or else its namesake."""
     present = {(v.engine, v.model, v.build) for v in variants}
@@ -251,6 +275,15 @@ def _drift_workloads(
         if table.max_length and table.preset != "long-context":
             raise InputError(f'drift {name!r}: `max_length` is for preset = "long-context"')
     return workloads
+
+
+def _levels(workloads: Iterable[ThroughputWorkload]) -> dict[str, ThroughputWorkload]:
+    """One for each concurrency. A level's name may be that of another workload."""
+    named: dict[str, ThroughputWorkload] = {}
+    for level in (level for workload in workloads for level in workload.levels()):
+        if named.setdefault(level.name.casefold(), level) != level:
+            raise InputError(f"two throughput workloads are named {level.name!r}: set `name`")
+    return {level.name: level for level in named.values()}
 
 
 def _check_throughput(workload: ThroughputWorkload) -> None:

@@ -1,10 +1,13 @@
 """The table of quantizations. A new one is a new row."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, TypeVar
 
 from quantgate.errors import InputError, nearest
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -74,3 +77,18 @@ def quantization_named(name: str) -> Quantization:
     if row is None:
         raise InputError(f"unknown quantization {name!r}. {nearest(name, QUANTIZATIONS)}")
     return row
+
+
+def by_quantization(pairs: Iterable[tuple[str, T]], what: str) -> dict[str, T]:
+    """Keys values by canonical name. One spelling of a name may not silently replace another."""
+    values: dict[str, T] = {}
+    spellings: dict[str, str] = {}
+    for spelling, value in pairs:
+        name = quantization_named(spelling).name
+        if spellings.setdefault(name, spelling) != spelling and values[name] != value:
+            raise InputError(
+                f"{what} is given twice for {name}, as {spellings[name]!r} and as {spelling!r}: "
+                "keep one"
+            )
+        values[name] = value
+    return values

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -58,7 +59,9 @@ def select(
         if axis in resets:
             like = replace(like, **{axis: value}, **resets[axis], reference=reference)
         quantization = value if axis == "quantization" else like.quantization
-        return rebuilt(like, quantization, budget_of(quantization))
+        new = rebuilt(like, quantization, budget_of(quantization))
+        inherited = [variant.budget for variant in _nearest_listed(new, listed)]
+        return replace(new, budget=reduce(Budget.tightest, inherited)) if inherited else new
 
     variants = list(listed)
     for axis, wanted in selection.axes.items():
@@ -66,6 +69,14 @@ def select(
     if unused := selection.checkpoints.keys() - {v.quantization for v in variants}:
         raise InputError(f"a checkpoint is given for {min(unused)}, which is not being run")
     return [adjusted(variant, selection) for variant in variants]
+
+
+def _nearest_listed(derived: Variant, listed: Sequence[Variant]) -> list[Variant]:
+    """Those whose budget `derived` takes: of its quantization, and of its model if it is listed."""
+    found = [v for v in listed if v.model == derived.model] or listed
+    found = [v for v in found if v.quantization == derived.quantization]
+    found = [v for v in found if v.engine == derived.engine] or found
+    return [v for v in found if not v.name] or found
 
 
 def rebuilt(like: Variant, quantization: str, budget: Budget) -> Variant:

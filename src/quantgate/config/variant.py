@@ -61,6 +61,14 @@ class Budget:
     def with_limits(self, limits: Mapping[str, Any]) -> "Budget":
         return replace(self, **limits, user_keys=self.user_keys.union(limits))
 
+    def tightest(self, other: "Budget") -> "Budget":
+        """The stricter of the two on each key."""
+        limits = {}
+        for key in self.user_keys | other.user_keys:
+            stricter = max if key in ("top1_agreement", "min_speedup") else min
+            limits[key] = stricter({getattr(self, key), getattr(other, key)} - {None})
+        return self.with_limits(limits)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Variant:

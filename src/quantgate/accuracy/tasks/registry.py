@@ -71,9 +71,12 @@ class TaskTables:
         if "data" in options.keys and len(chosen) > 1:
             raise InputError("data is for one task: choose which with the task option")
         tasks: dict[str, Task] = {}
-        for table in chosen:
+        for table in {table["name"]: table for table in chosen}.values():
             keys = _class_of(table).spec_type.keys_from_options(options.keys, options.cwd)
-            tasks |= self._construct({**table, **keys})
+            made = self._construct({**table, **keys})
+            if shared := {*map(str.casefold, made)} & {*map(str.casefold, tasks)}:
+                raise InputError(f"{self._path}: two tasks are named {min(shared)!r}: rename one")
+            tasks |= made
         return tasks
 
     def for_grading(self, name: str, file: Path, given: Mapping[str, Any]) -> Task:
