@@ -11,6 +11,7 @@ from quantgate.config import options
 from quantgate.config.options import option
 from quantgate.config.parse import parse_matrix
 from quantgate.config.schema import MatrixFile
+from quantgate.config.settings import matrix_above
 
 NAMES = f"{', '.join(BUILT_IN)}, or a task of the matrix file"
 _COMMON: dict[str, Options] = {
@@ -69,7 +70,7 @@ def given(parsed: Namespace) -> dict[str, Any]:
 
 def matrix_file(parsed: Namespace) -> tuple[MatrixFile, Path]:
     """The matrix file and its path, for commands that run no engine. It need not exist."""
-    path = Path(parsed.config or options.CONFIG_NAME).absolute()
+    path = Path(parsed.config or matrix_above(Path.cwd()) or options.CONFIG_NAME).absolute()
     return parse_matrix(path) if parsed.config or path.exists() else MatrixFile(), path
 
 

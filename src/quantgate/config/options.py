@@ -3,6 +3,8 @@
 Every pytest run imports this module, so it imports nothing that is slow.
 """
 
+from collections.abc import Sequence
+from itertools import zip_longest
 from typing import Any
 
 CONFIG_NAME = "quantgate.toml"
@@ -18,7 +20,9 @@ def flag(help: str) -> dict[str, Any]:
 
 
 MATRIX = {
-    "config": option("the matrix file (default: quantgate.toml, else the shipped one)", "FILE"),
+    "config": option(
+        "the matrix file (default: the nearest quantgate.toml, else the shipped one)", "FILE"
+    ),
     "engine": option("run this engine; may be repeated", "NAME", many=True),
     "model": option("run this Hub id or folder; may be repeated", "MODEL", many=True),
     "quant": option("run this quantization; may be repeated", "QUANT", many=True),
@@ -68,7 +72,7 @@ RUN = {
     "snapshots": option("the folder of snapshots (default: snapshots)", "DIR"),
     "shard": option("run only part I of N of the variants", "I/N"),
     "no-skips": flag("fail skipped checks, such as those whose engine or GPU is missing"),
-    "strict": flag("fail inconclusive and skipped checks too"),
+    "strict": flag("fail inconclusive, skipped and xfailed checks too"),
 }
 GROUPS = {
     "matrix": MATRIX,
@@ -78,6 +82,17 @@ GROUPS = {
     "run": RUN,
 }
 ALL = {name: spec for group in GROUPS.values() for name, spec in group.items()}
+
+
+def value_in(words: Sequence[str], option: str) -> str | None:
+    """The value of `option`, from a command line that may be too wrong to parse."""
+    found = None
+    for word, following in zip_longest(words, words[1:]):
+        if word == option:
+            found = following
+        elif word.startswith(f"{option}="):
+            found = word.partition("=")[2]
+    return found
 
 
 def dest(name: str) -> str:

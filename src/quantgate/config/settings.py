@@ -1,8 +1,10 @@
 """The options of one run, and the matrix and folders that follow from them."""
 
+import os
 from argparse import Namespace
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self, get_args
 
@@ -15,7 +17,7 @@ from quantgate.config.parse import (
     resolve_program,
     resolve_source,
 )
-from quantgate.config.quantizations import quantization_named
+from quantgate.config.quantizations import by_quantization, quantization_named
 from quantgate.config.schema import Preset
 from quantgate.config.selection import Selection, TaskOptions
 from quantgate.errors import InputError, nearest
@@ -30,17 +32,28 @@ class Settings:
     project: Path
 
     @classmethod
-    def of(cls, parsed: Namespace, cwd: Path | None = None, project: Path | None = None) -> Self:
+    def of(cls, parsed: Namespace, cwd: Path | None = None, root: Path | None = None) -> Self:
         values = {name: getattr(parsed, options.dest(name), None) for name in options.ALL}
         given = {k.replace("-", "_"): value for k, value in values.items() if value is not None}
-        return cls(given, cwd or Path.cwd(), project or cwd or Path.cwd())
+        return cls.at(given, cwd or Path.cwd(), root)
+
+    @classmethod
+    def at(cls, given: Mapping[str, Any], cwd: Path, root: Path | None = None) -> Self:
+        """For a run that starts in `cwd`, which may be a sub-folder. `root` is pytest's."""
+        return cls(given, cwd, _project(cwd, root, has_config=bool(given.get("config"))))
+
+    @property
+    def is_default_matrix(self) -> bool:
+        """Whether the shipped matrix runs only for want of another."""
+        is_chosen = self.given.get("config") or self.given.get("model")
+        return not is_chosen and self.matrix_file == default_matrix()
 
     @property
     def matrix_file(self) -> Path:
         if chosen := self.given.get("config"):
             return resolve_path(chosen, self.cwd)
         own = self.project / options.CONFIG_NAME
-        return own if own.exists() else default_matrix()
+        return own if os.path.lexists(own) else default_matrix()
 
     @property
     def out(self) -> Path:
@@ -72,11 +85,50 @@ class Settings:
             raise InputError(
                 "accept-speed needs a history: name its folder with the history option"
             )
+        if self.is_default_matrix:
+            warning = (
+                f"There is no {options.CONFIG_NAME} in this folder or above it, so the shipped "
+                "matrix ran. `quantgate init` writes one."
+            )
+            return replace(matrix, warnings=[warning])
         return matrix
 
     def _folder(self, option: str, default: str) -> Path:
         chosen = self.given.get(option)
         return resolve_path(chosen, self.cwd) if chosen else self.project / default
+
+
+def matrix_above(start: Path) -> Path | None:
+    """The nearest matrix file, in `start` or a folder above it."""
+    files = (folder / options.CONFIG_NAME for folder in _upwards(start))
+    return next((file for file in files if os.path.lexists(file)), None)
+
+
+def _project(cwd: Path, root: Path | None, has_config: bool) -> Path:
+    """The folder with the matrix file, or else pytest's root, or else the one with snapshots."""
+    if root:
+        found = [file.parent for file in map(matrix_above, (cwd, root)) if file]
+        return next((folder for folder in (cwd, root, *found) if folder in found), root)
+    if has_config and _has_snapshots(cwd):
+        return cwd
+    file = matrix_above(cwd)
+    return file.parent if file else next(filter(_has_snapshots, _upwards(cwd)), cwd)
+
+
+def _upwards(start: Path) -> Iterator[Path]:
+    """As far as the top of the git repository. A submodule, whose `.git` is a file, is within."""
+    for folder in (start, *start.parents):
+        yield folder
+        if os.path.isdir(folder / ".git"):  # noqa: PTH112 (`Path.is_dir` can raise)
+            return
+
+
+def _has_snapshots(folder: Path) -> bool:
+    with suppress(OSError):
+        for path in folder.glob("snapshots/*/*/*/*.json"):
+            with path.open("rb") as file:
+                return b'"quantgate-' in file.read(200)
+    return False
 
 
 def _selection(given: Mapping[str, Any], cwd: Path, task: Mapping[str, Any]) -> Selection:
@@ -105,8 +157,8 @@ def _selection(given: Mapping[str, Any], cwd: Path, task: Mapping[str, Any]) -> 
         quantizations=[quantization_named(name).name for name in _split(given.get("quant", []))],
         presets=[*dict.fromkeys(map(_preset_named, _split(given.get("preset", []))))],
         checkpoints={
-            quantization_named(name).name: resolve_source(source, cwd, "checkpoint")
-            for name, source in _pairs(given, "checkpoint")
+            name: resolve_source(source, cwd, "checkpoint")
+            for name, source in by_quantization(_pairs(given, "checkpoint"), "checkpoint").items()
         },
         args={key.replace("-", "_"): parse_value(text) for key, text in _pairs(given, "arg")},
         variant=variant,
