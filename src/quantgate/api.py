@@ -1,6 +1,7 @@
 """`quantgate.run`: the checks of a matrix from Python, without pytest."""
 
 import json
+import logging
 import os
 from collections.abc import Iterable, Mapping
 from itertools import groupby
@@ -40,13 +41,19 @@ def run(
     A failed check is a result: see `ok` and `checks`. `InputError` is raised for a run that
     cannot start.
     """
-    settings = Settings(_given({"config": config, **options}), Path.cwd(), Path.cwd())
-    recorder = Recorder(settings.out)
+    # The folder comes first, so that a run that is refused for another option is recorded too.
+    places = _given({"config": config, "out": options.get("out")})
+    recorder = Recorder(Settings.at(places, Path.cwd()).out)
+    recorder.claim()
     try:
+        settings = Settings.at(_given({"config": config, **options}), Path.cwd())
         matrix = settings.matrix()
         store = Store(settings.snapshots, settings.out, matrix.history)
         with Session(matrix, store, options=settings.given) as session:
-            _run_checks(session, settings, recorder, _kinds(kinds), update)
+            chosen = _kinds(kinds)
+            if kinds is not None:
+                recorder.results.warnings += _kinds_without_work(session, settings, chosen)
+            _run_checks(session, settings, recorder, chosen, update)
     except InputError as error:
         recorder.refuse(str(error))
         raise
@@ -70,7 +77,9 @@ def _run_checks(
     ]
     if not planned:
         raise InputError(f"{session.matrix.path} has no workload for {' or '.join(kinds)}")
-    recorder.begin(planned, shard, session.matrix.history)
+    recorder.begin(planned, shard, session.matrix.history, session.matrix.warnings)
+    for warning in recorder.results.warnings:
+        logging.getLogger("quantgate").warning(warning)
     command = Command(["quantgate", "run", *option_words(settings.given, "--")], [*variants])
     accept_speed = bool(settings.given.get("accept_speed"))
     to_record = session.workloads("drift") if update and "drift" in kinds else []
@@ -80,6 +89,18 @@ def _run_checks(
                 session.run_check(check, engine, accept_speed if check.kind == "speed" else update)
                 describe(check, command)
                 recorder.add([check])
+
+
+def _kinds_without_work(session: Session, settings: Settings, asked: list[Kind]) -> list[str]:
+    """A warning for each kind that was asked for by name and would not be checked."""
+    found = [
+        f"{session.matrix.path} has no workload for {kind}: add one, or take it out of `kinds`"
+        for kind in asked
+        if not session.workloads(kind)
+    ]
+    if found and settings.given.get("strict"):
+        raise InputError(found[0])
+    return found
 
 
 def _kinds(kinds: Iterable[str] | None) -> list[Kind]:

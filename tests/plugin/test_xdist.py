@@ -96,7 +96,8 @@ def test_a_killed_worker_loses_no_finished_result_and_the_run_is_red(parallel, p
     assert project.verdicts() == {"bf16": "pass", "nf4": "pass", "int8": "invalid"}
     assert "crashed in this test" in project.check("int8")["reason"]
     assert ("int8" in project.verdicts("speed")) == (not restarts)
-    assert project.results()["problems"] == ["1 of 6 checks were never made."] * len(restarts)
+    lost = "1 of 6 checks were never made: test_throughput[scripted-tiny-int8-default]."
+    assert project.results()["problems"] == [f"The run stopped early, and {lost}"] * len(restarts)
 
 
 def test_other_tests_keep_xdists_own_scheduler(pytester, forked_python):

@@ -9,29 +9,47 @@ from quantgate.files import shown
 from quantgate.report.figures import printable
 from quantgate.report.terminal import closing_lines
 from quantgate.store.history import add_to_history, find_results
+from quantgate.store.recorder import Recorder
 from quantgate.store.results import Results, merge_shards
 
 
 def main(parser: ArgumentParser, argv: list[str]) -> int:
-    parser.epilog = "Exits with 1 if a shard failed, did not finish or is missing."
+    parser.epilog = "Exits with 1 if a shard failed, did not finish, is empty or is missing."
     parser.add_argument("shards", nargs="+", type=Path, metavar="DIR", help="searched for results")
     parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="gets results.json")
     parser.add_argument("--history", type=Path, metavar="DIR", help="add the run to this history")
     parsed = parser.parse_args(argv)
     target = parsed.out / "results.json"
+    try:
+        merged = merge_shards(_read_parts(parsed.shards, target))
+        merged.write(target)
+    except InputError as error:
+        if not _is_shard(target):  # The last merge would be taken for this one.
+            Recorder(parsed.out).supersede(str(error))
+        raise
+    if parsed.history:
+        add_to_history(parsed.history, merged)
+    lines = closing_lines(merged.checks, sys.stdout.isatty())
+    lines += [printable(f"Warning: {warning}") for warning in merged.warnings]
+    print("\n".join([*lines, *map(printable, merged.problems), f"Results: {shown(target)}"]))
+    return 1 if merged.exit_status else 0
+
+
+def _read_parts(places: list[Path], target: Path) -> list[Results]:
     parts = {}
-    for file in (file for place in parsed.shards for file in find_results(place)):
+    for file in (file for place in places for file in find_results(place)):
         part = Results.read(file)
         if file.resolve() != target.resolve():
             parts[part.run] = part
         elif part.shard:
-            raise InputError(f"--out would overwrite the shard in {parsed.out}")
+            raise InputError(f"--out would overwrite the shard in {target.parent}")
     if not parts:
-        raise InputError(f"there are no shards in {', '.join(map(str, parsed.shards))}")
-    merged = merge_shards(list(parts.values()))
-    merged.write(target)
-    if parsed.history:
-        add_to_history(parsed.history, merged)
-    lines = closing_lines(merged.checks, sys.stdout.isatty())
-    print("\n".join([*lines, *map(printable, merged.problems), f"Results: {shown(target)}"]))
-    return 1 if merged.exit_status else 0
+        raise InputError(f"there are no shards in {', '.join(map(str, places))}")
+    return list(parts.values())
+
+
+def _is_shard(file: Path) -> bool:
+    try:
+        return Results.read(file).shard is not None
+    except InputError:
+        return False

@@ -12,6 +12,7 @@ from quantgate.files import shown, write_atomic
 from quantgate.report.markdown import COMMENT_BYTES, SUMMARY_BYTES, as_markdown
 from quantgate.report.tables import as_csv
 from quantgate.store.history import Runs, read_runs
+from quantgate.store.recorder import discard
 
 _LEAST_ROOM = 1000
 
@@ -39,7 +40,12 @@ def main(parser: ArgumentParser, argv: list[str]) -> int:
         raise InputError("each format needs a file of its own")
     for path in targets:
         refuse_overwriting(path)
-    runs = read_runs(parsed.runs)
+    try:
+        runs = read_runs(parsed.runs)
+    except InputError:
+        for path in targets:  # An earlier report would be taken for this one.
+            discard(path)
+        raise
     for problem in runs.problems:
         say(problem)
     for path in targets:

@@ -13,18 +13,28 @@ from quantgate.config.settings import Settings
 from quantgate.errors import InputError
 from quantgate.files import shipped_root
 from quantgate.report.advice import option_words
+from quantgate.store.recorder import Recorder
+
+_NO_REMOTE_WORKERS = (
+    "workers given by --tx need tests of their own: run `quantgate init`, give each host a copy "
+    "of the project, and call pytest"
+)
 
 
 def main(parser: ArgumentParser, argv: list[str]) -> int:
     parser.usage = "%(prog)s [options] [pytest options]"
     parser.epilog = "Anything else goes to pytest, such as --snapshot-update, -k drift or -x."
     add_options(parser, **options.GROUPS)
-    parsed, rest = parser.parse_known_args(argv)
+    try:
+        parsed, rest = parser.parse_known_args(argv)
+    except SystemExit as stop:
+        if stop.code:
+            _supersede_results(argv, "The run was refused: its command line is wrong.")
+        raise
     if any(word.partition("=")[0] == "--tx" for word in rest):
-        raise InputError(
-            "workers given by --tx need tests of their own: run `quantgate init`, give each host "
-            "a copy of the project, and call pytest"
-        )
+        _supersede_results(argv, _NO_REMOTE_WORKERS)
+        raise InputError(_NO_REMOTE_WORKERS)
+    settings = Settings.of(parsed)
     root = shipped_root()
     # The installed package is not ours to write to.
     sys.dont_write_bytecode = True
@@ -35,10 +45,17 @@ def main(parser: ArgumentParser, argv: list[str]) -> int:
             f"--config-file={Path(__file__).with_name('pytest.ini')}",
             f"--rootdir={root}",
             f"--confcutdir={root / 'benchmarks'}",
-            f"--override-ini=cache_dir={Path.cwd() / '.pytest_cache'}",
+            f"--override-ini=cache_dir={settings.project / '.pytest_cache'}",
             f"--qg-launched-as={shlex.join(['quantgate', 'run', *argv])}",
             str(root / "benchmarks"),
-            *option_words(Settings.of(parsed).given, "--qg-"),
+            *option_words(settings.given, "--qg-"),
             *rest,
         ]
     )
+
+
+def _supersede_results(argv: list[str], problem: str) -> None:
+    """For a run that is refused before pytest starts."""
+    if not {"--collect-only", "--co"}.intersection(argv):
+        given = {name: options.value_in(argv, f"--{name}") for name in ("config", "out")}
+        Recorder(Settings.at(given, Path.cwd()).out).supersede(problem)

@@ -1,9 +1,13 @@
 """Parametrizes tests over the matrix, and orders them so that each variant loads once."""
 
+from pathlib import Path
+
 import pytest
 
+from quantgate.config.settings import matrix_above
 from quantgate.errors import InputError
 from quantgate.plugin.benchmark_shim import Benchmarks, has_benchmark
+from quantgate.plugin.hooks import keeps_results
 from quantgate.plugin.outcomes import Outcomes
 from quantgate.plugin.parallel.plan import make_plan
 from quantgate.plugin.run import WORKLOAD_FIXTURES, Run, plugin_of, variant_id, workloads_of
@@ -11,10 +15,18 @@ from quantgate.plugin.summary import Summary
 from quantgate.plugin.syrupy_shim import NoSyrupy
 from quantgate.plugin.xdist_shim import is_worker
 
+# In the docstrings of the shipped accuracy test and of the one that `quantgate init` writes.
+# Projects keep copies of both from earlier releases, and those need no task.
+_TASKS_ARE_OPTIONAL = "each task that the matrix lists"
+
 
 class Collector:
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
+        if is_worker(config):
+            config.workeroutput["quantgate_usage_error"] = ""  # type: ignore[attr-defined]
+        elif keeps_results(config):
+            plugin_of(config, Summary)
         # Raised while parametrizing, it would be a traceback for each test file.
         self._problem: InputError | None = None
         try:
@@ -32,6 +44,7 @@ class Collector:
     def parametrize(self, metafunc: pytest.Metafunc) -> None:
         if self._problem:
             return
+        self._problem = self._overlooked_matrix(metafunc.definition)
         # The parameters are strings, because pytest-benchmark stores them in its JSON.
         metafunc.parametrize("qg_variant", self._run.variant_ids, indirect=True, scope="session")
         for kind, fixture in WORKLOAD_FIXTURES.items():
@@ -42,7 +55,6 @@ class Collector:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
-        items[:] = [item for item in items if self._has_workloads(item)]
         for item in items:
             if "speed" in workloads_of(item) and self._benchmarks:
                 self._benchmarks.use_engine_clock(item)
@@ -56,7 +68,7 @@ class Collector:
             self._begin(session)
         except InputError as error:
             if not is_worker(self._config):
-                if not self._config.option.collectonly:
+                if keeps_results(self._config):
                     plugin_of(self._config, Summary).recorder.refuse(str(error))
                 raise pytest.UsageError(str(error)) from None
             # An exception in a worker would reach the user as an internal error.
@@ -65,7 +77,8 @@ class Collector:
 
     def _begin(self, session: pytest.Session) -> None:
         run = self._run
-        ours = [item for item in session.items if variant_id(item)]
+        warnings = [*run.matrix.warnings, *self._tests_without_tasks(session.items)]
+        ours = [item for item in session.items if variant_id(item) and self._has_workloads(item)]
         others = [item for item in session.items if not variant_id(item)]
         order = {name: at for at, name in enumerate(run.matrix.variants)}
         # Within a variant the order is the files', so `--ff` cannot move a reader of the
@@ -76,12 +89,46 @@ class Collector:
             return
         if not run.worker:
             planned = [check for item in ours for check in run.checks(item).values()]
-            plugin_of(self._config, Summary).recorder.begin(planned, run.shard, run.matrix.history)
+            if keeps_results(self._config):
+                recorder = plugin_of(self._config, Summary).recorder
+                recorder.begin(planned, run.shard, run.matrix.history, warnings)
             return
         others_time = any("benchmark" in getattr(item, "fixturenames", ()) for item in others)
         if self._benchmarks and not others_time:
             self._benchmarks.hide_xdist_warning()
-        run.worker.announce(make_plan(run, session))
+        run.worker.announce(make_plan(run, session, warnings))
+
+    def _overlooked_matrix(self, test: pytest.Item) -> InputError | None:
+        """The shipped matrix must not stand in for one that lies beside the tests."""
+        if self._config.option.qg_launched_as or not self._run.settings.is_default_matrix:
+            return None
+        if file := matrix_above(test.path.parent):
+            return InputError(
+                f"{file} is the matrix of {test.nodeid}, but it is not in or above this folder: "
+                f"run pytest in {file.parent}, or give --qg-config and --qg-snapshots"
+            )
+        return None
+
+    def _tests_without_tasks(self, items: list[pytest.Item]) -> list[str]:
+        """A warning for each selected accuracy test that has nothing to check."""
+        idle = [item for item in items if workloads_of(item).get("accuracy") == ""]
+        names = dict.fromkeys(i.nodeid.partition("[")[0] for i in idle if self._needs_task(i))
+        found = [
+            f"{name} checks nothing, because the matrix has no task: add one under [[tasks]], or "
+            "deselect the test with -k"
+            for name in names
+        ]
+        if found and self._run.settings.given.get("strict"):
+            raise InputError(found[0])
+        return found
+
+    def _needs_task(self, item: pytest.Item) -> bool:
+        """The user's own test does. One of ours does only if the command line asks for it."""
+        files = [Path(arg).name for arg in self._config.args if ".py" in arg]
+        asked = [self._config.option.keyword, *files]
+        written = (getattr(item, part, None).__doc__ or "" for part in ("function", "module"))
+        is_ours = any(_TASKS_ARE_OPTIONAL in text for text in written)
+        return not is_ours or any("accuracy" in words for words in asked)
 
     def _has_workloads(self, item: pytest.Item) -> bool:
         return all(

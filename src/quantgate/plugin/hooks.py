@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import re
 import threading
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
@@ -25,18 +26,34 @@ if TYPE_CHECKING:
 # Each fixture below depends on this one. A project's own `engine` fixture does not, which is how
 # its tests are left alone.
 VARIANT = "qg_variant"
+# pytest's options under which it only lists things.
+_LISTINGS = (
+    *("help", "version", "markers", "cacheshow", "collectonly"),
+    *("showfixtures", "show_fixtures_per_test", "setuponly", "setupplan"),
+)
+_TEST_OF_A_GATE = re.compile(rb"def test\w*\([^)]*\b(drift|accuracy|throughput)\b")
 
 
-def pytest_addoption(parser: pytest.Parser) -> None:
+def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginManager) -> None:
     group = parser.getgroup("quantgate", "quantized LLM gates")
     for name, spec in options.ALL.items():
         group.addoption(f"--qg-{name}", dest=options.dest(name), **spec)
     # Set by `quantgate run` to its own command line.
     group.addoption("--qg-launched-as", help=argparse.SUPPRESS)
+    # Not in `pytest_configure`, which a bad option or conftest.py keeps pytest from reaching.
+    if config := pluginmanager.get_plugin("pytestconfig"):
+        assert isinstance(config, pytest.Config)
+        hooks = LazyHooks(config)
+        pluginmanager.register(hooks, "quantgate-lazy-hooks")
+        config.add_cleanup(hooks.supersede_results)
 
 
-def pytest_configure(config: pytest.Config) -> None:
-    config.pluginmanager.register(LazyHooks(config), "quantgate-lazy-hooks")
+def keeps_results(config: pytest.Config) -> bool:
+    """Whether this process writes `results.json`: it is no worker, and is meant to run tests."""
+    parsed = (config.option, getattr(config, "known_args_namespace", None))
+    return not is_worker(config) and not any(
+        getattr(one, name, False) for one in parsed for name in _LISTINGS
+    )
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
@@ -54,13 +71,52 @@ def pytest_benchmark_compare_machine_info(compared_benchmark: dict[str, Any]) ->
 
 
 class LazyHooks:
-    """Starts the summary and the xdist controller when a quantgate test first needs them."""
+    """Starts the summary and the xdist controller once a run is known to be quantgate's."""
 
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
         self._controller: Controller | None = None
         self._workers_in_touch: set[Node] = set()
         self._lock = threading.Lock()
+        self._has_run = False
+
+    def pytest_sessionstart(self) -> None:
+        words = map(str, self._config.invocation_params.args)
+        if any(word.startswith("--qg-") for word in words) and keeps_results(self._config):
+            self._summary()
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        """A file that is skipped or cannot be imported has no tests to ask, so its text is read."""
+        if report.passed or not keeps_results(self._config):
+            return
+        path = self._config.rootpath / report.fspath
+        if path.is_file() and _TEST_OF_A_GATE.search(path.read_bytes()):
+            self._summary().add_uncollected(report)
+
+    def pytest_runtest_logstart(self) -> None:
+        self._has_run = True
+
+    def pytest_sessionfinish(self, exitstatus: int) -> None:
+        self._has_run |= exitstatus == pytest.ExitCode.OK
+
+    def supersede_results(self) -> None:
+        """A run that started no test may have been meant for the gates: no old pass may stay."""
+        config = self._config
+        is_recorded = config.pluginmanager.has_plugin("quantgate-Summary")
+        if self._has_run or is_recorded or not keeps_results(config):
+            return
+        from quantgate.config.settings import Settings
+        from quantgate.store.recorder import Recorder
+
+        words = [*map(str, config.invocation_params.args)]
+        given = {
+            name: getattr(config.known_args_namespace, options.dest(name), None)
+            or options.value_in(words, f"--qg-{name}")
+            for name in ("config", "out", "launched-as")
+        }
+        root = None if given["launched-as"] else config.rootpath
+        out = Settings.at(given, config.invocation_params.dir, root).out
+        Recorder(out).supersede("pytest ended before it ran any test: see its output.")
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Node) -> None:
@@ -80,13 +136,16 @@ class LazyHooks:
             self._controller.take_over(node)
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        if hasattr(report, "quantgate") and not is_worker(self._config):
+        if hasattr(report, "quantgate") and keeps_results(self._config):
             self._summary().add(report)
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Node) -> None:
-        if problem := getattr(node, "workeroutput", {}).get("quantgate_usage_error"):
-            self._summary().usage_error = problem
+        # Set by a worker that collected a quantgate test: the usage error, or else empty.
+        problem = getattr(node, "workeroutput", {}).get("quantgate_usage_error")
+        if problem is not None and keeps_results(self._config):
+            summary = self._summary()
+            summary.usage_error = problem or summary.usage_error
 
     def _summary(self) -> Summary:
         from quantgate.plugin.run import plugin_of

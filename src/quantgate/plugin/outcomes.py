@@ -21,6 +21,7 @@ _UNUSED = {
     "accuracy": "the test never looked at its scores: write `assert accuracy == snapshot`",
     "speed": "the test never timed anything: call `throughput.measure()`",
 }
+_FAILED_SKIP = "SKIPPED, which this run counts as a failure"
 
 
 class InconclusiveWarning(UserWarning):
@@ -44,7 +45,7 @@ def conclude(item: pytest.Item, check: Check) -> None:
 def _skip(item: pytest.Item, reason: str) -> None:
     __tracebackhide__ = True
     if "skipped" in plugin_of(item.config, Run).settings.failing_verdicts:
-        pytest.fail(f"SKIPPED, which this run counts as a failure: {reason}", pytrace=False)
+        pytest.fail(f"{_FAILED_SKIP}: {reason}", pytrace=False)
     raise pytest.skip.Exception(reason, _use_item_location=True)
 
 
@@ -54,6 +55,7 @@ class Outcomes:
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None]:
+        self._run.reset_checks(item)
         yield from self._catching_errors(item)
 
     @pytest.hookimpl(wrapper=True)
@@ -75,11 +77,30 @@ class Outcomes:
             if call.excinfo:
                 _settle_by_exception(checks, call.excinfo)
             for check in checks:
+                self._enforce(check, report)
                 check.notes = notes(check, self._run.command)
             # Plain data on the report reaches an xdist controller.
             report.quantgate, report.quantgate_timing = compact(checks), item.stash.get(TIMING, "")
             item.user_properties += [pair for check in checks for pair in _junit_properties(check)]
         return report
+
+    def _enforce(self, check: Check, report: pytest.TestReport) -> None:
+        """Fail a test that got past a failing verdict by a skip, an xfail or an `except`."""
+        settings = self._run.settings
+        if report.failed or check.verdict not in settings.failing_verdicts:
+            return
+        if check.verdict == "skipped":
+            note = f"{_FAILED_SKIP}: {check.reason}\nTo leave a check out, deselect it with -k."
+        elif not hasattr(report, "wasxfail"):
+            note = (
+                f"{failure_note(check)}\n\nThe test caught this failure. To expect it, use xfail."
+            )
+        elif settings.given.get("strict"):
+            note = f"{failure_note(check)}\n\nA strict run does not excuse this by xfail."
+        else:
+            return
+        report.outcome, report.longrepr = "failed", note
+        vars(report).pop("wasxfail", None)
 
     def _catching_errors(self, item: pytest.Item) -> Generator[None]:
         __tracebackhide__ = True
@@ -122,7 +143,8 @@ def _settle_by_exception(checks: list[Check], excinfo: pytest.ExceptionInfo[Base
         return
     message = str(excinfo.value).partition("\n")[0]
     for check in checks:
-        if excinfo.errisinstance(pytest.skip.Exception):
+        never_ran = excinfo.errisinstance(pytest.xfail.Exception) and not check.metrics
+        if never_ran or excinfo.errisinstance(pytest.skip.Exception):
             if not check.reason:
                 check.verdict, check.reason = "skipped", message or "skipped by the test"
         elif check.metrics and excinfo.errisinstance((AssertionError, pytest.fail.Exception)):

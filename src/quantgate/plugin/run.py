@@ -7,7 +7,6 @@ from typing import TypeVar
 
 import pytest
 
-from quantgate.config.options import CONFIG_NAME
 from quantgate.config.settings import Settings
 from quantgate.config.variant import Variant
 from quantgate.engines.engine import Engine
@@ -36,10 +35,9 @@ def plugin_of(config: pytest.Config, kind: Callable[[pytest.Config], T]) -> T:
 
 
 def settings_of(config: pytest.Config) -> Settings:
-    cwd = config.invocation_params.dir
     # Under `quantgate run`, pytest's root is inside the installed package.
-    is_project = config.option.qg_launched_as or (cwd / CONFIG_NAME).exists()
-    return Settings.of(config.option, cwd, cwd if is_project else config.rootpath)
+    root = None if config.option.qg_launched_as else config.rootpath
+    return Settings.of(config.option, config.invocation_params.dir, root)
 
 
 class Run:
@@ -85,6 +83,10 @@ class Run:
                 for kind, workload in workloads_of(item).items()
             }
         return self._checks[item]
+
+    def reset_checks(self, item: pytest.Item) -> None:
+        """A test that a plugin runs again must not inherit its earlier verdicts."""
+        self._checks.pop(item, None)
 
 
 def variant_id(item: pytest.Item) -> str:

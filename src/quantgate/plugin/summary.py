@@ -1,6 +1,7 @@
 """Gathers the tests' checks into `results.json`, the closing table and the exit status."""
 
 from collections.abc import Generator
+from pathlib import Path
 
 import msgspec
 import pytest
@@ -8,8 +9,9 @@ import pytest
 from quantgate.files import shown
 from quantgate.plugin.benchmark_shim import Benchmarks
 from quantgate.plugin.run import plugin_of, settings_of
+from quantgate.report.figures import printable
 from quantgate.report.terminal import closing_lines
-from quantgate.store.recorder import Recorder
+from quantgate.store.recorder import FAILED, Recorder, discard
 from quantgate.verdicts.check import Check
 
 
@@ -17,24 +19,48 @@ class Summary:
     """Lives in the process that reports, which under xdist is the controller."""
 
     def __init__(self, config: pytest.Config) -> None:
-        self._config = config
-        self.recorder = Recorder(settings_of(config).out)
+        self._config, self._settings = config, settings_of(config)
+        self.recorder = Recorder(self._settings.out)
+        self.recorder.claim()
+        if junit := config.getoption("xmlpath", None):  # pytest replaces it only at the very end.
+            discard(config.invocation_params.dir / Path(junit).expanduser())
         # Set under xdist, where raising `UsageError` would be reported as an internal error.
         self.usage_error: str | None = None
         self._were_skipped: list[bool] = []
+        self._was_stopped = False
 
     def add(self, report: pytest.TestReport) -> None:
-        self._were_skipped.append(report.skipped and not hasattr(report, "wasxfail"))
-        self.recorder.add(msgspec.json.decode(report.quantgate, type=list[Check]))
+        checks = msgspec.json.decode(report.quantgate, type=list[Check])
+        if checks and not report.failed:
+            self._were_skipped.append(all(check.verdict == "skipped" for check in checks))
+        else:
+            self._were_skipped.append(report.skipped and not hasattr(report, "wasxfail"))
+        self.recorder.add(checks)
         if timing := getattr(report, "quantgate_timing", ""):
             plugin_of(self._config, Benchmarks).add_worker_timing(timing)
+
+    def add_uncollected(self, report: pytest.CollectReport) -> None:
+        """For a file of gates that was skipped as a whole, or could not be imported."""
+        results = self.recorder.results
+        is_allowed = report.skipped and "skipped" not in self._settings.failing_verdicts
+        cause = (
+            report.longrepr[2] if isinstance(report.longrepr, tuple) else "it could not be imported"
+        )
+        found = results.warnings if is_allowed else results.problems
+        found.append(f"No check of {report.nodeid} was made ({cause}).")
+
+    def pytest_keyboard_interrupt(self) -> None:
+        self._was_stopped = True
 
     @pytest.hookimpl(trylast=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         if self.usage_error:
             self.recorder.refuse(self.usage_error)
         all_skipped = set(self._were_skipped) == {True}
-        session.exitstatus = self.recorder.finish(int(session.exitstatus), all_skipped)
+        status = int(session.exitstatus)
+        if self._was_stopped and session.testsfailed:  # `pytest.exit` can ask for a status of 0.
+            status = status or FAILED
+        session.exitstatus = self.recorder.finish(status, all_skipped)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> Generator[None]:
@@ -51,5 +77,7 @@ class Summary:
                 terminal.write_line(line)
             where = shown(self.recorder.path)
             terminal.write_line(f"Results: {where}, with the engines' logs beside it.")
+        for warning in results.warnings:
+            terminal.write_line(printable(f"Warning: {warning}"), yellow=True)
         for problem in results.problems:
             terminal.write_line(f"ERROR: {problem}" if self.usage_error else problem, red=True)

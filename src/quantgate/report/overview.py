@@ -59,6 +59,7 @@ def overview(runs: Runs) -> Overview:
             moved.append(f"{new.variant}, {new.subject}: {'; '.join(found)}")
     changed = [*_membership(latest, previous), *_provenance(pairs)]
     problems = [*latest.all_problems(), *runs.problems]
+    problems += [f"Warning: {warning}" for warning in latest.warnings]
     return Overview(latest.verdict, _headline(latest), problems, alerts, changed, moved)
 
 

@@ -1,17 +1,21 @@
 """Keeps `results.json` and the history up to date while a run goes on."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from datetime import UTC, datetime
 from importlib.metadata import version
 from pathlib import Path
 
 from quantgate.errors import InputError
 from quantgate.store.history import add_to_history
-from quantgate.store.results import Results, Shard, fill_relative_speeds
+from quantgate.store.results import FORMAT, Results, Shard, fill_relative_speeds
 from quantgate.verdicts.check import Check
 
 # pytest's exit statuses.
 FAILED, USAGE_ERROR = 1, 4
+# Where the workflows and the manual put reports on a run, beside its results.
+_REPORTS = ("report.html", "report.md")
+_IDS_SHOWN = 3
 
 
 class Recorder:
@@ -23,18 +27,35 @@ class Recorder:
         self.results = Results(quantgate=version("pytest-quantgate"), started=started)
         self._planned: dict[tuple[str, str], int] = {}
         self._history: Path | None = None
+        self._is_claimed = False
 
-    def begin(self, planned: Sequence[Check], shard: Shard | None, history: Path | None) -> None:
+    def claim(self) -> None:
+        """Replace the last run's results at once, since this run may be killed at any moment."""
+        self._try_to_write()  # `begin` reports a failure.
+
+    def begin(
+        self,
+        planned: Sequence[Check],
+        shard: Shard | None,
+        history: Path | None,
+        warnings: Sequence[str] = (),
+    ) -> None:
         if history and history.exists() and not history.is_dir():
             raise InputError(f"{history} is not a folder, so it cannot hold the history")
         self._planned = {_key(check): at for at, check in enumerate(planned)}
         self._history, self.results.shard = history, shard
+        self.results.warnings += warnings
         self._write()
 
     def refuse(self, problem: str) -> None:
         """Record that the run will not start."""
         self.results.problems, self.results.exit_status = [problem], USAGE_ERROR
         self._try_to_write()
+
+    def supersede(self, problem: str) -> None:
+        """`refuse`, but only where there are earlier results. It makes no new file."""
+        if _begins_with(self.path, FORMAT):
+            self.refuse(problem)
 
     def add(self, checks: Sequence[Check]) -> None:
         """A check that is made again replaces its earlier result."""
@@ -48,13 +69,16 @@ class Recorder:
         results = self.results
         if results.exit_status is not None:  # It was refused.
             return results.exit_status
-        missing = self._planned.keys() - map(_key, results.checks)
+        made = set(map(_key, results.checks))
+        missing = [id_ for id_, kind in self._planned if (id_, kind) not in made]
         # Whether shards judged anything is decided when they are merged.
         if all_skipped and not results.shard:
             results.problems.append("Nothing was judged: every quantgate test was skipped.")
-        elif missing:
+        if missing:
+            names = [id_.rpartition("::")[2] for id_ in missing[:_IDS_SHOWN]]
             results.problems.append(
-                f"{len(missing)} of {len(self._planned)} checks were never made."
+                f"The run stopped early, and {len(missing)} of {len(self._planned)} checks were "
+                f"never made: {', '.join(names)}{', ...' if missing[_IDS_SHOWN:] else '.'}"
             )
         results.exit_status = exit_status or (FAILED if results.problems else 0)
         if problem := self._try_to_write():
@@ -64,10 +88,25 @@ class Recorder:
         return results.exit_status
 
     def _write(self) -> None:
-        self.results.write(self.path)
+        if self._is_claimed:
+            self.results.write(self.path)
+        else:
+            self._replace_last_run()
         # Shards join the history when they are merged, so that one is no baseline for another.
         if self._history and self.results.checks and not self.results.shard:
             add_to_history(self._history, self.results)
+
+    def _replace_last_run(self) -> None:
+        for report in map(self.path.with_name, _REPORTS):
+            if _begins_with(report, "quantgate: "):
+                discard(report)
+        try:
+            self.results.write(self.path)
+        except InputError as error:
+            if discard(self.path):
+                raise
+            raise InputError(f"{error}. That file holds an earlier run: do not use it.") from None
+        self._is_claimed = True
 
     def _try_to_write(self) -> str | None:
         """Returns the problem, if there is one."""
@@ -76,6 +115,25 @@ class Recorder:
         except InputError as error:
             return str(error)
         return None
+
+
+def discard(path: Path) -> bool:
+    """Remove an earlier run's output, or else empty it. False if it is still there."""
+    with suppress(OSError):
+        if path.is_file():
+            try:
+                path.unlink()
+            except OSError:  # The folder is read-only, which the file may not be.
+                path.write_bytes(b"")
+        return True
+    return False
+
+
+def _begins_with(path: Path, word: str) -> bool:
+    """Whether the file's first lines have `word`, and so it is ours."""
+    with suppress(OSError), path.open("rb") as file:
+        return word.encode() in file.read(500)
+    return False
 
 
 def _key(check: Check) -> tuple[str, str]:

@@ -38,6 +38,8 @@ class Results(Struct, kw_only=True):
     shard: Shard | None = None
     # What is wrong with the run as a whole.
     problems: list[str] = field(default_factory=list)
+    # What the user should know, though it fails nothing.
+    warnings: list[str] = field(default_factory=list)
     checks: list[Check] = field(default_factory=list)
 
     def all_problems(self) -> list[str]:
@@ -97,7 +99,13 @@ _ONE_NIGHT = timedelta(hours=20)
 
 
 def merge_shards(parts: Sequence[Results]) -> Results:
-    """One run. A shard that is missing or unfinished is one of its problems."""
+    """One run. A shard that is missing, unfinished or empty is one of its problems."""
+    # A run that ended before it had planned any check does not say which shard it was.
+    unstarted = [part for part in parts if not (part.shard or part.checks)]
+    problems = [f"A run made no check. {' '.join(p.all_problems())}".strip() for p in unstarted]
+    parts = [part for part in parts if part not in unstarted]
+    if not parts:
+        raise InputError(f"no shard has results. {problems[0]}")
     shards = [part.shard for part in parts if part.shard]
     if len(shards) < len(parts):
         raise InputError("only the results of runs with the shard option can be merged")
@@ -107,10 +115,12 @@ def merge_shards(parts: Sequence[Results]) -> Results:
     if len(by_index) < len(parts):
         indices = [shard.index for shard in shards]
         raise InputError(f"shard {max(indices, key=indices.count)} is there twice: keep one")
-    count, problems = shards[0].count, []
+    count = shards[0].count
     for index in range(1, count + 1):
         part = by_index.get(index)
         found = part.all_problems() if part else ["Its results are missing."]
+        if part and not (found or part.checks):
+            found = ["It made no check."]
         problems += [f"Shard {index} of {count}: {problem}" for problem in found]
     checks = [
         structs.replace(c, metrics={**c.metrics})
@@ -133,5 +143,6 @@ def merge_shards(parts: Sequence[Results]) -> Results:
         started=min(part.started for part in parts),
         exit_status=max(int(bool(problems)), *(part.exit_status or 0 for part in parts)),
         problems=problems,
+        warnings=list(dict.fromkeys(warning for part in parts for warning in part.warnings)),
         checks=checks,
     )

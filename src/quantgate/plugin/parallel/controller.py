@@ -96,7 +96,7 @@ class Controller:
             self._history = read_history(folder) if folder else History()
             plan = next(iter(self._plans.values()))
             planned = [check for checks in plan.checks.values() for check in checks]
-            summary.recorder.begin(planned, plan.shard, folder)
+            summary.recorder.begin(planned, plan.shard, folder, plan.warnings)
         except InputError as error:
             summary.usage_error = str(error)
             return None
@@ -121,7 +121,8 @@ class Controller:
             most = min(len(devices.gpus) or len(devices.cores) for devices in seen)
             raise InputError(
                 f"throughput cannot be timed here: two workers would share {device}. Use at most "
-                f"{most} on that host (-n {most}), or leave the timing out with --benchmark-skip."
+                f"{most} on that host (-n {most}), or leave the timing out with "
+                "-k 'not throughput' or --benchmark-skip."
             )
         return dict(zip(nodes, shares, strict=True))
 

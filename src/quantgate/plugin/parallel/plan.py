@@ -40,9 +40,10 @@ class Plan(Struct):
     # A hash of the matrix file, which each worker reads from its own disk.
     matrix: str
     shard: Shard | None
+    warnings: list[str]
 
 
-def make_plan(run: Run, session: pytest.Session) -> Plan:
+def make_plan(run: Run, session: pytest.Session, warnings: list[str]) -> Plan:
     ours = {index: item for index, item in enumerate(session.items) if variant_id(item)}
     tests: dict[str, list[int]] = {}
     for index, item in ours.items():
@@ -55,6 +56,7 @@ def make_plan(run: Run, session: pytest.Session) -> Plan:
         is_timed=has_timings and not timing_is_off(session.config),
         matrix=matrix_digest(run.settings),
         shard=run.shard,
+        warnings=warnings,
     )
 
 
