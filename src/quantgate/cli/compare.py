@@ -18,8 +18,10 @@ from quantgate.accuracy.batch.compare import (
     run_files,
 )
 from quantgate.accuracy.batch.outputs import graded_rows, unfinished
+from quantgate.accuracy.batch.runs import unchecked_note
 from quantgate.accuracy.gates import Comparison, DropTest, compare_scores
 from quantgate.cli import task_options
+from quantgate.cli.arguments import say
 from quantgate.data.records import Record
 from quantgate.data.stored import refuse_overwriting
 from quantgate.errors import InputError, nearest
@@ -120,6 +122,8 @@ def _read(parsed: Namespace, path: Path) -> dict[str, Scores]:
         if problem := unfinished(file, len(rows)):
             raise NotComparable(problem)
         runs[file] = graded_scores(rows)
+    if note := unchecked_note(files):
+        say(printable(note))
     return {"": mean_of_runs(runs)}
 
 

@@ -9,11 +9,13 @@ from pathlib import Path
 import msgspec
 
 from quantgate.accuracy.batch.outputs import graded_rows, unfinished
+from quantgate.accuracy.batch.runs import unchecked_note, why_mixed
 from quantgate.accuracy.tasks.base import Row, Task, model_label
 from quantgate.cli import task_options
 from quantgate.cli.arguments import say, terminal_status
 from quantgate.errors import InputError
 from quantgate.files import shown
+from quantgate.report.figures import printable
 from quantgate.report.task_summary import spread_line, summary_lines
 
 
@@ -29,7 +31,7 @@ def main(parser: ArgumentParser, argv: list[str]) -> int:
     task_options.add_for_grading(parser)
     parsed = parser.parse_intermixed_args(argv)
     groups: dict[str, tuple[Task, list[Path]]] = {}
-    for file in parsed.files:
+    for file in dict.fromkeys(parsed.files):
         if not file.exists():
             raise InputError(f"cannot read {file}: No such file or directory")
         task = task_options.task_for_grading(parsed, parsed.task, file)
@@ -42,13 +44,14 @@ def main(parser: ArgumentParser, argv: list[str]) -> int:
 
 def summarize(task: Task, files: Sequence[Path], print_rows: bool = False) -> int:
     """Grade each file and print its summary. Returns the number of rows with an error."""
-    status, runs, models = terminal_status(), [], set()
+    status, runs = terminal_status(), []
+    models: dict[Path, set[str]] = {file: set() for file in files}
     for file in files:
         tally = task.tally()
         for number, row in enumerate(graded_rows(task, file), 1):
             tally.add(row)
             if number == 1:
-                models.add(model_label(row))
+                models[file].add(model_label(row))
             if print_rows:
                 _write(row)
             status(f"grading {file.name}, row {number}")
@@ -57,9 +60,10 @@ def summarize(task: Task, files: Sequence[Path], print_rows: bool = False) -> in
         runs.append(tally.figures())
         notes = [*tally.notes(), *filter(None, [unfinished(file, tally.outcomes.total())])]
         say("\n".join(summary_lines(f"{task.spec.name}: {shown(file)}", runs[-1], notes)))
-    # A mean over files makes sense only if one model wrote them all.
-    if len(models) == 1 and (spread := spread_line(task.spec.name, runs)):
-        say(spread)
+    if problem := why_mixed(models):
+        say(printable(f"No mean is given. {problem}."))
+    elif spread := spread_line(task.spec.name, runs):
+        say("\n".join(filter(None, [spread, unchecked_note(files)])))
     return int(sum(figures["errors"] or 0 for figures in runs))
 
 

@@ -7,6 +7,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
+from quantgate.accuracy.batch.runs import why_mixed
 from quantgate.accuracy.gates import Score, mean_score
 from quantgate.accuracy.tasks.base import Row, model_label, score_of
 from quantgate.data.records import MAX_JSON_DOCUMENT, Record, parse_json, read_records
@@ -100,15 +101,12 @@ def run_files(folder: Path, task: str | None) -> list[Path]:
 
 
 def mean_of_runs(runs: dict[Path, Scores]) -> Scores:
-    """Each item's mean score over several runs of one build."""
+    """Each item's mean score over several runs of one setup."""
+    if problem := why_mixed({path: run.models for path, run in runs.items()}):
+        raise NotComparable(f"{problem}. Move one of them to another folder.")
     (first_path, first), *rest = runs.items()
     for path, other in rest:
         check_same_items(first_path, first, path, other)
-        if first.models != other.models:
-            raise NotComparable(
-                f"{first_path} is from {min(first.models)} and {path} from {min(other.models)}, "
-                "so they are not runs of one build"
-            )
     means = {id_: mean_score([run.by_id[id_] for run in runs.values()]) for id_ in first.by_id}
     return Scores(means, first.identity)
 

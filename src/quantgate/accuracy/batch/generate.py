@@ -1,5 +1,6 @@
 """Runs a task on one variant, and writes the answers to files that a rerun can resume."""
 
+import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import asdict, dataclass
@@ -12,6 +13,7 @@ import msgspec
 
 from quantgate.accuracy.batch import outputs
 from quantgate.accuracy.batch.outputs import Meta, append_text, check_resumable
+from quantgate.accuracy.batch.runs import conflict, stored_settings
 from quantgate.accuracy.measure import Answerer
 from quantgate.accuracy.tasks.base import TIME, Export, Task
 from quantgate.config.variant import Variant
@@ -22,8 +24,6 @@ from quantgate.errors import InputError
 from quantgate.files import digest, shown, write_atomic
 
 _ANY_TIME = "[0-9]" * 8 + "_" + "[0-9]" * 6
-# Runs in one folder are averaged, so they must be of one build on the same items.
-_SAME_IN_ALL_RUNS = ("engine", "model", "quantization", "items", "data")
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,8 @@ class PlannedRun:
     path: Path
     # The settings that are known before the engine loads.
     settings: dict[str, Any]
+    # The runs that were there before, with which this one will be averaged.
+    earlier: list[Path]
 
     @property
     def export_path(self) -> Path:
@@ -45,6 +47,7 @@ def plan_runs(
 ) -> Iterator[PlannedRun]:
     """Choose each run's file, and refuse conflicts with existing files before a model is loaded."""
     stem = task.file_stem(name, variant.model_name)
+    earlier = _existing_runs(out / stem)
     for number in range(offset, offset + task.spec.runs):
         settings = {
             "task": task.spec.name,
@@ -56,16 +59,30 @@ def plan_runs(
             "data": digest([[item.id, repr(item.fields)] for item in task.items]),
             **asdict(task.sampling(number)),
         }
-        run = PlannedRun(task, number, _rows_path(task, out, stem, number), settings)
+        path = _rows_path(task, out, stem, number)
+        run = PlannedRun(task, number, path, settings, [p for p in earlier if p != path])
         if run.export_path.exists() and not run.path.exists():
             raise InputError(
                 f"{shown(run.export_path)} exists and is not overwritten. {outputs.ELSEWHERE}"
             )
         check_resumable(run.path, settings)
-        first = _rows_path(task, out, stem, 0)
-        if number and TIME not in stem and outputs.meta_path(first).exists():
-            check_resumable(first, {key: settings[key] for key in _SAME_IN_ALL_RUNS})
+        _refuse_to_mix(run, settings)
         yield run
+
+
+def _existing_runs(stem: Path) -> list[Path]:
+    name = re.compile(rf"{re.escape(stem.name)}(_run\d+)?\.jsonl")
+    files = sorted(stem.parent.glob("*.jsonl"))
+    return [file for file in files if name.fullmatch(file.name) and file.stat().st_size]
+
+
+def _refuse_to_mix(run: PlannedRun, settings: dict[str, Any]) -> None:
+    for path in run.earlier:
+        if problem := conflict(stored_settings(path), settings):
+            raise InputError(
+                f"run {run.number} cannot be added to {shown(path)}: {problem}. Give the same "
+                "options as for that run, --seed included, or choose another --out."
+            )
 
 
 def _rows_path(task: Task, out: Path, stem: str, run: int) -> Path:
@@ -84,6 +101,7 @@ def generate(run: PlannedRun, engine: Engine, raw_cells: bool, say: Callable[[st
     task, path, export = run.task, run.path, run.task.export
     answerer = Answerer(engine, task)
     settings = run.settings | {"prompts": digest(answerer.prompts)} | _engine_settings(engine)
+    _refuse_to_mix(run, settings)
     with outputs.locked(path):
         meta = check_resumable(path, settings) or Meta(
             quantgate=version("pytest-quantgate"),

@@ -1,7 +1,7 @@
 """Output files: JSON Lines rows with a meta file. Appends to, resumes and grades them."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, Self
@@ -54,13 +54,18 @@ def check_resumable(path: Path, settings: dict[str, Any]) -> Meta | None:
             f"{shown(path)} exists with no meta file, and is not overwritten. {ELSEWHERE}"
         )
     meta = Meta.read(path)
-    # Through JSON, so that a tuple equals the list that it was stored as.
-    now = msgspec.json.decode(msgspec.json.encode(settings))
-    if changed := changes({key: meta.settings.get(key) for key in now}, now):
+    if changed := setting_changes(meta.settings, settings):
         raise InputError(
             f"{shown(path)} was made with other settings ({'; '.join(changed)}). {ELSEWHERE}"
         )
     return meta
+
+
+def setting_changes(stored: Mapping[str, Any], settings: Mapping[str, Any]) -> list[str]:
+    """Each of `settings` that has another value in a meta file."""
+    # Through JSON, so that a tuple equals the list that it was stored as.
+    now = msgspec.json.decode(msgspec.json.encode(settings))
+    return changes({key: stored.get(key) for key in now}, now)
 
 
 def append_text(path: Path, text: str) -> None:
