@@ -10,13 +10,12 @@ from quantgate.accuracy.batch.compare import (
     NotComparable,
     Scores,
     check_same_items,
-    compare_greedy,
     graded_scores,
     mean_of_runs,
-    read_greedy,
     read_scores,
     run_files,
 )
+from quantgate.accuracy.batch.greedy import compare_greedy, read_greedy
 from quantgate.accuracy.batch.outputs import graded_rows, unfinished
 from quantgate.accuracy.batch.runs import unchecked_note
 from quantgate.accuracy.gates import Comparison, DropTest, compare_scores
@@ -80,7 +79,10 @@ def _greedy(parsed: Namespace, label: str) -> _Report | None:
         raise NotComparable("only one of the two files holds greedy outputs")
     result = compare_greedy(reference, new, label)
     kept = percent(result["mean_prefix_kept"])
-    return result, [f"{printable(label)}: {result['exact_match']} exact, {kept} of the text kept"]
+    lines = [f"{printable(label)}: {result['exact_match']} exact, {kept} of the text kept"]
+    if "verdict" in result:
+        lines.append(f"{result['verdict'].upper()}: {result['reason']}")
+    return result, lines
 
 
 def _paired(parsed: Namespace, label: str) -> _Report:
