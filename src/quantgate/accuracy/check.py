@@ -12,6 +12,8 @@ from quantgate.accuracy.gates import (
     Measurement,
     judge,
     mean_scores,
+    mostly_empty,
+    run_scores,
     weak_baseline_gate,
 )
 from quantgate.accuracy.measure import AccuracyProbe
@@ -20,7 +22,7 @@ from quantgate.accuracy.tasks.base import Task
 from quantgate.data.stored import Damaged, compact
 from quantgate.errors import InputError
 from quantgate.files import shown, write_atomic
-from quantgate.store.snapshots import NotAccepted, NotComparable, changes
+from quantgate.store.snapshots import NotAccepted, NotComparable, ReferenceUnusable, changes
 from quantgate.verdicts.check import WORST_FIRST, Check, GateResult, Remedy
 from quantgate.verdicts.steps import Context, Steps
 
@@ -101,6 +103,9 @@ class RecordScores(_AccuracySteps):
         self._measurement = Measurement(probe.scores(gold, keep_outputs=True))
 
     def judge(self) -> list[GateResult]:
+        if problem := mostly_empty(run_scores(self._measurement.scores)):
+            message = f"{problem}. Check the prompt, the chat template and `stop`."
+            return [GateResult.of_error(InputError(message))]
         weak = self._weakness(self._measurement.scores)
         if weak and self._stored and not self._weakness(self._stored.items):
             message = (
@@ -118,8 +123,7 @@ class RecordScores(_AccuracySteps):
         self._write_snapshot(REFERENCE, None)
 
     def _weakness(self, items: Sequence[ItemScores]) -> GateResult | None:
-        scores = [score.value for score in mean_scores(items).values()]
-        return weak_baseline_gate(scores, DropTest(self.context.thresholds))
+        return weak_baseline_gate([*mean_scores(items).values()], DropTest(self.context.thresholds))
 
 
 class CompareScores(_AccuracySteps):
@@ -136,6 +140,8 @@ class CompareScores(_AccuracySteps):
         path, reference = file.read_reference(partial(TaskScores.read, name=REFERENCE))
         if differences := self._differences(reference):
             raise NotComparable(path, differences)
+        if problem := mostly_empty(run_scores(reference.items)):
+            raise ReferenceUnusable(f"{problem} in {shown(path)}, so it shows too little.")
         self._baseline = Baseline(reference, is_update=context.update)
         if context.update:
             stored = self._file.read_before_update(partial(TaskScores.read, name=ACCEPTED))

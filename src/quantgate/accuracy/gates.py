@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -25,6 +25,19 @@ class Score(NamedTuple):
 
 def mean_score(runs: Sequence[Score]) -> Score:
     return Score(math.fsum(run.value for run in runs) / len(runs), min(runs).outcome)
+
+
+def run_scores(items: Sequence[ItemScores]) -> list[Score]:
+    """The score of every answer, over all items and runs."""
+    return [score for item in items for score in map(Score, item.scores, item.outcomes)]
+
+
+def mostly_empty(answers: Iterable[Score]) -> str | None:
+    """Why these answers cannot be a reference, if over half are empty and wrong for it."""
+    empty = [answer == (0, "empty") for answer in answers]
+    if 2 * sum(empty) <= len(empty):
+        return None
+    return f"{sum(empty)} of the reference's {len(empty)} answers are empty"
 
 
 def mean_scores(items: Sequence[ItemScores]) -> dict[str, Score]:
@@ -109,7 +122,7 @@ def _likeness(
     """
     before, now = mean_scores(reference.items), mean_scores(measurement.scores)
     found = compare_scores(before, now, DropTest(thresholds, thresholds.accuracy_drop))
-    if not (found.fallen or is_accepted):
+    if not (found.fallen or is_accepted) or not found.statistics.reference:
         return found
     value, limit = found.statistics.new, thresholds.min_likeness * found.statistics.reference
     verdict: Verdict = "fail" if value < limit else "pass" if is_accepted else "inconclusive"
@@ -159,13 +172,13 @@ def compare_scores(
     )
     gate = _drop_gate(name, found, test)
     if gate.verdict != "fail":
-        gate = weak_baseline_gate(before, test) or gate
+        gate = weak_baseline_gate([reference[id_] for id_ in ids], test) or gate
     return Comparison(gate, found, causes, fallen, is_borderline)
 
 
-def weak_baseline_gate(scores: Sequence[float], test: DropTest) -> GateResult | None:
+def weak_baseline_gate(scores: Sequence[Score], test: DropTest) -> GateResult | None:
     """Inconclusive if a model that gets nothing right would not fail against these scores."""
-    dead = paired(scores, [0.0] * len(scores), test.tolerated)
+    dead = paired([score.value for score in scores], [0.0] * len(scores), test.tolerated)
     if test.rejects(dead, test.alpha):
         return None
     more_needed = None
@@ -178,6 +191,7 @@ def weak_baseline_gate(scores: Sequence[float], test: DropTest) -> GateResult | 
         value=dead.reference,
         sample_size=dead.n,
         more_needed=more_needed,
+        details={"zero_outcomes": dict(Counter(s.outcome for s in scores if not s.value))},
     )
 
 

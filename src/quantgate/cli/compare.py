@@ -9,7 +9,7 @@ from typing import Any
 from quantgate.accuracy.batch.compare import (
     NotComparable,
     Scores,
-    check_same_items,
+    check_evidence,
     graded_scores,
     mean_of_runs,
     read_scores,
@@ -97,7 +97,7 @@ def _paired(parsed: Namespace, label: str) -> _Report:
     test = DropTest(Thresholds.with_user_limits(task_options.matrix_file(parsed)[0].limits))
     results, lines = {}, []
     for name in [parsed.filter] if parsed.filter else sorted(reference):
-        check_same_items(parsed.reference, reference[name], parsed.new, new[name])
+        check_evidence(parsed.reference, reference[name], parsed.new, new[name])
         found = compare_scores(reference[name].by_id, new[name].by_id, test)
         results[name] = result = _as_json(found)
         where = f" ({printable(name)})" if name else ""

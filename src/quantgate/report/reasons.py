@@ -164,12 +164,9 @@ def _quantized(gate: GateResult, check: Check) -> Wording:
 def accuracy_wording(gate: GateResult) -> Wording:
     value, items = gate.value or 0.0, gate.sample_size
     if gate.name == "baseline_score":
-        advice = "use an easier task or a higher max_tokens"
-        if gate.more_needed:
-            advice = f"it takes at least {gate.more_needed} more items"
         return Wording(
             f"the reference scores {value:.1%} on {items} items, too little to tell a dead model "
-            f"from it: {advice}",
+            f"from it: {_weak_baseline_advice(gate)}",
             "nothing, however large the drop",
         )
     if gate.name == "likeness":
@@ -182,6 +179,19 @@ def accuracy_wording(gate: GateResult) -> Wording:
         text = f"chrF++ {100 * value:.1f} against the reference's own outputs"
         return Wording(text + endings[gate.verdict])
     return Wording(_drop(gate), f"a drop of {100 * (gate.min_detectable or 0):.1f} points")
+
+
+def _weak_baseline_advice(gate: GateResult) -> str:
+    causes = {
+        "truncated": "were cut off, so raise max_tokens",
+        "unparsed": "hold nothing that can be graded, so check the prompt and the chat template",
+    }
+    for outcome, count in gate.details.get("zero_outcomes", {}).items():
+        if outcome in causes and 2 * count > (gate.sample_size or 0):
+            return f"{count} of its answers {causes[outcome]}"
+    if gate.more_needed:
+        return f"it takes at least {gate.more_needed} more items"
+    return "use an easier task or a higher max_tokens"
 
 
 def _drop(gate: GateResult) -> str:

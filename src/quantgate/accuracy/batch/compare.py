@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from quantgate.accuracy.batch.runs import why_mixed
-from quantgate.accuracy.gates import Score, mean_score
+from quantgate.accuracy.gates import Score, mean_score, mostly_empty
 from quantgate.accuracy.tasks.base import Row, model_label, score_of
 from quantgate.data.records import Record, read_records
 from quantgate.errors import InputError, nearest
@@ -40,12 +40,15 @@ class Scores:
     by_id: dict[str, Score] = field(default_factory=dict)
     identity: dict[str, dict[str, str]] = field(default_factory=dict)
     models: set[str] = field(default_factory=set)
+    # Every answer's score. With several runs, an item has several.
+    answers: list[Score] = field(default_factory=list)
 
     def add(self, place: str, id_: object, score: Score, row: Row) -> None:
         self.models.add(model_label(row))
         if str(id_) in self.by_id:
             raise NotComparable(f"{place}: the id {id_!r} is there twice")
         self.by_id[str(id_)] = score
+        self.answers.append(score)
         known = (key for key in _IDENTITY if row.get(key) is not None)
         self.identity[str(id_)] = {key: digest(" ".join(str(row[key]).split())) for key in known}
 
@@ -79,6 +82,8 @@ def graded_scores(records: Iterable[Record]) -> Scores:
         if id_ in (None, ""):
             raise NotComparable(f"{place} has no problem_id to pair it by")
         value = _parse_score(place, score_of(row))
+        if not outcome and "output" in row and _is_blank(row["output"]):
+            outcome = "empty"
         outcome = outcome or {0.0: "wrong", 1.0: "correct"}.get(value, "scored")
         scores.add(place, str(id_).strip(), Score(value, outcome), row)
     return scores
@@ -106,7 +111,14 @@ def mean_of_runs(runs: dict[Path, Scores]) -> Scores:
     for path, other in rest:
         check_same_items(first_path, first, path, other)
     means = {id_: mean_score([run.by_id[id_] for run in runs.values()]) for id_ in first.by_id}
-    return Scores(means, first.identity)
+    return Scores(means, first.identity, answers=[a for run in runs.values() for a in run.answers])
+
+
+def check_evidence(reference_path: Path, reference: Scores, new_path: Path, new: Scores) -> None:
+    """Raise `NotComparable` unless the two could show a drop."""
+    check_same_items(reference_path, reference, new_path, new)
+    if problem := mostly_empty(reference.answers):
+        raise NotComparable(f"{problem} in {reference_path}. Find out why, and generate it again.")
 
 
 def check_same_items(left_path: Path, left: Scores, right_path: Path, right: Scores) -> None:
@@ -137,9 +149,18 @@ def _lm_eval(records: Iterable[Record], metric: str | None) -> dict[str, Scores]
         value = _parse_score(place, row[name])
         unparsed = row.get("filtered_resps") == ["[invalid]"]
         outcome = "correct" if value == 1 else "unparsed" if unparsed else "wrong"
+        if "resps" in row and _is_blank(row["resps"]):
+            outcome = "empty"
         scores = filters.setdefault(str(row.get("filter", "none")), Scores())
         scores.add(place, row["doc_id"], Score(value, outcome), row)
     return filters
+
+
+def _is_blank(answer: object) -> bool:
+    """Whether an answer holds no text. lm-eval nests its answers in lists."""
+    if isinstance(answer, list):
+        return bool(answer) and all(map(_is_blank, answer))
+    return answer is None or not str(answer).strip()
 
 
 def _parse_score(place: str, value: Any) -> float:
