@@ -40,15 +40,25 @@ def paired(reference: Sequence[float], new: Sequence[float], tolerated: float = 
     error = statistics.stdev(falls) / math.sqrt(n) if n > 1 else 0.0
     if not binary:
         test, (p_value, interval) = "paired t", _paired_t(falls, error, tolerated)
-    elif tolerated:
-        test, interval = "Tango score", tango_interval(down, up, n)
-        p_value = float(ndtr(-_tango_score(down, up, n, tolerated)))
+        if {*reference} <= {0, 1}:
+            # Between the scores rounded down and up, or lowering one could switch to a laxer test.
+            low, high = (_flips_p_value(reference, f(new), tolerated) for f in (np.floor, np.ceil))
+            p_value = min(max(p_value, low), high)
     else:
-        test, p_value, interval = "exact McNemar", mcnemar(down, up), tango_interval(down, up, n)
+        test = "Tango score" if tolerated else "exact McNemar"
+        p_value, interval = _flips_p_value(reference, new, tolerated), tango_interval(down, up, n)
     means = statistics.fmean(reference), statistics.fmean(new)
     return Paired(
         n, *means, statistics.fmean(falls), interval, p_value, down, up, binary, test, error
     )
+
+
+def _flips_p_value(reference: ArrayLike, new: ArrayLike, tolerated: float) -> float:
+    falls = np.subtract(reference, new, dtype=float)
+    down, up = int((falls > 0).sum()), int((falls < 0).sum())
+    if tolerated:
+        return float(ndtr(-_tango_score(down, up, len(falls), tolerated)))
+    return mcnemar(down, up)
 
 
 def mcnemar(down: int, up: int) -> float:
