@@ -138,7 +138,7 @@ class CompareScores(_AccuracySteps):
         context = self.context
         file = context.store.snapshot(self.variant, context.workload, self.variant.reference)
         path, reference = file.read_reference(partial(TaskScores.read, name=REFERENCE))
-        if differences := self._differences(reference):
+        if differences := self._differences(reference) or self._lost_evidence(reference):
             raise NotComparable(path, differences)
         if problem := mostly_empty(run_scores(reference.items)):
             raise ReferenceUnusable(f"{problem} in {shown(path)}, so it shows too little.")
@@ -189,6 +189,15 @@ class CompareScores(_AccuracySteps):
             check.details["remedy"] = self._remedy()
             _describe_comparison(check, self._deciding())
 
+    def _lost_evidence(self, reference: TaskScores) -> list[str]:
+        """What the reference has and this run lacks. Only `limit` may leave items out."""
+        task = self._probe.task
+        lost = [*filter(None, [reference.lost_runs(task.spec.runs)])]
+        missing = len(reference.items) - len(self._probe.hashes)
+        if missing and task.spec.limit != len(task.items):
+            lost.append(f"{missing} of its items are no longer in the data (`limit` runs a subset)")
+        return lost
+
     def _deciding(self) -> Comparison:
         """The comparison with the reference if it failed, and otherwise the worst of the two."""
         if self._comparisons[0].gate.verdict == "fail":
@@ -220,6 +229,8 @@ class CompareScores(_AccuracySteps):
             raise NotAccepted(str(error)) from None
         if accepted.reference != reference.hash:
             raise NotAccepted(f"{shown(path)} was accepted against another reference.")
+        if lost := accepted.lost_runs(self._probe.task.spec.runs):
+            raise NotAccepted(f"{shown(path)} was accepted on more runs ({lost}).")
         return accepted
 
 

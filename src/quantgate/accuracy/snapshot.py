@@ -46,6 +46,12 @@ class TaskScores(Struct, frozen=True):
         """An accepted snapshot names its reference by this."""
         return digest(to_builtins([self.fingerprint, self.items]))
 
+    def lost_runs(self, runs: int) -> str | None:
+        """The difference, if `runs` sampled runs are fewer than it holds, and so can see less."""
+        stored = len(self.items[0].scores)
+        is_sampled = self.fingerprint.sampling.get("temperature")
+        return f"runs: {stored} -> {runs}" if is_sampled and runs < stored else None
+
     def text(self, name: str) -> Iterator[str]:
         head = {
             "fingerprint": self.fingerprint,

@@ -7,7 +7,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from quantgate.accuracy.batch.runs import why_mixed
+from quantgate.accuracy.batch.runs import stored_settings, why_mixed
 from quantgate.accuracy.gates import Score, mean_score, mostly_empty
 from quantgate.accuracy.tasks.base import Row, model_label, score_of
 from quantgate.data.records import Record, read_records
@@ -26,7 +26,8 @@ _IDENTITY = (
     "doc_hash",
     "target_hash",
 )
-_RUN_FILE = re.compile(r"(.+)_run\d+\.jsonl")
+# A run's rows, or its meta file.
+_RUN_FILE = re.compile(r"((.+)_run\d+)(?:\.jsonl|_meta\.json)")
 
 
 class NotComparable(InputError):
@@ -42,6 +43,9 @@ class Scores:
     models: set[str] = field(default_factory=set)
     # Every answer's score. With several runs, an item has several.
     answers: list[Score] = field(default_factory=list)
+    runs: int = 1
+    # Greedy runs repeat each other, so fewer of them show no less.
+    is_greedy: bool = False
 
     def add(self, place: str, id_: object, score: Score, row: Row) -> None:
         self.models.add(model_label(row))
@@ -91,16 +95,20 @@ def graded_scores(records: Iterable[Record]) -> Scores:
 
 def run_files(folder: Path, task: str | None) -> list[Path]:
     """The `TASK_runN.jsonl` files of one task."""
-    tasks: dict[str, list[Path]] = {}
+    tasks: dict[str, set[Path]] = {}
     for path in sorted(folder.iterdir()):
         if match := _RUN_FILE.fullmatch(path.name):
-            tasks.setdefault(match[1], []).append(path)
-    if task in tasks:
-        return tasks[task]
-    if len(tasks) == 1:
-        return next(iter(tasks.values()))
-    found = f"runs of {', '.join(tasks)}: choose one with --task" if tasks else "no TASK_runN.jsonl"
-    raise InputError(f"{folder} holds {found}")
+            tasks.setdefault(match[2], set()).add(folder / f"{match[1]}.jsonl")
+    if not tasks:
+        raise InputError(f"{folder} holds no TASK_runN.jsonl")
+    if task not in tasks and len(tasks) > 1:
+        raise InputError(f"{folder} holds runs of {', '.join(tasks)}: choose one with --task")
+    files = sorted(tasks.get(task or "") or next(iter(tasks.values())))
+    if lost := [file for file in files if not file.exists()]:
+        raise NotComparable(
+            f"{lost[0]} is missing, though its meta file is there. Restore it, or remove both."
+        )
+    return files
 
 
 def mean_of_runs(runs: dict[Path, Scores]) -> Scores:
@@ -111,12 +119,19 @@ def mean_of_runs(runs: dict[Path, Scores]) -> Scores:
     for path, other in rest:
         check_same_items(first_path, first, path, other)
     means = {id_: mean_score([run.by_id[id_] for run in runs.values()]) for id_ in first.by_id}
-    return Scores(means, first.identity, answers=[a for run in runs.values() for a in run.answers])
+    answers = [answer for run in runs.values() for answer in run.answers]
+    is_greedy = stored_settings(first_path).get("temperature") == 0
+    return Scores(means, first.identity, answers=answers, runs=len(runs), is_greedy=is_greedy)
 
 
 def check_evidence(reference_path: Path, reference: Scores, new_path: Path, new: Scores) -> None:
     """Raise `NotComparable` unless the two could show a drop."""
     check_same_items(reference_path, reference, new_path, new)
+    if new.runs < reference.runs and not reference.is_greedy:
+        raise NotComparable(
+            f"{new_path} holds {new.runs} of the {reference.runs} runs that {reference_path} has, "
+            "so it can show less. Add runs with `generate --run-offset`, or compare two files."
+        )
     if problem := mostly_empty(reference.answers):
         raise NotComparable(f"{problem} in {reference_path}. Find out why, and generate it again.")
 
