@@ -78,8 +78,8 @@ class TestPairs:
         return project.check("bf16", "speed")
 
     def test_runs_alternate_in_fresh_processes(self, project, child_processes):
-        check = self.run(project, 1.2)
-        assert check["reason"].startswith("against bf16, speed: 20% worse in 5 pairs")
+        check = self.run(project, 1.6)
+        assert check["reason"].startswith("against bf16, speed: 60% worse in 5 pairs")
         order = "".join("B" if name.endswith("new") else "A" for name in project.journal("load"))
         assert (check["verdict"], order) == ("fail", "B" + "ABBAABBAAB")
 
@@ -97,7 +97,7 @@ class TestPairs:
 
 
 @pytest.mark.parametrize(
-    ("seconds", "verdict", "loads"), [(0.4, "pass", 2), (0.6, "pass", 12), (0.9, "fail", 12)]
+    ("seconds", "verdict", "loads"), [(0.4, "pass", 2), (0.6, "pass", 12), (1.1, "fail", 12)]
 )
 def test_a_required_speedup_takes_pairs_unless_it_is_ample(project, seconds, verdict, loads):
     variants = [paced(1.0), paced(seconds, quantization="nf4")]

@@ -45,7 +45,7 @@ def test_an_undecided_comparison_says_how_many_more_pairs():
 
 
 @pytest.mark.parametrize(
-    ("required", "verdict"), [(1.4, "pass"), (1.52, "inconclusive"), (2, "fail")]
+    ("required", "verdict"), [(1.4, "pass"), (1.52, "inconclusive"), (2.5, "fail")]
 )
 def test_a_required_speedup(required, verdict):
     costs = [-math.log(ratio) for ratio in (1.45, 1.55, 1.5, 1.48, 1.52)]

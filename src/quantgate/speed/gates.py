@@ -9,12 +9,15 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
 
+import numpy as np
 from msgspec import structs
+from numpy.typing import NDArray
 from scipy.special import ndtri, stdtrit
 
 from quantgate.speed.metrics import SPEED, cost
 from quantgate.store.history import Past
 from quantgate.verdicts.check import GateResult, Metrics, Verdict
+from quantgate.verdicts.statistics import monotone_t
 from quantgate.verdicts.thresholds import Thresholds
 
 # The costs of the runs since one accepted change, oldest first.
@@ -28,6 +31,8 @@ _LAXEST_LEVEL = 0.025
 _POWER = 0.8
 # A speed-up this many times the required one is beyond the noise of two single runs.
 _AMPLE = 1.5
+# The standard deviation of one pair's cost on a very noisy machine.
+_WORST_NOISE = 0.5
 
 
 @dataclass
@@ -163,7 +168,9 @@ def _creep_gate(epoch: Epoch, now: float, thresholds: Thresholds) -> Iterator[Ga
     if size < thresholds.min_runs:
         return
     first = _without_outliers(epoch[:size], thresholds)
-    last = _without_outliers([*epoch[1 - size :], now], thresholds)
+    last = _without_outliers(epoch[1 - size :], thresholds)
+    # Capped, or a slower run would widen the interval and could pass. That is a step, not a creep.
+    last.append(min(now, statistics.fmean(last)))
     start = statistics.fmean(first)
     change = statistics.fmean(last) - start
     error = _pooled_deviation([first, last]) * math.sqrt(1 / len(first) + 1 / len(last))
@@ -219,12 +226,21 @@ class _PairedTimes:
 
     def __init__(self, costs: Sequence[float], thresholds: Thresholds) -> None:
         self.n, self.mean = len(costs), statistics.fmean(costs)
-        # `statistics.stdev` works in exact fractions, which is too slow for simulations.
-        self.error = math.dist(costs, [self.mean] * self.n) / math.sqrt(self.n * (self.n - 1))
+        self.costs = np.asarray(costs)
+        self.error = float(self.costs.std(ddof=1)) / math.sqrt(self.n)
         # Pocock's correction, fitted to simulations of the t test.
-        looks = 1 + 7 * math.log(thresholds.max_pairs / thresholds.pairs)
+        looks = 1 + 14 * math.log(thresholds.max_pairs / thresholds.pairs)
         self.confidence = 1 - thresholds.levels["speed"] / looks
-        self.to_fail = self.margin(self.confidence)
+        self.to_fail = max(
+            self.margin(self.confidence), _by_chance(thresholds.max_pairs, self.confidence)
+        )
+
+    def is_above(self, cost: float) -> bool:
+        """Whether the mean is significantly above `cost`. A slower pair cannot make this false."""
+        return _is_positive(self.costs - cost, self.confidence)
+
+    def is_below(self, cost: float, confidence: float) -> bool:
+        return _is_positive(cost - self.costs, confidence)
 
     def margin(self, confidence: float) -> float:
         return float(stdtrit(self.n - 1, confidence)) * self.error
@@ -235,6 +251,19 @@ class _PairedTimes:
         growth = min((z * self.error / distance) ** 2, 1e4) if distance > 0 else 1e4
         # The last term allows for the t distribution's heavier tails.
         return max(1, math.ceil(growth * self.n + z * z / 2) - self.n)
+
+
+def _is_positive(values: NDArray[np.float64], confidence: float) -> bool:
+    n = len(values)
+    return monotone_t(values - _by_chance(n, confidence)) > float(stdtrit(n - 1, confidence))
+
+
+def _by_chance(pairs: int, confidence: float) -> float:
+    """How far chance alone can put every pair on one side, which `monotone_t` takes as proof.
+
+    It is zero once there are enough pairs for their signs alone to be significant.
+    """
+    return max(0.0, -_WORST_NOISE * float(ndtri((1 - confidence) ** (1 / pairs))))
 
 
 def _sequential(
@@ -259,10 +288,16 @@ def slowdown_gate(costs: Sequence[float], thresholds: Thresholds) -> GateResult:
 
     def look(pairs: _PairedTimes) -> GateResult:
         low, high = pairs.mean - pairs.margin(0.975), pairs.mean + pairs.margin(0.975)
-        verdict: Verdict = "pass" if high < most else "inconclusive"
+        verdict: Verdict = "inconclusive"
+        # A slowdown that is large enough to fail gets all its pairs before it may pass.
+        may_pass = pairs.mean < least or pairs.n >= thresholds.max_pairs
+        if pairs.mean >= least and pairs.is_above(0):
+            verdict = "fail"
+        elif may_pass and pairs.is_below(most, 0.975):
+            verdict = "pass"
         return GateResult(
             name="slowdown",
-            verdict="fail" if pairs.mean >= least and pairs.mean > pairs.to_fail else verdict,
+            verdict=verdict,
             value=math.expm1(pairs.mean),
             interval=(math.expm1(low), math.expm1(high)),
             limit=thresholds.min_slowdown,
@@ -283,10 +318,10 @@ def speedup_gate(costs: Sequence[float], required: float, thresholds: Thresholds
 
     def look(pairs: _PairedTimes) -> GateResult:
         shortfall, margin = math.log(required) + pairs.mean, pairs.margin(0.95)
-        verdict: Verdict = "fail" if shortfall > pairs.to_fail else "inconclusive"
+        verdict: Verdict = "fail" if pairs.is_above(-math.log(required)) else "inconclusive"
         return GateResult(
             name="speedup",
-            verdict="pass" if shortfall + margin <= 0 else verdict,
+            verdict="pass" if pairs.is_below(-math.log(required), 0.95) else verdict,
             value=math.exp(-pairs.mean),
             interval=(math.exp(-pairs.mean - margin), math.exp(-pairs.mean + margin)),
             limit=required,
