@@ -4,9 +4,15 @@ import difflib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
+from quantgate.masking import masked
+
 
 class QuantgateError(Exception):
     """The first line of the message names the cause; later lines add detail."""
+
+    def __init__(self, *args: object) -> None:
+        # A message may quote a setting, an engine or a server.
+        super().__init__(*masked(args))
 
 
 class InputError(QuantgateError):

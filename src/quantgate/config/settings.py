@@ -21,6 +21,7 @@ from quantgate.config.quantizations import by_quantization, quantization_named
 from quantgate.config.schema import Preset
 from quantgate.config.selection import Selection, TaskOptions
 from quantgate.errors import InputError, nearest
+from quantgate.masking import remember
 
 
 @dataclass(frozen=True)
@@ -132,6 +133,7 @@ def _has_snapshots(folder: Path) -> bool:
 
 
 def _selection(given: Mapping[str, Any], cwd: Path, task: Mapping[str, Any]) -> Selection:
+    remember(given)  # Before an error can quote an option.
     variant = _subset(given, ["revision", "python", "timeout", "trust-remote-code"])
     if "python" in variant:
         variant["python"] = resolve_program(variant["python"], cwd)

@@ -2,11 +2,12 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
 from quantgate.config.quantizations import QUANTIZATIONS, Quantization
+from quantgate.masking import hidden, remember
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -98,6 +99,14 @@ class Variant:
     # The `build` of the variant that this one is compared with.
     reference: str = "bf16"
     speed_against: str | None = None
+
+    def __post_init__(self) -> None:
+        remember(self.args, self.env)
+
+    def __repr__(self) -> str:
+        # pytest prints this cut short, which could leave a part of a secret that `mask` would miss.
+        shown = {f.name: getattr(self, f.name) for f in fields(self) if f.repr}
+        return f"Variant({', '.join(f'{k}={v!r}' for k, v in hidden(shown).items())})"
 
     @property
     def scheme(self) -> Quantization:

@@ -200,8 +200,11 @@ class ReferenceDrift(_DriftSteps):
         return needs_recording
 
     def store(self) -> None:
-        if self._is_changed:
-            self.context.store.write_snapshot(self._file, self._measurement.reference.text())
+        reference, provenance = self._measurement.reference, self.engine.provenance
+        # A snapshot that is kept may hold a secret that an earlier release did not hide.
+        if self._is_changed or reference.provenance != provenance:
+            text = replace(reference, provenance=provenance).text()
+            self.context.store.write_snapshot(self._file, text)
 
     def describe(self, check: Check) -> None:
         super().describe(check)
@@ -223,8 +226,11 @@ class ReferenceDrift(_DriftSteps):
 
         Recording mere noise would void every snapshot that was accepted against it.
         """
-        setup = self._workload.fingerprint(self.engine), self.engine.provenance
-        return setup == (stored.fingerprint, stored.provenance) and not self._is_useless(stored)
+        return (
+            stored.fingerprint == self._workload.fingerprint(self.engine)
+            and not changes(stored.provenance, self.engine.provenance)
+            and not self._is_useless(stored)
+        )
 
     def _record(self) -> None:
         provenance = self.engine.provenance

@@ -19,6 +19,7 @@ from httpx_sse import EventSource
 from quantgate.config.sampling import Sampling
 from quantgate.engines.protocol import Completion, Position, Served, Tokens, request_seeds
 from quantgate.errors import EngineError
+from quantgate.masking import HIDDEN, mask, remember
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -56,6 +57,7 @@ class Client:
     ) -> None:
         self.retries = retries
         self._is_llama = False
+        remember({"key": key})
         self._key, self._key_name, self._timeout = key, key_name, timeout
         self._http = httpx.Client(
             headers={"Authorization": f"Bearer {key}"} if key else {},
@@ -101,9 +103,6 @@ class Client:
                 if event.data.strip() not in ("", "[DONE]"):
                     yield self._parse(event.data, url)
 
-    def _hide_key(self, text: str) -> str:
-        return text.replace(self._key, "[key]") if self._key else text
-
     def _request(self, url: str, body: Mapping[str, Any] | None) -> dict[str, Any]:
         with self._open(url, body) as response:
             response.read()
@@ -131,9 +130,9 @@ class Client:
                 "(if it is only slow, raise `request_timeout`)"
             ) from None
         except (httpx.NetworkError, httpx.RemoteProtocolError) as error:
-            raise _Reset(f"{url} dropped the connection ({self._hide_key(str(error))})") from None
+            raise _Reset(f"{url} dropped the connection ({error})") from None
         except httpx.HTTPError as error:
-            raise EngineError(f"{url} failed: {self._hide_key(str(error))}") from None
+            raise EngineError(f"{url} failed: {error}") from None
 
     def _refusal(self, response: httpx.Response, url: str) -> Refused:
         status = response.status_code
@@ -149,7 +148,8 @@ class Client:
     def _parse(self, text: str, url: str) -> dict[str, Any]:
         try:
             # A short key, such as the customary "EMPTY", is no secret and may be part of the JSON.
-            data = json.loads(self._hide_key(text) if len(self._key or "") >= 12 else text)
+            key = self._key or ""
+            data = json.loads(text.replace(key, HIDDEN) if len(key) >= 12 else text)
         except (ValueError, RecursionError):
             data = None
         if not isinstance(data, dict):
@@ -162,7 +162,7 @@ class Client:
         return data
 
     def _excerpt(self, text: str) -> str:
-        flat = " ".join(self._hide_key(text).split())
+        flat = " ".join(mask(text).split())
         kind = "HTML: " if flat.startswith("<") else ""
         return f"{kind}{flat[:_EXCERPT] or 'nothing'}"
 

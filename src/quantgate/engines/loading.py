@@ -1,7 +1,6 @@
 """Loads a variant's adapter in a child process, and records what it loaded."""
 
 import json
-import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -17,6 +16,7 @@ from quantgate.engines.protocol import EngineInfo, Launch
 from quantgate.engines.registry import engine_spec
 from quantgate.errors import EngineError, QuantgateError, Unsupported, missing_extra
 from quantgate.files import digest
+from quantgate.masking import HIDDEN, hidden, masked
 from quantgate.process.remote import Remote, Wait
 from quantgate.progress import Progress
 
@@ -66,6 +66,7 @@ def load(variant: Variant, log: Path, progress: Progress, adapter: str) -> Loade
         )
         seconds = remote.call("load", launch, wait=wait).seconds
         info: EngineInfo = remote.call("describe", wait=wait).value
+        info = replace(info, **masked(vars(info)) | {"settings": hidden(info.settings)})
         if weights and is_gguf(weights) and "gguf" in (info.quantization or ""):
             # vLLM's plugin reports only that the layers came from a GGUF file, not their type.
             info = replace(info, quantization=read_gguf(weights).quantization)
@@ -99,7 +100,6 @@ def _check_label(variant: Variant, info: EngineInfo) -> None:
         )
 
 
-_SECRET = re.compile(r"(?i)(^|[._-])(token|key|secret|password)$")
 _BOOKKEEPING = {"_name_or_path", "transformers_version", "transformers.js_config"}
 
 
@@ -124,7 +124,7 @@ def provenance(
         "arg": variant.args,
         "config": {key: value for key, value in config.items() if key not in _BOOKKEEPING},
     }
-    return dict(_flat(facts, ""))
+    return dict(_flat(hidden(facts), ""))
 
 
 def _flat(facts: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, str]]:
@@ -132,10 +132,10 @@ def _flat(facts: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, str]]:
         name = f"{prefix}{key}"
         if isinstance(value, Mapping):
             yield from _flat(value, f"{name}.")
-        elif _SECRET.search(name):
-            yield name, "(hidden)"
         elif value is not None:
             text = (
                 portable_name(value) if isinstance(value, str) else json.dumps(value, default=str)
             )
-            yield name, text if len(text) <= 120 else f"(long; hash {digest(text)})"
+            # Without its mark, a hash could not be told from one that covers the secret.
+            is_kept = len(text) <= 120 or HIDDEN in text
+            yield name, text if is_kept else f"(long; hash {digest(text)})"

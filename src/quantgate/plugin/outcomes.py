@@ -8,6 +8,7 @@ import pytest
 
 from quantgate.data.stored import compact
 from quantgate.errors import QuantgateError, Unsupported
+from quantgate.masking import mask, masked
 from quantgate.plugin.benchmark_shim import TIMING
 from quantgate.plugin.run import Run, plugin_of, variant_id
 from quantgate.report.advice import describe, notes
@@ -72,6 +73,8 @@ class Outcomes:
         self, item: pytest.Item, call: pytest.CallInfo[None]
     ) -> Generator[None, Any, Any]:
         report = yield
+        if variant_id(item):
+            _mask_report(report, item.config)
         if variant_id(item) and (call.when == "call" or (call.when == "setup" and call.excinfo)):
             checks = list(self._run.checks(item).values())
             if call.excinfo:
@@ -135,13 +138,23 @@ class Outcomes:
         return [check for check in checks if not check.reason]
 
 
+def _mask_report(report: pytest.TestReport, config: pytest.Config) -> None:
+    """Hide the secrets in a traceback, its local variables, and what the test printed."""
+    report.sections, report.user_properties = masked([report.sections, report.user_properties])
+    if mask(report.longreprtext) != report.longreprtext:
+        data = config.hook.pytest_report_to_serializable(config=config, report=report)
+        data["longrepr"] = masked(data["longrepr"])
+        copy = config.hook.pytest_report_from_serializable(config=config, data=data)
+        report.longrepr = copy.longrepr
+
+
 def _settle_by_exception(checks: list[Check], excinfo: pytest.ExceptionInfo[BaseException]) -> None:
     """Give a verdict to the checks of a test that ended in an exception."""
     if any(check.reason and check.verdict != "pass" for check in checks):
         for check in checks:
             check.reason = check.reason or "the test ended before it reached this check"
         return
-    message = str(excinfo.value).partition("\n")[0]
+    message = mask(str(excinfo.value)).partition("\n")[0]
     for check in checks:
         never_ran = excinfo.errisinstance(pytest.xfail.Exception) and not check.metrics
         if never_ran or excinfo.errisinstance(pytest.skip.Exception):

@@ -8,7 +8,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, closing, suppress
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -16,7 +16,7 @@ import psutil
 
 from quantgate.errors import EngineError, InputError
 from quantgate.process.child import FALLBACK_PATH
-from quantgate.process.logs import exit_reason, explain
+from quantgate.process.logs import LogWriter, exit_reason, explain
 from quantgate.progress import Progress, ticking
 
 # Packages that a child under another interpreter imports from this one. All are pure Python.
@@ -52,20 +52,21 @@ class ProcessGroup:
             stderr=subprocess.DEVNULL,
             process_group=0,
         )
+        self._output = ExitStack()
         try:
-            log.parent.mkdir(parents=True, exist_ok=True)
-            with log.open("ab") as output:
-                self.process = subprocess.Popen(
-                    command,
-                    stdin=subprocess.DEVNULL,
-                    stdout=output,
-                    stderr=output,
-                    env=environment,
-                    pass_fds=pass_fds,
-                    process_group=self._guard.pid,
-                )
+            pipe = self._output.enter_context(closing(LogWriter(log))).pipe
+            self.process = subprocess.Popen(
+                command,
+                stdin=subprocess.DEVNULL,
+                stdout=pipe,
+                stderr=pipe,
+                env=environment,
+                pass_fds=pass_fds,
+                process_group=self._guard.pid,
+            )
         except OSError as error:
             self._end_group()
+            self._output.close()
             raise InputError(
                 f"cannot start {command[0]}: {error.strerror} ({error.filename})"
             ) from None
@@ -81,6 +82,7 @@ class ProcessGroup:
         finally:
             self._end_group()
             _signal(members, signal.SIGKILL)
+            self._output.close()
         self.process.wait()
         # A device's memory is free only once the last worker has gone.
         for _ in range(600):
@@ -153,6 +155,7 @@ def run_command(
         with ticking(progress, doing):
             status = group.process.wait(timeout)
     except subprocess.TimeoutExpired:
+        group.close()  # The log is whole only after this.
         raise EngineError(explain(f"{doing} took over {timeout:g} s", log)) from None
     finally:
         group.close()

@@ -1,13 +1,20 @@
-"""Explains why a process failed, from its exit status and its log."""
+"""Writes a process's log with its secrets masked, and explains a failure from it."""
 
+import math
 import os
 import re
+import select
 import signal
+import threading
+import time
+from contextlib import suppress
 from pathlib import Path
 
 from quantgate.files import shown
+from quantgate.masking import masker
 
 _TAIL_LINES = 20
+_LONGEST_LINE = 1_000_000
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 _EXCEPTION = re.compile(r"\b\w*(?:Error|Exception): \S.*")
 # Errors that only say that another process failed.
@@ -24,6 +31,50 @@ _ADVICE = {
         "The model brings its own code: set `trust_remote_code = true` if you trust it."
     ),
 }
+
+
+class LogWriter:
+    """Appends what is written to `pipe` to a log. No secret is on the disk at any moment."""
+
+    def __init__(self, log: Path) -> None:
+        log.parent.mkdir(parents=True, exist_ok=True)
+        self._file = log.open("ab", buffering=0)
+        self._source, self.pipe = os.pipe()
+        self._mask, self._deadline = masker(), math.inf
+        self._thread = threading.Thread(target=self._copy, daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        """Returns once all that was written is in the log."""
+        # A process that has escaped its group may keep the pipe open for ever.
+        self._deadline = time.monotonic() + 2
+        os.close(self.pipe)
+        self._thread.join()
+        os.close(self._source)
+        self._file.close()
+
+    def _copy(self) -> None:
+        pending = b""
+        # Not `select.select`, which takes no descriptor over 1023.
+        poll = select.poll()
+        poll.register(self._source, select.POLLIN)
+        while time.monotonic() < self._deadline:
+            if not poll.poll(500):
+                continue
+            if not (chunk := os.read(self._source, 65_536)):
+                break
+            pending += chunk
+            # Whole lines only, as a secret may arrive in two pieces.
+            end = max(pending.rfind(b"\n"), pending.rfind(b"\r")) + 1
+            end = len(pending) if len(pending) - end > _LONGEST_LINE else end
+            self._write(pending[:end])
+            pending = pending[end:]
+        self._write(pending)
+
+    def _write(self, data: bytes) -> None:
+        text = self._mask(data.decode(errors="surrogateescape"))
+        with suppress(OSError):  # On a full disk, the process must not block on its output.
+            self._file.write(text.encode(errors="surrogateescape"))
 
 
 def exit_reason(status: int) -> str:

@@ -1,10 +1,10 @@
 """Adds the words to a judged check: its reason, its caveats and the command to run next."""
 
-import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from quantgate.masking import shell_command
 from quantgate.report.reasons import could_see, reason
 from quantgate.report.task_summary import spread_line
 from quantgate.verdicts.check import ACCEPTABLE, Check
@@ -59,7 +59,7 @@ class Command:
             elif _name(word) not in _DROPPED_FLAGS:
                 # A node id with parameters would leave the reference out.
                 kept.append(word.partition("[")[0] if "::" in word and word[0] != "-" else word)
-        return shlex.join([*kept, *more])
+        return shell_command([*kept, *more])
 
     def _has(self, option: str) -> bool:
         return option in map(_name, self.words)

@@ -16,6 +16,7 @@ from quantgate.config.variant import Variant
 from quantgate.data.stored import MAX_STORED_BYTES, Damaged
 from quantgate.errors import InputError
 from quantgate.files import shipped_root, shown, write_atomic
+from quantgate.masking import differ, hidden_text
 from quantgate.store.history import History, read_history
 
 T = TypeVar("T")
@@ -107,10 +108,16 @@ class Fingerprint(Struct, frozen=True):
 
 
 def changes(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[str]:
+    """What differs, secrets aside. A file from an earlier release may hold them in clear."""
+    keys = [key for key in {**before, **after} if before.get(key) != after.get(key)]
+    before, after = (
+        {k: hidden_text(k, v) if isinstance(v, str) else v for k, v in facts.items() if k in keys}
+        for facts in (before, after)
+    )
     return [
         f"{key}: {before.get(key, 'unset')} -> {after.get(key, 'unset')}"
-        for key in {**before, **after}
-        if before.get(key) != after.get(key)
+        for key in keys
+        if differ(before.get(key), after.get(key))
     ]
 
 
