@@ -22,6 +22,8 @@ from quantgate.engines.engine import Engine
 from quantgate.engines.registry import engine_spec
 from quantgate.errors import InputError
 from quantgate.files import digest, shown, write_atomic
+from quantgate.masking import hidden_text
+from quantgate.store.snapshots import changes
 
 _ANY_TIME = "[0-9]" * 8 + "_" + "[0-9]" * 6
 
@@ -100,7 +102,7 @@ def generate(run: PlannedRun, engine: Engine, raw_cells: bool, say: Callable[[st
     """Answer the items that the run's file lacks, and append each batch as it is finished."""
     task, path, export = run.task, run.path, run.task.export
     answerer = Answerer(engine, task)
-    settings = run.settings | {"prompts": digest(answerer.prompts)} | _engine_settings(engine)
+    settings = run.settings | {"prompts": digest(answerer.prompts)} | _engine_settings(engine, path)
     _refuse_to_mix(run, settings)
     with outputs.locked(path):
         meta = check_resumable(path, settings) or Meta(
@@ -110,6 +112,7 @@ def generate(run: PlannedRun, engine: Engine, raw_cells: bool, say: Callable[[st
             settings=settings,
             provenance=engine.provenance,
         )
+        meta.provenance = {key: hidden_text(key, text) for key, text in meta.provenance.items()}
         if done := outputs.keep_whole_rows(path, list(answerer.prompts)):
             say(f"{path.name}: {done} of {len(task.items)} rows are there already.")
         if done < len(task.items):
@@ -127,18 +130,28 @@ def generate(run: PlannedRun, engine: Engine, raw_cells: bool, say: Callable[[st
         meta.write(path)
 
 
-def _engine_settings(engine: Engine) -> dict[str, str | None]:
+def _engine_settings(engine: Engine, path: Path) -> dict[str, str | None]:
     """The weights, config and arguments that affect answers. Capacity arguments do not."""
     facts = engine.provenance
     capacity = engine_spec(engine.variant.engine).capacity_arguments
-    relevant = {
-        key: value
-        for key, value in facts.items()
-        if key.startswith(("arg.", "config.")) and key.removeprefix("arg.") not in capacity
-    }
+
+    def relevant(provenance: dict[str, str]) -> dict[str, str]:
+        return {
+            key: value
+            for key, value in provenance.items()
+            if key.startswith(("arg.", "config.")) and key.removeprefix("arg.") not in capacity
+        }
+
+    name, hashed = "model config and engine arguments", digest(relevant(facts))
+    # The hash of an earlier release may cover a secret, which is no reason to refuse its rows.
+    for rows in [*sorted(path.parent.glob("*.jsonl")), path]:
+        with suppress(InputError, KeyError):
+            earlier = Meta.read(rows)
+            if not changes(relevant(earlier.provenance), relevant(facts)):
+                hashed = earlier.settings[name]
     return {
         "weights": facts.get("weights") or facts.get("setting.served_model"),
-        "model config and engine arguments": digest(relevant),
+        name: hashed,
     }
 
 
