@@ -81,10 +81,10 @@ def test_the_rows_fill_the_disk_and_a_rerun_resumes(forked_python):
     assert [row["output"] for row in read_rows(file)] == [f"#### {n + 7}" for n in range(30)]
 
 
-def test_the_engines_log_fills_the_disk(forked_python, monkeypatch):
+def test_an_engine_outlives_a_log_that_fills_the_disk(forked_python, monkeypatch):
     monkeypatch.setenv("SCRIPTED_JOURNAL", os.devnull)
     [line] = quantgate(*GSM8K, max_bytes=10)
-    assert line.endswith("out/logs/solver-tiny-bf16.log: File too large")
+    assert line.endswith("out/gsm8k_run0_meta.json: File too large")
 
 
 def test_the_tsv_fills_the_disk_and_a_rerun_completes_it(monkeypatch, capsys):

@@ -103,7 +103,7 @@ def test_a_server_that_is_down(connect):
         (lambda h: h.reply("<html>\n<h1>Sign in</h1>"), "but with HTML: <html> <h1>Sign in", 1),
         (lambda h: h.reply("<html>Bad gateway", 502), "HTTP 502: HTML: <html>Bad gateway", 2),
         (lambda h: h.reply(f"bad key {KEY}", 401), r"rejected the key in \$OPENAI_API_KEY", 1),
-        (lambda h: h.reply(f"{h.headers}", 400), r"HTTP 400.*Bearer \[key\]", 1),
+        (lambda h: h.reply(f"{h.headers}", 400), r"HTTP 400.*Bearer \(hidden\)", 1),
         (lambda h: h.reply("", 429, Retry_After=3600), "asks for a wait of 3600 s", 1),
     ],
     ids=["dies", "stalls", "html", "gateway", "key", "echo", "long wait"],

@@ -6,7 +6,6 @@ from contextlib import closing
 from pathlib import Path
 
 from quantgate.accuracy.batch.generate import generate, plan_runs
-from quantgate.accuracy.batch.outputs import append_text
 from quantgate.accuracy.tasks.registry import matrix_tasks
 from quantgate.cli import task_options
 from quantgate.cli.arguments import add_options, say, terminal_status
@@ -17,7 +16,7 @@ from quantgate.config.settings import Settings
 from quantgate.config.variant import Variant
 from quantgate.engines.engine import Engine
 from quantgate.engines.registry import check_engines
-from quantgate.errors import EngineError, InputError, nearest
+from quantgate.errors import InputError, nearest
 from quantgate.files import shown
 
 
@@ -66,10 +65,6 @@ def main(parser: ArgumentParser, argv: list[str]) -> int:
             status.clear()
             try:
                 generate(run, engine, parsed.raw_cells, say)
-            except EngineError:
-                # An engine dies silently if it cannot write its log. If so, this raises the cause.
-                append_text(engine.log, "\n")
-                raise
             finally:
                 status.clear()
             print(shown(run.export_path), flush=True)
