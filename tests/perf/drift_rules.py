@@ -17,6 +17,7 @@ from quantgate.config.selection import Selection
 from quantgate.diagnose.selftest import SelfTest
 from quantgate.diagnose.trials import TRIALS
 from quantgate.drift import check
+from quantgate.files import write_atomic
 from quantgate.progress import silent
 
 HERE = Path(__file__).parent
@@ -63,15 +64,36 @@ def watching():
         yield seen
 
 
+def selftest_of(scratch, model, quantization, drift):
+    entry = {"model": model, "quantization": ["bf16", quantization], "args": ARGS}
+    settings = {"false_alarms": 1, "variants": [entry], "drift": drift}
+    write_atomic(scratch / "matrix.toml", tomli_w.dumps(settings))
+    matrix = load_matrix(scratch / "matrix.toml", Selection())
+    return SelfTest(matrix, [*matrix.variants.values()][1], scratch, scratch, silent)
+
+
+def presets(scratch, quantization="w8a8", *only):
+    """Each preset on a sound build and on its fault, and the default workload on all the faults."""
+    faults = {trial.preset: name for name, trial in TRIALS.items() if trial.preset}
+    workloads = {
+        "long-context": {"preset": "long-context", "max_length": 2048},
+        "long-answers": {"preset": "long-answers", "max_tokens": 256},
+        "under-load": {"preset": "under-load", "max_prompts": 32},
+        "default": {},
+    }
+    for workload in only or workloads:
+        selftest = selftest_of(scratch / workload, real.MODEL, quantization, workloads[workload])
+        selftest.record()
+        for name in ["precision", faults[workload]] if workload in faults else faults.values():
+            finding = selftest.run(TRIALS[name])
+            yield f"{workload}, {name}: {finding.verdict}: {finding.reason}"
+
+
 def measure(scratch, size, quantization, *names):
     """Adds to measured/drift-SIZE-QUANTIZATION.json, from which the tables are made."""
     model, workload = SETS[size]
     model = model or str(write_random_experts(scratch / "moe"))
-    entry = {"model": model, "quantization": ["bf16", quantization], "args": ARGS}
-    settings = {"false_alarms": 1, "variants": [entry], "drift": {"max_tokens": 32, **workload}}
-    (scratch / "matrix.toml").write_text(tomli_w.dumps(settings))
-    matrix = load_matrix(scratch / "matrix.toml", Selection())
-    selftest = SelfTest(matrix, [*matrix.variants.values()][1], scratch, scratch, silent)
+    selftest = selftest_of(scratch, model, quantization, {"max_tokens": 32, **workload})
     with watching() as seen:
         selftest.record()
     bf16, accepted = seen.decoded[0], seen.decoded[-1]
@@ -81,7 +103,9 @@ def measure(scratch, size, quantization, *names):
     stored = json.loads(file.read_text()) if names and file.exists() else {}
     if names == ("harmless",):
         names = [name for name, trial in TRIALS.items() if trial.harmless and not trial.timed]
-    for name in names or [name for name, trial in TRIALS.items() if not trial.timed]:
+    for name in names or [
+        name for name, trial in TRIALS.items() if not (trial.timed or trial.preset)
+    ]:
         with watching() as seen:
             finding = selftest.run(TRIALS[name])
         pairs, decoded = list(zip(baseline, seen.prompts, strict=False)), (seen.decoded or [[]])[0]

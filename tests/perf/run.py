@@ -28,6 +28,7 @@ ON_REQUEST = {
     "llama-kl": outside.llama_kl,
     "llama-speed": outside.llama_speed,
     "measure-drift": drift_rules.measure,
+    "presets": drift_rules.presets,
     "measure-speed": speed_rules.measure,
 }
 
