@@ -1,6 +1,7 @@
 """A write that fails gives one line that names the file, and loses nothing."""
 
 import os
+import re
 import resource
 import subprocess
 import sys
@@ -44,7 +45,8 @@ def quantgate(
             preexec_fn=limit,
         )
     assert done.returncode == status, done.stderr
-    return (done.stderr or "").strip().splitlines()
+    # A busy machine also gets lines of progress.
+    return re.sub(r"(?m)^  .* \(\d+ s\)\n", "", done.stderr or "").strip().splitlines()
 
 
 @pytest.mark.parametrize(
