@@ -1,4 +1,4 @@
-"""The presets on a scripted engine. tests/real/test_presets.py has them on a trained model."""
+"""The presets on a scripted engine. tests/real has them on real ones."""
 
 import json
 from pathlib import Path
