@@ -13,12 +13,13 @@ def outcomes():
 
 
 def test_what_was_caught_and_what_does_not_apply(project, capsys):
-    assert main(["selftest", "--only=reload,kernel,bos,template"]) == 0
+    assert main(["selftest", "--only=reload,kernel,bos,template,head"]) == 0
     assert outcomes() == {
         "reload": "quiet",
         "kernel": "not applicable",
         "bos": "caught",
         "template": "caught",
+        "head": "not applicable",
     }
     assert "Caught 2 of 2 faults; falsely flagged 0 of 1" in capsys.readouterr().out
     assert not project.stored()

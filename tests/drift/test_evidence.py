@@ -4,6 +4,7 @@ import json
 from contextlib import ExitStack
 
 import pytest
+import tomli_w
 from support.server import serving
 
 import quantgate
@@ -54,6 +55,18 @@ def test_a_server_that_stops_giving_logprobs_is_invalid_and_replaces_nothing(
         assert (check.verdict, "there are no logprobs" in check.reason) == ("invalid", True)
     assert project.stored() == stored
     assert f"delete snapshots/openai/tiny/default/{name}.json" in check.details["next"][0]
+
+
+@pytest.mark.parametrize("budget", [{"kl": 0.01}, {"top1_agreement": 0.99}])
+def test_a_budget_that_cannot_be_judged_does_not_pass(project, servers, budget):
+    for server in servers.values():
+        server.features = {"ids", "extensions"}
+    assert run(update=True)["nf4"].verdict == "pass"
+    matrix = project.path / "quantgate.toml"
+    matrix.write_text(matrix.read_text() + tomli_w.dumps({"budget": {"nf4": budget}}))
+    check = run()["nf4"]
+    assert check.verdict == "inconclusive"
+    assert check.reason.startswith("your budget cannot be judged without logprobs")
 
 
 def test_fewer_logprobs_are_invalid_and_no_improvement(project, servers):

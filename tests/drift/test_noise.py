@@ -1,10 +1,12 @@
 """Limits from the noise that recording measures."""
 
 import json
+import math
 
 import pytest
 from support.noisy import Gpu, NoisyProject
 
+import quantgate
 from quantgate import EngineError
 from quantgate.report.advice import Command, describe
 
@@ -107,3 +109,20 @@ def test_a_build_whose_noise_blinds_the_gates_says_so(tmp_path):
     for check in map(described, project.run()):
         assert check.verdict == "inconclusive"
         assert "so noisy that a rise in KL of up to 0." in check.reason
+
+
+def test_a_decode_gap_that_noise_does_not_explain_is_noted_on_recording(project):
+    project.configure({"bf16": {}, "nf4": {"decode_noise": 0.6}, "int8": {}})
+    _, faulty, sound = quantgate.run(kinds=["drift"], update=True).checks
+    assert ("which its noise does not explain" in faulty.notes[0], sound.notes) == (True, [])
+    check = quantgate.run(kinds=["drift"], quant="nf4").checks[-1]
+    assert check.could_see.endswith("(calibrated)")
+
+
+def test_a_rise_under_min_rise_is_not_called_no_worse(project):
+    tables = {"regression": {"min_rise": 1.0}, "budget": {"nf4": {"own_logprob": math.inf}}}
+    project.configure(**tables)
+    assert quantgate.run(kinds=["drift"], update=True).ok
+    project.configure({"bf16": {}, "nf4": {"noise": 0.8}}, **tables)
+    check = quantgate.run(kinds=["drift"], quant="nf4").checks[-1]
+    assert (check.verdict, check.reason.endswith("by less than `min_rise`")) == ("pass", True)

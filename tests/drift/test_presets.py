@@ -57,6 +57,27 @@ def test_a_fault_under_load_cannot_be_recorded(project):
     check = run(update=True)["nf4"]
     assert verdicts(check, "decode_gap") == {"alone": "pass", "under load": "fail"}
     assert check.details["update"] == "refused"
+    gaps = [prompt.decode_gap for prompt in check.worst_prompts]
+    assert gaps == sorted(gaps, reverse=True)
+    assert {prompt.tags[0] for prompt in check.worst_prompts} == {"under load"}
+
+    assert "set `decode_gap` under [regression]" in check.details["next"][0]
+    drift, regression = {"preset": "under-load", **SMALL}, {"decode_gap": 1}
+    project.configure({"bf16": {}, "nf4": crowded}, drift=drift, regression=regression)
+    assert run(update=True)["nf4"].details["update"] == "stored"
+
+
+@pytest.mark.parametrize(
+    ("preset", "key"), [("long-context", "max_length"), ("long-answers", "max_tokens")]
+)
+def test_builds_with_different_context_limits_are_told_what_to_set(project, preset, key):
+    limits = {"bf16": {"max_length": 300}, "nf4": {"max_length": 280}}
+    project.configure(limits, drift={"preset": preset, "max_prompts": 1})
+    check = run(update=True)["nf4"]
+    assert check.verdict == "invalid"
+    assert (
+        f"limit of 280 tokens, so if the reference has another, first set `{key}`" in check.reason
+    )
 
 
 @pytest.mark.parametrize(

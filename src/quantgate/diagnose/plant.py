@@ -80,12 +80,15 @@ class ModelCopy:
         return self._write(file.name, json.dumps(settings))
 
     def _tensor_files(self) -> dict[str, Path]:
-        from safetensors import safe_open
+        from safetensors import SafetensorError, safe_open
 
         files: dict[str, Path] = {}
         for file in sorted(self.folder.glob("*.safetensors")):
-            with safe_open(file, "numpy") as opened:
-                files |= dict.fromkeys(opened.keys(), file)
+            try:
+                with safe_open(file, "numpy") as opened:
+                    files |= dict.fromkeys(opened.keys(), file)
+            except SafetensorError as error:
+                raise CannotPlant(f"{file.name} cannot be read: {error}") from None
         return files
 
     def _middle_layer(self) -> list[str]:

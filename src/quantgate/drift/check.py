@@ -65,13 +65,20 @@ class _DriftSteps(Steps):
         if any(gate.name == "evidence" for gate in check.gates):
             check.details["snapshot"] = shown(self._file.own)
         tokenizer = self.engine.tokenizer
-        check.worst_prompts = worst_prompts(prompts, self._accepted_kl(), workload, tokenizer)
+        check.worst_prompts = worst_prompts(
+            prompts, self._accepted_kl(), check.gates, workload, tokenizer
+        )
 
     def _read_reference(self) -> Reference:
         path, reference = self._reference_file.read_reference(Reference.read)
-        if differences := reference.fingerprint.differences(
-            self._workload.fingerprint(self.engine)
-        ):
+        then, now = reference.fingerprint, self._workload.fingerprint(self.engine)
+        if differences := then.differences(now):
+            has_other_lengths = (then.sampling, [*then.prompts]) != (now.sampling, [*now.prompts])
+            if has_other_lengths and (key := self._workload.length_key):
+                differences.append(
+                    f"the lengths follow this build's limit of {self.engine.info.max_length:,} "
+                    f"tokens, so if the reference has another, first set `{key}` for this preset"
+                )
             raise NotComparable(path, differences)
         self._refuse_useless(reference, shown(path))
         return reference
@@ -294,7 +301,9 @@ class VariantDrift(_DriftSteps):
         if self._accepted:
             check.metrics["accepted_kl"] = self._accepted.kl
         if self.context.update:
-            self._describe_noise(check, self._measured_noise(), self.engine.provenance)
+            noise = self._measured_noise()
+            self._describe_noise(check, noise, self.engine.provenance)
+            check.details["wide_decode_gap"] = self._unexplained_gap(noise)
             if error := self.context.cache.get((self.context.workload, "calibration error")):
                 check.details["calibration_error"] = error
         elif self._accepted:
@@ -330,11 +339,24 @@ class VariantDrift(_DriftSteps):
             decode_gaps=accepted.decode_gaps,
         )
 
+    def _unexplained_gap(self, noise: Mapping[str, Noise]) -> float | None:
+        """The widest decode gap that is far more than harmless changes move the build by."""
+        limits = self.context.thresholds
+        gaps = [
+            one.decode_gap
+            for one in noise.values()
+            if (one.decode_gap or 0.0) > max(limits.first_decode_gap, limits.kl_over_noise * one.kl)
+        ]
+        return max(filter(None, gaps), default=None)
+
     def _remedy(self) -> Remedy | None:
         """Depends on whether an update would accept this measurement."""
-        on_update = overall(self._judge(self._baseline(update=True)))
-        if on_update not in ACCEPTABLE:
-            return "raise_budget" if on_update == "fail" else None
+        gates = self._judge(self._baseline(update=True))
+        if overall(gates) == "fail":
+            failed = {gate.name for gate in gates if gate.verdict == "fail"}
+            return "raise_decode_gap" if failed == {"decode_gap"} else "raise_budget"
+        if overall(gates) not in ACCEPTABLE:
+            return None
         return "accept" if isinstance(self._problem, NotAccepted | None) else None
 
     def _accepted_kl(self) -> dict[str, float]:

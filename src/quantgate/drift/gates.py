@@ -42,7 +42,7 @@ def judge(
     elif not any(len(prompt.decode_gaps) for prompt in prompts):
         # Nothing else looks at what this engine generates.
         gates.append(empty_gate(prompts))
-    return gates
+    return [*gates, *unjudged_budgets(thresholds)] if kl is None else gates
 
 
 def _judge_group(
@@ -121,6 +121,19 @@ def budget_gates(
         top1 = token_mean(prompt.forced.same_top for prompt in prompts) or 0.0
         gates.append(gate("top1_budget", Limit(least, "user"), top1, top1 < least))
     return gates
+
+
+def unjudged_budgets(thresholds: Thresholds) -> list[GateResult]:
+    """Without logprobs, a budget that the user set is unchecked, and so cannot pass."""
+    budgets = {
+        "kl_budget": thresholds.source("kl") == "user" and thresholds.kl,
+        "top1_budget": thresholds.top1_agreement,
+    }
+    return [
+        GateResult(name=name, verdict="inconclusive", limit=limit, limit_source="user")
+        for name, limit in budgets.items()
+        if limit
+    ]
 
 
 def empty_gate(prompts: Sequence[PromptDrift]) -> GateResult:

@@ -113,11 +113,12 @@ class Limits:
                 noise_kl = max(noise_kl, self._kl)
             known = baseline.decode_gaps[self._group] or 0.0
             value = min(value, max(thresholds.decode_gap + noise_kl, 2 * known))
-        is_measured = is_calibrated and self._group in baseline.decode_gaps
-        source: LimitSource = thresholds.source("decode_gap")
-        if is_measured and value != thresholds.decode_gap:
-            source = "calibrated"
-        return Limit(value, source, value / 2, slack=self._slack)
+        fixed: dict[float, LimitSource] = {
+            thresholds.first_decode_gap: "default",
+            thresholds.kl: thresholds.source("kl"),
+            thresholds.decode_gap: thresholds.source("decode_gap"),
+        }
+        return Limit(value, fixed.get(value, "calibrated"), value / 2, slack=self._slack)
 
     @property
     def hidden_rise(self) -> float:

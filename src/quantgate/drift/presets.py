@@ -62,7 +62,8 @@ def _long_context(table: DriftWorkload, engine: Engine) -> Workload:
     prompts: list[Prompt] = []
     groups, needles = [], {}
     batches: list[Sequence[Prompt]] = []
-    for length in _context_lengths(min(table.longest, engine.info.max_length or table.longest)):
+    longest = min(table.longest, engine.info.max_length or table.longest)
+    for length in _context_lengths(longest):
         name, some = f"{length:,} tokens", []
         for number in range(1, table.prompt_count + 1):
             id_ = f"{length}-{number}"
@@ -79,7 +80,9 @@ def _long_context(table: DriftWorkload, engine: Engine) -> Workload:
         groups.append(Group(name, {prompt.id for prompt in some}))
         # A few at a time, as their KV cache may not fit in an engine that pads its batches.
         batches += in_chunks(some, max(1, CHUNK_TOKENS // (2 * length)))
-    return Workload(prompts, greedy(table.tokens), len(prompts), groups, batches, needles=needles)
+    workload = Workload(prompts, greedy(table.tokens), len(prompts), groups, batches)
+    key = "max_length" if longest < table.longest else None
+    return replace(workload, needles=needles, length_key=key)
 
 
 def _context_lengths(longest: int) -> list[int]:
@@ -97,7 +100,10 @@ def _long_answers(workload: Workload, table: DriftWorkload, engine: Engine) -> W
     sampling = replace(greedy(tokens), temperature=_LONG_ANSWER_TEMPERATURE, ignore_eos=True)
     # The shipped prompts are only a source here, so leaving some out deserves no note.
     listed = workload.listed if table.prompts or table.task else len(workload.prompts)
-    return replace(workload, sampling=sampling, groups=_bands(tokens), listed=listed)
+    key = "max_tokens" if tokens < table.tokens else None
+    return replace(
+        workload, sampling=sampling, groups=_bands(tokens), listed=listed, length_key=key
+    )
 
 
 def _bands(tokens: int) -> list[Group]:

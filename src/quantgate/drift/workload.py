@@ -48,6 +48,8 @@ class Workload:
     is_served: bool = False
     # By prompt id, a word that only the start of the prompt can put into the answer.
     needles: Mapping[str, str] = field(default_factory=dict)
+    # If the engine's context limit cut its lengths, the matrix key that fixes them instead.
+    length_key: str | None = None
 
     def fingerprint(self, engine: Engine) -> Fingerprint:
         tokenizer = engine.tokenizer

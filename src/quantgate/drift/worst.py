@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 
 from quantgate.data.tokenizer import Tokenizer
-from quantgate.drift.metrics import PromptDrift
+from quantgate.drift.metrics import PromptDrift, token_mean
 from quantgate.drift.workload import Workload
-from quantgate.verdicts.check import WorstPrompt
+from quantgate.verdicts.check import GateResult, WorstPrompt
 
 _WORST_PROMPTS = 5
 _GIST_CHARACTERS = 300
@@ -14,14 +14,25 @@ _GIST_CHARACTERS = 300
 def worst_prompts(
     prompts: Sequence[PromptDrift],
     accepted_kl: Mapping[str, float],
+    gates: Sequence[GateResult],
     workload: Workload,
     tokenizer: Tokenizer,
 ) -> list[WorstPrompt]:
-    """Ranked by their rise in KL, where that is over a tenth, and otherwise by their KL."""
+    """From the groups that failed, or else from all.
+
+    They are ranked by their decode gap if nothing else failed. Otherwise, they are ranked by their
+    rise in KL where that is over a tenth, and then by their KL.
+    """
+    failed = [gate for gate in gates if gate.verdict == "fail"]
+    by_decode_gap = {gate.name for gate in failed} == {"decode_gap"}
+    if groups := [g for g in workload.groups if any(gate.group == g.name for gate in failed)]:
+        prompts = [prompt for prompt in prompts if any(g.includes(prompt.id) for g in groups)]
 
     def rank(prompt: PromptDrift) -> tuple[float, float, bool]:
         rise = prompt.kl - accepted_kl.get(prompt.id, 0.0)
-        return -rise * (rise > 0.1 * prompt.kl), -prompt.kl, prompt.first_divergence is None
+        gap = token_mean([prompt.decode_gaps]) or 0.0
+        first = gap if by_decode_gap else rise * (rise > 0.1 * prompt.kl)
+        return -first, -prompt.kl, prompt.first_divergence is None
 
     gists = {prompt.id: prompt.gist for prompt in workload.prompts}
     return [
@@ -47,6 +58,7 @@ def _as_text(
         prompt=gist if len(gist) <= _GIST_CHARACTERS else f"...{gist[-_GIST_CHARACTERS:]}",
         kl=drift.kl if drift.positions else None,
         accepted_kl=accepted_kl,
+        decode_gap=token_mean([drift.decode_gaps]),
         reference_text=drift.reference.text,
         text=drift.answer.text,
         first_divergence=at,

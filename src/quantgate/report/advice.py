@@ -121,6 +121,12 @@ def _next_step(check: Check, command: Command) -> list[str]:
         ],
         "accept": [f"To accept this {check.kind}:", accept],
         "raise_budget": [raise_budget.get(check.kind, ""), accept],
+        "raise_decode_gap": [
+            "--snapshot-update never accepts so wide a decode gap. Suspect the KV cache, the "
+            "prefix cache and the decoding kernels. If this much is acceptable, set `decode_gap` "
+            "under [regression] in the matrix file, then run:",
+            accept,
+        ],
         "accept_speed": ["If the change is intended:", accept],
     }
     if snapshot := check.details.get("snapshot"):
@@ -170,6 +176,12 @@ def _drift_notes(check: Check, command: Command) -> Iterator[str]:
         yield (
             f"{check.variant} itself does not recall the start of most prompts of "
             f"{' and '.join(details['forgotten'])}, so a build that forgets it may pass there."
+        )
+    if details.get("update") == "stored" and (gap := details.get("wide_decode_gap")):
+        yield (
+            f"{check.variant} was accepted with a decode gap of {gap:.4f} on {check.workload!r}, "
+            "which its noise does not explain. Unless its KV cache is quantized, its decoding may "
+            "be faulty already."
         )
     yield from _calibration_notes(check, command)
     if details.get("improved"):

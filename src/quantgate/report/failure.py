@@ -59,7 +59,9 @@ def _prompt_lines(prompt: WorstPrompt, check: Check) -> list[str]:
     width = max(map(len, rows))
     tags = f" [{', '.join(prompt.tags)}]" if prompt.tags else ""
     was = "" if prompt.accepted_kl is None else f", accepted {nats(prompt.accepted_kl)}"
-    lines = [f"  {printable(prompt.id + tags)}: KL {nats(prompt.kl)}{was}"]
+    has_gap = any(gate.name == "decode_gap" and gate.verdict != "pass" for gate in check.gates)
+    gap = f", decode gap {nats(prompt.decode_gap)}" if has_gap else ""
+    lines = [f"  {printable(prompt.id + tags)}: KL {nats(prompt.kl)}{was}{gap}"]
     lines += [f"    {label:<{width}}  {text}" for label, text in rows.items()]
     if prompt.first_divergence is None:
         parting = "The texts are the same"

@@ -8,6 +8,11 @@ from quantgate.verdicts.check import Check, GateResult
 
 # Where a limit came from, as the words before "limit" or "budget".
 _SOURCES = {"default": "the default", "calibrated": "the calibrated", "user": "your"}
+# The same, after a minimum detectable effect.
+_SOURCE_MARKS = {"default": "", "calibrated": " (calibrated)", "user": " (your limit)"}
+_UNJUDGED_BUDGET = (
+    "your budget cannot be judged without logprobs: switch them on in the server, or remove it"
+)
 
 
 class Wording(NamedTuple):
@@ -42,7 +47,12 @@ def could_see(check: Check) -> str:
     names = {gate.name for gate in check.gates if gate.min_detectable is not None}
     # The regression gate is finer than the budget.
     shown = (g for g in check.gates if not (g.name == "kl_budget" and "kl_regression" in names))
-    return "; ".join(_by_group((gate.group, wording(gate, check).could_see) for gate in shown))
+    return "; ".join(_by_group((gate.group, _could_see(gate, check)) for gate in shown))
+
+
+def _could_see(gate: GateResult, check: Check) -> str:
+    text = wording(gate, check).could_see
+    return text + _SOURCE_MARKS[gate.limit_source] if text and check.kind == "drift" else text
 
 
 def _by_group(texts: Iterable[tuple[str, str]]) -> list[str]:
@@ -64,6 +74,8 @@ def wording(gate: GateResult, check: Check) -> Wording:
 
 
 def _kl_budget(gate: GateResult, check: Check) -> Wording:
+    if gate.value is None:
+        return Wording(_UNJUDGED_BUDGET)
     side = "within" if gate.verdict == "pass" else "over"
     limit = "noise limit" if check.is_reference else "budget"
     text = (
@@ -73,6 +85,8 @@ def _kl_budget(gate: GateResult, check: Check) -> Wording:
 
 
 def _top1_budget(gate: GateResult, check: Check) -> Wording:
+    if gate.value is None:
+        return Wording(_UNJUDGED_BUDGET)
     text = f"top-1 agreement {gate.value:.1%} is under your budget of {gate.limit:.1%}"
     return Wording("" if gate.verdict == "pass" else text)
 
@@ -80,6 +94,8 @@ def _top1_budget(gate: GateResult, check: Check) -> Wording:
 def _kl_regression(gate: GateResult, check: Check) -> Wording:
     was = gate.details["accepted_kl"]
     seen = f"KL rising to {gate.min_detectable * was:.4f}" if gate.min_detectable else ""
+    if gate.verdict == "pass" and (gate.value or 0) > (gate.limit or 0):
+        return Wording(f"up from the accepted {was:.4f}, but by less than `min_rise`", seen)
     if gate.verdict == "pass":
         return Wording(f"no worse than the accepted {was:.4f}", seen)
     now = gate.details["kl"]

@@ -18,7 +18,9 @@ ACCEPTABLE: tuple[Verdict, ...] = ("pass", "inconclusive")
 LimitSource = Literal["default", "user", "calibrated"]
 Metrics = dict[str, float | None]
 # What a user can do about a check. `report/` turns it into advice with a command.
-Remedy = Literal["record_reference", "record_all", "accept", "raise_budget", "accept_speed"]
+Remedy = Literal[
+    "record_reference", "record_all", "accept", "raise_budget", "raise_decode_gap", "accept_speed"
+]
 
 
 def worst(verdicts: Iterable[Verdict]) -> Verdict:
@@ -65,6 +67,7 @@ class WorstPrompt(Struct, kw_only=True):
     prompt: str
     kl: float | None
     accepted_kl: float | None
+    decode_gap: float | None = None
     reference_text: str
     text: str
     # The index of the first token that differs, and that token in each answer.
