@@ -89,7 +89,9 @@ def test_a_first_release_snapshot_with_fewer_logprobs_passes_until_the_build_cha
     run(update=True)
     file = project.path / "snapshots/openai/tiny/default/nf4.json"
     stored = json.loads(file.read_bytes())
-    del stored["top_logprobs"], stored["noise"]
+    del stored["noise"]
+    for row in stored["prompts"]:
+        del row["top_logprobs"]
     file.write_text(json.dumps(stored))
     assert run(quant="nf4")["nf4"].verdict == "pass"
     servers["nf4"].tamper, servers["nf4"].noise = keep_top(2), 0.8

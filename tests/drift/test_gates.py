@@ -122,8 +122,50 @@ def test_less_evidence_is_never_acceptable(run, loss, data):
     assert overall(judge(prompts, baseline, thresholds)) not in ACCEPTABLE
 
 
-def test_empty_answers_fail_where_no_decode_gap_would_show_them():
-    scored_only = [replace(prompt(number, 0.02), decode_gaps=NOTHING) for number in range(8)]
-    emptied = [replace(one, answer=replace(ANSWER, text=" ")) for one in scored_only]
-    verdicts = [overall(judge(p, Baseline(), Thresholds(kl=0.5))) for p in (scored_only, emptied)]
+@pytest.mark.parametrize("gaps", [NOTHING, np.zeros(TOKENS)])
+def test_empty_answers_fail_whatever_the_logprobs_show(gaps):
+    sound = [replace(prompt(number, 0.02), decode_gaps=gaps) for number in range(8)]
+    emptied = [replace(one, answer=replace(ANSWER, text=" ")) for one in sound]
+    verdicts = [overall(judge(p, Baseline(), Thresholds(kl=0.5))) for p in (sound, emptied)]
     assert verdicts == ["pass", "fail"]
+
+
+@pytest.mark.parametrize(
+    ("gaps", "before", "after", "expected"),
+    [
+        (np.zeros(TOKENS), [3] + [20] * 9, [3] + [20] * 9, "pass"),
+        (np.zeros(TOKENS), [3] + [20] * 9, [3] * 10, "invalid"),
+        (NOTHING, [20] * 10, [14, 17] * 5, "pass"),
+        (NOTHING, [20] * 10, [14] * 10, "invalid"),
+        (NOTHING, [20] * 10, [0] + [20] * 9, "invalid"),
+    ],
+)
+def test_logprobs_are_counted_for_each_prompt(gaps, before, after, expected):
+    then, now = (
+        [replace(prompt(n, 0.02), top_logprobs=top, decode_gaps=gaps) for n, top in enumerate(tops)]
+        for tops in (before, after)
+    )
+    assert overall(judge(now, Baseline(evidence=Evidence.of(then)), Thresholds(kl=0.5))) == expected
+
+
+@pytest.mark.parametrize(
+    ("level", "limits", "is_blind"),
+    [(0.05, {}, False), (1e-5, {}, True), (1e-5, {"ratio": 1.5}, False)],
+)
+def test_a_large_matrix_says_when_noise_hides_a_doubled_kl(level, limits, is_blind):
+    baseline = baseline_of([0.02] * 8, noise={"": Noise(kl=0.008, kl_error=0.22)})
+    thresholds = Thresholds.with_user_limits(limits, kl=0.5, levels={"drift": level})
+    unchanged, worse = (
+        overall(judge([prompt(number, kl) for number in range(8)], baseline, thresholds))
+        for kl in (0.02, 0.046)
+    )
+    assert (unchanged, worse) == (("inconclusive",) * 2 if is_blind else ("pass", "fail"))
+
+
+def test_switching_own_logprobs_off_adds_the_accepted_kl_to_the_decode_limit():
+    prompts = [prompt(number, 0.02, gap=0.02) for number in range(8)]
+    verdicts = [
+        overall(judge(prompts, baseline_of([0.02] * 8), Thresholds.with_user_limits(own, kl=0.5)))
+        for own in ({}, {"own_logprob": np.inf})
+    ]
+    assert verdicts == ["fail", "pass"]

@@ -17,9 +17,11 @@ from quantgate.verdicts.check import GateResult, Verdict
 from quantgate.verdicts.statistics import Ratio
 from quantgate.verdicts.thresholds import Thresholds
 
-# The share of the snapshot's top logprobs that a run must still have. It is lower for a server
-# that names tokens by their text, as the ambiguous ones that are left out vary from run to run.
-_KEPT_LOGPROBS, _KEPT_BY_TEXT = 0.96, 0.75
+# The share of its snapshot's top logprobs that each prompt must still have.
+_KEPT = 0.96
+# A server that names tokens by their text leaves out the ambiguous ones, which vary from run to
+# run. These are its shares: for each prompt, and over all of them.
+_KEPT_BY_TEXT, _MEAN_KEPT_BY_TEXT = 0.5, 0.75
 
 
 def judge(
@@ -39,8 +41,8 @@ def judge(
         gates += [structs.replace(gate, group=group.name) for gate in found]
     if kl is None or (accepted and accepted.kl is None):
         gates.append(text_gate(prompts, baseline))
-    elif not any(len(prompt.decode_gaps) for prompt in prompts):
-        # Nothing else looks at what this engine generates.
+    else:
+        # One end token at the start of each answer hardly moves a mean over all positions.
         gates.append(empty_gate(prompts))
     return [*gates, *unjudged_budgets(thresholds)] if kl is None else gates
 
@@ -79,22 +81,30 @@ def evidence_gates(
     before, now = baseline.evidence, Evidence.of(prompts)
     if before is None:
         return []
-    least = before.top_logprobs * (_KEPT_LOGPROBS if now.has_decode_gap else _KEPT_BY_TEXT)
-    has_fewer = now.top_logprobs < least
-    if has_fewer and before.is_assumed and now.top_logprobs:
+    # An update may bring new prompts.
+    fewest = min(before.top_logprobs.values(), default=0.0)
+    # For each prompt, its count now and in the snapshot.
+    counts = np.array([(p.top_logprobs, before.top_logprobs.get(p.id, fewest)) for p in prompts])
+    short = counts[counts[:, 0] < counts[:, 1] * (_KEPT if now.has_decode_gap else _KEPT_BY_TEXT)]
+    if counts[:, 0].sum() < counts[:, 1].sum() * _MEAN_KEPT_BY_TEXT and not len(short):
+        short = counts
+    has_fewer = len(short) > 0
+    if has_fewer and before.is_assumed and short[:, 0].all():
         # It may have been accepted with this few. Then it is still the same build.
         accepted = baseline.accepted or baseline.replaced
         shift = own_logprob_shift(prompts, accepted).value if accepted else 0.0
         has_fewer = shift > min(thresholds.own_logprob, Thresholds.own_logprob)
     if not has_fewer and now.has_decode_gap >= before.has_decode_gap:
         return []
+    value, limit = (short if has_fewer else counts).mean(0).round(2).tolist()
     return [
         GateResult(
             name="evidence",
             verdict="invalid",
-            value=now.top_logprobs,
-            limit=before.top_logprobs,
-            details={"lost": "top_logprobs" if has_fewer else "decode_gap"},
+            value=value,
+            limit=limit,
+            sample_size=len(prompts),
+            details={"lost": "top_logprobs" if has_fewer else "decode_gap", "prompts": len(short)},
         )
     ]
 

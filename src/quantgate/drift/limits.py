@@ -108,8 +108,7 @@ class Limits:
         if is_calibrated:
             value = max(value, thresholds.first_decode_gap)
         if self._group in baseline.decode_gaps:
-            is_noisy = not baseline.is_weight_only and thresholds.source("own_logprob") != "user"
-            if is_noisy and not (is_calibrated and self._may_tighten):
+            if self.own_logprobs is None:
                 noise_kl = max(noise_kl, self._kl)
             known = baseline.decode_gaps[self._group] or 0.0
             value = min(value, max(thresholds.decode_gap + noise_kl, 2 * known))
@@ -118,7 +117,8 @@ class Limits:
             thresholds.kl: thresholds.source("kl"),
             thresholds.decode_gap: thresholds.source("decode_gap"),
         }
-        return Limit(value, fixed.get(value, "calibrated"), value / 2, slack=self._slack)
+        source = fixed.get(value, "calibrated" if self._group in baseline.noise else "default")
+        return Limit(value, source, value / 2, slack=self._slack)
 
     @property
     def hidden_rise(self) -> float:
@@ -126,8 +126,11 @@ class Limits:
         thresholds, noise, kl = self._thresholds, self._noise, self.kl
         if self._baseline.is_reference:
             return kl.value * (kl.source == "calibrated" and kl.value > thresholds.blind_kl)
+        if thresholds.source("ratio") == "user":
+            return 0.0
         # 2.5 standard errors give a one-sided test at 5% a power of four in five.
         ratio = Thresholds.ratio * self._swing_factor * math.exp(2.5 * min(noise.kl_error, 1.0))
+        ratio = max(ratio, self.ratio.chance)
         rise = (ratio - 1) * self._kl
         if noise.kl > 2 * thresholds.blind_kl:
             return max(rise, noise.kl)

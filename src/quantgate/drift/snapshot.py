@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import statistics
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -30,8 +29,8 @@ _TokenId = Annotated[int, Meta(ge=0, lt=2**31)]
 class Evidence:
     """How much a run could see."""
 
-    # Top logprobs at a position. Where all must be there, that of the prompt with the fewest.
-    top_logprobs: float
+    # By prompt id, the mean number of top logprobs at a position.
+    top_logprobs: Mapping[str, float]
     has_decode_gap: bool
     # Whether the snapshot does not say, so that `top_logprobs` is the reference's.
     is_assumed: bool = False
@@ -39,12 +38,7 @@ class Evidence:
     @classmethod
     def of(cls, prompts: Sequence[PromptDrift]) -> Self:
         has_decode_gap = any(len(prompt.decode_gaps) for prompt in prompts)
-        return cls.counting([prompt.top_logprobs for prompt in prompts], has_decode_gap)
-
-    @classmethod
-    def counting(cls, counts: Sequence[float], has_decode_gap: bool) -> Self:
-        count = min(counts) if has_decode_gap else statistics.fmean(counts)
-        return cls(round(count, 2), has_decode_gap)
+        return cls({prompt.id: prompt.top_logprobs for prompt in prompts}, has_decode_gap)
 
 
 def as_stored(logprobs: Logprobs) -> Logprobs:
@@ -192,8 +186,8 @@ class Reference:
 
     @property
     def evidence(self) -> Evidence:
-        counts = [float(answer.logprobs.counts.mean()) for answer in self.answers.values()]
-        return Evidence.counting(counts, any(n.decode_gap is not None for n in self.noise.values()))
+        counts = {id_: float(one.logprobs.counts.mean()) for id_, one in self.answers.items()}
+        return Evidence(counts, any(n.decode_gap is not None for n in self.noise.values()))
 
     def text(self) -> Iterator[str]:
         head = {"hash": self.hash, "fingerprint": self.fingerprint, "provenance": self.provenance}
@@ -230,6 +224,8 @@ class AcceptedPrompt(Struct, frozen=True, omit_defaults=True):
     answer: str
     # The variant's teacher-forced logprob of each of the reference's tokens.
     logprobs: list[float]
+    # The mean number of top logprobs at a position. The first release did not store it.
+    top_logprobs: Annotated[float, Meta(ge=0)] | None = None
     # The KL in each group that is a band of positions.
     bands: dict[str, Annotated[float, Meta(ge=0)]] = {}
 
@@ -242,6 +238,7 @@ class AcceptedPrompt(Struct, frozen=True, omit_defaults=True):
             first_divergence=prompt.first_divergence,
             answer=digest(prompt.answer.text),
             logprobs=[round(value, 3) + 0.0 for value in prompt.own_logprobs.tolist()],
+            top_logprobs=round(prompt.top_logprobs, 2),
             bands={g.name: round(prompt.between(g.start, g.stop).kl, 6) for g in groups if g.stop},
         )
 
@@ -260,8 +257,7 @@ class Accepted(Struct, frozen=True, omit_defaults=True):
     # None without logprobs.
     decode_gap: Annotated[float, Meta(ge=0)] | None
     prompts: list[AcceptedPrompt]
-    # A snapshot from the first release has neither of these. The noise is by group.
-    top_logprobs: Annotated[float, Meta(ge=0)] | None = None
+    # By group. The first release did not store it.
     noise: dict[str, Noise] = {}
 
     @classmethod
@@ -278,7 +274,6 @@ class Accepted(Struct, frozen=True, omit_defaults=True):
             provenance,
             decode_gap=None if gap is None else round(gap, 6),
             prompts=[AcceptedPrompt.of(prompt, groups) for prompt in prompts],
-            top_logprobs=Evidence.of(prompts).top_logprobs,
             noise=noise_by_group(prompts, groups),
         )
 
@@ -298,9 +293,10 @@ class Accepted(Struct, frozen=True, omit_defaults=True):
 
     def evidence(self, reference: Reference) -> Evidence:
         has_decode_gap = self.decode_gap is not None
-        if self.top_logprobs is None and self.kl is not None:
-            return Evidence(max(reference.evidence.top_logprobs, 1), has_decode_gap, True)
-        return Evidence(self.top_logprobs or 0.0, has_decode_gap)
+        if self.kl is not None and any(row.top_logprobs is None for row in self.prompts):
+            assumed = {id_: max(n, 1) for id_, n in reference.evidence.top_logprobs.items()}
+            return Evidence(assumed, has_decode_gap, is_assumed=True)
+        return Evidence({row.id: row.top_logprobs or 0.0 for row in self.prompts}, has_decode_gap)
 
     @property
     def decode_gaps(self) -> dict[str, float | None]:

@@ -10,6 +10,8 @@ from quantgate.verdicts.check import Check, GateResult
 _SOURCES = {"default": "the default", "calibrated": "the calibrated", "user": "your"}
 # The same, after a minimum detectable effect.
 _SOURCE_MARKS = {"default": "", "calibrated": " (calibrated)", "user": " (your limit)"}
+# A gate's minimum detectable effect is not worth a mention beside that of a finer one.
+_FINER_GATES = {"kl_budget": "kl_regression", "empty_answers": "decode_gap"}
 _UNJUDGED_BUDGET = (
     "your budget cannot be judged without logprobs: switch them on in the server, or remove it"
 )
@@ -45,8 +47,7 @@ def reason(check: Check) -> str:
 
 def could_see(check: Check) -> str:
     names = {gate.name for gate in check.gates if gate.min_detectable is not None}
-    # The regression gate is finer than the budget.
-    shown = (g for g in check.gates if not (g.name == "kl_budget" and "kl_regression" in names))
+    shown = (gate for gate in check.gates if _FINER_GATES.get(gate.name) not in names)
     return "; ".join(_by_group((gate.group, _could_see(gate, check)) for gate in shown))
 
 
@@ -158,18 +159,23 @@ def _evidence(gate: GateResult, check: Check) -> Wording:
         return Wording(
             "the engine no longer gives logprobs while decoding, as it did for the snapshot"
         )
+    short = gate.details["prompts"]
+    where = "" if short == gate.sample_size else f"on {short} of {gate.sample_size} prompts, "
     if not gate.value:
-        return Wording("there are no logprobs, where the snapshot has them, so KL is unchecked")
+        return Wording(
+            f"{where}there are no logprobs, where the snapshot has them, so KL is unchecked"
+        )
     return Wording(
-        f"the engine gives {gate.value:g} top logprobs where the snapshot has {gate.limit:g}, "
-        "which understates KL"
+        f"{where}the engine gives {gate.value:g} top logprobs where the snapshot has "
+        f"{gate.limit:g}, which understates KL"
     )
 
 
 def _noise(gate: GateResult, check: Check) -> Wording:
     return Wording(
         f"the build is so noisy that a rise in KL of up to {gate.value:.3g} would go unseen: "
-        "make the engine deterministic or add prompts, and record it again"
+        "make the engine deterministic or add prompts, and record it again, or set your own "
+        + ("`kl` budget" if check.is_reference else "`ratio` under [regression]")
     )
 
 
