@@ -10,6 +10,7 @@ from support import real
 from support.project import CHECKOUT
 from support.tiny import write_random_model, write_tokenizer
 
+import quantgate
 from quantgate import Engine, Launch, Variant
 from quantgate.config.schema import ThroughputWorkload
 from quantgate.data.prompts import read_prompts
@@ -74,6 +75,17 @@ def forced(scratch):
         with real.engine("transformers", scratch, name) as engine:
             seconds = timed(engine.score, read_prompts(None), answers)
         yield f"{name} scores {sum(map(len, answers))} positions in {seconds:.1f} s"
+
+
+def calibration(scratch):
+    """The default matrix's drift. Gating does all the work of recording but the calibration."""
+    options = {"model": real.MODEL, "snapshots": scratch / "snapshots", "out": scratch}
+    for name in ("bf16", "nf4"):
+        record, gate = (
+            timed(quantgate.run, kinds=["drift"], update=update, quant=name, **options)
+            for update in (True, False)
+        )
+        yield f"{name}: recording takes {record:.0f} s and gating {gate:.0f} s"
 
 
 def logits(scratch):

@@ -12,6 +12,7 @@ BENCHMARKS = {
     "startup": harness.startup,
     "overhead": harness.overhead,
     "forced": harness.forced,
+    "calibration": harness.calibration,
     "logits": harness.logits,
     "streaming": harness.streaming,
     "drift-memory": drift_memory.peaks,

@@ -123,7 +123,7 @@ def night(scratch, nights=4000):
     yield f"split evenly among the 120 tests, a 3-point drop would fail {even:.0%}"
 
 
-def gpu_noise(scratch, recordings=40, runs=10):
+def gpu_noise(scratch, recordings=20, runs=10):
     """Unchanged and worse runs of a scripted engine with a GPU's noise, after fresh recordings."""
     recordings, runs = int(recordings), int(runs)
     for quantization, swings_by in (("w4a16", "request"), ("fp8", "request"), ("w4a16", "load")):

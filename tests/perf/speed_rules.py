@@ -2,6 +2,7 @@
 
 import json
 import math
+import random
 import statistics
 from dataclasses import replace
 from pathlib import Path
@@ -26,6 +27,7 @@ FILE = Path(__file__).parent / "measured" / "speed.json"
 ARGS = {"context": 64, "threads": 1, "gpu_layers": 0}
 WORKLOAD = ThroughputWorkload(requests=1, input_len=2, output_len=4, warmup=0, rounds=3)
 LIMITS = Thresholds()
+RESAMPLES = 1000
 
 
 def measure(scratch):
@@ -69,6 +71,14 @@ def history_fails(costs, at, slowdown, level=SINGLE_TEST_LEVELS["speed"], spacin
     return overall(history_gates([past], tonight, Thresholds(levels={"speed": level}))) == "fail"
 
 
+def interleaved(rng, ratios):
+    """One comparison, on pairs drawn at random from the measured ones."""
+    costs = []
+    while (gate := slowdown_gate(costs, LIMITS)).more_needed and len(costs) < LIMITS.max_pairs:
+        costs.append(math.log(rng.choice(ratios)))
+    return gate
+
+
 def table(scratch):
     comparisons, costs = json.loads(FILE.read_text()), unchanged_costs()
     noise = statistics.stdev(costs)
@@ -80,12 +90,14 @@ def table(scratch):
             for one in some
         ]
         ratios = [old / new for olds, news in sides for old, new in zip(olds, news, strict=True)]
-        verdicts = [one["verdict"] for one in some]
+        rng = random.Random(0)
+        gates = [interleaved(rng, ratios) for _ in range(RESAMPLES)]
+        verdicts = [gate.verdict for gate in gates]
         yield (
             f"{'slowed' if slowed else 'unchanged'}: "
-            f"interleaved fails {verdicts.count('fail')}/{len(some)} "
+            f"interleaved fails {verdicts.count('fail')}/{RESAMPLES} "
             f"({verdicts.count('inconclusive')} inconclusive; "
-            f"{len(ratios) / len(some):.1f} pairs each); "
+            f"{statistics.fmean(gate.sample_size for gate in gates):.1f} pairs each); "
             f"median:10% fails {sum(ratio > 1.1 for ratio in ratios)}/{len(ratios)} single pairs; "
             f"measured slowdown {statistics.geometric_mean(ratios) - 1:+.1%}"
         )
