@@ -1,10 +1,17 @@
 import pytest
 from support import real
+from support.in_process import InProcess
 
 
 @pytest.fixture
 def real_project(pytester, tiny_tokenizer):
     return real.RealProject(pytester)
+
+
+@pytest.fixture
+def in_this_process(monkeypatch):
+    """For a test with many loads, each of which would import torch again in a child process."""
+    monkeypatch.setattr("quantgate.engines.loading.Remote", InProcess)
 
 
 @pytest.fixture(scope="session")

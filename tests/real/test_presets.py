@@ -5,7 +5,6 @@ from pathlib import Path
 
 import pytest
 from safetensors.torch import load_file, save_file
-from support.in_process import InProcess
 from support.tiny import write_random_model
 
 from quantgate.cli.main import main
@@ -30,10 +29,9 @@ def model(tmp_path_factory):
         ("under-load", "prefix-cache", 8),
     ],
 )
+@pytest.mark.usefixtures("in_this_process")
 def test_only_the_preset_catches_its_fault(model, tmp_path, monkeypatch, preset, fault, tokens):
     monkeypatch.chdir(tmp_path)
-    # Each of the loads would otherwise import torch again.
-    monkeypatch.setattr("quantgate.engines.loading.Remote", InProcess)
 
     def verdicts(*words):
         chosen = [f"--model={model}", "--quant=bf16", "--max-prompts=6", f"--only=reload,{fault}"]

@@ -36,7 +36,7 @@ def test_each_fault_changes_the_copy_and_never_the_model(random_model, tmp_path,
         assert all(key.startswith(("model.layers.1.", "lm_head")) for key in changed)
 
 
-def test_faults_in_a_real_engine(random_model, tmp_path, monkeypatch):
+def test_faults_in_a_real_engine(random_model, tmp_path, monkeypatch, in_this_process):
     monkeypatch.chdir(tmp_path)
     words = [f"--model={random_model}", "--quant=nf4", "--max-prompts=6", "--max-tokens=16"]
     assert main(["selftest", *words, "--only=down-x2,decode-keys"]) == 0

@@ -10,7 +10,7 @@ from quantgate.engines.devices import visible_devices
 pytestmark = pytest.mark.real
 
 
-def test_a_planted_fault_fails_and_another_batch_size_passes(real_project):
+def test_a_planted_fault_fails_and_another_batch_size_passes(real_project, in_this_process):
     model = real.copy_model(real_project.path / "model")
     real_project.configure(
         [{"model": "model", "quantization": ["bf16", "nf4"]}],
