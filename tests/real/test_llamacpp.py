@@ -38,6 +38,20 @@ def test_a_matrix_converts_quantizes_times_and_gates(real_project):
     assert not servers()
 
 
+def test_under_load_runs_on_several_slots_with_the_prefix_cache(real_project):
+    real_project.configure(
+        [{"engine": "llamacpp", "quantization": "q8_0"}],
+        reference="q8_0",
+        drift={"preset": "under-load", "max_prompts": 3, "max_tokens": 6},
+    )
+    [check] = real_project.run("-k", "drift", "--snapshot-update").values()
+    gaps = [gate["group"] for gate in check["gates"] if gate["name"] == "decode_gap"]
+    assert gaps == ["alone", "under load"]
+    assert check["verdict"] == "pass"
+    [log] = real_project.path.glob("quantgate-results/logs/again/*/*.log")
+    assert "--parallel 4" in log.read_text()
+
+
 def test_a_ready_made_file_is_checked_against_its_label(logs):
     file = str(real.weights("llamacpp", "q8_0", logs))
     with real.engine("llamacpp", logs, "q8_0", checkpoint=file) as engine:
@@ -45,6 +59,14 @@ def test_a_ready_made_file_is_checked_against_its_label(logs):
     with real.engine("llamacpp", logs, "q4_k_m", checkpoint=file) as engine:
         with pytest.raises(EngineError, match="labelled q4_k_m, but the loaded weights are q8_0"):
             engine.generate(["Hello"])
+
+
+def test_a_timed_prompt_may_end_within_a_character(logs):
+    with real.engine("llamacpp", logs, "q8_0") as engine:
+        # Each of these letters takes two tokens, so the answer would start in the middle of one.
+        prompt = engine.tokenizer.encode_text("რუ" * 5)[:-1]
+        [answer] = engine.generate([prompt], max_tokens=6, ignore_eos=True)
+    assert len(answer.tokens) == 6
 
 
 def test_a_server_that_dies_is_reported_with_its_log(logs):

@@ -11,6 +11,9 @@ from quantgate.engines.protocol import Completion, Position, Tokens
 from quantgate.errors import EngineError
 
 _FIELDS = ["tokens", "completion_probabilities", "timings", "stop", "stop_type", "tokens_predicted"]
+# The server answers HTTP 500 if the output is not valid UTF-8 (b9222). A sound model writes such
+# output after a random prompt, or past its end token. This grammar rules out nothing else.
+_ANY_TEXT = "root ::= .*"
 
 
 class LlamaApi(Api):
@@ -109,6 +112,7 @@ def _body(prompt: Tokens, sampling: Sampling, seed: int, stream: bool = False) -
         "return_tokens": True,
         "stream": stream,
         "response_fields": _FIELDS,
+        **({"grammar": _ANY_TEXT} if sampling.ignore_eos else {}),
     }
 
 
