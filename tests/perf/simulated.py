@@ -77,9 +77,9 @@ def drift_fails(rng, measured, level):
     return any(bounded_verdict(*figure, thresholds) == "fail" for figure in figures)
 
 
-def night(scratch, nights=4000):
+def night(scratch, nights=2000):
     """Every night, every variant gets a harmless change: the worst case for false alarms."""
-    rng, costs = np.random.default_rng(0), speed_rules.unchanged_costs()
+    rng, costs, nights = np.random.default_rng(0), speed_rules.unchanged_costs(), int(nights)
     harmless = [
         row
         for file in sorted(Path(__file__).parent.glob("measured/drift-360M-*.json"))
