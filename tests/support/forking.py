@@ -74,6 +74,9 @@ def _run(flag, *words):
     # pytester writes `-mpytest` as one word.
     sys.argv = [flag[2:], *words] if flag[2:] else list(words)
     if flag.startswith("-m"):
+        # runpy cannot run a module that pytest's import hook loaded, as it does from a wheel.
+        if not hasattr(sys.modules.get(sys.argv[0]), "__path__"):
+            sys.modules.pop(sys.argv[0], None)
         runpy.run_module(sys.argv[0], run_name="__main__")
     else:
         exec(sys.argv[0], {"__name__": "__main__"})
