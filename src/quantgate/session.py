@@ -10,7 +10,7 @@ from quantgate.accuracy.tasks.registry import matrix_tasks
 from quantgate.config.matrix import Matrix
 from quantgate.config.selection import parse_shard, shard_of
 from quantgate.config.variant import Variant
-from quantgate.data.prompts import Prompt, read_prompts
+from quantgate.data.prompts import PromptSample, sample_prompts
 from quantgate.drift.check import ReferenceDrift, VariantDrift, with_harmless_changes
 from quantgate.drift.presets import build_workload, count_groups
 from quantgate.drift.workload import Workload
@@ -20,7 +20,7 @@ from quantgate.errors import EngineError, InputError, QuantgateError
 from quantgate.files import digest
 from quantgate.progress import Progress, silent, ticking
 from quantgate.speed.check import SpeedSteps
-from quantgate.speed.measure import RequestsFailed, Timer, run_rounds
+from quantgate.speed.measure import RequestsFailed, Timer, run_rounds, timed_prompts
 from quantgate.speed.metrics import SPEED
 from quantgate.store.results import Shard
 from quantgate.store.snapshots import ReferenceUnusable, Store
@@ -57,7 +57,7 @@ class Session:
         self._tasks = matrix_tasks(matrix)
         tests = count_tests(matrix, sum(map(count_groups, matrix.all_drift)), self._tasks.count)
         self._levels = share_false_alarms(tests, matrix.false_alarms)
-        self._prompts: dict[str, list[Prompt]] = {}
+        self._prompts: dict[str, PromptSample] = {}
         # Output tokens a second of each reference, by folder, build and workload.
         self._reference_speeds: dict[tuple[Path, str, str], float | None] = {}
         # The measurements of the variant that is loaded.
@@ -193,6 +193,8 @@ class Session:
         check.ran, check.provenance = engine.info, engine.provenance
         check.metrics["weight_bytes"] = engine.info.weight_bytes
         check.metrics["bits_per_weight"] = engine.info.bits_per_weight
+        if unused := engine.tokenizer.template.unused_kwargs:
+            check.details["unused_template_kwargs"] = sorted(unused)
         if isinstance(steps, SpeedSteps):
             key = (variant.folder, variant.build, check.workload)
             self._reference_speeds[key] = check.metrics[SPEED]
@@ -211,10 +213,15 @@ class Session:
     def _drift_workload(self, name: str, engine: Engine) -> Workload:
         return build_workload(self.matrix.drift[name], self._drift_prompts(name), engine)
 
-    def _drift_prompts(self, workload: str) -> list[Prompt]:
+    def _drift_prompts(self, workload: str) -> PromptSample:
         if workload not in self._prompts:
-            task, path = self._tasks.for_drift.get(workload), self.matrix.drift[workload].prompts
-            self._prompts[workload] = task.prompts(self._progress) if task else read_prompts(path)
+            table, task = self.matrix.drift[workload], self._tasks.for_drift.get(workload)
+            choice = table.prompt_count, table.random_seed
+            self._prompts[workload] = (
+                PromptSample.of(task.prompts(self._progress), *choice)
+                if task
+                else sample_prompts(table.prompts, *choice)
+            )
         return self._prompts[workload]
 
     def _validate(self) -> None:
@@ -223,7 +230,7 @@ class Session:
             self._drift_prompts(name)
         for workload in self.matrix.throughput.values():
             if workload.prompts:
-                read_prompts(workload.prompts)
+                timed_prompts(workload)
         for task in self._tasks.selected.values():
             task.check_gateable()
             if task.has_local_data:

@@ -3,7 +3,8 @@ import shutil
 from xml.etree import ElementTree
 
 import pytest
-from support.tiny import write_tokenizer
+from support.data import write_rows
+from support.tiny import TEMPLATE, write_tokenizer
 
 
 def test_a_failure_reads_in_order_and_its_command_works(project):
@@ -128,7 +129,7 @@ def test_over_budget_the_worst_prompt_is_the_one_with_most_drift_and_advice_has_
 
 def test_the_cap_on_prompts_is_reported(project):
     result = project.drift("--snapshot-update", "--qg-max-prompts=5")
-    result.stdout.fnmatch_lines(["*used the first 5 of 12 prompts*"])
+    result.stdout.fnmatch_lines(["*used 5 of 12 prompts*"])
 
 
 @pytest.fixture
@@ -175,3 +176,40 @@ def test_secrets_in_arguments_are_not_stored(project):
     assert "hunter2" not in stored
     assert '"arg.max_num_batched_tokens": "512"' in stored
     assert str(project.path) not in stored
+
+
+def test_a_log_is_sampled_by_seed_and_its_other_rows_are_noted(project):
+    image = {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}
+    write_rows(project.path / "prompts.jsonl", [image, *({"prompt": f"{n}?"} for n in range(99))])
+    options = ["--qg-max-prompts=6", "--qg-prompt-seed=3"]
+    result = project.drift("--snapshot-update", *options)
+    result.stdout.fnmatch_lines(["*used 6 of 99 prompts*", "*passed over 1 rows that hold more*"])
+    assert project.drift(*options).ret == 0
+    assert project.drift(*options, "--qg-prompt-seed=4").ret == 1
+    assert "prompts added" in project.check("nf4")["reason"]
+
+
+def test_snapshots_of_a_log_with_its_answers_still_gate(project, monkeypatch):
+    answer = {"role": "assistant", "content": "So."}
+    rows = [{"messages": [{"role": "user", "content": f"{n}?"}, answer]} for n in range(12)]
+    write_rows(project.path / "prompts.jsonl", rows)
+    with monkeypatch.context() as first_release:
+        first_release.setattr("quantgate.data.prompts._without_answer", lambda prompt: prompt)
+        project.drift("--snapshot-update")
+    result = project.drift()
+    assert result.ret == 0
+    result.stdout.fnmatch_lines(["*as they are written*--snapshot-update"])
+    assert project.drift("--qg-arg=noise=1").ret == 1
+    assert project.drift("--snapshot-update").ret == 0
+    project.drift().stdout.no_fnmatch_line("*as they are written*")
+
+
+def test_template_variables_reach_the_prompts_and_a_mismatch_is_named(project):
+    write_tokenizer(project.model, TEMPLATE + "{{ enable_thinking }}")
+    thinking = {"quantization": ["bf16", "nf4"], "chat_template_kwargs": {"enable_thinking": True}}
+    workload = {"prompts": "prompts.jsonl", "max_tokens": 4, "chat_template_kwargs": {"thnk": 1}}
+    project.configure([thinking], drift=[workload])
+    project.drift("--snapshot-update").stdout.fnmatch_lines(["*has no variable thnk*"])
+    project.configure([{"quantization": ["bf16", "nf4"]}], drift=[workload])
+    assert project.drift().ret == 1
+    assert "chat_template_kwargs.enable_thinking: true -> unset" in project.check("nf4")["reason"]

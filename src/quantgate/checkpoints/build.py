@@ -2,7 +2,8 @@
 
 import shutil
 import sys
-from contextlib import closing
+from collections.abc import Sequence
+from contextlib import closing, suppress
 from dataclasses import asdict
 from itertools import islice
 from pathlib import Path
@@ -12,8 +13,9 @@ from quantgate.checkpoints.cache import cached, file_digest, source_digest
 from quantgate.checkpoints.fetch import fetch_gguf, fetch_weights, read_config
 from quantgate.checkpoints.gguf import read_gguf
 from quantgate.config.variant import Recipe, Variant
-from quantgate.data.prompts import prompt_from
-from quantgate.data.records import read_source
+from quantgate.data.layouts import LeftOut, in_own_layout
+from quantgate.data.prompts import Prompt, prompt_from
+from quantgate.data.records import Record, read_source
 from quantgate.data.tokenizer import Tokenizer
 from quantgate.errors import InputError, Unsupported, missing_extra, nearest
 from quantgate.files import shipped_root
@@ -112,23 +114,35 @@ def calibration_samples(recipe: Recipe, tokenizer: Tokenizer) -> list[tuple[int,
         stream=True,
     )
     samples = []
-    for place, fields in islice(rows, 100 * recipe.samples):
-        column = next((name for name in columns if name in fields), None)
-        if column is None:
-            raise InputError(
-                f"{place}: no column {columns[0]!r}; set `calibration_column`. "
-                f"{nearest(columns[0], fields)}"
-            )
-        value = fields[column]
-        if value and str(value).strip():
-            kind = column if column in _CALIBRATION_COLUMNS else "text"
-            prompt = prompt_from(place, {"messages" if isinstance(value, list) else kind: value})
-            samples.append(tokenizer.encode(prompt)[: recipe.sample_tokens])
+    for record in islice(rows, 100 * recipe.samples):
+        with suppress(LeftOut):
+            if prompt := _calibration_prompt(record, columns):
+                samples.append(tokenizer.encode(prompt)[: recipe.sample_tokens])
         if len(samples) == recipe.samples:
             break
     if not samples:
         raise InputError(f"{source} holds no calibration text")
     return samples
+
+
+def _calibration_prompt(record: Record, columns: Sequence[str]) -> Prompt | None:
+    """With its answers, which the model's activations should cover too."""
+    place, fields = record
+    column = next((name for name in columns if name in fields), None)
+    if column is None:
+        if len(columns) > 1 and in_own_layout(fields) is not fields:
+            return prompt_from(record)
+        raise InputError(
+            f"{place}: no column {columns[0]!r}; set `calibration_column`. "
+            f"{nearest(columns[0], fields)}"
+        )
+    value = fields[column]
+    if not value or not str(value).strip():
+        return None
+    kind = column if column in _CALIBRATION_COLUMNS else "text"
+    if isinstance(value, list):
+        kind = "conversations" if column == "conversations" else "messages"
+    return prompt_from(Record(place, {kind: value}))
 
 
 def gguf_checkpoint(variant: Variant, source: Path, log: Path, progress: Progress) -> Path:

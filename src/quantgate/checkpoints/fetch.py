@@ -27,7 +27,7 @@ def load_tokenizer(variant: Variant, progress: Progress) -> Tokenizer:
         )
     folder = _fetch(source, revision, _SMALL_FILES, progress)
     with ticking(progress, f"{variant.id}: loading the tokenizer"):
-        return Tokenizer(folder, variant.trust_remote_code)
+        return Tokenizer(folder, variant.trust_remote_code, variant.chat_template_kwargs)
 
 
 def fetch_weights(source: str, revision: str | None, progress: Progress) -> Path:

@@ -25,7 +25,7 @@ from quantgate.config.schema import (
     as_list,
 )
 from quantgate.config.selection import Selection, TaskOptions, adjusted, rebuilt, select
-from quantgate.config.variant import Budget, Recipe, Variant
+from quantgate.config.variant import Budget, Recipe, Variant, check_template_kwargs
 from quantgate.errors import InputError, nearest
 from quantgate.files import shipped_root
 
@@ -167,6 +167,7 @@ def _expand(entry: Entry, budgets: Mapping[str, BudgetTable], base: Path) -> Ite
             load_timeout=entry.load_timeout,
             args=entry.args,
             env=entry.env,
+            chat_template_kwargs=entry.chat_template_kwargs,
             recipe=_resolved(entry.recipe, base),
             budget=_budget(quantization, budgets).with_limits(entry.budget.given()),
             speed_against=entry.speed_against and _build_named(entry.speed_against),
@@ -243,6 +244,9 @@ def _workloads(listed: list[W], changes: Mapping[str, Any], base: Path, kind: st
         if workload.prompts:
             fields["prompts"] = str(resolve_path(workload.prompts, base))
         changed = convert({**fields, **changes}, type(workload))
+        if changed.subset_seed and changed.random_seed is None:
+            raise InputError(f'{kind} {changed.name!r}: `subset_seed` needs subset = "random"')
+        check_template_kwargs(changed.chat_template_kwargs)
         if changed.name.casefold() in map(str.casefold, named):
             raise InputError(f"two {kind} workloads are named {changed.name!r}: set `name`")
         named[changed.name] = changed

@@ -59,7 +59,8 @@ DRIFT = {
         many=True,
     ),
     "prompts": option("measure drift on these prompts in place of the shipped ones", "FILE"),
-    "max-prompts": option("use no more than the first N prompts", "N", int),
+    "max-prompts": option("use no more than N prompts", "N", int),
+    "prompt-seed": option("draw them at random with this seed, not from the top", "N", int),
     "max-tokens": option("tokens compared for each prompt", "N", int),
 }
 TASK_DATA = {

@@ -20,7 +20,20 @@ class Table(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     pass
 
 
-class Sampled(Table, frozen=True, kw_only=True):
+class Prompted(Table, frozen=True, kw_only=True):
+    """A workload or a task: the keys that choose its prompts, and fill in their chat template."""
+
+    subset: Literal["first", "random"] = "first"
+    subset_seed: int = 0
+    chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def random_seed(self) -> int | None:
+        """None if the first prompts are taken."""
+        return self.subset_seed if self.subset == "random" else None
+
+
+class Sampled(Prompted, frozen=True, kw_only=True):
     """A table with sampling keys."""
 
     temperature: float = 0.0
@@ -32,7 +45,8 @@ class Sampled(Table, frozen=True, kw_only=True):
     presence_penalty: float = 0.0
 
     def sampling_with(self, **more: Any) -> Sampling:
-        return Sampling(**{name: getattr(self, name) for name in Sampled.__struct_fields__} | more)
+        own = {*Sampled.__struct_fields__} - {*Prompted.__struct_fields__}
+        return Sampling(**{name: getattr(self, name) for name in own} | more)
 
 
 def as_list(value: str | list[str]) -> list[str]:
@@ -122,6 +136,7 @@ class Entry(Table, frozen=True, kw_only=True):
     load_timeout: Seconds = 1800.0
     args: dict[str, Any] = field(default_factory=dict)
     env: dict[str, str] = field(default_factory=dict)
+    chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
     recipe: Recipe = field(default_factory=Recipe)
     budget: BudgetTable = BudgetTable()
     # Another build of this engine and model, to time in alternation with this one.
@@ -131,7 +146,7 @@ class Entry(Table, frozen=True, kw_only=True):
 Preset = Literal["long-context", "long-answers", "under-load"]
 
 
-class DriftWorkload(Table, frozen=True, kw_only=True):
+class DriftWorkload(Prompted, frozen=True, kw_only=True):
     # A preset's workload is named after it by default.
     name: Name = "default"
     preset: Preset | None = None

@@ -144,6 +144,8 @@ def _selection(given: Mapping[str, Any], cwd: Path, task: Mapping[str, Any]) -> 
     drift = _subset(given, options.DRIFT.keys() - {"preset"})
     if "prompts" in drift:
         drift["task"] = None
+    if "prompt_seed" in drift:
+        drift |= {"subset": "random", "subset_seed": drift.pop("prompt_seed")}
     speed = _subset(given, options.THROUGHPUT.keys() - {"show-outputs", "history", "accept-speed"})
     history = given.get("history")
     if "throughput_prompts" in speed:

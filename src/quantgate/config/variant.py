@@ -7,7 +7,20 @@ from pathlib import Path
 from typing import Any
 
 from quantgate.config.quantizations import QUANTIZATIONS, Quantization
+from quantgate.errors import InputError
 from quantgate.masking import hidden, remember
+
+# Arguments of `apply_chat_template` that are no variables of the template.
+_NOT_TEMPLATE_VARIABLES = re.compile(
+    r"self|conversation|messages|tools|chat_template|add_generation_prompt|continue_final_message"
+    r"|tokenize|tokenizer_kwargs|padding|truncation|max_length|return_\w+"
+)
+
+
+def check_template_kwargs(kwargs: Mapping[str, Any]) -> None:
+    for name in kwargs:
+        if _NOT_TEMPLATE_VARIABLES.fullmatch(name):
+            raise InputError(f"chat_template_kwargs cannot set {name!r}: quantgate sets it")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,6 +107,7 @@ class Variant:
     load_timeout: float = 1800.0
     args: Mapping[str, Any] = field(default_factory=dict, hash=False)
     env: Mapping[str, str] = field(default_factory=dict, hash=False, repr=False)
+    chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict, hash=False)
     recipe: Recipe = field(default_factory=Recipe)
     budget: Budget = Budget(kl=0.0)
     # The `build` of the variant that this one is compared with.
@@ -102,6 +116,7 @@ class Variant:
 
     def __post_init__(self) -> None:
         remember(self.args, self.env)
+        check_template_kwargs(self.chat_template_kwargs)
 
     def __repr__(self) -> str:
         # pytest prints this cut short, which could leave a part of a secret that `mask` would miss.

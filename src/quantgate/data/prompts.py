@@ -1,19 +1,29 @@
 """Prompts, prompt files and prompt templates."""
 
-import json
+import heapq
+import random
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-from quantgate.data.records import located, read_records
+from quantgate.config.variant import check_template_kwargs
+from quantgate.data.layouts import BODIES, LeftOut, in_own_layout, objects, parsed_cell, text_parts
+from quantgate.data.records import Record, located, read_records
 from quantgate.errors import InputError, nearest
 from quantgate.files import shipped_root
 from quantgate.text import read_text
 
-_BODIES = ("prompt", "messages", "text")
-_COLUMNS = (*_BODIES, "id", "tags", "system", "tools")
+# Past the prompts that are used, a file is read no further than this, to count its rows.
+COUNTED_ROWS = 10_000
+_COLUMNS = (
+    *(*BODIES, "id", "tags", "system", "tools", "chat_template_kwargs"),
+    *("instruction", "input", "output", "conversations"),
+)
 _PLACEHOLDER = re.compile(r"\{(\w[\w -]*)\}")
 
 
@@ -26,38 +36,141 @@ class Prompt:
     tools: Sequence[Mapping[str, Any]] = ()
     id: str = ""
     tags: Sequence[str] = ()
+    # Variables for the chat template, such as `enable_thinking`.
+    chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict, hash=False)
 
     def __post_init__(self) -> None:
         if bool(self.messages) == bool(self.text):
             raise InputError("a prompt needs either messages or text")
+        check_template_kwargs(self.chat_template_kwargs)
 
     @property
     def gist(self) -> str:
         """The text that identifies this prompt in a report: its last message."""
-        return self.text or str(self.messages[-1].get("content"))
+        content = self.text or self.messages[-1].get("content")
+        with suppress(InputError):  # A tool may answer with any list.
+            content = "\n".join(text_parts(content)) if isinstance(content, list) else content
+        return str(content)
+
+    def with_defaults(self, chat_template_kwargs: Mapping[str, Any]) -> Self:
+        """With a workload's or a task's template variables, where it sets none of its own."""
+        merged = {**chat_template_kwargs, **self.chat_template_kwargs}
+        return replace(self, chat_template_kwargs=merged) if chat_template_kwargs else self
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoggedPrompt(Prompt):
+    """A conversation whose last answer has been left off, for the model to give."""
+
+    answer: Sequence[Mapping[str, Any]]
+
+
+class VerbatimPrompt(Prompt):
+    """A prompt whose messages, with any last answer, reach the chat template unchanged.
+
+    The first release sent all prompts so, and its snapshots can be compared with no others.
+    """
+
+    @classmethod
+    def of(cls, prompt: Prompt) -> Self:
+        fields = dict(vars(prompt))
+        answer = fields.pop("answer", ())
+        return cls(**fields | {"messages": [*prompt.messages, *answer]})
+
+
+@dataclass(frozen=True)
+class PromptSample:
+    """The prompts that were chosen from a file or a task."""
+
+    prompts: list[Prompt]
+    # How many rows there were to choose from, and whether the file has yet more.
+    rows: int
+    has_more: bool = False
+    # By reason, the rows that were met and hold no text prompt.
+    left_out: Mapping[str, int] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, prompts: Sequence[Prompt], count: int, seed: int | None) -> Self:
+        order = sorted(
+            range(len(prompts)), key=lambda n: n if seed is None else random_rank(seed, n)
+        )
+        return cls([prompts[index] for index in sorted(order[:count])], len(prompts))
 
 
 def read_prompts(path: str | None) -> list[Prompt]:
-    """Read a prompt file, or the shipped one."""
+    """Read a whole prompt file, or the shipped one."""
+    return sample_prompts(path).prompts
+
+
+def sample_prompts(
+    path: str | None, count: int | None = None, seed: int | None = None
+) -> PromptSample:
+    """The first `count` prompts of a file, or with `seed`, as many at random.
+
+    The file is read as a stream, and only the chosen prompts are held.
+    """
     file = Path(path) if path else shipped_root() / "fixtures" / "prompts" / "default.jsonl"
-    prompts: dict[str, Prompt] = {}
-    for number, (place, fields) in enumerate(read_records(file, _COLUMNS), 1):
-        prompt = prompt_from(place, fields, number)
-        if prompt.id in prompts:
+    records = enumerate(read_records(file, _COLUMNS), 1)
+    left_out: Counter[str] = Counter()
+    # The worst rank is at the top of the heap.
+    chosen: list[tuple[float, int, str, Prompt]] = []
+    rows = 0
+    for rows, record in records:
+        rank = rows if seed is None else random_rank(seed, rows - 1)
+        is_full = len(chosen) == count
+        if is_full and rank >= -chosen[0][0]:
+            continue
+        try:
+            prompt = _without_answer(prompt_from(record, rows))
+        except LeftOut as reason:
+            left_out[str(reason)] += 1
+            continue
+        add = heapq.heapreplace if is_full else heapq.heappush
+        add(chosen, (-rank, rows, record.place, prompt))
+        if seed is None and len(chosen) == count:
+            break
+    rows += sum(1 for _ in islice(records, COUNTED_ROWS))
+    if not chosen:
+        why = "".join(f": its rows {reason}" for reason, _ in left_out.most_common(1))
+        raise InputError(f"{file} holds no prompts{why}")
+    in_order = [(place, prompt) for _, _, place, prompt in sorted(chosen, key=lambda c: c[1])]
+    return PromptSample([*_distinct(in_order)], rows, next(records, None) is not None, left_out)
+
+
+def random_rank(seed: int, index: int) -> float:
+    """Orders rows for a random subset, so that a larger one keeps the rows of a smaller one."""
+    return random.Random(f"{seed}/{index}").random()
+
+
+def _distinct(prompts: Sequence[tuple[str, Prompt]]) -> Iterator[Prompt]:
+    ids = set()
+    for place, prompt in prompts:
+        if prompt.id in ids:
             raise InputError(f"{place}: the id {prompt.id!r} is used twice")
-        prompts[prompt.id] = prompt
-    if not prompts:
-        raise InputError(f"{file} holds no prompts")
-    return list(prompts.values())
+        ids.add(prompt.id)
+        yield prompt
 
 
-def prompt_from(place: str, fields: Mapping[str, Any], number: int = 1) -> Prompt:
-    """The prompt in one row. `place` is for messages, and `number` makes the default id."""
-    with located(place):
-        bodies = [name for name in _BODIES if name in fields]
-        if bodies and all(_blank(fields[name]) for name in bodies):
-            raise InputError(f"`{bodies[0]}` is empty")
-        return _prompt({k: v for k, v in fields.items() if not _blank(v)}, number)
+def _without_answer(prompt: Prompt) -> Prompt:
+    roles = [message["role"] for message in prompt.messages]
+    end = max((n for n, role in enumerate(roles, 1) if role != "assistant"), default=len(roles))
+    if end == len(roles):
+        return prompt
+    asked, answer = prompt.messages[:end], prompt.messages[end:]
+    return LoggedPrompt(**vars(prompt) | {"messages": asked}, answer=answer)
+
+
+def prompt_from(record: Record, number: int = 1) -> Prompt:
+    """The whole conversation in one row. `number` makes the default id. May raise `LeftOut`."""
+    with located(record.place, LeftOut):
+        fields = in_own_layout({k: v for k, v in record.fields.items() if not _blank(v)})
+        if not any(name in fields for name in BODIES):
+            if record.fields.get("conversations") == []:
+                raise LeftOut("have no user's turn")
+            for name in (*BODIES, "instruction"):
+                if name in record.fields:
+                    raise InputError(f"`{name}` is empty")
+        return _prompt(fields, number)
 
 
 def _blank(value: object) -> bool:
@@ -65,21 +178,21 @@ def _blank(value: object) -> bool:
 
 
 def _prompt(fields: dict[str, Any], number: int) -> Prompt:
-    bodies = [name for name in _BODIES if name in fields]
+    bodies = [name for name in BODIES if name in fields]
     if len(bodies) != 1:
         stray = next((key for key in fields if key not in _COLUMNS), None)
-        hint = f" Found {stray!r}. {nearest(stray, _BODIES)}" if stray and not bodies else ""
+        hint = f" Found {stray!r}. {nearest(stray, BODIES)}" if stray and not bodies else ""
         raise InputError(f"give exactly one of `prompt`, `messages` and `text`.{hint}")
+    if isinstance(fields.get("system"), list):
+        fields["system"] = "\n".join(text_parts(fields["system"]))
     for name in ("prompt", "text", "system"):
         if not isinstance(fields.get(name, ""), str):
             raise InputError(f"`{name}` must be a string")
-    if "text" in fields and ("system" in fields or "tools" in fields):
+    if "text" in fields and ("system" in fields or fields.get("tools")):
         raise InputError("`text` is sent with no chat template, so it takes no system or tools")
-    messages = _objects(fields, "messages")
-    if not all(isinstance(m.get("role"), str) and m["role"].strip() for m in messages):
-        raise InputError("each message needs a `role`")
-    if any("content" not in m and "tool_calls" not in m for m in messages):
-        raise InputError("each message needs `content` or `tool_calls`")
+    messages = objects(fields, "messages")
+    for message in messages:
+        _check_message(message)
     if "prompt" in fields:
         messages = [{"role": "user", "content": fields["prompt"]}]
     if "system" in fields:
@@ -88,24 +201,36 @@ def _prompt(fields: dict[str, Any], number: int) -> Prompt:
     return Prompt(
         messages=messages,
         text=fields.get("text"),
-        tools=_objects(fields, "tools"),
+        tools=objects(fields, "tools"),
         id=str(fields.get("id", f"prompt-{number}")).strip(),
         tags=[
             str(tag).strip() for tag in (tags if isinstance(tags, list) else str(tags).split(","))
         ],
+        chat_template_kwargs=_template_kwargs(fields),
     )
 
 
-def _objects(fields: dict[str, Any], name: str) -> list[dict[str, Any]]:
-    value = fields.get(name, [])
-    if isinstance(value, str):  # A table's cell holds it as JSON.
-        try:
-            value = json.loads(value)
-        except (ValueError, RecursionError):
-            value = None
-    if not isinstance(value, list) or not all(isinstance(item, dict) for item in value):
-        raise InputError(f"`{name}` must be a list of objects")
-    return value
+def _check_message(message: Mapping[str, Any]) -> None:
+    if not isinstance(message.get("role"), str) or not message["role"].strip():
+        raise InputError("each message needs a `role`")
+    if "content" not in message and "tool_calls" not in message:
+        raise InputError("each message needs `content` or `tool_calls`")
+    if isinstance(message.get("content"), list) and message["role"] != "tool":
+        text_parts(message["content"])
+    if message.get("tool_calls") is not None:
+        objects(message, "tool_calls")
+
+
+def _template_kwargs(fields: Mapping[str, Any]) -> dict[str, Any]:
+    # OpenAI's client takes the fields that are not its own under `extra_body`.
+    extra = fields.get("extra_body")
+    fields = {**(extra if isinstance(extra, dict) else {}), **fields}
+    given = parsed_cell(fields.get("chat_template_kwargs") or {})
+    if not isinstance(given, dict):
+        raise InputError("`chat_template_kwargs` must be an object")
+    # Servers pass this field of a request on to the template.
+    effort = fields.get("reasoning_effort")
+    return {"reasoning_effort": effort, **given} if effort else given
 
 
 def placeholders(template: str) -> list[str]:

@@ -1,5 +1,6 @@
 """Reads rows from JSON Lines, JSON, CSV, TSV and text files, and from `datasets`."""
 
+import codecs
 import json
 import re
 from collections.abc import Collection, Iterator
@@ -10,10 +11,13 @@ from typing import Any, NamedTuple
 
 from quantgate.data.tables import read_table
 from quantgate.errors import InputError, nearest
-from quantgate.text import column_key, open_text, read_lines, read_text
+from quantgate.text import column_key, file_size, open_text, read_lines, read_text
 
 MAX_JSON_DOCUMENT = 256_000_000
 MAX_NESTING = 64
+_TOO_DEEP = f"nested more than {MAX_NESTING} levels deep"
+# A JSON array of more bytes than this is read an item at a time, at any size.
+_STREAMED = 16_000_000
 _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 _DATASETS_ONLY = {".parquet": "parquet", ".arrow": "arrow"}
 
@@ -35,10 +39,12 @@ class Record(NamedTuple):
 
 
 @contextmanager
-def located(place: str) -> Iterator[None]:
-    """Put `place` before the message of any `InputError`."""
+def located(place: str, *but: type[InputError]) -> Iterator[None]:
+    """Put `place` before the message of any `InputError`, but for those of the given types."""
     try:
         yield
+    except but:
+        raise
     except InputError as error:
         raise InputError(f"{place}: {error}") from None
 
@@ -95,6 +101,9 @@ def _renamed(keys: tuple[str, ...], columns: tuple[str, ...]) -> list[str]:
 def _json(path: Path) -> Iterator[tuple[str, Any]]:
     with open_text(path) as file:
         head = file.read(4096).lstrip()
+    if head.startswith("[") and file.encoding.startswith("utf-8") and file_size(path) > _STREAMED:
+        yield from _streamed_array(path, file.encoding)
+        return
     if head.startswith("[") or re.match(r"\{\s*\n", head):
         document = parse_json(read_text(path, MAX_JSON_DOCUMENT), path)
         items = document if isinstance(document, list) else [document]
@@ -105,9 +114,25 @@ def _json(path: Path) -> Iterator[tuple[str, Any]]:
             yield f"line {number}", parse_json(line.rstrip("\n"), path, number)
 
 
+def _streamed_array(path: Path, encoding: str) -> Iterator[tuple[str, Any]]:
+    import ijson
+
+    number = 0
+    with path.open("rb") as file:
+        file.seek(len(codecs.BOM_UTF8) if encoding == "utf-8-sig" else 0)
+        try:
+            for number, item in enumerate(ijson.items(file, "item", use_float=True), 1):
+                if _deeper_than(item, MAX_NESTING):
+                    raise InputError(f"{path}, item {number}: {_TOO_DEEP}")
+                yield f"item {number}", item
+        except (ijson.JSONError, UnicodeError) as error:
+            cause = str(error).partition("\n")[0]
+            raise InputError(f"{path}, after item {number}: not valid JSON ({cause})") from None
+
+
 def parse_json(text: str, path: Path, first_line: int = 1) -> Any:
     place = f"{path}, line {first_line}"
-    too_deep = f"{place}: nested more than {MAX_NESTING} levels deep"
+    too_deep = f"{place}: {_TOO_DEEP}"
     try:
         value = json.loads(text, object_pairs_hook=_unique)
         if _SURROGATE.search(text):

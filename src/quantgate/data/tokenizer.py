@@ -1,32 +1,29 @@
-"""The model's own tokenizer and chat template. Prompts become token ids here and nowhere else."""
+"""The model's own tokenizer. Prompts become token ids here and nowhere else."""
 
 import json
 import logging
-import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from datetime import datetime
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from jinja2 import TemplateError
-
+from quantgate.data.chat import ChatTemplate
 from quantgate.data.prompts import Prompt
 from quantgate.errors import InputError
 from quantgate.files import digest
-
-Messages = list[Mapping[str, Any]]
-
-# Some templates print today's date, which would change the token ids every night.
-_FIXED_DAY = datetime(2025, 1, 1)
 
 # transformers 5 warns on import if torch is missing, but tokenizers do not need it.
 logging.getLogger("transformers").addFilter(lambda r: "PyTorch was not found" not in str(r.msg))
 
 
 class Tokenizer:
-    def __init__(self, folder: Path, trust_remote_code: bool = False) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        trust_remote_code: bool = False,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> None:
         from transformers import AutoTokenizer
 
         self.folder = folder
@@ -34,6 +31,7 @@ class Tokenizer:
             self._inner = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
         except Exception as error:  # Its loaders raise anything from KeyError to ImportError.
             raise InputError(f"cannot load the tokenizer in {folder}: {error}") from None
+        self.template = ChatTemplate(self._inner, folder, chat_template_kwargs or {})
         if len(self.ordinary_ids) < 2:
             # transformers 5 builds an empty tokenizer from a config with no vocabulary files.
             raise InputError(f"{folder} has no tokenizer files. Add them, or set `tokenizer`.")
@@ -44,7 +42,9 @@ class Tokenizer:
 
     @cached_property
     def special_ids(self) -> set[int]:
-        return {*self._inner.all_special_ids, *self._inner.added_tokens_decoder}
+        # Mistral's tokenizer has no added tokens, and a method in place of this property.
+        added = self._inner.added_tokens_decoder
+        return {*self._inner.all_special_ids, *(() if callable(added) else added)}
 
     @cached_property
     def ordinary_ids(self) -> list[int]:
@@ -82,15 +82,11 @@ class Tokenizer:
     def encode(self, prompt: Prompt) -> tuple[int, ...]:
         if prompt.text is not None:
             return self._plain(prompt.text)
-        if not self._inner.chat_template:
-            turns = _with_tools(list(prompt.messages), prompt.tools)
-            lines = [
-                f"{m['role'].capitalize()}: {m.get('content') or m.get('tool_calls')}"
-                for m in turns
-            ]
-            return self._plain("\n\n".join([*lines, "Assistant:"]))
-        # The template writes its own BOS, so none is added.
-        return self.encode_text(self._chat(prompt))
+        rendered = self.template.render(prompt)
+        if not isinstance(rendered, str):
+            return rendered
+        # A template writes its own BOS, so none is added.
+        return self.encode_text(rendered) if self.template.exists else self._plain(rendered)
 
     def encode_text(self, text: str) -> tuple[int, ...]:
         return tuple(self._inner.encode(text, add_special_tokens=False, verbose=False))
@@ -114,50 +110,3 @@ class Tokenizer:
     def _plain(self, text: str) -> tuple[int, ...]:
         tokens = self.encode_text(text)
         return tokens if tokens[:1] == self.start_ids else self.start_ids + tokens
-
-    def _chat(self, prompt: Prompt) -> str:
-        messages = list(prompt.messages)
-        try:
-            text = self._render(messages, prompt.tools)
-            if prompt.tools and text == self._render(messages, ()):
-                # The template ignores tools, so they are described in the system message.
-                return self._render(_with_tools(messages, prompt.tools), ())
-        except (TemplateError, TypeError, ValueError) as error:
-            raise InputError(f"the chat template rejects prompt {prompt.id!r}: {error}") from None
-        return text
-
-    def _render(self, messages: Messages, tools: Sequence[Mapping[str, Any]]) -> str:
-        try:
-            text: str = self._inner.apply_chat_template(
-                messages,
-                tools=list(tools) or None,
-                tokenize=False,
-                add_generation_prompt=True,
-                chat_template=_with_fixed_day(self._inner.get_chat_template(None, tools or None)),
-            )
-        except TemplateError:
-            if [message["role"] for message in messages[:2]] != ["system", "user"]:
-                raise
-            # Some templates have no system role: its text opens the first turn instead.
-            system, user, *rest = messages
-            joined = {**user, "content": f"{system['content']}\n\n{user['content']}"}
-            return self._render([joined, *rest], tools)
-        return text
-
-
-def _with_fixed_day(template: str) -> str:
-    """Redefines `strftime_now` in the template, as transformers 5.27 passes it no functions."""
-    if "strftime_now" not in template:
-        return template
-    codes = sorted(set(re.findall(r"%-?[A-Za-z]", template)))
-    text = "".join(f"|replace({code!r}, {_FIXED_DAY.strftime(code)!r})" for code in codes)
-    return "{% macro strftime_now(f) %}{{ f" + text + " }}{% endmacro %}{{ '' }}" + template
-
-
-def _with_tools(messages: Messages, tools: Sequence[Mapping[str, Any]]) -> Messages:
-    if not tools:
-        return messages
-    note = f"To use a tool, answer with its name and arguments as JSON. Tools: {json.dumps(tools)}"
-    if messages[0]["role"] == "system":
-        return [{**messages[0], "content": f"{messages[0]['content']}\n\n{note}"}, *messages[1:]]
-    return [{"role": "system", "content": note}, *messages]

@@ -1,12 +1,13 @@
 """The steps of a drift check: which snapshots apply, what is measured and what is stored."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import replace
 
 from msgspec import to_builtins
 
 from quantgate.config.variant import Variant
+from quantgate.data.prompts import VerbatimPrompt
 from quantgate.data.stored import Damaged, damaged
 from quantgate.drift.gates import has_improved, judge, own_logprob_shift
 from quantgate.drift.limits import Baseline
@@ -56,7 +57,15 @@ class _DriftSteps(Steps):
     def describe(self, check: Check) -> None:
         prompts, workload = self._measurement.prompts, self._workload
         check.metrics |= {**drift_metrics(prompts), "own_logprob_shift": None}
-        check.details |= {"kl_by_tag": kl_by_tag(prompts), "prompts_listed": workload.listed}
+        check.details["kl_by_tag"] = kl_by_tag(prompts)
+        if sample := workload.sample:
+            check.details |= {
+                "prompts_listed": sample.rows - sum(sample.left_out.values()),
+                "more_listed": sample.has_more,
+                "left_out": dict(sample.left_out),
+            }
+        if isinstance(workload.prompts[0], VerbatimPrompt):
+            check.details["verbatim"] = True
         if bands := [group for group in workload.groups if group.stop]:
             by_band = {band.name: drift_metrics(band.select(prompts))["kl"] for band in bands}
             check.details["kl_by_tag"] = by_band
@@ -73,6 +82,14 @@ class _DriftSteps(Steps):
         path, reference = self._reference_file.read_reference(Reference.read)
         then, now = reference.fingerprint, self._workload.fingerprint(self.engine)
         if differences := then.differences(now):
+            if self._was_recorded_verbatim(reference):
+                self._workload = self._workload.verbatim()
+                return self._read_reference()
+            differences += [
+                change
+                for change in changes(reference.provenance, self.engine.provenance)
+                if change.startswith("chat_template_kwargs")
+            ]
             has_other_lengths = (then.sampling, [*then.prompts]) != (now.sampling, [*now.prompts])
             if has_other_lengths and (key := self._workload.length_key):
                 differences.append(
@@ -82,6 +99,12 @@ class _DriftSteps(Steps):
             raise NotComparable(path, differences)
         self._refuse_useless(reference, shown(path))
         return reference
+
+    def _was_recorded_verbatim(self, reference: Reference) -> bool:
+        with suppress(InputError):  # The template may reject them in that form.
+            verbatim = self._workload.verbatim().fingerprint(self.engine)
+            return not reference.fingerprint.differences(verbatim)
+        return False
 
     def _is_useless(self, reference: Reference) -> bool:
         share = self.context.thresholds.empty_share

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from quantgate.config.schema import DriftWorkload
-from quantgate.data.prompts import Prompt
+from quantgate.data.prompts import Prompt, PromptSample
 from quantgate.data.tokenizer import Tokenizer
 from quantgate.drift.workload import CHUNK_TOKENS, Group, Workload, greedy, in_chunks
 from quantgate.engines.engine import Engine
@@ -39,13 +39,16 @@ _FILLER_PHRASES = (
 )
 
 
-def build_workload(table: DriftWorkload, listed: Sequence[Prompt], engine: Engine) -> Workload:
-    """`listed` are the prompts of the table's file or task, or else the shipped ones."""
+def build_workload(table: DriftWorkload, sample: PromptSample, engine: Engine) -> Workload:
+    """`sample` is from the table's file or task, or else from the shipped prompts."""
     if table.preset == "long-context":
         return _long_context(table, engine)
     if table.preset == "under-load":
         return _under_load(table, engine.tokenizer)
-    workload = Workload(listed[: table.prompt_count], greedy(table.tokens), len(listed))
+    prompts = [prompt.with_defaults(table.chat_template_kwargs) for prompt in sample.prompts]
+    # The shipped prompts are only a source for a preset, so leaving some out deserves no note.
+    is_chosen = table.prompts or table.task or not table.preset
+    workload = Workload(prompts, greedy(table.tokens), sample if is_chosen else None)
     return _long_answers(workload, table, engine) if table.preset else workload
 
 
@@ -80,7 +83,7 @@ def _long_context(table: DriftWorkload, engine: Engine) -> Workload:
         groups.append(Group(name, {prompt.id for prompt in some}))
         # A few at a time, as their KV cache may not fit in an engine that pads its batches.
         batches += in_chunks(some, max(1, CHUNK_TOKENS // (2 * length)))
-    workload = Workload(prompts, greedy(table.tokens), len(prompts), groups, batches)
+    workload = Workload(prompts, greedy(table.tokens), None, groups, batches)
     key = "max_length" if longest < table.longest else None
     return replace(workload, needles=needles, length_key=key)
 
@@ -98,12 +101,8 @@ def _long_answers(workload: Workload, table: DriftWorkload, engine: Engine) -> W
         longest = max(len(engine.tokenizer.encode(prompt)) for prompt in workload.prompts)
         tokens = min(tokens, max(limit - longest, _FIRST_BAND))
     sampling = replace(greedy(tokens), temperature=_LONG_ANSWER_TEMPERATURE, ignore_eos=True)
-    # The shipped prompts are only a source here, so leaving some out deserves no note.
-    listed = workload.listed if table.prompts or table.task else len(workload.prompts)
     key = "max_tokens" if tokens < table.tokens else None
-    return replace(
-        workload, sampling=sampling, groups=_bands(tokens), listed=listed, length_key=key
-    )
+    return replace(workload, sampling=sampling, groups=_bands(tokens), length_key=key)
 
 
 def _bands(tokens: int) -> list[Group]:
@@ -134,7 +133,7 @@ def _under_load(table: DriftWorkload, tokenizer: Tokenizer) -> Workload:
         Group("under load", {prompt.id for prompt in together}, control="alone"),
     ]
     prompts, batches = [*alone, *together], [*in_chunks(alone, 1), together]
-    return Workload(prompts, greedy(table.tokens), len(prompts), groups, batches, is_served=True)
+    return Workload(prompts, greedy(table.tokens), None, groups, batches, is_served=True)
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,10 @@
 """A drift workload: its prompts, how they are sent, and the groups that are judged apart."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from quantgate.config.sampling import MAX_LOGPROBS, Sampling
-from quantgate.data.prompts import Prompt
+from quantgate.data.prompts import Prompt, PromptSample, VerbatimPrompt
 from quantgate.drift.metrics import PromptDrift
 from quantgate.engines.engine import Engine
 from quantgate.files import digest
@@ -39,8 +39,8 @@ class Group:
 class Workload:
     prompts: Sequence[Prompt]
     sampling: Sampling
-    # How many prompts there were before `max_prompts` was applied.
-    listed: int
+    # What the prompts were chosen from. None for a preset's own.
+    sample: PromptSample | None
     groups: Sequence[Group] = (Group(),)
     # The prompts that are sent together. If there are none, they go in chunks.
     batches: Sequence[Sequence[Prompt]] = ()
@@ -55,6 +55,9 @@ class Workload:
         tokenizer = engine.tokenizer
         hashes = {prompt.id: digest(tokenizer.encode(prompt)) for prompt in self.prompts}
         return Fingerprint.of(SCORER_VERSION, tokenizer.fingerprint, self.sampling, hashes)
+
+    def verbatim(self) -> "Workload":
+        return replace(self, prompts=[*map(VerbatimPrompt.of, self.prompts)])
 
     def chunks(self, engine: Engine) -> Iterator[Sequence[Prompt]]:
         size = max(engine.info.batch_size, CHUNK_TOKENS // self.sampling.max_tokens)

@@ -122,6 +122,7 @@ def provenance(
         "version": info.versions,
         "setting": info.settings,
         "arg": variant.args,
+        "chat_template_kwargs": variant.chat_template_kwargs,
         "config": {key: value for key, value in config.items() if key not in _BOOKKEEPING},
     }
     return dict(_flat(hidden(facts), ""))

@@ -139,6 +139,11 @@ def _next_step(check: Check, command: Command) -> list[str]:
 
 
 def _engine_notes(check: Check) -> Iterator[str]:
+    if unused := check.details.get("unused_template_kwargs"):
+        yield (
+            f"The chat template of {check.model} has no variable {' or '.join(unused)}, so that "
+            "part of `chat_template_kwargs` changes nothing."
+        )
     if check.ran and check.ran.quantization is None:
         yield f"{check.variant}: the weights cannot be seen, so its label is unverified."
     if check.ran and check.ran.kernels == "expanded":
@@ -154,10 +159,19 @@ def _drift_notes(check: Check, command: Command) -> Iterator[str]:
         return
     if check.metrics["kl"] is None:
         yield f"{check.variant}: KL is unavailable, as there are no logprobs."
-    if details["prompts_listed"] > used:
+    if details.get("prompts_listed", 0) > used:
         yield (
-            f"Drift workload {check.workload!r} used the first {used} of "
-            f"{details['prompts_listed']} prompts; `max_prompts` sets how many."
+            f"Drift workload {check.workload!r} used {used} of "
+            f"{'over ' * details['more_listed']}{details['prompts_listed']:,} prompts; "
+            "`max_prompts` sets how many, and `subset` which."
+        )
+    for why, count in details.get("left_out", {}).items():
+        yield f"Drift workload {check.workload!r} passed over {count:,} rows that {why}."
+    if details.get("verbatim"):
+        yield (
+            f"The snapshots of {check.workload!r} hold its messages as they are written, with any "
+            "last answer, so they were sent that way. To send them as a server would: "
+            f"{command.to_record(check)}"
         )
     if details.get("update") and check.is_reference and used < Thresholds.min_prompts:
         yield f"With under {Thresholds.min_prompts} prompts, only gross faults can fail."

@@ -9,7 +9,7 @@ from itertools import cycle, islice
 
 from quantgate.config.sampling import Sampling
 from quantgate.config.schema import ThroughputWorkload
-from quantgate.data.prompts import read_prompts
+from quantgate.data.prompts import Prompt, sample_prompts
 from quantgate.data.tokenizer import Tokenizer
 from quantgate.engines.engine import Engine
 from quantgate.engines.protocol import Load, Tokens
@@ -33,6 +33,10 @@ def run_rounds(timed_round: Callable[[], float], rounds: int) -> None:
         timed_round()
 
 
+def timed_prompts(workload: ThroughputWorkload) -> list[Prompt]:
+    return sample_prompts(workload.prompts, workload.requests, workload.random_seed).prompts
+
+
 class RoundPrompts:
     """The prompts of each round: always the same amount of work, and never the same tokens."""
 
@@ -43,8 +47,8 @@ class RoundPrompts:
         # Each request is a fixed head, some random tokens, and a fixed tail.
         self._shapes: list[tuple[tuple[int, ...], int, tuple[int, ...]]] = []
         if workload.prompts:
-            for prompt in islice(cycle(read_prompts(workload.prompts)), workload.requests):
-                tokens = tokenizer.encode(prompt)
+            for prompt in islice(cycle(timed_prompts(workload)), workload.requests):
+                tokens = tokenizer.encode(prompt.with_defaults(workload.chat_template_kwargs))
                 head = start if tokens[:1] == start else ()
                 self._shapes.append((head, _LEAD, tokens[len(head) :]))
         else:

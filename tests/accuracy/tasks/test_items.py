@@ -104,3 +104,9 @@ def test_each_scorer_of_ones_own_task(tmp_path, scorer, gold, right, wrong):
     assert item.prompt.gist == 'Why {answer}? {"a": 1}'
     graded = [made.judge(text, item.fields, False) for text in (right, wrong)]
     assert [row.get("score", row.get("correct")) for row in graded] == [1, 0]
+
+
+def test_a_tasks_template_variables_are_on_its_prompts(tmp_path):
+    data, kwargs = str(write_rows(tmp_path / "sums.jsonl", sums(2))), {"enable_thinking": False}
+    items = task("gsm8k", data=data, chat_template_kwargs=kwargs).items
+    assert [item.prompt.chat_template_kwargs for item in items] == [kwargs] * 2

@@ -1,18 +1,17 @@
 """The `Task` base class: it reads items, lays out output rows and grades them."""
 
-import random
 from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from functools import cached_property
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from itertools import islice
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 from quantgate.accuracy.tasks.spec import TaskSpec
 from quantgate.config.sampling import Sampling
-from quantgate.data.prompts import Prompt
+from quantgate.data.prompts import Prompt, random_rank
 from quantgate.data.records import Record, is_file, located, read_records, read_source, text_of
 from quantgate.errors import InputError
 from quantgate.progress import Progress, ticking
@@ -176,10 +175,7 @@ class Task(ABC):
         first = spec.limit if spec.subset == "first" else None
         items = list(islice(self.read_items(), first))
         if spec.limit and len(items) > spec.limit:
-            # A shuffle, so that a larger limit keeps the items of a smaller one.
-            order = sorted(
-                range(len(items)), key=lambda n: random.Random(f"{spec.subset_seed}/{n}").random()
-            )
+            order = sorted(range(len(items)), key=partial(random_rank, spec.subset_seed))
             items = [items[index] for index in sorted(order[: spec.limit])]
         if not any(item.prompt for item in items):
             why = f" that can be used ({items[0].fields['skipped']})" if items else ""
@@ -187,7 +183,8 @@ class Task(ABC):
         [(id_, times)] = Counter(item.id for item in items).most_common(1)
         if times > 1:
             raise InputError(f"{spec.data}: the id {id_!r} is used {times} times")
-        return items
+        kwargs = spec.chat_template_kwargs
+        return [replace(i, prompt=i.prompt and i.prompt.with_defaults(kwargs)) for i in items]
 
     def prompts(self, progress: Progress) -> list[Prompt]:
         with ticking(progress, f"loading {self.spec.name}"):

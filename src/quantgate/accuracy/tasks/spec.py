@@ -2,13 +2,14 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Self
 
 from msgspec import structs
 
 from quantgate.config.options import option
 from quantgate.config.parse import resolve_path, resolve_source
 from quantgate.config.schema import Count, Name, Sampled, Text
+from quantgate.config.variant import check_template_kwargs
 from quantgate.data.prompts import read_template
 from quantgate.errors import InputError
 
@@ -26,8 +27,6 @@ class TaskSpec(Sampled, frozen=True, kw_only=True):
     data_config: Text | None = None
     split: Text | None = None
     limit: Count | None = None
-    subset: Literal["first", "random"] = "first"
-    subset_seed: int = 0
     runs: Count = 1
     max_tokens: Count | None = None
     stop: tuple[Text, ...] = ()
@@ -48,6 +47,7 @@ class TaskSpec(Sampled, frozen=True, kw_only=True):
         if self.needs_data and not self.data:
             raise InputError("it needs `data`: a file, a folder or a data set on the Hub")
         self.sampling_with()
+        check_template_kwargs(self.chat_template_kwargs)
 
     def expand(self) -> list[Self]:
         """The tasks that this table stands for. If several, each is named NAME-SOMETHING."""

@@ -1,0 +1,260 @@
+"""Renders a conversation with a model's chat template, in the form that the template takes.
+
+Logs and templates disagree on content parts, tool arguments and roles. Servers adapt the one to the
+other, and so does this module, by trying the template rather than by knowing its name.
+"""
+
+import inspect
+import json
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from datetime import datetime
+from functools import cache, reduce
+from itertools import combinations
+from pathlib import Path
+from typing import Any
+
+from quantgate.data.layouts import LeftOut, parsed_cell, text_parts
+from quantgate.data.prompts import Prompt, VerbatimPrompt
+from quantgate.errors import InputError
+from quantgate.files import digest
+from quantgate.text import read_text
+
+Message = Mapping[str, Any]
+Messages = list[Message]
+Tools = Sequence[Mapping[str, Any]]
+# Text from a Jinja template, or token ids from Mistral's tokenizer, which has none.
+Rendered = str | tuple[int, ...]
+
+# Some templates print today's date, which would change the token ids every night.
+_FIXED_DAY = datetime(2025, 1, 1)
+_MARKER = "quantgate probe"
+
+
+class ChatTemplate:
+    def __init__(self, tokenizer: Any, folder: Path, kwargs: Mapping[str, Any]) -> None:
+        """`kwargs` are the variant's. A prompt's own take precedence."""
+        self._tokenizer, self._kwargs = tokenizer, kwargs
+        self._is_jinja = type(tokenizer).__name__ != "MistralCommonBackend"
+        if self._is_jinja and not tokenizer.chat_template:
+            tokenizer.chat_template = _processor_template(folder)
+        self.exists = not self._is_jinja or bool(tokenizer.chat_template)
+        # The names of `chat_template_kwargs` that were given, and that the template never reads.
+        self.unused_kwargs: set[str] = set()
+        self._takes = cache(self._probe)
+
+    def render(self, prompt: Prompt) -> Rendered:
+        kwargs = {**self._kwargs, **prompt.chat_template_kwargs}
+        self.unused_kwargs.update(name for name in kwargs if not self._reads(name))
+        messages = list(prompt.messages)
+        try:
+            if not isinstance(prompt, VerbatimPrompt):
+                messages = [self._adapted(message) for message in messages]
+        except LeftOut:
+            raise InputError(f"prompt {prompt.id!r} holds more than text") from None
+        if not self.exists:
+            return _as_transcript(_with_tools(messages, prompt.tools))
+        try:
+            text = self._render(messages, prompt.tools, kwargs)
+            if prompt.tools and self._ignores_tools(text, messages, kwargs):
+                text = self._render(_with_tools(messages, prompt.tools), (), kwargs)
+        except Exception as error:  # A template is a program, and may raise anything.
+            raise InputError(f"the chat template rejects prompt {prompt.id!r}: {error}") from None
+        return text
+
+    def _ignores_tools(self, text: Rendered, messages: Messages, kwargs: Mapping[str, Any]) -> bool:
+        with suppress(Exception):
+            return text == self._render(messages, (), kwargs)
+        return False
+
+    def _reads(self, name: str) -> bool:
+        if not self._is_jinja:
+            return name in inspect.signature(self._tokenizer.apply_chat_template).parameters
+        return bool(re.search(rf"\b{re.escape(name)}\b", str(self._tokenizer.chat_template)))
+
+    def _adapted(self, message: Message) -> Message:
+        role, content = message["role"], message.get("content", "")
+        if role == "developer" and not (self._takes(role, False) or self._takes(role, True)):
+            role = "system"
+        adapted = {**message, "role": role}
+        if "content" in message:
+            adapted["content"] = self._content(role, "" if content is None else content)
+        if message.get("tool_calls"):
+            adapted["tool_calls"] = _with_arguments(message, _as_object)
+        return adapted
+
+    def _content(self, role: str, content: Any) -> Any:
+        """As a string or as a list of parts, whichever the template prints for this role."""
+        # A tool's turn cannot be tried alone.
+        tried = role if role in ("system", "developer", "assistant") else "user"
+        if isinstance(content, str):
+            needs_parts = not self._takes(tried, False) and self._takes(tried, True)
+            return [{"type": "text", "text": content}] if needs_parts else content
+        is_parts = isinstance(content, list) and (
+            role != "tool" or all(isinstance(part, dict) and "type" in part for part in content)
+        )
+        if not is_parts:
+            return content
+        texts = text_parts(content)
+        if self._takes(tried, True) and (role != "tool" or not self._takes(tried, False)):
+            return [{"type": "text", "text": text} for text in texts]
+        return "\n".join(texts)
+
+    def _probe(self, role: str, as_parts: bool) -> bool:
+        """Whether the template prints the text of such a message, and not its Python form."""
+        if not self.exists:
+            return not as_parts
+        roles = {"user": [], "assistant": ["user", role]}.get(role, [role])
+        messages: Messages = []
+        for one in [*roles, "user"]:
+            text = _MARKER if one == role else "Hello"
+            is_parts = as_parts if one == role else not self._takes("user", False)
+            content = [{"type": "text", "text": text}] if is_parts else text
+            messages.append({"role": one, "content": content})
+        with suppress(Exception):
+            found = self._apply(messages, (), self._kwargs)
+            text = found if isinstance(found, str) else self._tokenizer.decode(list(found))
+            return _MARKER in text and not re.search(f"""text['"]: ['"]{_MARKER}""", text)
+        return False
+
+    def _render(self, messages: Messages, tools: Tools, kwargs: Mapping[str, Any]) -> Rendered:
+        """If the template refuses the messages, the fewest repairs that it accepts are made."""
+        try:
+            return self._apply(messages, tools, kwargs)
+        except Exception:
+            for repaired in _repaired(messages):
+                with suppress(Exception):
+                    return self._apply(repaired, tools, kwargs)
+            raise
+
+    def _apply(self, messages: Messages, tools: Tools, kwargs: Mapping[str, Any]) -> Rendered:
+        apply, listed = self._tokenizer.apply_chat_template, list(tools) or None
+        if not self._is_jinja:
+            known = {name: value for name, value in kwargs.items() if self._reads(name)}
+            return tuple(apply(messages, tools=listed, return_dict=False, **known))
+        template = _with_fixed_day(self._tokenizer.get_chat_template(None, listed))
+        options = {"tokenize": False, "add_generation_prompt": True, "chat_template": template}
+        return str(apply(messages, tools=listed, **options, **kwargs))
+
+
+def _processor_template(folder: Path) -> str | None:
+    """Older vision-language models keep their template in a file that only the processor reads."""
+    file = folder / "chat_template.json"
+    if not file.is_file():
+        return None
+    stored = parsed_cell(read_text(file, 1_000_000))
+    if not isinstance(stored, dict) or not isinstance(stored.get("chat_template"), str):
+        raise InputError(f"{file} does not hold a `chat_template`")
+    return str(stored["chat_template"])
+
+
+def _with_fixed_day(template: str) -> str:
+    """Redefines `strftime_now` in the template, as transformers 5.27 passes it no functions."""
+    if "strftime_now" not in template:
+        return template
+    codes = sorted(set(re.findall(r"%-?[A-Za-z]", template)))
+    text = "".join(f"|replace({code!r}, {_FIXED_DAY.strftime(code)!r})" for code in codes)
+    return "{% macro strftime_now(f) %}{{ f" + text + " }}{% endmacro %}{{ '' }}" + template
+
+
+def _as_transcript(messages: Messages) -> str:
+    """For a base model, which has no template."""
+    lines = [
+        f"{m['role'].capitalize()}: {m.get('content') or m.get('tool_calls')}" for m in messages
+    ]
+    return "\n\n".join([*lines, "Assistant:"])
+
+
+def _with_tools(messages: Messages, tools: Tools) -> Messages:
+    """For a template that ignores tools: they are described in the system message."""
+    if not tools:
+        return messages
+    note = f"To use a tool, answer with its name and arguments as JSON. Tools: {json.dumps(tools)}"
+    first = messages[0]
+    if first["role"] == "system":
+        return [{**first, "content": _joined(first["content"], note)}, *messages[1:]]
+    as_parts = isinstance(first.get("content"), list)
+    content = [{"type": "text", "text": note}] if as_parts else note
+    return [{"role": "system", "content": content}, *messages]
+
+
+def _joined(*contents: Any) -> Any:
+    """As paragraphs of one content, which is a list of parts if any of them is."""
+    texts = ("\n".join(text_parts(c)) if isinstance(c, list) else str(c) for c in contents)
+    text = "\n\n".join(texts)
+    return [{"type": "text", "text": text}] if list in map(type, contents) else text
+
+
+def _with_arguments(message: Message, convert: Callable[[Any], Any]) -> list[Any]:
+    calls = []
+    for call in parsed_cell(message["tool_calls"]):
+        if isinstance(function := call.get("function"), dict) and "arguments" in function:
+            call = {**call, "function": {**function, "arguments": convert(function["arguments"])}}
+        calls.append(call)
+    return calls
+
+
+def _as_object(arguments: Any) -> Any:
+    """OpenAI's API logs them as JSON text, and most templates take an object."""
+    parsed = parsed_cell(arguments or "{}")
+    return parsed if isinstance(parsed, dict) else arguments
+
+
+def _repaired(messages: Messages) -> Iterator[Messages]:
+    repairs = [repair for repair in _REPAIRS if repair(messages) != messages]
+    for count in range(1, len(repairs) + 1):
+        for some in combinations(repairs, count):
+            yield reduce(lambda found, repair: repair(found), some, messages)
+
+
+def _without_system_role(messages: Messages) -> Messages:
+    if [message["role"] for message in messages[:2]] != ["system", "user"]:
+        return messages
+    system, user, *rest = messages
+    return [{**user, "content": _joined(system["content"], user["content"])}, *rest]
+
+
+def _with_arguments_as_text(messages: Messages) -> Messages:
+    def as_text(arguments: Any) -> Any:
+        is_object = isinstance(arguments, dict)
+        return json.dumps(arguments, ensure_ascii=False) if is_object else arguments
+
+    return [
+        {**m, "tool_calls": _with_arguments(m, as_text)} if m.get("tool_calls") else m
+        for m in messages
+    ]
+
+
+def _with_content_everywhere(messages: Messages) -> Messages:
+    return [{"content": "", **message} for message in messages]
+
+
+def _without_empty_fields(messages: Messages) -> Messages:
+    """OpenAI's client writes `tool_calls: null`, which a test for the key takes for a call."""
+    return [
+        {key: value for key, value in m.items() if value not in (None, "", [])} for m in messages
+    ]
+
+
+def _with_short_call_ids(messages: Messages) -> Messages:
+    """Mistral's models take ids of exactly nine letters and digits."""
+
+    def shortened(item: Message, key: str) -> Message:
+        return {**item, key: digest(item[key])[:9]} if key in item else item
+
+    return [
+        {**m, "tool_calls": [shortened(call, "id") for call in m["tool_calls"]]}
+        if m.get("tool_calls")
+        else shortened(m, "tool_call_id")
+        for m in messages
+    ]
+
+
+_REPAIRS = (
+    _without_system_role,
+    _with_arguments_as_text,
+    _with_content_everywhere,
+    _without_empty_fields,
+    _with_short_call_ids,
+)

@@ -1,0 +1,163 @@
+"""Recognizes the layouts in which prompts are logged, and rewrites a row in quantgate's own.
+
+quantgate's own is an OpenAI chat request, with `prompt` and `text` as short forms.
+"""
+
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from quantgate.errors import InputError
+
+Row = dict[str, Any]
+
+BODIES = ("prompt", "messages", "text")
+_TEXT_PARTS = ("text", "input_text", "output_text")
+# Parts that the model wrote, and that a chat template may leave out.
+_OWN_PARTS = ("thinking", "refusal")
+# The keys under which batch files and proxies keep the request.
+_ENVELOPES = ("body", "request")
+_IDS = ("id", "custom_id", "prompt_id", "request_id", "conversation_id")
+_SHAREGPT_ROLES = {
+    **dict.fromkeys(("human", "user"), "user"),
+    **dict.fromkeys(("observation", "tool"), "tool"),
+    "system": "system",
+}
+
+
+class LeftOut(InputError):
+    """A sound row that holds no text prompt. The message completes "N rows that ..."."""
+
+
+def in_own_layout(row: Row) -> Row:
+    """`row` has no blank values. One in no known layout comes back as it is."""
+    bodies = [name for name in BODIES if name in row]
+    # The original Alpaca has a `text` too: the instruction and its answer, joined.
+    is_answered_text = bodies == ["text"] and str(row["text"]).endswith(str(row.get("output")))
+    if "instruction" in row and (not bodies or is_answered_text):
+        found = _alpaca(row)
+    elif len(bodies) == 1 and not isinstance(row.get("prompt"), list):
+        return row
+    elif "messages" in row:
+        found = {"messages": row["messages"]}
+    elif bodies == ["prompt"]:
+        found = {"messages": row["prompt"]}
+    elif bodies:
+        return row
+    elif envelope := next((key for key in _ENVELOPES if isinstance(row.get(key), dict)), None):
+        found = _request(row[envelope], str(row.get("url", "")))
+    elif turns := next((key for key in ("conversations", "conversation") if key in row), None):
+        found = {"messages": _sharegpt(objects(row, turns))}
+    elif "input" in row:
+        found = _responses(row)
+    else:
+        return row
+    ids = [{"id": row[key]} for key in _IDS if key in row]
+    return {k: v for k, v in row.items() if k not in BODIES} | found | next(iter(ids), {})
+
+
+def objects(row: Mapping[str, Any], name: str) -> list[Row]:
+    value = parsed_cell(row.get(name, []))
+    if not isinstance(value, list) or not all(isinstance(item, dict) for item in value):
+        raise InputError(f"`{name}` must be a list of objects")
+    return value
+
+
+def parsed_cell(value: Any) -> Any:
+    """A table's cell holds a list or an object as JSON. None if it is other text."""
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except (ValueError, RecursionError):
+        return None
+
+
+def text_parts(content: list[Any]) -> list[str]:
+    """The texts among a message's content parts."""
+    texts = []
+    for part in content:
+        part = {"text": part} if isinstance(part, str) else part
+        kind = part.get("type", "text") if isinstance(part, dict) else "text"
+        if kind not in (*_TEXT_PARTS, *_OWN_PARTS):
+            raise LeftOut("hold more than text, such as an image")
+        if kind in _TEXT_PARTS:
+            if not isinstance(part, dict) or not isinstance(part.get("text"), str):
+                raise InputError("a content part needs a `text`, or another `type`")
+            texts.append(part["text"])
+    return texts
+
+
+def _request(body: Row, url: str) -> Row:
+    if url and not url.partition("?")[0].rstrip("/").endswith(("completions", "responses")):
+        raise LeftOut("are not requests for a completion")
+    body = {key: value for key, value in body.items() if value not in (None, "", [])}
+    if "messages" not in body and "prompt" in body:  # The completions API has no chat template.
+        prompt = body["prompt"]
+        return {"text": prompt[0] if isinstance(prompt, list) and len(prompt) == 1 else prompt}
+    return in_own_layout(body)
+
+
+def _alpaca(row: Row) -> Row:
+    question = "\n\n".join(str(row[key]) for key in ("instruction", "input") if key in row)
+    history = parsed_cell(row.get("history", []))
+    if not isinstance(history, list) or any(not isinstance(pair, list) for pair in history):
+        raise InputError("`history` must be a list of [question, answer] pairs")
+    turns = [turn for pair in history for turn in zip(("user", "assistant"), pair, strict=False)]
+    turns.append(("user", question))
+    turns += [("assistant", str(row["output"]))] if "output" in row else []
+    return {"messages": [{"role": role, "content": text} for role, text in turns]}
+
+
+def _sharegpt(turns: list[Row]) -> list[Row]:
+    messages: list[Row] = []
+    for turn in turns:
+        if "role" not in turn:
+            if "from" not in turn or "value" not in turn:
+                raise InputError("each turn of a conversation needs `from` and `value`")
+            # Answers are filed under the name of whichever model gave them.
+            role = _SHAREGPT_ROLES.get(str(turn["from"]).lower(), "assistant")
+            turn = {"role": role, "content": turn["value"]}
+        # Long conversations are split, so a row may open with the answer to a lost question.
+        if turn["role"] != "assistant" or any(m["role"] != "system" for m in messages):
+            messages.append(turn)
+    if not any(message["role"] == "user" for message in messages):
+        raise LeftOut("have no user's turn")
+    return messages
+
+
+def _responses(row: Row) -> Row:
+    """A request to OpenAI's Responses API."""
+    if "previous_response_id" in row:
+        raise LeftOut("continue a conversation that only the server has")
+    if isinstance(row["input"], list):
+        found: Row = {"messages": list(_response_items(objects(row, "input")))}
+    else:
+        found = {"prompt": row["input"]}
+    if "instructions" in row:
+        found["system"] = row["instructions"]
+    found["tools"] = [
+        {"type": "function", "function": {k: v for k, v in tool.items() if k != "type"}}
+        for tool in objects(row, "tools")
+        if "name" in tool
+    ] or objects(row, "tools")
+    return found
+
+
+def _response_items(items: list[Row]) -> Iterator[Row]:
+    calls: list[Row] = []
+    for item in [*items, {"type": "end"}]:
+        kind = item.get("type", "message")
+        if kind == "function_call":
+            function = {"name": item.get("name"), "arguments": item.get("arguments")}
+            calls.append({"id": item.get("call_id"), "type": "function", "function": function})
+            continue
+        if calls:
+            yield {"role": "assistant", "content": "", "tool_calls": calls}
+            calls = []
+        if kind == "function_call_output":
+            yield {
+                "role": "tool",
+                "tool_call_id": item.get("call_id"),
+                "content": item.get("output"),
+            }
+        elif kind == "message":
+            yield {key: item[key] for key in ("role", "content") if key in item}
