@@ -8,6 +8,7 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any, get_args
 
+from quantgate.checkpoints.fetch import detect_label
 from quantgate.config import options as declared
 from quantgate.config.settings import Settings
 from quantgate.errors import InputError, nearest
@@ -47,7 +48,7 @@ def run(
     recorder.claim()
     try:
         settings = Settings.at(_given({"config": config, **options}), Path.cwd())
-        matrix = settings.matrix()
+        matrix = settings.matrix(detect_label)
         store = Store(settings.snapshots, settings.out, matrix.history)
         with Session(matrix, store, options=settings.given) as session:
             chosen = _kinds(kinds)
@@ -65,8 +66,8 @@ def run(
 def _run_checks(
     session: Session, settings: Settings, recorder: Recorder, kinds: list[Kind], update: bool
 ) -> None:
-    variants = session.matrix.variants
     shard, ids = session.shard(settings.given.get("shard"), update)
+    variants = session.matrix.variants
     planned = [
         Check.planned(
             f"benchmarks/{_TESTS[kind]}.py::{_TESTS[kind]}[{id_}-{name}]", kind, variants[id_], name
@@ -80,7 +81,8 @@ def _run_checks(
     recorder.begin(planned, shard, session.matrix.history, session.matrix.warnings)
     for warning in recorder.results.warnings:
         logging.getLogger("quantgate").warning(warning)
-    command = Command(["quantgate", "run", *option_words(settings.given, "--")], [*variants])
+    words = ["quantgate", "run", *option_words(settings.given, "--")]
+    command = Command(words, [*variants, *(variant.id for variant in session.matrix.standby)])
     accept_speed = bool(settings.given.get("accept_speed"))
     to_record = session.workloads("drift") if update and "drift" in kinds else []
     for id_, checks in groupby(planned, lambda check: check.variant):

@@ -2,17 +2,21 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self, get_args
 
 from quantgate.accuracy.check import CompareScores, RecordScores
 from quantgate.accuracy.tasks.registry import matrix_tasks
+from quantgate.checkpoints.fetch import load_tokenizer
 from quantgate.config.matrix import Matrix
+from quantgate.config.quantizations import default_kl
 from quantgate.config.selection import parse_shard, shard_of
 from quantgate.config.variant import Variant
 from quantgate.data.prompts import PromptSample, sample_prompts
 from quantgate.drift.check import ReferenceDrift, VariantDrift, with_harmless_changes
-from quantgate.drift.presets import build_workload, count_groups
+from quantgate.drift.presets import build_workload, count_groups, plain_workload
+from quantgate.drift.snapshot import Reference
 from quantgate.drift.workload import Workload
 from quantgate.engines.engine import Engine
 from quantgate.engines.registry import check_engines, engine_spec
@@ -36,7 +40,7 @@ class Session:
     """A matrix, a store and engines in; checks out.
 
     Constructing it raises `InputError` for whatever can be refused before a model is loaded.
-    `options` are the run's, of which it reads `concurrency` and `show_outputs`.
+    `options` are the run's, of which it reads `concurrency`, `show_outputs` and `accept_files`.
     """
 
     def __init__(
@@ -72,7 +76,16 @@ class Session:
         return list(self.matrix.drift if kind == "drift" else self._tasks.selected)
 
     def shard(self, text: str | None, update: bool) -> tuple[Shard | None, list[str]]:
-        """The shard that the option names as I/N, and the ids of the variants to run."""
+        """The shard that the option names as I/N, and the ids of the variants to run.
+
+        On an update, the references that have to be recorded join `matrix`.
+        """
+        if self._options.get("accept_files") and not update:
+            raise InputError("accept-files is a part of recording: add --snapshot-update")
+        if update:
+            # Every shard must arrive at the same variants, whichever has recorded by then.
+            needed = [v for v in self.matrix.standby if text or self._needs_recording(v)]
+            self.matrix = self.matrix.joined_by(needed)
         everything = list(self.matrix.variants)
         if not text:
             return None, everything
@@ -152,8 +165,35 @@ class Session:
         )
 
     def _context(self, engine: Engine, workload: str, update: bool) -> Context:
-        thresholds = self.thresholds(engine.variant)
-        return Context(engine, workload, self.store, thresholds, update, self._cache)
+        thresholds, variant, found = (
+            self.thresholds(engine.variant),
+            engine.variant,
+            engine.info.format,
+        )
+        # A GGUF type's own budget stands: its label names a mix of tensor types.
+        is_by_label = variant.is_reference or variant.scheme.builder == "gguf"
+        if found and thresholds.source("kl") == "default" and not is_by_label:
+            thresholds = replace(thresholds, kl=default_kl(found))
+        accepts_files = bool(self._options.get("accept_files"))
+        return Context(engine, workload, self.store, thresholds, update, self._cache, accepts_files)
+
+    def _needs_recording(self, reference: Variant) -> bool:
+        """Whether a snapshot of `reference` is missing, or is of other prompts than this run's."""
+        names = [*self.matrix.drift, *self._tasks.selected]
+        files = {name: self.store.snapshot(reference, name, reference.build) for name in names}
+        if not all(file.existing for file in files.values()):
+            return True
+        try:
+            tokenizer = load_tokenizer(reference, self._progress)
+            for name, table in self.matrix.drift.items():
+                # A preset's lengths follow the engine, which is not loaded yet.
+                if not table.preset:
+                    now = plain_workload(table, self._drift_prompts(name)).fingerprint(tokenizer)
+                    if files[name].read_reference(Reference.read)[1].fingerprint != now:
+                        return True
+        except InputError:
+            return True
+        return False
 
     def _reloader(self, engine: Engine) -> Callable[[Variant], AbstractContextManager[Engine]]:
         """Starts further engines for one of `engine`'s checks."""

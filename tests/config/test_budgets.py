@@ -5,6 +5,7 @@ import pytest
 import quantgate
 from quantgate import InputError
 from quantgate.accuracy.tasks.registry import matrix_tasks
+from quantgate.checkpoints.fetch import detect_label
 from quantgate.cli.main import main
 from quantgate.config.settings import Settings
 
@@ -20,7 +21,7 @@ OWN = entry("bf16") + entry(more="budget = {kl = 0.01, top1_agreement = 0.9}")
 def load(tmp_path):
     def load(text, **given):
         (tmp_path / "quantgate.toml").write_text(text)
-        return Settings.at(given, tmp_path).matrix()
+        return Settings.at(given, tmp_path).matrix(detect_label)
 
     return load
 

@@ -127,8 +127,7 @@ def test_real_templates_give_the_ids_that_transformers_gives(tmp_path, subtests,
     dialogue = [*ASKED, {"role": "assistant", "content": "Three."}, *ASKED]
     for file in files:
         theirs.chat_template = file.read_text()
-        ours._inner.chat_template = theirs.chat_template
-        ours.template = chat.ChatTemplate(ours._inner, tmp_path, {})
+        ours = ours.with_template(theirs.chat_template)
         with subtests.test(file.name):
             for messages in (ASKED, dialogue):
                 compare_with_transformers(ours, theirs, messages)

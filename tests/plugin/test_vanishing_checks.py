@@ -6,6 +6,7 @@ import pytest
 from support.project import CHECKOUT
 
 import quantgate
+from quantgate.checkpoints.fetch import detect_label
 from quantgate.cli.main import main
 from quantgate.config.settings import Settings
 
@@ -166,7 +167,7 @@ class TestFromASubFolder:
     def test_the_search_ends_with_the_repository_and_the_default_is_announced(self, tmp_path):
         (tmp_path / "quantgate.toml").touch()
         (tmp_path / "other" / ".git").mkdir(parents=True)
-        [warning] = Settings.at({}, tmp_path / "other").matrix().warnings
+        [warning] = Settings.at({}, tmp_path / "other").matrix(detect_label).warnings
         assert "the shipped matrix ran" in warning
 
     def test_snapshots_mark_a_project_whose_matrix_is_named(self, tmp_path):

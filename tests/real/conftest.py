@@ -12,6 +12,7 @@ def real_project(pytester, tiny_tokenizer):
 def in_this_process(monkeypatch):
     """For a test with many loads, each of which would import torch again in a child process."""
     monkeypatch.setattr("quantgate.engines.loading.Remote", InProcess)
+    monkeypatch.setattr("quantgate.checkpoints.build.Remote", InProcess)
 
 
 @pytest.fixture(scope="session")

@@ -73,7 +73,7 @@ def test_text_stays_text_in_markdown(report):
     page = MarkdownIt("commonmark").enable("table").render(report(hostile_night(0)))
     tree = ElementTree.fromstring(f"<page>{page}</page>")
     assert not {"script", "a", "em", "img"} & {element.tag for element in tree.iter()}
-    assert {len(row) for row in tree.find("table").iter("tr")} == {9}
+    assert {len(row) for row in tree.find("table").iter("tr")} == {10}
     assert f"vllm awq+{HOSTILE}" in [cell.text for cell in tree.iter("td")]
     assert html.escape(HOSTILE) in page[page.index("<pre>") : page.index("</pre>")]
 

@@ -35,7 +35,7 @@ class Scripted:
 
     def __init__(self, launch):
         self.launch, self.args = launch, launch.variant.args
-        self.noise = self.args.get("noise", NOISE[launch.variant.quantization])
+        self.noise = self.args.get("noise", NOISE.get(launch.variant.quantization, NOISE["nf4"]))
         self.seed = Path(launch.weights, "model.safetensors").read_text()
         self._journal(f"load {launch.variant.id}")
         self._journal(f"devices {launch.variant.quantization} {os.getenv('CUDA_VISIBLE_DEVICES')}")

@@ -67,3 +67,81 @@ def write_random_experts(folder):
     )
     Qwen3MoeForCausalLM(config).to(torch.bfloat16).save_pretrained(folder)
     return write_tokenizer(folder)
+
+
+_TEXT = {
+    "vocab_size": 259,
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 2,
+    "head_dim": 32,
+    "max_position_embeddings": 2048,
+    "initializer_range": 0.1,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+# Its widths fit no group size, as those of real towers often do not.
+_TOWER = {
+    "hidden_size": 24,
+    "intermediate_size": 40,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "image_size": 28,
+    "patch_size": 14,
+}
+_EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+_LINEAR_ATTENTION = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+}
+_QWEN_TOWER = {"depth": 1, "hidden_size": 24, "intermediate_size": 40, "num_heads": 2}
+_QWEN_ROPE = {"rope_type": "default", "rope_theta": 10000.0, "mrope_section": [4, 6, 6]}
+# By model type, the config of a two-layer model.
+ARCHITECTURES = {
+    "qwen2": _TEXT,
+    "qwen3_moe": {**_TEXT, "moe_intermediate_size": 64, "num_experts": 4, "num_experts_per_tok": 2},
+    "mixtral": _TEXT | _EXPERTS,
+    "gpt_oss": _TEXT | _EXPERTS | {"intermediate_size": 64, "sliding_window": 16},
+    "gemma2": {**_TEXT, "sliding_window": 16},
+    "gemma3": {"text_config": _TEXT, "vision_config": _TOWER, "mm_tokens_per_image": 4},
+    "mistral3": {"text_config": _TEXT, "vision_config": {**_TOWER, "head_dim": 12}},
+    "qwen3_5": {
+        "text_config": _TEXT | _LINEAR_ATTENTION,
+        "vision_config": {**_QWEN_TOWER, "out_hidden_size": 64},
+    },
+    "granite": _TEXT,
+    "cohere": {**_TEXT, "logit_scale": 1.0},
+    "llava": {"text_config": _TEXT, "vision_config": _TOWER},
+    "qwen2_5_vl": {
+        "text_config": {**_TEXT, "rope_parameters": _QWEN_ROPE},
+        "vision_config": {**_QWEN_TOWER, "out_hidden_size": 64},
+    },
+    "jamba": {
+        **_TEXT,
+        "num_experts": 4,
+        "attn_layer_period": 2,
+        "attn_layer_offset": 1,
+    },
+}
+
+
+def random_architecture(model_type, **settings):
+    """One of `ARCHITECTURES`, from transformers' own classes, with seeded random weights."""
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+
+    torch.manual_seed(0)
+    settings = json.loads(json.dumps(ARCHITECTURES.get(model_type, _TEXT) | settings))
+    auto = AutoModelForImageTextToText if "vision_config" in settings else AutoModelForCausalLM
+    return auto.from_config(AutoConfig.for_model(model_type, **settings)).to(torch.bfloat16)
+
+
+def write_architecture(folder, model_type, **settings):
+    random_architecture(model_type, **settings).save_pretrained(folder)
+    return write_tokenizer(folder)

@@ -76,7 +76,7 @@ class Answerer:
     def _label(self) -> str:
         """The `quantization` column. Calibrated methods get their bit width, as in `awq_w4`."""
         variant = self.engine.variant
-        if not variant.scheme.calibrated:
+        if not variant.scheme.takes_bits:
             return variant.quantization
         found = self.engine.info.quantization or f"w{variant.recipe.bits}"
         return f"{variant.quantization}_{found.partition('a')[0]}"

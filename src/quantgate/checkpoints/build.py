@@ -1,5 +1,6 @@
 """The weights that a variant loads: ready-made, or built into the cache if they are missing."""
 
+import re
 import shutil
 import sys
 from collections.abc import Sequence
@@ -10,8 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from quantgate.checkpoints.cache import cached, file_digest, source_digest
-from quantgate.checkpoints.fetch import fetch_gguf, fetch_weights, read_config
-from quantgate.checkpoints.gguf import read_gguf
+from quantgate.checkpoints.declared import declared_format, read_config
+from quantgate.checkpoints.fetch import fetch_gguf, fetch_weights
+from quantgate.checkpoints.gguf import is_gguf, read_gguf
 from quantgate.config.variant import Recipe, Variant
 from quantgate.data.layouts import LeftOut, in_own_layout
 from quantgate.data.prompts import Prompt, prompt_from
@@ -24,7 +26,9 @@ from quantgate.process.remote import Remote, Wait
 from quantgate.progress import Progress
 
 # Raise this when a change to the builders changes what they build.
-_BUILDERS_VERSION = 1
+_BUILDERS_VERSION = 2
+# Models whose config has none of these words build as in version 1, so their builds are kept.
+_CHANGED_SINCE_1 = re.compile(r"vision|audio|expert|mamba|conv_kernel|state_size")
 _BUILDERS = "quantgate.checkpoints.builders"
 _CALIBRATION_COLUMNS = ("text", "messages", "prompt")
 _FILE = "model.gguf"
@@ -37,7 +41,7 @@ def locate_weights(
     scheme = variant.scheme
     source = variant.checkpoint or variant.model
     revision = variant.checkpoint_revision if variant.checkpoint else variant.revision
-    if gguf or scheme.builder == "gguf":
+    if gguf or scheme.builder == "gguf" or is_gguf(Path(variant.checkpoint or "")):
         ready = fetch_gguf(source, revision, str(scheme.gguf), progress)
         # Only an unquantized file of the model itself is quantized further.
         if ready and (variant.checkpoint or scheme.dtype or not read_gguf(ready).is_dense):
@@ -46,7 +50,7 @@ def locate_weights(
             variant, ready or fetch_weights(source, revision, progress), log, progress
         )
     weights = fetch_weights(source, revision, progress)
-    quantized = "quantization_config" in read_config(weights) or "quantization" in variant.args
+    quantized = declared_format(weights).method or "quantization" in variant.args
     if variant.checkpoint or quantized or scheme.builder is None:
         return weights
     return compressed_checkpoint(variant, weights, tokenizer, log, progress)
@@ -56,7 +60,12 @@ def compressed_checkpoint(
     variant: Variant, source: Path, tokenizer: Tokenizer, log: Path, progress: Progress
 ) -> Path:
     """Quantize with llm-compressor, or prune, in a child process."""
-    recipe, name = variant.recipe, variant.quantization
+    recipe, name, config = variant.recipe, variant.quantization, read_config(source)
+    if not (source / "config.json").is_file():
+        raise InputError(
+            f"{variant.model} is in Mistral's own layout, which llm-compressor cannot load: give "
+            f"{name} as a `checkpoint`"
+        )
     builder = Remote(
         variant.id,
         python=recipe.python,
@@ -77,7 +86,7 @@ def compressed_checkpoint(
             "quantization": name,
             "recipe": _recipe_key(variant, tokenizer),
             "tools": builder.call(f"{_BUILDERS}:tool_versions", name, wait=wait).value,
-            "builders": _BUILDERS_VERSION,
+            "builders": _BUILDERS_VERSION if _CHANGED_SINCE_1.search(str(config)) else 1,
         }
         return cached(f"{variant.folder.name}-{name}", key, build, progress)
 
@@ -85,9 +94,13 @@ def compressed_checkpoint(
 def _recipe_key(variant: Variant, tokenizer: Tokenizer) -> dict[str, Any]:
     """The settings that affect the build, for its cache key."""
     recipe = asdict(variant.recipe)
+    settings: dict[str, Any] = {"ignore": recipe["ignore"]} if recipe["ignore"] else {}
     if not variant.scheme.calibrated:
-        return {"group_size": recipe["group_size"]} if variant.quantization == "w4a16" else {}
-    settings = {k: v for k, v in recipe.items() if k.startswith(("calibration", "sample"))}
+        is_grouped = variant.scheme.builder == "compressor" and not variant.scheme.preset
+        return settings | ({"group_size": recipe["group_size"]} if is_grouped else {})
+    settings |= {k: v for k, v in recipe.items() if k.startswith(("calibration", "sample"))}
+    if variant.chat_template_kwargs:
+        settings["chat_template_kwargs"] = str(variant.chat_template_kwargs)
     settings |= {"bits": recipe["bits"], "group_size": recipe["group_size"]}
     if local := calibration_file(variant.recipe):
         files = sorted(f for f in local.rglob("*") if f.is_file()) if local.is_dir() else [local]

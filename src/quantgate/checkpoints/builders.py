@@ -6,14 +6,12 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from quantgate.config.variant import Recipe, Variant
+from quantgate.config.formats import bits_of
+from quantgate.config.variant import Variant
 from quantgate.errors import InputError
 
-_PRESETS = {"w8a8": "W8A8", "fp8": "FP8_DYNAMIC"}
 _GROUP_SIZES = (128, 64, 32)
 _ROUNDING_GROUP = 64
-# The head, and the routers of mixture-of-experts models, are too sensitive to quantize.
-_IGNORED = ["lm_head", r"re:.*\.(gate|router|shared_expert_gate)$"]
 
 
 def tool_versions(quantization: str) -> dict[str, str]:
@@ -27,17 +25,26 @@ def tool_versions(quantization: str) -> dict[str, str]:
 
 def build(variant: Variant, source: str, target: str, samples: Sequence[Sequence[int]]) -> None:
     import torch
-    from transformers import AutoModelForCausalLM
+    from transformers import AutoConfig
+
+    from quantgate.checkpoints import structure
 
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_pretrained(
-        source, dtype="auto", trust_remote_code=variant.trust_remote_code
-    )
+    trust = variant.trust_remote_code
+    config = AutoConfig.from_pretrained(source, trust_remote_code=trust)
+    ignored = structure.left_alone(structure.skeleton(config, trust), variant.recipe.ignore)
+    kind = structure.model_class(config)
     if variant.quantization == "sparse24":
-        _prune(model)
+        model = kind.from_pretrained(source, dtype="auto", trust_remote_code=trust)
+        _prune(model, ignored)
         model.save_pretrained(target)
     else:
-        _quantize(model, variant, samples)
+        from llmcompressor.modeling.moe.linearize import load_quantizable_moe
+
+        # Fused experts become linear layers, which is all that llm-compressor quantizes.
+        with load_quantizable_moe(kind):
+            model = kind.from_pretrained(source, dtype="auto", trust_remote_code=trust)
+        _quantize(model, variant, ignored, samples)
         model.save_pretrained(target, save_compressed=True)
     # The tokenizer goes with it, so that the folder can be served as it is.
     for file in Path(source).iterdir():
@@ -46,10 +53,13 @@ def build(variant: Variant, source: str, target: str, samples: Sequence[Sequence
             shutil.copyfile(file, Path(target, file.name))
 
 
-def _quantize(model: Any, variant: Variant, samples: Sequence[Sequence[int]]) -> None:
+def _quantize(
+    model: Any, variant: Variant, ignored: list[str], samples: Sequence[Sequence[int]]
+) -> None:
     import torch
     from llmcompressor import oneshot
     from llmcompressor.pipelines.cache import IntermediatesCache
+    from transformers import PreTrainedTokenizerBase
 
     stored = model.dtype
     if not torch.accelerator.is_available():
@@ -67,8 +77,10 @@ def _quantize(model: Any, variant: Variant, samples: Sequence[Sequence[int]]) ->
     loader = torch.utils.data.DataLoader(rows, batch_size=None) if rows else None
     oneshot(
         model=model,
-        recipe=_modifiers(model, variant.quantization, variant.recipe),
+        recipe=_modifiers(model, variant, ignored),
         dataset=loader,
+        # It has the token ids already, and a vision-language model's processor may not load.
+        processor=PreTrainedTokenizerBase() if loader else None,
         trust_remote_code_model=variant.trust_remote_code,
     )
     for parameter in model.parameters():
@@ -77,56 +89,63 @@ def _quantize(model: Any, variant: Variant, samples: Sequence[Sequence[int]]) ->
     model.config.dtype = stored
 
 
-def _modifiers(model: Any, name: str, recipe: Recipe) -> list[Any]:
+def _modifiers(model: Any, variant: Variant, ignored: list[str]) -> list[Any]:
     from llmcompressor.modifiers.gptq import GPTQModifier
     from llmcompressor.modifiers.quantization import QuantizationModifier
     from llmcompressor.modifiers.transform.awq import AWQModifier
 
-    if name in _PRESETS:
-        return [QuantizationModifier(targets="Linear", scheme=_PRESETS[name], ignore=_IGNORED)]
+    name, recipe = variant.quantization, variant.recipe
+    layers = _linear_layers(model, ignored)
+    # By now a bank of experts that is ignored has layers of its own.
+    ignored = [*ignored, *(n for n in _linear_layers(model, []) if n not in layers)]
+    ignored = list(dict.fromkeys(ignored))
+    if preset := variant.scheme.preset:
+        return [QuantizationModifier(targets="Linear", scheme=preset, ignore=ignored)]
     weights = {
-        "num_bits": 4 if name == "w4a16" else recipe.bits,
+        "num_bits": recipe.bits if variant.scheme.takes_bits else bits_of(name),
         "type": "int",
         "symmetric": name != "awq",
         "strategy": "group",
-        "group_size": _group_size(model, recipe.group_size),
+        "group_size": _group_size(layers, recipe.group_size),
     }
     scheme = {
         "config_groups": {"group_0": {"targets": ["Linear"], "weights": weights}},
-        "ignore": _IGNORED,
+        "ignore": ignored,
     }
     if name == "gptq":
         return [GPTQModifier(**scheme)]
     return [*([AWQModifier()] if name == "awq" else []), QuantizationModifier(**scheme)]
 
 
-def _linear_layers(model: Any) -> dict[str, Any]:
+def _linear_layers(model: Any, ignored: Sequence[str]) -> dict[str, Any]:
     import torch
 
-    head = model.get_output_embeddings()
+    skipped = tuple(f"{name}." for name in ignored)
     found = {
-        n: m for n, m in model.named_modules() if isinstance(m, torch.nn.Linear) and m is not head
+        name: module
+        for name, module in model.named_modules()
+        if isinstance(module, torch.nn.Linear) and not f"{name}.".startswith(skipped)
     }
     if not found:
         raise InputError(f"{type(model).__name__} has no torch.nn.Linear layers to compress")
     return found
 
 
-def _group_size(model: Any, chosen: int | None) -> int:
-    widths = sorted({layer.in_features for layer in _linear_layers(model).values()})
+def _group_size(layers: dict[str, Any], chosen: int | None) -> int:
+    widths = sorted({layer.in_features for layer in layers.values()})
     fitting = [size for size in _GROUP_SIZES if not any(width % size for width in widths)]
     size = chosen or next(iter(fitting), _GROUP_SIZES[-1])
     if any(width % size for width in widths):
         raise InputError(
             f"group_size {size} does not divide the layer widths {widths}"
-            + (f": use {fitting[0]}" if fitting else "")
+            + (f": use {fitting[0]}" if fitting else ": put the odd ones in `ignore`")
         )
     return size
 
 
-def _prune(model: Any) -> None:
+def _prune(model: Any, ignored: Sequence[str]) -> None:
     """Zero the two smallest of every four neighbouring weights."""
-    for name, layer in _linear_layers(model).items():
+    for name, layer in _linear_layers(model, ignored).items():
         if layer.in_features % 4:
             raise InputError(f"{name} is {layer.in_features} wide, and 2:4 needs a multiple of 4")
         fours = layer.weight.data.view(-1, 4)

@@ -1,20 +1,28 @@
 """Finds a model's tokenizer, config and weights on disk, downloading them from the Hub."""
 
-import json
 import os
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Any
 
-from quantgate.checkpoints.gguf import is_gguf, pick_gguf
+from quantgate.checkpoints.declared import declared_format, read_config
+from quantgate.checkpoints.gguf import is_gguf, pick_gguf, read_gguf, type_in_name
 from quantgate.config.variant import Variant
 from quantgate.data.tokenizer import Tokenizer
 from quantgate.errors import InputError
-from quantgate.progress import Progress, ticking
+from quantgate.progress import Progress, silent, ticking
 
-_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py", "*.yaml"]
-# Subfolders and `consolidated` files repeat the weights for other runtimes.
-_REPEATS = ["*/*", "consolidated*"]
+_SMALL_FILES = [
+    "*.json",
+    "*.txt",
+    "*.model",
+    "*.model.v*",
+    "*.jinja",
+    "*.tiktoken",
+    "*.py",
+    "*.yaml",
+]
+# Mistral's own layout. Most of its repositories repeat the weights in transformers' too.
+_CONSOLIDATED = "consolidated*.safetensors"
 
 
 def load_tokenizer(variant: Variant, progress: Progress) -> Tokenizer:
@@ -31,12 +39,26 @@ def load_tokenizer(variant: Variant, progress: Progress) -> Tokenizer:
 
 
 def fetch_weights(source: str, revision: str | None, progress: Progress) -> Path:
-    folder = _fetch(source, revision, [*_SMALL_FILES, "*.safetensors"], progress)
-    if not weight_files(folder):
-        folder = _fetch(source, revision, ["pytorch_model*.bin"], progress)
-    if not (folder / "config.json").is_file() or not weight_files(folder):
+    for patterns in ([*_SMALL_FILES, "*.safetensors"], ["pytorch_model*.bin"], [_CONSOLIDATED]):
+        folder = _fetch(source, revision, patterns, progress)
+        if weight_files(folder):
+            break
+    if not read_config(folder) or not weight_files(folder):
         raise InputError(f"{source} is not a model: it needs config.json and .safetensors weights")
     return folder
+
+
+def detect_label(source: str, revision: str | None) -> str:
+    """The label of a checkpoint that was given none. From the Hub, only its configs are fetched."""
+    if is_gguf(Path(source)):
+        stated = None if Path(source).is_absolute() else type_in_name(source)
+        return stated or read_gguf(fetch_gguf(source, revision, "", silent) or Path()).quantization
+    folder = _fetch(source, revision, ["*config.json", "params.json"], silent)
+    if not read_config(folder):
+        raise InputError(
+            f"{source} has no config.json. A checkpoint is a model's folder, or one .gguf file."
+        )
+    return declared_format(folder).label
 
 
 def fetch_gguf(source: str, revision: str | None, kind: str, progress: Progress) -> Path | None:
@@ -58,19 +80,6 @@ def weight_files(folder: Path) -> list[Path]:
     return sorted(folder.glob("*.safetensors")) or sorted(folder.glob("pytorch_model*.bin"))
 
 
-def read_config(checkpoint: Path) -> dict[str, Any]:
-    file = checkpoint / "config.json"
-    if not file.is_file():
-        return {}
-    try:
-        config = json.loads(file.read_bytes())
-    except ValueError as error:
-        raise InputError(f"{file} is not valid JSON: {error}") from None
-    if not isinstance(config, dict):
-        raise InputError(f"{file} does not hold a JSON object")
-    return config
-
-
 def _fetch(source: str, revision: str | None, patterns: list[str], progress: Progress) -> Path:
     if Path(source).is_absolute():
         if revision:
@@ -81,11 +90,13 @@ def _fetch(source: str, revision: str | None, patterns: list[str], progress: Pro
 
     # The Hub draws its bars even for files that are cached. The user's own setting is kept.
     quiet = nullcontext if "HF_HUB_DISABLE_PROGRESS_BARS" in os.environ else disable_progress_bars
-    ignored = None if patterns[-1].endswith(".gguf") else _REPEATS
+    # Subfolders repeat the weights for other runtimes.
+    ignored = ["*/*", *([] if patterns == [_CONSOLIDATED] else ["consolidated*"])]
+    ignored = [] if patterns[-1].endswith(".gguf") else ignored
     try:
         with ticking(progress, f"fetching {source}"), quiet():
             folder = snapshot_download(
-                source, revision=revision, allow_patterns=patterns, ignore_patterns=ignored
+                source, revision=revision, allow_patterns=patterns, ignore_patterns=ignored or None
             )
     except Exception as error:  # The Hub's errors and its HTTP client's share no base class.
         cause = next(iter(str(error).strip().splitlines()), type(error).__name__)

@@ -3,13 +3,16 @@
 import json
 import re
 from collections import Counter
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
+from quantgate.config.formats import Format, Scheme
+from quantgate.config.quantizations import QUANTIZATIONS
 from quantgate.errors import InputError
 from quantgate.files import remembered
 
 _PLAIN = {"bf16": "bf16", "f16": "fp16", "f32": "fp32"}
+_LISTS = re.compile(r"tokenizer\.ggml\.(tokens|token_type|scores|merges)")
 _SHARD = re.compile(r"-\d{5}(-of-\d{5}\.gguf)$")
 
 
@@ -19,8 +22,23 @@ class GgufFacts:
     bits_per_weight: float
     weight_bytes: int
     context: int | None
-    # Each tensor type's share of the layers' weights: a "q4_k_m" file may be mostly q5_0.
-    mix: str
+    chat_template: str | None
+    eos_id: int | None
+    # How many of the layers' weights each tensor type has: a "q4_k_m" file may be mostly q5_0.
+    sizes: dict[str, int]
+
+    @property
+    def mix(self) -> str:
+        total = sum(self.sizes.values())
+        return ", ".join(f"{name} {size / total:.0%}" for name, size in self.sizes.items())
+
+    def format(self, kv_cache: str | None = None) -> Format:
+        """llama.cpp rounds activations to 8 bits for its own types."""
+        schemes = {
+            Scheme(_PLAIN.get(name, name), None if name in _PLAIN else "int8"): size
+            for name, size in self.sizes.items()
+        }
+        return replace(Format.of(schemes.items(), kv_cache), method="gguf")
 
     @property
     def is_dense(self) -> bool:
@@ -42,7 +60,7 @@ def shards(first: Path) -> list[Path]:
 
 def pick_gguf(folder: Path, kind: str) -> Path | None:
     """The file in a folder of GGUF files whose name ends in `kind`, as publishers name them."""
-    named = re.compile(rf"(^|[._-]){re.escape(kind)}(-00001-of-\d+)?\.gguf$", re.IGNORECASE)
+    named = _named(kind)
     found = [
         f for f in sorted(folder.rglob("*.gguf")) if named.search(f.name) and "mmproj" not in f.name
     ]
@@ -51,9 +69,19 @@ def pick_gguf(folder: Path, kind: str) -> Path | None:
     return next(iter(found), None)
 
 
+def type_in_name(name: str) -> str | None:
+    """The label of the type that a file's name ends in."""
+    rows = (row for row in QUANTIZATIONS.values() if row.gguf and _named(row.gguf).search(name))
+    return next((row.name for row in rows), None)
+
+
+def _named(kind: str) -> re.Pattern[str]:
+    return re.compile(rf"(^|[._-]){re.escape(kind)}(-00001-of-\d+)?\.gguf$", re.IGNORECASE)
+
+
 def read_gguf(path: Path) -> GgufFacts:
     """Cached on disk, because the reader takes seconds to parse a vocabulary."""
-    facts = remembered("gguf-1", shards(path), lambda: json.dumps(asdict(_read(path))))
+    facts = remembered("gguf-2", shards(path), lambda: json.dumps(asdict(_read(path))))
     return GgufFacts(**json.loads(facts))
 
 
@@ -62,9 +90,7 @@ def _read(path: Path) -> GgufFacts:
 
     try:
         readers = [GGUFReader(file) for file in shards(path)]
-        fields = {
-            k: f.contents() for k, f in readers[0].fields.items() if not k.startswith("tokenizer.")
-        }
+        fields = {k: f.contents() for k, f in readers[0].fields.items() if not _LISTS.fullmatch(k)}
     except (ValueError, OSError, IndexError) as error:
         raise InputError(f"{path} is not a whole GGUF file ({error})") from None
     tensors = [tensor for reader in readers for tensor in reader.tensors]
@@ -84,5 +110,7 @@ def _read(path: Path) -> GgufFacts:
         bits_per_weight=round(8 * sum(t.n_bytes for t in layers) / sizes.total(), 2),
         weight_bytes=sum(tensor.n_bytes for tensor in tensors),
         context=fields.get(f"{fields.get('general.architecture')}.context_length"),
-        mix=", ".join(f"{name} {size / sizes.total():.0%}" for name, size in sizes.most_common()),
+        chat_template=fields.get("tokenizer.chat_template"),
+        eos_id=fields.get("tokenizer.ggml.eos_token_id"),
+        sizes=dict(sizes.most_common()),
     )

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from quantgate.accuracy.batch.generate import generate, plan_runs
 from quantgate.accuracy.tasks.registry import matrix_tasks
+from quantgate.checkpoints.fetch import detect_label
 from quantgate.cli import task_options
 from quantgate.cli.arguments import add_options, say, terminal_status
 from quantgate.cli.score import summarize
@@ -51,7 +52,7 @@ def main(parser: ArgumentParser, argv: list[str]) -> int:
     task_options.add_for_generating(parser)
     parsed = parser.parse_args(argv)
     _check(parsed)
-    matrix = Settings.of(parsed).matrix(task_options.given(parsed))
+    matrix = Settings.of(parsed).matrix(detect_label, task_options.given(parsed))
     check_engines(matrix)
     tasks = list(matrix_tasks(matrix).selected.values())
     variant = _only_variant(matrix, parsed)

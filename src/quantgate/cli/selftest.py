@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from quantgate.checkpoints.fetch import detect_label
 from quantgate.cli.arguments import add_options, say, terminal_status
 from quantgate.config import options
 from quantgate.config.settings import Settings
@@ -18,7 +19,7 @@ from quantgate.files import shown, write_atomic
 from quantgate.report.figures import nats, printable, times
 from quantgate.report.terminal import table_lines
 
-_NOT_HERE = ("history", "accept-speed", "show-outputs")
+_NOT_HERE = ("history", "accept-speed", "accept-files", "show-outputs")
 
 
 def main(parser: ArgumentParser, argv: list[str]) -> int:
@@ -30,7 +31,7 @@ def main(parser: ArgumentParser, argv: list[str]) -> int:
     add_options(
         parser,
         matrix=options.MATRIX,
-        drift=options.DRIFT,
+        drift={k: v for k, v in options.DRIFT.items() if k not in _NOT_HERE},
         throughput={k: v for k, v in options.THROUGHPUT.items() if k not in _NOT_HERE},
         accuracy=options.ACCURACY,
         run={"out": options.RUN["out"]},
@@ -38,7 +39,7 @@ def main(parser: ArgumentParser, argv: list[str]) -> int:
     parsed = parser.parse_args(argv)
     trials = _chosen(parsed.only)
     settings = Settings.of(parsed)
-    matrix = settings.matrix()
+    matrix = settings.matrix(detect_label)
     variants = list(matrix.variants.values())
     out = settings.out / "selftest"
     status, stored, sound = terminal_status(), [], True

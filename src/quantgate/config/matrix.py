@@ -1,6 +1,6 @@
 """From a matrix file and options to the variants and workloads of a run."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 from pathlib import Path
@@ -15,7 +15,14 @@ from quantgate.config.parse import (
     resolve_program,
     resolve_source,
 )
-from quantgate.config.quantizations import by_quantization, quantization_named
+from quantgate.config.quantizations import (
+    by_quantization,
+    canonical,
+    is_label,
+    labelled,
+    names_a_format,
+    quantization_named,
+)
 from quantgate.config.schema import (
     BudgetTable,
     DriftWorkload,
@@ -25,10 +32,12 @@ from quantgate.config.schema import (
     as_list,
 )
 from quantgate.config.selection import Selection, TaskOptions, adjusted, rebuilt, select
-from quantgate.config.variant import Budget, Recipe, Variant, check_template_kwargs
+from quantgate.config.variant import Budget, Recipe, Variant, check_template_kwargs, checkpoint_name
 from quantgate.errors import InputError, nearest
 from quantgate.files import shipped_root
 
+# Gives the label of a checkpoint, from its source and its revision.
+Detect = Callable[[str, str | None], str]
 W = TypeVar("W", DriftWorkload, ThroughputWorkload)
 
 
@@ -54,6 +63,12 @@ class Matrix:
     task_options: TaskOptions
     # What the user should know, though it stops nothing.
     warnings: Sequence[str] = ()
+    # The references of unlabelled checkpoints. They run only when they have to be recorded.
+    standby: Sequence[Variant] = ()
+
+    def joined_by(self, references: Iterable[Variant]) -> "Matrix":
+        variants = _in_running_order([*self.variants.values(), *references])
+        return replace(self, variants=variants, standby=())
 
     def family(self, variant: Variant) -> list[Variant]:
         """All the builds of its engine and model."""
@@ -79,11 +94,16 @@ def default_matrix() -> Path:
     return shipped_root() / "fixtures" / "default.toml"
 
 
-def load_matrix(path: Path | None, selection: Selection) -> Matrix:
-    """Read `path`, or the default matrix if it is None, and apply the options."""
+def load_matrix(path: Path | None, selection: Selection, detect: Detect | None = None) -> Matrix:
+    """Read `path`, or the default matrix if it is None, and apply the options.
+
+    `detect` labels the checkpoints of the entries that have no `quantization`.
+    """
     path = path or default_matrix()
     file = parse_matrix(path)
     is_pattern = path == default_matrix() or not file.variants
+    if is_pattern and selection.unlabelled and not selection.models:
+        raise InputError("name the model that the checkpoint was made from, with the model option")
     if not file.variants:
         if not selection.models:
             raise InputError(
@@ -91,9 +111,16 @@ def load_matrix(path: Path | None, selection: Selection) -> Matrix:
             )
         file = structs.replace(file, variants=parse_matrix(default_matrix()).variants)
     try:
-        reference = quantization_named(file.reference).name
+        reference = canonical(file.reference)
         budgets = by_quantization(file.budget.items(), "[budget]")
-        listed = _with_references(list(_listed(file, budgets, path.parent)), reference)
+        entries = list(_listed(file, budgets, path.parent, detect))
+        listed = _with_references(entries, reference)
+        labels = {*(v.quantization for v in listed), *selection.own_labels}
+        for name in budgets:
+            if not names_a_format(name):
+                _require_known(name, labels)
+        if not names_a_format(reference):
+            _require_known(reference, labels)
         _refuse_collisions(listed)
         all_drift = _drift_tables(file.drift, selection.presets)
         drift = _drift_workloads(all_drift, selection, path.parent)
@@ -104,11 +131,15 @@ def load_matrix(path: Path | None, selection: Selection) -> Matrix:
     except InputError as error:
         overridden = " (with the options given)" if selection.drift or selection.throughput else ""
         raise InputError(f"{path}{overridden}: {error}") from None
+    for name in selection.quantizations:
+        _require_known(name, labels)
     variants = select(listed, selection, lambda name: _budget(name, budgets), reference)
     _refuse_collisions(variants)
-    groups = list(dict.fromkeys((v.engine, v.model) for v in variants))
-    variants.sort(key=lambda v: (groups.index((v.engine, v.model)), not v.is_reference))
-    by_id = {variant.id: variant for variant in variants}
+    by_id = _in_running_order(variants)
+    unlabelled = {
+        *selection.unlabelled,
+        *(v.checkpoint for v, is_detected in entries if is_detected),
+    }
     # The shipped matrix is only a pattern for a model that is named as an option.
     listed = [] if is_pattern and selection.models else listed
     history = selection.history or (
@@ -134,23 +165,65 @@ def load_matrix(path: Path | None, selection: Selection) -> Matrix:
             raise InputError(f"{path}: {variant.id} cannot be timed against itself")
         if variant.speed_against:
             matrix.sibling(variant, variant.speed_against)
-    return matrix
+    references = {
+        (reference_of := matrix.reference_of(variant)).id: reference_of
+        for variant in variants
+        if variant.checkpoint in unlabelled and variant.reference_id not in by_id
+    }
+    all_variants = {**references, **matrix.all_variants}
+    return replace(matrix, standby=[*references.values()], all_variants=all_variants)
 
 
-def _listed(file: MatrixFile, budgets: Mapping[str, BudgetTable], base: Path) -> Iterator[Variant]:
+def _in_running_order(variants: Sequence[Variant]) -> dict[str, Variant]:
+    groups = list(dict.fromkeys((v.engine, v.model) for v in variants))
+    ordered = sorted(
+        variants, key=lambda v: (groups.index((v.engine, v.model)), not v.is_reference)
+    )
+    return {variant.id: variant for variant in ordered}
+
+
+def _require_known(name: str, labels: set[str]) -> None:
+    """`labels` are those of the matrix's and the options' checkpoints, which may be any."""
+    if name not in labels:
+        quantization_named(name)
+
+
+def _listed(
+    file: MatrixFile, budgets: Mapping[str, BudgetTable], base: Path, detect: Detect | None
+) -> Iterator[tuple[Variant, bool]]:
+    """Each variant, and whether its label was detected."""
     for number, entry in enumerate(file.variants, 1):
         try:
-            yield from _expand(entry, budgets, base)
+            whole = entry if entry.quantization else _detected(entry, base, detect)
+            for variant in _expand(whole, budgets, base):
+                yield variant, not entry.quantization
         except InputError as error:
             raise InputError(f"variants #{number}: {error}") from None
 
 
+def _detected(entry: Entry, base: Path, detect: Detect | None) -> Entry:
+    if not entry.checkpoint or not detect:
+        raise InputError("it needs a `quantization`, or a `checkpoint` in which to detect one")
+    source = resolve_source(entry.checkpoint, base, "checkpoint")
+    return structs.replace(
+        entry,
+        quantization=detect(source, entry.checkpoint_revision),
+        name=entry.name or checkpoint_name(source),
+        engine=entry.engine or ("llamacpp" if source.lower().endswith(".gguf") else None),
+    )
+
+
 def _expand(entry: Entry, budgets: Mapping[str, BudgetTable], base: Path) -> Iterator[Variant]:
-    engines, models, names = map(as_list, (entry.engine, entry.model, entry.quantization))
+    axes = (entry.engine or "transformers", entry.model, entry.quantization or [])
+    engines, models, names = map(as_list, axes)
     if entry.checkpoint and len(models) * len(names) > 1:
         raise InputError("a checkpoint is one model in one quantization: give it its own entry")
     for engine, model, name in product(engines, models, names):
-        quantization = quantization_named(name).name
+        quantization = canonical(name)
+        if not is_label(name):
+            raise InputError(f"the label {name!r} takes up to 64 letters, digits and ._-")
+        if not entry.checkpoint and not names_a_format(quantization):
+            quantization_named(name)
         yield Variant(
             engine=engine.lower(),
             model=resolve_source(model, base, "model"),
@@ -176,7 +249,7 @@ def _expand(entry: Entry, budgets: Mapping[str, BudgetTable], base: Path) -> Ite
 
 def _build_named(text: str) -> str:
     quantization, plus, name = text.partition("+")
-    return quantization_named(quantization).name + plus + name
+    return canonical(quantization) + plus + name
 
 
 def _resolved(recipe: Recipe, base: Path) -> Recipe:
@@ -190,7 +263,7 @@ def _resolved(recipe: Recipe, base: Path) -> Recipe:
 
 
 def _budget(quantization: str, budgets: Mapping[str, BudgetTable]) -> Budget:
-    default = Budget(kl=quantization_named(quantization).max_kl)
+    default = Budget(kl=labelled(quantization).max_kl)
     return default.with_limits(budgets.get(quantization, BudgetTable()).given())
 
 
@@ -215,15 +288,18 @@ def _unused_budgets(
             )
 
 
-def _with_references(variants: list[Variant], reference: str) -> list[Variant]:
-    """Each variant gets the unnamed reference of its engine and model, or else its namesake."""
-    present = {(v.engine, v.model, v.build) for v in variants}
+def _with_references(entries: list[tuple[Variant, bool]], reference: str) -> list[Variant]:
+    """Each variant gets the unnamed reference of its engine and model, or else its namesake.
+
+    A checkpoint that merely turns out to be unquantized is no reference.
+    """
+    present = {(v.engine, v.model, v.build) for v, is_detected in entries if not is_detected}
 
     def reference_of(variant: Variant) -> str:
         builds = (reference, replace(variant, quantization=reference).build)
         return next((b for b in builds if (variant.engine, variant.model, b) in present), reference)
 
-    return [replace(variant, reference=reference_of(variant)) for variant in variants]
+    return [replace(variant, reference=reference_of(variant)) for variant, _ in entries]
 
 
 def _refuse_collisions(variants: Sequence[Variant]) -> None:

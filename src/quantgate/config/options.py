@@ -27,7 +27,9 @@ MATRIX = {
     "model": option("run this Hub id or folder; may be repeated", "MODEL", many=True),
     "quant": option("run this quantization; may be repeated", "QUANT", many=True),
     "revision": option("the model's branch, tag or commit on the Hub", "REV"),
-    "checkpoint": option("ready-made weights for a quantization", "QUANT=MODEL", many=True),
+    "checkpoint": option(
+        "gate these ready-made weights; may be repeated", "[QUANT=]PATH", many=True
+    ),
     "arg": option("an engine argument, such as batch_size=4", "KEY=VALUE", many=True),
     "python": option("the interpreter that runs the engine", "PATH"),
     "timeout": option("seconds without progress after which an engine is hung", "S", float),
@@ -62,6 +64,7 @@ DRIFT = {
     "max-prompts": option("use no more than N prompts", "N", int),
     "prompt-seed": option("draw them at random with this seed, not from the top", "N", int),
     "max-tokens": option("tokens compared for each prompt", "N", int),
+    "accept-files": flag("with --snapshot-update: accept a checkpoint's own tokenizer and configs"),
 }
 TASK_DATA = {
     "data": option("the task's rows: a file, a folder or a data set on the Hub", "SOURCE"),

@@ -42,6 +42,7 @@ def convert(data: object, kind: type[T]) -> T:
         return msgspec.convert(data, kind)
     except msgspec.ValidationError as error:
         problem, _, place = str(error).partition(" - at `$.")
+        problem = problem.replace(" | null", "")  # TOML has no way to write one.
         if "matching regex" in problem:
             problem = "use up to 64 letters, digits, dots, dashes and underscores"
         elif place.rstrip("`").endswith(("_drop", "agreement", "alpha", "false_alarms")):

@@ -1,10 +1,11 @@
-"""The table of quantizations. A new one is a new row."""
+"""The quantizations that quantgate can make, and default budgets. A new one is a new row."""
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, TypeVar
 
+from quantgate.config.formats import DENSE_TYPES, Format, bits_of
 from quantgate.errors import InputError, nearest
 
 T = TypeVar("T")
@@ -23,15 +24,36 @@ class Quantization:
     gguf: str | None = None
     # What builds its checkpoint for the engines that run on torch. Unset, they need none.
     builder: Literal["compressor", "sparse", "gguf"] | None = None
+    # llm-compressor's name for its scheme. Unset, that is integers of the recipe's group size.
+    preset: str | None = None
     calibrated: bool = False
     # Whether activations are left alone. llama.cpp rounds them to 8 bits for its own types.
     weight_only: bool = True
+
+    @property
+    def takes_bits(self) -> bool:
+        """Whether it is a method for any width, which `recipe.bits` sets."""
+        return self.stored_as == _WEIGHT_ONLY
 
     def matches(self, found: str) -> bool:
         return re.fullmatch(self.stored_as or self.name, found) is not None
 
 
+def _preset(name: str, max_kl: float, preset: str, stored_as: str = "") -> Quantization:
+    only = preset.endswith("A16")
+    return Quantization(
+        name, max_kl, stored_as, builder="compressor", preset=preset, weight_only=only
+    )
+
+
 _WEIGHT_ONLY = r"w\da16"
+# The default budgets for KL by the bits of the weights, where they are 16 for the activations.
+_KL_BY_BITS = {8: 0.05, 5: 0.15, 4: 0.6, 3: 1.0, 0: 2.0}
+# The least that they are where the activations or the KV cache are quantized too, by their bits.
+_KL_BY_ACTIVATION_BITS = {8: 0.15, 0: 1.5}
+# The labels that name a scheme, and that the loaded weights must therefore have.
+_SCHEME_LABEL = re.compile(r"w\da(\d+|fp\d)|(nv|mx)?fp[468](a\d+)?")
+_LABEL = re.compile(r"\w[\w.-]{0,63}", re.ASCII)
 _GGUF_BUDGETS = {
     0.02: "q8_0",
     0.15: "q6_k q5_k_m q5_k_s q5_1 q5_0",
@@ -45,8 +67,14 @@ _ROWS = (
     Quantization("fp32", 0.005, dtype="float32", gguf="F32"),
     Quantization("nf4", 0.5),
     Quantization("int8", 0.15, weight_only=False),
-    Quantization("w8a8", 0.15, builder="compressor", weight_only=False),
-    Quantization("fp8", 0.15, builder="compressor", weight_only=False),
+    _preset("w8a8", 0.15, "W8A8"),
+    Quantization("w8a16", 0.05, builder="compressor"),
+    _preset("fp8", 0.15, "FP8_DYNAMIC", "fp8(_block|a16)?"),
+    _preset("fp8_block", 0.15, "FP8_BLOCK"),
+    replace(_preset("nvfp4", 1.5, "NVFP4", "nvfp4(a16)?"), calibrated=True),
+    _preset("nvfp4a16", 0.6, "NVFP4A16"),
+    _preset("mxfp4", 1.5, "MXFP4", "mxfp4(a16)?"),
+    _preset("mxfp4a16", 0.6, "MXFP4A16"),
     Quantization("w4a16", 0.6, builder="compressor"),
     Quantization("gptq", 0.6, _WEIGHT_ONLY, builder="compressor", calibrated=True),
     Quantization("awq", 0.6, _WEIGHT_ONLY, builder="compressor", calibrated=True),
@@ -72,11 +100,60 @@ _ALIASES = {
 
 
 def quantization_named(name: str) -> Quantization:
-    lowered = name.strip().lower()
-    row = QUANTIZATIONS.get(_ALIASES.get(lowered, lowered))
+    """One that quantgate can build or make as it loads."""
+    row = QUANTIZATIONS.get(canonical(name))
     if row is None:
         raise InputError(f"unknown quantization {name!r}. {nearest(name, QUANTIZATIONS)}")
     return row
+
+
+def canonical(label: str) -> str:
+    lowered = label.strip().lower()
+    return _ALIASES.get(lowered, lowered)
+
+
+def is_label(text: str) -> bool:
+    return _LABEL.fullmatch(text.strip()) is not None
+
+
+def names_a_format(label: str) -> bool:
+    """Whether it is one that detection could give, and so no misspelling."""
+    return bool(_SCHEME_LABEL.fullmatch(label) or re.fullmatch(r"mixed|unknown|kv\d", label))
+
+
+def labelled(label: str) -> Quantization:
+    """The row of a canonical label. Ready-made weights may have one that is not in the table."""
+    if label in QUANTIZATIONS:
+        return QUANTIZATIONS[label]
+    if not _SCHEME_LABEL.fullmatch(label):
+        # `mixed` must be quantized somehow. Any other word claims nothing.
+        stored_as = rf"(?!({'|'.join(DENSE_TYPES)})$).*" if label == "mixed" else ".*"
+        return Quantization(label, _kl_by_bits(None), stored_as)
+    weights, *inputs = map(int, re.findall(r"\d+", label))
+    return Quantization(label, _kl_by_bits(weights, inputs[0] if inputs else weights))
+
+
+def default_kl(found: Format) -> float:
+    """The default budget for what was loaded: that of its coarsest part."""
+    budgets = [_kl_by_bits(16, bits_of(found.kv_cache or "16"))]
+    for scheme in found.schemes:
+        if scheme.label in QUANTIZATIONS or names_a_format(scheme.label):
+            budgets.append(labelled(scheme.label).max_kl)
+        else:
+            budgets.append(
+                _kl_by_bits(bits_of(scheme.weights), bits_of(scheme.activations or "16"))
+            )
+    return max(budgets)
+
+
+def _kl_by_bits(weights: int | None, activations: int | None = 16) -> float:
+    """Unknown weights are taken to have 4 bits, and unknown activations 8."""
+    by_weights = {16: QUANTIZATIONS["bf16"].max_kl, **_KL_BY_BITS}
+    by_activations = {16: 0.0, **_KL_BY_ACTIVATION_BITS}
+    return max(
+        next(kl for least, kl in by_weights.items() if (weights or 4) >= least),
+        next(kl for least, kl in by_activations.items() if (activations or 8) >= least),
+    )
 
 
 def by_quantization(pairs: Iterable[tuple[str, T]], what: str) -> dict[str, T]:
@@ -84,7 +161,7 @@ def by_quantization(pairs: Iterable[tuple[str, T]], what: str) -> dict[str, T]:
     values: dict[str, T] = {}
     spellings: dict[str, str] = {}
     for spelling, value in pairs:
-        name = quantization_named(spelling).name
+        name = canonical(spelling)
         if spellings.setdefault(name, spelling) != spelling and values[name] != value:
             raise InputError(
                 f"{what} is given twice for {name}, as {spellings[name]!r} and as {spelling!r}: "

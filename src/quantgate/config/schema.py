@@ -122,8 +122,10 @@ class Entry(Table, frozen=True, kw_only=True):
     """One `[[variants]]` table: every combination of its engines, models and quantizations."""
 
     model: Text | Texts
-    quantization: Text | Texts
-    engine: Text | Texts = "transformers"
+    # With a checkpoint it may be any label, and is detected if it is left out.
+    quantization: Text | Texts | None = None
+    # Unset, it is transformers, or llamacpp for a GGUF checkpoint that has no label.
+    engine: Text | Texts | None = None
     name: Name | None = None
     revision: Text | None = None
     checkpoint: Text | None = None

@@ -1,13 +1,13 @@
 """Narrows a matrix to the variants that the options and the shard select."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import reduce
 from pathlib import Path
 from typing import Any
 
-from quantgate.config.variant import Budget, Variant
+from quantgate.config.variant import Budget, Variant, checkpoint_name
 from quantgate.errors import InputError
 
 
@@ -29,6 +29,8 @@ class Selection:
     quantizations: Sequence[str] = ()
     presets: Sequence[str] = ()
     checkpoints: Mapping[str, str] = field(default_factory=dict)
+    # The checkpoints that were given no label, each with the one that was detected.
+    unlabelled: Mapping[str, str] = field(default_factory=dict)
     args: Mapping[str, Any] = field(default_factory=dict)
     # Fields to set on every variant, and on every workload of each kind.
     variant: Mapping[str, Any] = field(default_factory=dict)
@@ -38,8 +40,8 @@ class Selection:
     history: str | None = None
 
     @property
-    def axes(self) -> dict[str, Sequence[str]]:
-        return {"engine": self.engines, "model": self.models, "quantization": self.quantizations}
+    def own_labels(self) -> set[str]:
+        return {*self.checkpoints, *self.unlabelled.values()}
 
 
 def select(
@@ -63,12 +65,50 @@ def select(
         inherited = [variant.budget for variant in _nearest_listed(new, listed)]
         return replace(new, budget=reduce(Budget.tightest, inherited)) if inherited else new
 
-    variants = list(listed)
-    for axis, wanted in selection.axes.items():
-        variants = _along(variants, axis, wanted, derive) if wanted else variants
+    pool = list(listed)
+    for axis, wanted in (("engine", selection.engines), ("model", selection.models)):
+        pool = _along(pool, axis, wanted, derive) if wanted else pool
+    wanted = selection.quantizations
+    if selection.unlabelled and not wanted:
+        # The checkpoints take the place of the matrix's quantizations.
+        variants = _along(pool, "quantization", [*selection.checkpoints], derive)
+    else:
+        variants = _along(pool, "quantization", wanted, derive) if wanted else pool
     if unused := selection.checkpoints.keys() - {v.quantization for v in variants}:
-        raise InputError(f"a checkpoint is given for {min(unused)}, which is not being run")
-    return [adjusted(variant, selection) for variant in variants]
+        raise InputError(
+            f"a checkpoint is given for {min(unused)}, which is not being run: add it with the "
+            "quant option, or give the checkpoint no label"
+        )
+    variants = [adjusted(variant, selection) for variant in variants]
+    ready_made = [
+        adjusted(variant, replace(selection, checkpoints={}))
+        for variant in _ready_made(pool, selection, derive)
+    ]
+    return [v for v in variants if all(v.id != own.id for own in ready_made)] + ready_made
+
+
+def _ready_made(
+    pool: Sequence[Variant], selection: Selection, derive: Callable[[Variant, str, str], Variant]
+) -> Iterator[Variant]:
+    """Each unlabelled checkpoint, on each engine, with the settings of the nearest variant."""
+    if selection.unlabelled and len(models := dict.fromkeys(v.model_name for v in pool)) > 1:
+        raise InputError(
+            f"a checkpoint is made from one model: name {' or '.join(models)} with the model option"
+        )
+    for source, label in selection.unlabelled.items():
+        name, candidates = checkpoint_name(source), list(pool)
+        if source.lower().endswith(".gguf") and not selection.engines:
+            candidates = _along(candidates, "engine", ["llamacpp"], derive)
+        elif not selection.engines:
+            candidates = [v for v in pool if v.engine != "llamacpp"] or candidates
+        for engine in dict.fromkeys(variant.engine for variant in candidates):
+            like = max(
+                (variant for variant in candidates if variant.engine == engine),
+                key=lambda v: (v.build == f"{label}+{name}", v.build == label, v.is_reference),
+            )
+            if like.build != f"{label}+{name}":
+                like = derive(like, "quantization", label)
+            yield replace(like, name=name, checkpoint=source, checkpoint_revision=None)
 
 
 def _nearest_listed(derived: Variant, listed: Sequence[Variant]) -> list[Variant]:

@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any, Self, get_args
 
 from quantgate.config import options
-from quantgate.config.matrix import Matrix, default_matrix, load_matrix
+from quantgate.config.formats import UNKNOWN
+from quantgate.config.matrix import Detect, Matrix, default_matrix, load_matrix
 from quantgate.config.parse import (
     parse_matrix,
     parse_value,
@@ -17,9 +18,10 @@ from quantgate.config.parse import (
     resolve_program,
     resolve_source,
 )
-from quantgate.config.quantizations import by_quantization, quantization_named
+from quantgate.config.quantizations import by_quantization, canonical, is_label
 from quantgate.config.schema import Preset
 from quantgate.config.selection import Selection, TaskOptions
+from quantgate.config.variant import Variant
 from quantgate.errors import InputError, nearest
 from quantgate.masking import remember
 
@@ -79,9 +81,10 @@ class Settings:
             return {"fail", "invalid", "skipped", "inconclusive"}
         return {"fail", "invalid", *(["skipped"] if self.given.get("no_skips") else [])}
 
-    def matrix(self, task_keys: Mapping[str, Any] | None = None) -> Matrix:
-        """`task_keys` are set on each selected task."""
-        matrix = load_matrix(self.matrix_file, _selection(self.given, self.cwd, task_keys or {}))
+    def matrix(self, detect: Detect, task_keys: Mapping[str, Any] | None = None) -> Matrix:
+        """`detect` labels the checkpoints that need it. `task_keys` are set on each task."""
+        selection = _selection(self.given, self.cwd, task_keys or {}, detect)
+        matrix = load_matrix(self.matrix_file, selection, detect)
         if self.given.get("accept_speed") and not matrix.history:
             raise InputError(
                 "accept-speed needs a history: name its folder with the history option"
@@ -93,6 +96,11 @@ class Settings:
             )
             return replace(matrix, warnings=[warning])
         return matrix
+
+    def variants_offline(self) -> list[Variant]:
+        """The variants and their references, with no checkpoint opened to detect its label."""
+        matrix = self.matrix(lambda source, revision: UNKNOWN)
+        return [*matrix.variants.values(), *matrix.standby]
 
     def _folder(self, option: str, default: str) -> Path:
         chosen = self.given.get(option)
@@ -132,7 +140,9 @@ def _has_snapshots(folder: Path) -> bool:
     return False
 
 
-def _selection(given: Mapping[str, Any], cwd: Path, task: Mapping[str, Any]) -> Selection:
+def _selection(
+    given: Mapping[str, Any], cwd: Path, task: Mapping[str, Any], detect: Detect
+) -> Selection:
     remember(given)  # Before an error can quote an option.
     variant = _subset(given, ["revision", "python", "timeout", "trust-remote-code"])
     if "python" in variant:
@@ -141,7 +151,7 @@ def _selection(given: Mapping[str, Any], cwd: Path, task: Mapping[str, Any]) -> 
         raise InputError(
             f"the timeout must be a positive number of seconds, not {variant['timeout']}"
         )
-    drift = _subset(given, options.DRIFT.keys() - {"preset"})
+    drift = _subset(given, options.DRIFT.keys() - {"preset", "accept-files"})
     if "prompts" in drift:
         drift["task"] = None
     if "prompt_seed" in drift:
@@ -155,15 +165,19 @@ def _selection(given: Mapping[str, Any], cwd: Path, task: Mapping[str, Any]) -> 
     for workload in (drift, speed):
         if "prompts" in workload:
             workload["prompts"] = str(resolve_path(workload["prompts"], cwd))
+    checkpoints = [_checkpoint(text, cwd) for text in given.get("checkpoint", [])]
+    labelled = [(label, source) for label, source in checkpoints if label]
+    unlabelled = [resolve_source(s, cwd, "checkpoint") for label, s in checkpoints if not label]
     return Selection(
         engines=[name.lower() for name in _split(given.get("engine", []))],
         models=[resolve_source(model, cwd, "model") for model in given.get("model", [])],
-        quantizations=[quantization_named(name).name for name in _split(given.get("quant", []))],
+        quantizations=[canonical(name) for name in _split(given.get("quant", []))],
         presets=[*dict.fromkeys(map(_preset_named, _split(given.get("preset", []))))],
         checkpoints={
             name: resolve_source(source, cwd, "checkpoint")
-            for name, source in by_quantization(_pairs(given, "checkpoint"), "checkpoint").items()
+            for name, source in by_quantization(labelled, "checkpoint").items()
         },
+        unlabelled={source: detect(source, None) for source in unlabelled},
         args={key.replace("-", "_"): parse_value(text) for key, text in _pairs(given, "arg")},
         variant=variant,
         drift=drift,
@@ -175,6 +189,14 @@ def _selection(given: Mapping[str, Any], cwd: Path, task: Mapping[str, Any]) -> 
         ),
         history=history and str(resolve_path(history, cwd)),
     )
+
+
+def _checkpoint(text: str, cwd: Path) -> tuple[str, str]:
+    """Its label, which may be empty, and its source. A folder's own name may hold "="."""
+    label, equals, source = text.partition("=")
+    if not equals or not is_label(label) or os.path.lexists(resolve_path(text, cwd)):
+        return "", text
+    return label.strip(), source
 
 
 def _preset_named(text: str) -> str:

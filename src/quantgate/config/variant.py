@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
-from quantgate.config.quantizations import QUANTIZATIONS, Quantization
+from quantgate.config.quantizations import Quantization, labelled
 from quantgate.errors import InputError
 from quantgate.masking import hidden, remember
 
@@ -25,10 +25,12 @@ def check_template_kwargs(kwargs: Mapping[str, Any]) -> None:
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
-    # GPTQ, AWQ and w4a16. Unset, the group size is the largest of 128, 64 and 32 that fits.
+    # GPTQ, AWQ, w4a16 and w8a16. Unset, the group size is the largest of 128, 64 and 32 that fits.
     bits: int = 4
     group_size: int | None = None
-    # GPTQ and AWQ: a prompt file or a `datasets` source. Unset, the shipped text.
+    # More layers to leave alone: a module's name, or "re:" and a regular expression for one.
+    ignore: tuple[str, ...] = ()
+    # GPTQ, AWQ and nvfp4: a prompt file or a `datasets` source. Unset, the shipped text.
     calibration: str | None = None
     calibration_config: str | None = None
     calibration_split: str = "train"
@@ -48,6 +50,11 @@ class Recipe:
         # msgspec adds the place to a ValueError.
         if not 2 <= self.bits <= 8:
             raise ValueError(f"bits must be from 2 to 8, not {self.bits}")
+        for pattern in self.ignore:
+            try:
+                re.compile(pattern[3:] if pattern.startswith("re:") else "")
+            except re.error as error:
+                raise ValueError(f"ignore: {pattern!r} is no regular expression: {error}") from None
         for name in ("group_size", "samples", "sample_tokens", "timeout"):
             value = getattr(self, name)
             if value is not None and not 0 < value <= 1e7:
@@ -125,7 +132,7 @@ class Variant:
 
     @property
     def scheme(self) -> Quantization:
-        return QUANTIZATIONS[self.quantization]
+        return labelled(self.quantization)
 
     @property
     def model_name(self) -> str:
@@ -159,6 +166,11 @@ class Variant:
 
 def portable_name(source: str) -> str:
     return Path(source).name if Path(source).is_absolute() else source
+
+
+def checkpoint_name(source: str) -> str:
+    """The `name` of a variant whose checkpoint was given no label: the last part of its path."""
+    return _slug(Path(source).name)
 
 
 def _slug(text: str) -> str:

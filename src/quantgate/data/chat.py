@@ -33,13 +33,14 @@ _MARKER = "quantgate probe"
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: Any, folder: Path, kwargs: Mapping[str, Any]) -> None:
+    def __init__(self, tokenizer: Any, folder: Path | None, kwargs: Mapping[str, Any]) -> None:
         """`kwargs` are the variant's. A prompt's own take precedence."""
         self._tokenizer, self._kwargs = tokenizer, kwargs
         self._is_jinja = type(tokenizer).__name__ != "MistralCommonBackend"
-        if self._is_jinja and not tokenizer.chat_template:
+        if self._is_jinja and folder and not tokenizer.chat_template:
             tokenizer.chat_template = _processor_template(folder)
-        self.exists = not self._is_jinja or bool(tokenizer.chat_template)
+        self.source: object = tokenizer.chat_template if self._is_jinja else None
+        self.exists = not self._is_jinja or bool(self.source)
         # The names of `chat_template_kwargs` that were given, and that the template never reads.
         self.unused_kwargs: set[str] = set()
         self._takes = cache(self._probe)
@@ -71,7 +72,7 @@ class ChatTemplate:
     def _reads(self, name: str) -> bool:
         if not self._is_jinja:
             return name in inspect.signature(self._tokenizer.apply_chat_template).parameters
-        return bool(re.search(rf"\b{re.escape(name)}\b", str(self._tokenizer.chat_template)))
+        return bool(re.search(rf"\b{re.escape(name)}\b", str(self.source)))
 
     def _adapted(self, message: Message) -> Message:
         role, content = message["role"], message.get("content", "")

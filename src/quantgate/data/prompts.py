@@ -75,7 +75,7 @@ class VerbatimPrompt(Prompt):
     def of(cls, prompt: Prompt) -> Self:
         fields = dict(vars(prompt))
         answer = fields.pop("answer", ())
-        return cls(**fields | {"messages": [*prompt.messages, *answer]})
+        return replace(cls(**fields), messages=[*prompt.messages, *answer])
 
 
 @dataclass(frozen=True)
@@ -157,7 +157,7 @@ def _without_answer(prompt: Prompt) -> Prompt:
     if end == len(roles):
         return prompt
     asked, answer = prompt.messages[:end], prompt.messages[end:]
-    return LoggedPrompt(**vars(prompt) | {"messages": asked}, answer=answer)
+    return replace(LoggedPrompt(**vars(prompt), answer=answer), messages=asked)
 
 
 def prompt_from(record: Record, number: int = 1) -> Prompt:

@@ -4,6 +4,7 @@ import json
 import logging
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from copy import copy
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -26,19 +27,43 @@ class Tokenizer:
     ) -> None:
         from transformers import AutoTokenizer
 
-        self.folder = folder
+        self.folder, self._trust, self._kwargs = (
+            folder,
+            trust_remote_code,
+            chat_template_kwargs or {},
+        )
         try:
             self._inner = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
         except Exception as error:  # Its loaders raise anything from KeyError to ImportError.
             raise InputError(f"cannot load the tokenizer in {folder}: {error}") from None
-        self.template = ChatTemplate(self._inner, folder, chat_template_kwargs or {})
+        self.template = ChatTemplate(self._inner, folder, self._kwargs)
         if len(self.ordinary_ids) < 2:
             # transformers 5 builds an empty tokenizer from a config with no vocabulary files.
             raise InputError(f"{folder} has no tokenizer files. Add them, or set `tokenizer`.")
 
+    def from_folder(self, folder: Path) -> "Tokenizer":
+        """Another model's tokenizer, with the settings of this one."""
+        return Tokenizer(folder, self._trust, self._kwargs)
+
+    def with_template(self, template: str | None) -> "Tokenizer":
+        other = copy(self)
+        other._inner = copy(self._inner)
+        other._inner.chat_template = template
+        other.template = ChatTemplate(other._inner, None, self._kwargs)
+        return other
+
+    @property
+    def vocabulary(self) -> dict[str, int]:
+        return dict(self._inner.get_vocab())
+
+    @property
+    def eos_id(self) -> int | None:
+        found: int | None = self._inner.eos_token_id
+        return found
+
     @cached_property
     def fingerprint(self) -> str:
-        return digest(self._inner.get_vocab())
+        return digest(self.vocabulary)
 
     @cached_property
     def special_ids(self) -> set[int]:
@@ -69,7 +94,7 @@ class Tokenizer:
     @cached_property
     def end_ids(self) -> tuple[int, ...]:
         """The tokens that end an answer: the tokenizer's, and those the model's files list."""
-        found = {self._inner.eos_token_id}
+        found = {self.eos_id}
         for name in ("generation_config.json", "config.json"):
             if (self.folder / name).is_file():
                 try:

@@ -1,17 +1,21 @@
 """Injects the self-test's faults into a scratch copy of a model. The original is never written."""
 
 import json
+import math
 import re
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from quantgate.checkpoints.builders import rounded
-from quantgate.checkpoints.fetch import read_config
+from quantgate.checkpoints.declared import read_config
 from quantgate.errors import Unsupported, missing_extra
 
-_LAYER = re.compile(r"\.(?:layers|h|blocks)\.(\d+)\.")
-_SCALES = (".weight_scale", ".weight_scale_inv", ".scales", ".weight.absmax")
+_LAYER = re.compile(r"(.*?)\.(\d+)\.")
+# The last layer of an MLP or of an expert, in each family's terms, and then its kind of tensor.
+_DOWN = r"\.(down_proj|w2|fc2|dense_4h_to_h|mlp\.c_proj|output_linear)"
+_SCALE = r"\.(weight_scale|weight_scale_inv|scales|weight\.absmax)$"
 
 
 class CannotPlant(Unsupported):
@@ -28,13 +32,24 @@ class ModelCopy:
             (folder / file.name).symlink_to(file.resolve())
 
     def scale_down_proj(self, factor: float) -> None:
-        names = [name for name in self._middle_layer() if ".down_proj." in name]
-        scales = [name for name in names if name.endswith(_SCALES)]
-        chosen = scales or [name for name in names if name.endswith(".weight")]
-        self._edit(chosen, lambda tensor: tensor * factor, "down_proj")
+        """Where a norm follows it, which would undo that, only half of its outputs are scaled."""
+        is_normed = bool(self._middle_layer(r"\.post_(feedforward|mlp)_layernorm\."))
+        # NVFP4's scales are in FP8, and would overflow. Its vendors' global ones are reciprocals.
+        ways = {r"\.weight_global_scale$": 1 / factor, r"\.weight_scale_2$": factor, _SCALE: factor}
+        found = ((self._middle_layer(_DOWN + ending), by) for ending, by in ways.items())
+        plain = self._middle_layer(rf"{_DOWN}(\.weight)?$"), factor
+        names, multiplier = next(((names, by) for names, by in found if names), plain)
+
+        def scaled(tensor: Any) -> Any:
+            if is_normed and tensor.numel() == 1:
+                raise CannotPlant("the norm after down_proj would undo a change of its one scale")
+            (tensor[: len(tensor) // 2] if is_normed else tensor).mul_(multiplier)
+            return tensor
+
+        self._edit(names, scaled, "down_proj")
 
     def round_layer(self, bits: int) -> None:
-        names = [name for name in self._middle_layer() if re.search(r"proj\.weight$", name)]
+        names = self._middle_layer(r"(proj|\.w[123]|\.fc[12])\.weight$|experts\.\w+_proj$")
         self._edit(names, lambda tensor: rounded(tensor, bits), "plain projection weights")
 
     def zero_head(self) -> None:
@@ -45,15 +60,15 @@ class ModelCopy:
             tensor[:, : tensor.shape[1] // heads] = 0
             return tensor
 
-        names = [name for name in self._middle_layer() if name.endswith(".o_proj.weight")]
+        names = self._middle_layer(r"\.o_proj\.weight$")
         self._edit(names, zeroed, "plain o_proj weight")
 
     def round_lm_head(self, bits: int) -> None:
         config = read_config(self.folder)
-        if heads := [name for name in self._tensor_files() if name.endswith("lm_head.weight")]:
+        if heads := [name for name in self._tensors() if name.endswith("lm_head.weight")]:
             self._edit(heads, lambda tensor: rounded(tensor, bits), "lm_head")
         else:  # Tied to the embeddings, which must stay as they are.
-            tied = [name for name in self._tensor_files() if name.endswith("embed_tokens.weight")]
+            tied = [name for name in self._tensors() if name.endswith("embed_tokens.weight")]
             self._edit(tied[:1], lambda t: rounded(t, bits), "lm_head", save_as="lm_head.weight")
         self._write("config.json", json.dumps({**config, "tie_word_embeddings": False}))
 
@@ -79,24 +94,36 @@ class ModelCopy:
         settings["chat_template"] += space
         return self._write(file.name, json.dumps(settings))
 
-    def _tensor_files(self) -> dict[str, Path]:
+    def _tensors(self) -> dict[str, tuple[Path, int]]:
+        """By name, the file of each tensor and its number of elements."""
         from safetensors import SafetensorError, safe_open
 
-        files: dict[str, Path] = {}
+        found = {}
         for file in sorted(self.folder.glob("*.safetensors")):
             try:
                 with safe_open(file, "numpy") as opened:
-                    files |= dict.fromkeys(opened.keys(), file)
+                    for name in opened.keys():  # noqa: SIM118 (it is no dict)
+                        found[name] = file, math.prod(opened.get_slice(name).get_shape())
             except SafetensorError as error:
                 raise CannotPlant(f"{file.name} cannot be read: {error}") from None
-        return files
+        return found
 
-    def _middle_layer(self) -> list[str]:
-        found = {
-            n: int(m[1]) for n in self._tensor_files() if (m := _LAYER.search(n)) and "vis" not in n
+    def _middle_layer(self, pattern: str) -> list[str]:
+        """The tensors that match, in the middle one of the decoder's blocks that have any."""
+        tensors = self._tensors()
+        places = {name: found for name in tensors if (found := _LAYER.match(name))}
+        sizes: Counter[str] = Counter()
+        for name, place in places.items():
+            sizes[place[1]] += tensors[name][1]
+        # Towers and draft heads have blocks too, and are smaller.
+        decoder = max(sizes, key=sizes.__getitem__, default="")
+        blocks = {
+            name: int(place[2])
+            for name, place in places.items()
+            if place[1] == decoder and re.search(pattern, name)
         }
-        middle = (max(found.values(), default=0) + 1) // 2
-        return [name for name, layer in found.items() if layer == middle]
+        numbers = sorted(set(blocks.values()))
+        return [name for name, block in blocks.items() if block == numbers[len(numbers) // 2]]
 
     def _edit(
         self, names: list[str], change: Callable[[Any], Any], what: str, save_as: str = ""
@@ -108,7 +135,7 @@ class ModelCopy:
             raise missing_extra("torch", "transformers") from None
         if not names:
             raise CannotPlant(f"its .safetensors files have no {what}")
-        files = self._tensor_files()
+        files = {name: file for name, (file, _) in self._tensors().items()}
         for file in {files[name] for name in names}:
             tensors = load_file(file)
             for name in (name for name in names if files[name] == file):

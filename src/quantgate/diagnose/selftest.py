@@ -123,7 +123,8 @@ class SelfTest:
 
     def _session(self, out: Path, engine_factory: EngineFactory = Engine) -> Session:
         store = Store(self._snapshots, out)
-        return Session(self._matrix, store, self._progress, engine_factory=engine_factory)
+        # What is tested is the gates' response to a change, whatever the checkpoint's files are.
+        return Session(self._matrix, store, self._progress, {"accept_files": True}, engine_factory)
 
     @contextmanager
     def _changed(self, trial: Trial) -> Iterator[Variant]:

@@ -1,30 +1,23 @@
 """The steps of a drift check: which snapshots apply, what is measured and what is stored."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, replace
 
-from msgspec import to_builtins
-
+from quantgate.checkpoints.served_files import Difference, compare_files
 from quantgate.config.variant import Variant
-from quantgate.data.prompts import VerbatimPrompt
 from quantgate.data.stored import Damaged, damaged
-from quantgate.drift.gates import has_improved, judge, own_logprob_shift
+from quantgate.drift.gates import files_gates, has_improved, own_logprob_shift
 from quantgate.drift.limits import Baseline
-from quantgate.drift.measure import Measurement, measure, record_reference, score_reference
-from quantgate.drift.metrics import drift_metrics, kl_by_tag
-from quantgate.drift.noise import CALIBRATING_CHANGES, Noise, noise_by_group
+from quantgate.drift.measure import record_reference, score_reference
+from quantgate.drift.noise import CALIBRATING_CHANGES, Noise
 from quantgate.drift.snapshot import Accepted, Reference
-from quantgate.drift.workload import Workload
-from quantgate.drift.worst import worst_prompts
-from quantgate.engines.engine import Engine
+from quantgate.drift.steps import DriftSteps
 from quantgate.engines.logprobs import Logprobs
 from quantgate.engines.registry import engine_spec
 from quantgate.errors import InputError
 from quantgate.files import shown
-from quantgate.store.snapshots import NotAccepted, NotComparable, changes
+from quantgate.store.snapshots import NotAccepted, changes
 from quantgate.verdicts.check import ACCEPTABLE, Check, GateResult, Remedy, overall
-from quantgate.verdicts.steps import Context, Steps
 
 
 def with_harmless_changes(variant: Variant) -> tuple[str, Variant] | None:
@@ -37,156 +30,7 @@ def with_harmless_changes(variant: Variant) -> tuple[str, Variant] | None:
     return ("+".join(names), replace(variant, args=args)) if names else None
 
 
-class _DriftSteps(Steps):
-    """What the checks of a reference and of a quantized variant share."""
-
-    _measurement: Measurement
-
-    def __init__(
-        self,
-        context: Context,
-        workload: Workload,
-        reload: Callable[[Variant], AbstractContextManager[Engine]],
-    ) -> None:
-        super().__init__(context)
-        self._workload, self._reload = workload, reload
-        store, variant = context.store, self.variant
-        self._file = store.snapshot(variant, context.workload, variant.build)
-        self._reference_file = store.snapshot(variant, context.workload, variant.reference)
-
-    def describe(self, check: Check) -> None:
-        prompts, workload = self._measurement.prompts, self._workload
-        check.metrics |= {**drift_metrics(prompts), "own_logprob_shift": None}
-        check.details["kl_by_tag"] = kl_by_tag(prompts)
-        if sample := workload.sample:
-            check.details |= {
-                "prompts_listed": sample.rows - sum(sample.left_out.values()),
-                "more_listed": sample.has_more,
-                "left_out": dict(sample.left_out),
-            }
-        if isinstance(workload.prompts[0], VerbatimPrompt):
-            check.details["verbatim"] = True
-        if bands := [group for group in workload.groups if group.stop]:
-            by_band = {band.name: drift_metrics(band.select(prompts))["kl"] for band in bands}
-            check.details["kl_by_tag"] = by_band
-        if forgotten := self._forgotten_groups():
-            check.details["forgotten"] = forgotten
-        if any(gate.name == "evidence" for gate in check.gates):
-            check.details["snapshot"] = shown(self._file.own)
-        tokenizer = self.engine.tokenizer
-        check.worst_prompts = worst_prompts(
-            prompts, self._accepted_kl(), check.gates, workload, tokenizer
-        )
-
-    def _read_reference(self) -> Reference:
-        path, reference = self._reference_file.read_reference(Reference.read)
-        then, now = reference.fingerprint, self._workload.fingerprint(self.engine)
-        if differences := then.differences(now):
-            if self._was_recorded_verbatim(reference):
-                self._workload = self._workload.verbatim()
-                return self._read_reference()
-            differences += [
-                change
-                for change in changes(reference.provenance, self.engine.provenance)
-                if change.startswith("chat_template_kwargs")
-            ]
-            has_other_lengths = (then.sampling, [*then.prompts]) != (now.sampling, [*now.prompts])
-            if has_other_lengths and (key := self._workload.length_key):
-                differences.append(
-                    f"the lengths follow this build's limit of {self.engine.info.max_length:,} "
-                    f"tokens, so if the reference has another, first set `{key}` for this preset"
-                )
-            raise NotComparable(path, differences)
-        self._refuse_useless(reference, shown(path))
-        return reference
-
-    def _was_recorded_verbatim(self, reference: Reference) -> bool:
-        with suppress(InputError):  # The template may reject them in that form.
-            verbatim = self._workload.verbatim().fingerprint(self.engine)
-            return not reference.fingerprint.differences(verbatim)
-        return False
-
-    def _is_useless(self, reference: Reference) -> bool:
-        share = self.context.thresholds.empty_share
-        return reference.empty_answers > share * len(reference.answers)
-
-    def _refuse_useless(self, reference: Reference, where: str) -> None:
-        if self._is_useless(reference):
-            raise InputError(
-                f"{reference.empty_answers} of {len(reference.answers)} answers of {where} are "
-                "empty, so it cannot show drift. Check the prompts and the chat template, and then "
-                "record it."
-            )
-
-    def _measure(self, reference: Reference, calibrate: bool) -> None:
-        cache, key = self.context.cache, (self.context.workload, reference.hash)
-        if (key, True) not in cache and (key, calibrate) not in cache:
-            other_loads = cache.pop((key, "other loads"), {}) if calibrate else None
-            with self._running() as engine:
-                found = measure(engine, self._workload, reference, other_loads)
-            cache[key, calibrate] = found.prompts
-        self._measurement = Measurement(reference, cache.get((key, True)) or cache[key, calibrate])
-
-    @contextmanager
-    def _running(self) -> Iterator[Engine]:
-        """The engine, or for a workload that needs it, a fresh load of it as it is served."""
-        variant, change = self.variant, engine_spec(self.variant.engine).serving_changes
-        if not self._workload.is_served or change is None:
-            yield self.engine
-            return
-        self.engine.unload()
-        with self._reload(
-            replace(variant, args={**variant.args, **change(variant.args)})
-        ) as engine:
-            yield engine
-
-    def _judge(self, baseline: Baseline) -> list[GateResult]:
-        prompts, groups = self._measurement.prompts, self._workload.groups
-        return judge(prompts, baseline, self.context.thresholds, groups)
-
-    def _measured_noise(self) -> dict[str, Noise]:
-        return noise_by_group(self._measurement.prompts, self._workload.groups)
-
-    def _control_gaps(self, noise: Mapping[str, Noise]) -> dict[str, float | None]:
-        """The decode gaps to expect while recording: those of each group's control."""
-        groups = self._workload.groups
-        return {g.name: noise[g.control].decode_gap for g in groups if g.control}
-
-    def _is_same_device(self, recorded: dict[str, str]) -> bool:
-        return recorded.get("device") == self.engine.provenance.get("device")
-
-    def _is_from_other_device(self, recorded: dict[str, str]) -> bool:
-        """A shipped snapshot from another type of device is too different to be a baseline."""
-        return recorded.get("device_type") != self.engine.info.device_type and self._file.is_shipped
-
-    def _describe_changes(self, check: Check, recorded: dict[str, str]) -> None:
-        check.changes = changes(recorded, self.engine.provenance)
-        if self._is_from_other_device(recorded):
-            check.details["shipped_from"] = recorded.get("device_type")
-
-    def _describe_noise(
-        self, check: Check, noise: Mapping[str, Noise], recorded: dict[str, str]
-    ) -> None:
-        check.details["noise"] = to_builtins(noise)
-        if not noise and self._measurement.has_logprobs and not self._file.is_shipped:
-            check.details["calibration"] = "missing"
-        elif any(n.sources for n in noise.values()) and not self._is_same_device(recorded):
-            check.details["calibration"] = "other_device"
-
-    def _accepted_kl(self) -> dict[str, float]:
-        return {}
-
-    def _forgotten_groups(self) -> list[str]:
-        """The groups in which most of the reference's own answers miss the start of the prompt."""
-        needles, found = self._workload.needles, []
-        for group in self._workload.groups if needles else ():
-            prompts = group.select(self._measurement.prompts)
-            if 2 * sum(needles[p.id] in p.reference.text for p in prompts) < len(prompts):
-                found.append(group.name)
-        return found
-
-
-class ReferenceDrift(_DriftSteps):
+class ReferenceDrift(DriftSteps):
     """The reference variant is compared with its own snapshot, or records it."""
 
     _stored: Reference | None = None
@@ -257,7 +101,7 @@ class ReferenceDrift(_DriftSteps):
         Recording mere noise would void every snapshot that was accepted against it.
         """
         return (
-            stored.fingerprint == self._workload.fingerprint(self.engine)
+            stored.fingerprint == self._workload.fingerprint(self.engine.tokenizer)
             and not changes(stored.provenance, self.engine.provenance)
             and not self._is_useless(stored)
         )
@@ -273,7 +117,7 @@ class ReferenceDrift(_DriftSteps):
         )
 
 
-class VariantDrift(_DriftSteps):
+class VariantDrift(DriftSteps):
     """A quantized variant is compared with the reference, and with its own accepted drift."""
 
     _reference: Reference
@@ -282,6 +126,8 @@ class VariantDrift(_DriftSteps):
     _replaced: Accepted | None = None
     # Why there is no accepted snapshot. The budget is judged all the same.
     _problem: InputError | None = None
+    # How the checkpoint's own files differ from the model's.
+    _differences: Sequence[Difference] = ()
 
     def measure_harmless_change(self, name: str) -> None:
         """Score the reference's answers on this changed load, for the recording that follows.
@@ -302,12 +148,17 @@ class VariantDrift(_DriftSteps):
             self._accepted = self._read_accepted()
         except InputError as error:
             self._problem = None if self.context.update else error
+        self._keep_earlier_budget()
 
     def measure(self) -> None:
+        if self.variant.checkpoint and (weights := self.engine.weights):
+            prompts = self._workload.prompts
+            self._differences = compare_files(self.engine.tokenizer, weights, prompts)
         self._measure(self._reference, calibrate=self.context.update)
 
     def judge(self) -> list[GateResult]:
-        gates = self._judge(self._baseline(self.context.update))
+        gates = files_gates(self._differences, self._accepted_files())
+        gates += self._judge(self._baseline(self.context.update))
         return [*gates, GateResult.of_error(self._problem)] if self._problem else gates
 
     def measure_more(self, gates: Sequence[GateResult]) -> bool:
@@ -315,12 +166,17 @@ class VariantDrift(_DriftSteps):
 
     def store(self) -> None:
         prompts, groups = self._measurement.prompts, self._workload.groups
-        accepted = Accepted.of(self._reference.hash, self.engine.provenance, prompts, groups)
+        files = (one.key for one in self._differences if not one.is_harmless)
+        accepted = Accepted.of(self._reference.hash, self.engine.provenance, prompts, groups, files)
         self.context.store.write_snapshot(self._file, accepted.text())
 
     def describe(self, check: Check) -> None:
         super().describe(check)
         check.details["remedy"] = self._remedy()
+        accepted_files = self._accepted_files()
+        if passed := [d for d in self._differences if d.is_harmless or d.key in accepted_files]:
+            check.details["files"] = [{**asdict(d), "harmless": d.is_harmless} for d in passed]
+            check.details["files_unjudged"] = self._predates_files and not self.context.update
         if self._accepted:
             check.metrics["accepted_kl"] = self._accepted.kl
         if self.context.update:
@@ -338,14 +194,35 @@ class VariantDrift(_DriftSteps):
             is_sound = check.verdict in ACCEPTABLE
             check.details["improved"] = is_sound and has_improved(prompts, accepted)
 
+    @property
+    def _predates_files(self) -> bool:
+        """Whether a checkpoint was accepted by a release that did not compare its files."""
+        old = self._accepted
+        return old is not None and old.files is None and "checkpoint" in old.provenance
+
+    def _accepted_files(self, update: bool | None = None) -> list[str]:
+        update = self.context.update if update is None else update
+        if self.context.accepts_files if update else self._predates_files:
+            return [one.key for one in self._differences]
+        snapshot = self._accepted or self._replaced
+        return (snapshot and snapshot.files) or []
+
+    def _keep_earlier_budget(self) -> None:
+        """Drift that was accepted under the default budget of its label stays within budget."""
+        limits, by_label = self.context.thresholds, self.variant.budget.kl
+        if self._accepted and self._accepted.files is None and by_label > limits.kl:
+            self.context = replace(self.context, thresholds=replace(limits, kl=by_label))
+
     def _baseline(self, update: bool) -> Baseline:
         info, scheme, accepted = self.engine.info, self.variant.scheme, self._accepted
-        has_8_bit_cache = "8" in info.settings.get("kv_cache_dtype", "auto")
+        is_weight_only = "8" not in info.settings.get("kv_cache_dtype", "auto") and (
+            not info.format or info.format.is_weight_only
+        )
         snapshot = self._replaced if self.context.update else accepted
         baseline = Baseline(
             evidence=snapshot.evidence(self._reference) if snapshot else None,
             reference_noise=self._reference.noise,
-            is_weight_only=scheme.weight_only and not has_8_bit_cache,
+            is_weight_only=scheme.weight_only and is_weight_only,
             is_unverified=info.quantization is None and not scheme.dtype,
         )
         if update:
@@ -380,6 +257,8 @@ class VariantDrift(_DriftSteps):
             return "raise_decode_gap" if failed == {"decode_gap"} else "raise_budget"
         if overall(gates) not in ACCEPTABLE:
             return None
+        if files_gates(self._differences, self._accepted_files(update=True)):
+            return "accept_files"
         return "accept" if isinstance(self._problem, NotAccepted | None) else None
 
     def _accepted_kl(self) -> dict[str, float]:

@@ -3,11 +3,13 @@
 A prompt that gets worse never improves a verdict: every rule below is monotone in each prompt.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from dataclasses import asdict
 
 import numpy as np
 from msgspec import structs
 
+from quantgate.checkpoints.served_files import Difference
 from quantgate.drift.limits import LEAST_KL, Baseline, Limit, Limits
 from quantgate.drift.metrics import PromptDrift, is_empty, token_mean
 from quantgate.drift.snapshot import Accepted, Evidence
@@ -131,6 +133,12 @@ def budget_gates(
         top1 = token_mean(prompt.forced.same_top for prompt in prompts) or 0.0
         gates.append(gate("top1_budget", Limit(least, "user"), top1, top1 < least))
     return gates
+
+
+def files_gates(differences: Sequence[Difference], accepted: Collection[str]) -> list[GateResult]:
+    """Fails if the checkpoint's own files change a prompt's tokens, or where answers stop."""
+    new = [asdict(one) for one in differences if not one.is_harmless and one.key not in accepted]
+    return [GateResult(name="files", verdict="fail", details={"differences": new})] if new else []
 
 
 def unjudged_budgets(thresholds: Thresholds) -> list[GateResult]:

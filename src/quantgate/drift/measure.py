@@ -54,7 +54,7 @@ def record_reference(engine: Engine, workload: Workload, provenance: dict[str, s
         found += chunk.drift_from(recorded, is_scored=True, calibrate={}).values()
     tokens = {token for answer in answers.values() for token in answer.completion.tokens}
     pieces = {token: engine.tokenizer.decode([token], special=True) for token in tokens}
-    reference = Reference.of(workload.fingerprint(engine), provenance, answers, pieces)
+    reference = Reference.of(workload.fingerprint(engine.tokenizer), provenance, answers, pieces)
     return Measurement(replace(reference, noise=noise_by_group(found, workload.groups)), found)
 
 

@@ -45,11 +45,15 @@ def build_workload(table: DriftWorkload, sample: PromptSample, engine: Engine) -
         return _long_context(table, engine)
     if table.preset == "under-load":
         return _under_load(table, engine.tokenizer)
+    workload = plain_workload(table, sample)
+    return _long_answers(workload, table, engine) if table.preset else workload
+
+
+def plain_workload(table: DriftWorkload, sample: PromptSample) -> Workload:
     prompts = [prompt.with_defaults(table.chat_template_kwargs) for prompt in sample.prompts]
     # The shipped prompts are only a source for a preset, so leaving some out deserves no note.
     is_chosen = table.prompts or table.task or not table.preset
-    workload = Workload(prompts, greedy(table.tokens), sample if is_chosen else None)
-    return _long_answers(workload, table, engine) if table.preset else workload
+    return Workload(prompts, greedy(table.tokens), sample if is_chosen else None)
 
 
 def count_groups(table: DriftWorkload) -> int:

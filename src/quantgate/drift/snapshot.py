@@ -259,6 +259,9 @@ class Accepted(Struct, frozen=True, omit_defaults=True):
     prompts: list[AcceptedPrompt]
     # By group. The first release did not store it.
     noise: dict[str, Noise] = {}
+    # The keys of the differences in the checkpoint's own files that were accepted. None if the
+    # snapshot is from before they were compared.
+    files: list[str] | None = None
 
     @classmethod
     def of(
@@ -267,6 +270,7 @@ class Accepted(Struct, frozen=True, omit_defaults=True):
         provenance: dict[str, str],
         prompts: Sequence[PromptDrift],
         groups: Sequence[Group] = (Group(),),
+        files: Iterable[str] = (),
     ) -> Self:
         gap = token_mean(prompt.decode_gaps for prompt in prompts)
         return cls(
@@ -275,6 +279,7 @@ class Accepted(Struct, frozen=True, omit_defaults=True):
             decode_gap=None if gap is None else round(gap, 6),
             prompts=[AcceptedPrompt.of(prompt, groups) for prompt in prompts],
             noise=noise_by_group(prompts, groups),
+            files=sorted(files),
         )
 
     @classmethod

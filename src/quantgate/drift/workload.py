@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from quantgate.config.sampling import MAX_LOGPROBS, Sampling
 from quantgate.data.prompts import Prompt, PromptSample, VerbatimPrompt
+from quantgate.data.tokenizer import Tokenizer
 from quantgate.drift.metrics import PromptDrift
 from quantgate.engines.engine import Engine
 from quantgate.files import digest
@@ -51,8 +52,7 @@ class Workload:
     # If the engine's context limit cut its lengths, the matrix key that fixes them instead.
     length_key: str | None = None
 
-    def fingerprint(self, engine: Engine) -> Fingerprint:
-        tokenizer = engine.tokenizer
+    def fingerprint(self, tokenizer: Tokenizer) -> Fingerprint:
         hashes = {prompt.id: digest(tokenizer.encode(prompt)) for prompt in self.prompts}
         return Fingerprint.of(SCORER_VERSION, tokenizer.fingerprint, self.sampling, hashes)
 

@@ -8,8 +8,11 @@ from typing import Any
 
 from quantgate.checkpoints.build import locate_weights
 from quantgate.checkpoints.cache import weights_digest
-from quantgate.checkpoints.fetch import load_tokenizer, read_config
+from quantgate.checkpoints.declared import declared_format, format_of_config, read_config
+from quantgate.checkpoints.fetch import load_tokenizer
 from quantgate.checkpoints.gguf import is_gguf, read_gguf
+from quantgate.config.formats import UNKNOWN
+from quantgate.config.quantizations import is_label
 from quantgate.config.variant import Variant, portable_name
 from quantgate.data.tokenizer import Tokenizer
 from quantgate.engines.protocol import EngineInfo, Launch
@@ -67,9 +70,7 @@ def load(variant: Variant, log: Path, progress: Progress, adapter: str) -> Loade
         seconds = remote.call("load", launch, wait=wait).seconds
         info: EngineInfo = remote.call("describe", wait=wait).value
         info = replace(info, **masked(vars(info)) | {"settings": hidden(info.settings)})
-        if weights and is_gguf(weights) and "gguf" in (info.quantization or ""):
-            # vLLM's plugin reports only that the layers came from a GGUF file, not their type.
-            info = replace(info, quantization=read_gguf(weights).quantization)
+        info = _with_files(info, variant, weights)
         _check_label(variant, info)
     except BaseException:
         remote.close()
@@ -86,17 +87,44 @@ def weights_for(
     return locate_weights(variant, tokenizer, gguf=form == "gguf", log=log, progress=progress)
 
 
+def _with_files(info: EngineInfo, variant: Variant, weights: Path | None) -> EngineInfo:
+    """What the engine found, completed from the checkpoint's files."""
+    if weights and is_gguf(weights) and "gguf" in (info.quantization or ""):
+        # vLLM's plugin reports only that the layers came from a GGUF file, not their type.
+        facts = read_gguf(weights)
+        kv_cache = info.format.kv_cache if info.format else None
+        return replace(info, quantization=facts.quantization, format=facts.format(kv_cache))
+    if not info.format or not weights or not weights.is_dir():
+        return info
+    declared = declared_format(weights)
+    if not declared.method and isinstance(method := variant.args.get("quantization"), str):
+        declared = format_of_config({"quant_method": method})  # It is quantized as it loads.
+    found = info.format.with_declared(declared)
+    if declared.method and declared.label == UNKNOWN and not found.quantized:
+        # The rounding may be in dense weights, where no engine can see it.
+        found = replace(found, schemes=found.schemes if variant.scheme.dtype else declared.schemes)
+    label = found.main_label
+    return replace(info, format=found, quantization=None if label == UNKNOWN else label)
+
+
 def _check_label(variant: Variant, info: EngineInfo) -> None:
-    found, bits = info.quantization, info.bits_per_weight
-    if found is None:
+    found, bits, scheme = info.quantization, info.bits_per_weight, variant.scheme
+    if found is None and info.format:
+        if not scheme.dtype:
+            return
+        found = "quantized in an unknown format"
+    elif found is None:
         # A server may report only the size of its weights.
-        if bits is None or (bits >= _PLAIN_BITS) == bool(variant.scheme.dtype):
+        if bits is None or (bits >= _PLAIN_BITS) == bool(scheme.dtype):
             return
         found = f"{bits:g} bits each"
-    if not variant.scheme.matches(found):
+    if not scheme.matches(found):
+        advice = "Correct the label, the checkpoint or the engine arguments."
+        if variant.is_reference and not variant.checkpoint and is_label(found):
+            advice += f' If the model is only published so, set reference = "{found}".'
         raise EngineError(
             f"{variant.id} is labelled {variant.quantization}, but the loaded weights are "
-            f"{found}. Correct the label, the checkpoint or the engine arguments."
+            f"{found}. {advice}"
         )
 
 

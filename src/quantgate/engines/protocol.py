@@ -13,6 +13,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal, Protocol
 
+from quantgate.config.formats import Format
 from quantgate.config.sampling import Sampling
 from quantgate.config.variant import Variant
 from quantgate.progress import ignore_steps
@@ -86,12 +87,17 @@ class EngineInfo:
     dtype: str | None
     # Detected in the loaded weights: "bf16", "nf4", "w4a16", ... None if they are not visible.
     quantization: str | None
+    # The same in full: each scheme with its share of the weights, and the KV cache.
+    format: Format | None = None
+    # Over all the matrices of the decoder's blocks, with their scales.
     bits_per_weight: float | None = None
     kernels: Kernels | None = None
     weight_bytes: int | None = None
     max_length: int | None = None
     # How many prompts fill a batch. A task sends this many at a time.
     batch_size: int = 32
+    # The most requests that its client sends at once in a timing that does not stream.
+    max_in_flight: int | None = None
     # "partial": only when scoring, and without tokens that the engine names by an ambiguous text.
     logprobs: Literal["full", "partial", "none"] = "full"
     # Whether teacher-forced scoring goes a token at a time, through the decoding kernels.

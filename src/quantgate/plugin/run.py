@@ -7,6 +7,7 @@ from typing import TypeVar
 
 import pytest
 
+from quantgate.checkpoints.fetch import detect_label
 from quantgate.config.settings import Settings
 from quantgate.config.variant import Variant
 from quantgate.engines.engine import Engine
@@ -43,7 +44,7 @@ def settings_of(config: pytest.Config) -> Settings:
 class Run:
     def __init__(self, config: pytest.Config) -> None:
         self.settings = settings = settings_of(config)
-        self.matrix = matrix = settings.matrix()
+        matrix = settings.matrix(detect_label)
         self.status = StatusLine(config)
         self._updates_all = config.getoption("--snapshot-update", False)
         self._updates_new = config.getoption("--snapshot-update-new-only", False)
@@ -56,9 +57,10 @@ class Run:
         self.session = Session(matrix, store, self.status, settings.given, engine_factory)
         config.add_cleanup(self.session.close)
         self.shard, self.variant_ids = self.session.shard(settings.given.get("shard"), is_recording)
+        self.matrix = self.session.matrix
         launched, arguments = config.option.qg_launched_as, config.invocation_params.args
         words = shlex.split(launched) if launched else ["pytest", *map(str, arguments)]
-        self.command = Command(words, [*matrix.variants])
+        self.command = Command(words, [*self.matrix.variants, *(v.id for v in matrix.standby)])
         self._checks: dict[pytest.Item, dict[Kind, Check]] = {}
 
     def to_record(self, variant: Variant, items: Sequence[pytest.Item]) -> list[str]:

@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 from typing import Any
 
 from quantgate.masking import shell_command
-from quantgate.report.reasons import could_see, reason
+from quantgate.report.formats import format_notes
+from quantgate.report.reasons import could_see, file_difference, reason
 from quantgate.report.task_summary import spread_line
 from quantgate.verdicts.check import ACCEPTABLE, Check
 from quantgate.verdicts.thresholds import Thresholds
@@ -17,6 +19,7 @@ _DROPPED_FLAGS = (
     "snapshot-update",
     "snapshot-update-new-only",
     "accept-speed",
+    "accept-files",
     "lf",
     "last-failed",
 )
@@ -36,13 +39,17 @@ class Command:
         own = check.build.replace("+", "-")
         if check.variant.removesuffix(own) + check.reference.replace("+", "-") not in self.variants:
             more.append(self._option(f"quant={check.reference.partition('+')[0]}"))
-            more += [] if self._has("quant") else [self._option(f"quant={check.quantization}")]
+            if not self._has("quant") and not self._has_unlabelled_checkpoint:
+                more.append(self._option(f"quant={check.quantization}"))
         return self._updating(more)
 
     def to_accept(self, check: Check) -> str:
         if check.kind == "speed":
             return self._with([self._option("accept-speed"), "-k", _test_name(check)])
         return self._updating(["-k", _test_name(check)])
+
+    def to_accept_files(self, check: Check) -> str:
+        return self._updating([self._option("accept-files"), "-k", _test_name(check)])
 
     def _updating(self, more: list[str]) -> str:
         # Recording is not a night of the speed history.
@@ -60,6 +67,13 @@ class Command:
                 # A node id with parameters would leave the reference out.
                 kept.append(word.partition("[")[0] if "::" in word and word[0] != "-" else word)
         return shell_command([*kept, *more])
+
+    @property
+    def _has_unlabelled_checkpoint(self) -> bool:
+        return any(
+            _name(word) == "checkpoint" and "=" not in (word.partition("=")[2] or following)
+            for word, following in zip_longest(self.words, self.words[1:], fillvalue="")
+        )
 
     def _has(self, option: str) -> bool:
         return option in map(_name, self.words)
@@ -127,6 +141,10 @@ def _next_step(check: Check, command: Command) -> list[str]:
             "under [regression] in the matrix file, then run:",
             accept,
         ],
+        "accept_files": [
+            "Copy the model's file into the checkpoint. If it is meant to be served as it is:",
+            f"  {command.to_accept_files(check)}",
+        ],
         "accept_speed": ["If the change is intended:", accept],
     }
     if snapshot := check.details.get("snapshot"):
@@ -144,13 +162,7 @@ def _engine_notes(check: Check) -> Iterator[str]:
             f"The chat template of {check.model} has no variable {' or '.join(unused)}, so that "
             "part of `chat_template_kwargs` changes nothing."
         )
-    if check.ran and check.ran.quantization is None:
-        yield f"{check.variant}: the weights cannot be seen, so its label is unverified."
-    if check.ran and check.ran.kernels == "expanded":
-        yield (
-            f"{check.variant} ran on weights expanded to dense {check.ran.dtype}: its drift is "
-            "the quantization's, but its speed and memory are not."
-        )
+    yield from format_notes(check)
 
 
 def _drift_notes(check: Check, command: Command) -> Iterator[str]:
@@ -198,6 +210,7 @@ def _drift_notes(check: Check, command: Command) -> Iterator[str]:
             "be faulty already."
         )
     yield from _calibration_notes(check, command)
+    yield from _file_notes(check, command)
     if details.get("improved"):
         yield f"{check.variant} has improved. To make that the baseline: {command.to_accept(check)}"
     if "shipped_from" in details:
@@ -206,6 +219,17 @@ def _drift_notes(check: Check, command: Command) -> Iterator[str]:
             f"{check.provenance['device_type']}, so only the budget applies. "
             f"Record your own with: {command.to_record(check)}"
         )
+
+
+def _file_notes(check: Check, command: Command) -> Iterator[str]:
+    for one in check.details.get("files", []):
+        ending = "" if one["harmless"] else " This has been accepted."
+        if ending and check.details["files_unjudged"]:
+            ending = (
+                " Its snapshot is from before files were compared, so this is not yet a failure. "
+                f"Correct it, or accept it: {command.to_accept_files(check)}"
+            )
+        yield f"{check.variant}: {file_difference(one)}.{ending}"
 
 
 def _calibration_notes(check: Check, command: Command) -> Iterator[str]:
@@ -249,6 +273,13 @@ def _speed_notes(check: Check, command: Command) -> Iterator[str]:
         yield (
             f"{check.variant}, {check.workload}: the client was busy for {busy:.0%} of the "
             "time, so it may be the bottleneck and the server faster than shown."
+        )
+    requests, in_flight = check.details.get("requests", 0), check.metrics.get("requests_in_flight")
+    if in_flight and in_flight < requests:
+        yield (
+            f"{check.variant}, {check.workload}: only {in_flight} of the {requests} requests were "
+            "in flight at once, so the server may be faster than shown. To send more, raise the "
+            "argument `workers`, or set `concurrency`."
         )
     yield from check.details.get("history", {}).get("problems", [])
 

@@ -1,6 +1,6 @@
 """Puts gate results into words: why a check got its verdict, and what it could have detected."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
 from quantgate.report.figures import rate
@@ -179,6 +179,26 @@ def _noise(gate: GateResult, check: Check) -> Wording:
     )
 
 
+def _files(gate: GateResult, check: Check) -> Wording:
+    return Wording("; ".join(map(file_difference, gate.details["differences"])))
+
+
+def file_difference(one: Mapping[str, str]) -> str:
+    """How one of a checkpoint's own files differs from the model's."""
+    texts = {
+        "unreadable": "cannot be served: {after}",
+        "vocabulary": "has another vocabulary: the id of {where!r} is {after}, not {before}",
+        "prompt_tokens": "changes the tokens of {where}: {before} becomes {after}",
+        "end_tokens": "ends answers at {after}, where the model ends them at {before}",
+        "stopping": "changes where answers stop: {where} is {after}, and the model's is {before}",
+        "sampling": "has {where} = {after}, where the model has {before}. That is a server's "
+        "default, and the gates set their own",
+        "no_tokenizer": "is missing, so it has to be served with the model's tokenizer",
+        "no_effect": "differs from the model's, and gives the same tokens",
+    }
+    return f"the checkpoint's {one['file']} {texts[one['subject']].format(**one)}"
+
+
 def _quantized(gate: GateResult, check: Check) -> Wording:
     return Wording(f"its logprobs equal the reference's, so it is not running {check.quantization}")
 
@@ -325,6 +345,7 @@ _WORDINGS: dict[str, Callable[[GateResult, Check], Wording]] = {
     "decode_gap": _decode_gap,
     "empty_answers": _empty_answers,
     "evidence": _evidence,
+    "files": _files,
     "noise": _noise,
     "quantized": _quantized,
     "reported": _reported,

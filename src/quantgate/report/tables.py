@@ -15,6 +15,7 @@ from quantgate.verdicts.check import Check, worst
 _MATRIX_COLUMNS = {
     "output_tokens_per_second": ("tokens/s", rate),
     "relative_speed": ("vs {}", times),
+    "bits_per_weight": ("bits", lambda bits: "-" if bits is None else f"{bits:.2f}"),
     "weight_bytes": ("weights", size),
     "peak_memory_bytes": ("peak", size),
     "kl": ("KL", nats),

@@ -19,7 +19,13 @@ LimitSource = Literal["default", "user", "calibrated"]
 Metrics = dict[str, float | None]
 # What a user can do about a check. `report/` turns it into advice with a command.
 Remedy = Literal[
-    "record_reference", "record_all", "accept", "raise_budget", "raise_decode_gap", "accept_speed"
+    "record_reference",
+    "record_all",
+    "accept",
+    "raise_budget",
+    "raise_decode_gap",
+    "accept_speed",
+    "accept_files",
 ]
 
 

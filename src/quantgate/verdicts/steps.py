@@ -23,6 +23,8 @@ class Context:
     update: bool
     # Lives as long as the engine, so that two checks of one workload share a measurement.
     cache: dict[Any, Any]
+    # Whether an update also accepts the differences in a checkpoint's own files.
+    accepts_files: bool = False
 
 
 class Steps(ABC):

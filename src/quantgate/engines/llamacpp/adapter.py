@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from quantgate.checkpoints.gguf import read_gguf
+from quantgate.checkpoints.gguf import is_gguf, read_gguf
 from quantgate.config.sampling import Sampling
 from quantgate.config.variant import Variant
 from quantgate.engines import host
@@ -40,7 +40,7 @@ _OURS = ("--host", "--port", "-m", "--model", "--api-key", "-np", "--parallel", 
 class LlamaCppAdapter:
     @staticmethod
     def require(variant: Variant) -> None:
-        if variant.scheme.gguf is None:
+        if variant.scheme.gguf is None and not is_gguf(Path(variant.checkpoint or "")):
             raise Unsupported(
                 f"llama.cpp has no {variant.quantization}: use a GGUF type, such as q4_k_m"
             )
@@ -66,6 +66,7 @@ class LlamaCppAdapter:
             device=", ".join(name for _, name in self._devices) or host.cpu_name(),
             dtype=None,
             quantization=facts.quantization,
+            format=facts.format(_kv_cache_type(self._args)),
             bits_per_weight=facts.bits_per_weight,
             kernels="dense" if facts.is_dense else "quantized",
             weight_bytes=facts.weight_bytes,
@@ -125,6 +126,11 @@ def _find_server(args: Mapping[str, Any]) -> str:
         if word in _OURS:
             raise InputError(f"{word} cannot be in extra_args: quantgate sets it")
     return found
+
+
+def _kv_cache_type(args: Mapping[str, Any]) -> str | None:
+    flags = " ".join(map(str, args.get("extra_args", [])))
+    return min(re.findall(r"(?:-ct[kv]|--cache-type-[kv])[ =](i?q\w+)", flags), default=None)
 
 
 def _accelerators(args: Mapping[str, Any]) -> list[tuple[str, str]]:

@@ -5,12 +5,15 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import AutoTokenizer, GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
 from quantgate.checkpoints.builders import rounded
+from quantgate.checkpoints.declared import declared_format
+from quantgate.checkpoints.gguf import is_gguf
 from quantgate.config.sampling import Sampling
 from quantgate.config.variant import Variant
 from quantgate.engines import host, torch_facts
@@ -23,7 +26,7 @@ from quantgate.engines.protocol import (
     Tokens,
     request_seeds,
 )
-from quantgate.engines.transformers import loading, scoring
+from quantgate.engines.transformers import layers, loading, scoring
 from quantgate.engines.transformers.decoding import Decoder
 from quantgate.errors import Unsupported
 
@@ -34,22 +37,21 @@ _MIN_UPCAST_ROWS = 9
 class TransformersAdapter:
     @staticmethod
     def require(variant: Variant) -> None:
-        if variant.scheme.builder == "gguf":
-            raise Unsupported(f"{variant.quantization} is a GGUF type: use the llamacpp engine")
+        if variant.scheme.builder == "gguf" or is_gguf(Path(variant.checkpoint or "")):
+            raise Unsupported(f"{variant.build} is in GGUF: use the llamacpp engine")
 
     def __init__(self, launch: Launch) -> None:
         self._launch = launch
         args = launch.variant.args
         if "threads" in args:
             torch.set_num_threads(args["threads"])
-        self._model = loading.load_model(launch)
+        self._model, self._layers = loading.load_model(launch)
         found = {parameter.device for parameter in self._model.parameters()}
         gpus = sorted((device for device in found if device.type == "cuda"), key=str)
         self._devices = gpus or [self._model.device]
         self._batch_size: int = args.get("batch_size", 8 if self._devices[0].type == "cpu" else 32)
         self._upcast: bool = args.get("upcast", _emulates_16_bits(self._devices[0]))
         self._timed = False
-        self._layers = list(loading.linear_layers(self._model))
         self._weight_bytes: int | None = None
         if args.get("sparse_kernels") and launch.variant.quantization == "sparse24":
             self._use_sparse_kernels()
@@ -58,22 +60,19 @@ class TransformersAdapter:
             self._model(torch.zeros((1, 2), dtype=torch.long, device=self._model.device))
 
     def describe(self) -> EngineInfo:
-        quantization, kernels, bits = torch_facts.summarize(self._layers)
-        libraries = ["torch", "transformers"]
-        if quantization in ("nf4", "int8"):
-            libraries.append("bitsandbytes")
-        elif kernels == "expanded" and quantization != "sparse24":
-            libraries.append("compressed-tensors")
+        found = torch_facts.summarize(self._layers, layers.kv_cache_type(self._model))
+        method = declared_format(Path(self._launch.weights)).method
+        if found["quantization"] in ("nf4", "int8"):
+            method = "bitsandbytes"
+        libraries = ["torch", "transformers", *filter(None, [method])]
         config = self._model.config
         return EngineInfo(
             versions=host.versions(*libraries),
             device_type=self._devices[0].type,
             device=torch_facts.device_name(self._devices),
             dtype=torch_facts.dtype_name(self._model.dtype),
-            quantization=quantization,
-            bits_per_weight=bits,
-            kernels=kernels,
-            weight_bytes=self._weight_bytes or loading.weight_bytes(self._model),
+            **found,
+            weight_bytes=self._weight_bytes or layers.weight_bytes(self._model),
             max_length=getattr(config.get_text_config(), "max_position_embeddings", None),
             batch_size=self._batch_size,
             settings={
@@ -122,12 +121,12 @@ class TransformersAdapter:
         return _upcast_linear_layers() if self._upcast and not self._timed else nullcontext()
 
     def _use_sparse_kernels(self) -> None:
-        dense_bytes, before = loading.weight_bytes(self._model), torch.cuda.memory_allocated()
+        dense_bytes, before = layers.weight_bytes(self._model), torch.cuda.memory_allocated()
         loading.use_sparse_kernels(self._model)
         # A semi-structured tensor reports its dense size, so the allocator is asked.
         self._weight_bytes = dense_bytes + torch.cuda.memory_allocated() - before
         self._layers = [
-            replace(layer, kernels="sparse") if layer.format == "sparse24" else layer
+            replace(layer, kernels="sparse") if layer.scheme.weights == "sparse24" else layer
             for layer in self._layers
         ]
 

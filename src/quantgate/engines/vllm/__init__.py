@@ -3,8 +3,22 @@
 from collections.abc import Sequence
 
 from quantgate.config.variant import Variant
-from quantgate.engines.registry import EngineSpec, toggle
+from quantgate.engines.registry import EngineSpec, gpus_by_parallel_sizes, toggle
 from quantgate.errors import InputError
+
+# The quantization methods that have moved out of vLLM, and their packages.
+PLUGINS = {"bitsandbytes": "vllm-bnb-plugin", "gguf": "vllm-gguf-plugin"}
+
+
+def plugin_method(variant: Variant) -> str | None:
+    if variant.scheme.builder == "gguf" or (variant.checkpoint or "").lower().endswith(".gguf"):
+        return "gguf"
+    return "bitsandbytes" if variant.quantization in ("nf4", "int8") else None
+
+
+def _plugins(variant: Variant) -> list[str]:
+    found = [PLUGINS[method]] if (method := plugin_method(variant)) else []
+    return [*found, *["ray"] * (variant.args.get("distributed_executor_backend") == "ray")]
 
 
 def _refuse_prefix_caching(variants: Sequence[Variant]) -> None:
@@ -19,6 +33,9 @@ def _refuse_prefix_caching(variants: Sequence[Variant]) -> None:
 SPEC = EngineSpec(
     adapter="quantgate.engines.vllm.adapter:VllmAdapter",
     extra="vllm",
+    plugins=_plugins,
+    # The adapter refuses data parallelism, so no GPU is set aside for it.
+    gpus=lambda args: gpus_by_parallel_sizes({**args, "data_parallel_size": 1}),
     check=_refuse_prefix_caching,
     harmless_changes={
         "batch": toggle("max_num_seqs", 13, 8),

@@ -10,6 +10,7 @@ from typing import Any
 
 import vllm
 
+from quantgate.config.formats import Scheme
 from quantgate.config.sampling import Sampling
 from quantgate.config.variant import Variant
 from quantgate.engines import host
@@ -22,12 +23,12 @@ from quantgate.engines.protocol import (
     request_seeds,
 )
 from quantgate.engines.torch_facts import Layer, dtype_name, summarize
+from quantgate.engines.vllm import PLUGINS, plugin_method
 from quantgate.errors import InputError, Unsupported, nearest
 
 _PROBE = "quantgate.engines.vllm.probe.Probe"
 _OLDEST_RELEASE = (0, 32)
 _ON_THE_VARIANT = ("model", "revision", "tokenizer", "trust_remote_code")
-_PLUGINS = {"bitsandbytes": "vllm-bnb-plugin", "gguf": "vllm-gguf-plugin"}
 # vLLM returns Python objects for every prompt position, so scoring goes in slices.
 _SCORED_TOKENS_PER_CALL = 32_768
 
@@ -47,15 +48,20 @@ class VllmAdapter:
                 raise InputError(f"{name} is not an engine argument here: set it on the variant")
             if name not in known:
                 raise InputError(f"vLLM has no argument {name!r}. {nearest(name, known)}")
-        if variant.args.get("distributed_executor_backend") == "ray" and not find_spec("ray"):
-            raise Unsupported("vLLM's Ray back end needs Ray beside it: pip install 'ray[default]'")
+        if variant.args.get("data_parallel_size", 1) != 1:
+            raise InputError(
+                "vLLM's offline engine cannot run data_parallel_size: leave it out, or start a "
+                "server with it and use the openai engine"
+            )
+        if variant.args.get("distributed_executor_backend") == "ray":
+            _require_ray()
         if variant.quantization == "sparse24":
             raise Unsupported("vLLM has no 2:4 kernels: run sparse24 on the transformers engine")
         if variant.quantization == "int8" and not variant.checkpoint:
             raise Unsupported("vLLM cannot make int8 as it loads: give a `checkpoint`, or use w8a8")
-        if (method := _plugin_method(variant)) and method not in _methods():
+        if (method := plugin_method(variant)) and method not in _methods():
             raise Unsupported(
-                f"this vLLM runs {method} through a plugin: pip install {_PLUGINS[method]}"
+                f"this vLLM runs {method} through a plugin: pip install {PLUGINS[method]}"
             )
 
     def __init__(self, launch: Launch) -> None:
@@ -73,17 +79,19 @@ class VllmAdapter:
 
         config = self._llm.llm_engine.vllm_config
         workers = self._llm.collective_rpc("quantgate_survey") if self._has_probe else []
-        layers = [Layer(*row) for worker in workers for row in worker["layers"]]
-        quantization, kernels, bits = summarize(layers)
+        rows = (row for worker in workers for row in worker["layers"])
+        layers = [Layer(Scheme(*scheme), *rest) for scheme, *rest in rows]
+        caches = {str(config.cache_config.cache_dtype)}.union(
+            *(w["kv_cache_types"] for w in workers)
+        )
+        quantized = sorted(name for name in caches if not re.fullmatch(r"auto|b?float\d\d", name))
         device = workers[0]["device"] if workers else current_platform.device_name
         return EngineInfo(
             versions={"vllm": vllm.__version__, **host.versions("torch", "transformers")},
             device_type=current_platform.device_type,
             device=f"{len(workers)} x {device}" if len(workers) > 1 else device,
             dtype=dtype_name(config.model_config.dtype),
-            quantization=quantization,
-            bits_per_weight=bits,
-            kernels=kernels,
+            **summarize(layers, quantized[0].partition("_e")[0] if quantized else None),
             weight_bytes=sum(worker["weight_bytes"] for worker in workers) or None,
             max_length=config.model_config.max_model_len,
             batch_size=config.scheduler_config.max_num_seqs,
@@ -170,7 +178,7 @@ def _llm_arguments(launch: Launch) -> dict[str, Any]:
         "tokenizer": launch.tokenizer,
         "trust_remote_code": variant.trust_remote_code,
         "dtype": variant.scheme.dtype or "auto",
-        "quantization": _plugin_method(variant),
+        "quantization": plugin_method(variant),
         "enable_prefix_caching": False,
         # Without this, the checkpoint's own sampling defaults apply.
         "generation_config": "vllm",
@@ -181,10 +189,17 @@ def _llm_arguments(launch: Launch) -> dict[str, Any]:
     }
 
 
-def _plugin_method(variant: Variant) -> str | None:
-    if variant.scheme.builder == "gguf":
-        return "gguf"
-    return "bitsandbytes" if variant.quantization in ("nf4", "int8") else None
+def _require_ray() -> None:
+    from vllm.platforms import current_platform
+
+    # vLLM finds this out only after it has started a cluster.
+    if not current_platform.ray_device_key:
+        raise Unsupported(
+            f"vLLM has no Ray back end on {current_platform.device_name}, for which it names no "
+            'Ray resource: use distributed_executor_backend = "mp"'
+        )
+    if not find_spec("ray"):
+        raise Unsupported("vLLM's Ray back end needs Ray beside it: pip install 'ray[default]'")
 
 
 def _methods() -> list[str]:

@@ -1,0 +1,209 @@
+"""Compares the files that a checkpoint would be served with against those of its model.
+
+The gates give every build the model's token ids and end tokens, so that their outputs compare. A
+server uses the checkpoint's own tokenizer, chat template and generation config instead.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import zip_longest
+from pathlib import Path
+from typing import Any, Literal
+
+from quantgate.checkpoints.declared import read_json_object
+from quantgate.checkpoints.gguf import read_gguf
+from quantgate.data.prompts import Prompt
+from quantgate.data.tokenizer import Tokenizer
+from quantgate.errors import InputError
+from quantgate.files import digest
+
+_VOCABULARIES = ("tokenizer.json", "tekken.json", "tokenizer.model", "vocab.json", "merges.txt")
+_TEMPLATES = ("chat_template.jinja", "tokenizer_config.json", "chat_template.json")
+_TOKENIZER_FILES = (*_VOCABULARIES, *_TEMPLATES, "special_tokens_map.json", "added_tokens.json")
+_GENERATION = "generation_config.json"
+_STOP_KEYS = ("stop_strings", "max_new_tokens", "min_new_tokens", "forced_eos_token_id")
+_SAMPLING_KEYS = (
+    *("do_sample", "temperature", "top_p", "top_k", "min_p", "repetition_penalty"),
+    *("presence_penalty", "no_repeat_ngram_size", "suppress_tokens", "bad_words_ids"),
+)
+_EXCERPT = 40
+
+_QUESTION = {"role": "user", "content": "What is the weather in Oslo?"}
+_CITY = {"type": "object", "properties": {"city": {"type": "string", "description": "Its name"}}}
+_FUNCTION = {"name": "weather", "description": "Gives the weather", "parameters": _CITY}
+_TOOLS = [{"type": "function", "function": _FUNCTION}]
+_CALL = {"id": "call00001", "type": "function", "function": {"name": "weather", "arguments": {}}}
+# They reach the branches of a template, and the rules of a tokenizer, that a workload may miss.
+_PROBES = (
+    Prompt(id="a question", messages=[_QUESTION]),
+    Prompt(id="a system message", messages=[{"role": "system", "content": "Be brief."}, _QUESTION]),
+    Prompt(
+        id="a dialogue", messages=[_QUESTION, {"role": "assistant", "content": "Wet."}, _QUESTION]
+    ),
+    Prompt(id="a request with tools", messages=[_QUESTION], tools=_TOOLS),
+    Prompt(
+        id="a tool's result",
+        messages=[
+            _QUESTION,
+            {"role": "assistant", "content": "", "tool_calls": [_CALL]},
+            {"role": "tool", "tool_call_id": _CALL["id"], "content": "Wet."},
+        ],
+        tools=_TOOLS,
+    ),
+    Prompt(id="plain text", text="She'd paid $12345.67,\n\n\tif (x) { y }  naïve 東京 नमस्ते 🙂"),
+)
+
+Subject = Literal[
+    "unreadable", "vocabulary", "prompt_tokens", "end_tokens", "stopping",
+    "sampling", "no_tokenizer", "no_effect",
+]  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Difference:
+    file: str
+    subject: Subject
+    # The model's value and the checkpoint's, and the key or the prompt that shows it.
+    before: str = ""
+    after: str = ""
+    where: str = ""
+    # Identifies the checkpoint's side, so that accepting it accepts no later change.
+    state: str = ""
+
+    @property
+    def is_harmless(self) -> bool:
+        return self.subject in ("sampling", "no_tokenizer", "no_effect")
+
+    @property
+    def key(self) -> str:
+        return f"{self.subject} {self.state or digest([self.where, self.after])}"
+
+
+def compare_files(
+    model: Tokenizer, checkpoint: Path, prompts: Sequence[Prompt]
+) -> list[Difference]:
+    """`checkpoint` is a folder or a GGUF file. `prompts` are tried beside a few of our own."""
+    if checkpoint.is_file():
+        return list(_gguf_differences(model, checkpoint, prompts))
+    changed = [
+        n for n in _TOKENIZER_FILES if _content(model.folder / n) != _content(checkpoint / n)
+    ]
+    own, found = model, []
+    if not any((checkpoint / name).exists() for name in _TOKENIZER_FILES):
+        found.append(Difference("tokenizer.json", "no_tokenizer"))
+    elif changed:
+        try:
+            own = model.from_folder(checkpoint)
+        except InputError as error:
+            return [Difference(" or ".join(changed), "unreadable", after=str(error), state="any")]
+        found += _tokenizer_differences(model, own, changed, prompts)
+    return [*found, *_generation_differences(model, own, checkpoint)]
+
+
+def _content(file: Path) -> bytes | None:
+    return file.read_bytes() if file.is_file() else None
+
+
+def _tokenizer_differences(
+    model: Tokenizer, own: Tokenizer, changed: list[str], prompts: Sequence[Prompt]
+) -> Iterator[Difference]:
+    vocabulary = " or ".join([name for name in changed if name in _VOCABULARIES] or changed)
+    ours, theirs = model.vocabulary, own.vocabulary
+    if moved := next((token for token in ours if theirs.get(token) != ours[token]), None):
+        before, after = str(ours[moved]), str(theirs.get(moved, "none"))
+        yield Difference(vocabulary, "vocabulary", before, after, moved, own.fingerprint)
+        return
+    if model.template.source == own.template.source:
+        blamed = " or ".join(name for name in changed if not name.startswith("chat_template"))
+    else:
+        # The first of these that exists is the one in force, unless the model's has been lost.
+        there = [n for n in _TEMPLATES if (own.folder / n).exists() or not own.template.exists]
+        blamed = next((name for name in there if name in changed), changed[0])
+    yield _token_difference(model, own, blamed, prompts) or Difference(
+        " and ".join(changed), "no_effect"
+    )
+
+
+def _token_difference(
+    model: Tokenizer, own: Tokenizer, file: str, prompts: Sequence[Prompt]
+) -> Difference | None:
+    def encoded(tokenizer: Tokenizer, prompt: Prompt) -> tuple[int, ...] | None:
+        with suppress(InputError):
+            return tokenizer.encode(prompt)
+        return None
+
+    for prompt in (*prompts, *_PROBES):
+        before, after = encoded(model, prompt), encoded(own, prompt)
+        if before and before != after:
+            pairs = enumerate(zip_longest(before, after or ()))
+            at = max(next(n for n, (ours, theirs) in pairs if ours != theirs) - 2, 0)
+            texts = [
+                repr(one.decode(ids[at:], special=True)[:_EXCERPT])
+                if ids is not None
+                else "refused"
+                for one, ids in ((model, before), (own, after))
+            ]
+            if texts[0] == texts[1]:
+                texts = [f"ids {list(ids[at : at + 6])}" for ids in (before, after or ())]
+            state = digest([own.template.source, [encoded(own, probe) for probe in _PROBES]])
+            where = prompt.id if prompt in _PROBES else f"prompt {prompt.id!r}"
+            return Difference(file, "prompt_tokens", texts[0], texts[1], where, state)
+    return None
+
+
+def _generation_differences(
+    model: Tokenizer, own: Tokenizer, checkpoint: Path
+) -> Iterator[Difference]:
+    try:
+        before, after = (read_json_object(f / _GENERATION) for f in (model.folder, checkpoint))
+    except InputError as error:
+        yield Difference(_GENERATION, "unreadable", after=str(error), state="any")
+        return
+    ours, theirs = _listed_ends(model.folder, model), _listed_ends(checkpoint, own)
+    # transformers stops at the listed tokens alone. Servers stop at the tokenizer's too.
+    served = {*ours, model.eos_id} - {None}, {*theirs, own.eos_id} - {None}
+    if served[0] != served[1] or ours - theirs:
+        has_file = (checkpoint / _GENERATION).exists() or (model.folder / _GENERATION).exists()
+        file = (_GENERATION if has_file else "config.json") if ours != theirs else _TEMPLATES[1]
+        sides = (ours, theirs) if ours != theirs else served
+        yield Difference(file, "end_tokens", _named(sides[0], model), _named(sides[1], own))
+    for key in (*_STOP_KEYS, *_SAMPLING_KEYS):
+        if before.get(key) != after.get(key):
+            values = (str(table.get(key, "unset")) for table in (before, after))
+            subject: Subject = "stopping" if key in _STOP_KEYS else "sampling"
+            yield Difference(_GENERATION, subject, next(values), next(values), key)
+
+
+def _listed_ends(folder: Path, tokenizer: Tokenizer) -> set[Any]:
+    """The generation config's end tokens. Only without that file do the config's count."""
+    config = read_json_object(folder / "config.json")
+    tables = [config, config.get("text_config") or {}]
+    if (folder / _GENERATION).is_file():
+        tables = [read_json_object(folder / _GENERATION)]
+    listed = next((t["eos_token_id"] for t in tables if t.get("eos_token_id") is not None), None)
+    listed = tokenizer.eos_id if listed is None else listed
+    return {*map(_as_id, listed if isinstance(listed, list) else [listed])} - {None}
+
+
+def _as_id(value: Any) -> Any:
+    return value if isinstance(value, int | None) else repr(value)
+
+
+def _named(ids: set[Any], tokenizer: Tokenizer) -> str:
+    texts = {id_: token for token, id_ in tokenizer.vocabulary.items() if id_ in ids}
+    return ", ".join(f"{id_} ({texts.get(id_, '?')})" for id_ in sorted(ids, key=str)) or "none"
+
+
+def _gguf_differences(
+    model: Tokenizer, file: Path, prompts: Sequence[Prompt]
+) -> Iterator[Difference]:
+    facts = read_gguf(file)
+    own = model.with_template(facts.chat_template)
+    name = f"{file.name}'s tokenizer.chat_template"
+    if model.template.source and model.template.source != facts.chat_template:
+        yield _token_difference(model, own, name, prompts) or Difference(name, "no_effect")
+    # llama.cpp adds the end tokens that it knows by their text, so the file need not list all.
+    if facts.eos_id is not None and facts.eos_id not in model.end_ids:
+        before, after = _named({*model.end_ids}, model), _named({facts.eos_id}, model)
+        yield Difference(f"{file.name}'s tokenizer.ggml.eos_token_id", "end_tokens", before, after)

@@ -1,0 +1,151 @@
+"""Detects the quantization of a vLLM layer from the method and the kernel that vLLM chose for it.
+
+Each vendor has method classes of its own, but they all hand the work to a few families of kernels,
+which say what they take. So no vendor's class is listed here.
+"""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from quantgate.config.formats import UNKNOWN, Scheme, bits_of
+from quantgate.engines.torch_facts import (
+    Layer,
+    dtype_name,
+    narrow_type,
+    tensor_bytes,
+    wrapped_scheme,
+)
+
+# The attributes through which a quantization method passes its work on.
+_DELEGATES = re.compile(r"scheme|(\w+_)?(kernel|linear|method)|experts_cls")
+_DENSE_METHODS = ("Unquantized", "Dequant", "_Gate")
+# What a kernel of each family is asked to do to its inputs, by its name in vLLM's `quant_utils`.
+_ACTIVATION_KEYS = {
+    "fp8": "kFp8DynamicTokenSym",
+    "nvfp4": "kNvfp4Dynamic",
+    "mxfp4": "kMxfp4Dynamic",
+    "mxfp8": "kMxfp8Dynamic",
+}
+
+
+def survey(model: Any) -> Iterator[tuple[Any, Layer]]:
+    """Each linear layer and each bank of experts, with what it holds."""
+    for module in model.modules():
+        if hasattr(module, "quant_method") and (count := _weight_count(module)):
+            yield module, _layer(module, count)
+
+
+def _weight_count(module: Any) -> int:
+    if hasattr(module, "input_size") and hasattr(module, "output_size"):
+        columns = getattr(module, "input_size_per_partition", module.input_size)
+        return int(columns * sum(getattr(module, "output_partition_sizes", [module.output_size])))
+    # A wrapper of the experts forwards their attributes, and holds them as a child.
+    is_wrapper = any(hasattr(child, "local_num_experts") for child in module.children())
+    if not hasattr(module, "local_num_experts") or is_wrapper:
+        return 0
+    matrices = 3 if getattr(module.moe_config, "is_act_and_mul", True) else 2
+    size = module.hidden_size * module.intermediate_size_per_partition
+    return int(matrices * module.local_num_experts * size)
+
+
+def _layer(module: Any, count: int) -> Layer:
+    workers = list(_workers(getattr(module, "scheme", None) or module.quant_method))
+    stored = tensor_bytes(module.parameters())
+    if _name(workers[0]).startswith(_DENSE_METHODS):
+        dtype = getattr(module, "params_dtype", None) or next(module.parameters()).dtype
+        scheme = Scheme(dtype_name(dtype))
+    else:
+        scheme = wrapped_scheme(getattr(module, "weight", None)) or _scheme(module, workers)
+    least = count * (bits_of(scheme.weights) or 0) // 8
+    if max((tensor_bytes([p]) for p in module.parameters()), default=0) * 4 < least:
+        # oneDNN and Triton take the weights over, and leave the parameters empty.
+        stored += least
+    return Layer(scheme, "dense" if scheme.is_dense else "quantized", count, stored)
+
+
+def _workers(method: Any, depth: int = 4) -> Iterator[Any]:
+    """The method, and then whatever it delegates to."""
+    yield method
+    for key, value in vars(method).items() if depth and not isinstance(method, type) else ():
+        if _DELEGATES.fullmatch(key) and re.search("Kernel|Method|Scheme|Experts", _name(value)):
+            yield from _workers(value, depth - 1)
+
+
+def _name(thing: Any) -> str:
+    return thing.__name__ if isinstance(thing, type) else type(thing).__name__
+
+
+def _first(workers: list[Any], *names: str) -> Any:
+    """An attribute of a worker or of its config, from the worker nearest the kernel."""
+    holders = [one for w in reversed(workers) for one in (getattr(w, "config", None), w)]
+    values = (getattr(holder, name, None) for name in names for holder in holders)
+    return next((value for value in values if value is not None), None)
+
+
+def _scheme(module: Any, workers: list[Any]) -> Scheme:
+    if "BitsAndBytes" in _name(workers[0]):
+        config = workers[0].quant_config
+        if config.load_in_8bit:
+            return Scheme("llm.int8", "int8")
+        return Scheme("nf4")  # vLLM's config says fp4 even where its loader makes nf4.
+    weights = _weight_type(workers)
+    kernel = _first(workers, "experts_cls") or workers[-1]
+    inputs = None if weights == UNKNOWN else _activation_type(module, workers, kernel, weights)
+    return Scheme(weights, inputs, kernel=_name(kernel))
+
+
+def _weight_type(workers: list[Any]) -> str:
+    scalar = _first(workers, "weight_type", "quant_type")
+    if hasattr(scalar, "size_bits") and scalar.is_integer():
+        return f"int{scalar.size_bits}"
+    # The innermost worker is the most specific, and a kernel's family is its base class.
+    for worker in reversed([w for w in workers if not isinstance(w, type)]):
+        names = " ".join(kind.__name__ for kind in type(worker).__mro__).lower()
+        stated = f"{_key_type(getattr(worker, 'weight_quant_key', None))} {names}"
+        if found := re.search(r"nvfp4|mxfp[468]|w4a8|fp8|int[48]|gguf", stated):
+            if found[0] == "fp8" and _is_by_block(workers):
+                return "fp8_block"
+            return "int4" if found[0] == "w4a8" else found[0]
+    config = _first(workers, "quant_config")
+    bits = _first(workers, "num_bits") or getattr(config, "weight_bits", None)
+    return f"int{bits}" if isinstance(bits, int) else UNKNOWN
+
+
+def _is_by_block(workers: list[Any]) -> bool:
+    key = _first(workers, "weight_quant_key")
+    return bool(_first(workers, "block_quant") or (key and min(key.scale.group_shape) > 1))
+
+
+def _key_type(key: Any) -> str | None:
+    """The data type that one of vLLM's `QuantKey`s describes."""
+    if key is None:
+        return None
+    group, name = key.scale.group_shape.col, str(key.dtype)
+    if name == "torch.uint8" or name.startswith("float4"):
+        return "nvfp4" if group == 16 else "mxfp4"
+    if found := re.match(r"u?int(\d)|float6", name):
+        return f"int{found[1]}" if found[1] else "mxfp6"
+    return "mxfp8" if group == 32 and narrow_type(name) == "fp8" else narrow_type(name)
+
+
+def _activation_type(module: Any, workers: list[Any], kernel: Any, weights: str) -> str | None:
+    """What the kernel really does to the inputs. A fallback leaves them at 16 bits."""
+    from vllm.model_executor.layers.quantization.utils import quant_utils
+
+    if (given := _first(workers, "act_type")) is not None:
+        return narrow_type(given)
+    names = " ".join(map(_name, workers))
+    if "Marlin" in _name(kernel) or _first(workers, "use_a16") or re.search("A16|Wna16", names):
+        return narrow_type(_first(workers, "input_dtype", "marlin_input_dtype"))
+    if experts := getattr(module.quant_method, "moe_quant_config", None):
+        chosen = experts.quant_dtype
+        return chosen if isinstance(chosen, str) else narrow_type(chosen)
+    if weights == "int4":
+        return ("fp8" if "Fp8" in names else "int8") if "A8" in names else None
+    family = weights.removesuffix("_block")
+    usual = getattr(quant_utils, _ACTIVATION_KEYS.get(family, ""), None)
+    asked = getattr(getattr(kernel, "config", None), "activation_quant_key", usual)
+    if isinstance(kernel, type) or not hasattr(kernel, "executed_activation_key") or not usual:
+        return family if family != "gguf" else None
+    return _key_type(kernel.executed_activation_key(asked))
