@@ -1,7 +1,14 @@
 import pytest
 
 from quantgate import Variant
-from quantgate.engines.devices import Devices, contended, gpus_needed, share_out, visible_devices
+from quantgate.engines.devices import (
+    Devices,
+    confined_to,
+    contended,
+    gpus_needed,
+    share_out,
+    visible_devices,
+)
 
 
 def host(gpus, cores=16, name="a"):
@@ -51,18 +58,43 @@ def test_cuda_visible_devices_is_honoured(monkeypatch, listed, gpus):
     assert visible_devices().gpus == gpus
 
 
-def test_without_it_the_gpus_are_those_that_nvidia_smi_lists(monkeypatch, tmp_path):
-    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho GPU-aa; echo GPU-bb")
-    (tmp_path / "nvidia-smi").chmod(0o755)
-    monkeypatch.setenv("PATH", str(tmp_path))
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    assert visible_devices().gpus == ("GPU-aa", "GPU-bb")
+NVIDIA = """
+GPU 0: NVIDIA A100-SXM4-80GB (UUID: GPU-aa)
+  MIG 3g.40gb     Device  0: (UUID: MIG-a1)
+  MIG 3g.40gb     Device  1: (UUID: MIG-a2)
+GPU 1: NVIDIA A100-SXM4-80GB (UUID: GPU-bb)
+"""
+AMD = "".join(f"Agent\n  Device Type:             {kind}\n" for kind in ("CPU", "GPU", "GPU"))
+
+
+@pytest.mark.parametrize(
+    ("tool", "output", "variables", "gpus"),
+    [
+        ("nvidia-smi", NVIDIA, {}, ("MIG-a1", "MIG-a2", "GPU-bb")),
+        ("nvidia-smi", "No devices were found", {}, ()),
+        ("rocminfo", AMD, {}, ("0", "1")),
+        ("rocminfo", AMD, {"HIP_VISIBLE_DEVICES": "1", "CUDA_VISIBLE_DEVICES": "0"}, ("1",)),
+        ("other", "", {"ROCR_VISIBLE_DEVICES": "4,5,7"}, ("0", "1", "2")),
+    ],
+    ids=["mig", "none", "amd", "hip", "rocr"],
+)
+def test_the_vendors_tool_lists_the_gpus(monkeypatch, tmp_path, tool, output, variables, gpus):
+    (tmp_path / tool).write_text(f"#!/bin/sh\necho '{output}'")
+    (tmp_path / tool).chmod(0o755)
+    monkeypatch.setattr("os.environ", {"PATH": str(tmp_path), **variables})
+    assert visible_devices().gpus == gpus
+
+
+def test_an_engine_is_confined_by_every_variable_that_it_reads(monkeypatch):
+    monkeypatch.setenv("HIP_VISIBLE_DEVICES", "0,1,2")
+    assert confined_to(["2"]) == {"HIP_VISIBLE_DEVICES": "2", "CUDA_VISIBLE_DEVICES": "2"}
 
 
 @pytest.mark.parametrize(
     ("engine", "fields", "count"),
     [
         ("vllm", {"args": {"tensor_parallel_size": 4, "pipeline_parallel_size": 2}}, 8),
+        ("vllm", {"args": {"data_parallel_size": 4}}, 1),
         ("transformers", {"args": {"device": "cpu"}}, 0),
         ("transformers", {"gpus": 3}, 3),
         ("openai", {}, 0),

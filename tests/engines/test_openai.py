@@ -261,3 +261,12 @@ def test_the_key_reaches_no_file_even_if_the_server_repeats_it(served, server):
     result.assert_outcomes(failed=2)
     written = [file.read_bytes() for file in served.path.rglob("*") if file.is_file()]
     assert KEY.encode() not in b"".join(written) + result.stdout.str().encode()
+
+
+def test_a_timing_says_when_not_all_of_its_requests_were_in_flight(served):
+    served.speed("--qg-requests=40", "--qg-rounds=1")
+    check = served.check("bf16", "speed")
+    assert check["metrics"]["requests_in_flight"] == 32
+    assert "only 32 of the 40 requests were in flight" in " ".join(check["notes"])
+    served.speed("--qg-requests=40", "--qg-rounds=1", "--qg-arg=workers=5")
+    assert "in flight" not in " ".join(served.check("bf16", "speed")["notes"])

@@ -104,3 +104,11 @@ def test_a_child_keeps_its_own_tenacity_but_not_its_own_httpx_sse(start, python_
     remote = start(python)
     assert remote.call("origin", "tenacity", wait=PATIENT).value == str(site / "tenacity.py")
     assert remote.call("origin", "httpx_sse", wait=PATIENT).value.endswith("__init__.py")
+
+
+def test_the_tools_beside_its_interpreter_are_on_a_childs_path(start, python_with_httpx):
+    ninja = Path(python_with_httpx[0]).with_name("ninja")
+    ninja.touch(0o755)
+    assert start(python_with_httpx[0]).call("shutil:which", "ninja", wait=PATIENT).value == str(
+        ninja
+    )

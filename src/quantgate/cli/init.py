@@ -2,10 +2,15 @@
 
 import json
 from argparse import ArgumentParser
+from contextlib import suppress
 from importlib.metadata import distribution
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from quantgate.config.options import CONFIG_NAME
+from quantgate.config.settings import Settings
+from quantgate.engines.requirements import DISTRIBUTION, extras_for
+from quantgate.errors import InputError
 from quantgate.files import shipped_root, write_atomic
 
 _FILES = {"quantgate.toml": "quantgate.toml", "test_quantgate.py": "example_test.py"}
@@ -25,7 +30,11 @@ def main(parser: ArgumentParser, argv: list[str]) -> int:
     names = _FILES | (_WORKFLOWS if parsed.github else {})
     files = {name: (templates / source).read_text("utf-8") for name, source in names.items()}
     if parsed.github:
-        files[_REQUIREMENTS] = f"# What the workflows install.\n{_requirement()}\n"
+        files[_REQUIREMENTS] = (
+            "# The workflows install this, and then whatever else the matrix needs.\n"
+            "# Pin your engine's version here.\n"
+            f"{_requirement(_extras(parsed.folder))}\n"
+        )
     for name, text in files.items():
         target = parsed.folder / name
         if target.exists() or target.is_symlink():
@@ -39,13 +48,26 @@ def main(parser: ArgumentParser, argv: list[str]) -> int:
         "Add quantgate-results/ and quantgate-history/ to your .gitignore."
     )
     if parsed.github:
-        print(f"Check that your runners can install what {_REQUIREMENTS} names.")
+        print(
+            f"Check that your runners can install what {_REQUIREMENTS} names. For the first "
+            'night, start the nightly by hand with "record" ticked, and commit its snapshots.'
+        )
     return 0
 
 
-def _requirement() -> str:
+def _extras(folder: Path) -> list[str]:
+    """Those that the project's matrix needs, or else those of the one that is being written."""
+    with suppress(InputError):
+        return extras_for(
+            Settings.at({"config": CONFIG_NAME}, folder.absolute()).variants_offline()
+        )
+    return ["transformers"]
+
+
+def _requirement(extras: list[str]) -> str:
     """This very release, from where it was installed."""
-    installed, name = distribution("pytest-quantgate"), "pytest-quantgate[transformers]"
+    installed = distribution(DISTRIBUTION)
+    name = f"{DISTRIBUTION}[{','.join(extras)}]" if extras else DISTRIBUTION
     origin = json.loads(installed.read_text("direct_url.json") or "{}")
     if not origin:
         return f"{name}=={installed.version}"

@@ -2,12 +2,13 @@
 
 from argparse import ArgumentParser
 
-from quantgate.checkpoints.fetch import load_tokenizer
+from quantgate.checkpoints.fetch import detect_label, load_tokenizer
 from quantgate.cli.arguments import add_options, say, terminal_status
 from quantgate.config import options
 from quantgate.config.settings import Settings
 from quantgate.engines.loading import weights_for
 from quantgate.engines.registry import check_engines
+from quantgate.engines.requirements import requirements_for
 from quantgate.errors import QuantgateError, Unsupported
 from quantgate.files import write_atomic
 
@@ -15,9 +16,18 @@ from quantgate.files import write_atomic
 def main(parser: ArgumentParser, argv: list[str]) -> int:
     parser.epilog = "Prints each variant's id and the path of its weights, separated by a tab."
     add_options(parser, matrix=options.MATRIX, run={k: options.RUN[k] for k in ("out", "strict")})
+    parser.add_argument(
+        "--requirements",
+        action="store_true",
+        help="build nothing, and print the packages that the engines and the builds need",
+    )
     parsed = parser.parse_args(argv)
     settings = Settings.of(parsed)
-    matrix = settings.matrix()
+    if parsed.requirements:
+        for line in requirements_for(settings.variants_offline()):
+            print(line)
+        return 0
+    matrix = settings.matrix(detect_label)
     check_engines(matrix)
     status = terminal_status()
     ready = failed = 0

@@ -1,6 +1,7 @@
 """Divides a host's GPUs and cores among parallel workers."""
 
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -11,6 +12,9 @@ from itertools import combinations, takewhile
 
 from quantgate.config.variant import Variant
 from quantgate.engines.registry import engine_spec
+
+# AMD's runtime reads both, and prefers the first. They index what ROCR_VISIBLE_DEVICES leaves.
+GPU_VARIABLES = ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,12 @@ def gpus_needed(variant: Variant) -> int:
         return variant.gpus
     spec = engine_spec(variant.engine)
     return spec.gpus(variant.args) if spec.weights else 0
+
+
+def confined_to(gpus: Sequence[str]) -> dict[str, str]:
+    """The environment variables under which a process sees only these GPUs."""
+    names = [name for name in GPU_VARIABLES if name in os.environ or name.startswith("CUDA")]
+    return dict.fromkeys(names, ",".join(gpus))
 
 
 def share_out(workers: Sequence[Devices], needs: Sequence[int]) -> list[Devices]:
@@ -93,12 +103,36 @@ def _core_slices(cores: tuple[int, ...], workers: int) -> list[tuple[int, ...]]:
 
 
 def _visible_gpus() -> tuple[str, ...]:
-    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if listed is None and shutil.which("nvidia-smi"):
-        # By UUID: CUDA and nvidia-smi number the same cards in different orders.
-        command = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
-        listed = ",".join(subprocess.run(command, capture_output=True, text=True).stdout.split())
-    names = (name.strip() for name in (listed or "").split(","))
+    listed = next((os.environ[name] for name in GPU_VARIABLES if name in os.environ), None)
+    if listed is None:
+        return _nvidia_gpus() or _amd_gpus()
+    names = (name.strip() for name in listed.split(","))
     # CUDA reads the list as far as the first entry that is no device, such as -1.
     valid = takewhile(lambda name: name.isdecimal() or name.startswith(("GPU-", "MIG-")), names)
     return tuple(dict.fromkeys(valid))
+
+
+def _nvidia_gpus() -> tuple[str, ...]:
+    """By UUID, as CUDA and nvidia-smi number the same cards in different orders.
+
+    A card that is divided with MIG can be used only through its slices.
+    """
+    found = []
+    for card in re.split(r"^(?=GPU )", _output_of("nvidia-smi", "-L"), flags=re.MULTILINE):
+        uuids = re.findall(r"\(UUID: ([^)]+)\)", card)
+        found += uuids[1:] or uuids
+    return tuple(found)
+
+
+def _amd_gpus() -> tuple[str, ...]:
+    """By index. rocminfo, like HIP, sees only the cards in ROCR_VISIBLE_DEVICES."""
+    count = len(re.findall(r"Device Type:\s+GPU", _output_of("rocminfo")))
+    if mask := os.environ.get("ROCR_VISIBLE_DEVICES"):
+        count = count or len(mask.split(","))
+    return tuple(map(str, range(count)))
+
+
+def _output_of(program: str, *arguments: str) -> str:
+    if not shutil.which(program):
+        return ""
+    return subprocess.run([program, *arguments], capture_output=True, text=True).stdout

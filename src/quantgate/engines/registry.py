@@ -67,6 +67,8 @@ class EngineSpec:
 
     # The extra of this package that installs what the adapter imports.
     extra: str | None = None
+    # The packages that it needs beside that, to run a variant.
+    plugins: Callable[[Variant], Sequence[str]] = lambda _: ()
     # Whether it streams, so that it can run a workload with a `concurrency`.
     streams: bool = False
     # The URL of the server that these arguments name. Variants on one server take turns.

@@ -60,6 +60,7 @@ class Remote:
             end.setblocking(True)
         # -P: a `vllm` folder in the user's project must not hide the installed package.
         command = [python or sys.executable, "-P", "-m", child.__name__, str(theirs.fileno())]
+        env = {**env, "PATH": _search_path(python, env)}
         try:
             with theirs:
                 self.group = ProcessGroup(command, log, env, [theirs.fileno()])
@@ -142,3 +143,13 @@ class Remote:
         self.close()
         self._failure = EngineError(explain(f"{self._label} {what}", self._log))
         return self._failure
+
+
+def _search_path(python: str | None, env: Mapping[str, str]) -> str:
+    """PATH with the interpreter's own tools, such as the ninja that FlashInfer compiles with."""
+    path = env.get("PATH", os.environ.get("PATH", os.defpath))
+    folder = Path(python or sys.executable).parent
+    if not folder.is_absolute():
+        return path
+    # Another environment is entered as if it were activated. Ours keeps the user's order.
+    return os.pathsep.join([str(folder), path] if python else [path, str(folder)])

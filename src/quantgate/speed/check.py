@@ -93,6 +93,9 @@ class SpeedSteps(Steps):
         check.metrics |= first
         check.timing = self._timing
         check.details["round_seconds"] = [r.seconds for r in self._probe.rounds]
+        if (most := self.engine.info.max_in_flight) and not self._workload.streams:
+            check.metrics["requests_in_flight"] = min(most, self._workload.requests)
+            check.details["requests"] = self._workload.requests
         if confirmations:
             check.details["confirmations"] = [run[SPEED] for run in confirmations]
         if self._measurement.pairs:

@@ -80,6 +80,7 @@ class OpenAiAdapter:
             scores_by_decoding=isinstance(self._api, LlamaApi),
             keeps_cache=True,
             batch_size=2 * self._settings.workers * self._api.batch_size,
+            max_in_flight=self._settings.workers * self._api.batch_size,
             settings={"served_model": self._card["id"], "scoring": route},
         )
 

@@ -7,7 +7,7 @@ from quantgate.config.matrix import Matrix
 from quantgate.config.parse import parse_matrix
 from quantgate.config.settings import Settings
 from quantgate.config.variant import Variant
-from quantgate.engines.devices import Devices, gpus_needed, visible_devices
+from quantgate.engines.devices import GPU_VARIABLES, Devices, gpus_needed, visible_devices
 from quantgate.engines.registry import engine_spec
 from quantgate.errors import InputError
 from quantgate.files import digest
@@ -65,7 +65,7 @@ def _unit(matrix: Matrix, variant: Variant, tests: list[int]) -> Unit:
     builds = {variant.speed_against, variant.budget.min_speedup and variant.reference}
     loaded = [variant, *(v for v in matrix.family(variant) if v.build in builds)]
     for one in loaded:
-        if "CUDA_VISIBLE_DEVICES" in one.env or str(one.args.get("device")).startswith("cuda:"):
+        if one.env.keys() & {*GPU_VARIABLES} or str(one.args.get("device")).startswith("cuda:"):
             raise InputError(
                 f"{one.id} names its own GPU, but under pytest-xdist each worker is given its "
                 "devices: leave that out, and set `gpus` if it needs several"

@@ -16,7 +16,7 @@ import pytest
 from quantgate.config.settings import Settings
 from quantgate.config.variant import Variant
 from quantgate.data.stored import compact
-from quantgate.engines.devices import Devices, gpus_needed
+from quantgate.engines.devices import Devices, confined_to, gpus_needed
 from quantgate.engines.engine import Engine
 from quantgate.errors import InputError
 from quantgate.plugin.xdist_shim import worker_channel
@@ -50,7 +50,7 @@ class Worker:
         """An engine that is confined to this worker's devices."""
         env = {"OMP_NUM_THREADS": str(len(self._devices.cores))}
         if self._devices.gpus or not gpus_needed(variant):
-            env["CUDA_VISIBLE_DEVICES"] = ",".join(self._devices.gpus[: gpus_needed(variant)])
+            env |= confined_to(self._devices.gpus[: gpus_needed(variant)])
         return Engine(replace(variant, env={**env, **variant.env}), logs, progress)
 
     def await_reference(self, variant: Variant) -> None:
