@@ -6,7 +6,7 @@ from dataclasses import asdict, replace
 from quantgate.checkpoints.served_files import Difference, compare_files
 from quantgate.config.variant import Variant
 from quantgate.data.stored import Damaged, damaged
-from quantgate.drift.gates import files_gates, has_improved, own_logprob_shift
+from quantgate.drift.gates import excused_by_recipe, files_gates, has_improved, own_logprob_shift
 from quantgate.drift.limits import Baseline
 from quantgate.drift.measure import record_reference, score_reference
 from quantgate.drift.noise import CALIBRATING_CHANGES, Noise
@@ -159,6 +159,8 @@ class VariantDrift(DriftSteps):
     def judge(self) -> list[GateResult]:
         gates = files_gates(self._differences, self._accepted_files())
         gates += self._judge(self._baseline(self.context.update))
+        if self._may_follow_old_recipe:
+            gates = [*map(excused_by_recipe, gates)]
         return [*gates, GateResult.of_error(self._problem)] if self._problem else gates
 
     def measure_more(self, gates: Sequence[GateResult]) -> bool:
@@ -199,6 +201,14 @@ class VariantDrift(DriftSteps):
         """Whether a checkpoint was accepted by a release that did not compare its files."""
         old = self._accepted
         return old is not None and old.files is None and "checkpoint" in old.provenance
+
+    @property
+    def _may_follow_old_recipe(self) -> bool:
+        """Whether it was accepted by a release that quantized routers which are now left dense."""
+        old, found = self._accepted, self.engine.info.format
+        if old is None or old.files is not None or self.variant.checkpoint or not found:
+            return False
+        return found.method != "gguf" and 0 < len(found.quantized) < len(found.schemes)
 
     def _accepted_files(self, update: bool | None = None) -> list[str]:
         update = self.context.update if update is None else update

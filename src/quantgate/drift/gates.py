@@ -141,6 +141,13 @@ def files_gates(differences: Sequence[Difference], accepted: Collection[str]) ->
     return [GateResult(name="files", verdict="fail", details={"differences": new})] if new else []
 
 
+def excused_by_recipe(gate: GateResult) -> GateResult:
+    """Another recipe makes another build, whose logprobs differ. Its KL must still be no worse."""
+    if gate.name != "own_logprobs" or gate.verdict == "pass":
+        return gate
+    return structs.replace(gate, verdict="inconclusive", details={"old_recipe": True})
+
+
 def unjudged_budgets(thresholds: Thresholds) -> list[GateResult]:
     """Without logprobs, a budget that the user set is unchecked, and so cannot pass."""
     budgets = {

@@ -115,6 +115,9 @@ def _own_logprobs(gate: GateResult, check: Check) -> Wording:
         f"({_SOURCES[gate.limit_source]} limit is {gate.limit:.3g})"
     )
     seen = f"its own logprobs moving by {gate.min_detectable:.3f}" if gate.min_detectable else ""
+    if gate.details.get("old_recipe"):
+        why = "routers are no longer quantized, as they may have been then: accept it again"
+        return Wording(f"{text}, but {why}", seen)
     return Wording(_with_evidence(text, gate), seen)
 
 
