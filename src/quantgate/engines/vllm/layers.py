@@ -37,6 +37,8 @@ def survey(model: Any) -> Iterator[tuple[Any, Layer]]:
 
 
 def _weight_count(module: Any) -> int:
+    if hasattr(module, "num_embeddings"):  # The embeddings and the head are in no block.
+        return 0
     if hasattr(module, "input_size") and hasattr(module, "output_size"):
         columns = getattr(module, "input_size_per_partition", module.input_size)
         return int(columns * sum(getattr(module, "output_partition_sizes", [module.output_size])))
