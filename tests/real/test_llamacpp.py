@@ -1,3 +1,6 @@
+import shutil
+from pathlib import Path
+
 import psutil
 import pytest
 from support import real
@@ -59,6 +62,19 @@ def test_a_ready_made_file_is_checked_against_its_label(logs):
     with real.engine("llamacpp", logs, "q4_k_m", checkpoint=file) as engine:
         with pytest.raises(EngineError, match="labelled q4_k_m, but the loaded weights are q8_0"):
             engine.generate(["Hello"])
+
+
+def test_a_file_with_no_label_is_detected_and_its_own_template_is_judged(real_project, logs):
+    file = shutil.copyfile(real.weights("llamacpp", "q8_0", logs), "mine.gguf")
+    real_project.configure([{"checkpoint": file}], drift={"max_prompts": 2, "max_tokens": 2})
+    check = real_project.run("-k", "drift", "--snapshot-update")["q8_0", "drift"]
+    assert (check["engine"], check["verdict"]) == ("llamacpp", "pass")
+    with Path(file).open("r+b") as stream:
+        stream.seek(stream.read(2**23).index(b"<|im_start|>assistant"))
+        stream.write(b"<|im_start|>Assistant")
+    [check] = real_project.run("-k", "drift").values()
+    assert check["verdict"] == "fail"
+    assert "mine.gguf's tokenizer.chat_template changes the tokens" in check["reason"]
 
 
 def test_a_timed_prompt_may_end_within_a_character(logs):
