@@ -13,6 +13,8 @@ from quantgate.config.formats import UNKNOWN, Format, Scheme
 from quantgate.errors import InputError, trying_to
 
 Config = Mapping[str, Any]
+# The format's own limit.
+_MAX_HEADER_BYTES = 100_000_000
 _DTYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
 
 
@@ -35,6 +37,19 @@ def read_config(checkpoint: Path) -> dict[str, Any]:
     return read_json_object(checkpoint / "config.json") or read_json_object(
         checkpoint / "params.json"
     )
+
+
+def safetensors_header(file: Path) -> dict[str, Any]:
+    """By tensor: its `dtype`, its `shape`, and its `data_offsets` from the start of the file."""
+    with file.open("rb") as stream:
+        size = int.from_bytes(stream.read(8), "little")
+        if size > min(file.stat().st_size, _MAX_HEADER_BYTES):
+            raise ValueError("it has no safetensors header")
+        header = dict(json.loads(stream.read(size)))
+    header.pop("__metadata__", None)
+    for entry in header.values():
+        entry["data_offsets"] = [8 + size + offset for offset in entry["data_offsets"]]
+    return header
 
 
 def declared_format(checkpoint: Path) -> Format:

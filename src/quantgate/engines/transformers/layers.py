@@ -1,6 +1,5 @@
 """Detects the quantization of each layer of a model that transformers has loaded."""
 
-import json
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -9,7 +8,7 @@ from typing import Any
 
 import torch
 
-from quantgate.checkpoints.declared import compressed_scheme
+from quantgate.checkpoints.declared import compressed_scheme, safetensors_header
 from quantgate.config.formats import UNKNOWN, Format, Scheme, bits_of
 from quantgate.engines.torch_facts import (
     DTYPE_NAMES,
@@ -61,9 +60,7 @@ def quantized_bytes(folder: Path) -> dict[Place, int]:
     sizes: defaultdict[str, Counter[Place]] = defaultdict(Counter)
     narrow = set()
     for file in folder.glob("*.safetensors"):
-        with file.open("rb") as stream:
-            header = json.loads(stream.read(int.from_bytes(stream.read(8), "little")))
-        for name, tensor in header.items():
+        for name, tensor in safetensors_header(file).items():
             if found := _IN_BLOCK.fullmatch(name.rpartition(".")[0]):
                 start, end = tensor["data_offsets"]
                 sizes[found[1]][_place(found[0])] += end - start
