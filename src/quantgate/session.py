@@ -1,7 +1,7 @@
 """`Session` runs the checks of a matrix. pytest, the commands and `quantgate.run` all call it."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self, get_args
@@ -15,8 +15,10 @@ from quantgate.config.selection import parse_shard, shard_of
 from quantgate.config.variant import Variant
 from quantgate.data.prompts import PromptSample, sample_prompts
 from quantgate.drift.check import ReferenceDrift, VariantDrift, with_harmless_changes
+from quantgate.drift.measure import Measurement
 from quantgate.drift.presets import build_workload, count_groups, plain_workload
-from quantgate.drift.snapshot import Reference
+from quantgate.drift.snapshot import Reference, read_setup
+from quantgate.drift.trace import Traced
 from quantgate.drift.workload import Workload
 from quantgate.engines.engine import Engine
 from quantgate.engines.registry import check_engines, engine_spec
@@ -27,9 +29,10 @@ from quantgate.speed.check import SpeedSteps
 from quantgate.speed.measure import RequestsFailed, Timer, run_rounds, timed_prompts
 from quantgate.speed.metrics import SPEED
 from quantgate.store.results import Shard
-from quantgate.store.snapshots import ReferenceUnusable, Store
+from quantgate.store.snapshots import ReferenceUnusable, Setup, Store
 from quantgate.verdicts.check import ACCEPTABLE, Check, GateResult, Kind
 from quantgate.verdicts.steps import Context, Steps
+from quantgate.verdicts.suspects import name_suspects
 from quantgate.verdicts.thresholds import Thresholds, count_tests, share_false_alarms
 
 # Makes an engine from a variant, a folder for its log and a progress callback.
@@ -109,6 +112,7 @@ class Session:
         self, check: Check, engine: Engine, update: bool = False, timer: Timer = run_rounds
     ) -> None:
         """Measure, judge and store one check, and fill in `check`. An error becomes its verdict."""
+        steps = None
         try:
             steps = self._steps(check, engine, update, timer)
             steps.read_baseline()
@@ -122,12 +126,25 @@ class Session:
                 check.details["update"] = "stored" if check.verdict in ACCEPTABLE else "refused"
         except QuantgateError as error:
             record_error(check, error)
+        if check.verdict in ("fail", "invalid"):
+            with suppress(QuantgateError):  # The verdict stands without them.
+                before = steps.baseline_provenance if steps else {}
+                name_suspects(check, engine, before, self._setups(engine.variant, check.workload))
 
     def measure(self, check: Check, engine: Engine) -> None:
         """Fill in the metrics of `check`, with no verdict. Errors are raised."""
         steps = self._steps(check, engine, False, run_rounds)
         steps.observe(check)
         self._describe_engine(check, steps)
+
+    def measure_drift(self, engine: Engine, name: str) -> tuple[Workload, Measurement, Traced]:
+        """What a drift check of `engine` measures. One that has run is not measured again."""
+        drift = ReferenceDrift if engine.variant.is_reference else VariantDrift
+        context, workload = self._context(engine, name, False), self._drift_workload(name, engine)
+        steps = drift(context, workload, self._reloader(engine))
+        steps.read_baseline()
+        steps.measure()
+        return steps.measured
 
     def thresholds(self, variant: Variant) -> Thresholds:
         return Thresholds.of(variant, self.matrix, self._levels)
@@ -176,6 +193,13 @@ class Session:
             thresholds = replace(thresholds, kl=default_kl(found))
         accepts_files = bool(self._options.get("accept_files"))
         return Context(engine, workload, self.store, thresholds, update, self._cache, accepts_files)
+
+    def _setups(self, variant: Variant, first: str) -> Iterator[Setup]:
+        """What each of the variant's drift snapshots was recorded on."""
+        for name in sorted(self.matrix.drift, key=lambda name: name != first):
+            if path := self.store.snapshot(variant, name, variant.build).existing:
+                with suppress(InputError):
+                    yield read_setup(path, variant.is_reference)
 
     def _needs_recording(self, reference: Variant) -> bool:
         """Whether a snapshot of `reference` is missing, or is of other prompts than this run's."""

@@ -73,7 +73,7 @@ def test_green_nights_and_then_a_red_one(play, project):
     assert status == 1
     assert "**scripted-tiny-nf4, drift**, fail: KL rose" in summary
     assert "**scripted-tiny-nf4, speed**, fail: speed: 40% worse than the last 4 runs" in summary
-    assert "Changed: version.scripted: 1 -\\> 2" in summary
+    assert "Suspect: scripted (version): 1 -\\> 2" in summary
     page = (project.path / "quantgate-results" / "report.html").read_text()
     assert "(5 runs in all)" in page
     assert "scripted: 1 -&gt; 2" in page[page.index('id="trends"') :]

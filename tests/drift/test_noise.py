@@ -92,7 +92,7 @@ def test_without_other_kernels_no_limit_is_tightened_and_a_note_says_why(tmp_pat
     project = NoisyProject(tmp_path, Gpu(**QUIET, on_load=fail_when_eager))
     check = described(project.run(update=True)[1])
     assert check.verdict == "pass"
-    assert check.notes[-1].endswith("may stay at their defaults: out of memory")
+    assert any(note.endswith("may stay at their defaults: out of memory") for note in check.notes)
     assert gate(project.run()[1], "own_logprobs").limit == 0.045
 
 

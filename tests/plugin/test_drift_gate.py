@@ -20,8 +20,9 @@ def test_a_failure_reads_in_order_and_its_command_works(project):
             '    bf16    "*"',
             '    nf4     "*"',
             '    They part at token *: "*" became "*". KL peaks at token *',
-            "Changed since the snapshot:",
-            "  version.scripted: 1 -> 2",
+            "Suspects, the likeliest first:",
+            "  scripted (version): 1 -> 2",
+            "To confirm the cause:",
             "To accept this drift:",
         ]
     )
@@ -39,8 +40,8 @@ def test_changed_weights_and_config_are_suspects_not_excuses(project):
     project.drift().stdout.fnmatch_lines(
         [
             "FAIL: KL * over the default noise limit*",
-            "  weights: * -> *",
-            "  config.rope_theta: 10000 -> 500",
+            "  the weight files (weights): their hash went from * to *",
+            "  rope_theta (config): 10000 -> 500",
         ]
     )
     assert project.verdicts() == {"bf16": "fail", "nf4": "fail"}
@@ -166,7 +167,7 @@ class TestShippedSnapshots:
 def test_ones_own_snapshot_gates_on_any_device(project):
     project.record()
     project.configure({"nf4": {"noise": 0.8, "device_type": "cuda"}})
-    project.drift().stdout.fnmatch_lines(["FAIL: KL rose*", "  device_type: cpu -> cuda"])
+    project.drift().stdout.fnmatch_lines(["FAIL: KL rose*", "  device_type (device): cpu -> cuda"])
 
 
 def test_secrets_in_arguments_are_not_stored(project):

@@ -6,6 +6,7 @@ They run on the CPU too, so that a first run on a GPU meets only what is particu
 import json
 import os
 import sys
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -16,8 +17,13 @@ from support import real
 from support.tiny import write_architecture
 
 import quantgate
+from quantgate.checkpoints.fetch import detect_label
 from quantgate.cli.main import main
+from quantgate.config.settings import Settings
 from quantgate.engines.devices import visible_devices
+from quantgate.session import Session
+from quantgate.store.snapshots import Store
+from quantgate.verdicts.check import Check
 
 ON_CUDA = [
     pytest.mark.gpu,
@@ -27,7 +33,6 @@ TRANSFORMERS = ["cpu", pytest.param("cuda", marks=ON_CUDA)]
 VLLM = [pytest.param("cpu", marks=pytest.mark.vllm), pytest.param("cuda", marks=ON_CUDA)]
 # The GPU's kernels need wider layers.
 WIDE = {"hidden_size": 512, "intermediate_size": 1024, "num_attention_heads": 8, "head_dim": 64}
-ON_LOOPBACK = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 
 
 @pytest.fixture
@@ -107,9 +112,9 @@ def test_the_gpus_that_torch_sees_are_found(device):
 def on_vllm(device, quantization, **args):
     if device == "cpu":
         python, args = real.vllm_python(), real.VLLM_ARGS | args
-        env = {**ON_LOOPBACK, "VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": "1"}
+        env = {**real.ON_LOOPBACK, "VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": "1"}
     elif find_spec("vllm"):
-        python, env = sys.executable, ON_LOOPBACK
+        python, env = sys.executable, real.ON_LOOPBACK
         args = {"max_model_len": 1024, "max_num_seqs": 16, "gpu_memory_utilization": 0.3, **args}
     else:
         pytest.skip("vLLM is not installed: `tox -e gpu` installs it")
@@ -136,12 +141,25 @@ def test_vllm_records_and_times(configure, device, capsys):
 
 
 @pytest.mark.parametrize("device", VLLM)
-def test_tensor_parallelism_agrees_with_one_worker(configure, device):
+def test_tensor_parallelism_agrees_with_one_worker_and_a_bad_block_is_named(configure, device):
     if (torch.cuda.device_count() if device == "cuda" else os.cpu_count()) < 2:
         pytest.skip("needs two devices")
     two = {"tensor_parallel_size": 2, "distributed_executor_backend": "mp", "enforce_eager": True}
     configure("qwen2", on_vllm(device, "bf16", enforce_eager=True))
     [one] = passing(kinds=["drift"], update=True).values()
-    [split] = passing(kinds=["drift"], arg=two).values()
-    assert split.ran.device.startswith("2 x ")
-    assert split.ran.bits_per_weight == pytest.approx(one.ran.bits_per_weight, abs=0.05)
+    settings = Settings.at({}, Path.cwd())
+    matrix = settings.matrix(detect_label)
+    [variant] = matrix.variants.values()
+    with (
+        Session(matrix, Store(settings.snapshots, settings.out)) as session,
+        session.load(replace(variant, args=variant.args | two)) as engine,
+    ):
+        session.run_check(split := Check.planned("", "drift", variant, "default"), engine)
+        assert (split.verdict, len(split.blocks)) == ("pass", 4)
+        assert split.ran.device.startswith("2 x ")
+        assert split.ran.bits_per_weight == pytest.approx(one.ran.bits_per_weight, abs=0.05)
+
+        engine._call("planting a fault", "scale_block", "model.layers.1.mlp", 1.25)
+        session._cache.clear()
+        session.run_check(faulty := Check.planned("", "drift", variant, "default"), engine)
+        assert (faulty.verdict, faulty.suspects[0].where) == ("fail", "model.layers.1.mlp")

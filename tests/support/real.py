@@ -30,6 +30,7 @@ VLLM_ARGS = {
     "kv_cache_memory_bytes": 1 << 29,
     "gpu_memory_utilization": 0.3,
 }
+ON_LOOPBACK = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 
 
 def vllm_python():

@@ -180,6 +180,7 @@ class CompareScores(_AccuracySteps):
         super().describe(check)
         reference, accepted = self._baseline.reference, self._baseline.accepted
         if recorded := reference if self.variant.is_reference else accepted:
+            self.baseline_provenance = recorded.provenance
             check.changes = changes(recorded.provenance, self.engine.provenance)
         check.details["reference_items"] = len(reference.items)
         if accepted:

@@ -20,7 +20,7 @@ from quantgate.files import digest
 
 _VOCABULARIES = ("tokenizer.json", "tekken.json", "tokenizer.model", "vocab.json", "merges.txt")
 _TEMPLATES = ("chat_template.jinja", "tokenizer_config.json", "chat_template.json")
-_TOKENIZER_FILES = (*_VOCABULARIES, *_TEMPLATES, "special_tokens_map.json", "added_tokens.json")
+TOKENIZER_FILES = (*_VOCABULARIES, *_TEMPLATES, "special_tokens_map.json", "added_tokens.json")
 _GENERATION = "generation_config.json"
 _STOP_KEYS = ("stop_strings", "max_new_tokens", "min_new_tokens", "forced_eos_token_id")
 _SAMPLING_KEYS = (
@@ -86,11 +86,9 @@ def compare_files(
     """`checkpoint` is a folder or a GGUF file. `prompts` are tried beside a few of our own."""
     if checkpoint.is_file():
         return list(_gguf_differences(model, checkpoint, prompts))
-    changed = [
-        n for n in _TOKENIZER_FILES if _content(model.folder / n) != _content(checkpoint / n)
-    ]
+    changed = [n for n in TOKENIZER_FILES if _content(model.folder / n) != _content(checkpoint / n)]
     own, found = model, []
-    if not any((checkpoint / name).exists() for name in _TOKENIZER_FILES):
+    if not any((checkpoint / name).exists() for name in TOKENIZER_FILES):
         found.append(Difference("tokenizer.json", "no_tokenizer"))
     elif changed:
         try:

@@ -28,6 +28,13 @@ def main(parser: ArgumentParser, argv: list[str]) -> int:
         f"if no fault was caught. The changes: {', '.join(TRIALS)}."
     )
     parser.add_argument("--only", metavar="NAME[,NAME...]", help="make only these changes")
+    parser.add_argument(
+        "--random-layers",
+        metavar="N",
+        type=int,
+        default=0,
+        help="plant each fault of one layer N times, in seeded random layers and not in the middle",
+    )
     add_options(
         parser,
         matrix=options.MATRIX,
@@ -37,7 +44,9 @@ def main(parser: ArgumentParser, argv: list[str]) -> int:
         run={"out": options.RUN["out"]},
     )
     parsed = parser.parse_args(argv)
-    trials = _chosen(parsed.only)
+    if not 0 <= parsed.random_layers <= 1000:
+        raise InputError(f"--random-layers takes a count up to 1000, not {parsed.random_layers}")
+    trials = [t for one in _chosen(parsed.only) for t in one.in_random_layers(parsed.random_layers)]
     settings = Settings.of(parsed)
     matrix = settings.matrix(detect_label)
     variants = list(matrix.variants.values())
@@ -96,11 +105,15 @@ def _lines(findings: Sequence[Finding]) -> list[str]:
                 times(kl / accepted if kl and accepted else None),
                 nats(get("own_logprob_shift")),
                 nats(get("decode_gap")),
+                times(get("layer_trace")),
+                {True: "right", False: "wrong", None: "-"}[finding.suspect_is_right],
                 finding.verdict,
                 finding.outcome,
             ]
         )
-    heads = ["change", "KL", "vs accepted", "own shift", "decode gap", "verdict", "outcome"]
+    heads = ["change", "KL", "vs accepted", "own shift", "decode gap", "trace"]
+    heads += ["first suspect", "verdict", "outcome"]
+    judged = [f.suspect_is_right for f in findings if f.suspect_is_right is not None]
     count = [finding.outcome for finding in findings].count
     return [
         *table_lines(heads, rows, sys.stdout.isatty()),
@@ -114,6 +127,12 @@ def _lines(findings: Sequence[Finding]) -> list[str]:
             for f in findings
             if f.trial.preset and f.outcome == "missed"
         ),
+        *(
+            printable(f"{f.trial.name}: the first suspect was {f.suspect or 'nothing'}")
+            for f in findings
+            if f.suspect_is_right is False
+        ),
+        *[f"The first suspect was right for {sum(judged)} of {len(judged)} faults."] * bool(judged),
         f"Caught {count('caught')} of {count('caught') + count('missed')} faults; falsely flagged "
         f"{count('false alarm')} of {count('false alarm') + count('quiet')} harmless changes.",
     ]

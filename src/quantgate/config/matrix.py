@@ -244,6 +244,7 @@ def _expand(entry: Entry, budgets: Mapping[str, BudgetTable], base: Path) -> Ite
             recipe=_resolved(entry.recipe, base),
             budget=_budget(quantization, budgets).with_limits(entry.budget.given()),
             speed_against=entry.speed_against and _build_named(entry.speed_against),
+            trace=entry.trace,
         )
 
 

@@ -64,6 +64,7 @@ DRIFT = {
     "max-prompts": option("use no more than N prompts", "N", int),
     "prompt-seed": option("draw them at random with this seed, not from the top", "N", int),
     "max-tokens": option("tokens compared for each prompt", "N", int),
+    "trace": flag("take the layer trace even where it needs one more load, as on compiled vLLM"),
     "accept-files": flag("with --snapshot-update: accept a checkpoint's own tokenizer and configs"),
 }
 TASK_DATA = {
@@ -86,6 +87,8 @@ GROUPS = {
     "run": RUN,
 }
 ALL = {name: spec for group in GROUPS.values() for name, spec in group.items()}
+# They change what is stored or which run fails, and `quantgate explain` does neither.
+NOT_FOR_EXPLAIN = ("accept-speed", "accept-files", "shard", "no-skips", "strict")
 
 
 def value_in(words: Sequence[str], option: str) -> str | None:

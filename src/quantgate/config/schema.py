@@ -83,6 +83,7 @@ class BudgetTable(Limits, frozen=True, kw_only=True):
     kl: Nats | None = None
     top1_agreement: Share | None = None
     own_logprob: Positive | None = None
+    layer_trace: Annotated[float, Meta(ge=1)] | None = None
     accuracy_drop: Annotated[float, Meta(ge=0, lt=1)] | None = None
     min_speedup: Change | None = None
     peak_memory_gib: Positive | None = None
@@ -143,6 +144,7 @@ class Entry(Table, frozen=True, kw_only=True):
     budget: BudgetTable = BudgetTable()
     # Another build of this engine and model, to time in alternation with this one.
     speed_against: Text | None = None
+    trace: bool | None = None
 
 
 Preset = Literal["long-context", "long-answers", "under-load"]

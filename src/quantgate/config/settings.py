@@ -144,14 +144,14 @@ def _selection(
     given: Mapping[str, Any], cwd: Path, task: Mapping[str, Any], detect: Detect
 ) -> Selection:
     remember(given)  # Before an error can quote an option.
-    variant = _subset(given, ["revision", "python", "timeout", "trust-remote-code"])
+    variant = _subset(given, ["revision", "python", "timeout", "trust-remote-code", "trace"])
     if "python" in variant:
         variant["python"] = resolve_program(variant["python"], cwd)
     if not 0 < variant.get("timeout", 1) <= 1e7:
         raise InputError(
             f"the timeout must be a positive number of seconds, not {variant['timeout']}"
         )
-    drift = _subset(given, options.DRIFT.keys() - {"preset", "accept-files"})
+    drift = _subset(given, options.DRIFT.keys() - {"preset", "accept-files", "trace"})
     if "prompts" in drift:
         drift["task"] = None
     if "prompt_seed" in drift:

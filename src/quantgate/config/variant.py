@@ -69,6 +69,7 @@ class Budget:
     kl: float
     top1_agreement: float = 0.0
     own_logprob: float | None = None
+    layer_trace: float | None = None
     accuracy_drop: float = 0.0
     min_speedup: float | None = None
     peak_memory_gib: float | None = None
@@ -120,6 +121,8 @@ class Variant:
     # The `build` of the variant that this one is compared with.
     reference: str = "bf16"
     speed_against: str | None = None
+    # Whether to take a layer trace. Unset, it is taken where that needs no further load.
+    trace: bool | None = None
 
     def __post_init__(self) -> None:
         remember(self.args, self.env)

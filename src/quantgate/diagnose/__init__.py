@@ -1,1 +1,1 @@
-"""The self-test: plants faults and harmless changes, and reports what the gates make of them."""
+"""The self-test, which plants faults for the gates, and `explain`, which finds their causes."""

@@ -23,21 +23,26 @@ class CannotPlant(Unsupported):
 
 
 class ModelCopy:
-    """A folder of links to the files of `source`. An edited file replaces its link."""
+    """A folder of links to the files of `source`. An edited file replaces its link.
 
-    def __init__(self, source: Path, folder: Path) -> None:
-        self.folder = folder
+    `depth` chooses the layer that a fault goes into, from 0 for the first to under 1 for the last.
+    """
+
+    def __init__(self, source: Path, folder: Path, depth: float = 0.5) -> None:
+        self.folder, self._depth = folder, depth
+        # The tensors, config keys and files that have been changed.
+        self.changed: list[str] = []
         folder.mkdir(parents=True)
         for file in source.iterdir():
             (folder / file.name).symlink_to(file.resolve())
 
     def scale_down_proj(self, factor: float) -> None:
         """Where a norm follows it, which would undo that, only half of its outputs are scaled."""
-        is_normed = bool(self._middle_layer(r"\.post_(feedforward|mlp)_layernorm\."))
+        is_normed = bool(self._in_layer(r"\.post_(feedforward|mlp)_layernorm\."))
         # NVFP4's scales are in FP8, and would overflow. Its vendors' global ones are reciprocals.
         ways = {r"\.weight_global_scale$": 1 / factor, r"\.weight_scale_2$": factor, _SCALE: factor}
-        found = ((self._middle_layer(_DOWN + ending), by) for ending, by in ways.items())
-        plain = self._middle_layer(rf"{_DOWN}(\.weight)?$"), factor
+        found = ((self._in_layer(_DOWN + ending), by) for ending, by in ways.items())
+        plain = self._in_layer(rf"{_DOWN}(\.weight)?$"), factor
         names, multiplier = next(((names, by) for names, by in found if names), plain)
 
         def scaled(tensor: Any) -> Any:
@@ -49,7 +54,7 @@ class ModelCopy:
         self._edit(names, scaled, "down_proj")
 
     def round_layer(self, bits: int) -> None:
-        names = self._middle_layer(r"(proj|\.w[123]|\.fc[12])\.weight$|experts\.\w+_proj$")
+        names = self._in_layer(r"(proj|\.w[123]|\.fc[12])\.weight$|experts\.\w+_proj$")
         self._edit(names, lambda tensor: rounded(tensor, bits), "plain projection weights")
 
     def zero_head(self) -> None:
@@ -60,7 +65,7 @@ class ModelCopy:
             tensor[:, : tensor.shape[1] // heads] = 0
             return tensor
 
-        names = self._middle_layer(r"\.o_proj\.weight$")
+        names = self._in_layer(r"\.o_proj\.weight$")
         self._edit(names, zeroed, "plain o_proj weight")
 
     def round_lm_head(self, bits: int) -> None:
@@ -70,7 +75,7 @@ class ModelCopy:
         else:  # Tied to the embeddings, which must stay as they are.
             tied = [name for name in self._tensors() if name.endswith("embed_tokens.weight")]
             self._edit(tied[:1], lambda t: rounded(t, bits), "lm_head", save_as="lm_head.weight")
-        self._write("config.json", json.dumps({**config, "tie_word_embeddings": False}))
+        self.write("config.json", json.dumps({**config, "tie_word_embeddings": False}))
 
     def set_config(self, key: str, change: Callable[[float], float]) -> None:
         config = read_config(self.folder)
@@ -80,19 +85,21 @@ class ModelCopy:
             raise CannotPlant(f"its config has no other {key} to change from")
         for table in tables:
             table[key] = change(table[key])
-        self._write("config.json", json.dumps(config))
+        self.changed.append(key)
+        self.write("config.json", json.dumps(config))
 
     def change_template(self) -> None:
         """Append a space to the chat template, as an editor might."""
         space, file = "{{ ' ' }}", self.folder / "chat_template.jinja"
+        self.changed += [file.name, "tokenizer_config.json"]
         if file.exists():
-            return self._write(file.name, file.read_text("utf-8") + space)
+            return self.write(file.name, file.read_text("utf-8") + space)
         file = self.folder / "tokenizer_config.json"
         settings = json.loads(file.read_bytes()) if file.exists() else {}
         if not isinstance(settings.get("chat_template"), str):
             raise CannotPlant("it has no chat template")
         settings["chat_template"] += space
-        return self._write(file.name, json.dumps(settings))
+        return self.write(file.name, json.dumps(settings))
 
     def _tensors(self) -> dict[str, tuple[Path, int]]:
         """By name, the file of each tensor and its number of elements."""
@@ -108,8 +115,8 @@ class ModelCopy:
                 raise CannotPlant(f"{file.name} cannot be read: {error}") from None
         return found
 
-    def _middle_layer(self, pattern: str) -> list[str]:
-        """The tensors that match, in the middle one of the decoder's blocks that have any."""
+    def _in_layer(self, pattern: str) -> list[str]:
+        """The tensors that match, in the chosen one of the decoder's layers that have any."""
         tensors = self._tensors()
         places = {name: found for name in tensors if (found := _LAYER.match(name))}
         sizes: Counter[str] = Counter()
@@ -123,7 +130,8 @@ class ModelCopy:
             if place[1] == decoder and re.search(pattern, name)
         }
         numbers = sorted(set(blocks.values()))
-        return [name for name, block in blocks.items() if block == numbers[len(numbers) // 2]]
+        chosen = numbers[int(self._depth * len(numbers))] if numbers else None
+        return [name for name, block in blocks.items() if block == chosen]
 
     def _edit(
         self, names: list[str], change: Callable[[Any], Any], what: str, save_as: str = ""
@@ -148,12 +156,13 @@ class ModelCopy:
             draft = file.with_suffix(".draft")
             save_file(tensors, draft, metadata={"format": "pt"})
             draft.replace(file)
+        self.changed += [save_as] if save_as else names
         index = self.folder / "model.safetensors.index.json"
         if save_as and index.exists():
             listing = json.loads(index.read_bytes())
             listing["weight_map"][save_as] = files[names[0]].name
-            self._write(index.name, json.dumps(listing))
+            self.write(index.name, json.dumps(listing))
 
-    def _write(self, name: str, text: str) -> None:
+    def write(self, name: str, text: str) -> None:
         (self.folder / name).unlink()
         (self.folder / name).write_text(text, "utf-8")

@@ -1,11 +1,13 @@
 """The self-test of one variant: records its snapshots in a scratch folder, then runs trials."""
 
 import os
+import re
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from itertools import islice
+from functools import partial
+from itertools import groupby, islice
 from pathlib import Path
 
 from msgspec import structs
@@ -14,7 +16,7 @@ from quantgate.checkpoints.fetch import fetch_weights
 from quantgate.config.matrix import Matrix
 from quantgate.config.variant import Budget, Variant
 from quantgate.diagnose.plant import CannotPlant, ModelCopy
-from quantgate.diagnose.trials import Trial
+from quantgate.diagnose.trials import ScaledBlock, Trial
 from quantgate.engines.engine import Engine
 from quantgate.engines.registry import engine_spec
 from quantgate.errors import EngineError, QuantgateError, Unsupported
@@ -23,7 +25,10 @@ from quantgate.progress import Progress
 from quantgate.report.reasons import could_see, reason
 from quantgate.session import EngineFactory, Session
 from quantgate.store.snapshots import Store
-from quantgate.verdicts.check import Check, Kind, Metrics, Verdict, worst
+from quantgate.verdicts.check import Check, Kind, Metrics, Suspect, Verdict, worst
+from quantgate.verdicts.suspects import layer_of
+
+_EXPERT = re.compile(r"(?<=experts)\.(\d+|\*)")
 
 
 @dataclass(frozen=True)
@@ -36,6 +41,11 @@ class Finding:
     could_see: str = ""
     # Of the first drift workload.
     metrics: Metrics = field(default_factory=dict)
+    # Of a fault that was caught: where it was planted, the first suspect, and whether that names
+    # the place. The last is None if the fault has no place and no suspect was named.
+    planted_in: str = ""
+    suspect: str = ""
+    suspect_is_right: bool | None = None
 
 
 class SelfTest:
@@ -46,6 +56,9 @@ class SelfTest:
         self._scratch, self._out, self._progress = scratch, out, progress
         self._snapshots = scratch / "snapshots"
         self._tokenizer, self._weights = Path(), Path()
+        # The variant's blocks, and the places that the current trial has changed.
+        self._blocks: list[str] = []
+        self._planted_in: list[str] = []
         # Refuses a bad matrix before anything is loaded.
         self._session(out).close()
 
@@ -59,6 +72,7 @@ class SelfTest:
         self._record(variant)
 
     def run(self, trial: Trial) -> Finding:
+        self._planted_in = []
         try:
             checks = self._time(trial) if trial.timed else self._judge(trial)
         except Unsupported as error:
@@ -68,6 +82,9 @@ class SelfTest:
             return Finding(trial, "error", "invalid", str(error).partition("\n")[0])
         verdict = worst(check.verdict for check in checks)
         outcomes = ("quiet", "false alarm") if trial.harmless else ("missed", "caught")
+        first = next((one for check in checks for one in check.suspects), None)
+        is_judged = not trial.harmless and not trial.timed and verdict in ("fail", "invalid")
+        is_right = first is not None and any(names(first, place) for place in self._planted_in)
         return Finding(
             trial,
             outcomes[verdict in ("fail", "invalid")],
@@ -75,9 +92,13 @@ class SelfTest:
             "; ".join(reason(check) for check in checks if check.verdict == verdict),
             "; ".join(filter(None, map(could_see, checks))),
             checks[0].metrics if checks[0].kind == "drift" else {},
+            planted_in=", ".join(self._planted_in[:3]),
+            suspect=str(first or ""),
+            suspect_is_right=is_right if is_judged and (first or self._planted_in) else None,
         )
 
     def _record(self, variant: Variant) -> None:
+        self._blocks = []
         with (
             self._session(self._out) as session,
             session.load(variant, to_record=session.workloads("drift")) as engine,
@@ -86,16 +107,28 @@ class SelfTest:
             for check in _run_checks(session, engine, ("drift", "accuracy"), update=True):
                 if check.details.get("update") != "stored":
                     raise EngineError(f"{variant.id}, unchanged: {reason(check)}")
+                self._blocks = check.details.get("traced_blocks") or self._blocks
 
     def _judge(self, trial: Trial) -> list[Check]:
         with (
             self._changed(trial) as variant,
-            self._session(self._out / trial.name, trial.engine) as session,
+            self._session(self._out / trial.name, self._engine_for(trial)) as session,
             session.load(variant) as engine,
         ):
             if checks := list(_run_checks(session, engine, ("drift", "accuracy"))):
                 return checks
         raise Unsupported("the matrix has no drift workload and no task")
+
+    def _engine_for(self, trial: Trial) -> EngineFactory:
+        if trial.scaled_block is None:
+            return trial.engine
+        if not self._blocks:
+            raise Unsupported(f"{self._variant.id} has no layer trace, and so no known blocks")
+        turn, factor = trial.scaled_block
+        layers = [[*blocks] for _, blocks in groupby(self._blocks, layer_of)]
+        block = layers[int((trial.depth or 0) * len(layers))][turn]
+        self._planted_in.append(block)
+        return partial(ScaledBlock, block=block, factor=factor)
 
     def _time(self, trial: Trial) -> list[Check]:
         """Interleaves the variant with a changed copy of itself, with no other speed gate."""
@@ -141,7 +174,7 @@ class SelfTest:
             variant = replace(variant, args={**variant.args, **changes})
         try:
             if trial.edit_tokenizer:
-                trial.edit_tokenizer(ModelCopy(self._tokenizer, folder / "tokenizer"))
+                self._edit(trial.edit_tokenizer, self._tokenizer, folder / "tokenizer", trial)
                 variant = replace(variant, tokenizer=str(folder / "tokenizer"))
             if trial.edit:
                 with _cache_in(folder / "cache"):
@@ -160,16 +193,32 @@ class SelfTest:
         try:
             if not self._weights.is_dir():
                 raise CannotPlant("a GGUF file cannot be edited")
-            trial.edit(ModelCopy(self._weights, folder / "checkpoint"))
+            self._edit(trial.edit, self._weights, folder / "checkpoint", trial)
             return replace(variant, checkpoint=str(folder / "checkpoint"), checkpoint_revision=None)
         except CannotPlant:
             if variant.checkpoint or variant.tokenizer:
                 raise
         source = fetch_weights(variant.model, variant.revision, self._progress)
         # Under a name that gives the same snapshot folder.
-        copy = ModelCopy(source, folder / variant.folder.name)
-        trial.edit(copy)
-        return replace(variant, model=str(copy.folder), revision=None)
+        self._edit(trial.edit, source, folder / variant.folder.name, trial)
+        return replace(variant, model=str(folder / variant.folder.name), revision=None)
+
+    def _edit(
+        self, edit: Callable[[ModelCopy], None], source: Path, folder: Path, trial: Trial
+    ) -> None:
+        copy = ModelCopy(source, folder, trial.depth or 0)
+        edit(copy)
+        self._planted_in += copy.changed
+
+
+def names(suspect: Suspect, place: str) -> bool:
+    """Whether `suspect` is the tensor's own module, the block, the config key or the file."""
+    if suspect.kind == "weights":
+        ours, theirs = (_EXPERT.sub("", name).rpartition(".")[0] for name in (suspect.where, place))
+        return bool(theirs) and f"{ours}.".startswith(f"{theirs}.")
+    if suspect.kind == "layer":
+        return f"{place}.".startswith(f"{suspect.where}.")
+    return f".{place}." in f".{suspect.where}."
 
 
 def _run_checks(

@@ -1,20 +1,26 @@
 """The harmless changes and the faults that the self-test makes. A new one is a new row."""
 
+import random
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from quantgate.config.sampling import Sampling
+from quantgate.config.variant import Variant
 from quantgate.diagnose.plant import ModelCopy
 from quantgate.engines.engine import AnyPrompt, Engine
+from quantgate.engines.loading import Loaded
 from quantgate.engines.logprobs import Logprobs
 from quantgate.engines.protocol import Completion, Load, Tokens
 from quantgate.engines.registry import engine_spec
 from quantgate.errors import Unsupported
+from quantgate.progress import Progress
 
 SLOWDOWN = 0.2
+_MIDDLE = 0.5
 _RUNNING_SECONDS = 0.05
 _WINDOW_TOKENS = 1000
 _CACHE_BLOCK_TOKENS = 128
@@ -94,6 +100,24 @@ class MixedUpPrefixes(Engine):
         return encoded
 
 
+class ScaledBlock(Engine):
+    """One block's output is scaled inside the engine, as by a bad kernel. No file changes."""
+
+    def __init__(
+        self, variant: Variant, logs: Path, progress: Progress, block: str, factor: float
+    ) -> None:
+        super().__init__(variant, logs, progress)
+        self._fault = block, factor
+
+    @property
+    def _loaded(self) -> Loaded:
+        is_fresh = self._state is None
+        loaded = super()._loaded
+        if is_fresh:
+            self._call("planting a fault", "scale_block", *self._fault)
+        return loaded
+
+
 class Slowed(Engine):
     """Its processes are stopped for part of every 60 ms, so timed work takes a fifth longer."""
 
@@ -134,16 +158,34 @@ class Trial:
     timed: bool = False
     # The drift preset that is made to catch it.
     preset: str | None = None
+    # For a fault in one layer: which, from 0 for the first to under 1 for the last.
+    depth: float | None = None
+    # For a fault inside the engine: which of the layer's blocks is scaled, and by what factor.
+    scaled_block: tuple[int, float] | None = None
+
+    def in_random_layers(self, count: int) -> list["Trial"]:
+        """Seeded by its name. A fault that is in no one layer stays as it is."""
+        if self.depth is None or not count:
+            return [self]
+        draw = random.Random(self.name).random
+        return [replace(self, name=f"{self.name}.{n + 1}", depth=draw()) for n in range(count)]
 
 
 def _scaled(factor: float) -> Trial:
     about = f"one layer's down_proj times {factor:g}"
-    return Trial(f"down-x{factor:g}", about, edit=lambda m: m.scale_down_proj(factor))
+    return Trial(
+        f"down-x{factor:g}", about, edit=lambda m: m.scale_down_proj(factor), depth=_MIDDLE
+    )
+
+
+def _in_engine(name: str, turn: int, factor: float) -> Trial:
+    about = f"one {name} block's output times {factor:g}, in the engine"
+    return Trial(f"{name.lower()}-x{factor:g}", about, depth=_MIDDLE, scaled_block=(turn, factor))
 
 
 def _rounded(bits: int) -> Trial:
     about = f"one layer at {bits} bits"
-    return Trial(f"layer-{bits}bit", about, edit=lambda m: m.round_layer(bits))
+    return Trial(f"layer-{bits}bit", about, edit=lambda m: m.round_layer(bits), depth=_MIDDLE)
 
 
 def _rope(divisor: int) -> Trial:
@@ -174,8 +216,10 @@ _ROWS = (
     *map(_rounded, (3, 2)),
     *map(_rope, (2, 10)),
     *map(_epsilon, ("1e-6", "1e-3")),
-    Trial("head", "one attention head zeroed", edit=ModelCopy.zero_head),
+    Trial("head", "one attention head zeroed", edit=ModelCopy.zero_head, depth=_MIDDLE),
     Trial("lm-head", "lm_head at 4 bits", edit=lambda model: model.round_lm_head(4)),
+    _in_engine("attention", 0, 1.25),
+    _in_engine("MLP", -1, 1.25),
     Trial("decode-keys", "keys at 4 bits, while decoding only", engine=CoarseKeys),
     Trial("decode-penalty", "a repetition penalty of 1.1 leaks in", engine=LeakedPenalty),
     Trial("long-prompts", "the longest prompts lose their start", engine=CutLongPrompts),

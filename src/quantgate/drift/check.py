@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 
+from msgspec import structs
+
 from quantgate.checkpoints.served_files import Difference, compare_files
 from quantgate.config.variant import Variant
 from quantgate.data.stored import Damaged, damaged
@@ -13,10 +15,11 @@ from quantgate.drift.noise import CALIBRATING_CHANGES, Noise
 from quantgate.drift.snapshot import Accepted, Reference
 from quantgate.drift.steps import DriftSteps
 from quantgate.engines.logprobs import Logprobs
+from quantgate.engines.provenance import LATER_SECTIONS
 from quantgate.engines.registry import engine_spec
 from quantgate.errors import InputError
 from quantgate.files import shown
-from quantgate.store.snapshots import NotAccepted, changes
+from quantgate.store.snapshots import NotAccepted, changed_values
 from quantgate.verdicts.check import ACCEPTABLE, Check, GateResult, Remedy, overall
 
 
@@ -41,14 +44,20 @@ class ReferenceDrift(DriftSteps):
             self._stored = self._file.read_before_update(Reference.read)
         else:
             self._stored = self._read_reference()
+        if self._stored:
+            self.baseline_provenance = self._stored.provenance
+            self._tracing.compare_with(self._stored.trace, self._stored.provenance)
 
     def measure(self) -> None:
         stored = self._stored
         if stored and not self.context.update:
             self._measure(stored, calibrate=False)
+            self._tracing.take(self._workload, stored, calibrate=False)
         elif stored and self._may_keep(stored):
             self._measure(stored, calibrate=not stored.noise)
-            kept = replace(stored, noise=stored.noise or self._measured_noise())
+            self._tracing.take(self._workload, stored, calibrate=not stored.trace)
+            noise, trace = stored.noise or self._measured_noise(), stored.trace
+            kept = replace(stored, noise=noise, trace=trace or self._tracing.traced.stored())
             self._measurement = replace(self._measurement, reference=kept)
         else:
             self._record()
@@ -56,7 +65,7 @@ class ReferenceDrift(DriftSteps):
     def judge(self) -> list[GateResult]:
         noise = self._measurement.reference.noise
         gaps = {name: one.decode_gap for name, one in noise.items()}
-        return self._judge(
+        gates = self._judge(
             Baseline(
                 is_reference=True,
                 evidence=self._stored.evidence if self._stored else None,
@@ -65,6 +74,7 @@ class ReferenceDrift(DriftSteps):
                 decode_gaps=self._control_gaps(noise) if self._is_changed else gaps,
             )
         )
+        return [*gates, *self._tracing.gates()]
 
     def measure_more(self, gates: Sequence[GateResult]) -> bool:
         is_outdated = overall(gate for gate in gates if gate.name != "noise") != "pass"
@@ -74,11 +84,14 @@ class ReferenceDrift(DriftSteps):
         return needs_recording
 
     def store(self) -> None:
-        reference, provenance = self._measurement.reference, self.engine.provenance
+        reference, stored, engine = self._measurement.reference, self._stored, self.engine
+        new = replace(reference, provenance=engine.provenance, tensors=engine.fingerprints())
         # A snapshot that is kept may hold a secret that an earlier release did not hide.
-        if self._is_changed or reference.provenance != provenance:
-            text = replace(reference, provenance=provenance).text()
-            self.context.store.write_snapshot(self._file, text)
+        has_more = not stored or any(
+            getattr(new, key) != getattr(stored, key) for key in ("provenance", "trace", "tensors")
+        )
+        if self._is_changed or has_more:
+            self.context.store.write_snapshot(self._file, new.text())
 
     def describe(self, check: Check) -> None:
         super().describe(check)
@@ -100,9 +113,10 @@ class ReferenceDrift(DriftSteps):
 
         Recording mere noise would void every snapshot that was accepted against it.
         """
+        changed = changed_values(stored.provenance, self.engine.provenance)
         return (
             stored.fingerprint == self._workload.fingerprint(self.engine.tokenizer)
-            and not changes(stored.provenance, self.engine.provenance)
+            and all(key.partition(".")[0] in LATER_SECTIONS for key in changed)
             and not self._is_useless(stored)
         )
 
@@ -111,7 +125,11 @@ class ReferenceDrift(DriftSteps):
         with self._running() as engine:
             recorded = record_reference(engine, self._workload, provenance)
         self._refuse_useless(recorded.reference, "the reference")
-        self._measurement, self._is_new = recorded, True
+        self._is_new = True
+        self._tracing.compare_with(None, {})
+        self._tracing.take(self._workload, recorded.reference, calibrate=True)
+        traced = replace(recorded.reference, trace=self._tracing.traced.stored())
+        self._measurement = replace(recorded, reference=traced)
         self.context.cache[(self.context.workload, recorded.reference.hash), True] = (
             recorded.prompts
         )
@@ -139,6 +157,7 @@ class VariantDrift(DriftSteps):
         scored: dict[str, Logprobs] = {}
         self.context.cache[(self.context.workload, reference.hash), "other loads"] = {name: scored}
         scored.update(score_reference(self.engine, self._workload, reference))
+        self._tracing.take_as_noise(self._workload, reference)
 
     def read_baseline(self) -> None:
         if self.context.update:
@@ -149,16 +168,22 @@ class VariantDrift(DriftSteps):
         except InputError as error:
             self._problem = None if self.context.update else error
         self._keep_earlier_budget()
+        if self._accepted:
+            self.baseline_provenance = self._accepted.provenance
+        if self._accepted and not self.context.update:
+            self._tracing.compare_with(self._accepted.trace, self._accepted.provenance)
 
     def measure(self) -> None:
         if self.variant.checkpoint and (weights := self.engine.weights):
             prompts = self._workload.prompts
             self._differences = compare_files(self.engine.tokenizer, weights, prompts)
         self._measure(self._reference, calibrate=self.context.update)
+        self._tracing.take(self._workload, self._reference, calibrate=self.context.update)
 
     def judge(self) -> list[GateResult]:
         gates = files_gates(self._differences, self._accepted_files())
         gates += self._judge(self._baseline(self.context.update))
+        gates += [] if self._has_improved() else self._tracing.gates()
         if self._may_follow_old_recipe:
             gates = [*map(excused_by_recipe, gates)]
         return [*gates, GateResult.of_error(self._problem)] if self._problem else gates
@@ -170,6 +195,8 @@ class VariantDrift(DriftSteps):
         prompts, groups = self._measurement.prompts, self._workload.groups
         files = (one.key for one in self._differences if not one.is_harmless)
         accepted = Accepted.of(self._reference.hash, self.engine.provenance, prompts, groups, files)
+        trace, tensors = self._tracing.traced.stored(), self.engine.fingerprints()
+        accepted = structs.replace(accepted, trace=trace, tensors=tensors)
         self.context.store.write_snapshot(self._file, accepted.text())
 
     def describe(self, check: Check) -> None:
@@ -193,8 +220,13 @@ class VariantDrift(DriftSteps):
         prompts, accepted = self._measurement.prompts, self._baseline(self.context.update).accepted
         if accepted and accepted.kl is not None and self._measurement.has_logprobs:
             check.metrics["own_logprob_shift"] = own_logprob_shift(prompts, accepted).value
-            is_sound = check.verdict in ACCEPTABLE
-            check.details["improved"] = is_sound and has_improved(prompts, accepted)
+            check.details["improved"] = check.verdict in ACCEPTABLE and self._has_improved()
+
+    def _has_improved(self) -> bool:
+        accepted, measurement = self._baseline(self.context.update).accepted, self._measurement
+        if not (accepted and accepted.kl is not None and measurement.has_logprobs):
+            return False
+        return has_improved(measurement.prompts, accepted)
 
     @property
     def _predates_files(self) -> bool:

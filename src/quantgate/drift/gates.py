@@ -15,7 +15,7 @@ from quantgate.drift.metrics import PromptDrift, is_empty, token_mean
 from quantgate.drift.snapshot import Accepted, Evidence
 from quantgate.drift.workload import Group
 from quantgate.files import digest
-from quantgate.verdicts.check import GateResult, Verdict
+from quantgate.verdicts.check import BlockShift, GateResult, LimitSource, Verdict
 from quantgate.verdicts.statistics import Ratio
 from quantgate.verdicts.thresholds import Thresholds
 
@@ -139,6 +139,24 @@ def files_gates(differences: Sequence[Difference], accepted: Collection[str]) ->
     """Fails if the checkpoint's own files change a prompt's tokens, or where answers stop."""
     new = [asdict(one) for one in differences if not one.is_harmless and one.key not in accepted]
     return [GateResult(name="files", verdict="fail", details={"differences": new})] if new else []
+
+
+def trace_gate(blocks: Sequence[BlockShift], source: LimitSource) -> GateResult:
+    """Fails if any block has left its noise. Its value is the largest multiple of the noise."""
+    beyond = [block for block in blocks if block.is_beyond]
+    return GateResult(
+        name="layer_trace",
+        verdict="fail" if beyond else "pass",
+        value=max(block.excess for block in blocks),
+        limit=blocks[0].limit,
+        limit_source=source,
+        min_detectable=blocks[0].limit,
+        sample_size=len(blocks),
+        details={
+            "beyond": len(beyond),
+            "median_noise": float(np.median([block.noise for block in blocks])),
+        },
+    )
 
 
 def excused_by_recipe(gate: GateResult) -> GateResult:

@@ -7,6 +7,7 @@ from quantgate.data.prompts import Prompt
 from quantgate.drift.metrics import PromptDrift, Repeat
 from quantgate.drift.noise import has_moved, noise_by_group
 from quantgate.drift.snapshot import Reference, ReferenceAnswer, as_stored
+from quantgate.drift.trace import Sample
 from quantgate.drift.workload import Workload
 from quantgate.engines.engine import Engine
 from quantgate.engines.logprobs import Logprobs
@@ -68,6 +69,15 @@ def score_reference(
         ids = [prompt.id for prompt in prompts]
         answers = [reference.answers[id_].completion.tokens for id_ in ids]
         yield from zip(ids, map(as_stored, engine.score_tokens(prompts, answers)), strict=True)
+
+
+def trace_sample(engine: Engine, workload: Workload, reference: Reference) -> Sample:
+    """From the prompts with the reference's answers. A token is kept free for the engine."""
+    texts = (
+        (engine.tokenizer.encode(prompt) + reference.answers[prompt.id].completion.tokens)[:-1]
+        for prompt in sorted(workload.prompts, key=lambda prompt: prompt.id)
+    )
+    return Sample.of([*texts])
 
 
 class _Chunk:

@@ -11,14 +11,16 @@ import msgspec
 import numpy as np
 from msgspec import Meta, Struct
 
+from quantgate.checkpoints.fingerprints import Fingerprints
 from quantgate.data.stored import compact, damaged, read_stored
 from quantgate.drift.metrics import PromptDrift, is_empty, token_mean
 from quantgate.drift.noise import Noise, noise_by_group
+from quantgate.drift.trace import Trace
 from quantgate.drift.workload import Group
 from quantgate.engines.logprobs import NO_TOKEN, Floats, Logprobs
 from quantgate.engines.protocol import Completion
 from quantgate.files import digest
-from quantgate.store.snapshots import Fingerprint, document
+from quantgate.store.snapshots import Fingerprint, Setup, document
 
 REFERENCE_FORMAT, ACCEPTED_FORMAT, VERSION = "quantgate-reference", "quantgate-accepted", 1
 _PIECE_CHARACTERS = 16
@@ -88,6 +90,12 @@ class _ReferenceFile(Struct):
     # Decoded one at a time: as Python lists, each token takes over 1 kB.
     prompts: list[msgspec.Raw]
     noise: dict[str, Noise] = {}
+    trace: Trace | None = None
+    tensors: Fingerprints = {}
+
+
+def read_setup(path: Path, is_reference: bool) -> Setup:
+    return read_stored(path, Setup, REFERENCE_FORMAT if is_reference else ACCEPTED_FORMAT, VERSION)
 
 
 @dataclass(frozen=True, eq=False)
@@ -141,8 +149,11 @@ class Reference:
     answers: dict[str, ReferenceAnswer]
     # The text of each token that the answers use.
     pieces: dict[int, str]
-    # By group. It is outside the hash, so that adding it voids no accepted snapshot.
+    # These three are outside the hash, so that adding them voids no accepted snapshot. The noise
+    # is by group.
     noise: dict[str, Noise] = field(default_factory=dict)
+    trace: Trace | None = None
+    tensors: Fingerprints = field(default_factory=dict)
 
     @classmethod
     def of(
@@ -174,7 +185,8 @@ class Reference:
             raise damaged(path, str(error)) from None
         if not is_intact:
             raise damaged(path, "its content does not match its hash")
-        return cls(file.hash, file.fingerprint, file.provenance, answers, pieces, file.noise)
+        added = file.noise, file.trace, file.tensors
+        return cls(file.hash, file.fingerprint, file.provenance, answers, pieces, *added)
 
     @property
     def has_logprobs(self) -> bool:
@@ -191,7 +203,8 @@ class Reference:
 
     def text(self) -> Iterator[str]:
         head = {"hash": self.hash, "fingerprint": self.fingerprint, "provenance": self.provenance}
-        head |= {"noise": self.noise} if self.noise else {}
+        added = {"noise": self.noise, "trace": self.trace, "tensors": self.tensors}
+        head |= {key: value for key, value in added.items() if value}
         rows = (_lines(answer.encode(id_, self.pieces)) for id_, answer in self.answers.items())
         return document(REFERENCE_FORMAT, VERSION, head, "prompts", rows)
 
@@ -262,6 +275,8 @@ class Accepted(Struct, frozen=True, omit_defaults=True):
     # The keys of the differences in the checkpoint's own files that were accepted. None if the
     # snapshot is from before they were compared.
     files: list[str] | None = None
+    trace: Trace | None = None
+    tensors: Fingerprints = {}
 
     @classmethod
     def of(

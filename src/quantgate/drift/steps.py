@@ -14,10 +14,12 @@ from quantgate.drift.measure import Measurement, measure
 from quantgate.drift.metrics import drift_metrics, kl_by_tag
 from quantgate.drift.noise import Noise, noise_by_group
 from quantgate.drift.snapshot import Reference
+from quantgate.drift.trace import Traced
+from quantgate.drift.tracing import Tracing
 from quantgate.drift.workload import Workload
 from quantgate.drift.worst import worst_prompts
 from quantgate.engines.engine import Engine
-from quantgate.engines.registry import engine_spec
+from quantgate.engines.registry import ArgsChange, engine_spec
 from quantgate.errors import InputError
 from quantgate.files import shown
 from quantgate.store.snapshots import NotComparable, changes
@@ -36,11 +38,17 @@ class DriftSteps(Steps):
     ) -> None:
         super().__init__(context)
         self._workload, self._reload = workload, reload
+        self._tracing = Tracing(context, self._changed)
         store, variant = context.store, self.variant
         self._file = store.snapshot(variant, context.workload, variant.build)
         self._reference_file = store.snapshot(variant, context.workload, variant.reference)
 
+    @property
+    def measured(self) -> tuple[Workload, Measurement, Traced]:
+        return self._workload, self._measurement, self._tracing.traced
+
     def describe(self, check: Check) -> None:
+        self._tracing.describe(check, self._file.is_shipped)
         prompts, workload = self._measurement.prompts, self._workload
         check.metrics |= {**drift_metrics(prompts), "own_logprob_shift": None}
         check.details["kl_by_tag"] = kl_by_tag(prompts)
@@ -113,17 +121,19 @@ class DriftSteps(Steps):
             cache[key, calibrate] = found.prompts
         self._measurement = Measurement(reference, cache.get((key, True)) or cache[key, calibrate])
 
-    @contextmanager
-    def _running(self) -> Iterator[Engine]:
+    def _running(self) -> AbstractContextManager[Engine]:
         """The engine, or for a workload that needs it, a fresh load of it as it is served."""
-        variant, change = self.variant, engine_spec(self.variant.engine).serving_changes
-        if not self._workload.is_served or change is None:
+        change = engine_spec(self.variant.engine).serving_changes
+        return self._changed(change if self._workload.is_served else None)
+
+    @contextmanager
+    def _changed(self, change: ArgsChange | None) -> Iterator[Engine]:
+        if change is None:
             yield self.engine
             return
         self.engine.unload()
-        with self._reload(
-            replace(variant, args={**variant.args, **change(variant.args)})
-        ) as engine:
+        args = self.variant.args
+        with self._reload(replace(self.variant, args={**args, **change(args)})) as engine:
             yield engine
 
     def _judge(self, baseline: Baseline) -> list[GateResult]:

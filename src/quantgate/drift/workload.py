@@ -52,6 +52,11 @@ class Workload:
     # If the engine's context limit cut its lengths, the matrix key that fixes them instead.
     length_key: str | None = None
 
+    @property
+    def is_traced(self) -> bool:
+        """A trace is of short texts, so a preset's would only repeat that of a plain workload."""
+        return [*self.groups] == [Group()] and not self.sampling.temperature
+
     def fingerprint(self, tokenizer: Tokenizer) -> Fingerprint:
         hashes = {prompt.id: digest(tokenizer.encode(prompt)) for prompt in self.prompts}
         return Fingerprint.of(SCORER_VERSION, tokenizer.fingerprint, self.sampling, hashes)

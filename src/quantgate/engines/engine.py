@@ -7,11 +7,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
+from quantgate.checkpoints.fingerprints import Fingerprints, fingerprints
 from quantgate.config.sampling import MAX_LOGPROBS, Sampling
 from quantgate.config.variant import Variant
 from quantgate.data.prompts import Prompt
 from quantgate.data.tokenizer import Tokenizer
-from quantgate.engines.loading import Loaded, load, provenance
+from quantgate.engines.loading import Loaded, LoadFailed, load
 from quantgate.engines.logprobs import Logprobs, checked_logprobs
 from quantgate.engines.protocol import (
     Completion,
@@ -19,9 +20,11 @@ from quantgate.engines.protocol import (
     Load,
     PackedPositions,
     Position,
+    RawTrace,
     Served,
     Tokens,
 )
+from quantgate.engines.provenance import provenance, provenance_before_load
 from quantgate.engines.registry import engine_spec
 from quantgate.errors import EngineError, InputError, QuantgateError
 from quantgate.files import write_atomic
@@ -93,6 +96,13 @@ class Engine:
         tokens = [answer.tokens for answer in answers]
         return answers, self._logprobs(packed, tokens, sampling.logprobs)
 
+    def trace(
+        self, texts: Sequence[Tokens], places: Sequence[Sequence[int]], dither: int
+    ) -> RawTrace | str:
+        """The layer trace at these positions of these texts, or why it could not be taken."""
+        found: RawTrace | str = self._call("tracing", "trace", texts, places, dither).value
+        return found
+
     def generate_timed(
         self, prompts: Sequence[AnyPrompt], sampling: Sampling, doing: str = "generating"
     ) -> tuple[list[Completion], float]:
@@ -151,7 +161,19 @@ class Engine:
 
     @cached_property
     def provenance(self) -> dict[str, str]:
-        return provenance(self.variant, self.info, self.weights, self._progress)
+        folder = self.tokenizer.folder
+        return provenance(self.variant, self.info, self.weights, folder, self._progress)
+
+    def known_setup(self) -> tuple[Path | None, dict[str, str]]:
+        """The weights and the provenance, or after a failed load, what is known of them."""
+        if isinstance(self._state, LoadFailed):
+            weights = self._state.weights
+            return weights, provenance_before_load(self.variant, weights, self._progress)
+        return self.weights, self.provenance
+
+    def fingerprints(self) -> Fingerprints:
+        weights, _ = self.known_setup()
+        return fingerprints(weights, self._progress) if weights else {}
 
     def close(self) -> None:
         if isinstance(self._state, Loaded):

@@ -1,25 +1,20 @@
 """Loads a variant's adapter in a child process, and records what it loaded."""
 
-import json
-from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from quantgate.checkpoints.build import locate_weights
-from quantgate.checkpoints.cache import weights_digest
-from quantgate.checkpoints.declared import declared_format, format_of_config, read_config
+from quantgate.checkpoints.declared import declared_format, format_of_config
 from quantgate.checkpoints.fetch import load_tokenizer
 from quantgate.checkpoints.gguf import is_gguf, read_gguf
 from quantgate.config.formats import UNKNOWN
 from quantgate.config.quantizations import is_label
-from quantgate.config.variant import Variant, portable_name
+from quantgate.config.variant import Variant
 from quantgate.data.tokenizer import Tokenizer
 from quantgate.engines.protocol import EngineInfo, Launch
 from quantgate.engines.registry import engine_spec
 from quantgate.errors import EngineError, QuantgateError, Unsupported, missing_extra
-from quantgate.files import digest
-from quantgate.masking import HIDDEN, hidden, masked
+from quantgate.masking import hidden, masked
 from quantgate.process.remote import Remote, Wait
 from quantgate.progress import Progress
 
@@ -36,6 +31,13 @@ class Loaded:
     weights: Path | None
     info: EngineInfo
     seconds: float
+
+
+class LoadFailed(EngineError):
+    def __init__(self, message: str, weights: Path | None = None) -> None:
+        super().__init__(message)
+        # None if it did not come as far as finding them.
+        self.weights = weights
 
 
 def load(variant: Variant, log: Path, progress: Progress, adapter: str) -> Loaded:
@@ -55,6 +57,7 @@ def load(variant: Variant, log: Path, progress: Progress, adapter: str) -> Loade
         on_missing=on_missing,
     )
     wait = Wait("loading", variant.load_timeout, "load_timeout")
+    weights = None
     try:
         tokenizer = load_tokenizer(variant, progress)
         # This checks the variant first, so that nothing is built for one that cannot run.
@@ -72,6 +75,9 @@ def load(variant: Variant, log: Path, progress: Progress, adapter: str) -> Loade
         info = replace(info, **masked(vars(info)) | {"settings": hidden(info.settings)})
         info = _with_files(info, variant, weights)
         _check_label(variant, info)
+    except EngineError as error:
+        remote.close()
+        raise LoadFailed(str(error), weights) from None
     except BaseException:
         remote.close()
         raise
@@ -126,45 +132,3 @@ def _check_label(variant: Variant, info: EngineInfo) -> None:
             f"{variant.id} is labelled {variant.quantization}, but the loaded weights are "
             f"{found}. {advice}"
         )
-
-
-_BOOKKEEPING = {"_name_or_path", "transformers_version", "transformers.js_config"}
-
-
-def provenance(
-    variant: Variant, info: EngineInfo, weights: Path | None, progress: Progress
-) -> dict[str, str]:
-    """Everything that could explain a change in results, as flat keys with secrets hidden."""
-    config = read_config(weights) if weights else {}
-    # The Hub's cache keeps each commit in `snapshots/COMMIT`.
-    commit = weights.name if weights and weights.parent.name == "snapshots" else None
-    facts = {
-        "weights": weights and weights_digest(weights, progress),
-        "checkpoint": variant.checkpoint,
-        "revision": commit or variant.revision,
-        "device_type": info.device_type,
-        "device": info.device,
-        "dtype": info.dtype,
-        "quantization": info.quantization,
-        "kernels": info.kernels,
-        "version": info.versions,
-        "setting": info.settings,
-        "arg": variant.args,
-        "chat_template_kwargs": variant.chat_template_kwargs,
-        "config": {key: value for key, value in config.items() if key not in _BOOKKEEPING},
-    }
-    return dict(_flat(hidden(facts), ""))
-
-
-def _flat(facts: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, str]]:
-    for key, value in facts.items():
-        name = f"{prefix}{key}"
-        if isinstance(value, Mapping):
-            yield from _flat(value, f"{name}.")
-        elif value is not None:
-            text = (
-                portable_name(value) if isinstance(value, str) else json.dumps(value, default=str)
-            )
-            # Without its mark, a hash could not be told from one that covers the secret.
-            is_kept = len(text) <= 120 or HIDDEN in text
-            yield name, text if is_kept else f"(long; hash {digest(text)})"

@@ -6,6 +6,7 @@ that it imports use the standard library alone.
 
 import math
 import pkgutil
+import traceback
 import zlib
 from array import array
 from collections import Counter
@@ -21,6 +22,9 @@ from quantgate.progress import ignore_steps
 Tokens = tuple[int, ...]
 # "dense": not quantized. "expanded": stored quantized, but computed on dense weights.
 Kernels = Literal["dense", "quantized", "sparse", "expanded"]
+# By block, in order of execution: for each traced position, its output along this many directions.
+RawTrace = dict[str, list[list[float]]]
+TRACE_DIRECTIONS = 8
 
 
 @dataclass(frozen=True)
@@ -102,6 +106,8 @@ class EngineInfo:
     logprobs: Literal["full", "partial", "none"] = "full"
     # Whether teacher-forced scoring goes a token at a time, through the decoding kernels.
     scores_by_decoding: bool = False
+    # Whether it can give a layer trace, as it is loaded now.
+    traces: bool = False
     # Whether a prefix cache may outlive this run.
     keeps_cache: bool = False
     # Settings in force that the user may not have chosen, such as the number of threads.
@@ -200,6 +206,17 @@ class AdapterHost:
     def expect(self, load: Load | None) -> None:
         if expect := getattr(self._adapter, "expect", None):
             expect(load)
+
+    def trace(
+        self, texts: Sequence[Tokens], places: Sequence[Sequence[int]], dither: int
+    ) -> RawTrace | str:
+        """Returns an error's message: a model that cannot be traced is gated without a trace."""
+        try:
+            found: RawTrace = self._adapter.trace(texts, places, dither)  # type: ignore[attr-defined]
+        except Exception as error:
+            traceback.print_exc()
+            return f"{type(error).__name__}: {error}".partition("\n")[0]
+        return found
 
     def __getattr__(self, name: str) -> object:
         return getattr(self._adapter, name)

@@ -77,6 +77,8 @@ class EngineSpec:
     check: Callable[[Sequence[Variant]], None] | None = None
     # The arguments that batch requests and switch the prefix cache on, as when it is served.
     serving_changes: ArgsChange | None = None
+    # The arguments under which it gives a layer trace, if it does not give one under all.
+    tracing_changes: ArgsChange | None = None
     # For the self-test, by trial: adapters with a fault that only affects decoding.
     faulty_adapters: Mapping[str, str] = field(default_factory=dict)
 

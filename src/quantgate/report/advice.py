@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from itertools import zip_longest
 from typing import Any
 
+from quantgate.config import options
 from quantgate.masking import shell_command
 from quantgate.report.formats import format_notes
 from quantgate.report.reasons import could_see, file_difference, reason
@@ -50,6 +51,17 @@ class Command:
 
     def to_accept_files(self, check: Check) -> str:
         return self._updating([self._option("accept-files"), "-k", _test_name(check)])
+
+    def to_explain(self, check: Check) -> str:
+        """With quantgate's own options, and none of pytest's."""
+        kept, words = [], iter(self.words)
+        for word in words:
+            name, is_ours = _name(word), word.startswith("--qg-") or self.words[0] != "pytest"
+            if is_ours and word.startswith("--") and name in options.ALL:
+                takes_next = "=" not in word and options.ALL[name]["action"] != "store_true"
+                given = [word.replace("--qg-", "--", 1), *([next(words, "")] if takes_next else [])]
+                kept += given if name not in options.NOT_FOR_EXPLAIN else []
+        return shell_command(["quantgate", "explain", *kept, "-k", check.label])
 
     def _updating(self, more: list[str]) -> str:
         # Recording is not a night of the speed history.
@@ -108,6 +120,8 @@ def describe(check: Check, command: Command) -> None:
     if log := [line for gate in check.gates for line in gate.details.get("log", [])]:
         check.details["error"] = log
     if check.verdict not in ACCEPTABLE and (step := _next_step(check, command)):
+        if check.verdict == "fail" and check.kind == "drift":
+            step = ["To confirm the cause:", f"  {command.to_explain(check)}", *step]
         check.details["next"] = step
 
 
@@ -210,6 +224,7 @@ def _drift_notes(check: Check, command: Command) -> Iterator[str]:
             "be faulty already."
         )
     yield from _calibration_notes(check, command)
+    yield from _trace_notes(check)
     yield from _file_notes(check, command)
     if details.get("improved"):
         yield f"{check.variant} has improved. To make that the baseline: {command.to_accept(check)}"
@@ -249,6 +264,20 @@ def _calibration_notes(check: Check, command: Command) -> Iterator[str]:
             f"The noise of {check.variant} could not be measured on other kernels, so its limits "
             f"on {check.workload!r} may stay at their defaults: {error}"
         )
+
+
+def _trace_notes(check: Check) -> Iterator[str]:
+    trace = check.details.get("trace", {})
+    texts = {
+        "missing": "Drift snapshots with no layer trace are judged without one. Recording them "
+        "again with --snapshot-update adds it.",
+        "needs_load": f"No layer trace was taken on {check.engine}: that takes one more load, in "
+        "eager mode. To ask for it, set `trace = true` on the variant.",
+        "unavailable": f"{check.variant} is judged without a layer trace: its engine gives none.",
+        "error": f"{check.variant} is judged without a layer trace: {trace.get('error')}",
+    }
+    if trace:
+        yield texts[trace["state"]]
 
 
 def _accuracy_notes(check: Check, command: Command) -> Iterator[str]:

@@ -5,12 +5,11 @@ from quantgate.report.task_summary import flip_lines
 from quantgate.verdicts.check import Check, WorstPrompt
 
 _PROMPTS_SHOWN = 3
-_CHANGES_SHOWN = 12
+_SUSPECTS_SHOWN = 12
 
 
 def failure_note(check: Check) -> str:
     lines = [f"{check.verdict.upper()}: {printable(check.reason)}"]
-    then = "the last good run" if check.kind == "speed" else "the snapshot"
     if "exact_match" in check.metrics:
         lines += _drift_lines(check)
     if "causes" in check.details:
@@ -19,18 +18,33 @@ def failure_note(check: Check) -> str:
         lines.append(f"  The graded answers are in {details['outputs_in']}.")
     if check.could_see and check.verdict != "invalid":
         lines += ["", f"This check could have seen: {check.could_see}."]
-    if check.changes:
-        lines += ["", f"Changed since {then}:"]
-        lines += [f"  {printable(change)}" for change in check.changes[:_CHANGES_SHOWN]]
-        if (more := len(check.changes) - _CHANGES_SHOWN) > 0:
+    if check.suspects:
+        lines += ["", "Suspects, the likeliest first:"]
+        lines += [f"  {printable(str(one))}" for one in check.suspects[:_SUSPECTS_SHOWN]]
+        if (more := len(check.suspects) - _SUSPECTS_SHOWN) > 0:
             lines.append(f"  and {more} more, in results.json")
-    elif check.changes is not None:
-        lines += ["", f"Since {then}, no weight, setting, version or device has changed."]
+    elif nobody := no_suspects(check):
+        lines += ["", nobody]
     if detail := check.details.get("error"):
         lines += detail
     if step := check.details.get("next"):
         lines += ["", *step]
     return "\n".join(lines)
+
+
+def no_suspects(check: Check) -> str:
+    """Says so plainly, where a reader would look for suspects and there are none."""
+    then = "the last good run" if check.kind == "speed" else "the snapshot"
+    is_set_up_wrongly = check.verdict != "fail" and check.details.get("remedy")
+    if check.suspects or "changed" not in check.details or is_set_up_wrongly:
+        return ""
+    if check.details["changed"] is None:
+        earlier = "earlier run" if check.kind == "speed" else "snapshot of this build"
+        return f"No suspect: there is no {earlier} to compare with." * (check.verdict == "fail")
+    if not check.ran:
+        return f"No suspect among what is known to have changed since {then}."
+    traced = ", and no block has left its noise" if check.blocks else ""
+    return f"No suspect: since {then}, no weight, setting, version or device has changed{traced}."
 
 
 def _drift_lines(check: Check) -> list[str]:

@@ -16,6 +16,7 @@ from quantgate.verdicts.statistics import common_prefix
 
 _PROMPTS_OF_A_PASS = 2
 _SHADES = 4
+_TRACES = 8
 
 
 class Exhibit(NamedTuple):
@@ -36,6 +37,10 @@ def as_html(runs: Runs) -> str:
     drifting = sorted(
         (c for c in checks if c.worst_prompts and (c.verdict != "pass" or c.build != c.reference)),
         key=lambda check: WORST_FIRST.index(check.verdict),
+    )
+    traced = sorted(
+        (check for check in checks if any(block.has_moved for block in check.blocks)),
+        key=lambda c: (WORST_FIRST.index(c.verdict), -(c.metrics.get("layer_trace") or 0)),
     )
     environment = Environment(
         loader=PackageLoader("quantgate.report"),
@@ -60,6 +65,7 @@ def as_html(runs: Runs) -> str:
             (chart, Markup(plots.trend_plot(chart, days, marks)))
             for chart in (plots.charts(nights) if len(nights) > 2 else ())
         ],
+        traces=[(check, Markup(plots.trace_plot(check.blocks))) for check in traced[:_TRACES]],
         marks=marks,
         palette=plots.PALETTE,
         exhibits=[(check, _exhibits(check)) for check in drifting],

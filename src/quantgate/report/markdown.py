@@ -63,7 +63,8 @@ def _alert(alert: Alert, in_full: bool) -> str:
     lines = [f"{_ICONS[check.verdict]} **{name}**, {check.verdict}: {text(check.reason)}", ""]
     if in_full:
         facts = [f"The run before: {alert.before}"] if alert.before else []
-        facts += [f"Changed: {suspect}" for suspect in alert.suspects[:5]]
+        facts += [f"{alert.suspects_title}: {suspect}" for suspect in alert.suspects[:5]]
+        facts += [alert.no_suspects] if alert.no_suspects else []
         lines += [*(f"- {text(fact)}" for fact in facts), ""] if facts else []
     if in_full and check.verdict == "fail" and check.worst_prompts:
         worst = check.worst_prompts[0]

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
+from quantgate.report.failure import no_suspects
 from quantgate.report.figures import nats, percent, rate, size, times
 from quantgate.store.history import Runs
 from quantgate.store.results import Results
@@ -28,8 +29,16 @@ class Alert:
     check: Check
     # Its verdict and figures in the run before.
     before: str
-    # Weights, settings and versions that differ from the snapshot, or else from the run before.
+    # The check's own suspects, or else what differs from the snapshot or from the run before.
     suspects: list[str]
+
+    @property
+    def suspects_title(self) -> str:
+        return "Suspect" if self.check.suspects else "Changed"
+
+    @property
+    def no_suspects(self) -> str:
+        return "" if self.suspects else no_suspects(self.check)
 
 
 @dataclass(frozen=True)
@@ -64,10 +73,11 @@ def overview(runs: Runs) -> Overview:
 
 
 def _alert(check: Check, old: Check | None) -> Alert:
+    suspects = [*map(str, check.suspects)] or check.changes or []
     if old is None:
-        return Alert(check, "", check.changes or [])
+        return Alert(check, "", suspects)
     before = "; ".join([old.verdict, *_movements(old, check)])
-    return Alert(check, before, check.changes or _changes(old, check))
+    return Alert(check, before, suspects or _changes(old, check))
 
 
 def _changes(old: Check, new: Check) -> list[str]:

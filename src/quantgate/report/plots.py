@@ -1,4 +1,4 @@
-"""Speed against drift, and trends across nights, as inline SVG that follows the page's theme."""
+"""Speed against drift, layer traces and trends, as inline SVG that follows the page's theme."""
 
 import io
 import re
@@ -15,6 +15,8 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter, Percent
 from quantgate.report.overview import FOLLOWED, Tradeoff, when
 from quantgate.store.history import Night
 from quantgate.store.snapshots import changes
+from quantgate.verdicts.check import BlockShift
+from quantgate.verdicts.suspects import layer_of
 
 # Each has enough contrast on both the light and the dark page.
 PALETTE = ("#2f7ed8", "#e08a00", "#1a9e77", "#c45cc0", "#8c7b3f", "#18a5bd", "#8468e0", "#8a8f98")
@@ -77,6 +79,27 @@ def tradeoff_plot(tradeoff: Tradeoff) -> str:
     axes.yaxis.set_major_formatter(_PLAIN)
     axes.set_xlabel("KL from the reference (less is better)")
     axes.set_ylabel("output tokens/s")
+    return _as_svg(axes)
+
+
+@matplotlib.rc_context(_STYLE)
+def trace_plot(blocks: Sequence[BlockShift]) -> str:
+    axes, places = _axes(2.7), range(len(blocks))
+    distances, noises = [b.distance for b in blocks], [b.noise for b in blocks]
+    axes.fill_between(places, noises, color=PALETTE[-1], alpha=0.3, linewidth=0)
+    axes.plot(places, [b.noise * b.limit for b in blocks], "--", color=_INK, linewidth=0.8)
+    axes.plot(places, distances, color=PALETTE[0], linewidth=1.2)
+    if beyond := [(at, block.distance) for at, block in enumerate(blocks) if block.is_beyond]:
+        axes.plot(*zip(*beyond, strict=True), ".", color=_FAIL)
+    axes.set_yscale("symlog", linthresh=0.01, linscale=0.5)
+    axes.set_ylim(0, 2 * max(*distances, *noises))
+    axes.yaxis.set_major_formatter(lambda y, _: f"{y:.0%}")
+    axes.yaxis.set_minor_formatter(NullFormatter())
+    axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
+    axes.xaxis.set_major_formatter(
+        lambda x, _: str(layer_of(blocks[int(x)].name)) if 0 <= x < len(blocks) else ""
+    )
+    axes.set_xlabel("layer")
     return _as_svg(axes)
 
 

@@ -130,6 +130,20 @@ def _decode_gap(gate: GateResult, check: Check) -> Wording:
     return Wording(_with_evidence(text, gate), seen)
 
 
+def _layer_trace(gate: GateResult, check: Check) -> Wording:
+    limit = gate.limit or 0.0
+    seen = f"a typical block's output moving by {limit * gate.details['median_noise']:.1%}"
+    first = next((block for block in check.blocks if block.is_beyond), None)
+    if first is None:
+        return Wording("", seen)
+    return Wording(
+        f"{gate.details['beyond']} of {gate.sample_size} blocks left their noise, from "
+        f"{first.name} on, by up to x{gate.value:.1f} ({_SOURCES[gate.limit_source]} limit is "
+        f"x{limit:g})",
+        seen,
+    )
+
+
 def _with_evidence(figure: str, gate: GateResult) -> str:
     if gate.verdict == "pass":
         return ""
@@ -345,6 +359,7 @@ _WORDINGS: dict[str, Callable[[GateResult, Check], Wording]] = {
     "top1_budget": _top1_budget,
     "kl_regression": _kl_regression,
     "own_logprobs": _own_logprobs,
+    "layer_trace": _layer_trace,
     "decode_gap": _decode_gap,
     "empty_answers": _empty_answers,
     "evidence": _evidence,

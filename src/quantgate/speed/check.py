@@ -44,11 +44,10 @@ class SpeedSteps(Steps):
         self._probe = ThroughputProbe(self.engine, self._workload)
         self._timing = Timing(self._probe.work, host.hardware(self.engine.info.device))
         self._past: list[Past] = []
-        self._last_provenance: dict[str, str] = {}
 
     def read_baseline(self) -> None:
         series = (self.variant.id, self.variant.model_name, self._workload.name)
-        self._past, self._last_provenance = self.context.store.history.of(series)
+        self._past, self.baseline_provenance = self.context.store.history.of(series)
 
     def measure(self) -> None:
         metrics = self._probe.measure(self._timer)
@@ -127,7 +126,7 @@ class SpeedSteps(Steps):
             "other_hardware": len(self._past) - other_work - len(self._comparable_runs),
         }
         if overall(gate for gate in check.gates if gate.name in _HISTORY_GATES) == "fail":
-            check.changes = changes(self._last_provenance, self.engine.provenance)
+            check.changes = changes(self.baseline_provenance, self.engine.provenance)
             check.details["remedy"] = "accept_speed"
 
     def _add_pair(self, build: str) -> bool:

@@ -14,12 +14,14 @@ from msgspec import Struct, json, to_builtins
 from quantgate.config.sampling import Sampling
 from quantgate.config.variant import Variant
 from quantgate.data.stored import MAX_STORED_BYTES, Damaged
+from quantgate.engines.provenance import LATER_SECTIONS, RECORDS
 from quantgate.errors import InputError
 from quantgate.files import shipped_root, shown, write_atomic
 from quantgate.masking import differ, hidden_text
 from quantgate.store.history import History, read_history
 
 T = TypeVar("T")
+UNSET = "unset"
 
 
 class ReferenceUnusable(InputError):
@@ -70,6 +72,14 @@ class SnapshotFile:
         return None
 
 
+class Setup(Struct, frozen=True):
+    """The part of a drift snapshot that says what it was recorded on."""
+
+    provenance: dict[str, str]
+    # A fingerprint of each tensor. Empty in a snapshot from before they were kept.
+    tensors: dict[str, str] = {}
+
+
 class Fingerprint(Struct, frozen=True):
     """What must be equal for a run to be comparable with a snapshot."""
 
@@ -107,18 +117,26 @@ class Fingerprint(Struct, frozen=True):
         return found
 
 
-def changes(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[str]:
+def changed_values(
+    before: Mapping[str, Any], after: Mapping[str, Any]
+) -> dict[str, tuple[str, str]]:
     """What differs, secrets aside. A file from an earlier release may hold them in clear."""
     keys = [key for key in {**before, **after} if before.get(key) != after.get(key)]
+    if RECORDS in keys:
+        keys = [key for key in keys if key.partition(".")[0] not in (RECORDS, *LATER_SECTIONS)]
     before, after = (
         {k: hidden_text(k, v) if isinstance(v, str) else v for k, v in facts.items() if k in keys}
         for facts in (before, after)
     )
-    return [
-        f"{key}: {before.get(key, 'unset')} -> {after.get(key, 'unset')}"
+    return {
+        key: (str(before.get(key, UNSET)), str(after.get(key, UNSET)))
         for key in keys
         if differ(before.get(key), after.get(key))
-    ]
+    }
+
+
+def changes(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[str]:
+    return [f"{key}: {old} -> {new}" for key, (old, new) in changed_values(before, after).items()]
 
 
 def document(

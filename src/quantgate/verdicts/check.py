@@ -1,5 +1,6 @@
 """The result of a check: one variant on one workload, judged by one or more gates."""
 
+import math
 import secrets
 from collections.abc import Iterable
 from typing import Any, Literal, Self
@@ -16,6 +17,9 @@ WORST_FIRST: tuple[Verdict, ...] = ("fail", "invalid", "inconclusive", "skipped"
 # The verdicts that do not stop a build, unless the run is strict.
 ACCEPTABLE: tuple[Verdict, ...] = ("pass", "inconclusive")
 LimitSource = Literal["default", "user", "calibrated"]
+SuspectKind = Literal[
+    "weights", "layer", "files", "config", "argument", "environment", "version", "device"
+]
 Metrics = dict[str, float | None]
 # What a user can do about a check. `report/` turns it into advice with a command.
 Remedy = Literal[
@@ -84,6 +88,70 @@ class WorstPrompt(Struct, kw_only=True):
     positions: list[tuple[str, float]]
 
 
+class BlockShift(Struct, frozen=True, kw_only=True):
+    """How far one block's output is from the snapshot's layer trace."""
+
+    name: str
+    # Medians over the traced positions: of the relative change, and of the ratio of the norms.
+    distance: float
+    gain: float
+    # The share of the positions that moved far, as they do when their experts change.
+    jumps: float
+    # The distance and that share under harmless changes.
+    noise: float
+    noise_jumps: float
+    # The largest `excess` that passes.
+    limit: float = 1.5
+
+    @property
+    def excess(self) -> float:
+        """Its move as a multiple of its noise, by whichever measure makes that largest."""
+        return max(self._move, self._rerouting)
+
+    @property
+    def is_beyond(self) -> bool:
+        return self.excess > self.limit
+
+    @property
+    def has_moved(self) -> bool:
+        """Whether it differs by more than the trace's own rounding to fp16."""
+        return self.distance > 2**-10 or self.jumps > 0
+
+    @property
+    def words(self) -> str:
+        if self._rerouting > self._move:
+            return (
+                f"its output jumped at {self.jumps:.0%} of the positions, as when routing changes, "
+                f"where noise does that at {self.noise_jumps:.0%}"
+            )
+        scaled = f" and is scaled by x{self.gain:.3g}" * (abs(self.gain - 1) > self.distance / 2)
+        return (
+            f"its output moved by {self.distance:.1%}{scaled}, where its noise is {self.noise:.1%}"
+        )
+
+    @property
+    def _move(self) -> float:
+        """Noise seldom has one sign at most positions, so a change of scale counts double."""
+        return max(self.distance, 2 * abs(math.log(max(self.gain, 1e-6)))) / self.noise
+
+    @property
+    def _rerouting(self) -> float:
+        """Jumps are noise at up to twice their known rate. Each further tenth counts as one."""
+        return 10 * (self.jumps - 2 * self.noise_jumps)
+
+
+class Suspect(Struct, frozen=True):
+    """Something that may have caused a failure."""
+
+    kind: SuspectKind
+    # A tensor, a block, a file or a key.
+    where: str
+    evidence: str
+
+    def __str__(self) -> str:
+        return f"{self.where} ({self.kind}): {self.evidence}"
+
+
 class Timing(Struct):
     """Identifies a timing in the history. Two are comparable if work and hardware are equal."""
 
@@ -118,6 +186,10 @@ class Check(Struct, kw_only=True):
     notes: list[str] = field(default_factory=list)
     # What changed since the snapshot. None if there was no snapshot to compare with.
     changes: list[str] | None = None
+    # On a failure, the likeliest cause first.
+    suspects: list[Suspect] = field(default_factory=list)
+    # The layer trace, in order of execution.
+    blocks: list[BlockShift] = field(default_factory=list)
     worst_prompts: list[WorstPrompt] = field(default_factory=list)
     # For quantgate's own reports: KL by tag, the seconds of each round, the remedy, ...
     details: dict[str, Any] = field(default_factory=dict)
@@ -153,6 +225,11 @@ class Check(Struct, kw_only=True):
         if self.kind == "accuracy":
             return self.workload
         return self.kind if self.workload == "default" else f"{self.kind} ({self.workload})"
+
+    @property
+    def label(self) -> str:
+        """What `quantgate explain -k` selects it by."""
+        return f"{self.kind}[{self.variant}-{self.workload}]"
 
     def set_gates(self, gates: Iterable[GateResult]) -> None:
         self.gates = list(gates)

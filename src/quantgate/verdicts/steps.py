@@ -33,6 +33,8 @@ class Steps(ABC):
     def __init__(self, context: Context) -> None:
         self.context = context
         self.engine, self.variant = context.engine, context.engine.variant
+        # The provenance of the snapshot or the run that this one was compared with.
+        self.baseline_provenance: dict[str, str] = {}
 
     @abstractmethod
     def read_baseline(self) -> None:

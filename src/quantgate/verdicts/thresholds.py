@@ -34,6 +34,8 @@ class Thresholds:
     min_rise: float = 0.002
     # The mean change in a forced token's logprob since the accepted snapshot.
     own_logprob: float = 0.045
+    # How far a block's output may move from its trace, as a multiple of its noise.
+    layer_trace: float = 1.5
     # The KL between decoding and teacher-forced scoring that always passes.
     decode_gap: float = 0.005
     # A confidence bound needs this many prompts.

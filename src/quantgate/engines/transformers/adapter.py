@@ -16,13 +16,14 @@ from quantgate.checkpoints.declared import declared_format
 from quantgate.checkpoints.gguf import is_gguf
 from quantgate.config.sampling import Sampling
 from quantgate.config.variant import Variant
-from quantgate.engines import host, torch_facts
+from quantgate.engines import blocks, host, torch_facts
 from quantgate.engines.protocol import (
     Completion,
     EngineInfo,
     Launch,
     Load,
     Position,
+    RawTrace,
     Tokens,
     request_seeds,
 )
@@ -75,6 +76,7 @@ class TransformersAdapter:
             weight_bytes=self._weight_bytes or layers.weight_bytes(self._model),
             max_length=getattr(config.get_text_config(), "max_position_embeddings", None),
             batch_size=self._batch_size,
+            traces=True,
             settings={
                 "batch_size": str(self._batch_size),
                 "threads": str(torch.get_num_threads()),
@@ -113,8 +115,34 @@ class TransformersAdapter:
                 self._model, prompts, answers, top, self._batch_size, self._launch.progress
             )
 
+    def trace(
+        self, texts: Sequence[Tokens], places: Sequence[Sequence[int]], dither: int
+    ) -> RawTrace:
+        model, length = self._model, max(map(len, texts))
+        padded = [[*text, *[0] * (length - len(text))] for text in texts]
+        rows = [at * length + place for at, some in enumerate(places) for place in some]
+        width = model.config.get_text_config().hidden_size
+        head = model.get_output_embeddings()
+        with (
+            torch.no_grad(),
+            self._kernels(),
+            blocks.recording(*self._decoder(), width, dither) as found,
+            head.register_forward_pre_hook(lambda _, inputs: (inputs[0][:, :1],)),
+        ):
+            model(torch.tensor(padded, device=model.device), use_cache=False)
+        # A block that is shared among layers runs several times. Its last run has seen the most.
+        whole = {name: runs[-1] for name, runs in found.items()}
+        return {n: t[rows].tolist() for n, t in whole.items() if len(t) == length * len(texts)}
+
+    def scale_block(self, name: str, factor: float) -> None:
+        blocks.scale_block(*self._decoder(), name, factor)
+
     def peak_memory(self) -> int | None:
         return torch_facts.take_peak_memory(self._devices)
+
+    def _decoder(self) -> tuple[Any, str]:
+        decoder = self._model.get_decoder()
+        return decoder, blocks.name_of(decoder, self._model)
 
     def _kernels(self) -> AbstractContextManager[None]:
         """Timed rounds run on the kernels that transformers itself would use."""

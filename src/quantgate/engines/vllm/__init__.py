@@ -42,6 +42,7 @@ SPEC = EngineSpec(
         # Not the other way round: a model that is run eagerly may not compile.
         "kernel": lambda _: {"enforce_eager": True},
     },
+    tracing_changes=lambda _: {"enforce_eager": True},
     # None leaves it to vLLM, which caches prefixes for every model that can.
     serving_changes=lambda _: {"enable_prefix_caching": None},
 )

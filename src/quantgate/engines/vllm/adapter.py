@@ -4,6 +4,7 @@ import dataclasses
 import inspect
 import os
 import re
+from collections import defaultdict
 from collections.abc import Sequence
 from importlib.util import find_spec
 from typing import Any
@@ -19,6 +20,7 @@ from quantgate.engines.protocol import (
     EngineInfo,
     Launch,
     Position,
+    RawTrace,
     Tokens,
     request_seeds,
 )
@@ -95,6 +97,7 @@ class VllmAdapter:
             weight_bytes=sum(worker["weight_bytes"] for worker in workers) or None,
             max_length=config.model_config.max_model_len,
             batch_size=config.scheduler_config.max_num_seqs,
+            traces=self._traces,
             settings={
                 "max_num_seqs": str(config.scheduler_config.max_num_seqs),
                 "kv_cache_dtype": str(config.cache_config.cache_dtype),
@@ -126,6 +129,39 @@ class VllmAdapter:
                 rows = [*output.prompt_logprobs, *output.outputs[0].logprobs][len(prompts[index]) :]
                 scored.append(tuple(map(_position, answers[index], rows)))
         return scored
+
+    def trace(
+        self, texts: Sequence[Tokens], places: Sequence[Sequence[int]], dither: int
+    ) -> RawTrace:
+        """One request at a time, so that a block's rows are the tokens of one text."""
+        call = self._llm.collective_rpc
+        found: RawTrace = defaultdict(list)
+        self._done, self._total = 0, len(texts)
+        call("quantgate_start_trace", args=(dither,))
+        try:
+            for text, some in zip(texts, places, strict=True):
+                self._run([text], self._parameters(Sampling(max_tokens=1), 0))
+                whole: RawTrace = {}
+                # Pipeline stages hold different blocks, and tensor-parallel workers the same.
+                for worker in call("quantgate_take_trace", args=(len(text), list(some))):
+                    whole |= worker
+                for name, rows in whole.items():
+                    found[name] += rows
+        finally:
+            call("quantgate_stop_trace")
+        return {name: rows for name, rows in found.items() if len(rows) == sum(map(len, places))}
+
+    def scale_block(self, name: str, factor: float) -> None:
+        if not self._traces:
+            raise Unsupported("a block of vLLM can be changed only under enforce_eager")
+        if not any(name in names for names in self._llm.collective_rpc("quantgate_blocks")):
+            raise Unsupported(f"the engine has no block {name}")
+        self._llm.collective_rpc("quantgate_scale_block", args=(name, factor))
+
+    @property
+    def _traces(self) -> bool:
+        """Compiled graphs run past a module's hooks."""
+        return self._has_probe and self._llm.llm_engine.vllm_config.model_config.enforce_eager
 
     def peak_memory(self) -> int | None:
         peaks = self._llm.collective_rpc("quantgate_peak_memory") if self._has_probe else []

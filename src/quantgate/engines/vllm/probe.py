@@ -1,12 +1,17 @@
-"""Inspects the loaded weights and the memory use inside each vLLM worker.
+"""Inspects the weights, the memory use and the blocks' outputs inside each vLLM worker.
 
 It is a worker extension, which needs no pickled code. It returns plain lists and dicts, as
 vLLM's RPC carries nothing else.
 """
 
+from contextlib import ExitStack
 from dataclasses import astuple
 from typing import Any
 
+import torch
+
+from quantgate.engines import blocks
+from quantgate.engines.protocol import RawTrace
 from quantgate.engines.torch_facts import device_name, take_peak_memory, tensor_bytes
 from quantgate.engines.vllm.layers import survey
 
@@ -16,10 +21,11 @@ class Probe:
     device: Any
     get_model: Any
     model_runner: Any
+    vllm_config: Any
 
     def quantgate_survey(self) -> dict[str, Any]:
         model = self.get_model()
-        decoder = model.get_language_model() if hasattr(model, "get_language_model") else model
+        decoder, _ = _decoder(model)
         layers = list(survey(decoder))
         surveyed = {id(p) for module, _ in layers for p in module.parameters()}
         others = tensor_bytes(p for p in model.parameters() if id(p) not in surveyed)
@@ -36,3 +42,32 @@ class Probe:
         # From 0.35 the KV cache may be mapped outside torch's allocator, where it used to count.
         outside = getattr(self.model_runner, "extensible_kv_cache", None)
         return peak and peak + getattr(outside, "physical_bytes", 0)
+
+    def quantgate_start_trace(self, dither: int) -> None:
+        width = self.vllm_config.model_config.get_hidden_size()
+        self._quantgate_hooks = ExitStack()
+        recording = blocks.recording(*_decoder(self.get_model()), width, dither)
+        self._quantgate_outputs = self._quantgate_hooks.enter_context(recording)
+
+    def quantgate_take_trace(self, length: int, places: list[int]) -> RawTrace:
+        """Of the one request of `length` tokens that has run since the last call."""
+        # A prompt may run in chunks, and a block that layers share runs several times.
+        whole = {name: torch.cat(runs) for name, runs in self._quantgate_outputs.items()}
+        self._quantgate_outputs.clear()
+        return {n: t[-length:][places].tolist() for n, t in whole.items() if len(t) % length == 0}
+
+    def quantgate_stop_trace(self) -> None:
+        self._quantgate_hooks.close()
+
+    def quantgate_blocks(self) -> list[str]:
+        return [*blocks.find_blocks(*_decoder(self.get_model()))]
+
+    def quantgate_scale_block(self, name: str, factor: float) -> None:
+        if name in self.quantgate_blocks():  # It may be in another pipeline stage.
+            blocks.scale_block(*_decoder(self.get_model()), name, factor)
+
+
+def _decoder(model: Any) -> tuple[Any, str]:
+    """The language model, and its name within the whole."""
+    decoder = model.get_language_model() if hasattr(model, "get_language_model") else model
+    return decoder, blocks.name_of(decoder, model)

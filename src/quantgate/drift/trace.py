@@ -1,0 +1,179 @@
+"""The layer trace: each attention and MLP block's output on a few tokens, and how far it has moved.
+
+A fault shows in its own block before the rounding of later layers buries it. So the trace catches
+faults that the logprobs hide, and says where they are.
+"""
+
+import base64
+import math
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Annotated, NamedTuple, Self
+
+import numpy as np
+from msgspec import Meta, Struct
+
+from quantgate.engines.engine import Engine
+from quantgate.engines.logprobs import Floats
+from quantgate.engines.protocol import TRACE_DIRECTIONS, RawTrace, Tokens
+from quantgate.files import digest
+from quantgate.verdicts.check import BlockShift
+
+_TEXTS, _POSITIONS = 8, 96
+# A longer text keeps its start, which holds the attention sink, and its end.
+_TEXT_TOKENS, _START_TOKENS = 128, 16
+_DITHER_SEEDS = (1, 2)
+# No block is taken to be quieter than the rounding of its own output to bf16.
+_LEAST_NOISE = 2**-9
+# A position that moves by this many times the noise has jumped, as when its experts change.
+_JUMP = 5
+# Stands in for a distance that is not finite.
+_FARTHEST = 1e6
+_LAYER = re.compile(r"\.(\d+)\.[^.]+$")
+_Size = Annotated[float, Meta(ge=0, le=1e38)]
+
+
+class Sample(NamedTuple):
+    """The texts to trace, and the positions to keep in each."""
+
+    texts: list[Tokens]
+    places: list[list[int]]
+
+    @classmethod
+    def of(cls, texts: Sequence[Tokens]) -> Self:
+        """Spread over `texts`. A position in a start that texts share is taken once at most."""
+        cut = (t[:_START_TOKENS] + t[_START_TOKENS:][_START_TOKENS - _TEXT_TOKENS :] for t in texts)
+        distinct = list(dict.fromkeys(cut))
+        chosen = [distinct[at] for at in _spread(len(distinct), _TEXTS)]
+        starts = {
+            text[: place + 1]: (number, place)
+            for number, text in enumerate(chosen)
+            for place in range(1, len(text))
+        }
+        candidates = sorted(starts.values())
+        kept = [candidates[at] for at in _spread(len(candidates), _POSITIONS)]
+        return cls(chosen, [[p for n, p in kept if n == at] for at in range(len(chosen))])
+
+
+def _spread(count: int, most: int) -> list[int]:
+    wanted = min(count, most)
+    return [(2 * at + 1) * count // (2 * wanted) for at in range(wanted)]
+
+
+class BlockTrace(Struct, frozen=True):
+    """One block of a snapshot's trace."""
+
+    # Under harmless changes: the largest distance, and the largest share of positions that jump.
+    noise: _Size
+    jumps: _Size
+    # `values` is in base64, and holds fp16 numbers that are to be multiplied by `scale`.
+    scale: _Size
+    values: str
+
+    def __post_init__(self) -> None:
+        # msgspec reports a ValueError as damage to the file.
+        if not self.decoded().size:
+            raise ValueError("a block of the trace has no values")
+
+    @classmethod
+    def of(cls, values: Floats, repeats: Sequence[Floats]) -> Self:
+        moves = [_moves(values, repeat) for repeat in repeats]
+        noise = max([_LEAST_NOISE, *(float(np.median(one)) for one in moves)])
+        jumps = max([0.0, *(float(np.mean(one > _JUMP * noise)) for one in moves)])
+        finite = np.nan_to_num(values, posinf=0, neginf=0)
+        scale = float(f"{np.abs(finite).max() / 2**14:.3g}") or 1.0
+        packed = base64.b64encode((finite / scale).astype("<f2").tobytes()).decode()
+        return cls(round(noise, 6), round(jumps, 4), scale, packed)
+
+    def decoded(self) -> Floats:
+        stored = np.frombuffer(base64.b64decode(self.values), "<f2")
+        return np.asarray(stored.astype(float).reshape(-1, TRACE_DIRECTIONS) * self.scale)
+
+    def shift(self, name: str, now: Floats) -> BlockShift:
+        before, noise = self.decoded(), max(self.noise, _LEAST_NOISE)
+        moves = _moves(before, now)
+        with np.errstate(all="ignore"):
+            ratios = np.nan_to_num(np.log(_norms(now) / _norms(before))).clip(-10, 10)
+        return BlockShift(
+            name=name,
+            distance=round(float(np.median(moves)), 6),
+            gain=round(math.exp(np.median(ratios)), 4),
+            jumps=round(float(np.mean(moves > _JUMP * noise)), 4),
+            noise=noise,
+            noise_jumps=self.jumps,
+        )
+
+
+class Trace(Struct, frozen=True):
+    """As a snapshot holds it."""
+
+    # A hash of the `Sample`.
+    sample: str
+    # By name, in order of execution.
+    blocks: dict[str, BlockTrace]
+
+
+@dataclass(frozen=True)
+class Traced:
+    """What one engine gave, or why it gave nothing."""
+
+    sample: str = ""
+    values: Mapping[str, Floats] = field(default_factory=dict)
+    # The same under harmless changes. Measured only while recording.
+    repeats: Sequence[Mapping[str, Floats]] = ()
+    error: str | None = None
+
+    @classmethod
+    def of(cls, engine: Engine, sample: Sample, calibrate: bool) -> Self:
+        if not engine.info.traces:
+            return cls(error="the engine gives none with these arguments")
+        passes = []
+        for dither in (0, *_DITHER_SEEDS * calibrate):
+            raw = engine.trace(*sample, dither)
+            if isinstance(raw, str) or not raw:
+                return cls(error=str(raw or "no blocks were found in the model"))
+            passes.append(_arrays(raw))
+        return cls(digest(sample), passes[0], passes[1:])
+
+    def stored(self) -> Trace | None:
+        blocks = {
+            name: BlockTrace.of(values, [one[name] for one in self.repeats if name in one])
+            for name, values in self.values.items()
+        }
+        return Trace(self.sample, blocks) if blocks else None
+
+    def shifts(self, before: Trace | None, named_as_before: bool = False) -> list[BlockShift]:
+        """In order of execution. Blocks are paired by place, as engines name them differently."""
+        if before is None or before.sample != self.sample:
+            return []
+        old = dict(zip(_places(before.blocks), before.blocks.items(), strict=True))
+        found = []
+        for place, (name, values) in zip(_places(self.values), self.values.items(), strict=True):
+            old_name, block = old.get(place, ("", None))
+            if block and block.decoded().shape == values.shape:
+                found.append(block.shift(old_name if named_as_before else name, values))
+        return found
+
+
+def _places(names: Mapping[str, object]) -> list[tuple[str, int, int]]:
+    """For each block: its layer's number, its turn in that layer, and the layer's count of them."""
+    layers = [found[1] if (found := _LAYER.search(name)) else name for name in names]
+    counts = Counter(layers)
+    return [(layer, layers[:at].count(layer), counts[layer]) for at, layer in enumerate(layers)]
+
+
+def _arrays(raw: RawTrace) -> dict[str, Floats]:
+    return {name: np.array(rows, float) for name, rows in raw.items() if rows}
+
+
+def _norms(values: Floats) -> Floats:
+    return np.asarray(np.maximum(np.linalg.norm(values, axis=1), 1e-30))
+
+
+def _moves(before: Floats, now: Floats) -> Floats:
+    """The relative change at each position."""
+    with np.errstate(all="ignore"):
+        moves = np.linalg.norm(now - before, axis=1) / _norms(before)
+    return np.asarray(np.minimum(np.nan_to_num(moves, nan=_FARTHEST), _FARTHEST))

@@ -1,0 +1,129 @@
+"""Hooks on a torch model's attention and MLP blocks, which record the layer trace.
+
+Blocks are found by structure, so the same code serves transformers and vLLM's workers. It runs in
+the engine's process.
+"""
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cache, partial
+from typing import Any
+
+import torch
+
+from quantgate.engines.protocol import TRACE_DIRECTIONS
+from quantgate.errors import Unsupported
+
+# The most that dither changes a value by: about one step of bf16.
+_DITHER = 2**-8
+
+
+def find_blocks(decoder: Any, prefix: str = "") -> dict[str, Any]:
+    """By name, the parts of each decoder layer that are more than a norm."""
+    return {
+        f"{name}.{part}": module
+        for name, layer in _layers(decoder, prefix)
+        for part, module in layer.named_children()
+        if [*module.children()] or any(p.ndim > 1 for p in module.parameters())
+    }
+
+
+@contextmanager
+def recording(
+    decoder: Any, prefix: str, width: int, dither: int = 0
+) -> Iterator[dict[str, list[torch.Tensor]]]:
+    """Collects each block's output at every token, projected on a few fixed directions.
+
+    The blocks come in their order of execution. Only outputs of the hidden size, `width`, count,
+    since the others are divided among tensor-parallel workers.
+
+    A `dither` other than 0 seeds a random re-rounding of every operation's result. That is the
+    noise which any other kernel would make, at no further load.
+    """
+    found: dict[str, list[torch.Tensor]] = defaultdict(list)
+
+    def record(name: str, module: Any, args: Any, kwargs: dict[str, Any], output: Any) -> None:
+        # Some of vLLM's mixers write into an argument.
+        tensor = _first(kwargs.get("output") if output is None else output)
+        if tensor is not None and tensor.shape[-1] == width:
+            rows = tensor.reshape(-1, width).float()
+            found[name].append(rows @ _directions(width).to(rows.device))
+
+    with ExitStack() as hooks:
+        if dither:
+            rounding = partial(_rounded_again, seed=dither, generators={})
+            for module in _operations(decoder):
+                hooks.enter_context(module.register_forward_hook(_changing(rounding)))
+        for name, module in find_blocks(decoder, prefix).items():
+            hook = module.register_forward_hook(partial(record, name), with_kwargs=True)
+            hooks.enter_context(hook)
+        yield found
+
+
+def scale_block(decoder: Any, prefix: str, name: str, factor: float) -> None:
+    """For the self-test: a fault that changes no file."""
+    blocks = find_blocks(decoder, prefix)
+    if name not in blocks:
+        raise Unsupported(f"the engine has no block {name}")
+    blocks[name].register_forward_hook(_changing(lambda tensor: tensor * factor))
+
+
+def name_of(part: Any, model: Any) -> str:
+    return next((name for name, module in model.named_modules() if module is part), "")
+
+
+def _layers(decoder: Any, prefix: str) -> Iterator[tuple[str, Any]]:
+    """The items of the decoder's outermost lists."""
+    for name, child in decoder.named_children():
+        path = f"{prefix}.{name}".removeprefix(".")
+        if isinstance(child, torch.nn.ModuleList):
+            yield from ((f"{path}.{index}", layer) for index, layer in child.named_children())
+        else:
+            yield from _layers(child, path)
+
+
+def _operations(decoder: Any) -> list[Any]:
+    """Linear layers, norms and activations. vLLM shares some of them among its layers."""
+    inside = (module for _, layer in _layers(decoder, "") for module in layer.modules())
+    return [
+        module
+        for module in dict.fromkeys(inside)
+        if not [*module.children()] or hasattr(module, "weight")
+    ]
+
+
+def _first(output: Any) -> torch.Tensor | None:
+    first = output[0] if isinstance(output, tuple) and output else output
+    is_float = isinstance(first, torch.Tensor) and first.is_floating_point() and first.ndim > 0
+    return first if is_float else None
+
+
+def _changing(change: Callable[[torch.Tensor], torch.Tensor]) -> Callable[..., Any]:
+    """A forward hook that changes a module's result, or the first of its results."""
+
+    def hook(module: Any, args: Any, output: Any) -> Any:
+        if (tensor := _first(output)) is None:
+            return None
+        return (change(tensor), *output[1:]) if isinstance(output, tuple) else change(tensor)
+
+    return hook
+
+
+def _rounded_again(
+    tensor: torch.Tensor, seed: int, generators: dict[torch.device, torch.Generator]
+) -> torch.Tensor:
+    if tensor.device not in generators:
+        generators[tensor.device] = torch.Generator(tensor.device).manual_seed(seed)
+    factors = torch.empty_like(tensor, dtype=torch.float32)
+    factors.uniform_(1 - _DITHER, 1 + _DITHER, generator=generators[tensor.device])
+    return factors.mul_(tensor.float()).to(tensor.dtype)
+
+
+@cache
+def _directions(width: int) -> torch.Tensor:
+    """Random signs. They come from a hash, so that no release of torch can change them."""
+    stream = hashlib.shake_128(b"quantgate trace").digest(width * TRACE_DIRECTIONS)
+    signs = [1.0 if byte & 1 else -1.0 for byte in stream]
+    return torch.tensor(signs, dtype=torch.float32, device="cpu").reshape(width, TRACE_DIRECTIONS)

@@ -1,0 +1,137 @@
+"""Everything about a loaded variant that could explain a change in its results, as flat keys."""
+
+import json
+import os
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from quantgate.checkpoints.cache import MANIFEST, file_digest, weights_digest
+from quantgate.checkpoints.declared import read_config, read_json_object
+from quantgate.checkpoints.served_files import TOKENIZER_FILES
+from quantgate.config.variant import Variant, portable_name
+from quantgate.engines.protocol import EngineInfo
+from quantgate.engines.registry import engine_spec
+from quantgate.errors import InputError
+from quantgate.files import digest
+from quantgate.masking import HIDDEN, hidden
+from quantgate.progress import Progress
+
+# Earlier releases recorded neither of these sections. The key `RECORDS` says that one does.
+RECORDS, LATER_SECTIONS = "records", ("env", "file")
+# How a value starts if only its hash is kept.
+HASHED = ("(long; hash ", "(hash ")
+_BOOKKEEPING = {"_name_or_path", "transformers_version", "transformers.js_config"}
+# The variables of engines, kernels and drivers, and among them those that only place a run.
+_ENGINE_VARIABLE = re.compile(
+    r"(VLLM|(PY)?TORCH\w*|CUDA|CUBLAS\w*|CUDNN|NVIDIA_TF32|NCCL|TRITON|FLASHINFER|FLASH_ATTENTION"
+    r"|HIP\w*|HSA|ROCM|ROCBLAS|GGML|LLAMA|MKL|ONEDNN|DNNL|ATEN|BNB)_.*"
+)
+_PLACEMENT = re.compile(
+    r"VISIBLE_DEVICES|DEVICE_ORDER|NUM_THREADS|_BIND$|_(LOG|LOGS|LOGGING|USAGE)(_|$)"
+    r"|_(PORT|HOST|IP|ADDR|IFNAME|DIR|(?<!LIBRARY_)PATH|HOME|ROOT|ID)$"
+)
+_SWITCH = re.compile(r"(?i)|true|false|on|off|-?[\d.]{1,5}")
+# A JSON file up to this size is recorded key by key.
+_SMALL_FILE_BYTES = 2048
+
+
+def provenance(
+    variant: Variant, info: EngineInfo, weights: Path | None, tokenizer: Path, progress: Progress
+) -> dict[str, str]:
+    """With secrets hidden."""
+    facts = {
+        **_loaded_from(variant, weights, progress),
+        "device_type": info.device_type,
+        "device": info.device,
+        "dtype": info.dtype,
+        "quantization": info.quantization,
+        "kernels": info.kernels,
+        "version": info.versions,
+        "setting": info.settings,
+        **_asked_for(variant, weights),
+        "file": _files(tokenizer, weights),
+    }
+    return dict(_flat(hidden(facts), ""))
+
+
+def provenance_before_load(
+    variant: Variant, weights: Path | None, progress: Progress
+) -> dict[str, str]:
+    """The part that is known of a variant that failed to load."""
+    facts = {**_loaded_from(variant, weights, progress), **_asked_for(variant, weights)}
+    return dict(_flat(hidden(facts), ""))
+
+
+def _loaded_from(variant: Variant, weights: Path | None, progress: Progress) -> dict[str, Any]:
+    # The Hub's cache keeps each commit in `snapshots/COMMIT`.
+    commit = weights.name if weights and weights.parent.name == "snapshots" else None
+    return {
+        "weights": weights and weights_digest(weights, progress),
+        "checkpoint": variant.checkpoint,
+        "revision": commit or variant.revision,
+    }
+
+
+def _asked_for(variant: Variant, weights: Path | None) -> dict[str, Any]:
+    return {
+        "arg": variant.args,
+        "chat_template_kwargs": variant.chat_template_kwargs,
+        "config": _without_bookkeeping(read_config(weights) if weights else {}),
+        RECORDS: " ".join(LATER_SECTIONS),
+        "env": _environment(variant),
+    }
+
+
+def _without_bookkeeping(config: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in config.items() if key not in _BOOKKEEPING}
+
+
+def _environment(variant: Variant) -> dict[str, str]:
+    """Any other variable of a variant may be a secret, so a short hash stands for its value."""
+    is_local = engine_spec(variant.engine).weights is not None
+    inherited = {k: v for k, v in os.environ.items() if is_local and _ENGINE_VARIABLE.fullmatch(k)}
+    return {
+        name: value
+        if _ENGINE_VARIABLE.fullmatch(name) or _SWITCH.fullmatch(value) or value == HIDDEN
+        else f"(hash {digest(value)[:4]})"
+        for name, value in sorted(hidden({**inherited, **variant.env}).items())
+        if not _PLACEMENT.search(name)
+    }
+
+
+def _files(tokenizer: Path, weights: Path | None) -> dict[str, Any]:
+    """The tokenizer's files, and the checkpoint's own settings and code."""
+    files = [tokenizer / name for name in TOKENIZER_FILES]
+    if weights and weights.is_dir():
+        own = (file for file in weights.iterdir() if file.suffix in (".json", ".py"))
+        skipped = {*TOKENIZER_FILES, "config.json", MANIFEST}
+        files += [f for f in own if f.name not in skipped and not f.name.endswith(".index.json")]
+    return {
+        file.name: _content(file) for file in sorted(files, key=lambda f: f.name) if file.is_file()
+    }
+
+
+def _content(file: Path) -> object:
+    with suppress(InputError):
+        if file.name.endswith("config.json") and file.stat().st_size <= _SMALL_FILE_BYTES:
+            return _without_bookkeeping(read_json_object(file))
+    with suppress(InputError):
+        return f"(hash {file_digest(file)[:8]})"
+    return "(unreadable)"
+
+
+def _flat(facts: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, str]]:
+    for key, value in facts.items():
+        name = f"{prefix}{key}"
+        if isinstance(value, Mapping):
+            yield from _flat(value, f"{name}.")
+        elif value is not None:
+            text = (
+                portable_name(value) if isinstance(value, str) else json.dumps(value, default=str)
+            )
+            # Without its mark, a hash could not be told from one that covers the secret.
+            is_kept = len(text) <= 120 or HIDDEN in text
+            yield name, text if is_kept else f"(long; hash {digest(text)})"

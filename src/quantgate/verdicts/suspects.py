@@ -1,0 +1,223 @@
+"""Ranks what may have caused a failure, from what differs between the snapshot and this run."""
+
+import re
+import statistics
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+from quantgate.checkpoints.fingerprints import TensorChange, changed_tensors
+from quantgate.engines import host
+from quantgate.engines.engine import Engine
+from quantgate.engines.registry import engine_spec
+from quantgate.store.snapshots import Setup, changed_values
+from quantgate.verdicts.check import BlockShift, Check, Suspect, SuspectKind
+
+_Ranked = tuple[int, Suspect]
+_TENSORS_NAMED = 5
+# Among many changed tensors, one stands out if it changed this many times as much as the median.
+_OUTLIER = 5
+# This share of its noise is more than one kernel that does not repeat itself moves a block by.
+_CLEAR_MOVE = 0.5
+_LAYER = re.compile(r"\.(\d+)\.")
+# By the start of a provenance key: its kind, and its rank if the outputs or if the speed failed.
+_KINDS: dict[str, tuple[SuspectKind, int, int]] = {
+    "config": ("config", 70, 50),
+    "chat_template_kwargs": ("argument", 68, 30),
+    "arg": ("argument", 65, 68),
+    "env": ("environment", 60, 64),
+    "version": ("version", 58, 66),
+    "device": ("device", 55, 70),
+    "device_type": ("device", 56, 70),
+    # These four follow from something else.
+    "dtype": ("argument", 50, 60),
+    "quantization": ("weights", 50, 60),
+    "kernels": ("weights", 50, 60),
+    "setting": ("argument", 15, 55),
+    # The gates send their own token ids and sampling settings, whatever these files say.
+    "file": ("files", 30, 20),
+    "checkpoint": ("weights", 10, 10),
+    "revision": ("weights", 10, 10),
+}
+_HARMLESS, _SYMPTOM, _WEIGHTS, _LOCATED, _CONFIRMED, _CERTAIN = 20, 45, 80, 85, 90, 100
+
+
+def name_suspects(
+    check: Check, engine: Engine, before: Mapping[str, str], setups: Iterable[Setup]
+) -> None:
+    """Fill in the suspects of a failed check, with no further load.
+
+    `before` is the provenance that it was compared with. `setups` come from the variant's drift
+    snapshots, and stand in for that if the check ended early.
+    """
+    known = [*setups]
+    if not before and known and not check.ran:
+        before = known[0].provenance
+    weights, now = engine.known_setup()
+    if "device" not in now:  # It did not load, so much of it is unknown.
+        now = {**_unknown(before, weights is not None), **_installed(engine, before), **now}
+    tensors = None
+    if before.get("weights") != now.get("weights"):
+        same = (s.tensors for s in known if s.provenance.get("weights") == before.get("weights"))
+        if (old := next(filter(None, same), None)) and (new := engine.fingerprints()):
+            tensors = changed_tensors(old, new), sum(not name.endswith(".*") for name in new)
+    check.suspects = rank_suspects(check, before, now, tensors)
+    # For `quantgate explain`. None if there was nothing to compare with.
+    check.details["changed"] = changed_values(before, now) if before else None
+
+
+def _unknown(before: Mapping[str, str], has_weights: bool) -> dict[str, str]:
+    """The part of `before` that cannot be compared for a variant that did not load."""
+    known = ["arg", "env", "chat_template_kwargs", "checkpoint", *["config"] * has_weights]
+    return {key: value for key, value in before.items() if key.partition(".")[0] not in known}
+
+
+def _installed(engine: Engine, before: Mapping[str, str]) -> dict[str, str]:
+    """The versions that have changed, if the variant runs in this interpreter."""
+    names = [key.removeprefix("version.") for key in before if key.startswith("version.")]
+    found = {} if engine.variant.python else host.versions(*names)
+    return {
+        f"version.{name}": version
+        for name, version in found.items()
+        if version.partition("+")[0] != before[f"version.{name}"].partition("+")[0]
+    }
+
+
+def rank_suspects(
+    check: Check,
+    before: Mapping[str, str],
+    now: Mapping[str, str],
+    tensors: tuple[Sequence[TensorChange], int] | None,
+) -> list[Suspect]:
+    """The likeliest first.
+
+    `before` and `now` are provenances. `tensors` are those that changed, with the count of all, or
+    None if the snapshot has no fingerprints.
+    """
+    changed = changed_values(before, now) if before else {}
+    block = _first_block(check.blocks)
+    ranked = [*_served_files(check), *_settings(check, changed)]
+    if "weights" in changed:
+        weights = _weights(tensors, changed["weights"], block, check.blocks)
+        ranked += [(rank // 3 if check.kind == "speed" else rank, one) for rank, one in weights]
+    if block:
+        ranked.append(_layer(block, check.blocks))
+    return [suspect for _, suspect in sorted(ranked, key=lambda entry: -entry[0])]
+
+
+def layer_of(name: str) -> int | None:
+    found = _LAYER.search(name)
+    return int(found[1]) if found else None
+
+
+def _first_block(blocks: Sequence[BlockShift]) -> BlockShift | None:
+    """The first that left its noise, or an earlier one at which an exact repeat clearly ends."""
+    beyond = next((block for block in blocks if block.is_beyond), None)
+    moved = next((block for block in blocks if block.has_moved), None)
+    if moved and _is_past_first_layer(moved, blocks) and moved.excess > _CLEAR_MOVE:
+        return moved
+    return beyond
+
+
+def _is_past_first_layer(block: BlockShift, blocks: Sequence[BlockShift]) -> bool:
+    return layer_of(block.name) != layer_of(blocks[0].name)
+
+
+def _layer(block: BlockShift, blocks: Sequence[BlockShift]) -> _Ranked:
+    lead = "the first block to leave its noise"
+    if not block.is_beyond:
+        lead = "every block before it repeats exactly"
+    # A setting of the whole model shows in the first layer, and is then the better answer.
+    rank = _LOCATED if _is_past_first_layer(block, blocks) else _SYMPTOM
+    return rank, Suspect("layer", block.name, f"{lead}: {block.words}")
+
+
+def _served_files(check: Check) -> Iterator[_Ranked]:
+    for gate in check.gates:
+        for one in gate.details.get("differences", []):
+            values = f"{one['before'] or 'readable'} -> {one['after']}"
+            evidence = f"{one['where'] or one['subject'].replace('_', ' ')}: {values}"
+            yield _CERTAIN, Suspect("files", one["file"], f"unlike the model's in {evidence}")
+
+
+def _settings(check: Check, changed: Mapping[str, tuple[str, str]]) -> Iterator[_Ranked]:
+    spec = engine_spec(check.engine)
+    harmless = {name for change in spec.harmless_changes.values() for name in change({})}
+    harmless = harmless.union(spec.capacity_arguments) - {"device", "base_url", "server"}
+    is_incomparable = check.details.get("remedy") == "record_reference"
+    arguments = [values for key, values in changed.items() if key.startswith("arg.")]
+    for key, (old, new) in changed.items():
+        section, _, name = key.partition(".")
+        is_echo = section in ("setting", "dtype") and any(new == value for _, value in arguments)
+        if section not in _KINDS or is_echo:
+            continue
+        kind, rank, speed_rank = _KINDS[section]
+        if check.kind == "speed":
+            rank = speed_rank
+        elif is_incomparable and section in ("file", "chat_template_kwargs"):
+            rank = _CONFIRMED
+        elif section == "arg" and name in harmless:
+            rank = _HARMLESS
+        where = name if name and section not in ("setting", "chat_template_kwargs") else key
+        yield rank, Suspect(kind, where, f"{old} -> {new}")
+
+
+def _weights(
+    tensors: tuple[Sequence[TensorChange], int] | None,
+    hashes: tuple[str, str],
+    block: BlockShift | None,
+    blocks: Sequence[BlockShift],
+) -> Iterator[_Ranked]:
+    if tensors is None:
+        evidence = "their hash went from {} to {}, and there are no fingerprints to say more"
+        yield _WEIGHTS, Suspect("weights", "the weight files", evidence.format(*hashes))
+        return
+    changes, count = tensors
+    if not changes:
+        evidence = "they were written again, and every tensor is as it was"
+        yield 0, Suspect("weights", "the weight files", evidence)
+        return
+
+    def rank(change: TensorChange) -> int:
+        layer = layer_of(change.name)
+        if change.how == "not finite":
+            return _CERTAIN
+        if block is None:  # If no block moved, only what comes after them can be at fault.
+            return _CONFIRMED if blocks and layer is None else _WEIGHTS
+        first = layer_of(block.name) or 0
+        if layer is None or layer > first:
+            return _WEIGHTS if layer is None else _SYMPTOM
+        is_in_block = layer == first and f".{block.name.rpartition('.')[2]}." in change.name
+        return _CONFIRMED + (layer == first) + is_in_block
+
+    named = sorted(changes, key=lambda change: -rank(change))
+    if 2 * len(changes) > count > 2 * _TENSORS_NAMED:
+        median = statistics.median(change.size for change in changes)
+        evidence = f"{len(changes):,} of {count:,} changed, by a median of {_share(median)}"
+        yield _WEIGHTS, Suspect("weights", "most tensors", f"{evidence}: this is another build")
+        named = [change for change in changes if change.size > _OUTLIER * median]
+        yield from ((_CONFIRMED, _tensor(change)) for change in named[:_TENSORS_NAMED])
+        return
+    yield from ((rank(change), _tensor(change)) for change in named[:_TENSORS_NAMED])
+    if rest := named[_TENSORS_NAMED:]:
+        evidence = f"they changed too, {rest[0].name} among them"
+        yield _HARMLESS, Suspect("weights", f"{len(rest):,} more tensors", evidence)
+
+
+def _tensor(change: TensorChange) -> Suspect:
+    evidence = {
+        "added": "it is new",
+        "removed": "it is gone",
+        "not finite": "it now holds a NaN or an infinity",
+        "changed": f"about {_share(change.size)} of its bytes changed"
+        if change.packed
+        else f"it changed by about {_share(change.size)} of its norm",
+    }[change.how]
+    if change.norm_ratio is not None and abs(change.norm_ratio - 1) >= 0.01:
+        evidence += f", and its norm by x{change.norm_ratio:.3g}"
+    if change.experts:
+        listed = ", ".join(map(str, change.experts[:8])) + ", ..." * (len(change.experts) > 8)
+        evidence += f", in {len(change.experts)} experts ({listed})"
+    return Suspect("weights", change.name, evidence)
+
+
+def _share(size: float) -> str:
+    return f"{size:.0%}" if size >= 0.01 else f"{100 * size:.1g}%" if size >= 1e-5 else "0.001%"

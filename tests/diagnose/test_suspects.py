@@ -1,0 +1,104 @@
+import json
+import shutil
+
+import pytest
+from msgspec import structs
+
+from quantgate.checkpoints.fingerprints import TensorChange
+from quantgate.cli.main import main
+from quantgate.verdicts.check import BlockShift, Check
+from quantgate.verdicts.suspects import rank_suspects
+
+QUIET = BlockShift(name="", distance=0.01, gain=1, jumps=0, noise=0.01, noise_jumps=0)
+
+
+def ranked(changed, first_block=None, tensors=None, kind="drift"):
+    """`first_block` counts blocks, two to a layer. `changed` are keys of the provenance."""
+    names = [f"model.layers.{layer}.{part}" for layer in range(9) for part in ("self_attn", "mlp")]
+    first = len(names) if first_block is None else first_block
+    blocks = [
+        structs.replace(QUIET, name=name, distance=0.01 if at < first else 0.2)
+        for at, name in enumerate(names)
+    ]
+    fields = dict.fromkeys(("id", "variant", "model", "quantization", "workload"), "")
+    check = Check(kind=kind, engine="vllm", blocks=blocks * (kind == "drift"), **fields)
+    before, now = ({key: side + key for key in changed} for side in ("old ", "new "))
+    return [(one.kind, one.where) for one in rank_suspects(check, before, now, tensors)]
+
+
+def test_a_harmless_argument_ranks_below_the_rest_unless_the_speed_failed():
+    changed = ["arg.max_num_seqs", "version.vllm", "arg.kv_cache_dtype", "config.rope_theta"]
+    assert ranked(changed, first_block=0) == [
+        ("config", "rope_theta"),
+        ("argument", "kv_cache_dtype"),
+        ("version", "vllm"),
+        ("layer", "model.layers.0.self_attn"),
+        ("argument", "max_num_seqs"),
+    ]
+    assert ranked(changed, kind="speed")[0] == ("argument", "max_num_seqs")
+
+
+def test_a_block_deep_in_the_model_ranks_above_what_would_move_them_all():
+    assert ranked(["version.vllm", "device"], first_block=9)[0] == ("layer", "model.layers.4.mlp")
+
+
+def test_the_tensor_in_the_first_block_ranks_above_one_that_changed_more():
+    later, here = "model.layers.7.mlp.up_proj.weight", "model.layers.4.mlp.down_proj.weight_scale"
+    tensors = [TensorChange(later, "changed", 0.9), TensorChange(here, "changed", 0.1)], 90
+    found = [where for _, where in ranked(["weights"], 9, tensors)]
+    assert found == [here, "model.layers.4.mlp", later]
+
+
+def test_when_everything_changed_it_is_summed_up_and_an_outlier_is_named():
+    changes = [TensorChange(f"model.layers.{n}.w", "changed", 0.02) for n in range(80)]
+    assert ranked(["weights"], None, (changes, 90)) == [("weights", "most tensors")]
+    changes[50] = changes[50]._replace(size=0.7)
+    assert ranked(["weights"], 0, (changes, 90))[:2] == [
+        ("weights", "model.layers.50.w"),
+        ("weights", "most tensors"),
+    ]
+
+
+def test_suspects_are_in_the_message_the_results_and_both_reports(project):
+    project.record()
+    env = {"VLLM_USE_<b>": "1", "DB_LOGIN": "hunter2", "CUDA_VISIBLE_DEVICES": "3"}
+    project.configure([{"quantization": "nf4", "args": {"noise": 0.9}, "env": env}])
+    message = project.drift().stdout.str()
+    first, *others = project.check("nf4")["suspects"]
+    assert first == {"kind": "argument", "where": "noise", "evidence": "unset -> 0.9"}
+    assert [one["where"] for one in others] == ["DB_LOGIN", "VLLM_USE_<b>"]
+    assert "hunter2" not in json.dumps(project.results())
+    assert "quantgate explain -k 'drift[scripted-tiny-nf4-default]'" in message
+    assert main(["report", "quantgate-results", "--html=r.html", "--markdown=r.md"]) == 0
+    html, markdown = ((project.path / name).read_text() for name in ("r.html", "r.md"))
+    assert "noise (argument): unset -> 0.9" in message
+    assert "Suspect: noise (argument): unset -\\> 0.9" in markdown
+    assert "VLLM_USE_&lt;b&gt; (environment): unset -&gt; 1" in html
+
+
+def test_it_says_so_when_there_is_no_suspect(project):
+    project.configure({"bf16": {}, "nf4": {"noise_seed": "each load"}})
+    project.drift("--snapshot-update")
+    assert "No suspect: since the snapshot, no weight" in project.drift().stdout.str()
+    assert (project.check("nf4")["verdict"], project.check("nf4")["suspects"]) == ("fail", [])
+
+
+def test_a_build_that_no_longer_loads_has_suspects(project):
+    project.record()
+    project.configure({"nf4": {"fault": "oom@load"}})
+    (project.model / "config.json").write_text('{"rope_theta": 5}')
+    project.drift()
+    found = [(one["where"], one["evidence"]) for one in project.check("nf4")["suspects"]]
+    assert found == [("rope_theta", "10000 -> 5"), ("fault", "unset -> oom@load")]
+
+
+@pytest.mark.parametrize("name", ["VLLM_ATTENTION_BACKEND", "NCCL_ALGO"])
+def test_an_inherited_variable_is_a_suspect_and_alone_fails_nothing(project, monkeypatch, name):
+    project.record()
+    monkeypatch.setenv(name, "OTHER")
+    assert project.drift().ret == 0
+    assert project.check("nf4")["suspects"] == []
+    shutil.copyfile(project.model / "config.json", project.model / "model.safetensors")
+    project.drift()
+    kinds = [(one["kind"], one["where"]) for one in project.check("nf4")["suspects"]]
+    assert kinds == [("weights", "the weight files"), ("environment", name)]
