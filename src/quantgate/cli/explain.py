@@ -1,0 +1,126 @@
+"""`quantgate explain`: spend more loads to confirm why a check fails."""
+
+import textwrap
+import traceback
+from argparse import ArgumentParser, Namespace
+from collections.abc import Mapping, Sequence
+
+from quantgate.checkpoints.fetch import detect_label
+from quantgate.cli.arguments import add_options, say, terminal_status
+from quantgate.config import options
+from quantgate.config.settings import Settings
+from quantgate.config.variant import Variant
+from quantgate.diagnose.bisection import at_revision, first_bad, with_python
+from quantgate.diagnose.explain import Explanation
+from quantgate.diagnose.judge import Judge, outcome
+from quantgate.engines.registry import engine_spec
+from quantgate.errors import InputError, QuantgateError
+from quantgate.masking import mask
+from quantgate.report.figures import printable
+from quantgate.verdicts.check import Check
+
+# What `git bisect run` takes for each outcome, and for a reason to stop.
+_GIT_STATUS, _GIT_ABORT = {"good": 0, "bad": 1, "skip": 125}, 128
+
+
+def main(parser: ArgumentParser, argv: list[str]) -> int:
+    if "--git-bisect" not in argv:
+        return _run(parser, argv)
+    # git would take the usual status of a mistake for a bad commit.
+    try:
+        return _run(parser, argv)
+    except SystemExit as stop:
+        return _GIT_ABORT if stop.code else 0
+    except QuantgateError as error:
+        say(f"quantgate: {error}")
+    except Exception:
+        traceback.print_exc()
+    return _GIT_ABORT
+
+
+def _run(parser: ArgumentParser, argv: list[str]) -> int:
+    _declare(parser)
+    parsed = parser.parse_args(argv)
+    settings, status = Settings.of(parsed), terminal_status()
+    matrix = settings.matrix(detect_label)
+    if parsed.other_engine:
+        engine_spec(parsed.other_engine)
+    judge = Judge(matrix, settings.snapshots, settings.out / "explain", status, settings.given)
+    chosen = judge.select(parsed.k, settings.out / "results.json")
+
+    def tell(text: str) -> None:
+        status.clear()
+        say(printable(mask(f"Load {judge.loads}. {text}")))
+
+    def judged(name: str, variant: Variant, planned: Sequence[Check]) -> Check:
+        check = judge.judge(variant, planned)
+        tell(f"{name}: {check.verdict}: {check.reason}")
+        return check
+
+    if parsed.git_bisect:
+        variant, planned = _only(chosen)
+        return _GIT_STATUS[outcome(judged(variant.id, variant, planned))]
+    if names := _listed(parsed):
+        variant, planned = _only(chosen)
+        change = with_python if parsed.pythons else at_revision
+        variants = [change(variant, name, settings.cwd) for name in names]
+        found = first_bad(names, lambda at: judged(names[at], variants[at], planned))
+        _print(f"{variant.id}, bisected in {judge.loads} loads. {found}")
+        return 0
+    explained = [
+        Explanation(judge, variant, parsed.other_engine, tell).of(planned)
+        for variant, planned in chosen.items()
+    ]
+    failures = [text for check, text in explained if check.verdict in ("fail", "invalid")]
+    status.clear()
+    for paragraph in failures or [" ".join(text for _, text in explained)]:
+        _print(paragraph)
+    return 0
+
+
+def _declare(parser: ArgumentParser) -> None:
+    parser.epilog = "No snapshot, history or results.json is changed. docs/explain.md says more."
+    parser.add_argument(
+        "-k",
+        metavar="TEXT",
+        help="the checks with TEXT in their KIND[VARIANT-WORKLOAD] (default: those that failed in "
+        "the last run, or else the drift checks)",
+    )
+    ways = parser.add_mutually_exclusive_group()
+    ways.add_argument("--other-engine", metavar="NAME", help="the engine to compare with")
+    ways.add_argument(
+        "--pythons", nargs="+", metavar="PATH", help="bisect these interpreters, oldest first"
+    )
+    ways.add_argument(
+        "--revisions",
+        nargs="+",
+        metavar="REV",
+        help="bisect these revisions on the Hub, or local checkpoints, oldest first",
+    )
+    ways.add_argument(
+        "--git-bisect",
+        action="store_true",
+        help="for `git bisect run`: judge once, and exit with 0, 1, or 125 if it cannot be judged",
+    )
+    # `run`'s command line can be reused as it is. Those in `NOT_FOR_EXPLAIN` do nothing.
+    add_options(parser, **options.GROUPS)
+
+
+def _listed(parsed: Namespace) -> list[str]:
+    words = parsed.pythons or parsed.revisions or []
+    names = [part.strip() for word in words for part in word.split(",") if part.strip()]
+    if words and len(set(names)) < max(len(names), 2):
+        raise InputError("bisecting takes two or more different entries, oldest first")
+    return names
+
+
+def _only(chosen: Mapping[Variant, list[Check]]) -> tuple[Variant, list[Check]]:
+    if len(chosen) > 1:
+        ids = ", ".join(variant.id for variant in chosen)
+        raise InputError(f"bisecting is for one variant. Choose it with -k, from {ids}")
+    return next(iter(chosen.items()))
+
+
+def _print(paragraph: str) -> None:
+    text = printable(mask(paragraph))
+    print(f"\n{textwrap.fill(text, 100, break_long_words=False, break_on_hyphens=False)}")

@@ -1,0 +1,57 @@
+"""Finds the first bad one in a list of interpreters or revisions, in few loads."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from quantgate.config.parse import resolve_path, resolve_program
+from quantgate.config.variant import Variant
+from quantgate.diagnose.judge import outcome
+from quantgate.errors import InputError
+from quantgate.verdicts.check import Check
+
+
+def with_python(variant: Variant, python: str, cwd: Path) -> Variant:
+    return replace(variant, python=resolve_program(python, cwd))
+
+
+def at_revision(variant: Variant, revision: str, cwd: Path) -> Variant:
+    """`revision` is a local copy of the checkpoint, or a branch, tag or commit on the Hub."""
+    if (path := resolve_path(revision, cwd)).exists():
+        return replace(variant, checkpoint=str(path), checkpoint_revision=None)
+    if Path(source := variant.checkpoint or variant.model).is_absolute():
+        raise InputError(f"there is no checkpoint at {path}, and {source} is not on the Hub")
+    if variant.checkpoint:
+        return replace(variant, checkpoint_revision=revision)
+    return replace(variant, revision=revision)
+
+
+def first_bad(names: Sequence[str], judge: Callable[[int], Check]) -> str:
+    """A sentence. `names` are oldest first, and all those after the first bad one are bad.
+
+    Neither end is taken to be good or bad. One that cannot be judged is passed over.
+    """
+    good, bad = -1, len(names)
+    checks: dict[int, Check] = {}
+    while untried := [at for at in range(good + 1, bad) if at not in checks]:
+        at = untried[len(untried) // 2]
+        checks[at] = judge(at)
+        if outcome(checks[at]) == "good":
+            good = at
+        elif outcome(checks[at]) == "bad":
+            bad = at
+    skipped = ", ".join(names[good + 1 : bad])
+    why = f"could not be judged ({checks[good + 1].reason.removesuffix('.')})" if skipped else ""
+    if bad == len(names):
+        if not skipped:
+            return f"None of the {len(names)} is bad: the last one, {names[-1]}, passes."
+        return f"No bad one was found, and {skipped} {why}."
+    check = checks[bad]
+    failure = f"{check.reason}." + "".join(
+        f" The first suspect is {s}." for s in check.suspects[:1]
+    )
+    if skipped:
+        return f"The first bad one is {names[bad]} or among {skipped}, which {why}: {failure}"
+    if bad == 0:
+        return f"Even the oldest, {names[0]}, is bad: {failure}"
+    return f"The first bad one is {names[bad]}, and {names[good]} before it passes: {failure}"

@@ -1,0 +1,111 @@
+"""Confirms the cause of one variant's failure with further loads, and says it in a paragraph."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from quantgate.config.variant import Variant
+from quantgate.diagnose.judge import Judge, first_failure
+from quantgate.diagnose.other_engine import (
+    Recorded,
+    Seen,
+    compare,
+    observe,
+    on_other_engine,
+    trace_of,
+)
+from quantgate.diagnose.put_back import find_harmful
+from quantgate.diagnose.reproduce import write_script
+from quantgate.drift.metrics import chosen_logprobs
+from quantgate.drift.snapshot import Accepted, Reference
+from quantgate.drift.workload import Workload
+from quantgate.engines.engine import Engine
+from quantgate.engines.registry import engine_spec
+from quantgate.errors import InputError, QuantgateError
+from quantgate.report.failure import no_suspects
+from quantgate.session import Session
+from quantgate.verdicts.check import Check
+
+
+class Explanation:
+    """`say` is told the result of each load. `other_engine` is found if it is None."""
+
+    def __init__(
+        self, judge: Judge, variant: Variant, other_engine: str | None, say: Callable[[str], None]
+    ) -> None:
+        self._judge, self._variant, self._say = judge, variant, say
+        self._other_engine = other_engine
+        self._weights: Path | None = None
+        self._recorded = Recorded({})
+        self._drift: tuple[Workload, Seen] | None = None
+        self._script = ""
+
+    def of(self, planned: Sequence[Check]) -> tuple[Check, str]:
+        """The first of these checks that fails, or else the worst, and the paragraph on it."""
+        with self._judge.loaded(self._variant) as (session, engine):
+            check = first_failure(session, engine, planned)
+            name = f"{check.variant}, {check.subject}"
+            self._say(f"{name}: {check.verdict}: {check.reason}")
+            if check.verdict not in ("fail", "invalid"):
+                found = "passes" if check.verdict == "pass" else f"is {check.verdict}"
+                return check, f"{name} {found} now, so there is no failure to explain."
+            if "changed" in check.details:
+                self._weights, _ = engine.known_setup()
+            if check.verdict == "fail" and check.kind == "drift":
+                self._examine(session, engine, check)
+        verb = "fails" if check.verdict == "fail" else "cannot be judged"
+        is_found, tried = find_harmful(self._judge, self._variant, self._weights, check, self._say)
+        sentences = [f"{name} {verb}: {check.reason.removesuffix('.')}.", tried]
+        if not is_found:
+            suspects = [f"The first suspect is {one}." for one in check.suspects[:1]]
+            sentences += [*suspects, no_suspects(check), self._on_other_engine(check)]
+        return check, " ".join(filter(None, [*sentences, self._script]))
+
+    def _examine(self, session: Session, engine: Engine, check: Check) -> None:
+        """All that needs the failing engine, while it is loaded."""
+        workload, measurement, traced = session.measure_drift(engine, check.workload)
+        measured = workload, measurement
+        self._recorded = _recorded(session, self._variant, check.workload, measurement.reference)
+        traced = traced if traced.values else trace_of(engine, workload, measurement, False)
+        self._drift = workload, Seen(measurement, traced)
+        if any(gate.verdict == "fail" and gate.name != "files" for gate in check.gates):
+            path = self._judge.out / self._variant.id / "reproduce.py"
+            self._script = write_script(path, check, engine, measured, self._recorded.logprobs)
+        else:  # No engine has a part in it.
+            self._drift = None
+
+    def _on_other_engine(self, check: Check) -> str:
+        is_unloadable = check.verdict == "invalid" and not check.ran and self._weights is not None
+        if not self._drift and not (is_unloadable and not check.details.get("remedy")):
+            return ""
+        matrix, name = self._judge.matrix, self._other_engine
+        if not (other := on_other_engine(matrix, self._variant, self._weights, name)):
+            is_local = engine_spec(self._variant.engine).weights is not None
+            advice = "list one in the matrix" if is_local else "name its `checkpoint` in the matrix"
+            return f"To tell a bad checkpoint from a bad kernel takes a second engine: {advice}."
+        try:
+            with self._judge.loaded(other) as (_, engine):
+                _ = engine.info
+                if not self._drift:
+                    return f"The same checkpoint loads on {other.engine}."
+                workload, now = self._drift
+                seen = observe(engine, workload, now.measurement)
+        except QuantgateError as error:
+            cause = str(error).partition("\n")[0].removesuffix(".")
+            return f"The same checkpoint could not be run on {other.engine}: {cause}."
+        return compare(check, self._recorded, now, seen, other.engine)
+
+
+def _recorded(session: Session, variant: Variant, workload: str, reference: Reference) -> Recorded:
+    if variant.is_reference:
+        logprobs = {id_: chosen_logprobs(one.logprobs) for id_, one in reference.answers.items()}
+        return Recorded(logprobs, reference.trace)
+    path = session.store.snapshot(variant, workload, variant.build).existing
+    try:
+        accepted = Accepted.read(path) if path else None
+    except InputError:
+        accepted = None
+    if not accepted or accepted.reference != reference.hash or accepted.kl is None:
+        return Recorded({})
+    return Recorded({row.id: np.array(row.logprobs) for row in accepted.prompts}, accepted.trace)

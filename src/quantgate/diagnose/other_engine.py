@@ -1,0 +1,163 @@
+"""Runs a failing checkpoint on a second engine, to tell a bad checkpoint from a bad kernel."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from importlib.util import find_spec
+from pathlib import Path
+
+import numpy as np
+from msgspec import structs
+
+from quantgate.config.matrix import Matrix
+from quantgate.config.variant import Variant
+from quantgate.drift.measure import Measurement, measure, trace_sample
+from quantgate.drift.metrics import token_mean
+from quantgate.drift.trace import Trace, Traced
+from quantgate.drift.tracing import OTHER_DEVICE
+from quantgate.drift.workload import Workload
+from quantgate.engines.engine import Engine
+from quantgate.engines.logprobs import Floats
+from quantgate.engines.registry import engine_spec
+from quantgate.verdicts.check import BlockShift, Check
+from quantgate.verdicts.thresholds import Thresholds
+
+# The second engine sides with one result if it is this many times nearer to it than to the other.
+_CLEARLY = 1.5
+
+
+@dataclass(frozen=True)
+class Recorded:
+    """What the variant's snapshot holds. It is empty if there is none."""
+
+    # By prompt id, the variant's own logprob of each of the reference's tokens.
+    logprobs: Mapping[str, Floats]
+    trace: Trace | None = None
+
+
+@dataclass(frozen=True)
+class Seen:
+    measurement: Measurement
+    traced: Traced
+
+    @property
+    def logprobs(self) -> dict[str, Floats]:
+        return {prompt.id: prompt.own_logprobs for prompt in self.measurement.prompts}
+
+    @property
+    def kl(self) -> float | None:
+        return token_mean(prompt.forced.kl for prompt in self.measurement.prompts)
+
+    @property
+    def decode_gap(self) -> float | None:
+        return token_mean(prompt.decode_gaps for prompt in self.measurement.prompts)
+
+
+def trace_of(engine: Engine, workload: Workload, like: Measurement, calibrate: bool) -> Traced:
+    if not engine.info.traces:
+        return Traced()
+    return Traced.of(engine, trace_sample(engine, workload, like.reference), calibrate)
+
+
+def observe(engine: Engine, workload: Workload, like: Measurement) -> Seen:
+    """On the same tokens as `like`, with the trace's noise."""
+    return Seen(measure(engine, workload, like.reference), trace_of(engine, workload, like, True))
+
+
+def on_other_engine(
+    matrix: Matrix, variant: Variant, weights: Path | None, name: str | None
+) -> Variant | None:
+    """The same checkpoint on the engine `name`, or on one that can load it here.
+
+    It gets the interpreter, arguments and variables of that engine's first variant in the matrix.
+    """
+    listed = {v.engine: v for v in reversed([*matrix.all_variants.values()])}
+    form = engine_spec(variant.engine).weights or "folder"
+    installed = [e for e in ("transformers", "vllm") if find_spec(e)]
+    able = (
+        e for e in (*listed, *installed) if e != variant.engine and engine_spec(e).weights == form
+    )
+    name = name or next(able, None)
+    if name is None or (weights is None and not variant.checkpoint and not variant.scheme.dtype):
+        return None
+    like = listed.get(name) or replace(variant, args={}, env={}, python=None)
+    change = engine_spec(name).tracing_changes
+    args = {**like.args, **(change(like.args) if change else {})}
+    other = replace(variant, engine=name, args=args, env=like.env, python=like.python)
+    return replace(other, checkpoint=str(weights), checkpoint_revision=None) if weights else other
+
+
+def compare(check: Check, recorded: Recorded, now: Seen, other: Seen, name: str) -> str:
+    """Sentences on what the engine `name` shows."""
+    blame, figures = _blame(check, recorded, now, other)
+    verdicts = {
+        "engine": f"the fault is in {check.engine} or its settings, and not in the checkpoint",
+        "checkpoint": f"the fault is in the checkpoint, and not in {check.engine}",
+        None: "that does not tell the checkpoint from the engine",
+    }
+    text = f"On {name} the same checkpoint {figures}, so {verdicts[blame]}."
+    if not (blocks := _parting(now, other, blame)):
+        return text
+    if first := next((block for block in blocks if block.is_beyond), None):
+        return f"{text} The two engines first part at {first.name}: {first.words}."
+    return f"{text} The two engines agree on all {len(blocks)} blocks."
+
+
+def _blame(check: Check, recorded: Recorded, now: Seen, other: Seen) -> tuple[str | None, str]:
+    """Where the fault is, and the figures that show it."""
+    failed = {gate.name: gate for gate in check.gates if gate.verdict == "fail"}
+    if now.kl is None or other.kl is None:
+        return None, "cannot be compared without logprobs"
+    if [*failed] == ["decode_gap"] and other.decode_gap is not None:
+        gap = now.decode_gap or 0.0
+        blame = "engine" if 2 * other.decode_gap < gap else None
+        return blame, f"has a decode gap of {other.decode_gap:.4f}, against {gap:.4f}"
+    first = next((block.name for block in check.blocks if block.is_beyond), None)
+    if first and (distances := _block_distances(first, recorded, now, other)):
+        accepted, failing = distances
+        figures = f"is {accepted:.1%} from the snapshot at {first}, and {failing:.1%} from this run"
+        if blame := _nearer(accepted, failing):
+            return blame, figures
+    if recorded.logprobs:
+        accepted, failing = (
+            _shift(other.logprobs, one) for one in (recorded.logprobs, now.logprobs)
+        )
+        figures = (
+            f"has logprobs {accepted:.3f} from the snapshot's, and {failing:.3f} from this run's"
+        )
+        if (blame := _nearer(accepted, failing)) or "kl_budget" not in failed:
+            return blame, figures
+    figures = f"has a KL of {other.kl:.4f}, against {now.kl:.4f}"
+    if "kl_budget" not in failed:
+        return None, figures
+    if other.kl > (failed["kl_budget"].limit or 0.0):
+        return "checkpoint", figures
+    return "engine" if _CLEARLY * other.kl < now.kl else None, figures
+
+
+def _nearer(to_accepted: float, to_failing: float) -> str | None:
+    if _CLEARLY * to_accepted < to_failing:
+        return "engine"
+    return "checkpoint" if _CLEARLY * to_failing < to_accepted else None
+
+
+def _shift(ours: Mapping[str, Floats], theirs: Mapping[str, Floats]) -> float:
+    return token_mean(np.abs(ours[id_] - theirs[id_]) for id_ in ours) or 0.0
+
+
+def _block_distances(
+    name: str, recorded: Recorded, now: Seen, other: Seen
+) -> tuple[float, float] | None:
+    """Of the second engine's trace at one block: from the snapshot's, and from this run's."""
+    to_failing = other.traced.shifts(now.traced.stored(), named_as_before=True)
+    to_accepted = other.traced.shifts(recorded.trace, named_as_before=True)
+    found = [b.distance for shifts in (to_accepted, to_failing) for b in shifts if b.name == name]
+    return (found[0], found[1]) if len(found) == 2 else None
+
+
+def _parting(now: Seen, other: Seen, blame: str | None) -> Sequence[BlockShift]:
+    """This run's blocks against the second engine's, as the gate would judge other hardware.
+
+    Where the engines are known to differ, the limit is the gate's own.
+    """
+    limit = Thresholds.layer_trace * (1 if blame == "engine" else OTHER_DEVICE)
+    return [structs.replace(b, limit=limit) for b in now.traced.shifts(other.traced.stored())]
