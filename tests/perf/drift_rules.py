@@ -23,7 +23,7 @@ from quantgate.progress import silent
 HERE = Path(__file__).parent
 # One thread, so that two builds can be measured at once.
 ARGS = {"batch_size": 34, "threads": 1}
-FIGURES = ("accepted_kl", "kl", "own_logprob_shift", "decode_gap")
+FIGURES = ("accepted_kl", "kl", "own_logprob_shift", "decode_gap", "layer_trace")
 HELD_OUT = {"prompts": str(HERE / "held_out.jsonl")}
 # Thresholds are chosen on the first, and reported on the others.
 SETS = {
@@ -113,6 +113,8 @@ def measure(scratch, size, quantization, *names):
             "outcome": finding.outcome,
             "verdict": finding.verdict,
             "reason": finding.reason,
+            "suspect": finding.suspect,
+            "suspect_is_right": finding.suspect_is_right,
             **{key: round(finding.metrics[key], 4) for key in FIGURES if finding.metrics.get(key)},
             "exact_text": any(old.answer.text != new.answer.text for old, new in pairs),
             "top5": any(map(fails_top5, accepted, decoded)),

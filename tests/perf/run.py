@@ -6,13 +6,24 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from perf import drift_memory, drift_rules, files, harness, outside, simulated, speed_rules
+from perf import (
+    diagnosis,
+    drift_memory,
+    drift_rules,
+    files,
+    harness,
+    outside,
+    simulated,
+    speed_rules,
+)
 
 BENCHMARKS = {
     "startup": harness.startup,
     "overhead": harness.overhead,
     "forced": harness.forced,
     "calibration": harness.calibration,
+    "trace-time": diagnosis.trace_time,
+    "snapshot-size": diagnosis.snapshot_size,
     "logits": harness.logits,
     "streaming": harness.streaming,
     "drift-memory": drift_memory.peaks,
@@ -29,6 +40,8 @@ ON_REQUEST = {
     "llama-kl": outside.llama_kl,
     "llama-speed": outside.llama_speed,
     "measure-drift": drift_rules.measure,
+    "suspects": diagnosis.suspects,
+    "explain-vllm": diagnosis.on_vllm,
     "presets": drift_rules.presets,
     "measure-speed": speed_rules.measure,
 }
