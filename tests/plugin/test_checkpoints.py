@@ -146,6 +146,16 @@ def test_accepting_a_difference_accepts_no_later_one(project, checkpoint):
     assert project.drift().ret == 1
 
 
+def test_accepting_another_vocabulary_accepts_no_other_template(project, checkpoint):
+    project.record()
+    file = checkpoint / "tokenizer.json"
+    file.write_text(file.read_text().replace("<pad>", "<unused>"))
+    assert project.drift("--snapshot-update", "--qg-accept-files").ret == 0
+    edit(checkpoint / SETTINGS, chat_template="{% broken %}")
+    assert project.drift().ret == 1
+    assert "becomes an error (" in project.check("nf4")["reason"]
+
+
 def test_an_upgrade_names_an_old_difference_and_stays_green(project, checkpoint):
     project.record()
     snapshot = Path(project.snapshots, "nf4.json")

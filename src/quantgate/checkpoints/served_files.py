@@ -5,7 +5,6 @@ server uses the checkpoint's own tokenizer, chat template and generation config 
 """
 
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from itertools import zip_longest
 from pathlib import Path
@@ -111,27 +110,30 @@ def _tokenizer_differences(
     if moved := next((token for token in ours if theirs.get(token) != ours[token]), None):
         before, after = str(ours[moved]), str(theirs.get(moved, "none"))
         yield Difference(vocabulary, "vocabulary", before, after, moved, own.fingerprint)
-        return
     if model.template.source == own.template.source:
         blamed = " or ".join(name for name in changed if not name.startswith("chat_template"))
     else:
         # The first of these that exists is the one in force, unless the model's has been lost.
         there = [n for n in _TEMPLATES if (own.folder / n).exists() or not own.template.exists]
         blamed = next((name for name in there if name in changed), changed[0])
-    yield _token_difference(model, own, blamed, prompts) or Difference(
-        " and ".join(changed), "no_effect"
-    )
+    if found := _token_difference(model, own, blamed, prompts):
+        yield found
+    elif not moved:
+        yield Difference(" and ".join(changed), "no_effect")
 
 
 def _token_difference(
     model: Tokenizer, own: Tokenizer, file: str, prompts: Sequence[Prompt]
 ) -> Difference | None:
     def encoded(tokenizer: Tokenizer, prompt: Prompt) -> tuple[int, ...] | None:
-        with suppress(InputError):
+        try:
             return tokenizer.encode(prompt)
-        return None
+        except InputError as error:
+            errors.append(str(error).partition("\n")[0])
+            return None
 
     for prompt in (*prompts, *_PROBES):
+        errors: list[str] = []
         before, after = encoded(model, prompt), encoded(own, prompt)
         if before and before != after:
             pairs = enumerate(zip_longest(before, after or ()))
@@ -139,7 +141,7 @@ def _token_difference(
             texts = [
                 repr(one.decode(ids[at:], special=True)[:_EXCERPT])
                 if ids is not None
-                else "refused"
+                else f"an error ({errors[0]})"
                 for one, ids in ((model, before), (own, after))
             ]
             if texts[0] == texts[1]:
@@ -162,8 +164,9 @@ def _generation_differences(
     # transformers stops at the listed tokens alone. Servers stop at the tokenizer's too.
     served = {*ours, model.eos_id} - {None}, {*theirs, own.eos_id} - {None}
     if served[0] != served[1] or ours - theirs:
-        has_file = (checkpoint / _GENERATION).exists() or (model.folder / _GENERATION).exists()
-        file = (_GENERATION if has_file else "config.json") if ours != theirs else _TEMPLATES[1]
+        file = _GENERATION if ours != theirs else _TEMPLATES[1]
+        if file == _GENERATION and not (checkpoint / file).exists():
+            file = "config.json" + f", with no {file} beside it," * (model.folder / file).exists()
         sides = (ours, theirs) if ours != theirs else served
         yield Difference(file, "end_tokens", _named(sides[0], model), _named(sides[1], own))
     for key in (*_STOP_KEYS, *_SAMPLING_KEYS):
