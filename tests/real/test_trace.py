@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import tomli_w
-from support.tiny import ARCHITECTURES, write_architecture, write_random_model
+from support.tiny import ARCHITECTURES, write_architecture, write_random_experts, write_random_model
 
 import quantgate
 from quantgate.cli.main import main
@@ -153,3 +153,14 @@ def test_a_fault_in_one_block_of_any_architecture_is_named(architecture, tmp_pat
     trials = json.loads(Path("quantgate-results/selftest/selftest.json").read_text())["trials"]
     assert [trial["suspect_is_right"] for trial in trials] == [None, True, True]
     assert trials[1]["planted_in"] != trials[2]["planted_in"]
+
+
+def test_a_copy_of_the_reference_may_move_by_its_noise(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(write_random_experts(Path("model")), "copy")
+    options = {"model": "model", "checkpoint": "copy", "max_prompts": 6, "max_tokens": 6}
+    assert quantgate.run(kinds=["drift"], update=True, **options).ok
+    [same] = quantgate.run(kinds=["drift"], **options).checks
+    assert (same.metrics["kl"], same.details["improved"]) == (pytest.approx(0, abs=1e-6), False)
+    [moved] = quantgate.run(kinds=["drift"], arg="attn_implementation=eager", **options).checks
+    assert (moved.verdict, moved.metrics["kl"] > 0.001) == ("pass", True)

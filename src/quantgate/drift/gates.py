@@ -279,4 +279,4 @@ def own_logprob_shift(prompts: Sequence[PromptDrift], accepted: Accepted) -> Rat
 
 def has_improved(prompts: Sequence[PromptDrift], accepted: Accepted) -> bool:
     """Whether the 95% upper bound of KL / accepted KL is below 0.9."""
-    return kl_ratio(prompts, accepted).upper_bound() < 0.9
+    return (accepted.kl or 0.0) > LEAST_KL and kl_ratio(prompts, accepted).upper_bound() < 0.9

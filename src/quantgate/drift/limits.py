@@ -78,11 +78,15 @@ class Limits:
         thresholds = self._thresholds
         value, source = self._choose("ratio", Thresholds.ratio * self._swing_factor)
         deviations = 0.0 if source == "user" else float(ndtri(1 - thresholds.levels["drift"]))
+        rise = thresholds.min_rise
+        if self._kl < self._noise.kl and thresholds.source("min_rise") != "user":
+            # It shared the reference's rounding, which any harmless change ends.
+            rise = max(rise, thresholds.kl_over_noise * self._noise.kl)
         return Limit(
             value,
             source,
             noise=1.0,
-            negligible=1 + thresholds.min_rise / self._kl,
+            negligible=1 + rise / self._kl,
             chance=math.exp(deviations * min(self._noise.kl_error, 1.0)),
             slack=self._slack,
         )

@@ -12,6 +12,8 @@ _SOURCES = {"default": "the default", "calibrated": "the calibrated", "user": "y
 _SOURCE_MARKS = {"default": "", "calibrated": " (calibrated)", "user": " (your limit)"}
 # A gate's minimum detectable effect is not worth a mention beside that of a finer one.
 _FINER_GATES = {"kl_budget": "kl_regression", "empty_answers": "decode_gap"}
+# A ratio to a KL that is printed as zero would mean nothing.
+_LEAST_SHOWN_KL = 5e-5
 _UNJUDGED_BUDGET = (
     "your budget cannot be judged without logprobs: switch them on in the server, or remove it"
 )
@@ -101,7 +103,7 @@ def _kl_regression(gate: GateResult, check: Check) -> Wording:
         return Wording(f"no worse than the accepted {was:.4f}", seen)
     now = gate.details["kl"]
     text = f"KL {'rose' if now > was else 'went'} from the accepted {was:.4f} to {now:.4f}"
-    if gate.interval:
+    if gate.interval and was >= _LEAST_SHOWN_KL:
         text += (
             f", x{gate.value:.2f} (at least x{gate.interval[0]:.2f}; "
             f"{_SOURCES[gate.limit_source]} limit is x{gate.limit:.2f})"
