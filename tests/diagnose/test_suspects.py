@@ -102,3 +102,16 @@ def test_an_inherited_variable_is_a_suspect_and_alone_fails_nothing(project, mon
     project.drift()
     kinds = [(one["kind"], one["where"]) for one in project.check("nf4")["suspects"]]
     assert kinds == [("weights", "the weight files"), ("environment", name)]
+
+
+def test_only_a_plain_value_of_an_engines_variable_is_stored(project, monkeypatch):
+    plain = {"CUBLAS_WORKSPACE_CONFIG": ":4096:8", "VLLM_X": "fp8_e4m3", "VLLM_Y": "FLASH_ATTN"}
+    secret = {"VLLM_HOOK": "https://chat.example/T0/sekret", "TRITON_LICENSE": "a8Zk2sekret9Qx"}
+    for name, value in (plain | secret | {"HIPAA_SALT": "sekret"}).items():
+        monkeypatch.setenv(name, value)
+    project.drift("--snapshot-update")
+    stored = (project.snapshots / "nf4.json").read_text()
+    assert "sekret" not in stored
+    assert "HIPAA" not in stored
+    provenance = json.loads(stored)["provenance"]
+    assert {name: provenance[f"env.{name}"] for name in plain} == plain

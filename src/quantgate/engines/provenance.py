@@ -26,14 +26,17 @@ HASHED = ("(long; hash ", "(hash ")
 _BOOKKEEPING = {"_name_or_path", "transformers_version", "transformers.js_config"}
 # The variables of engines, kernels and drivers, and among them those that only place a run.
 _ENGINE_VARIABLE = re.compile(
-    r"(VLLM|(PY)?TORCH\w*|CUDA|CUBLAS\w*|CUDNN|NVIDIA_TF32|NCCL|TRITON|FLASHINFER|FLASH_ATTENTION"
-    r"|HIP\w*|HSA|ROCM|ROCBLAS|GGML|LLAMA|MKL|ONEDNN|DNNL|ATEN|BNB)_.*"
+    r"(VLLM|PYTORCH|TORCH(INDUCTOR|DYNAMO)?|CUDA|CUBLAS(LT)?|CUDNN|NVIDIA_TF32|NCCL|TRITON"
+    r"|FLASHINFER|FLASH_ATTENTION|HIP(BLASLT)?|HSA|ROCM|ROCBLAS|GGML|LLAMA_ARG|MKL|ONEDNN|DNNL"
+    r"|ATEN|BNB)_.*"
 )
 _PLACEMENT = re.compile(
     r"VISIBLE_DEVICES|DEVICE_ORDER|NUM_THREADS|_BIND$|_(LOG|LOGS|LOGGING|USAGE)(_|$)"
     r"|_(PORT|HOST|IP|ADDR|IFNAME|DIR|(?<!LIBRARY_)PATH|HOME|ROOT|ID)$"
 )
 _SWITCH = re.compile(r"(?i)|true|false|on|off|-?[\d.]{1,5}")
+# Words and small numbers, such as FLASH_ATTN, fp8_e4m3, :4096:8 or expandable_segments:True.
+_WORDS = re.compile(r"(?i)([_:,=.+^ -]*([a-z]{1,14}\d{0,3}|e\dm\d|\d{1,5})(?![a-z\d])){1,8}")
 # A JSON file up to this size is recorded key by key.
 _SMALL_FILE_BYTES = 2048
 
@@ -90,16 +93,18 @@ def _without_bookkeeping(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _environment(variant: Variant) -> dict[str, str]:
-    """Any other variable of a variant may be a secret, so a short hash stands for its value."""
+    """A variable may hold a secret under any name, so few values are kept, and the rest hashed."""
+
+    def shown(name: str, value: str) -> str:
+        is_plain = _SWITCH.fullmatch(value) or (
+            _ENGINE_VARIABLE.fullmatch(name) and _WORDS.fullmatch(value)
+        )
+        return value if is_plain or value == HIDDEN else f"(hash {digest(value)[:4]})"
+
     is_local = engine_spec(variant.engine).weights is not None
     inherited = {k: v for k, v in os.environ.items() if is_local and _ENGINE_VARIABLE.fullmatch(k)}
-    return {
-        name: value
-        if _ENGINE_VARIABLE.fullmatch(name) or _SWITCH.fullmatch(value) or value == HIDDEN
-        else f"(hash {digest(value)[:4]})"
-        for name, value in sorted(hidden({**inherited, **variant.env}).items())
-        if not _PLACEMENT.search(name)
-    }
+    variables = sorted(hidden({**inherited, **variant.env}).items())
+    return {name: shown(name, value) for name, value in variables if not _PLACEMENT.search(name)}
 
 
 def _files(tokenizer: Path, weights: Path | None) -> dict[str, Any]:
