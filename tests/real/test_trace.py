@@ -100,6 +100,19 @@ def test_a_trace_that_cannot_be_taken_is_never_red_and_never_silent(model, monke
     assert any("without a layer trace: ZeroDivisionError" in note for note in check.notes)
 
 
+def test_a_block_that_is_no_longer_traced_is_named_and_hides_no_other(model, monkeypatch):
+    trace, lost = TransformersAdapter.trace, {"model.layers.2.self_attn": []}
+    monkeypatch.setattr(TransformersAdapter, "trace", lambda *given: trace(*given) | lost)
+    check = gate()
+    assert (check.verdict, "such as model.layers.2.self_attn" in check.reason) == (
+        "inconclusive",
+        True,
+    )
+    model.scale_down_proj(1.04)
+    assert gate().suspects[1].where == "model.layers.2.mlp"
+    assert any("leaves out 1 of its blocks" in note for note in gate(update=True).notes)
+
+
 @pytest.mark.parametrize("quant", ["bf16", "nf4"])
 def test_explain_finds_a_config_key_and_its_script_shows_the_fault(
     model, quant, capsys, monkeypatch, recordings

@@ -46,7 +46,7 @@ class ReferenceDrift(DriftSteps):
             self._stored = self._read_reference()
         if self._stored:
             self.baseline_provenance = self._stored.provenance
-            self._tracing.compare_with(self._stored.trace, self._stored.provenance)
+            self._compare_traces(self._stored.trace)
 
     def measure(self) -> None:
         stored = self._stored
@@ -171,7 +171,7 @@ class VariantDrift(DriftSteps):
         if self._accepted:
             self.baseline_provenance = self._accepted.provenance
         if self._accepted and not self.context.update:
-            self._tracing.compare_with(self._accepted.trace, self._accepted.provenance)
+            self._compare_traces(self._accepted.trace)
 
     def measure(self) -> None:
         if self.variant.checkpoint and (weights := self.engine.weights):

@@ -14,7 +14,7 @@ from quantgate.drift.measure import Measurement, measure
 from quantgate.drift.metrics import drift_metrics, kl_by_tag
 from quantgate.drift.noise import Noise, noise_by_group
 from quantgate.drift.snapshot import Reference
-from quantgate.drift.trace import Traced
+from quantgate.drift.trace import Trace, Traced
 from quantgate.drift.tracing import Tracing
 from quantgate.drift.workload import Workload
 from quantgate.drift.worst import worst_prompts
@@ -135,6 +135,10 @@ class DriftSteps(Steps):
         args = self.variant.args
         with self._reload(replace(self.variant, args={**args, **change(args)})) as engine:
             yield engine
+
+    def _compare_traces(self, stored: Trace | None) -> None:
+        if not self._is_from_other_device(self.baseline_provenance):
+            self._tracing.compare_with(stored, self.baseline_provenance)
 
     def _judge(self, baseline: Baseline) -> list[GateResult]:
         prompts, groups = self._measurement.prompts, self._workload.groups

@@ -123,6 +123,8 @@ class Traced:
     values: Mapping[str, Floats] = field(default_factory=dict)
     # The same under harmless changes. Measured only while recording.
     repeats: Sequence[Mapping[str, Floats]] = ()
+    # The blocks that were found in the model, and gave no output.
+    silent: Sequence[str] = ()
     error: str | None = None
 
     @classmethod
@@ -132,10 +134,13 @@ class Traced:
         passes = []
         for dither in (0, *_DITHER_SEEDS * calibrate):
             raw = engine.trace(*sample, dither)
-            if isinstance(raw, str) or not raw:
-                return cls(error=str(raw or "no blocks were found in the model"))
+            if isinstance(raw, str):
+                engine.unload()  # The error may have ended its workers.
+                return cls(error=raw)
             passes.append(_arrays(raw))
-        return cls(digest(sample), passes[0], passes[1:])
+        if not passes[0]:
+            return cls(error="no block of the model gave an output")
+        return cls(digest(sample), passes[0], passes[1:], [name for name in raw if not raw[name]])
 
     def stored(self) -> Trace | None:
         blocks = {
@@ -145,16 +150,32 @@ class Traced:
         return Trace(self.sample, blocks) if blocks else None
 
     def shifts(self, before: Trace | None, named_as_before: bool = False) -> list[BlockShift]:
-        """In order of execution. Blocks are paired by place, as engines name them differently."""
+        """In order of execution."""
+        return [
+            before.blocks[old].shift(old if named_as_before else name, self.values[name])
+            for name, old in self._pairs(before).items()
+            if before
+        ]
+
+    def lost(self, before: Trace | None) -> list[str]:
+        """The blocks of `before` that this trace has nothing to compare with."""
+        paired = {*self._pairs(before).values()}
+        return [name for name in before.blocks if name not in paired] if before else []
+
+    def _pairs(self, before: Trace | None) -> dict[str, str]:
+        """Each block's name in `before`. Another engine's names differ, so places count too."""
         if before is None or before.sample != self.sample:
-            return []
-        old = dict(zip(_places(before.blocks), before.blocks.items(), strict=True))
-        found = []
-        for place, (name, values) in zip(_places(self.values), self.values.items(), strict=True):
-            old_name, block = old.get(place, ("", None))
-            if block and block.decoded().shape == values.shape:
-                found.append(block.shift(old_name if named_as_before else name, values))
-        return found
+            return {}
+        by_place = dict(zip(_places(before.blocks), before.blocks, strict=True))
+        names = {
+            name: name if name in before.blocks else by_place.get(place)
+            for place, name in zip(_places(self.values), self.values, strict=True)
+        }
+        return {
+            name: old
+            for name, old in names.items()
+            if old and before.blocks[old].decoded().shape == self.values[name].shape
+        }
 
 
 def _places(names: Mapping[str, object]) -> list[tuple[str, int, int]]:

@@ -67,28 +67,45 @@ class Tracing:
             self._context.cache[key, "other trace"] = traced.values
 
     def gates(self) -> list[GateResult]:
-        limits, now = self._context.thresholds, self._engine.provenance
-        if self._stored and (error := self.traced.error):
-            details = {"message": f"the snapshot has a layer trace, and now there is none: {error}"}
-            return [GateResult(name="layer_trace", verdict="inconclusive", details=details)]
-        if not (blocks := self._blocks()) or limits.layer_trace >= _NO_LIMIT:
+        limits, traced = self._context.thresholds, self.traced
+        if limits.layer_trace >= _NO_LIMIT or not self._stored:
             return []
+        gates, problem = [], traced.error
+        if (blocks := self._blocks()) and not self._waiver():
+            is_users = limits.source("layer_trace") == "user"
+            gates.append(trace_gate(blocks, "user" if is_users else "calibrated"))
+        if traced.values and (lost := traced.lost(self._stored)):
+            problem = f"{len(lost)} of its blocks are no longer traced, such as {lost[0]}"
+        if problem:
+            details = {"message": f"the snapshot's layer trace cannot be checked: {problem}"}
+            gates.append(GateResult(name="layer_trace", verdict="inconclusive", details=details))
+        return gates
+
+    def describe(self, check: Check, is_shipped: bool) -> None:
+        traced, is_recording = self.traced, self._context.update
+        check.blocks = self._blocks()
+        check.metrics["layer_trace"] = max((block.excess for block in check.blocks), default=None)
+        if is_recording and traced.values:
+            check.details["traced_blocks"] = [*traced.values]
+        if is_recording and traced.silent:
+            about = f"{len(traced.silent)} of its blocks, such as {traced.silent[0]}"
+            check.details["trace"] = {"state": "partial", "about": about}
+        elif any(block.is_beyond for block in check.blocks) and (waiver := self._waiver()):
+            check.details["trace"] = {"state": "waived", "about": waiver}
+        elif self._is_wanted and not check.blocks and (state := self._why_not(is_shipped)):
+            check.details["trace"] = {"state": state, "about": traced.error}
+
+    def _waiver(self) -> str | None:
+        """Why the trace is expected to move, if it is."""
+        limits, now = self._context.thresholds, self._engine.provenance
         if limits.source("layer_trace") == "user":
-            return [trace_gate(blocks, "user")]
-        # A user who lets the logprobs move expects other weights from night to night.
-        expects_changes = limits.own_logprob > Thresholds.own_logprob
+            return None
+        if limits.own_logprob > Thresholds.own_logprob:
+            return "you have raised `own_logprob`"
         # Loaded in another data type, weights that are not stored in bf16 are other weights.
         stored_as = {value for key, value in now.items() if _CONFIG_DTYPE.fullmatch(key)}
         is_recast = self._then.get("dtype") != now.get("dtype") and "bfloat16" not in stored_as
-        return [] if expects_changes or is_recast else [trace_gate(blocks, "calibrated")]
-
-    def describe(self, check: Check, is_shipped: bool) -> None:
-        check.blocks = self._blocks()
-        check.metrics["layer_trace"] = max((block.excess for block in check.blocks), default=None)
-        if self._context.update and self.traced.values:
-            check.details["traced_blocks"] = [*self.traced.values]
-        if self._is_wanted and not check.blocks and (state := self._why_not(is_shipped)):
-            check.details["trace"] = {"state": state, "error": self.traced.error}
+        return "its data type has changed" if is_recast else None
 
     def _blocks(self) -> list[BlockShift]:
         limits = self._context.thresholds
@@ -104,7 +121,8 @@ class Tracing:
         if self.traced.error:
             return "error" if is_recording else None
         if self._engine.info.traces or (can_reload and variant.trace):
-            return "missing" if self._then and not (is_recording or is_shipped) else None
+            is_missing = self._then and not (self._stored or is_recording or is_shipped)
+            return "missing" if is_missing else None
         if can_reload:
             return "needs_load" if is_recording or self._stored else None
         return "unavailable" if variant.trace or self._stored else None

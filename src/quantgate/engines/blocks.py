@@ -46,7 +46,8 @@ def recording(
 
     def record(name: str, module: Any, args: Any, kwargs: dict[str, Any], output: Any) -> None:
         # Some of vLLM's mixers write into an argument.
-        tensor = _first(kwargs.get("output") if output is None else output)
+        buffer = kwargs.get("output", args[-1] if len(args) > 1 else None)
+        tensor = _first(buffer if output is None else output)
         if tensor is not None and tensor.shape[-1] == width:
             rows = tensor.reshape(-1, width).float()
             found[name].append(rows @ _directions(width).to(rows.device))

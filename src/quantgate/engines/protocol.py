@@ -23,6 +23,7 @@ Tokens = tuple[int, ...]
 # "dense": not quantized. "expanded": stored quantized, but computed on dense weights.
 Kernels = Literal["dense", "quantized", "sparse", "expanded"]
 # By block, in order of execution: for each traced position, its output along this many directions.
+# A block that gave no output has no positions.
 RawTrace = dict[str, list[list[float]]]
 TRACE_DIRECTIONS = 8
 

@@ -268,13 +268,18 @@ def _calibration_notes(check: Check, command: Command) -> Iterator[str]:
 
 def _trace_notes(check: Check) -> Iterator[str]:
     trace = check.details.get("trace", {})
+    about = trace.get("about")
     texts = {
         "missing": "Drift snapshots with no layer trace are judged without one. Recording them "
         "again with --snapshot-update adds it.",
         "needs_load": f"No layer trace was taken on {check.engine}: that takes one more load, in "
         "eager mode. To ask for it, set `trace = true` on the variant.",
         "unavailable": f"{check.variant} is judged without a layer trace: its engine gives none.",
-        "error": f"{check.variant} is judged without a layer trace: {trace.get('error')}",
+        "error": f"{check.variant} is judged without a layer trace: {about}",
+        "partial": f"The layer trace of {check.variant} leaves out {about}, which gave no output. "
+        "A fault in one of them shows in the next block.",
+        "waived": f"Blocks of {check.variant} have left their noise, which is not gated since "
+        f"{about}. Set `layer_trace` in its budget to gate it.",
     }
     if trace:
         yield texts[trace["state"]]

@@ -132,7 +132,10 @@ class TransformersAdapter:
             model(torch.tensor(padded, device=model.device), use_cache=False)
         # A block that is shared among layers runs several times. Its last run has seen the most.
         whole = {name: runs[-1] for name, runs in found.items()}
-        return {n: t[rows].tolist() for n, t in whole.items() if len(t) == length * len(texts)}
+        trace = {n: t[rows].tolist() for n, t in whole.items() if len(t) == length * len(texts)}
+        return trace | {
+            name: [] for name in blocks.find_blocks(*self._decoder()) if name not in trace
+        }
 
     def scale_block(self, name: str, factor: float) -> None:
         blocks.scale_block(*self._decoder(), name, factor)

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from importlib.util import find_spec
 from typing import Any
 
+import torch
 import vllm
 
 from quantgate.config.formats import Scheme
@@ -141,15 +142,16 @@ class VllmAdapter:
         try:
             for text, some in zip(texts, places, strict=True):
                 self._run([text], self._parameters(Sampling(max_tokens=1), 0))
-                whole: RawTrace = {}
-                # Pipeline stages hold different blocks, and tensor-parallel workers the same.
-                for worker in call("quantgate_take_trace", args=(len(text), list(some))):
-                    whole |= worker
-                for name, rows in whole.items():
-                    found[name] += rows
+                workers = call("quantgate_take_trace", args=(len(text), list(some)))
+                # Pipeline stages hold different blocks.
+                for name in dict.fromkeys(name for worker in workers for name in worker):
+                    found[name] += _whole([worker[name] for worker in workers if name in worker])
         finally:
             call("quantgate_stop_trace")
-        return {name: rows for name, rows in found.items() if len(rows) == sum(map(len, places))}
+        trace = {name: rows for name, rows in found.items() if len(rows) == sum(map(len, places))}
+        return trace | {
+            n: [] for names in call("quantgate_blocks") for n in names if n not in trace
+        }
 
     def scale_block(self, name: str, factor: float) -> None:
         if not self._traces:
@@ -223,6 +225,16 @@ def _llm_arguments(launch: Launch) -> dict[str, Any]:
         "worker_extension_cls": _PROBE,
         **variant.args,
     }
+
+
+def _whole(parts: Sequence[list[list[float]]]) -> list[list[float]]:
+    """A block's output from those of its tensor-parallel workers.
+
+    Most models reduce it in the block, so that they agree. Some leave that to the next norm.
+    """
+    stacked = torch.tensor(parts, dtype=torch.float64, device="cpu")
+    is_reduced = (stacked - stacked[0]).norm() <= 0.01 * stacked.norm()
+    return list((stacked[0] if is_reduced else stacked.sum(0)).tolist())
 
 
 def _require_ray() -> None:
