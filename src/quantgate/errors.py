@@ -3,12 +3,16 @@
 import difflib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 from quantgate.masking import masked
 
 
 class QuantgateError(Exception):
     """The first line of the message names the cause; later lines add detail."""
+
+    # If it stopped an engine's load: the weights, if they had been found by then.
+    weights: Path | None = None
 
     def __init__(self, *args: object) -> None:
         # A message may quote a setting, an engine or a server.

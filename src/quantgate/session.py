@@ -17,7 +17,7 @@ from quantgate.data.prompts import PromptSample, sample_prompts
 from quantgate.drift.check import ReferenceDrift, VariantDrift, with_harmless_changes
 from quantgate.drift.measure import Measurement
 from quantgate.drift.presets import build_workload, count_groups, plain_workload
-from quantgate.drift.snapshot import Reference, read_setup
+from quantgate.drift.snapshot import Reference, read_setup, under_another_label
 from quantgate.drift.trace import Traced
 from quantgate.drift.workload import Workload
 from quantgate.engines.engine import Engine
@@ -32,7 +32,7 @@ from quantgate.store.results import Shard
 from quantgate.store.snapshots import ReferenceUnusable, Setup, Store
 from quantgate.verdicts.check import ACCEPTABLE, Check, GateResult, Kind
 from quantgate.verdicts.steps import Context, Steps
-from quantgate.verdicts.suspects import name_suspects
+from quantgate.verdicts.suspects import name_suspects, note_changed_tensors
 from quantgate.verdicts.thresholds import Thresholds, count_tests, share_false_alarms
 
 # Makes an engine from a variant, a folder for its log and a progress callback.
@@ -126,10 +126,13 @@ class Session:
                 check.details["update"] = "stored" if check.verdict in ACCEPTABLE else "refused"
         except QuantgateError as error:
             record_error(check, error)
-        if check.verdict in ("fail", "invalid"):
-            with suppress(QuantgateError):  # The verdict stands without them.
-                before = steps.baseline_provenance if steps else {}
-                name_suspects(check, engine, before, self._setups(engine.variant, check.workload))
+        before = steps.baseline_provenance if steps else {}
+        setups = self._setups(engine.variant, check.workload)
+        with suppress(QuantgateError):  # The verdict stands without them.
+            if check.verdict in ("fail", "invalid"):
+                name_suspects(check, engine, before, setups)
+            elif check.kind == "drift" and check.verdict in ACCEPTABLE and not update:
+                note_changed_tensors(check, engine, before, setups)
 
     def measure(self, check: Check, engine: Engine) -> None:
         """Fill in the metrics of `check`, with no verdict. Errors are raised."""
@@ -197,7 +200,8 @@ class Session:
     def _setups(self, variant: Variant, first: str) -> Iterator[Setup]:
         """What each of the variant's drift snapshots was recorded on."""
         for name in sorted(self.matrix.drift, key=lambda name: name != first):
-            if path := self.store.snapshot(variant, name, variant.build).existing:
+            own = self.store.snapshot(variant, name, variant.build).existing
+            if path := own or under_another_label(self.store, variant, name):
                 with suppress(InputError):
                     yield read_setup(path, variant.is_reference)
 
@@ -321,5 +325,6 @@ def record_error(check: Check, error: QuantgateError) -> None:
     """Make `error` the check's verdict, beside any gate that has already failed."""
     check.set_gates([*(g for g in check.gates if g.verdict == "fail"), GateResult.of_error(error)])
     check.details["remedy"] = "record_reference" if isinstance(error, ReferenceUnusable) else None
+    check.details["is_engine_error"] = isinstance(error, EngineError)
     if isinstance(error, RequestsFailed):
         check.metrics["errors"] = error.count

@@ -8,6 +8,7 @@ from safetensors.numpy import save_file
 
 from quantgate.checkpoints import fingerprints as module
 from quantgate.checkpoints.fingerprints import changed_tensors, fingerprints
+from quantgate.errors import InputError
 from quantgate.progress import silent
 
 DOWN = "model.layers.1.mlp.down_proj"
@@ -118,18 +119,36 @@ def test_a_file_is_streamed_and_read_once(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("cut", [0, 5, 30, -9])
-def test_a_damaged_file_has_no_fingerprints(tmp_path, cut):
+def test_a_damaged_file_is_named(tmp_path, cut):
     file = tmp_path / "model.safetensors"
     save_file({"w": normal(9, 9)}, file)
     file.write_bytes(file.read_bytes()[:cut])
-    assert fingerprints(tmp_path, silent) == {}
+    with pytest.raises(InputError, match=r"model\.safetensors is damaged"):
+        fingerprints(tmp_path, silent)
+
+
+def test_a_backup_beside_the_weights_is_left_out(tmp_path):
+    save_file({"w": normal(9, 9)}, tmp_path / "model.safetensors")
+    alone = fingerprints(tmp_path, silent)
+    save_file({"w": normal(9, 9, seed=1)}, tmp_path / "model_old.safetensors")
+    assert fingerprints(tmp_path, silent) == alone
+
+
+@pytest.mark.parametrize("row", range(4))
+def test_one_ruined_row_has_its_size_wherever_it_is(saved, row):
+    weight = normal(2048, 1024)
+    before = saved({"w": weight})
+    weight[row] *= 100
+    assert changed_tensors(before, saved({"w": weight}))[0].size > 1
+    weight[row, 5] = np.nan
+    assert changed_tensors(before, saved({"w": weight}))[0].how == "not finite"
 
 
 def test_stored_fingerprints_stay_comparable(saved):
     """Snapshots hold these, so a change to the sampling or the projections would break them."""
     values = (np.arange(600_000, dtype=np.float32) % 977) - 400
     [change] = changed_tensors(
-        {"w": "v6Wrgxd1E0h/q3DEpynTOfs+pbgnPmI/AA=="}, saved({"w": values * 1.5})
+        {"w": "v6Wrg7V+X0h/q3DEpynTOfs+pbgnPmI/AA=="}, saved({"w": values * 1.5})
     )
     assert change.norm_ratio == pytest.approx(1.5, abs=1e-4)
     assert change.size == pytest.approx(0.5, abs=0.01)

@@ -7,7 +7,7 @@ from msgspec import structs
 from quantgate.checkpoints.fingerprints import TensorChange
 from quantgate.cli.main import main
 from quantgate.verdicts.check import BlockShift, Check
-from quantgate.verdicts.suspects import rank_suspects
+from quantgate.verdicts.suspects import Tensors, rank_suspects
 
 QUIET = BlockShift(name="", distance=0.01, gain=1, jumps=0, noise=0.01, noise_jumps=0)
 
@@ -20,6 +20,9 @@ def ranked(changed, first_block=None, tensors=None, kind="drift"):
         structs.replace(QUIET, name=name, distance=0.01 if at < first else 0.2)
         for at, name in enumerate(names)
     ]
+    if tensors is not None:
+        rest = [f"model.layers.{layer}.other.{n}" for layer in range(9) for n in range(10)]
+        tensors = Tensors(tensors, [*(change.name for change in tensors), *rest])
     fields = dict.fromkeys(("id", "variant", "model", "quantization", "workload"), "")
     check = Check(kind=kind, engine="vllm", blocks=blocks * (kind == "drift"), **fields)
     before, now = ({key: side + key for key in changed} for side in ("old ", "new "))
@@ -44,16 +47,24 @@ def test_a_block_deep_in_the_model_ranks_above_what_would_move_them_all():
 
 def test_the_tensor_in_the_first_block_ranks_above_one_that_changed_more():
     later, here = "model.layers.7.mlp.up_proj.weight", "model.layers.4.mlp.down_proj.weight_scale"
-    tensors = [TensorChange(later, "changed", 0.9), TensorChange(here, "changed", 0.1)], 90
+    tensors = [TensorChange(later, "changed", 0.9), TensorChange(here, "changed", 0.1)]
     found = [where for _, where in ranked(["weights"], 9, tensors)]
     assert found == [here, "model.layers.4.mlp", later]
 
 
+def test_a_tower_or_a_draft_head_is_not_taken_for_the_decoder():
+    names = ["vision_tower.encoder.layers.4.mlp.fc1", "mtp.layers.0.w", "model.layers.4.norm.w"]
+    found = [
+        where for _, where in ranked(["weights"], 9, [TensorChange(n, "changed") for n in names])
+    ]
+    assert found == [names[2], "model.layers.4.mlp", *names[:2]]
+
+
 def test_when_everything_changed_it_is_summed_up_and_an_outlier_is_named():
-    changes = [TensorChange(f"model.layers.{n}.w", "changed", 0.02) for n in range(80)]
-    assert ranked(["weights"], None, (changes, 90)) == [("weights", "most tensors")]
+    changes = [TensorChange(f"model.layers.{n}.w", "changed", 0.02) for n in range(100)]
+    assert ranked(["weights"], None, changes) == [("weights", "most tensors")]
     changes[50] = changes[50]._replace(size=0.7)
-    assert ranked(["weights"], 0, (changes, 90))[:2] == [
+    assert ranked(["weights"], 0, changes)[:2] == [
         ("weights", "model.layers.50.w"),
         ("weights", "most tensors"),
     ]

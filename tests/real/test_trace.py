@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import tomli_w
+from safetensors.torch import load_file, save_file
 from support.tiny import ARCHITECTURES, write_architecture, write_random_experts, write_random_model
 
 import quantgate
@@ -75,6 +76,7 @@ def test_the_gate_can_be_switched_off_and_a_changed_tensor_alone_passes(model, e
     configure(**entry)
     check = gate()
     assert check.verdict != "fail"
+    assert any(f"Most of all: {DOWN}" in note for note in check.notes)
     assert ("layer_trace" in [one.name for one in check.gates], check.suspects) == (False, [])
 
 
@@ -177,3 +179,14 @@ def test_a_copy_of_the_reference_may_move_by_its_noise(tmp_path, monkeypatch):
     assert (same.metrics["kl"], same.details["improved"]) == (pytest.approx(0, abs=1e-6), False)
     [moved] = quantgate.run(kinds=["drift"], arg="attn_implementation=eager", **options).checks
     assert (moved.verdict, moved.metrics["kl"] > 0.001) == ("pass", True)
+
+
+def test_weights_that_no_longer_load_are_named(model):
+    file = model.folder / "model.safetensors"
+    tensors, whole = load_file(file), file.read_bytes()
+    file.unlink()
+    file.write_bytes(whole[:-100])
+    assert "model.safetensors is damaged" in gate().suspects[0].evidence
+    del tensors[DOWN]
+    save_file(tensors, file, metadata={"format": "pt"})
+    assert str(gate().suspects[0]) == f"{DOWN} (weights): it is gone"

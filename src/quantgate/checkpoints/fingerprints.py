@@ -1,6 +1,6 @@
 """A fingerprint of each tensor in a checkpoint, to tell later which ones changed and by how much.
 
-It is a checksum of the tensor's bytes, and the norm and a few random projections of a sample of its
+It is a checksum of the tensor's bytes, its norm, and a few random projections of a sample of its
 values. Files are streamed, and what was found is cached until the file changes. Snapshots store
 these fingerprints, so the sampling and the projections must never change.
 """
@@ -22,7 +22,7 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from quantgate.checkpoints.declared import safetensors_header
+from quantgate.checkpoints.declared import read_json_object, safetensors_header
 from quantgate.checkpoints.gguf import shards
 from quantgate.errors import InputError
 from quantgate.files import remembered
@@ -34,7 +34,7 @@ Decode = Callable[[NDArray[np.uint8]], NDArray[Any]]
 
 # The sample is so many runs of so many values. A run holds whole blocks of any GGUF type.
 _RUNS, _RUN, _PROJECTIONS = 1024, 256, 8
-_RUNS_PER_READ = 32_768
+_RUNS_PER_READ = 8192
 _STORED = np.dtype(
     [("checksum", "<u4"), ("norm", "<f4"), ("projections", "<f2", _PROJECTIONS), ("packed", "?")]
 )
@@ -74,7 +74,7 @@ class Fingerprint(NamedTuple):
 
 class TensorChange(NamedTuple):
     name: str
-    # "changed", "added", "removed", or "not finite" if it now holds a NaN or an infinity.
+    # "changed", "added", "removed", "zeroed", or "not finite" for a new NaN or infinity.
     how: str
     # An estimate: the norm of the difference over the old norm, or if packed, the share of bytes.
     size: float = 1.0
@@ -85,16 +85,21 @@ class TensorChange(NamedTuple):
 
 
 def fingerprints(checkpoint: Path, progress: Progress) -> Fingerprints:
-    """Of a folder of safetensors files, or of a GGUF file. Empty if any cannot be read."""
-    files = sorted(checkpoint.glob("*.safetensors")) if checkpoint.is_dir() else shards(checkpoint)
+    """Of a folder of safetensors files, or of a GGUF file. A damaged one raises `InputError`."""
     found: Fingerprints = {}
-    try:
-        for file in files:
-            with ticking(progress, f"fingerprinting the tensors in {file.name}"):
-                found |= json.loads(remembered("tensors", [file], partial(_read, file)))
-    except InputError:
-        return {}
+    for file in _loaded_files(checkpoint) if checkpoint.is_dir() else shards(checkpoint):
+        with ticking(progress, f"fingerprinting the tensors in {file.name}"):
+            found |= json.loads(remembered("tensors", [file], partial(_read, file)))
     return _pooled(found)
+
+
+def _loaded_files(folder: Path) -> list[Path]:
+    """Without any backup or other copy that lies beside them."""
+    if (folder / "model.safetensors").exists():
+        return [folder / "model.safetensors"]
+    listed = read_json_object(folder / "model.safetensors.index.json").get("weight_map")
+    names = sorted({*map(str, listed.values())}) if isinstance(listed, dict) else []
+    return [folder / name for name in names] or sorted(folder.glob("*.safetensors"))
 
 
 def changed_tensors(before: Mapping[str, str], after: Mapping[str, str]) -> list[TensorChange]:
@@ -127,8 +132,10 @@ def _changes(name: str, before: Mapping[str, str], after: Mapping[str, str]) -> 
         share = len(experts) / len(sums[0]) if experts else 1.0
         if len(experts) == 1:
             name, experts = name.replace(".*.", f".{experts[0]}."), ()
-    if not math.isfinite(new.norm):
+    if math.isfinite(old.norm) and not math.isfinite(new.norm):
         return [TensorChange(name, "not finite", math.inf, experts=experts)]
+    if new.norm == 0 < old.norm:
+        return [TensorChange(name, "zeroed", experts=experts)]
     if not 0 < old.norm < math.inf or old.packed != new.packed:
         return [TensorChange(name, "changed", experts=experts)]
     # The change in norm is known exactly, so only the change in direction is estimated.
@@ -149,6 +156,8 @@ class _Tensor(NamedTuple):
     bytes_per_run: int
     # Turns runs of bytes into runs of values. None if they are packed.
     decode: Decode | None
+    # Whether decoding is fast enough to take the norm of all the values, and not of the sample.
+    has_whole_norm: bool = False
 
 
 def _read(file: Path) -> str:
@@ -165,7 +174,7 @@ def _safetensors(file: Path) -> Iterator[_Tensor]:
         start, end = entry["data_offsets"]
         kind = np.dtype(_NUMBERS.get(entry["dtype"], "u1"))
         decode = partial(np.ndarray.view, dtype=kind) if entry["dtype"] in _NUMBERS else None
-        yield _Tensor(name, start, end - start, _RUN * kind.itemsize, decode)
+        yield _Tensor(name, start, end - start, _RUN * kind.itemsize, decode, decode is not None)
 
 
 def _gguf_tensors(file: Path) -> Iterator[_Tensor]:
@@ -185,6 +194,7 @@ def _gguf_tensors(file: Path) -> Iterator[_Tensor]:
 def _fingerprint(tensor: _Tensor, stream: BinaryIO) -> Fingerprint:
     run = tensor.bytes_per_run
     chosen, checksum, sample = _sampled_runs(-(-tensor.size // run)), 0, [np.zeros((0, run), "u1")]
+    squares = 0.0
     stream.seek(tensor.start)
     for at in range(0, tensor.size, run * _RUNS_PER_READ):
         wanted = min(run * _RUNS_PER_READ, tensor.size - at)
@@ -192,6 +202,8 @@ def _fingerprint(tensor: _Tensor, stream: BinaryIO) -> Fingerprint:
             raise ValueError(f"it ends within {tensor.name}")
         checksum = zlib.crc32(data, checksum)
         runs = np.frombuffer(data + bytes(-wanted % run), np.uint8).reshape(-1, run)
+        if tensor.decode and tensor.has_whole_norm:
+            squares += _squares(tensor.decode(runs).astype(np.float32))
         here = chosen - at // run
         sample.append(runs[here[(here >= 0) & (here < len(runs))]])
     raw = np.concatenate(sample)
@@ -203,10 +215,17 @@ def _fingerprint(tensor: _Tensor, stream: BinaryIO) -> Fingerprint:
             values.flat[tensor.size :] = 0  # The padding of the last run.
         rows, columns = _signs("rows", _RUNS)[: len(values)], _signs("columns", values.shape[1])
         projections = ((rows.T @ values) * columns.T).sum(1).astype(float)
-        norm = float(np.sqrt(np.einsum("ij,ij->i", values, values).sum(dtype=float)))
+        sampled = math.sqrt(_squares(values))
+        norm = math.sqrt(squares) if tensor.has_whole_norm else sampled
+        projections *= norm / (sampled or 1)
     if not math.isfinite(norm):
         norm, projections = math.inf, np.zeros(_PROJECTIONS)
     return Fingerprint(checksum, norm, projections, tensor.decode is None)
+
+
+def _squares(values: NDArray[Any]) -> float:
+    with np.errstate(all="ignore"):
+        return float(np.einsum("ij,ij->i", values, values).sum(dtype=float))
 
 
 def _pooled(found: Fingerprints) -> Fingerprints:

@@ -12,7 +12,7 @@ from quantgate.drift.gates import excused_by_recipe, files_gates, has_improved, 
 from quantgate.drift.limits import Baseline
 from quantgate.drift.measure import record_reference, score_reference
 from quantgate.drift.noise import CALIBRATING_CHANGES, Noise
-from quantgate.drift.snapshot import Accepted, Reference
+from quantgate.drift.snapshot import Accepted, Reference, read_setup, under_another_label
 from quantgate.drift.steps import DriftSteps
 from quantgate.engines.logprobs import Logprobs
 from quantgate.engines.provenance import LATER_SECTIONS
@@ -85,7 +85,7 @@ class ReferenceDrift(DriftSteps):
 
     def store(self) -> None:
         reference, stored, engine = self._measurement.reference, self._stored, self.engine
-        new = replace(reference, provenance=engine.provenance, tensors=engine.fingerprints())
+        new = replace(reference, provenance=engine.provenance, tensors=self._tensors())
         # A snapshot that is kept may hold a secret that an earlier release did not hide.
         has_more = not stored or any(
             getattr(new, key) != getattr(stored, key) for key in ("provenance", "trace", "tensors")
@@ -195,7 +195,7 @@ class VariantDrift(DriftSteps):
         prompts, groups = self._measurement.prompts, self._workload.groups
         files = (one.key for one in self._differences if not one.is_harmless)
         accepted = Accepted.of(self._reference.hash, self.engine.provenance, prompts, groups, files)
-        trace, tensors = self._tracing.traced.stored(), self.engine.fingerprints()
+        trace, tensors = self._tracing.traced.stored(), self._tensors()
         accepted = structs.replace(accepted, trace=trace, tensors=tensors)
         self.context.store.write_snapshot(self._file, accepted.text())
 
@@ -316,6 +316,13 @@ class VariantDrift(DriftSteps):
                 return accepted
         except Damaged as error:
             raise NotAccepted(f"{error} Restore it from git, or accept the drift again.") from None
+        variant, context = self.variant, self.context
+        if not path and (earlier := under_another_label(context.store, variant, context.workload)):
+            self.baseline_provenance = read_setup(earlier, is_reference=False).provenance
+            raise NotAccepted(
+                f"{variant.name} was accepted as {earlier.name.partition('+')[0]}, and is now "
+                f"{variant.quantization}, which has its own budget and no accepted snapshot."
+            )
         if path != self._file.own:
             raise NotAccepted(f"no accepted snapshot at {own}.")
         raise NotAccepted(

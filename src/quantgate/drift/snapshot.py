@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Literal, Self
@@ -12,6 +13,7 @@ import numpy as np
 from msgspec import Meta, Struct
 
 from quantgate.checkpoints.fingerprints import Fingerprints
+from quantgate.config.variant import Variant, portable_name
 from quantgate.data.stored import compact, damaged, read_stored
 from quantgate.drift.metrics import PromptDrift, is_empty, token_mean
 from quantgate.drift.noise import Noise, noise_by_group
@@ -19,8 +21,9 @@ from quantgate.drift.trace import Trace
 from quantgate.drift.workload import Group
 from quantgate.engines.logprobs import NO_TOKEN, Floats, Logprobs
 from quantgate.engines.protocol import Completion
+from quantgate.errors import InputError
 from quantgate.files import digest
-from quantgate.store.snapshots import Fingerprint, Setup, document
+from quantgate.store.snapshots import Fingerprint, Setup, Store, document
 
 REFERENCE_FORMAT, ACCEPTED_FORMAT, VERSION = "quantgate-reference", "quantgate-accepted", 1
 _PIECE_CHARACTERS = 16
@@ -96,6 +99,17 @@ class _ReferenceFile(Struct):
 
 def read_setup(path: Path, is_reference: bool) -> Setup:
     return read_stored(path, Setup, REFERENCE_FORMAT if is_reference else ACCEPTED_FORMAT, VERSION)
+
+
+def under_another_label(store: Store, variant: Variant, workload: str) -> Path | None:
+    """A snapshot of the variant's checkpoint from when another format was detected in it."""
+    folder = store.snapshot(variant, workload, variant.build).own.parent
+    for path in sorted(folder.glob(f"*+{variant.name}.json")) if variant.checkpoint else ():
+        with suppress(InputError):
+            recorded = read_setup(path, is_reference=False).provenance.get("checkpoint")
+            if recorded == portable_name(variant.checkpoint or ""):
+                return path
+    return None
 
 
 @dataclass(frozen=True, eq=False)

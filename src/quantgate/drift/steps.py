@@ -136,6 +136,11 @@ class DriftSteps(Steps):
         with self._reload(replace(self.variant, args={**args, **change(args)})) as engine:
             yield engine
 
+    def _tensors(self) -> dict[str, str]:
+        """Weights that the engine loads are sound, even in a form that has no fingerprints."""
+        found = self.engine.fingerprints()
+        return {} if isinstance(found, InputError) else found
+
     def _compare_traces(self, stored: Trace | None) -> None:
         if not self._is_from_other_device(self.baseline_provenance):
             self._tracing.compare_with(stored, self.baseline_provenance)

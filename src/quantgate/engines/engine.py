@@ -12,7 +12,7 @@ from quantgate.config.sampling import MAX_LOGPROBS, Sampling
 from quantgate.config.variant import Variant
 from quantgate.data.prompts import Prompt
 from quantgate.data.tokenizer import Tokenizer
-from quantgate.engines.loading import Loaded, LoadFailed, load
+from quantgate.engines.loading import Loaded, load
 from quantgate.engines.logprobs import Logprobs, checked_logprobs
 from quantgate.engines.protocol import (
     Completion,
@@ -166,14 +166,18 @@ class Engine:
 
     def known_setup(self) -> tuple[Path | None, dict[str, str]]:
         """The weights and the provenance, or after a failed load, what is known of them."""
-        if isinstance(self._state, LoadFailed):
+        if isinstance(self._state, QuantgateError):
             weights = self._state.weights
             return weights, provenance_before_load(self.variant, weights, self._progress)
         return self.weights, self.provenance
 
-    def fingerprints(self) -> Fingerprints:
+    def fingerprints(self) -> Fingerprints | InputError:
+        """Of its weights, or why they cannot be read."""
         weights, _ = self.known_setup()
-        return fingerprints(weights, self._progress) if weights else {}
+        try:
+            return fingerprints(weights, self._progress) if weights else {}
+        except InputError as error:
+            return error
 
     def close(self) -> None:
         if isinstance(self._state, Loaded):

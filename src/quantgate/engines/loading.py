@@ -33,13 +33,6 @@ class Loaded:
     seconds: float
 
 
-class LoadFailed(EngineError):
-    def __init__(self, message: str, weights: Path | None = None) -> None:
-        super().__init__(message)
-        # None if it did not come as far as finding them.
-        self.weights = weights
-
-
 def load(variant: Variant, log: Path, progress: Progress, adapter: str) -> Loaded:
     spec = engine_spec(variant.engine)
 
@@ -75,11 +68,10 @@ def load(variant: Variant, log: Path, progress: Progress, adapter: str) -> Loade
         info = replace(info, **masked(vars(info)) | {"settings": hidden(info.settings)})
         info = _with_files(info, variant, weights)
         _check_label(variant, info)
-    except EngineError as error:
+    except BaseException as error:
         remote.close()
-        raise LoadFailed(str(error), weights) from None
-    except BaseException:
-        remote.close()
+        if isinstance(error, QuantgateError):
+            error.weights = weights
         raise
     return Loaded(remote, tokenizer, weights, info, seconds)
 

@@ -225,6 +225,11 @@ def _drift_notes(check: Check, command: Command) -> Iterator[str]:
         )
     yield from _calibration_notes(check, command)
     yield from _trace_notes(check)
+    if count := details.get("changed_tensors"):
+        yield (
+            f"{check.variant}: {count:,} of its tensors changed since the snapshot, and no gate "
+            f"failed on these prompts. Most of all: {'; '.join(details['most_changed'])}."
+        )
     yield from _file_notes(check, command)
     if details.get("improved"):
         yield f"{check.variant} has improved. To make that the baseline: {command.to_accept(check)}"

@@ -2,12 +2,15 @@
 
 import re
 import statistics
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from quantgate.checkpoints.fingerprints import TensorChange, changed_tensors
 from quantgate.engines import host
 from quantgate.engines.engine import Engine
 from quantgate.engines.registry import engine_spec
+from quantgate.errors import InputError
 from quantgate.store.snapshots import Setup, changed_values
 from quantgate.verdicts.check import BlockShift, Check, Suspect, SuspectKind
 
@@ -17,6 +20,8 @@ _TENSORS_NAMED = 5
 _OUTLIER = 5
 # This share of its noise is more than one kernel that does not repeat itself moves a block by.
 _CLEAR_MOVE = 0.5
+# A fingerprint's own rounding is of this size.
+_LEAST_SIZE = 1e-3
 _LAYER = re.compile(r"\.(\d+)\.")
 # By the start of a provenance key: its kind, and its rank if the outputs or if the speed failed.
 _KINDS: dict[str, tuple[SuspectKind, int, int]] = {
@@ -40,6 +45,12 @@ _KINDS: dict[str, tuple[SuspectKind, int, int]] = {
 _HARMLESS, _SYMPTOM, _WEIGHTS, _LOCATED, _CONFIRMED, _CERTAIN = 20, 45, 80, 85, 90, 100
 
 
+class Tensors(NamedTuple):
+    changes: Sequence[TensorChange]
+    # Of all that the checkpoint now has.
+    names: Sequence[str]
+
+
 def name_suspects(
     check: Check, engine: Engine, before: Mapping[str, str], setups: Iterable[Setup]
 ) -> None:
@@ -54,14 +65,39 @@ def name_suspects(
     weights, now = engine.known_setup()
     if "device" not in now:  # It did not load, so much of it is unknown.
         now = {**_unknown(before, weights is not None), **_installed(engine, before), **now}
-    tensors = None
-    if before.get("weights") != now.get("weights"):
-        same = (s.tensors for s in known if s.provenance.get("weights") == before.get("weights"))
-        if (old := next(filter(None, same), None)) and (new := engine.fingerprints()):
-            tensors = changed_tensors(old, new), sum(not name.endswith(".*") for name in new)
+    tensors = _tensors(engine, before, now, known)
     check.suspects = rank_suspects(check, before, now, tensors)
     # For `quantgate explain`. None if there was nothing to compare with.
     check.details["changed"] = changed_values(before, now) if before else None
+    check.details["is_damaged"] = isinstance(tensors, InputError) or bool(
+        tensors
+        and any(one.how in ("not finite", "removed") for one in tensors.changes)
+        and not check.ran
+    )
+
+
+def note_changed_tensors(
+    check: Check, engine: Engine, before: Mapping[str, str], setups: Iterable[Setup]
+) -> None:
+    """For a check that passed. The prompts may never reach a tensor, such as a rare expert's."""
+    tensors = _tensors(engine, before, engine.provenance, setups) if before else None
+    if isinstance(tensors, Tensors) and tensors.changes:
+        check.details["changed_tensors"] = len(tensors.changes)
+        check.details["most_changed"] = [str(_tensor(one)) for one in tensors.changes[:3]]
+
+
+def _tensors(
+    engine: Engine, before: Mapping[str, str], now: Mapping[str, str], setups: Iterable[Setup]
+) -> Tensors | InputError | None:
+    """None if the weights are the same, or no snapshot has their fingerprints."""
+    if before.get("weights") == now.get("weights"):
+        return None
+    same = (s.tensors for s in setups if s.provenance.get("weights") == before.get("weights"))
+    if not (old := next(filter(None, same), None)) or not (new := engine.fingerprints()):
+        return None
+    if isinstance(new, InputError):
+        return new
+    return Tensors(changed_tensors(old, new), [name for name in new if not name.endswith(".*")])
 
 
 def _unknown(before: Mapping[str, str], has_weights: bool) -> dict[str, str]:
@@ -85,12 +121,11 @@ def rank_suspects(
     check: Check,
     before: Mapping[str, str],
     now: Mapping[str, str],
-    tensors: tuple[Sequence[TensorChange], int] | None,
+    tensors: Tensors | InputError | None,
 ) -> list[Suspect]:
     """The likeliest first.
 
-    `before` and `now` are provenances. `tensors` are those that changed, with the count of all, or
-    None if the snapshot has no fingerprints.
+    `before` and `now` are provenances. `tensors` is None if the snapshot has no fingerprints.
     """
     changed = changed_values(before, now) if before else {}
     block = _first_block(check.blocks)
@@ -161,7 +196,7 @@ def _settings(check: Check, changed: Mapping[str, tuple[str, str]]) -> Iterator[
 
 
 def _weights(
-    tensors: tuple[Sequence[TensorChange], int] | None,
+    tensors: Tensors | InputError | None,
     hashes: tuple[str, str],
     block: BlockShift | None,
     blocks: Sequence[BlockShift],
@@ -170,21 +205,31 @@ def _weights(
         evidence = "their hash went from {} to {}, and there are no fingerprints to say more"
         yield _WEIGHTS, Suspect("weights", "the weight files", evidence.format(*hashes))
         return
-    changes, count = tensors
+    if isinstance(tensors, InputError):
+        yield _CERTAIN, Suspect("weights", "the weight files", str(tensors))
+        return
+    changes, count = tensors.changes, len(tensors.names)
     if not changes:
         evidence = "they were written again, and every tensor is as it was"
         yield 0, Suspect("weights", "the weight files", evidence)
         return
 
+    stack = _decoder_stack(tensors.names, blocks)
+    moved = {layer_of(one.name) for one in blocks if one.has_moved}
+
     def rank(change: TensorChange) -> int:
         layer = layer_of(change.name)
+        if layer is not None and blocks and _stack(change.name) != stack:
+            return _HARMLESS  # Text runs through no tower and no draft head.
         if change.how == "not finite":
             return _CERTAIN
-        if block is None:  # If no block moved, only what comes after them can be at fault.
+        if block is None:  # If no block moved, what comes after them is likeliest.
             return _CONFIRMED if blocks and layer is None else _WEIGHTS
         first = layer_of(block.name) or 0
-        if layer is None or layer > first:
-            return _WEIGHTS if layer is None else _SYMPTOM
+        if layer is None:
+            return _WEIGHTS
+        if layer > first or layer not in moved:
+            return _SYMPTOM
         is_in_block = layer == first and f".{block.name.rpartition('.')[2]}." in change.name
         return _CONFIRMED + (layer == first) + is_in_block
 
@@ -202,15 +247,37 @@ def _weights(
         yield _HARMLESS, Suspect("weights", f"{len(rest):,} more tensors", evidence)
 
 
+def _stack(name: str) -> str:
+    return _LAYER.split(name)[0]
+
+
+def _decoder_stack(names: Sequence[str], blocks: Sequence[BlockShift]) -> str | None:
+    """The start of the names of the traced layers' tensors, which an engine names in its own way."""
+    layers: dict[str, set[int]] = defaultdict(set)
+    for name in names:
+        if (layer := layer_of(name)) is not None:
+            layers[_stack(name)].add(layer)
+    traced = {layer_of(block.name) for block in blocks}
+    words = {*_stack(blocks[0].name).split(".")} if blocks else set()
+
+    def fit(stack: str) -> tuple[bool, int]:
+        return traced <= layers[stack], -len(words ^ {*stack.split(".")})
+
+    return max(layers, key=fit, default=None)
+
+
 def _tensor(change: TensorChange) -> Suspect:
     evidence = {
         "added": "it is new",
         "removed": "it is gone",
+        "zeroed": "it is now all zeros",
         "not finite": "it now holds a NaN or an infinity",
         "changed": f"about {_share(change.size)} of its bytes changed"
         if change.packed
         else f"it changed by about {_share(change.size)} of its norm",
     }[change.how]
+    if change.size < _LEAST_SIZE:
+        evidence = "some of its values changed, too few to tell by how much"
     if change.norm_ratio is not None and abs(change.norm_ratio - 1) >= 0.01:
         evidence += f", and its norm by x{change.norm_ratio:.3g}"
     if change.experts:
@@ -220,4 +287,4 @@ def _tensor(change: TensorChange) -> Suspect:
 
 
 def _share(size: float) -> str:
-    return f"{size:.0%}" if size >= 0.01 else f"{100 * size:.1g}%" if size >= 1e-5 else "0.001%"
+    return f"{size:.0%}" if size >= 0.01 else f"{100 * size:.1g}%"
