@@ -94,7 +94,8 @@ def project(pytester, monkeypatch, tiny_tokenizer):
     info.mkdir()
     (info / "METADATA").write_text("Metadata-Version: 2.1\nName: scripted\nVersion: 1\n")
     (info / "entry_points.txt").write_text(
-        "[quantgate.engines]\nscripted = support.scripted:Scripted\nsolver = support.solver:Solver"
+        "[quantgate.engines]\nscripted = support.scripted:Scripted\n"
+        "twin = support.scripted:Scripted\nsolver = support.solver:Solver"
     )
     monkeypatch.syspath_prepend(site)
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(site), str(CHECKOUT / "tests")]))

@@ -31,14 +31,14 @@ def test_it_finds_the_one_harmful_change_among_five(project, explain):
     results = project.results()
     text = explain()
     assert "The cause is the argument noise (unset -> 0.9)" in text
-    assert "with the other 4 changes left in" in text
+    assert "passes, though the other changes stay" in text
     assert set(project.journal("load")) == {"scripted-tiny-nf4"}
     assert project.results() == results
 
 
 def test_two_changes_that_each_do_harm_are_named_together(project, explain):
     project.configure({"nf4": {"noise": 0.9, "window": 3}})
-    assert "No one change restores the accepted result, but all do" in explain()
+    assert "None of the 2 that were tried alone ends the failure, but all do" in explain()
 
 
 def test_an_argument_that_stops_the_load_is_found(project, explain):
@@ -49,14 +49,19 @@ def test_an_argument_that_stops_the_load_is_found(project, explain):
 def test_settings_that_do_not_explain_it_cost_one_load(project, explain):
     project.configure({"nf4": HARMLESS})
     (project.model / "model.safetensors").write_text("other weights")
-    text = explain("--other-engine=scripted")
+    text = explain("--other-engine=twin")
     assert "does not restore the accepted result" in text
+    assert "The first suspect that is left is the weight files" in text
     assert "the fault is in the checkpoint" in text
     assert len(project.journal("load")) == 3
 
 
-def test_a_sound_build_has_nothing_to_explain(project, explain):
-    assert "nf4, drift passes now, so there is no failure to explain" in explain("-k", "nf4")
+@pytest.mark.parametrize(
+    "pattern", ["NF4", "test_drift[scripted-tiny-nf4-default]", "drift and not bf16", "x or nf4"]
+)
+def test_a_sound_build_has_nothing_to_explain(project, explain, pattern):
+    text = explain("-k", pattern)
+    assert text == "scripted-tiny-nf4, drift passes now, so there is no failure to explain."
 
 
 @pytest.mark.parametrize(
@@ -66,6 +71,9 @@ def test_a_sound_build_has_nothing_to_explain(project, explain):
         (["--revisions", "a", "b"], "Choose it with -k"),
         (["-k", "nf4", "--revisions", "a"], "two or more different"),
         (["-k", "nf4", "--revisions", "a,b"], "there is no checkpoint at"),
+        (["-k", "nf4", "--pythons", "a/python", "b/python"], "there is no interpreter at"),
+        (["--other-engine", "scripted"], "takes another engine"),
+        (["--other-engine", "openai"], "takes another engine that loads weights"),
         (["--other-engine", "vlm"], "Did you mean 'vllm'"),
     ],
 )
@@ -85,11 +93,13 @@ def test_it_bisects_checkpoints(project, explain):
     assert len(project.journal("load")) <= 4
 
 
-def test_it_bisects_interpreters_and_passes_over_a_missing_one(project, explain):
-    text = explain("-k", "nf4", "--pythons", "gone/bin/python", sys.executable)
-    assert f"None of the 2 is bad: the last one, {sys.executable}, passes" in text
-    text = explain("-k", "nf4", "--pythons", sys.executable, "gone/bin/python")
-    assert "No bad one was found, and gone/bin/python could not be judged" in text
+def test_it_bisects_interpreters_and_passes_over_a_broken_one(project, explain):
+    broken = shutil.which("false")
+    text = explain("-k", "nf4", "--pythons", broken, sys.executable)
+    assert f"The last one, {sys.executable}, passes" in text
+    assert f"{broken} could not be judged" in explain(
+        "-k", "nf4", "--pythons", sys.executable, broken
+    )
 
 
 @pytest.mark.parametrize(("bad", "unjudged"), [*product(range(9), [None, *range(8)])])
@@ -99,7 +109,7 @@ def test_bisection_never_names_the_wrong_one(bad, unjudged):
     def judge(at):
         loads.append(at)
         verdict = "invalid" if at == unjudged else "fail" if at >= bad else "pass"
-        return SimpleNamespace(verdict=verdict, reason="why", suspects=[])
+        return SimpleNamespace(verdict=verdict, reason="why", suspects=[], details={})
 
     text = first_bad([f"r{number}" for number in range(8)], judge)
     assert len(loads) <= 4 + (unjudged is not None)
@@ -107,7 +117,7 @@ def test_bisection_never_names_the_wrong_one(bad, unjudged):
         assert f"r{unjudged}" in text
         assert "could not be judged" in text
     else:
-        expected = {0: "Even the oldest, r0,", 8: "None of"}.get(
+        expected = {0: "Even the oldest, r0,", 8: "The last one, r7, passes"}.get(
             bad, f"The first bad one is r{bad},"
         )
         assert text.startswith(expected)
@@ -120,6 +130,9 @@ def test_bisection_never_names_the_wrong_one(bad, unjudged):
         ({"noise": 0.9}, [], 1),
         ({"fault": "import@load"}, [], 125),
         ({"fault": "oom@load"}, [], 125),
+        ({"nan": True}, [], 1),
+        ({}, ["--python=gone/bin/python"], 128),
+        ({}, ["--snapshots=nowhere"], 128),
         ({}, ["--config=gone.toml"], 128),
         ({}, ["--no-such-option"], 128),
     ],

@@ -46,6 +46,16 @@ def follow_advice(project, check):
     return project.run(*shlex.split(check["details"]["next"][-1])[1:])
 
 
+def test_a_checkpoint_whose_format_changed_is_told_from_a_new_one(project, unlabelled):
+    option = f"--qg-checkpoint={unlabelled('A')}"
+    assert project.drift(option, "--snapshot-update").ret == 0
+    edit(project.path / "builds/A/config.json", quantization_config=CONFIGS["ct-w8a8"][1])
+    assert project.drift(option).ret == 1
+    check = project.check("w8a8")
+    assert check["reason"].startswith("A was accepted as w4a16, and is now w8a8")
+    assert "quantization_config" in check["suspects"][0]["where"]
+
+
 def test_the_reference_joins_only_when_it_has_to_be_recorded(project, unlabelled):
     first, second = (f"--qg-checkpoint={unlabelled(name)}" for name in ("A", "lr=2"))
     assert project.drift(first).ret == 1

@@ -14,6 +14,7 @@ from support.tiny import ARCHITECTURES, write_architecture, write_random_experts
 import quantgate
 from quantgate.cli.main import main
 from quantgate.diagnose.plant import ModelCopy
+from quantgate.engines.transformers import SPEC
 from quantgate.engines.transformers.adapter import TransformersAdapter
 
 pytestmark = pytest.mark.usefixtures("in_this_process")
@@ -134,26 +135,28 @@ def test_explain_finds_a_config_key_and_its_script_shows_the_fault(
         assert stop.value.code == status
 
 
-@pytest.mark.parametrize("fault_is_in", ["engine", "checkpoint"])
+@pytest.mark.parametrize("fault_is_in", ["engine", "checkpoint", "both"])
 def test_a_second_engine_tells_a_bad_kernel_from_a_bad_checkpoint(
     model, fault_is_in, capsys, monkeypatch
 ):
-    """Both engines are transformers here. Only the first load has the bad kernel."""
+    """The second engine is transformers under another name."""
+    monkeypatch.setattr("quantgate.engines.registry._installed_spec", lambda *_: SPEC)
     describe, loads = TransformersAdapter.describe, []
 
     def faulty(adapter):
         loads.append(adapter)
-        if len(loads) == 1 and fault_is_in == "engine":
+        if fault_is_in == "both" or (len(loads) == 1 and fault_is_in == "engine"):
             adapter.scale_block("model.layers.1.self_attn", 1.3)
         return describe(adapter)
 
     monkeypatch.setattr(TransformersAdapter, "describe", faulty)
     if fault_is_in == "checkpoint":
         model.scale_down_proj(1.3)
-    assert main(["explain", "-k", "nf4", "--other-engine=transformers"]) == 0
+    assert main(["explain", "-k", "nf4", "--other-engine=twin"]) == 0
     text = " ".join(capsys.readouterr().out.split())
     expected = {
         "engine": ["is in transformers or its", "first part at model.layers.1.self_attn"],
+        "both": ["is in what both engines share"],
         "checkpoint": ["is in the checkpoint", "agree on all 8 blocks"],
     }
     assert [words for words in expected[fault_is_in] if words not in text] == []

@@ -10,7 +10,7 @@ from quantgate.cli.arguments import add_options, say, terminal_status
 from quantgate.config import options
 from quantgate.config.settings import Settings
 from quantgate.config.variant import Variant
-from quantgate.diagnose.bisection import at_revision, first_bad, with_python
+from quantgate.diagnose.bisection import at_revision, first_bad, require_python, with_python
 from quantgate.diagnose.explain import Explanation
 from quantgate.diagnose.judge import Judge, outcome
 from quantgate.engines.registry import engine_spec
@@ -43,10 +43,12 @@ def _run(parser: ArgumentParser, argv: list[str]) -> int:
     parsed = parser.parse_args(argv)
     settings, status = Settings.of(parsed), terminal_status()
     matrix = settings.matrix(detect_label)
-    if parsed.other_engine:
-        engine_spec(parsed.other_engine)
     judge = Judge(matrix, settings.snapshots, settings.out / "explain", status, settings.given)
     chosen = judge.select(parsed.k, settings.out / "results.json")
+    if name := parsed.other_engine:
+        is_own = any(variant.engine == name for variant in chosen)
+        if is_own or engine_spec(name).weights is None:
+            raise InputError(f"--other-engine takes another engine that loads weights, not {name}")
 
     def tell(text: str) -> None:
         status.clear()
@@ -59,13 +61,16 @@ def _run(parser: ArgumentParser, argv: list[str]) -> int:
 
     if parsed.git_bisect:
         variant, planned = _only(chosen)
-        return _GIT_STATUS[outcome(judged(variant.id, variant, planned))]
+        check = judged(variant.id, require_python(variant), planned)
+        if check.verdict == "invalid" and check.details.get("remedy"):
+            raise InputError("no commit can be judged until the snapshots are in order")
+        return _GIT_STATUS[outcome(check)]
     if names := _listed(parsed):
         variant, planned = _only(chosen)
         change = with_python if parsed.pythons else at_revision
         variants = [change(variant, name, settings.cwd) for name in names]
         found = first_bad(names, lambda at: judged(names[at], variants[at], planned))
-        _print(f"{variant.id}, bisected in {judge.loads} loads. {found}")
+        _print(f"{variant.id}, with {judge.loads} of the {len(names)} loaded: {found}")
         return 0
     explained = [
         Explanation(judge, variant, parsed.other_engine, tell).of(planned)

@@ -18,6 +18,7 @@ from quantgate.errors import InputError, QuantgateError, nearest
 from quantgate.files import shown, write_atomic
 from quantgate.report.figures import nats, printable, times
 from quantgate.report.terminal import table_lines
+from quantgate.verdicts.suspects import layer_of
 
 _NOT_HERE = ("history", "accept-speed", "accept-files", "show-outputs")
 
@@ -98,9 +99,11 @@ def _lines(findings: Sequence[Finding]) -> list[str]:
     for finding in findings:
         get = finding.metrics.get
         kl, accepted = get("kl"), get("accepted_kl")
+        layer = layer_of(finding.planted_in)
         rows.append(
             [
-                f"{finding.trial.name}: {finding.trial.about}",
+                f"{finding.trial.name}: {finding.trial.about}"
+                + ("" if layer is None else f" (layer {layer})"),
                 nats(kl),
                 times(kl / accepted if kl and accepted else None),
                 nats(get("own_logprob_shift")),

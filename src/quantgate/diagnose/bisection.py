@@ -1,5 +1,6 @@
 """Finds the first bad one in a list of interpreters or revisions, in few loads."""
 
+import shutil
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -12,7 +13,14 @@ from quantgate.verdicts.check import Check
 
 
 def with_python(variant: Variant, python: str, cwd: Path) -> Variant:
-    return replace(variant, python=resolve_program(python, cwd))
+    return require_python(replace(variant, python=resolve_program(python, cwd)))
+
+
+def require_python(variant: Variant) -> Variant:
+    """A mistyped path must not pass for an engine that cannot be judged."""
+    if variant.python and not shutil.which(variant.python):
+        raise InputError(f"there is no interpreter at {variant.python}")
+    return variant
 
 
 def at_revision(variant: Variant, revision: str, cwd: Path) -> Variant:
@@ -44,14 +52,16 @@ def first_bad(names: Sequence[str], judge: Callable[[int], Check]) -> str:
     why = f"could not be judged ({checks[good + 1].reason.removesuffix('.')})" if skipped else ""
     if bad == len(names):
         if not skipped:
-            return f"None of the {len(names)} is bad: the last one, {names[-1]}, passes."
-        return f"No bad one was found, and {skipped} {why}."
+            return (
+                f"The last one, {names[-1]}, passes, so none is taken to be bad. "
+                "The list must be oldest first."
+            )
+        return f"{skipped} {why}" + f", and {names[good]} before that passes" * (good >= 0) + "."
     check = checks[bad]
-    failure = f"{check.reason}." + "".join(
-        f" The first suspect is {s}." for s in check.suspects[:1]
-    )
+    suspect = "".join(f" The first suspect is {one}." for one in check.suspects[:1])
+    failure = f"On {names[bad]}, {check.reason.removesuffix('.')}.{suspect}"
     if skipped:
-        return f"The first bad one is {names[bad]} or among {skipped}, which {why}: {failure}"
+        return f"The first bad one is {names[bad]} or among {skipped}, which {why}. {failure}"
     if bad == 0:
-        return f"Even the oldest, {names[0]}, is bad: {failure}"
-    return f"The first bad one is {names[bad]}, and {names[good]} before it passes: {failure}"
+        return f"Even the oldest, {names[0]}, is bad. {failure}"
+    return f"The first bad one is {names[bad]}, and {names[good]} before it passes. {failure}"

@@ -39,27 +39,29 @@ class Explanation:
         self._weights: Path | None = None
         self._recorded = Recorded({})
         self._drift: tuple[Workload, Seen] | None = None
-        self._script = ""
+        self._script, self._script_path = "", judge.out / variant.id / "reproduce.py"
 
     def of(self, planned: Sequence[Check]) -> tuple[Check, str]:
         """The first of these checks that fails, or else the worst, and the paragraph on it."""
+        self._script_path.unlink(missing_ok=True)
         with self._judge.loaded(self._variant) as (session, engine):
             check = first_failure(session, engine, planned)
             name = f"{check.variant}, {check.subject}"
             self._say(f"{name}: {check.verdict}: {check.reason}")
             if check.verdict not in ("fail", "invalid"):
-                found = "passes" if check.verdict == "pass" else f"is {check.verdict}"
-                return check, f"{name} {found} now, so there is no failure to explain."
+                state = "passes" if check.verdict == "pass" else f"is {check.verdict}"
+                return check, f"{name} {state} now, so there is no failure to explain."
             if "changed" in check.details:
                 self._weights, _ = engine.known_setup()
             if check.verdict == "fail" and check.kind == "drift":
                 self._examine(session, engine, check)
         verb = "fails" if check.verdict == "fail" else "cannot be judged"
-        is_found, tried = find_harmful(self._judge, self._variant, self._weights, check, self._say)
-        sentences = [f"{name} {verb}: {check.reason.removesuffix('.')}.", tried]
-        if not is_found:
-            suspects = [f"The first suspect is {one}." for one in check.suspects[:1]]
-            sentences += [*suspects, no_suspects(check), self._on_other_engine(check)]
+        found = find_harmful(self._judge, self._variant, self._weights, check, self._say)
+        sentences = [f"{name} {verb}: {check.reason.removesuffix('.')}.", found.text]
+        if not found.is_cause:
+            left = "that is left " * (found.remaining is not check)
+            sentences += [f"The first suspect {left}is {s}." for s in found.remaining.suspects[:1]]
+            sentences += [no_suspects(check), self._on_other_engine(check)]
         return check, " ".join(filter(None, [*sentences, self._script]))
 
     def _examine(self, session: Session, engine: Engine, check: Check) -> None:
@@ -70,19 +72,24 @@ class Explanation:
         traced = traced if traced.values else trace_of(engine, workload, measurement, False)
         self._drift = workload, Seen(measurement, traced)
         if any(gate.verdict == "fail" and gate.name != "files" for gate in check.gates):
-            path = self._judge.out / self._variant.id / "reproduce.py"
-            self._script = write_script(path, check, engine, measured, self._recorded.logprobs)
+            accepted = self._recorded.logprobs
+            self._script = write_script(self._script_path, check, engine, measured, accepted)
         else:  # No engine has a part in it.
             self._drift = None
 
     def _on_other_engine(self, check: Check) -> str:
         is_unloadable = check.verdict == "invalid" and not check.ran and self._weights is not None
-        if not self._drift and not (is_unloadable and not check.details.get("remedy")):
+        is_settled = check.details.get("remedy") or check.details.get("is_damaged")
+        if not self._drift and (is_settled or not is_unloadable):
             return ""
         matrix, name = self._judge.matrix, self._other_engine
         if not (other := on_other_engine(matrix, self._variant, self._weights, name)):
             is_local = engine_spec(self._variant.engine).weights is not None
-            advice = "list one in the matrix" if is_local else "name its `checkpoint` in the matrix"
+            advice = (
+                "list one that loads these weights in the matrix"
+                if is_local
+                else "name its `checkpoint` in the matrix"
+            )
             return f"To tell a bad checkpoint from a bad kernel takes a second engine: {advice}."
         try:
             with self._judge.loaded(other) as (_, engine):

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Literal, get_args
 
@@ -22,7 +23,12 @@ _ORDER: tuple[Kind, ...] = ("drift", "accuracy", "speed")
 
 
 def outcome(check: Check) -> Outcome:
-    return "good" if check.verdict == "pass" else "bad" if check.verdict == "fail" else "skip"
+    """An engine that loads and then crashes, or gives NaN, is bad too."""
+    if check.verdict == "fail" or (
+        check.details.get("is_engine_error") and check.details["loaded"]
+    ):
+        return "bad"
+    return "good" if check.verdict == "pass" else "skip"
 
 
 class Judge:
@@ -52,7 +58,8 @@ class Judge:
                 for name in session.workloads(kind, variant)
             ]
         if pattern:
-            chosen = [(v, c) for v, c in planned if pattern.casefold() in c.label.casefold()]
+            pattern = pattern.casefold().replace("test_", "").replace("throughput", "speed")
+            chosen = [(v, c) for v, c in planned if _matches(pattern, c.label.casefold())]
             if not any(kind in pattern for kind in get_args(Kind)):
                 chosen = [(v, c) for v, c in chosen if c.kind == "drift"] or chosen
         else:
@@ -67,6 +74,8 @@ class Judge:
     @contextmanager
     def loaded(self, variant: Variant) -> Iterator[tuple[Session, Engine]]:
         self.loads += 1
+        # A load that left out the snapshot's trace could pass for that reason alone.
+        variant = replace(variant, trace=variant.trace is not False)
         with self._session() as session, session.load(variant) as engine:
             yield session, engine
 
@@ -86,11 +95,23 @@ def first_failure(session: Session, engine: Engine, planned: Sequence[Check]) ->
     for one in planned:
         check = Check.planned("", one.kind, engine.variant, one.workload)
         session.run_check(check, engine)
-        check.reason = reason(check)
+        check.reason, check.details["loaded"] = reason(check), engine.has_loaded
         done.append(check)
         if check.verdict == "fail":
             break
     return min(done, key=lambda check: WORST_FIRST.index(check.verdict))
+
+
+def _matches(pattern: str, label: str) -> bool:
+    """As pytest's -k does, without brackets. A build may be written as it is in a table."""
+    return any(
+        all(
+            (term.removeprefix("not ").strip().replace("+", "-") in label)
+            != term.startswith("not ")
+            for term in map(str.strip, either.split(" and "))
+        )
+        for either in pattern.split(" or ")
+    )
 
 
 def _failed_in(results: Path) -> set[str]:

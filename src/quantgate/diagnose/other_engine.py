@@ -68,20 +68,27 @@ def on_other_engine(
 ) -> Variant | None:
     """The same checkpoint on the engine `name`, or on one that can load it here.
 
-    It gets the interpreter, arguments and variables of that engine's first variant in the matrix.
+    It gets the interpreter and the variables of that engine's likest variant in the matrix, and
+    its arguments if that is of the same model.
     """
-    listed = {v.engine: v for v in reversed([*matrix.all_variants.values()])}
+    listed = sorted(
+        matrix.all_variants.values(),
+        key=lambda v: (v.model != variant.model, v.quantization != variant.quantization),
+    )
     form = engine_spec(variant.engine).weights or "folder"
     installed = [e for e in ("transformers", "vllm") if find_spec(e)]
-    able = (
-        e for e in (*listed, *installed) if e != variant.engine and engine_spec(e).weights == form
-    )
-    name = name or next(able, None)
+    names = [name] if name else [*(v.engine for v in listed), *installed]
+    able = (e for e in names if e != variant.engine and engine_spec(e).weights == form)
+    name = next(able, None)
     if name is None or (weights is None and not variant.checkpoint and not variant.scheme.dtype):
         return None
-    like = listed.get(name) or replace(variant, args={}, env={}, python=None)
-    change = engine_spec(name).tracing_changes
-    args = {**like.args, **(change(like.args) if change else {})}
+    bare = replace(variant, args={}, env={}, python=None)
+    like = next((v for v in listed if v.engine == name), bare)
+    args, change = (
+        {**like.args} if like.model == variant.model else {},
+        engine_spec(name).tracing_changes,
+    )
+    args |= change(args) if change else {}
     other = replace(variant, engine=name, args=args, env=like.env, python=like.python)
     return replace(other, checkpoint=str(weights), checkpoint_revision=None) if weights else other
 
@@ -94,6 +101,15 @@ def compare(check: Check, recorded: Recorded, now: Seen, other: Seen, name: str)
         "checkpoint": f"the fault is in the checkpoint, and not in {check.engine}",
         None: "that does not tell the checkpoint from the engine",
     }
+    changed = check.details.get("changed")
+    is_new = changed and any(key.startswith(("weights", "config.")) for key in changed)
+    if is_new:  # The second engine may ignore what changed, such as the KV cache's scales.
+        verdicts["engine"] = f"it is {check.engine} alone that does badly on the changed checkpoint"
+    elif changed is not None and "weights" in check.provenance:
+        verdicts["checkpoint"] = (
+            "the fault is in what both engines share, such as a library or the driver, since the "
+            "checkpoint has not changed"
+        )
     text = f"On {name} the same checkpoint {figures}, so {verdicts[blame]}."
     if not (blocks := _parting(now, other, blame)):
         return text
@@ -129,9 +145,9 @@ def _blame(check: Check, recorded: Recorded, now: Seen, other: Seen) -> tuple[st
     figures = f"has a KL of {other.kl:.4f}, against {now.kl:.4f}"
     if "kl_budget" not in failed:
         return None, figures
-    if other.kl > (failed["kl_budget"].limit or 0.0):
-        return "checkpoint", figures
-    return "engine" if _CLEARLY * other.kl < now.kl else None, figures
+    if _CLEARLY * other.kl < now.kl:
+        return "engine", figures
+    return "checkpoint" if other.kl > (failed["kl_budget"].limit or 0.0) else None, figures
 
 
 def _nearer(to_accepted: float, to_failing: float) -> str | None:

@@ -3,12 +3,12 @@
 import json
 import os
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from unittest.mock import patch
 
 from quantgate.checkpoints.declared import read_config
@@ -20,6 +20,7 @@ from quantgate.masking import HIDDEN
 from quantgate.store.snapshots import UNSET
 from quantgate.verdicts.check import ACCEPTABLE, Check
 
+_MOST_TRIED_ALONE = 8
 _NOUNS = {
     "arg": "the argument",
     "env": "the variable",
@@ -36,13 +37,19 @@ class Setting:
     old: str
     new: str
 
-    @property
-    def is_known(self) -> bool:
-        """Whether the snapshot holds its old value, and not a hash or a mask of it."""
-        return HIDDEN not in self.old and not self.old.startswith(HASHED)
+    def is_known(self, variant: Variant) -> bool:
+        """Whether the snapshot holds its old value: not a hash, a mask or the end of a path."""
+        value: Any = variant.args if self.section == "arg" else None
+        for key in self.name.split("."):
+            value = value.get(key) if isinstance(value, Mapping) else None
+        is_path = isinstance(value, str) and Path(value).is_absolute()
+        return self.old == UNSET or not (
+            is_path or HIDDEN in self.old or self.old.startswith(HASHED)
+        )
 
     def __str__(self) -> str:
-        return f"{_NOUNS[self.section]} {self.name} ({self.old} -> {self.new})"
+        old, new = (v.strip("()") if v.startswith("(") else v for v in (self.old, self.new))
+        return f"{_NOUNS[self.section]} {self.name} ({old} -> {new})"
 
 
 def changed_settings(check: Check) -> list[Setting]:
@@ -57,16 +64,25 @@ def changed_settings(check: Check) -> list[Setting]:
     return sorted(found, key=lambda setting: order.get(setting.name, -1))
 
 
+class Finding(NamedTuple):
+    # Whether settings explain the failure.
+    is_cause: bool
+    text: str
+    # The failure that is left with all of them put back.
+    remaining: Check
+
+
 def find_harmful(
     judge: Judge,
     variant: Variant,
     weights: Path | None,
     check: Check,
     say: Callable[[str], None],
-) -> tuple[bool, str]:
-    """Whether settings explain the failure, and a sentence on what was tried."""
+) -> Finding:
     settings = changed_settings(check)
-    known = [one for one in settings if one.is_known and (weights or one.section != "config")]
+    known = [
+        one for one in settings if one.is_known(variant) and (weights or one.section != "config")
+    ]
     untried = _listed([one for one in settings if one not in known])
     untried = untried and f" The snapshot lacks the old value of {untried}, so that was not tried."
 
@@ -77,22 +93,26 @@ def find_harmful(
         return found
 
     if not known:
-        return False, untried.strip()
-    together = judged(known)
+        return Finding(False, untried.strip(), check)
+    together, listed = judged(known), _listed(known)
     if together.verdict == "fail" or together.reason == check.reason:
-        return (
-            False,
-            f"Putting back {_listed(known)} does not restore the accepted result.{untried}",
-        )
-    for one in known:
+        rest = "" if together.reason == check.reason else f": then {together.reason}"
+        text = f"Putting back {listed} does not restore the accepted result{rest}.{untried}"
+        return Finding(False, text, together)
+    for one in known[:_MOST_TRIED_ALONE]:
         alone = together if len(known) == 1 else judged([one])
-        if alone.verdict in ACCEPTABLE:
-            result = "passes" if alone.verdict == "pass" else "is no longer a failure"
-            rest = f", with the other {len(known) - 1} changes left in" * (len(known) > 1)
-            return True, f"The cause is {one}: with that put back the check {result}{rest}."
+        rest = ", though the other changes stay" * (len(known) > 1)
+        if alone.verdict == "pass":
+            text = f"The cause is {one}: with that put back the check passes{rest}."
+            return Finding(True, text, alone)
+        if alone.verdict == together.verdict == "inconclusive":
+            text = f"The cause is likely {one}: with that put back it is only inconclusive{rest}."
+            return Finding(True, text, alone)
     if together.verdict in ACCEPTABLE:
-        return True, f"No one change restores the accepted result, but all do: {_listed(known)}."
-    return False, f"With {_listed(known)} put back it cannot be judged: {together.reason}.{untried}"
+        tried = min(len(known), _MOST_TRIED_ALONE)
+        text = f"None of the {tried} that were tried alone ends the failure, but all do: {listed}."
+        return Finding(True, text, together)
+    return Finding(False, f"With {listed} put back it cannot be judged: {together.reason}", check)
 
 
 @contextmanager
@@ -140,11 +160,16 @@ def _set(table: dict[str, Any], name: str, text: str, is_text: bool) -> None:
     elif text == UNSET:
         table.pop(name, None)
     else:
-        value: Any = text
-        if not is_text and not isinstance(table.get(name), str):
-            with suppress(ValueError):
-                value = json.loads(text)
-        table[name] = value
+        # A string such as "1" is stored as a number is. Then the present value tells which it was.
+        now = table.get(name)
+        is_text = is_text or (isinstance(now, str) and _parsed(now) != now)
+        table[name] = text if is_text else _parsed(text)
+
+
+def _parsed(text: str) -> Any:
+    with suppress(ValueError):
+        return json.loads(text)
+    return text
 
 
 def _listed(settings: Sequence[Setting]) -> str:

@@ -23,6 +23,8 @@ from quantgate.masking import HIDDEN, hidden, mask
 from quantgate.verdicts.check import Check
 from quantgate.verdicts.thresholds import Thresholds
 
+# A script is written if the fault is this many times what noise may give on one prompt.
+_CLEARLY = 1.5
 _SERVERS = ("llamacpp", "openai")
 
 
@@ -55,13 +57,22 @@ def write_script(
             candidates.append((gap if is_decoding else shift, drift.id, expected))
     if not candidates:
         return "No script was written, as no prompt has logprobs and is free of secrets."
-    seen, id_, expected = max(candidates, key=lambda candidate: candidate[0])
-    tokens = measurement.reference.answers[id_].completion.tokens
+    _, id_, expected = max(candidates, key=lambda candidate: candidate[0])
+    prompt, tokens = encoded[id_], measurement.reference.answers[id_].completion.tokens
+    # Measured again as the script will do it: alone, and greedily.
+    answer_tokens, baseline = tokens, expected
     if is_decoding:
-        [own] = engine.generate([encoded[id_]], max_tokens=len(tokens), logprobs=1, ignore_eos=True)
-        [scored] = engine.score_tokens([encoded[id_]], [own.tokens])
-        decoded = np.array([position.logprob or 0.0 for position in own.logprobs])
-        seen = float(np.abs(decoded - chosen_logprobs(scored)).mean())
+        [own] = engine.generate([prompt], max_tokens=len(tokens), logprobs=1, ignore_eos=True)
+        answer_tokens, baseline = own.tokens, np.array([p.logprob or 0.0 for p in own.logprobs])
+    [scored] = engine.score_tokens([prompt], [answer_tokens])
+    seen = float(np.abs(chosen_logprobs(scored) - baseline).mean())
+    shifts = [one["logprob_shift"] for one in check.details.get("noise", {}).values()]
+    noise = 2 * max(shifts, default=0.0) or Thresholds.own_logprob
+    if seen < _CLEARLY * noise:
+        return (
+            f"No script was written: alone, the worst prompt's logprobs move by only {seen:.3f} a "
+            "token, which is too near their noise."
+        )
     facts = check.provenance
     config = read_config(engine.weights) if engine.weights else {}
     environment = Environment(
@@ -84,18 +95,18 @@ def write_script(
             for key, value in facts.items()
             if key.startswith("env.") and HIDDEN not in value and not value.startswith(HASHED)
         },
-        prompt=encoded[id_],
+        prompt=prompt,
         answer=tokens,
         pieces=[tokenizer.decode([token], special=True) for token in tokens],
         expected=expected.round(3).tolist(),
         seen=seen,
-        limit=seen / 2,
+        limit=max(seen / 2, noise),
     )
     write_atomic(path, script)
-    text = f"{shown(path)} shows it on the prompt {id_!r} without quantgate"
-    if seen < 2 * Thresholds.own_logprob:
-        text += f", though by only {seen:.3f} a token, which other hardware may also give"
-    return f"{text}; it holds that prompt and its answer, so read them before you share it."
+    return (
+        f"{shown(path)} shows it on the prompt {id_!r} without quantgate. It holds that prompt and "
+        "its answer, so mind that before you share it."
+    )
 
 
 def _literal(value: object) -> str:

@@ -138,9 +138,10 @@ class Traced:
                 engine.unload()  # The error may have ended its workers.
                 return cls(error=raw)
             passes.append(_arrays(raw))
+            silent = [name for name, rows in raw.items() if not rows]
         if not passes[0]:
             return cls(error="no block of the model gave an output")
-        return cls(digest(sample), passes[0], passes[1:], [name for name in raw if not raw[name]])
+        return cls(digest(sample), passes[0], passes[1:], silent)
 
     def stored(self) -> Trace | None:
         blocks = {

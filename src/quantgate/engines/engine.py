@@ -164,6 +164,10 @@ class Engine:
         folder = self.tokenizer.folder
         return provenance(self.variant, self.info, self.weights, folder, self._progress)
 
+    @property
+    def has_loaded(self) -> bool:
+        return not isinstance(self._state, QuantgateError)
+
     def known_setup(self) -> tuple[Path | None, dict[str, str]]:
         """The weights and the provenance, or after a failed load, what is known of them."""
         if isinstance(self._state, QuantgateError):

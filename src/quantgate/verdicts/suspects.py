@@ -252,7 +252,7 @@ def _stack(name: str) -> str:
 
 
 def _decoder_stack(names: Sequence[str], blocks: Sequence[BlockShift]) -> str | None:
-    """The start of the names of the traced layers' tensors, which an engine names in its own way."""
+    """How the names of the traced layers' tensors start. An engine has its own names for them."""
     layers: dict[str, set[int]] = defaultdict(set)
     for name in names:
         if (layer := layer_of(name)) is not None:
