@@ -4,6 +4,7 @@ import json
 import runpy
 import shutil
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -92,6 +93,25 @@ def test_a_snapshot_with_no_trace_is_judged_as_before_and_an_update_adds_it(mode
     assert any("no layer trace" in note for note in check.notes)
     assert gate("bf16", update=True).verdict == gate().verdict == "pass"
     assert len(gate("bf16").blocks) == 8
+
+
+def test_a_trace_that_needs_other_arguments_is_a_load_that_is_asked_for(model, monkeypatch):
+    """As on compiled vLLM."""
+    describe, batches = TransformersAdapter.describe, []
+
+    def only_in_threes(adapter):
+        batches.append(adapter._batch_size)
+        return replace(describe(adapter), traces=batches[-1] == 3)
+
+    monkeypatch.setattr(TransformersAdapter, "describe", only_in_threes)
+    spec = replace(SPEC, tracing_changes=lambda _: {"batch_size": 3})
+    monkeypatch.setattr("quantgate.engines.transformers.SPEC", spec)
+    model.scale_down_proj(1.04)
+    check = gate("bf16")
+    assert (check.verdict, batches) == ("pass", [8])
+    assert any("set `trace = true`" in note for note in check.notes)
+    check = gate("bf16", trace=True)
+    assert (check.verdict, batches, check.ran.batch_size) == ("fail", [8, 8, 3], 8)
 
 
 def test_a_trace_that_cannot_be_taken_is_never_red_and_never_silent(model, monkeypatch):
