@@ -1,7 +1,9 @@
 """The layer trace, suspects and `explain`: what they cost, and how often they are right."""
 
 import json
+import os
 import statistics
+import subprocess
 import time
 from contextlib import chdir, redirect_stdout
 from io import StringIO
@@ -118,6 +120,13 @@ def on_vllm(scratch):
             hf_overrides={"rms_norm_eps": 0.003},
         )
         yield _output_of("explain")
+        [script] = Path("quantgate-results/explain").glob("*/reproduce.py")
+        for name, text in {"as written": "0.003", "with the setting put back": "1e-06"}.items():
+            script.write_text(script.read_text().replace("0.003}", f"{text}}}"))
+            options = {"env": os.environ | real.ON_LOOPBACK, "capture_output": True, "text": True}
+            run = subprocess.run([real.vllm_python(), script], **options)
+            found = [line for line in run.stdout.splitlines() if line.startswith("The mean")]
+            yield f"the script, {name}, exits with {run.returncode}: {found or run.stderr[-500:]}"
         configure()
         for number in range(8):
             copy = ModelCopy(source, Path(f"r{number}"))

@@ -1,11 +1,15 @@
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import psutil
 import pytest
+from gguf import GGUFReader
 from support import real
 
 from quantgate import EngineError
+from quantgate.cli.main import main
 
 pytestmark = pytest.mark.llamacpp
 SMALL = {"requests": 2, "input_len": 8, "output_len": 6, "rounds": 2}
@@ -75,6 +79,25 @@ def test_a_file_with_no_label_is_detected_and_its_own_template_is_judged(real_pr
     [check] = real_project.run("-k", "drift").values()
     assert check["verdict"] == "fail"
     assert "mine.gguf's tokenizer.chat_template changes the tokens" in check["reason"]
+
+
+def test_a_changed_tensor_is_named_and_the_script_shows_it_on_a_server(real_project, logs):
+    sound = real.weights("llamacpp", "q8_0", logs)
+    entry = {"engine": "llamacpp", "quantization": "q8_0", "checkpoint": "mine.gguf"}
+    real_project.configure([entry], reference="q8_0", drift={"max_prompts": 2, "max_tokens": 4})
+    shutil.copyfile(sound, "mine.gguf")
+    assert real.verdicts(real_project.run("-k", "drift", "--snapshot-update")) == {"pass"}
+    tensors = {tensor.name: tensor for tensor in GGUFReader("mine.gguf", "r+").tensors}
+    tensors["blk.9.ffn_norm.weight"].data[:] *= 3
+    [check] = real_project.run("-k", "drift").values()
+    assert check["suspects"][0]["where"] == "blk.9.ffn_norm.weight"
+    assert main(["explain"]) == 0
+    [script] = Path("quantgate-results/explain").glob("*/reproduce.py")
+    for file, status in (("mine.gguf", 1), (sound, 0)):
+        with real.server(["llama-server", "--model", file, "-c", 512], logs / "script.log") as url:
+            env = {"OPENAI_API_KEY": real.KEY}
+            run = subprocess.run([sys.executable, script, url], env=env, capture_output=True)
+        assert (run.returncode, b"The mean difference is" in run.stdout) == (status, True)
 
 
 def test_a_timed_prompt_may_end_within_a_character(logs):
