@@ -44,6 +44,16 @@ def test_a_scaled_block_is_the_only_one_to_leave_its_noise(factor):
     assert b"null" not in msgspec.json.encode(Traced("s", values).shifts(stored()))
 
 
+def test_a_block_with_one_output_everywhere_may_have_one_large_error():
+    """As in SmolLM2-135M's layer 24, whose attention goes to the first token."""
+    random = np.random.default_rng(0)
+    same = np.ones((96, 8)) + 0.1 * random.normal(size=(96, 8))
+    repeats = [{BLOCK: same * (1 + 0.006 * random.normal(size=same.shape))} for _ in range(2)]
+    trace = Traced("s", {BLOCK: same}, repeats).stored()
+    assert beyond({BLOCK: same * 0.985}, trace) == []
+    assert beyond({BLOCK: same * 1.05}, trace) == [BLOCK]
+
+
 def test_routing_flips_are_noise_unless_their_rate_changes():
     trace = stored(flips=0.08)
     assert beyond(outputs(9, 0.01, flips=0.12), trace) == []

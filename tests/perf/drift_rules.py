@@ -23,7 +23,7 @@ from quantgate.progress import silent
 HERE = Path(__file__).parent
 # One thread, so that two builds can be measured at once.
 ARGS = {"batch_size": 34, "threads": 1}
-FIGURES = ("accepted_kl", "kl", "own_logprob_shift", "decode_gap", "layer_trace")
+FIGURES = ("accepted_kl", "kl", "own_logprob_shift", "decode_gap")
 HELD_OUT = {"prompts": str(HERE / "held_out.jsonl")}
 # Thresholds are chosen on the first, and reported on the others.
 SETS = {
@@ -65,7 +65,8 @@ def watching():
 
 
 def selftest_of(scratch, model, quantization, drift):
-    entry = {"model": model, "quantization": ["bf16", quantization], "args": ARGS}
+    # The rules that it is compared with see no more than a server gives.
+    entry = {"model": model, "quantization": ["bf16", quantization], "args": ARGS, "trace": False}
     settings = {"false_alarms": 1, "variants": [entry], "drift": drift}
     write_atomic(scratch / "matrix.toml", tomli_w.dumps(settings))
     matrix = load_matrix(scratch / "matrix.toml", Selection())
@@ -113,8 +114,6 @@ def measure(scratch, size, quantization, *names):
             "outcome": finding.outcome,
             "verdict": finding.verdict,
             "reason": finding.reason,
-            "suspect": finding.suspect,
-            "suspect_is_right": finding.suspect_is_right,
             **{key: round(finding.metrics[key], 4) for key in FIGURES if finding.metrics.get(key)},
             "exact_text": any(old.answer.text != new.answer.text for old, new in pairs),
             "top5": any(map(fails_top5, accepted, decoded)),

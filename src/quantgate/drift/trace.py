@@ -92,7 +92,11 @@ class BlockTrace(Struct, frozen=True):
         return np.asarray(stored.astype(float).reshape(-1, TRACE_DIRECTIONS) * self.scale)
 
     def shift(self, name: str, now: Floats) -> BlockShift:
-        before, noise = self.decoded(), max(self.noise, _LEAST_NOISE)
+        before = self.decoded()
+        # A block that attends to the sink alone gives one output everywhere. Its median is then
+        # that of a single rounding error, which may be a few times the typical one.
+        sameness = float(np.square((before / _norms(before)[:, None]).mean(0)).sum())
+        noise = round(max(self.noise, _LEAST_NOISE) * (1 + 2 * sameness**8), 6)
         moves = _moves(before, now)
         with np.errstate(all="ignore"):
             ratios = np.nan_to_num(np.log(_norms(now) / _norms(before))).clip(-10, 10)
@@ -103,6 +107,7 @@ class BlockTrace(Struct, frozen=True):
             jumps=round(float(np.mean(moves > _JUMP * noise)), 4),
             noise=noise,
             noise_jumps=self.jumps,
+            sameness=round(sameness, 3),
         )
 
 

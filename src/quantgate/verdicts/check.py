@@ -100,6 +100,8 @@ class BlockShift(Struct, frozen=True, kw_only=True):
     # The distance and that share under harmless changes.
     noise: float
     noise_jumps: float
+    # From 0 if its outputs point all ways, to 1 if they are the same at every position.
+    sameness: float = 0.0
     # The largest `excess` that passes.
     limit: float = 1.5
 
@@ -119,7 +121,7 @@ class BlockShift(Struct, frozen=True, kw_only=True):
 
     @property
     def words(self) -> str:
-        if self._rerouting > self._move:
+        if self._rerouting > self.limit >= self._move:
             return (
                 f"its output jumped at {self.jumps:.0%} of the positions, as when routing changes, "
                 f"where noise does that at {self.noise_jumps:.0%}"
@@ -131,8 +133,9 @@ class BlockShift(Struct, frozen=True, kw_only=True):
 
     @property
     def _move(self) -> float:
-        """Noise seldom has one sign at most positions, so a change of scale counts double."""
-        return max(self.distance, 2 * abs(math.log(max(self.gain, 1e-6)))) / self.noise
+        """Noise seldom has one sign at unlike positions, so there a gain counts double."""
+        scaling = 2 * (1 - self.sameness) * abs(math.log(max(self.gain, 1e-6)))
+        return max(self.distance, scaling) / self.noise
 
     @property
     def _rerouting(self) -> float:
