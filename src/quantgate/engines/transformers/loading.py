@@ -55,7 +55,15 @@ def load_model(launch: Launch) -> tuple[Any, list[Layer]]:
     layers = list(survey(model, structure.block_weights(dense), declared, on_disk))
     filled = compressed.complete(model) if compressed else []
     _require_whole(folder, {*report["missing_keys"]} - {*filled})
+    _avoid_packing_odd_layers(model)
     return model.eval(), layers
+
+
+def _avoid_packing_odd_layers(model: Any) -> None:
+    """On a CPU with native bf16, bitsandbytes repacks 4-bit rows by 32, and fails on any others."""
+    for module in model.modules():
+        if getattr(module, "support_avx512bf16_for_cpu", False) and module.out_features % 32:
+            module.support_avx512bf16_for_cpu = False
 
 
 def _bitsandbytes(name: str, dtype: torch.dtype, skipped: list[str]) -> Any:
