@@ -3,8 +3,8 @@
 import os
 import shutil
 
-# Its logger keeps the stream of the test that first imports it.
-os.environ["LLM_COMPRESSOR_LOG_DISABLED"] = "true"
+# Its logger keeps the stream of the test that first imports it. Disabling that breaks GPTQ.
+os.environ["LLM_COMPRESSOR_LOG_LEVEL"] = "CRITICAL"
 
 
 def _integers(bits, group_size):
