@@ -18,7 +18,7 @@ from quantgate.drift.workload import Workload
 from quantgate.engines.engine import Engine
 from quantgate.engines.logprobs import Floats
 from quantgate.engines.registry import engine_spec
-from quantgate.verdicts.check import BlockShift, Check
+from quantgate.verdicts.check import BlockShift, Check, first_beyond
 from quantgate.verdicts.thresholds import Thresholds
 
 # The second engine sides with one result if it is this many times nearer to it than to the other.
@@ -113,7 +113,7 @@ def compare(check: Check, recorded: Recorded, now: Seen, other: Seen, name: str)
     text = f"On {name} the same checkpoint {figures}, so {verdicts[blame]}."
     if not (blocks := _parting(now, other, blame)):
         return text
-    if first := next((block for block in blocks if block.is_beyond), None):
+    if first := first_beyond(blocks):
         return f"{text} The two engines first part at {first.name}: {first.words}."
     return f"{text} The two engines agree on all {len(blocks)} blocks."
 
@@ -127,10 +127,12 @@ def _blame(check: Check, recorded: Recorded, now: Seen, other: Seen) -> tuple[st
         gap = now.decode_gap or 0.0
         blame = "engine" if 2 * other.decode_gap < gap else None
         return blame, f"has a decode gap of {other.decode_gap:.4f}, against {gap:.4f}"
-    first = next((block.name for block in check.blocks if block.is_beyond), None)
-    if first and (distances := _block_distances(first, recorded, now, other)):
+    first = first_beyond(check.blocks)
+    if first and (distances := _block_distances(first.name, recorded, now, other)):
         accepted, failing = distances
-        figures = f"is {accepted:.1%} from the snapshot at {first}, and {failing:.1%} from this run"
+        figures = (
+            f"is {accepted:.1%} from the snapshot at {first.name}, and {failing:.1%} from this run"
+        )
         if blame := _nearer(accepted, failing):
             return blame, figures
     if recorded.logprobs:

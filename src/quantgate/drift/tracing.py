@@ -14,7 +14,7 @@ from quantgate.drift.trace import Trace, Traced
 from quantgate.drift.workload import Workload
 from quantgate.engines.engine import Engine
 from quantgate.engines.registry import ArgsChange, engine_spec
-from quantgate.verdicts.check import BlockShift, Check, GateResult
+from quantgate.verdicts.check import BlockShift, Check, GateResult, first_beyond
 from quantgate.verdicts.steps import Context
 from quantgate.verdicts.thresholds import Thresholds
 
@@ -90,7 +90,7 @@ class Tracing:
         if is_recording and traced.silent:
             about = f"{len(traced.silent)} of its blocks, such as {traced.silent[0]}"
             check.details["trace"] = {"state": "partial", "about": about}
-        elif any(block.is_beyond for block in check.blocks) and (waiver := self._waiver()):
+        elif first_beyond(check.blocks) and (waiver := self._waiver()):
             check.details["trace"] = {"state": "waived", "about": waiver}
         elif self._is_wanted and not check.blocks and (state := self._why_not(is_shipped)):
             check.details["trace"] = {"state": state, "about": traced.error}

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
 from quantgate.report.figures import rate
-from quantgate.verdicts.check import Check, GateResult
+from quantgate.verdicts.check import Check, GateResult, first_beyond
 
 # Where a limit came from, as the words before "limit" or "budget".
 _SOURCES = {"default": "the default", "calibrated": "the calibrated", "user": "your"}
@@ -135,7 +135,7 @@ def _decode_gap(gate: GateResult, check: Check) -> Wording:
 def _layer_trace(gate: GateResult, check: Check) -> Wording:
     limit = gate.limit or 0.0
     seen = f"a typical block's output moving by {limit * gate.details['median_noise']:.1%}"
-    first = next((block for block in check.blocks if block.is_beyond), None)
+    first = first_beyond(check.blocks)
     if first is None:
         return Wording("", seen)
     return Wording(

@@ -143,6 +143,11 @@ class BlockShift(Struct, frozen=True, kw_only=True):
         return 10 * (self.jumps - 2 * self.noise_jumps)
 
 
+def first_beyond(blocks: Iterable[BlockShift]) -> BlockShift | None:
+    """The first block to have left its noise."""
+    return next((block for block in blocks if block.is_beyond), None)
+
+
 class Suspect(Struct, frozen=True):
     """Something that may have caused a failure."""
 

@@ -12,7 +12,7 @@ from quantgate.engines.engine import Engine
 from quantgate.engines.registry import engine_spec
 from quantgate.errors import InputError
 from quantgate.store.snapshots import Setup, changed_values
-from quantgate.verdicts.check import BlockShift, Check, Suspect, SuspectKind
+from quantgate.verdicts.check import BlockShift, Check, Suspect, SuspectKind, first_beyond
 
 _Ranked = tuple[int, Suspect]
 _TENSORS_NAMED = 5
@@ -145,7 +145,7 @@ def layer_of(name: str) -> int | None:
 
 def _first_block(blocks: Sequence[BlockShift]) -> BlockShift | None:
     """The first that left its noise, or an earlier one at which an exact repeat clearly ends."""
-    beyond = next((block for block in blocks if block.is_beyond), None)
+    beyond = first_beyond(blocks)
     moved = next((block for block in blocks if block.has_moved), None)
     if moved and _is_past_first_layer(moved, blocks) and moved.excess > _CLEAR_MOVE:
         return moved
