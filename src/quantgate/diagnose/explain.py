@@ -66,16 +66,15 @@ class Explanation:
 
     def _examine(self, session: Session, engine: Engine, check: Check) -> None:
         """All that needs the failing engine, while it is loaded."""
+        if all(gate.name == "files" for gate in check.gates if gate.verdict == "fail"):
+            return  # No engine has a part in it.
         workload, measurement, traced = session.measure_drift(engine, check.workload)
-        measured = workload, measurement
         self._recorded = _recorded(session, self._variant, check.workload, measurement.reference)
-        traced = traced if traced.values else trace_of(engine, workload, measurement, False)
+        if not traced.values:
+            traced = trace_of(engine, workload, measurement, calibrate=False)
         self._drift = workload, Seen(measurement, traced)
-        if any(gate.verdict == "fail" and gate.name != "files" for gate in check.gates):
-            accepted = self._recorded.logprobs
-            self._script = write_script(self._script_path, check, engine, measured, accepted)
-        else:  # No engine has a part in it.
-            self._drift = None
+        measured, accepted = (workload, measurement), self._recorded.logprobs
+        self._script = write_script(self._script_path, check, engine, measured, accepted)
 
     def _on_other_engine(self, check: Check) -> str:
         is_unloadable = check.verdict == "invalid" and not check.ran and self._weights is not None
