@@ -68,7 +68,7 @@ def on_other_engine(
 ) -> Variant | None:
     """The same checkpoint on the engine `name`, or on one that can load it here.
 
-    It gets the interpreter and the variables of that engine's likest variant in the matrix, and
+    It gets the interpreter and the variables of that engine's closest variant in the matrix, and
     its arguments if that is of the same model.
     """
     listed = sorted(
@@ -84,10 +84,8 @@ def on_other_engine(
         return None
     bare = replace(variant, args={}, env={}, python=None)
     like = next((v for v in listed if v.engine == name), bare)
-    args, change = (
-        {**like.args} if like.model == variant.model else {},
-        engine_spec(name).tracing_changes,
-    )
+    args = {**like.args} if like.model == variant.model else {}
+    change = engine_spec(name).tracing_changes
     args |= change(args) if change else {}
     other = replace(variant, engine=name, args=args, env=like.env, python=like.python)
     return replace(other, checkpoint=str(weights), checkpoint_revision=None) if weights else other

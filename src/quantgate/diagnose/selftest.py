@@ -84,7 +84,7 @@ class SelfTest:
         outcomes = ("quiet", "false alarm") if trial.harmless else ("missed", "caught")
         first = next((one for check in checks for one in check.suspects), None)
         is_judged = not trial.harmless and not trial.timed and verdict in ("fail", "invalid")
-        is_right = first is not None and any(names(first, place) for place in self._planted_in)
+        is_right = first is not None and any(_points_to(first, place) for place in self._planted_in)
         return Finding(
             trial,
             outcomes[verdict in ("fail", "invalid")],
@@ -211,7 +211,7 @@ class SelfTest:
         self._planted_in += copy.changed
 
 
-def names(suspect: Suspect, place: str) -> bool:
+def _points_to(suspect: Suspect, place: str) -> bool:
     """Whether `suspect` is the tensor's own module, the block, the config key or the file."""
     if suspect.kind == "weights":
         ours, theirs = (_EXPERT.sub("", name).rpartition(".")[0] for name in (suspect.where, place))

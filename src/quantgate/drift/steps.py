@@ -137,7 +137,7 @@ class DriftSteps(Steps):
             yield engine
 
     def _tensors(self) -> dict[str, str]:
-        """Weights that the engine loads are sound, even in a form that has no fingerprints."""
+        """The fingerprints to store. There are none for a file that only the engine can read."""
         found = self.engine.fingerprints()
         return {} if isinstance(found, InputError) else found
 

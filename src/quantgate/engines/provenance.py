@@ -19,7 +19,7 @@ from quantgate.files import digest
 from quantgate.masking import HIDDEN, hidden
 from quantgate.progress import Progress
 
-# Earlier releases recorded neither of these sections. The key `RECORDS` says that one does.
+# Earlier releases did not record these sections. A provenance that does has the key `RECORDS`.
 RECORDS, LATER_SECTIONS = "records", ("env", "file")
 # How a value starts if only its hash is kept.
 HASHED = ("(long; hash ", "(hash ")

@@ -42,6 +42,7 @@ _KINDS: dict[str, tuple[SuspectKind, int, int]] = {
     "checkpoint": ("weights", 10, 10),
     "revision": ("weights", 10, 10),
 }
+# Ranks on the same scale as those above. The highest is the first suspect.
 _HARMLESS, _SYMPTOM, _WEIGHTS, _LOCATED, _CONFIRMED, _CERTAIN = 20, 45, 80, 85, 90, 100
 
 
