@@ -9,6 +9,7 @@ from quantgate.checkpoints.gguf import is_gguf, pick_gguf, read_gguf, type_in_na
 from quantgate.config.variant import Variant
 from quantgate.data.tokenizer import Tokenizer
 from quantgate.errors import InputError
+from quantgate.process.child import rare_collections
 from quantgate.progress import Progress, silent, ticking
 
 _SMALL_FILES = [
@@ -34,7 +35,7 @@ def load_tokenizer(variant: Variant, progress: Progress) -> Tokenizer:
             "from, or set `tokenizer` to that model"
         )
     folder = _fetch(source, revision, _SMALL_FILES, progress)
-    with ticking(progress, f"{variant.id}: loading the tokenizer"):
+    with ticking(progress, f"{variant.id}: loading the tokenizer"), rare_collections():
         return Tokenizer(folder, variant.trust_remote_code, variant.chat_template_kwargs)
 
 

@@ -18,7 +18,6 @@ from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, Self
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -38,14 +37,14 @@ _RUNS_PER_READ = 8192
 _STORED = np.dtype(
     [("checksum", "<u4"), ("norm", "<f4"), ("projections", "<f2", _PROJECTIONS), ("packed", "?")]
 )
-_NUMBERS: dict[str, Any] = {
+_NUMBERS = {
     "F64": "<f8",
     "F32": "<f4",
     "F16": "<f2",
-    "BF16": ml_dtypes.bfloat16,
-    "F8_E4M3": ml_dtypes.float8_e4m3fn,
-    "F8_E5M2": ml_dtypes.float8_e5m2,
-    "F8_E8M0": ml_dtypes.float8_e8m0fnu,
+    "BF16": "bfloat16",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E5M2": "float8_e5m2",
+    "F8_E8M0": "float8_e8m0fnu",
     "I8": "i1",
 }
 # The bank, the number and the rest of the name, of a tensor in a list within a layer.
@@ -170,6 +169,8 @@ def _read(file: Path) -> str:
 
 
 def _safetensors(file: Path) -> Iterator[_Tensor]:
+    import ml_dtypes  # noqa: F401 (it teaches numpy the narrow types, and is slow to import)
+
     for name, entry in safetensors_header(file).items():
         start, end = entry["data_offsets"]
         kind = np.dtype(_NUMBERS.get(entry["dtype"], "u1"))

@@ -1,5 +1,7 @@
 """`quantgate run`: the shipped benchmarks, from any folder."""
 
+import atexit
+import gc
 import shlex
 import sys
 from argparse import ArgumentParser
@@ -38,6 +40,8 @@ def main(parser: ArgumentParser, argv: list[str]) -> int:
     root = shipped_root()
     # The installed package is not ours to write to.
     sys.dont_write_bytecode = True
+    # Collecting the garbage of torch's modules at exit takes seconds, and frees nothing that lasts.
+    atexit.register(gc.freeze)
     return pytest.main(
         [
             # An ini file and a root of our own keep the test ids the same in every folder, and

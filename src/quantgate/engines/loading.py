@@ -1,6 +1,7 @@
 """Loads a variant's adapter in a child process, and records what it loaded."""
 
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 
 from quantgate.checkpoints.build import locate_weights
@@ -52,9 +53,11 @@ def load(variant: Variant, log: Path, progress: Progress, adapter: str) -> Loade
     wait = Wait("loading", variant.load_timeout, "load_timeout")
     weights = None
     try:
-        tokenizer = load_tokenizer(variant, progress)
-        # This checks the variant first, so that nothing is built for one that cannot run.
-        remote.build(_HOST, adapter, variant, wait=wait)
+        # This checks the variant first, so that nothing is built for one that cannot run. Both
+        # processes spend seconds on imports, so they do it side by side.
+        own_tokenizer = cache(lambda: load_tokenizer(variant, progress))
+        remote.build(_HOST, adapter, variant, wait=wait, meanwhile=own_tokenizer)
+        tokenizer = own_tokenizer()
         weights = weights_for(variant, tokenizer, log, progress)
         launch = Launch(
             variant=variant,
@@ -63,7 +66,7 @@ def load(variant: Variant, log: Path, progress: Progress, adapter: str) -> Loade
             end_ids=tokenizer.end_ids,
             sample=tokenizer.start_ids + tokenizer.encode_text(_SAMPLE),
         )
-        seconds = remote.call("load", launch, wait=wait).seconds
+        reply = remote.call("load", launch, wait=wait, meanwhile=lambda: tokenizer.fingerprint)
         info: EngineInfo = remote.call("describe", wait=wait).value
         info = replace(info, **masked(vars(info)) | {"settings": hidden(info.settings)})
         info = _with_files(info, variant, weights)
@@ -73,7 +76,7 @@ def load(variant: Variant, log: Path, progress: Progress, adapter: str) -> Loade
         if isinstance(error, QuantgateError):
             error.weights = weights
         raise
-    return Loaded(remote, tokenizer, weights, info, seconds)
+    return Loaded(remote, tokenizer, weights, info, reply.seconds)
 
 
 def weights_for(

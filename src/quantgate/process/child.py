@@ -1,6 +1,7 @@
 """The main program of a child process: calls functions, or one object's methods, on request."""
 
 import faulthandler
+import gc
 import os
 import pickle
 import pkgutil
@@ -9,7 +10,8 @@ import sys
 import threading
 import time
 import traceback
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -23,6 +25,17 @@ FALLBACK_PATH = "_QUANTGATE_FALLBACK_PATH"
 def send(channel: Connection, message: object) -> None:
     # `Connection.send` uses this Python's default protocol, and the other end may be older.
     channel.send_bytes(pickle.dumps(message, protocol=5))
+
+
+@contextmanager
+def rare_collections() -> Iterator[None]:
+    """For importing torch or transformers, which garbage collection slows by a fifth."""
+    before = gc.get_threshold()
+    gc.set_threshold(200_000)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*before)
 
 
 class _Server:
@@ -58,7 +71,7 @@ class _Server:
             first_line = str(error).strip().partition("\n")[0]
             return "failed", f"{type(error).__name__}: {first_line}"
 
-    def _progress(self, done: int, total: int) -> None:
+    def _progress(self, done: float, total: int) -> None:
         with self._lock:
             if (now := time.monotonic()) - self._reported >= 0.25:
                 self._reported = now
@@ -76,6 +89,7 @@ def main(descriptor: int) -> None:
     os.set_inheritable(descriptor, False)
     with suppress(EOFError, ConnectionError), Connection(descriptor) as channel:
         _Server(channel).serve()
+    gc.freeze()  # Python would spend seconds on collecting objects that are about to vanish.
 
 
 if __name__ == "__main__":

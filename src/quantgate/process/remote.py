@@ -69,12 +69,19 @@ class Remote:
             raise
         self._channel = Connection(os.dup(self._socket.fileno()))
 
-    def build(self, target: str, *arguments: object, wait: Wait) -> Reply:
+    def build(
+        self, target: str, *arguments: object, wait: Wait, meanwhile: Callable[[], object] = tuple
+    ) -> Reply:
         """Construct "module:Class" from `arguments` and a callback for (done, total)."""
-        return self.call("build", target, *arguments, wait=wait)
+        return self.call("build", target, *arguments, wait=wait, meanwhile=meanwhile)
 
-    def call(self, name: str, *arguments: object, wait: Wait) -> Reply:
-        """Call "module:function", or a method of the object that was built."""
+    def call(
+        self, name: str, *arguments: object, wait: Wait, meanwhile: Callable[[], object] = tuple
+    ) -> Reply:
+        """Call "module:function", or a method of the object that was built.
+
+        `meanwhile` runs in this process while the child works.
+        """
         if self._failure:
             raise self._failure
         if self._busy:  # The next reply would belong to the abandoned call.
@@ -83,6 +90,7 @@ class Remote:
         try:
             self._limit_stalls(wait.timeout)
             child.send(self._channel, (name, arguments))
+            meanwhile()
             kind, payload = self._await_reply(wait)
         except (TimeoutError, BlockingIOError):
             self.group.process.send_signal(signal.SIGUSR1)
@@ -132,7 +140,7 @@ class Remote:
                 if kind != "progress":
                     return kind, payload
                 last_message = time.monotonic()
-                status = f"{self._label}: {wait.doing}, {payload[0]}/{payload[1]}"
+                status = f"{self._label}: {wait.doing}, {_how_far(*payload)}"
             elif self.group.process.poll() is not None:
                 raise EOFError  # The child is dead, but a worker that it forked holds the socket.
             elif time.monotonic() - last_message > wait.timeout:
@@ -143,6 +151,10 @@ class Remote:
         self.close()
         self._failure = EngineError(explain(f"{self._label} {what}", self._log))
         return self._failure
+
+
+def _how_far(done: float, total: int) -> str:
+    return f"{done}/{total}" if isinstance(done, int) else f"{done / (total or 1):.1%}"
 
 
 def _search_path(python: str | None, env: Mapping[str, str]) -> str:

@@ -90,7 +90,7 @@ class Status:
             self.showing = True
         else:
             self._emit(f"  {line}\n")
-        self._due = now + (0.5 if self._live else 15.0)
+        self._due = now + (0.5 if self._live else 5.0)
 
     def clear(self) -> None:
         """End one piece of work and start the clock for the next."""
