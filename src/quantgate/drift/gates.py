@@ -4,7 +4,7 @@ A prompt that gets worse never improves a verdict: every rule below is monotone 
 """
 
 from collections.abc import Collection, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import numpy as np
 from msgspec import structs
@@ -43,7 +43,7 @@ def judge(
         gates += [structs.replace(gate, group=group.name) for gate in found]
     if kl is None or (accepted and accepted.kl is None):
         gates.append(text_gate(prompts, baseline))
-    else:
+    elif all(prompt.is_decoded for prompt in prompts):
         # One end token at the start of each answer hardly moves a mean over all positions.
         gates.append(empty_gate(prompts))
     return [*gates, *unjudged_budgets(thresholds)] if kl is None else gates
@@ -83,6 +83,8 @@ def evidence_gates(
     before, now = baseline.evidence, Evidence.of(prompts)
     if before is None:
         return []
+    if not all(prompt.is_decoded for prompt in prompts):  # It was asked to look at less.
+        now = replace(now, has_decode_gap=before.has_decode_gap)
     # An update may bring new prompts.
     fewest = min(before.top_logprobs.values(), default=0.0)
     # For each prompt, its count now and in the snapshot.

@@ -12,6 +12,7 @@ from quantgate.drift.workload import Workload
 from quantgate.engines.engine import Engine
 from quantgate.engines.logprobs import Logprobs
 from quantgate.engines.protocol import Completion, Tokens
+from quantgate.errors import InputError
 
 _NO_LOGPROBS = Logprobs.unknown(())
 # Teacher-forced logprobs from other loads of a build: by harmless change, and then by prompt id.
@@ -38,6 +39,8 @@ def measure(
     """
     found: dict[str, PromptDrift] = {}
     is_scored = reference.has_logprobs
+    if workload.is_quick:
+        return _measure_quickly(engine, workload, reference)
     for prompts in workload.chunks(engine):
         expected = [reference.answers[prompt.id] for prompt in prompts]
         found |= _Chunk(engine, workload, prompts).drift_from(expected, is_scored, calibrate)
@@ -80,6 +83,21 @@ def trace_sample(engine: Engine, workload: Workload, reference: Reference) -> Sa
     return Sample.of([*texts])
 
 
+def _measure_quickly(engine: Engine, workload: Workload, reference: Reference) -> Measurement:
+    found = {}
+    tags = {prompt.id: prompt.tags for prompt in workload.prompts}
+    for id_, forced in score_reference(engine, workload, reference):
+        expected = reference.answers[id_]
+        both = expected.completion, expected.completion
+        drift = PromptDrift.of(
+            id_, tags[id_], both, expected.logprobs, forced, _NO_LOGPROBS, _NO_LOGPROBS
+        )
+        found[id_] = replace(drift, is_decoded=False)
+    if not found:
+        raise InputError("a quick run judges by logprobs alone, and there are none: omit --quick")
+    return Measurement(reference, [found[id_] for id_ in reference.answers])
+
+
 class _Chunk:
     """The passes over prompts that are sent together. Only calibration scores an answer twice."""
 
@@ -103,7 +121,9 @@ class _Chunk:
         """`is_scored` says whether the reference has logprobs."""
         forced = [_NO_LOGPROBS] * len(expected)
         if is_scored:
-            forced = self._score([answer.completion for answer in expected])
+            # In one call, so that the engine can compute what the two answers share once.
+            also = self._answers if self._is_rescored_together else ()
+            forced = self._score([answer.completion for answer in expected], also)
         rescored = self._rescore()
         repeats: list[dict[str, Repeat]] = [{} for _ in expected]
         if calibrate is not None and any(forced):
@@ -125,14 +145,22 @@ class _Chunk:
 
     def _rescore(self) -> list[Logprobs]:
         """The variant's teacher-forced logprobs of its own answers."""
-        info = self._engine.info
-        if info.logprobs == "full" and self._workload.is_served and len(self._prompts) > 1:
+        if self._is_rescored_alone:
             return [
                 as_stored(self._engine.score_tokens([prompt], [answer.tokens])[0])
                 for prompt, answer in zip(self._encoded, self._answers, strict=True)
             ]
-        needs_rescoring = info.logprobs == "full" and not info.scores_by_decoding
-        return self._score(self._answers) if needs_rescoring else self._decoded
+        return self._score(self._answers) if self._is_rescored_together else self._decoded
+
+    @property
+    def _is_rescored_alone(self) -> bool:
+        is_crowded = self._workload.is_served and len(self._prompts) > 1
+        return is_crowded and self._engine.info.logprobs == "full"
+
+    @property
+    def _is_rescored_together(self) -> bool:
+        info = self._engine.info
+        return info.logprobs == "full" and not (info.scores_by_decoding or self._is_rescored_alone)
 
     def _repeat(
         self, expected: Sequence[ReferenceAnswer], forced: Sequence[Logprobs], others: OtherLoads
@@ -161,11 +189,14 @@ class _Chunk:
                 break
         return found
 
-    def _score(self, answers: Sequence[Completion]) -> list[Logprobs]:
+    def _score(
+        self, answers: Sequence[Completion], also: Sequence[Completion] = ()
+    ) -> list[Logprobs]:
+        """Of `answers`. Those in `also` are scored with them, and kept for a later call."""
         if self._engine.info.logprobs == "none":
             return [_NO_LOGPROBS] * len(answers)
-        pairs = [(p, answer.tokens) for p, answer in zip(self._encoded, answers, strict=True)]
+        pairs = [(p, a.tokens) for p, a in zip(self._encoded * 2, [*answers, *also], strict=False)]
         if new := [pair for pair in dict.fromkeys(pairs) if pair not in self._scored]:
             scored = self._engine.score_tokens(*zip(*new, strict=True))
             self._scored.update(zip(new, map(as_stored, scored), strict=True))
-        return [self._scored[pair] for pair in pairs]
+        return [self._scored[pair] for pair in pairs[: len(answers)]]

@@ -142,6 +142,8 @@ class PromptDrift:
     top_logprobs: float
     # By the name of the harmless change. Measured only while recording.
     repeats: Mapping[str, Repeat] = field(default_factory=dict)
+    # False in a quick run, where the reference's answer stands in for the variant's.
+    is_decoded: bool = True
 
     @classmethod
     def of(
@@ -200,13 +202,15 @@ def drift_metrics(prompts: Sequence[PromptDrift]) -> Metrics:
     """Teacher-forced figures are means over all positions; those of greedy text, over prompts."""
     positions = sum(p.positions for p in prompts)
     partings = [p.first_divergence for p in prompts if p.first_divergence is not None]
-    return {
+    forced: Metrics = {
         "kl": token_mean(p.forced.kl for p in prompts),
         "kl_mass_covered": token_mean(p.forced.mass for p in prompts),
         "kl_max": max((float(p.forced.kl.max()) for p in prompts if p.positions), default=None),
         "top1_agreement": token_mean(p.forced.same_top for p in prompts),
         "positions": positions,
         "prompts": len(prompts),
+    }
+    decoded: Metrics = {
         "exact_match": statistics.fmean(p.answer.text == p.reference.text for p in prompts),
         "mean_prefix_kept": mean_prefix_kept((p.reference.text, p.answer.text) for p in prompts),
         "median_first_divergence": statistics.median(partings) if partings else None,
@@ -218,6 +222,7 @@ def drift_metrics(prompts: Sequence[PromptDrift]) -> Metrics:
         "decode_positions": sum(len(p.decode_kl) for p in prompts),
         "decode_gap": token_mean(p.decode_gaps for p in prompts),
     }
+    return forced | (decoded if all(p.is_decoded for p in prompts) else dict.fromkeys(decoded))
 
 
 def kl_by_tag(prompts: Sequence[PromptDrift]) -> Metrics:

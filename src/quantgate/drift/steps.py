@@ -52,6 +52,8 @@ class DriftSteps(Steps):
         prompts, workload = self._measurement.prompts, self._workload
         check.metrics |= {**drift_metrics(prompts), "own_logprob_shift": None}
         check.details["kl_by_tag"] = kl_by_tag(prompts)
+        if workload.is_quick:
+            check.details["quick"] = True
         if sample := workload.sample:
             check.details |= {
                 "prompts_listed": sample.rows - sum(sample.left_out.values()),

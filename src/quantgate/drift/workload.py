@@ -51,11 +51,14 @@ class Workload:
     needles: Mapping[str, str] = field(default_factory=dict)
     # If the engine's context limit cut its lengths, the matrix key that fixes them instead.
     length_key: str | None = None
+    # Whether the engine only scores the reference's answers, and neither decodes nor traces.
+    is_quick: bool = False
 
     @property
     def is_traced(self) -> bool:
         """A trace is of short texts, so a preset's would only repeat that of a plain workload."""
-        return [*self.groups] == [Group()] and not self.sampling.temperature
+        is_plain = [*self.groups] == [Group()] and not self.sampling.temperature
+        return is_plain and not self.is_quick
 
     def fingerprint(self, tokenizer: Tokenizer) -> Fingerprint:
         hashes = {prompt.id: digest(tokenizer.encode(prompt)) for prompt in self.prompts}

@@ -60,7 +60,7 @@ def _as_text(
         accepted_kl=accepted_kl,
         decode_gap=token_mean([drift.decode_gaps]),
         reference_text=drift.reference.text,
-        text=drift.answer.text,
+        text=drift.answer.text if drift.is_decoded else "",
         first_divergence=at,
         reference_token=parting[0],
         token=parting[1],
