@@ -18,6 +18,7 @@ import quantgate.plugin.collection
 import quantgate.plugin.values  # noqa: F401
 from quantgate.data.tokenizer import Tokenizer
 from quantgate.engines import loading
+from quantgate.speed.yardstick import Reading, Yardstick
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -101,6 +102,8 @@ def project(pytester, monkeypatch, tiny_tokenizer):
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(site), str(CHECKOUT / "tests")]))
     monkeypatch.setenv("SCRIPTED_JOURNAL", str(pytester.path / "journal"))
     monkeypatch.setattr("quantgate.engines.engine.load", in_process.load)
+    # A scripted engine's clock is not the machine's, so the machine is steady.
+    monkeypatch.setattr(Yardstick, "read", lambda *_: Reading(1.0, 0.1, 0.1))
     return Project(pytester)
 
 

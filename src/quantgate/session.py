@@ -12,6 +12,7 @@ from quantgate.checkpoints.fetch import load_tokenizer
 from quantgate.config.matrix import Matrix
 from quantgate.config.quantizations import default_kl
 from quantgate.config.selection import parse_shard, shard_of
+from quantgate.config.throughput import SPEED
 from quantgate.config.variant import Variant
 from quantgate.data.prompts import PromptSample, sample_prompts
 from quantgate.drift.check import ReferenceDrift, VariantDrift, with_harmless_changes
@@ -26,8 +27,8 @@ from quantgate.errors import EngineError, InputError, QuantgateError
 from quantgate.files import digest
 from quantgate.progress import Progress, silent, ticking
 from quantgate.speed.check import SpeedSteps
-from quantgate.speed.measure import RequestsFailed, Timer, run_rounds, timed_prompts
-from quantgate.speed.metrics import SPEED
+from quantgate.speed.measure import RequestsFailed, Timer, run_rounds
+from quantgate.speed.requests import check_files
 from quantgate.store.results import Shard
 from quantgate.store.snapshots import ReferenceUnusable, Setup, Store
 from quantgate.verdicts.check import ACCEPTABLE, Check, GateResult, Kind
@@ -43,7 +44,7 @@ class Session:
     """A matrix, a store and engines in; checks out.
 
     Constructing it raises `InputError` for whatever can be refused before a model is loaded.
-    `options` are the run's, of which it reads `concurrency`, `show_outputs` and `accept_files`.
+    `options` are the run's. It reads those that are not a part of the matrix, such as `quick`.
     """
 
     def __init__(
@@ -75,7 +76,7 @@ class Session:
         """The names of one kind's workloads, or only of those that `variant` can run."""
         if kind == "speed":
             streams = variant is None or engine_spec(variant.engine).streams
-            return [name for name, w in self.matrix.throughput.items() if streams or not w.streams]
+            return [n for n, w in self.matrix.throughput.items() if streams or not w.is_served]
         return list(self.matrix.drift if kind == "drift" else self._tasks.selected)
 
     def shard(self, text: str | None, update: bool) -> tuple[Shard | None, list[str]]:
@@ -85,6 +86,8 @@ class Session:
         """
         if self._options.get("accept_files") and not update:
             raise InputError("accept-files is a part of recording: add --snapshot-update")
+        if self._options.get("quick") and update:
+            raise InputError("a quick run sees too little to be recorded: leave out --quick")
         if update:
             # Every shard must arrive at the same variants, whichever has recorded by then.
             needed = [v for v in self.matrix.standby if text or self._needs_recording(v)]
@@ -254,6 +257,8 @@ class Session:
         except QuantgateError as error:
             # This must not hide a failure, and is no reason to skip a check that has begun.
             gates.append(GateResult.of_error(EngineError(str(error))))
+        finally:
+            steps.close()
         return gates
 
     def _describe_engine(self, check: Check, steps: Steps) -> None:
@@ -279,7 +284,8 @@ class Session:
             self.store.publish(engine.log)
 
     def _drift_workload(self, name: str, engine: Engine) -> Workload:
-        return build_workload(self.matrix.drift[name], self._drift_prompts(name), engine)
+        workload = build_workload(self.matrix.drift[name], self._drift_prompts(name), engine)
+        return replace(workload, is_quick=bool(self._options.get("quick")))
 
     def _drift_prompts(self, workload: str) -> PromptSample:
         if workload not in self._prompts:
@@ -297,8 +303,7 @@ class Session:
         for name in self.matrix.drift.keys() - self._tasks.for_drift.keys():
             self._drift_prompts(name)
         for workload in self.matrix.throughput.values():
-            if workload.prompts:
-                timed_prompts(workload)
+            check_files(workload)
         for task in self._tasks.selected.values():
             task.check_gateable()
             if task.has_local_data:
@@ -311,13 +316,20 @@ class Session:
             limits = self.thresholds(variant)
         except InputError as error:
             raise InputError(f"{self.matrix.path}: {error}") from None
-        if self._options.get("concurrency") and not engine_spec(variant.engine).streams:
-            raise InputError(f"concurrency is for servers, and {variant.engine} does not stream")
+        for option in ("concurrency", "request_rate"):
+            if self._options.get(option) and not engine_spec(variant.engine).streams:
+                raise InputError(f"{option} is for servers, and {variant.engine} does not stream")
+        workloads = [self.matrix.throughput[name] for name in self.workloads("speed", variant)]
         is_limited = variant.speed_against or limits.min_speedup or limits.peak_memory_gib
-        if is_limited and not self.workloads("speed", variant):
+        if is_limited and not workloads:
             raise InputError(
                 f"{variant.id} has a limit on speed or memory, but no throughput workload runs on "
-                "it. Add one without `concurrency`."
+                "it. Add one with neither `concurrency` nor `request_rate`."
+            )
+        if limits.min_speedup and all(workload.rate for workload in workloads):
+            raise InputError(
+                f"{variant.id} has a `min_speedup`, but at a fixed `request_rate` every build has "
+                "the same throughput. Add a throughput workload without one."
             )
 
 

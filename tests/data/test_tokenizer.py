@@ -4,7 +4,7 @@ from support.tiny import write_tokenizer
 from quantgate import InputError, Prompt
 from quantgate.config.schema import ThroughputWorkload
 from quantgate.data.tokenizer import Tokenizer
-from quantgate.speed.measure import RoundPrompts
+from quantgate.speed.requests import Requests
 
 HELLO = [{"role": "user", "content": "Hello"}]
 
@@ -55,7 +55,7 @@ def test_pieces_keep_split_characters_whole(tiny_tokenizer):
 def test_synthetic_prompts_are_seeded_exact_and_ordinary(tiny_tokenizer):
     def draw(seed, number):
         workload = ThroughputWorkload(requests=5, input_len=40, seed=seed)
-        return RoundPrompts(workload, tiny_tokenizer).for_round(number)
+        return Requests(workload, tiny_tokenizer).for_round(number).prompts
 
     assert draw(0, 1) == draw(0, 1)
     assert len({*draw(0, 1), *draw(0, 2), *draw(1, 1)}) == 15

@@ -228,7 +228,7 @@ def test_a_stream_that_is_cut_short_is_an_error(served, server):
 
 
 def test_serving_reports_each_level_and_warns_of_a_busy_client(served, monkeypatch):
-    monkeypatch.setattr("quantgate.report.advice._BUSY_CLIENT", 0.0)
+    monkeypatch.setattr("quantgate.report.speed._BUSY_CLIENT", 0.0)
     result = served.speed("--qg-concurrency=1,2")
     result.stdout.fnmatch_lines(
         [

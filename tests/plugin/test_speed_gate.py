@@ -7,6 +7,10 @@ from xml.etree import ElementTree
 
 import pytest
 
+from quantgate.engines.registry import EngineSpec
+from quantgate.speed import interleave
+from quantgate.speed.yardstick import Reading, Yardstick
+
 
 def paced(seconds, **entry):
     return {"quantization": "bf16", "args": {"seconds": seconds}, **entry}
@@ -14,8 +18,9 @@ def paced(seconds, **entry):
 
 class TestHistory:
     @pytest.fixture
-    def night(self, project):
-        def night(seconds, *options, **args):
+    def night(self, project, monkeypatch):
+        def night(seconds, *options, machine=1.0, **args):
+            monkeypatch.setattr(Yardstick, "read", lambda *_: Reading(machine, 0.1, 0.1))
             variants = [{"quantization": "bf16", "args": {"seconds": seconds, **args}}]
             project.configure(
                 variants,
@@ -46,6 +51,39 @@ class TestHistory:
         check = night([1.5, 1.0])
         assert (check["verdict"], check["details"]["confirmations"]) == ("pass", [8.0])
 
+    def test_a_slow_night_is_told_from_a_slow_build(self, night):
+        first = night(2.0, machine=2)
+        assert first["verdict"] == "inconclusive"
+        assert "the machine itself ran 100% slower than usual" in first["reason"]
+        assert night(2.0, machine=2)["verdict"] == "pass"
+        check = night(2.5, machine=2)
+        assert check["verdict"] == "fail"
+        assert re.match(r"speed: 25% worse .* after allowing for a machine", check["reason"])
+
+    def test_runs_with_no_yardstick_still_gate(self, night, project):
+        self.as_first_release(project)
+        assert [night(s)["verdict"] for s in (1.0, 1.5)] == ["pass", "fail"]
+
+    def test_a_corrected_metric_is_not_compared_with_its_old_figures(self, night, project):
+        self.as_first_release(project)
+        matrix = project.path / "quantgate.toml"
+        matrix.write_text(
+            matrix.read_text().replace("peak_memory_bytes", "decode_tokens_per_second")
+        )
+        project.speed()
+        check = project.check("bf16", "speed")
+        assert [gate["verdict"] for gate in check["gates"]] == ["pass", "inconclusive"]
+        assert check["reason"].endswith("3 earlier runs defined it otherwise")
+
+    def as_first_release(self, project):
+        for file in (project.path / "nights").iterdir():
+            results = json.loads(file.read_text())
+            [check] = results["checks"]
+            del check["timing"]["revisions"], check["timing"]["yardstick"]
+            check["metrics"] = {k: v for k, v in check["metrics"].items() if "yardstick" not in k}
+            check["metrics"]["decode_tokens_per_second"] = 1e9
+            file.write_text(json.dumps(results))
+
     def test_memory_is_held_to_its_history_too(self, night):
         assert night(1.0, memory=2**22)["reason"].startswith("peak memory: 100% worse")
 
@@ -72,24 +110,66 @@ class TestHistory:
 
 
 class TestPairs:
-    def run(self, project, seconds, **tables):
-        project.configure([paced(1.0), paced(seconds, name="new", speed_against="BF16")], **tables)
+    def run(self, project, seconds, args=None, **tables):
+        variants = [paced(1.0), paced(seconds, name="new", speed_against="BF16")]
+        for variant in variants:
+            variant["args"] |= args or {}
+        project.configure(variants, **tables)
         project.speed("-k", "new")
         return project.check("bf16", "speed")
 
-    def test_runs_alternate_in_fresh_processes(self, project, child_processes):
-        check = self.run(project, 1.6)
+    def order(self, project, event="load"):
+        return "".join("B" if name.endswith("new") else "A" for name in project.journal(event))
+
+    def test_both_stay_loaded_and_six_loads_decide(self, project, child_processes):
+        check = self.run(project, 1.1)
+        assert check["reason"].startswith("against bf16, speed: 10% worse in 15 pairs")
+        assert (check["verdict"], self.order(project), check["notes"]) == ("fail", "BAABBA", [])
+        # After the check's own four rounds and two warm-ups, a pair shares its prompts.
+        pairs = project.journal("generate")[6:16]
+        assert pairs[::2] == pairs[1::2]
+        assert len(set(pairs)) == 5
+
+    def test_the_same_speed_passes_in_four_loads(self, project):
+        assert (self.run(project, 1.0)["verdict"], self.order(project)) == ("pass", "BAAB")
+
+    def test_loads_that_disagree_are_named(self, project):
+        check = self.run(project, [1.3, 1.0, 1.3], speed={"max_pairs": 6})
+        assert (check["verdict"], len(project.journal("load"))) == ("inconclusive", 6)
+        assert "differed by +30%, +0%, +30% on the pairs of loads" in check["reason"]
+
+    @pytest.mark.parametrize("gpus", [[], [[60, 20]], [[10, 70], [41, 39]]])
+    def test_with_no_room_each_timing_has_its_own_load(self, project, gpus):
+        check = self.run(project, 1.6, {"device_type": "cuda", "gpus": gpus})
+        assert (check["verdict"], self.order(project)) == ("fail", "B" + "ABBAABBAAB")
+        assert "no room was found for bf16" in check["notes"][0]
+
+    def test_a_gpu_with_room_holds_both(self, project):
+        self.run(project, 1.6, {"device_type": "cuda", "gpus": [[30, 50]]})
+        assert len(project.journal("load")) == 6
+
+    def test_builds_that_can_sleep_take_turns_on_the_gpu(self, project, monkeypatch):
+        spec = EngineSpec(adapter="", sleeping_changes=lambda _: {"sleeps": True})
+        monkeypatch.setattr(interleave, "engine_spec", lambda _: spec)
+        check = self.run(project, 1.1, {"device_type": "cuda", "gpus": [[72, 8]]})
+        assert (check["verdict"], self.order(project)) == ("fail", "B" + "BAABBA")
+        assert self.order(project, "sleep").startswith("B" + "ABABA")
+        assert self.order(project, "wake").startswith("BABAB")
+
+    def test_a_second_load_that_fails_falls_back_and_says_so(self, project):
+        variants = [paced(1.0), paced(1.6, name="new", speed_against="bf16")]
+        variants[0]["args"]["failing_loads"] = [2]
+        project.configure(variants)
+        project.speed("-k", "new")
+        check = project.check("bf16", "speed")
         assert check["reason"].startswith("against bf16, speed: 60% worse in 5 pairs")
-        order = "".join("B" if name.endswith("new") else "A" for name in project.journal("load"))
-        assert (check["verdict"], order) == ("fail", "B" + "ABBAABBAAB")
+        assert "the abacus is full" in check["notes"][0]
 
-    def test_the_same_speed_passes(self, project):
-        assert self.run(project, 1.0)["verdict"] == "pass"
-
-    def test_pairs_are_added_up_to_the_cap(self, project):
-        check = self.run(project, [1, *[0.7, 1.5] * 4], speed={"max_pairs": 7})
-        assert check["verdict"] == "inconclusive"
-        assert len(check["details"]["pairs"]["scripted-tiny-bf16"]) == 7
+    def test_reloading_on_request_adds_pairs_up_to_the_cap(self, project):
+        speed = {"max_pairs": 7, "keep_loaded": False}
+        check = self.run(project, [1, *[0.7, 1.5] * 4], speed=speed)
+        assert (check["verdict"], check["notes"]) == ("inconclusive", [])
+        assert len(project.journal("load")) == 1 + 2 * 7
 
     def test_an_unknown_baseline_is_a_usage_error(self, project):
         project.configure([paced(1), paced(1, name="new", speed_against="bf16+old")])
@@ -97,7 +177,7 @@ class TestPairs:
 
 
 @pytest.mark.parametrize(
-    ("seconds", "verdict", "loads"), [(0.4, "pass", 2), (0.6, "pass", 12), (1.1, "fail", 12)]
+    ("seconds", "verdict", "loads"), [(0.4, "pass", 2), (0.6, "pass", 5), (1.1, "fail", 7)]
 )
 def test_a_required_speedup_takes_pairs_unless_it_is_ample(project, seconds, verdict, loads):
     variants = [paced(1.0), paced(seconds, quantization="nf4")]

@@ -29,12 +29,7 @@ def server_key():
 
 @pytest.fixture(scope="session")
 def vllm_server(logs, server_key):
-    # The `vllm` script does not start in the CPU build, whose distribution has another name.
-    command = [real.vllm_python(), "-m", "vllm.entrypoints.launchers.api_server.entry"]
-    command += ["--model", real.weights("vllm", "bf16", logs), "--served-model-name", real.MODEL]
-    command += ["--enable-prompt-tokens-details", "--dtype=float32"]
-    for name, value in real.VLLM_ARGS.items():
-        command.append(f"--{name.replace('_', '-')}" + ("" if value is True else f"={value}"))
+    command = [*real.vllm_server_command(real.weights("vllm", "bf16", logs)), "--dtype=float32"]
     with real.server(command, logs / "vllm-server.log", {"VLLM_NO_USAGE_STATS": "1"}) as url:
         yield url
 

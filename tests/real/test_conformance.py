@@ -10,9 +10,12 @@ from support.project import CHECKOUT
 
 from quantgate import InputError, Prompt
 from quantgate.accuracy.measure import AccuracyProbe
+from quantgate.config.schema import Range, ThroughputWorkload
 from quantgate.data.prompts import read_prompts
 from quantgate.drift.metrics import divergence
 from quantgate.drift.snapshot import Reference
+from quantgate.speed.measure import ThroughputProbe
+from quantgate.speed.yardstick import Yardstick
 
 STORY = Prompt(text="Once upon a time, there was a")
 HINDI = Prompt(text="भारत एक विशाल देश है। भारत की")
@@ -129,6 +132,36 @@ def test_penalties_move_repetition_both_ways(subject, name, against, towards):
         return len(set(answer.tokens))
 
     assert distinct(against) > distinct(towards)
+
+
+def test_answers_that_are_scored_together_get_their_own_logprobs(subject):
+    prompts = [STORY, HINDI, STORY]
+    texts = (" little girl who lived by the sea.", " राजधानी", " king.")
+    together = subject.score(prompts * 4, texts * 4)
+    for at, (prompt, text) in enumerate(zip(prompts, texts, strict=True)):
+        [alone] = subject.score([prompt], [text])
+        assert max(mean_kl(alone, positions) for positions in together[at::3]) < 0.001
+
+
+def test_a_timing_has_uneven_lengths_and_both_phases(subject):
+    lengths = {"input_len": Range(min=4, max=24), "output_len": Range(min=3, max=9)}
+    probe = ThroughputProbe(subject, ThroughputWorkload(requests=3, rounds=3, **lengths))
+    metrics = probe.measure()
+    made = [answer.n_tokens for answer in probe.rounds[0].served.completions]
+    assert made == probe.requests.for_round(1).lengths
+    assert metrics["prefill_tokens_per_second"] > 0
+    assert metrics["decode_tokens_per_second"] > 0
+
+
+def test_it_answers_alike_after_a_pause_and_after_sleep(subject):
+    [before] = subject.generate([STORY], max_tokens=4)
+    assert Yardstick(subject).read(0).seconds > 0
+    if subject.variant.engine == "vllm":  # On a CPU, only its scheduler sleeps.
+        subject.sleep()
+        subject.wake_up()
+    host, gpus = subject.memory()
+    assert (min(host) > 0, gpus) == (True, [])
+    assert subject.generate([STORY], max_tokens=4)[0].tokens == before.tokens
 
 
 def test_a_task_runs_and_is_graded(subject):

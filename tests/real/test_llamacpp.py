@@ -1,3 +1,4 @@
+import re
 import shutil
 import subprocess
 import sys
@@ -8,7 +9,7 @@ import pytest
 from gguf import GGUFReader
 from support import real
 
-from quantgate import EngineError
+from quantgate import Engine, EngineError, Variant
 from quantgate.cli.main import main
 
 pytestmark = pytest.mark.llamacpp
@@ -106,6 +107,26 @@ def test_a_timed_prompt_may_end_within_a_character(logs):
         prompt = engine.tokenizer.encode_text("რუ" * 5)[:-1]
         [answer] = engine.generate([prompt], max_tokens=6, ignore_eos=True)
     assert len(answer.tokens) == 6
+
+
+def test_many_answers_are_scored_eight_in_a_step_with_no_prompt_computed_twice(logs):
+    prompts = [(1, 2, 3, 100 + number) for number in range(9)]
+    answers = [tuple(range(300 + number, 312 + 2 * number)) for number in range(9)]
+    with real.engine("llamacpp", logs, "q8_0") as engine:
+        engine.score(prompts, answers)
+    log = engine.log.read_text()
+    assert "--parallel 8 --ctx-size 2048" in log
+    computed = map(int, re.findall(r"prompt eval time = .*? / +(\d+) tokens", log))
+    assert sum(computed) == sum(len(p + a) - 1 for p, a in zip(prompts, answers, strict=True))
+
+
+def test_progress_moves_within_one_long_answer(logs):
+    seen = set()
+    variant = Variant(engine="llamacpp", model=real.MODEL, quantization="bf16")
+    with Engine(variant, logs, seen.add) as engine:
+        engine.generate(["Hello"], max_tokens=48, ignore_eos=True)
+    shares = {float(share) for line in seen for share in re.findall(r"generating, (.*)%", line)}
+    assert shares - {0, 100}
 
 
 def test_a_server_that_dies_is_reported_with_its_log(logs):

@@ -163,3 +163,14 @@ def test_tensor_parallelism_agrees_with_one_worker_and_a_bad_block_is_named(conf
         session._cache.clear()
         session.run_check(faulty := Check.planned("", "drift", variant, "default"), engine)
         assert (faulty.verdict, faulty.suspects[0].where) == ("fail", "model.layers.1.mlp")
+
+
+@pytest.mark.parametrize("device", [pytest.param("cuda", marks=ON_CUDA)])
+@pytest.mark.parametrize(("share", "mode"), [(0.3, "resident"), (0.7, "asleep")])
+def test_two_builds_on_vllm_are_timed_in_few_loads(configure, device, share, mode):
+    entry = on_vllm(device, "bf16", gpu_memory_utilization=share, enforce_eager=True)
+    configure("llama", entry, entry | {"name": "new", "speed_against": "bf16"})
+    _, check = quantgate.run(kinds=["speed"]).checks
+    how = check.details["interleaved"]["bf16"]
+    assert (how["mode"], how["fell_back"]) == (mode, None)
+    assert check.verdict in ("pass", "inconclusive")

@@ -11,6 +11,7 @@ SERVERS = [
     pytest.param("llama_server", marks=pytest.mark.llamacpp),
 ]
 SMALL = {"requests": 2, "input_len": 40, "output_len": 6, "rounds": 2}
+OPEN_LOOP = {**SMALL, "name": "open", "request_rate": 4, "slo": {"ttft": 60}, "rounds": 1}
 
 
 @pytest.mark.parametrize("server", SERVERS)
@@ -19,15 +20,16 @@ def test_drift_throughput_and_serving_twice_over(request, real_project, server):
     real_project.configure(
         [{"engine": "openai", "quantization": "bf16", "args": {"base_url": url}}],
         drift={"max_prompts": 5, "max_tokens": 8},
-        throughput=[SMALL, {"name": "serve", "concurrency": [1, 2], **SMALL}],
+        throughput=[SMALL, {"name": "serve", "concurrency": [1, 2], **SMALL}, OPEN_LOOP],
     )
     assert real.verdicts(real_project.run("--snapshot-update")) == {"pass"}
     # The server's prefix cache is warm now, and must not serve these rounds.
     checks = real_project.run("--junitxml=junit.xml")
-    assert (len(checks), real.verdicts(checks)) == (4, {"pass"})
+    assert (len(checks), real.verdicts(checks)) == (5, {"pass"})
     serving = checks["bf16", "serve-c2"]["metrics"]
     assert (serving["errors"], serving["output_tokens"]) == (0, 12)
     assert 0 < serving["tpot_p50"] < serving["latency_p50"]
+    assert checks["bf16", "open-r4"]["metrics"]["slo_attainment"] == 1
     written = [file.read_bytes() for file in real_project.path.rglob("*") if file.is_file()]
     assert real.KEY.encode() not in b"".join(written)
 

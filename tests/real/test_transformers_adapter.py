@@ -3,12 +3,15 @@
 import json
 import shutil
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from support.tiny import ARCHITECTURES, write_architecture
 
 from quantgate import InputError, Launch, Sampling, Unsupported, Variant
+from quantgate.engines.protocol import Load
 from quantgate.engines.transformers import scoring
 from quantgate.engines.transformers.adapter import TransformersAdapter
 from quantgate.engines.transformers.decoding import Decoder
@@ -16,12 +19,11 @@ from quantgate.engines.transformers.decoding import Decoder
 PROMPTS = [tuple(range(5, 5 + length)) for length in (9, 2, 30, 4, 4)]
 
 
-def load(folder, quantization="fp32", **args):
+def load(folder, quantization="fp32", progress=lambda done, total: None, **args):
     variant = Variant(engine="transformers", model="m", quantization=quantization, args=args)
     path = str(folder)
-    return TransformersAdapter(
-        Launch(variant=variant, weights=path, tokenizer=path, end_ids=(2,), sample=(5,))
-    )
+    launch = Launch(variant=variant, weights=path, tokenizer=path, end_ids=(2,), sample=(5,))
+    return TransformersAdapter(replace(launch, progress=progress))
 
 
 @pytest.mark.parametrize(
@@ -39,6 +41,49 @@ def test_batching_and_padding_change_nothing(random_model, temperature):
     sampling = Sampling(max_tokens=8, temperature=temperature, repetition_penalty=1.3)
     alone, together = (load(random_model, batch_size=n).generate(PROMPTS, sampling) for n in (1, 8))
     assert [answer.tokens for answer in alone] == [answer.tokens for answer in together]
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_the_shortcuts_of_untimed_work_change_no_logprob(tmp_path, name):
+    """Padding, a shared prefix, and the same tokens after another prefix."""
+    adapter = load(write_architecture(tmp_path / name, name))
+    prompts = [*PROMPTS, (9, 6, 7, 8), (5, 6, 7, 40, 41)]
+    sampling = Sampling(max_tokens=4, logprobs=1, ignore_eos=True)
+    answers = adapter.generate(prompts, sampling)
+    scored = adapter.score(prompts, [answer.tokens for answer in answers], 1)
+    adapter.expect(Load(len(prompts), 40, sampling))
+    plain = adapter.generate(prompts, sampling)
+    for prompt, answer, positions, timed in zip(prompts, answers, scored, plain, strict=True):
+        text = torch.tensor([prompt + answer.tokens])
+        whole = adapter._model(text).logits[0, len(prompt) - 1 :].log_softmax(-1).detach()
+        expected = [whole[at, token].item() for at, token in enumerate(answer.tokens)]
+        assert [p.logprob for p in positions] == pytest.approx(expected, abs=1e-4)
+        assert [p.logprob for p in answer.logprobs] == pytest.approx(
+            [p.logprob for p in timed.logprobs], abs=1e-4
+        )
+
+
+def test_a_linear_layer_computes_each_prefix_once_unless_it_is_timed(random_model):
+    adapter, rows = load(random_model), []
+    layer = adapter._model.model.layers[0].mlp.up_proj
+    forward = layer.forward
+    layer.forward = lambda hidden: rows.append(hidden.shape[:2].numel()) or forward(hidden)
+    adapter.generate(PROMPTS, Sampling(max_tokens=1))
+    adapter.expect(Load(5, 31, Sampling()))
+    adapter.generate(PROMPTS, Sampling(max_tokens=1))
+    assert rows == [30 + 1, 30 * 5]
+
+
+def test_progress_moves_within_a_batch(random_model):
+    seen = []
+    adapter = load(random_model, progress=lambda done, total: seen.append(done / total))
+    for work, steps in (
+        (lambda: adapter.generate(PROMPTS, Sampling(max_tokens=3, ignore_eos=True)), 2 + 3),
+        (lambda: adapter.score(PROMPTS, PROMPTS, 1), 2),
+    ):
+        seen.clear()
+        work()
+        assert (seen, len(seen), seen[-1]) == (sorted(set(seen)), steps, 1)
 
 
 def test_the_checkpoints_sampling_defaults_do_not_apply(random_model, tmp_path):
@@ -76,9 +121,8 @@ def test_scoring_in_slices_equals_one_whole_pass(random_model, monkeypatch):
 )
 def test_tokens_are_drawn_with_the_right_probabilities(fields, expected):
     draws = 4000
-    decoder = Decoder(
-        [(1,)] * draws, range(draws), Sampling(**fields), lambda _: False, lambda: None
-    )
+    each = [Sampling(seed=seed, **fields) for seed in range(draws)]
+    decoder = Decoder([(1,)] * draws, each, lambda _: False, lambda _: None)
     decoder.choose(None, torch.tensor([0.1, 0.5, 0.15, 0.25]).log().repeat(draws, 1))
     counts = Counter(answer.tokens[0] for answer in decoder.completions())
     assert [counts[token] / draws for token in range(4)] == pytest.approx(expected, abs=0.025)

@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from quantgate.cli.main import main
+from quantgate.speed.metrics import REVISIONS
 
 V1 = Path(__file__).with_name("v1")
 OPTIONS = {
@@ -59,7 +60,7 @@ def test_its_snapshots_give_the_same_verdicts_and_figures_and_are_left_alone(gat
         assert old.keys() <= now[key].keys()
         for field in ("id", "variant", "reference", "verdict", "changes"):
             assert now[key][field] == old[field], (key, field)
-        figures = {k: v for k, v in old["metrics"].items() if k not in WALL_CLOCK}
+        figures = {k: v for k, v in old["metrics"].items() if k not in (*WALL_CLOCK, *REVISIONS)}
         assert {name: now[key]["metrics"][name] for name in figures} == pytest.approx(figures)
     assert contents("snapshots") == before
 

@@ -5,8 +5,10 @@ import math
 import numpy as np
 import pytest
 from scipy import stats
+from support.timings import as_runs, interleaved
 
-from quantgate.speed.gates import history_gates, slowdown_gate, speedup_gate
+from quantgate.speed.history_gates import Run, history_gates, yardstick_gates
+from quantgate.speed.paired_gates import slowdown_gate, speedup_gate
 from quantgate.verdicts.check import overall
 from quantgate.verdicts.thresholds import Thresholds
 
@@ -15,7 +17,7 @@ STEADY = [0.01, -0.01, 0.0, 0.02, -0.02] * 2
 
 
 def decide(costs):
-    return slowdown_gate(costs, LIMITS).verdict
+    return slowdown_gate(as_runs(costs), LIMITS).verdict
 
 
 def against_history(epochs, runs, limits=LIMITS):
@@ -25,7 +27,7 @@ def against_history(epochs, runs, limits=LIMITS):
 def test_the_interval_of_the_pairs_is_scipys():
     costs = [0.1, 0.3, 0.15, 0.22, 0.05]
     low, high = map(math.expm1, stats.ttest_1samp(costs, 0).confidence_interval())
-    assert slowdown_gate(costs, LIMITS).interval == pytest.approx((low, high))
+    assert slowdown_gate(as_runs(costs), LIMITS).interval == pytest.approx((low, high))
 
 
 @pytest.mark.parametrize("noise", [0.1, 0.5])
@@ -41,7 +43,7 @@ def test_a_fifth_slower_is_caught_and_a_trifle_is_not():
 
 
 def test_an_undecided_comparison_says_how_many_more_pairs():
-    assert slowdown_gate([0.3, -0.2, 0.1, 0.25, -0.1], LIMITS).more_needed > 5
+    assert slowdown_gate(as_runs([0.3, -0.2, 0.1, 0.25, -0.1]), LIMITS).more_needed > 5
 
 
 @pytest.mark.parametrize(
@@ -49,7 +51,7 @@ def test_an_undecided_comparison_says_how_many_more_pairs():
 )
 def test_a_required_speedup(required, verdict):
     costs = [-math.log(ratio) for ratio in (1.45, 1.55, 1.5, 1.48, 1.52)]
-    assert speedup_gate(costs, required, LIMITS).verdict == verdict
+    assert speedup_gate(as_runs(costs), required, LIMITS).verdict == verdict
 
 
 @pytest.mark.parametrize("runs", [5, 8])
@@ -85,3 +87,77 @@ def test_a_creep_is_caught_and_a_fix_turns_it_green():
     assert [gate.name for gate in nights[first] if gate.verdict == "fail"] == ["speed_creep"]
     assert creeping[first] < math.log(1.16)
     assert against_history([creeping[:first]], [0.0]) == "pass"
+
+
+class TestResidentPairs:
+    def verdicts(self, slowdown, round_noise, load_noise, count=300):
+        rng = np.random.default_rng(0)
+        gates = [interleaved(rng, slowdown, round_noise, load_noise) for _ in range(count)]
+        assert max(len(gate.details["by_loads"]) for gate in gates) <= 3
+        return [gate.verdict for gate in gates]
+
+    @pytest.mark.parametrize("rounds", [0.1, 0.3])
+    def test_stopping_early_keeps_the_error_rate(self, rounds):
+        assert self.verdicts(0, rounds, 0).count("fail") <= 0.01 * 300
+
+    def test_a_few_loads_cover_what_differs_between_them(self):
+        assert self.verdicts(0, 0.01, 0.03).count("fail") <= 300 / 30
+
+    @pytest.mark.parametrize("rounds", [0.01, 0.08])
+    def test_a_tenth_slower_is_caught(self, rounds):
+        assert self.verdicts(0.1, rounds, 0.015).count("fail") >= 0.85 * 300
+
+    def test_the_same_speed_passes(self):
+        assert self.verdicts(0, 0.08, 0.015).count("pass") >= 0.95 * 300
+
+    def test_one_unlucky_load_is_neither_a_failure_nor_a_pass(self):
+        gate = slowdown_gate([[0.3] * 5, [0.0] * 5, [0.0] * 40], LIMITS)
+        assert (gate.verdict, gate.details["needs"]) == ("inconclusive", None)
+
+    def test_one_pair_of_loads_decides_nothing(self):
+        for cost in (0.0, 1.0):
+            gate = slowdown_gate([[cost] * 5], LIMITS)
+            assert (gate.verdict, gate.details["needs"]) == ("inconclusive", "loads")
+
+
+class TestYardstick:
+    QUIET = tuple(Run(cost, (0, -cost / 2, cost / 2)) for cost in STEADY)
+
+    def verdict(self, past, own, yardstick, on_cpu=True):
+        run = Run(math.log(own), (math.log(yardstick), 0, 0))
+        return overall(yardstick_gates([past], [run], on_cpu, LIMITS))
+
+    def with_slow_nights(self, slope):
+        return [
+            *self.QUIET,
+            *(Run(slope * y + e, (y, 0, 0)) for y, e in ((0.7, 0.01), (0.6, -0.01), (-0.2, 0))),
+        ]
+
+    def test_a_slow_night_is_no_regression_and_hides_none(self):
+        past = self.with_slow_nights(1)
+        assert [self.verdict(past, own, 2) for own in (2, 2.4)] == ["pass", "fail"]
+
+    def test_a_fast_night_hides_no_regression(self):
+        assert self.verdict(self.with_slow_nights(1), 1.0, 0.8) == "fail"
+
+    @pytest.mark.parametrize("on_cpu", [True, False])
+    def test_a_busy_host_excuses_no_engine_that_has_never_felt_one(self, on_cpu):
+        past = self.with_slow_nights(0)
+        assert [self.verdict(past, own, 2, on_cpu) for own in (1, 1.25)] == ["pass", "fail"]
+
+    @pytest.mark.parametrize("on_cpu", [True, False])
+    def test_the_first_slow_night_is_undecided_unless_the_answer_is_plain(self, on_cpu):
+        verdicts = [self.verdict(self.QUIET, own, 2, on_cpu) for own in (1, 2, 4)]
+        assert verdicts == ["pass", "inconclusive", "fail"]
+
+    def test_it_learns_which_kind_of_slowness_the_engine_feels(self):
+        nights = np.random.default_rng(0).uniform(0, 0.5, (20, 3))
+        past = [
+            Run(1.5 * arithmetic, (waiting, memory, arithmetic))
+            for waiting, memory, arithmetic in nights
+        ]
+
+        def verdict(*yardstick):
+            return overall(yardstick_gates([past], [Run(0.6, yardstick)], True, LIMITS))
+
+        assert (verdict(0.1, 0.1, 0.4), verdict(0.4, 0.4, 0.25)) == ("pass", "fail")

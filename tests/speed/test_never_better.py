@@ -5,17 +5,13 @@ import math
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
+from support.timings import as_runs
 
-from quantgate.speed.gates import (
-    Baseline,
-    Measurement,
-    history_gates,
-    judge,
-    slowdown_gate,
-    speedup_gate,
-)
-from quantgate.speed.metrics import SPEED
-from quantgate.verdicts.check import overall
+from quantgate.config.throughput import SPEED
+from quantgate.speed.gates import Baseline, Measurement, judge
+from quantgate.speed.history_gates import history_gates
+from quantgate.speed.paired_gates import Comparison, slowdown_gate, speedup_gate
+from quantgate.verdicts.check import Timing, overall
 from quantgate.verdicts.thresholds import Thresholds
 
 LIMITS = Thresholds(max_pairs=16)
@@ -34,15 +30,19 @@ NOISE = st.lists(st.floats(-1, 1), min_size=16, max_size=16)
 @example([0.1, -0.1] * 8, 0.1, 0.2, {0: 5.0})
 def test_slowing_a_pair_never_lifts_a_failure(noise, scale, slowdown, delays):
     def fails(costs):
-        found = slowdown_gate(costs, LIMITS), speedup_gate(costs, 1.0, LIMITS)
-        return {gate.name for gate in found if gate.verdict == "fail"}
+        return {
+            (gate.name, len(loads))
+            for loads in (as_runs(costs), [costs[:5], costs[5:10], costs[10:]])
+            for gate in (slowdown_gate(loads, LIMITS), speedup_gate(loads, 1.0, LIMITS))
+            if gate.verdict == "fail"
+        }
 
     costs = [slowdown + scale * value for value in noise]
     assert fails(costs) <= fails([cost + delays.get(n, 0) for n, cost in enumerate(costs)])
 
 
 def test_a_steady_slowdown_between_the_two_limits_fails_before_it_can_pass():
-    assert slowdown_gate([math.log(1.07)] * 16, LIMITS).verdict == "fail"
+    assert slowdown_gate(as_runs([math.log(1.07)] * 16), LIMITS).verdict == "fail"
 
 
 @settings(max_examples=80)
@@ -67,9 +67,9 @@ def test_a_creep_still_fails_when_this_run_is_slower_yet(now):
 @pytest.mark.parametrize("at", [0, 1, 16])
 def test_a_timing_with_no_figure_never_lifts_a_failure(at, lost):
     def verdict(runs):
-        pairs = {"old": [({SPEED: 100.0}, run) for run in runs[1:]]}
-        baseline = Baseline([SPEED], {}, None, "old", None)
-        return overall(judge(Measurement(runs[:1], pairs), baseline, LIMITS))
+        pairs = {"old": Comparison("reloaded", [[({SPEED: 100.0}, run)] for run in runs[1:]])}
+        baseline = Baseline(metrics=[SPEED], against="old")
+        return overall(judge(Measurement(runs[:1], Timing("", ""), pairs), baseline, LIMITS))
 
     runs = [{SPEED: 80.0} for _ in range(17)]
     assert verdict(runs) == "fail"

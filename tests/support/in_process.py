@@ -7,7 +7,8 @@ gets one, and so does every variant in a test that uses the `child_processes` fi
 import os
 import pickle
 import time
-from contextlib import redirect_stderr, redirect_stdout
+from contextlib import nullcontext, redirect_stderr, redirect_stdout
+from types import SimpleNamespace
 from unittest.mock import patch
 
 from quantgate import EngineError
@@ -42,6 +43,7 @@ class InProcess(Remote):
         self._channel = Mailbox()
         self._server = child._Server(Mailbox())
         self._clock = time.perf_counter
+        self.group = SimpleNamespace(pauser=lambda: nullcontext, resident_bytes=lambda: 0)
 
     def close(self):
         self._failure = self._failure or EngineError(f"{self._label} has been closed")

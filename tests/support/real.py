@@ -39,6 +39,15 @@ def vllm_python():
     return str(Path(os.environ["QUANTGATE_TEST_VLLM"], "bin", "python"))
 
 
+def vllm_server_command(model):
+    # The `vllm` script does not start in the CPU build, whose distribution has another name.
+    command = [vllm_python(), "-m", "vllm.entrypoints.launchers.api_server.entry"]
+    command += ["--model", model, "--served-model-name", MODEL, "--enable-prompt-tokens-details"]
+    for name, value in VLLM_ARGS.items():
+        command.append(f"--{name.replace('_', '-')}" + ("" if value is True else f"={value}"))
+    return command
+
+
 def engine(name, logs, quantization="bf16", **fields):
     return Engine(Variant(engine=name, model=MODEL, quantization=quantization, **fields), logs)
 

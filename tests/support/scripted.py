@@ -30,6 +30,7 @@ def _normals(seed):
 
 class Scripted:
     now = pace = 0.0
+    is_asleep = False
     # The prompts that it answers with the end token alone.
     mute = ()
 
@@ -38,6 +39,7 @@ class Scripted:
         self.noise = self.args.get("noise", NOISE.get(launch.variant.quantization, NOISE["nf4"]))
         self.seed = Path(launch.weights, "model.safetensors").read_text()
         self._journal(f"load {launch.variant.id}")
+        self.loads = self._journal_lines().count(f"load {launch.variant.id}")
         self._journal(f"devices {launch.variant.quantization} {os.getenv('CUDA_VISIBLE_DEVICES')}")
         if sys.platform == "linux":
             self._journal(f"cores {' '.join(map(str, os.sched_getaffinity(0)))}")
@@ -51,6 +53,8 @@ class Scripted:
             self._journal(f"pid {helper.pid}")
         self._journal(f"pid {os.getpid()}")
         self._fault("load")
+        if self.loads in self.args.get("failing_loads", []):
+            raise MemoryError("the abacus is full")
 
     def describe(self):
         return EngineInfo(
@@ -64,6 +68,7 @@ class Scripted:
         )
 
     def generate(self, prompts, sampling):
+        assert not self.is_asleep
         self._fault("generate")
         self._journal(f"generate {hash(tuple(prompts))}")
         start = time.perf_counter()
@@ -106,6 +111,19 @@ class Scripted:
     def peak_memory(self):
         return self.args.get("memory", 2**21)
 
+    def gpu_memory(self):
+        return self.args.get("gpus", [])
+
+    def sleep(self):
+        assert self.args["sleeps"]
+        self.is_asleep = True
+        self._journal(f"sleep {self.launch.variant.id}")
+
+    def wake_up(self):
+        assert self.is_asleep
+        self.is_asleep = False
+        self._journal(f"wake {self.launch.variant.id}")
+
     def _position(self, context, token, noise):
         if context in self.mute:
             return Position(END, 0.0, ((END, 0.0),))
@@ -121,8 +139,7 @@ class Scripted:
     def _set_clock(self, seconds):
         """Each call takes exactly so long. A list has a figure for each load in turn."""
         paces = seconds if isinstance(seconds, list) else [seconds]
-        lines = Path(os.environ["SCRIPTED_JOURNAL"]).read_text().splitlines()
-        self.pace = paces[min(lines.count(f"load {self.launch.variant.id}"), len(paces)) - 1]
+        self.pace = paces[min(self.loads, len(paces)) - 1]
         time.perf_counter = lambda: self.now
 
     def _fault(self, stage):
@@ -147,6 +164,9 @@ class Scripted:
             raise Unsupported("this abacus has no such kernel: add more beads")
         elif fault == "import":
             __import__("a_library_that_is_not_there")
+
+    def _journal_lines(self):
+        return Path(os.environ["SCRIPTED_JOURNAL"]).read_text().splitlines()
 
     def _journal(self, line):
         with Path(os.environ["SCRIPTED_JOURNAL"]).open("a") as journal:

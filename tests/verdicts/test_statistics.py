@@ -2,8 +2,6 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from quantgate import Completion
-from quantgate.speed.metrics import Round, speed_metrics
 from quantgate.verdicts.statistics import Ratio
 
 
@@ -22,12 +20,3 @@ def test_the_lower_bound_covers_a_true_ratio():
         ratio = Ratio.of(before * 1.1 * rng.gamma(25, 1 / 25, 32), before)
         above += ratio.value - ratio.margin() > 1.1
     assert 0.02 < above / 2000 < 0.065
-
-
-def test_prefill_and_decode_count_shared_time_once():
-    times = [(0, 1, 3), (0, 1, 3), (3, 4, 6)]
-    answers = [Completion(tokens=(5,) * 5, finish_reason="length", times=t) for t in times]
-    metrics = speed_metrics([Round(6, 6.06, [(1,) * 10] * 3, answers)])
-    assert metrics["prefill_tokens_per_second"] == 30 / 2
-    assert metrics["decode_tokens_per_second"] == 12 / 4
-    assert metrics["harness_overhead"] == pytest.approx(0.01)

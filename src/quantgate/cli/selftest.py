@@ -20,7 +20,7 @@ from quantgate.report.figures import nats, printable, times
 from quantgate.report.terminal import table_lines
 from quantgate.verdicts.suspects import layer_of
 
-_NOT_HERE = ("history", "accept-speed", "accept-files", "show-outputs")
+_NOT_HERE = ("history", "accept-speed", "accept-files", "show-outputs", "quick")
 
 
 def main(parser: ArgumentParser, argv: list[str]) -> int:

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from msgspec import structs
 
+from quantgate.config import throughput
 from quantgate.config.parse import (
     convert,
     parse_matrix,
@@ -50,7 +51,7 @@ class Matrix:
     throughput: Mapping[str, ThroughputWorkload]
     # The limits that the user set for every variant, by key.
     limits: Mapping[str, Any]
-    # What the speed gates compare, and the folder of earlier runs.
+    # What the user has the speed gates compare, and the folder of earlier runs.
     speed_metrics: Sequence[str]
     history: Path | None
     false_alarms: float
@@ -125,9 +126,7 @@ def load_matrix(path: Path | None, selection: Selection, detect: Detect | None =
         all_drift = _drift_tables(file.drift, selection.presets)
         drift = _drift_workloads(all_drift, selection, path.parent)
         speed = _workloads(file.throughput, selection.throughput, path.parent, "throughput")
-        speed = _levels(speed.values())
-        for workload in speed.values():
-            _check_throughput(workload)
+        speed = throughput.expand(speed.values())
     except InputError as error:
         overridden = " (with the options given)" if selection.drift or selection.throughput else ""
         raise InputError(f"{path}{overridden}: {error}") from None
@@ -145,6 +144,10 @@ def load_matrix(path: Path | None, selection: Selection, detect: Detect | None =
     history = selection.history or (
         file.speed.history and resolve_path(file.speed.history, path.parent)
     )
+    warnings = [*_unused_budgets(budgets, listed, variants)] + [
+        f"`metrics` under [speed] lists {metric}, on which no throughput workload can be gated."
+        for metric in throughput.unused_metrics(speed.values(), file.speed.metrics)
+    ]
     matrix = Matrix(
         variants=by_id,
         drift=drift,
@@ -158,7 +161,7 @@ def load_matrix(path: Path | None, selection: Selection, detect: Detect | None =
         path=path,
         task_tables=file.tasks,
         task_options=selection.tasks,
-        warnings=[f"{path.name}: {text}" for text in _unused_budgets(budgets, listed, variants)],
+        warnings=[f"{path.name}: {text}" for text in warnings],
     )
     for variant in variants:
         if variant.speed_against == variant.build:
@@ -318,8 +321,9 @@ def _workloads(listed: list[W], changes: Mapping[str, Any], base: Path, kind: st
     named: dict[str, W] = {}
     for workload in listed:
         fields = structs.asdict(workload)
-        if workload.prompts:
-            fields["prompts"] = str(resolve_path(workload.prompts, base))
+        for key in ("prompts", "lengths"):
+            if fields.get(key):
+                fields[key] = str(resolve_path(fields[key], base))
         changed = convert({**fields, **changes}, type(workload))
         if changed.subset_seed and changed.random_seed is None:
             raise InputError(f'{kind} {changed.name!r}: `subset_seed` needs subset = "random"')
@@ -356,28 +360,3 @@ def _drift_workloads(
         if table.max_length and table.preset != "long-context":
             raise InputError(f'drift {name!r}: `max_length` is for preset = "long-context"')
     return workloads
-
-
-def _levels(workloads: Iterable[ThroughputWorkload]) -> dict[str, ThroughputWorkload]:
-    """One for each concurrency. A level's name may be that of another workload."""
-    named: dict[str, ThroughputWorkload] = {}
-    for level in (level for workload in workloads for level in workload.levels()):
-        if named.setdefault(level.name.casefold(), level) != level:
-            raise InputError(f"two throughput workloads are named {level.name!r}: set `name`")
-    return {level.name: level for level in named.values()}
-
-
-def _check_throughput(workload: ThroughputWorkload) -> None:
-    try:
-        _ = workload.sampling
-        if workload.prompts and workload.input_len:
-            raise InputError("input_len is for synthetic prompts; leave out either it or `prompts`")
-        if workload.max_seconds and not workload.streams:
-            raise InputError("`max_seconds` is for latency, which needs `concurrency`")
-        if workload.streams and workload.streams > workload.requests:
-            raise InputError(
-                f"a concurrency of {workload.streams} needs at least that many `requests`, "
-                f"not {workload.requests}"
-            )
-    except InputError as error:
-        raise InputError(f"throughput {workload.name!r}: {error}") from None

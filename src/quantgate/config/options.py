@@ -44,11 +44,17 @@ SAMPLING = {
 THROUGHPUT = {
     "throughput-prompts": option("time these prompts in place of synthetic ones", "FILE"),
     "requests": option("requests in a round", "N", int),
-    "input-len": option("tokens in a synthetic prompt", "N", int),
-    "output-len": option("tokens generated for each request", "N", int),
+    "input-len": option("tokens in a synthetic prompt", "N|MIN-MAX"),
+    "output-len": option("tokens generated for each request", "N|MIN-MAX|logged"),
+    "lengths": option("take both lengths from this log of token counts", "FILE"),
     "warmup": option("untimed rounds", "N", int),
     "rounds": option("timed rounds", "N", int),
     "concurrency": option("stream from a server, this many requests at once", "N[,N...]"),
+    "request-rate": option(
+        "stream in an open loop, this many requests a second; or find the most that meet --slo",
+        "R[,R...]|sweep",
+    ),
+    "slo": option("the seconds within which a request counts as goodput", "ttft=S,tpot=S"),
     **SAMPLING,
     "history": option("gate speed on the earlier runs in this folder, and add this one", "DIR"),
     "accept-speed": flag("take this run's timings as the new baseline in the history"),
@@ -64,6 +70,7 @@ DRIFT = {
     "max-prompts": option("use no more than N prompts", "N", int),
     "prompt-seed": option("draw them at random with this seed, not from the top", "N", int),
     "max-tokens": option("tokens compared for each prompt", "N", int),
+    "quick": flag("judge drift by teacher-forced scoring alone, as for a pull request"),
     "trace": flag("take the layer trace even where it needs one more load, as on compiled vLLM"),
     "accept-files": flag("with --snapshot-update: accept a checkpoint's own tokenizer and configs"),
 }
@@ -87,8 +94,8 @@ GROUPS = {
     "run": RUN,
 }
 ALL = {name: spec for group in GROUPS.values() for name, spec in group.items()}
-# They change what is stored or which run fails, and `quantgate explain` does neither.
-NOT_FOR_EXPLAIN = ("accept-speed", "accept-files", "shard", "no-skips", "strict")
+# They change what is stored, which run fails or how much it sees. `quantgate explain` does none.
+NOT_FOR_EXPLAIN = ("accept-speed", "accept-files", "shard", "no-skips", "strict", "quick")
 
 
 def value_in(words: Sequence[str], option: str) -> str | None:

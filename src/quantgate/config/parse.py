@@ -45,8 +45,14 @@ def convert(data: object, kind: type[T]) -> T:
         problem = problem.replace(" | null", "")  # TOML has no way to write one.
         if "matching regex" in problem:
             problem = "use up to 64 letters, digits, dots, dashes and underscores"
-        elif place.rstrip("`").endswith(("_drop", "agreement", "alpha", "false_alarms")):
+        elif place.rstrip("`").endswith(
+            ("_drop", "agreement", "alpha", "attainment", "false_alarms")
+        ):
             problem += " (a fraction, so 0.02 is 2%)"
+        elif place.rstrip("`").endswith("put_len"):
+            problem += ". Give one number, or a range such as { min = 64, max = 512 }"
+        elif "request_rate" in place:
+            problem += '. Give requests a second, a list of them, or "sweep"'
         place = re.sub(r"budget\[\.{3}]", "a [budget] table", place).replace("[...]", "")
         place = re.sub(r"\[(\d+)]", lambda match: f" #{int(match[1]) + 1}", place.rstrip("`"))
         raise InputError(f"{place.replace('.', ', ')}: {problem}" if place else problem) from None
@@ -69,7 +75,10 @@ def _fields(kind: inspect.Type) -> dict[str, inspect.Type]:
 
 
 def _refuse_unknown_keys(data: object, kind: inspect.Type, place: str) -> None:
-    if isinstance(kind, inspect.ListType) and isinstance(data, list):
+    if isinstance(kind, inspect.UnionType):
+        for member in kind.types:
+            _refuse_unknown_keys(data, member, place)
+    elif isinstance(kind, inspect.ListType) and isinstance(data, list):
         for number, item in enumerate(data, 1):
             _refuse_unknown_keys(item, kind.item_type, f"{place} #{number}")
     elif isinstance(kind, inspect.DictType) and isinstance(data, dict):

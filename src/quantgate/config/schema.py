@@ -59,17 +59,17 @@ Change = Annotated[float, Meta(gt=0, le=100)]
 Latency = Literal[
     "ttft_p50", "ttft_p90", "ttft_p99",
     "tpot_p50", "tpot_p90", "tpot_p99",
+    "itl_p50", "itl_p90", "itl_p99",
     "latency_p50", "latency_p90", "latency_p99",
 ]  # fmt: skip
-SpeedMetric = (
-    Literal[
-        "output_tokens_per_second",
-        "prefill_tokens_per_second",
-        "decode_tokens_per_second",
-        "peak_memory_bytes",
-    ]
-    | Latency
-)
+Rate = Literal[
+    "output_tokens_per_second",
+    "prefill_tokens_per_second",
+    "decode_tokens_per_second",
+    "goodput",
+    "max_request_rate",
+]
+SpeedMetric = Literal[Rate, Latency, "peak_memory_bytes"]
 
 
 class Limits(Table, frozen=True, kw_only=True):
@@ -103,13 +103,14 @@ class AccuracyTable(Limits, frozen=True, kw_only=True):
 
 class SpeedTable(Limits, frozen=True, kw_only=True):
     # These two say what is gated. The rest are limits.
-    metrics: Annotated[tuple[SpeedMetric, ...], Meta(min_length=1)] = ("output_tokens_per_second",)
+    metrics: Annotated[tuple[SpeedMetric, ...], Meta(min_length=1)] = ()
     history: Text | None = None
 
     confirmations: Index | None = None
     min_runs: Annotated[int, Meta(ge=3)] | None = None
     window: Annotated[int, Meta(ge=3)] | None = None
     min_change: Change | None = None
+    keep_loaded: bool | None = None
     pairs: Annotated[int, Meta(ge=5)] | None = None
     max_pairs: Annotated[int, Meta(ge=5)] | None = None
     min_slowdown: Change | None = None
@@ -182,31 +183,75 @@ class DriftWorkload(Prompted, frozen=True, kw_only=True):
         return self.max_length or 32_768
 
 
+class Range(Table, frozen=True, kw_only=True):
+    """Lengths that are drawn evenly from `min` to `max`."""
+
+    min: Count
+    max: Count
+
+
+class Slo(Table, frozen=True, kw_only=True):
+    """The seconds within which a request counts towards goodput."""
+
+    ttft: Seconds | None = None
+    tpot: Seconds | None = None
+    latency: Seconds | None = None
+    # The share of the requests that must meet them.
+    attainment: Annotated[float, Meta(gt=0, le=1)] | None = None
+
+    @property
+    def limits(self) -> dict[str, float]:
+        return {k: v for k, v in structs.asdict(self).items() if v and k != "attainment"}
+
+    @property
+    def share(self) -> float:
+        return self.attainment or 0.9
+
+
+PerSecond = Annotated[float, Meta(ge=1e-3, le=1e9)]
+
+
 class ThroughputWorkload(Sampled, frozen=True, kw_only=True):
     name: Name = "default"
     prompts: Text | None = None
     requests: Count = 8
-    input_len: Count | None = None
-    output_len: Count = 16
+    input_len: Count | Range | None = None
+    # "logged": as long as each prompt's own answer in `prompts`.
+    output_len: Count | Range | Literal["logged"] | None = None
+    # A log of token counts, in place of those three.
+    lengths: Text | None = None
     warmup: Index = 1
     rounds: Count = 3
-    # Set, it is a serving benchmark. A list becomes one workload for each level.
+    # With either, it is a serving benchmark. A list becomes one workload for each level.
     concurrency: Count | Annotated[list[Count], Meta(min_length=1)] | None = None
+    request_rate: (
+        PerSecond | Annotated[list[PerSecond], Meta(min_length=1)] | Literal["sweep"] | None
+    ) = None
+    slo: Slo | None = None
     max_seconds: dict[Latency, Seconds] = field(default_factory=dict)
+    at_least: dict[Rate, PerSecond] = field(default_factory=dict)
 
     @property
     def streams(self) -> int | None:
         return self.concurrency if isinstance(self.concurrency, int) else None
 
-    def levels(self) -> list["ThroughputWorkload"]:
-        if self.concurrency is None:
-            return [self]
-        listed = [self.concurrency] if isinstance(self.concurrency, int) else self.concurrency
-        return [structs.replace(self, name=f"{self.name}-c{n}", concurrency=n) for n in listed]
+    @property
+    def rate(self) -> float | None:
+        """Its fixed request rate."""
+        return self.request_rate if isinstance(self.request_rate, int | float) else None
+
+    @property
+    def is_sweep(self) -> bool:
+        return self.request_rate == "sweep"
+
+    @property
+    def is_served(self) -> bool:
+        return bool(self.concurrency or self.request_rate)
 
     @property
     def sampling(self) -> Sampling:
-        return self.sampling_with(max_tokens=self.output_len, ignore_eos=True)
+        """But for the length of the answers."""
+        return self.sampling_with(ignore_eos=True)
 
 
 class MatrixFile(Table, frozen=True, kw_only=True):

@@ -1,6 +1,7 @@
 """The options of one run, and the matrix and folders that follow from them."""
 
 import os
+import re
 from argparse import Namespace
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -151,20 +152,14 @@ def _selection(
         raise InputError(
             f"the timeout must be a positive number of seconds, not {variant['timeout']}"
         )
-    drift = _subset(given, options.DRIFT.keys() - {"preset", "accept-files", "trace"})
+    drift = _subset(given, options.DRIFT.keys() - {"preset", "accept-files", "trace", "quick"})
     if "prompts" in drift:
         drift["task"] = None
     if "prompt_seed" in drift:
         drift |= {"subset": "random", "subset_seed": drift.pop("prompt_seed")}
-    speed = _subset(given, options.THROUGHPUT.keys() - {"show-outputs", "history", "accept-speed"})
+    if "prompts" in drift:
+        drift["prompts"] = str(resolve_path(drift["prompts"], cwd))
     history = given.get("history")
-    if "throughput_prompts" in speed:
-        speed = {"input_len": None, "prompts": speed.pop("throughput_prompts"), **speed}
-    if "concurrency" in speed:
-        speed["concurrency"] = [parse_value(level) for level in _split([speed["concurrency"]])]
-    for workload in (drift, speed):
-        if "prompts" in workload:
-            workload["prompts"] = str(resolve_path(workload["prompts"], cwd))
     checkpoints = [_checkpoint(text, cwd) for text in given.get("checkpoint", [])]
     labelled = [(label, source) for label, source in checkpoints if label]
     unlabelled = [resolve_source(s, cwd, "checkpoint") for label, s in checkpoints if not label]
@@ -181,7 +176,7 @@ def _selection(
         args={key.replace("-", "_"): parse_value(text) for key, text in _pairs(given, "arg")},
         variant=variant,
         drift=drift,
-        throughput=speed,
+        throughput=_throughput_keys(given, cwd),
         tasks=TaskOptions(
             names=_split(given.get("task", [])),
             keys={**_subset(given, options.TASK_DATA), **task},
@@ -189,6 +184,35 @@ def _selection(
         ),
         history=history and str(resolve_path(history, cwd)),
     )
+
+
+def _throughput_keys(given: Mapping[str, Any], cwd: Path) -> dict[str, Any]:
+    """A file that is named as an option replaces the keys that it cannot stand beside."""
+    keys = _subset(given, options.THROUGHPUT.keys() - {"show-outputs", "history", "accept-speed"})
+    if file := keys.pop("throughput_prompts", None):
+        path = str(resolve_path(file, cwd))
+        keys = {"input_len": None, "lengths": None, "prompts": path, **keys}
+    if file := keys.get("lengths"):
+        replaced = dict.fromkeys(("prompts", "input_len", "output_len"))
+        keys = {**replaced, **keys, "lengths": str(resolve_path(file, cwd))}
+    for key in ("input_len", "output_len"):
+        if (text := keys.get(key)) is not None:
+            ends = re.fullmatch(r"(\d+) *- *(\d+)", str(text))
+            keys[key] = {"min": int(ends[1]), "max": int(ends[2])} if ends else _number(str(text))
+    for key in ("concurrency", "request_rate"):
+        if keys.get(key, "sweep") != "sweep":
+            keys[key] = [parse_value(level) for level in _split([keys[key]])]
+    if "slo" in keys:
+        pairs = _pairs({"slo": _split([keys["slo"]])}, "slo")
+        keys["slo"] = {key: parse_value(text) for key, text in pairs}
+    return keys
+
+
+def _number(text: str) -> int | str:
+    try:
+        return int(text)
+    except ValueError:
+        return text
 
 
 def _checkpoint(text: str, cwd: Path) -> tuple[str, str]:
@@ -219,5 +243,5 @@ def _pairs(given: Mapping[str, Any], name: str) -> Iterable[tuple[str, str]]:
     for text in given.get(name, []):
         key, _, value = text.partition("=")
         if not key or not value:
-            raise InputError(f"{name} takes {options.MATRIX[name]['metavar']}, not {text!r}")
+            raise InputError(f"{name} takes {options.ALL[name]['metavar']}, not {text!r}")
         yield key.strip(), value

@@ -86,7 +86,7 @@ class Judge:
 
     def _session(self) -> Session:
         store = Store(self._snapshots, self.out / f"load-{self.loads}", self.matrix.history)
-        return Session(self.matrix, store, self._progress, self._options)
+        return Session(self.matrix, store, self._progress, {**self._options, "quick": False})
 
 
 def first_failure(session: Session, engine: Engine, planned: Sequence[Check]) -> Check:

@@ -14,6 +14,7 @@ from msgspec import structs
 
 from quantgate.checkpoints.fetch import fetch_weights
 from quantgate.config.matrix import Matrix
+from quantgate.config.schema import ThroughputWorkload
 from quantgate.config.variant import Budget, Variant
 from quantgate.diagnose.plant import CannotPlant, ModelCopy
 from quantgate.diagnose.trials import ScaledBlock, Trial
@@ -139,11 +140,11 @@ class SelfTest:
             self._variant, name=trial.name, speed_against=self._variant.build, budget=budget
         )
         workloads = self._matrix.throughput.items()
-        unlimited = {name: structs.replace(w, max_seconds={}) for name, w in workloads}
+        unlimited = {name: _without_limits(workload) for name, workload in workloads}
         matrix = replace(self._matrix, variants={}, throughput=unlimited, history=None)
 
         def start(variant: Variant, logs: Path, progress: Progress) -> Engine:
-            return (trial.engine if variant is changed else Engine)(variant, logs, progress)
+            return (trial.engine if variant.id == changed.id else Engine)(variant, logs, progress)
 
         store = Store(self._snapshots, self._out / trial.name)
         with (
@@ -209,6 +210,13 @@ class SelfTest:
         copy = ModelCopy(source, folder, trial.depth or 0)
         edit(copy)
         self._planted_in += copy.changed
+
+
+def _without_limits(workload: ThroughputWorkload) -> ThroughputWorkload:
+    slo = workload.slo
+    if slo and not workload.is_sweep:
+        slo = structs.replace(slo, attainment=None)
+    return structs.replace(workload, max_seconds={}, at_least={}, slo=slo)
 
 
 def _points_to(suspect: Suspect, place: str) -> bool:

@@ -3,8 +3,8 @@
 import random
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -14,12 +14,11 @@ from quantgate.diagnose.plant import ModelCopy
 from quantgate.engines.engine import AnyPrompt, Engine
 from quantgate.engines.loading import Loaded
 from quantgate.engines.logprobs import Logprobs
-from quantgate.engines.protocol import Completion, Load, Tokens
+from quantgate.engines.protocol import Completion, Served, Tokens, Traffic
 from quantgate.engines.registry import engine_spec
 from quantgate.errors import Unsupported
 from quantgate.progress import Progress
 
-SLOWDOWN = 0.2
 _MIDDLE = 0.5
 _RUNNING_SECONDS = 0.05
 _WINDOW_TOKENS = 1000
@@ -119,28 +118,32 @@ class ScaledBlock(Engine):
 
 
 class Slowed(Engine):
-    """Its processes are stopped for part of every 60 ms, so timed work takes a fifth longer."""
+    """Its processes are stopped for moments during each round, which then takes a fifth longer."""
 
-    @contextmanager
-    def timing(self, load: Load) -> Iterator[None]:
-        done = threading.Event()
-        with super().timing(load):
-            thread = threading.Thread(target=self._throttle, args=(done,), daemon=True)
-            thread.start()
+    slowdown = 0.2
+    # The seconds of stopping that are owed. A sleep that overshoots is made up for.
+    _owed = 0.0
+
+    def run_round(self, traffic: Traffic, doing: str) -> tuple[Served, float]:
+        done, paused = threading.Event(), self._loaded.remote.group.pauser()
+
+        def throttle() -> None:
+            while not done.is_set():
+                began = time.perf_counter()
+                done.wait(_RUNNING_SECONDS)
+                stopping = time.perf_counter()
+                self._owed += self.slowdown * (stopping - began)
+                if self._owed > 0 and not done.is_set():
+                    with paused():
+                        time.sleep(self._owed)
+                    self._owed -= time.perf_counter() - stopping
+
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(throttle)
             try:
-                yield
+                return super().run_round(traffic, doing)
             finally:
                 done.set()
-                thread.join()
-
-    def _throttle(self, done: threading.Event) -> None:
-        pause = self._loaded.remote.group.pauser()
-        start, stopped = time.perf_counter(), 0.0
-        while not done.wait(_RUNNING_SECONDS):
-            # From the totals, so that a sleep that overshoots is made up for.
-            began = time.perf_counter()
-            pause(max(0.0, SLOWDOWN * (began - start - stopped) - stopped))
-            stopped += time.perf_counter() - began
 
 
 @dataclass(frozen=True)

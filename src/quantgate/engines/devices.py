@@ -1,4 +1,4 @@
-"""Divides a host's GPUs and cores among parallel workers."""
+"""A host's GPUs, cores and memory, and how parallel workers divide them."""
 
 import os
 import re
@@ -7,14 +7,23 @@ import socket
 import subprocess
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import combinations, takewhile
+from pathlib import Path
+
+import psutil
 
 from quantgate.config.variant import Variant
 from quantgate.engines.registry import engine_spec
 
 # AMD's runtime reads both, and prefers the first. They index what ROCR_VISIBLE_DEVICES leaves.
 GPU_VARIABLES = ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
+# The limit and the use, in each version of Linux's control groups.
+_CONTAINER_MEMORY = (
+    ("memory.max", "memory.current"),
+    ("memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes"),
+)
 
 
 @dataclass(frozen=True)
@@ -29,6 +38,16 @@ class Devices:
 def visible_devices() -> Devices:
     cores = os.sched_getaffinity(0) if sys.platform == "linux" else range(os.cpu_count() or 1)
     return Devices(socket.gethostname(), _visible_gpus(), tuple(sorted(cores)))
+
+
+def free_host_memory() -> int:
+    """In bytes, within a container's limit too. There, files that are cached count as used."""
+    free = [int(psutil.virtual_memory().available)]
+    for names in _CONTAINER_MEMORY:
+        with suppress(OSError, ValueError):  # No such file, or "max".
+            limit, used = (int(Path("/sys/fs/cgroup", name).read_text()) for name in names)
+            free.append(limit - used)
+    return min(free)
 
 
 def gpus_needed(variant: Variant) -> int:

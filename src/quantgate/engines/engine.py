@@ -1,7 +1,7 @@
 """A loaded variant: the object behind the `engine` fixture."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -12,17 +12,20 @@ from quantgate.config.sampling import MAX_LOGPROBS, Sampling
 from quantgate.config.variant import Variant
 from quantgate.data.prompts import Prompt
 from quantgate.data.tokenizer import Tokenizer
+from quantgate.engines.devices import free_host_memory
 from quantgate.engines.loading import Loaded, load
 from quantgate.engines.logprobs import Logprobs, checked_logprobs
 from quantgate.engines.protocol import (
     Completion,
     EngineInfo,
     Load,
+    Memory,
     PackedPositions,
     Position,
     RawTrace,
     Served,
     Tokens,
+    Traffic,
 )
 from quantgate.engines.provenance import provenance, provenance_before_load
 from quantgate.engines.registry import engine_spec
@@ -110,14 +113,13 @@ class Engine:
         answers, _, seconds = self._generate(prompts, sampling, doing)
         return answers, seconds
 
-    def serve_timed(
-        self, prompts: Sequence[Tokens], load: Load, doing: str
-    ) -> tuple[Served, float]:
-        """Stream the prompts. The completions are checked only if no request failed."""
-        encoded = self._encode(prompts, [load.sampling.max_tokens] * len(prompts))
-        served, seconds = self._call(doing, "serve", encoded, load.sampling, load.concurrency)
+    def run_round(self, traffic: Traffic, doing: str) -> tuple[Served, float]:
+        """The answers, and the engine's seconds. They are checked only if no request failed."""
+        lengths = traffic.lengths or [traffic.sampling.max_tokens] * len(traffic.prompts)
+        prompts = self._encode(traffic.prompts, lengths)
+        served, seconds = self._call(doing, "run_round", replace(traffic, prompts=prompts))
         if not served.errors:
-            checked = self._completions(served.completions, encoded, load.sampling)
+            checked = self._completions(served.completions, traffic.sampling, lengths)
             served = replace(served, completions=checked)
         return served, seconds
 
@@ -131,6 +133,23 @@ class Engine:
         finally:
             with suppress(QuantgateError):  # A dead engine has already raised its error.
                 self._loaded.remote.call("expect", None, wait=wait)
+
+    def sleep(self) -> None:
+        """Give up the GPU's memory. It must have been loaded with its spec's `sleeping_changes`."""
+        self._call("going to sleep", "sleep")
+
+    def wake_up(self) -> None:
+        self._call("waking up", "wake_up")
+
+    def paused(self) -> AbstractContextManager[None]:
+        """Its processes are stopped for the body."""
+        return self._loaded.remote.group.pauser()()
+
+    def memory(self) -> tuple[Memory, list[Memory]]:
+        """Of the host, where its own processes count as used, and of each GPU that it reports."""
+        gpus = self._call("reading its memory use", "gpu_memory").value
+        host = Memory(self._loaded.remote.group.resident_bytes(), free_host_memory())
+        return host, [Memory(*gpu) for gpu in gpus]
 
     def peak_memory(self) -> int | None:
         """Peak memory in bytes since the last call."""
@@ -219,9 +238,10 @@ class Engine:
     def _generate(
         self, prompts: Sequence[AnyPrompt], sampling: Sampling, doing: str
     ) -> tuple[list[Completion], list[PackedPositions], float]:
-        encoded = self._encode(prompts, [sampling.max_tokens] * len(prompts))
+        lengths = [sampling.max_tokens] * len(prompts)
+        encoded = self._encode(prompts, lengths)
         (answers, packed), seconds = self._call(doing, "generate", encoded, sampling)
-        return self._completions(answers, encoded, sampling), packed, seconds
+        return self._completions(answers, sampling, lengths), packed, seconds
 
     def _adapter(self) -> str:
         return engine_spec(self.variant.engine).adapter
@@ -246,12 +266,14 @@ class Engine:
         return encoded
 
     def _completions(
-        self, answers: Sequence[Completion], prompts: Sequence[Tokens], sampling: Sampling
+        self, answers: Sequence[Completion], sampling: Sampling, lengths: Sequence[int]
     ) -> list[Completion]:
-        _check_count(answers, prompts)
-        return [self._completion(answer, n, sampling) for n, answer in enumerate(answers, 1)]
+        _check_count(answers, lengths)
+        return [self._completion(a, n, sampling, lengths[n - 1]) for n, a in enumerate(answers, 1)]
 
-    def _completion(self, answer: Completion, number: int, sampling: Sampling) -> Completion:
+    def _completion(
+        self, answer: Completion, number: int, sampling: Sampling, wanted: int
+    ) -> Completion:
         """The answer with its text, cut at the first stop string. A wrong length is an error."""
         tokenizer, tokens, text = self.tokenizer, answer.tokens, answer.text
         said_stop = answer.finish_reason == "stop"
@@ -269,7 +291,7 @@ class Engine:
             tokens += tokenizer.end_ids[-1:] if (ended and not sampling.stop) or not tokens else ()
         cuts = [text.index(stop) for stop in sampling.stop if stop in text]
         ended = ended or bool(cuts) or any(stop in raw for stop in sampling.stop)
-        count, wanted = answer.n_tokens, sampling.max_tokens
+        count = answer.n_tokens
         if count > wanted or (count < wanted and not ended):
             raise EngineError(
                 f"the engine gave {count} tokens for prompt {number}, not the {wanted} asked for"
@@ -296,6 +318,6 @@ class Engine:
         return checked
 
 
-def _check_count(answers: Sequence[object], prompts: Sequence[Tokens]) -> None:
+def _check_count(answers: Sequence[object], prompts: Sequence[object]) -> None:
     if len(answers) != len(prompts):
         raise EngineError(f"the engine gave {len(answers)} answers to {len(prompts)} prompts")

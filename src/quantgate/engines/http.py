@@ -1,34 +1,24 @@
-"""What the HTTP engines share: a client with bounded retries, and concurrent requests."""
+"""The HTTP client of the server engines, with bounded retries and errors that name the cause."""
 
 import json
 import math
-import time
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
-from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import httpx
 import tenacity
 from httpx_sse import EventSource
 
-from quantgate.config.sampling import Sampling
-from quantgate.engines.protocol import Completion, Position, Served, Tokens, request_seeds
 from quantgate.errors import EngineError
 from quantgate.masking import HIDDEN, mask, remember
-
-T = TypeVar("T")
-R = TypeVar("R")
-# A prompt and its seed.
-Request = tuple[Tokens, int]
 
 _MAX_WAIT = 60.0
 _BACKOFF = tenacity.wait_exponential(multiplier=0.5, max=_MAX_WAIT)
 _EXCERPT = 300
+_ITEMS = "[]"
 
 
 class Refused(EngineError):
@@ -70,7 +60,9 @@ class Client:
             trust_env=use_proxies,
         )
 
-    def json(self, url: str, body: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    def json(
+        self, url: str, body: Mapping[str, Any] | None = None, may_be_list: bool = False
+    ) -> dict[str, Any]:
         """GET, or POST `body`. 429, 5xx and broken connections are retried."""
         retrying = tenacity.Retrying(
             retry=tenacity.retry_if_exception(_is_transient),
@@ -79,11 +71,16 @@ class Client:
             reraise=True,
         )
         try:
-            return retrying(self._request, url, body)
+            return retrying(self._request, url, body, may_be_list)
         except EngineError as error:
             if _is_transient(error) and self.retries:
                 error.args = (f"{error} ({self.retries + 1} attempts)",)
             raise
+
+    def json_each(self, url: str, body: Mapping[str, Any] | None = None) -> list[dict[str, Any]]:
+        """For an endpoint that answers with a list of objects, or with one alone."""
+        answer = self.json(url, body, may_be_list=True)
+        return list(answer.get(_ITEMS, [answer]))
 
     def optional_json(self, url: str) -> dict[str, Any]:
         """GET an endpoint that only some servers have. Empty if this one lacks it."""
@@ -103,10 +100,12 @@ class Client:
                 if event.data.strip() not in ("", "[DONE]"):
                     yield self._parse(event.data, url)
 
-    def _request(self, url: str, body: Mapping[str, Any] | None) -> dict[str, Any]:
+    def _request(
+        self, url: str, body: Mapping[str, Any] | None, may_be_list: bool = False
+    ) -> dict[str, Any]:
         with self._open(url, body) as response:
             response.read()
-            return self._parse(response.text, url)
+            return self._parse(response.text, url, may_be_list)
 
     @contextmanager
     def _open(self, url: str, body: Mapping[str, Any] | None) -> Iterator[httpx.Response]:
@@ -145,13 +144,15 @@ class Client:
             f"{url} answered HTTP {status}: {self._excerpt(response.text)}", status, wait
         )
 
-    def _parse(self, text: str, url: str) -> dict[str, Any]:
+    def _parse(self, text: str, url: str, may_be_list: bool = False) -> dict[str, Any]:
         try:
             # A short key, such as the customary "EMPTY", is no secret and may be part of the JSON.
             key = self._key or ""
             data = json.loads(text.replace(key, HIDDEN) if len(key) >= 12 else text)
         except (ValueError, RecursionError):
             data = None
+        if may_be_list and isinstance(data, list):
+            return {_ITEMS: data}
         if not isinstance(data, dict):
             raise EngineError(
                 f"{url} did not answer with a JSON object, but with {self._excerpt(text)}. "
@@ -195,82 +196,6 @@ def _seconds(retry_after: str | None) -> float | None:
         return max(0.0, (parsedate_to_datetime(retry_after) - datetime.now(UTC)).total_seconds())
     except (ValueError, TypeError):
         return None
-
-
-class Api(ABC):
-    """A server's completion API. Subclasses make one call; this class runs many, in order."""
-
-    # How many prompts one call may carry.
-    batch_size = 1
-
-    def __init__(self, client: Client, url: str, progress: Callable[[int, int], None]) -> None:
-        self.url = url
-        self._client, self._progress = client, progress
-
-    def generate(
-        self, prompts: Sequence[Tokens], sampling: Sampling, workers: int
-    ) -> list[Completion]:
-        complete = partial(self._complete, sampling=sampling)
-        return self._map(complete, _requests(prompts, sampling), self.batch_size, workers)
-
-    def score(
-        self, prompts: Sequence[Tokens], answers: Sequence[Tokens], top: int, workers: int
-    ) -> list[tuple[Position, ...]]:
-        pairs = list(zip(prompts, answers, strict=True))
-        return self._map(partial(self._score, top=top), pairs, self.batch_size, workers)
-
-    def serve(self, prompts: Sequence[Tokens], sampling: Sampling, concurrency: int) -> Served:
-        """Keep `concurrency` streams open. A failed one is counted, and not retried."""
-        errors: list[str] = []
-
-        def stream(batch: Sequence[Request]) -> list[Completion]:
-            if len(errors) >= concurrency:
-                return []  # Its thread took it up before it could be cancelled.
-            try:
-                return [self._stream(prompt, sampling, seed) for prompt, seed in batch]
-            except EngineError as error:
-                errors.append(str(error))
-                if len(errors) >= concurrency:
-                    raise  # A dead server would cost a timeout for each remaining request.
-                return []
-
-        start = time.process_time()
-        answers = []
-        with suppress(EngineError):  # It is in `errors`.
-            answers = self._map(stream, _requests(prompts, sampling), 1, concurrency)
-        return Served(answers, errors, time.process_time() - start)
-
-    @abstractmethod
-    def _complete(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]: ...
-
-    @abstractmethod
-    def _stream(self, prompt: Tokens, sampling: Sampling, seed: int) -> Completion:
-        """One streamed completion, with `times` measured by the client."""
-
-    @abstractmethod
-    def _score(
-        self, pairs: Sequence[tuple[Tokens, Tokens]], top: int
-    ) -> list[tuple[Position, ...]]: ...
-
-    def _map(
-        self, work: Callable[[Sequence[T]], list[R]], items: Sequence[T], size: int, workers: int
-    ) -> list[R]:
-        """Run `work` on batches of `size` items. The first error cancels those not yet begun."""
-        pool = ThreadPoolExecutor(workers)
-        try:
-            futures = [
-                pool.submit(work, items[at : at + size]) for at in range(0, len(items), size)
-            ]
-            for done, future in enumerate(as_completed(futures), 1):
-                future.result()
-                self._progress(min(done * size, len(items)), len(items))
-            return [result for future in futures for result in future.result()]
-        finally:
-            pool.shutdown(wait=False, cancel_futures=True)
-
-
-def _requests(prompts: Sequence[Tokens], sampling: Sampling) -> list[Request]:
-    return list(zip(prompts, request_seeds(prompts, sampling.seed), strict=True))
 
 
 @contextmanager

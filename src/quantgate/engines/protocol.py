@@ -4,20 +4,24 @@ An adapter runs in a child process, perhaps under another interpreter, so this m
 that it imports use the standard library alone.
 """
 
+import inspect
 import math
 import pkgutil
 import traceback
 import zlib
 from array import array
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal, Protocol
+from itertools import repeat
+from typing import Any, Literal, NamedTuple, Protocol
 
 from quantgate.config.formats import Format
 from quantgate.config.sampling import Sampling
 from quantgate.config.variant import Variant
-from quantgate.progress import ignore_steps
+from quantgate.errors import InputError
+from quantgate.process.child import rare_collections
+from quantgate.progress import Steps, ignore_steps
 
 Tokens = tuple[int, ...]
 # "dense": not quantized. "expanded": stored quantized, but computed on dense weights.
@@ -47,8 +51,9 @@ class Completion:
     # Filled in by quantgate, with the model's tokenizer.
     text: str = ""
     logprobs: tuple[Position, ...] = ()
-    # Timestamps in seconds, on one clock: the start of work, the first token and the last token.
-    times: tuple[float, float, float] | None = None
+    # Timestamps in seconds, on one clock: the start of work, the first token, any later steps that
+    # the engine can time, and the last token.
+    times: tuple[float, ...] | None = None
     # Prompt tokens that came from a prefix cache.
     cached_tokens: int = 0
     # Set by an engine that gives `text` and no token ids; `tokens` is then that text, encoded.
@@ -64,20 +69,47 @@ class Completion:
 class Load:
     """The size of the timed rounds that are about to begin."""
 
-    # Requests in flight, and the most tokens in one of them, prompt included.
-    concurrency: int
+    # Requests in flight. None in an open loop, where the engine takes as many as it is set to.
+    concurrency: int | None
+    # The most tokens in one of them, prompt included.
     tokens: int
     sampling: Sampling
 
 
 @dataclass(frozen=True)
+class Traffic:
+    """The requests of one timed round."""
+
+    prompts: Sequence[Tokens]
+    sampling: Sampling
+    # The tokens of each answer, if they are not all `sampling.max_tokens`.
+    lengths: Sequence[int] = ()
+    # With either of these it is streamed: the most requests in flight, and the seconds after the
+    # start at which each is due.
+    concurrency: int | None = None
+    arrivals: Sequence[float] = ()
+
+    @property
+    def is_streamed(self) -> bool:
+        return bool(self.concurrency or self.arrivals)
+
+
+class Memory(NamedTuple):
+    """Of one GPU or of the host, in bytes."""
+
+    used: int
+    free: int
+
+
+@dataclass(frozen=True)
 class Served:
-    """One round of streamed requests."""
+    """The answers to one timed round."""
 
     completions: list[Completion]
-    errors: list[str]
-    # The CPU time that the client used.
-    cpu_seconds: float
+    errors: list[str] = field(default_factory=list)
+    # Of a streaming client: the CPU time that it used, and the latest that it sent a request.
+    cpu_seconds: float = 0.0
+    lag_seconds: float = 0.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -129,7 +161,7 @@ class Launch:
     # A few words of plain text, to warm up or probe with.
     sample: Tokens
     # To be called with (done, total) as work proceeds. An engine that stays silent times out.
-    progress: Callable[[int, int], None] = ignore_steps
+    progress: Steps = ignore_steps
 
 
 class Adapter(Protocol):
@@ -138,8 +170,9 @@ class Adapter(Protocol):
     Raise `Unsupported` for what this machine or engine cannot do, and `InputError` for a
     setting that is refused. Any other exception ends the engine.
 
-    Two methods are optional. A static `require(variant)` is called before any weights are
-    fetched. `expect(load)` is called before timed rounds, and with None after them.
+    Three methods are optional. A static `require(variant)` is called before any weights are
+    fetched. `expect(load)` is called before timed rounds, and with None after them. `gpu_memory()`
+    returns the `Memory` of each GPU in use, which shows whether a second engine fits.
     """
 
     def __init__(self, launch: Launch) -> None: ...
@@ -158,14 +191,17 @@ class Adapter(Protocol):
         """Peak memory in bytes since the last call."""
 
 
-def request_seeds(prompts: Sequence[Tokens], seed: int) -> list[int]:
-    """A seed for each request that does not depend on its place in the batch."""
+def samplings(
+    prompts: Sequence[Tokens], sampling: Sampling, lengths: Sequence[int] = ()
+) -> list[Sampling]:
+    """Each request's own: its length, and a seed that does not depend on its place in the batch."""
     seen: Counter[Tokens] = Counter()
-    seeds = []
-    for prompt in prompts:
-        seeds.append(zlib.crc32(repr((seed, seen[prompt], prompt)).encode()) >> 1)
+    found = []
+    for prompt, length in zip(prompts, lengths or repeat(sampling.max_tokens), strict=False):
+        seed = zlib.crc32(repr((sampling.seed, seen[prompt], prompt)).encode()) >> 1
+        found.append(replace(sampling, seed=seed, max_tokens=length))
         seen[prompt] += 1
-    return seeds
+    return found
 
 
 @dataclass(frozen=True)
@@ -193,20 +229,35 @@ class PackedPositions:
 class AdapterHost:
     """Wraps an adapter in its process: calls its optional methods, and packs its logprobs."""
 
-    def __init__(
-        self, adapter: str, variant: Variant, progress: Callable[[int, int], None]
-    ) -> None:
-        self._factory = pkgutil.resolve_name(adapter)
+    def __init__(self, adapter: str, variant: Variant, progress: Steps) -> None:
+        with rare_collections():
+            self._factory = pkgutil.resolve_name(adapter)
         self._progress = progress
         if require := getattr(self._factory, "require", None):
             require(variant)
 
     def load(self, launch: Launch) -> None:
-        self._adapter: Adapter = self._factory(replace(launch, progress=self._progress))
+        with rare_collections():
+            self._adapter: Adapter = self._factory(replace(launch, progress=self._progress))
 
     def expect(self, load: Load | None) -> None:
         if expect := getattr(self._adapter, "expect", None):
             expect(load)
+
+    def gpu_memory(self) -> list[Memory]:
+        """Empty if it uses no GPU, or cannot tell."""
+        return list(getattr(self._adapter, "gpu_memory", list)())
+
+    def run_round(self, traffic: Traffic) -> Served:
+        adapter: Any = self._adapter
+        if traffic.is_streamed:
+            served: Served = adapter.serve(traffic)
+            return served
+        if not traffic.lengths:
+            return Served(adapter.generate(traffic.prompts, traffic.sampling))
+        if "lengths" not in inspect.signature(adapter.generate).parameters:
+            raise InputError("this engine takes one `output_len` for all requests")
+        return Served(adapter.generate(traffic.prompts, traffic.sampling, lengths=traffic.lengths))
 
     def trace(
         self, texts: Sequence[Tokens], places: Sequence[Sequence[int]], dither: int

@@ -69,7 +69,7 @@ class EngineSpec:
     extra: str | None = None
     # The packages that it needs beside that, to run a variant.
     plugins: Callable[[Variant], Sequence[str]] = lambda _: ()
-    # Whether it streams, so that it can run a workload with a `concurrency`.
+    # Whether it streams, so that it can run a serving workload.
     streams: bool = False
     # The URL of the server that these arguments name. Variants on one server take turns.
     server_url: Callable[[Args], str] | None = None
@@ -79,6 +79,8 @@ class EngineSpec:
     serving_changes: ArgsChange | None = None
     # The arguments under which it gives a layer trace, if it does not give one under all.
     tracing_changes: ArgsChange | None = None
+    # On a type of device, the arguments under which it can sleep, or None if it cannot there.
+    sleeping_changes: Callable[[str], Args | None] = lambda _: None
     # For the self-test, by trial: adapters with a fault that only affects decoding.
     faulty_adapters: Mapping[str, str] = field(default_factory=dict)
 

@@ -10,7 +10,7 @@ import torch
 
 from quantgate.config.formats import UNKNOWN, Format, Scheme
 from quantgate.engines.host import cpu_name, take_peak_resident
-from quantgate.engines.protocol import Kernels
+from quantgate.engines.protocol import Kernels, Memory
 
 DTYPE_NAMES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}
 
@@ -88,6 +88,11 @@ def device_name(devices: Sequence[torch.device]) -> str:
     if devices[0].type == "cpu":
         return f"{cpu_name()} ({torch.backends.cpu.get_cpu_capability()})"
     return devices[0].type
+
+
+def gpu_memory(devices: Sequence[torch.device]) -> list[Memory]:
+    found = (torch.cuda.mem_get_info(device) for device in devices if device.type == "cuda")
+    return [Memory(total - free, free) for free, total in found]
 
 
 def take_peak_memory(devices: Sequence[torch.device]) -> int | None:

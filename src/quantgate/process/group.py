@@ -6,9 +6,8 @@ import signal
 import subprocess
 import sys
 import tempfile
-import time
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, closing, suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -89,18 +88,32 @@ class ProcessGroup:
             if not psutil.wait_procs([m for m in members if _alive(m)], timeout=0.05)[1]:
                 break
 
-    def pauser(self) -> Callable[[float], None]:
-        """A function that suspends the command and its workers for a given number of seconds."""
-        members = [psutil.Process(self.process.pid), *self._members()]
+    def pauser(self) -> Callable[[], AbstractContextManager[None]]:
+        """Gives contexts in which the command and its present workers are suspended."""
+        members = self._everyone()
 
-        def pause(seconds: float) -> None:
+        @contextmanager
+        def paused() -> Iterator[None]:
             try:
                 _signal(members, signal.SIGSTOP)
-                time.sleep(seconds)
+                yield
             finally:
                 _signal(members, signal.SIGCONT)
 
-        return pause
+        return paused
+
+    def resident_bytes(self) -> int:
+        total = 0
+        for process in self._everyone():
+            with suppress(psutil.Error):
+                total += process.memory_info().rss
+        return total
+
+    def _everyone(self) -> list[psutil.Process]:
+        found = dict.fromkeys(self._members())
+        with suppress(psutil.Error):
+            found[psutil.Process(self.process.pid)] = None
+        return [*found]
 
     def _members(self) -> list[psutil.Process]:
         """Workers in the group, even if orphaned, and descendants that have left it."""

@@ -1,26 +1,26 @@
 """Adds the words to a judged check: its reason, its caveats and the command to run next."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
 from typing import Any
 
 from quantgate.config import options
 from quantgate.masking import shell_command
+from quantgate.report import speed
 from quantgate.report.formats import format_notes
 from quantgate.report.reasons import could_see, file_difference, reason
 from quantgate.report.task_summary import spread_line
 from quantgate.verdicts.check import ACCEPTABLE, Check
 from quantgate.verdicts.thresholds import Thresholds
 
-# Python runs one thread at a time, so a client that is busy for this share of a round delays it.
-_BUSY_CLIENT = 0.5
 # Flags that a suggested command drops: they change what is stored, or hide the checks to run.
 _DROPPED_FLAGS = (
     "snapshot-update",
     "snapshot-update-new-only",
     "accept-speed",
     "accept-files",
+    "quick",
     "lf",
     "last-failed",
 )
@@ -183,6 +183,12 @@ def _drift_notes(check: Check, command: Command) -> Iterator[str]:
     details, used = check.details, check.metrics.get("prompts")
     if not used:
         return
+    if details.get("quick"):
+        yield (
+            "This was a quick run: drift was judged by teacher-forced scoring alone. It did not "
+            "look at decoding (its kernels, the KV cache and the sampler), at empty or looping "
+            "answers, or at the layer trace."
+        )
     if check.metrics["kl"] is None:
         yield f"{check.variant}: KL is unavailable, as there are no logprobs."
     if details.get("prompts_listed", 0) > used:
@@ -307,20 +313,8 @@ def _accuracy_notes(check: Check, command: Command) -> Iterator[str]:
         )
 
 
-def _speed_notes(check: Check, command: Command) -> Iterator[str]:
-    if (busy := check.metrics.get("client_cpu") or 0) > _BUSY_CLIENT:
-        yield (
-            f"{check.variant}, {check.workload}: the client was busy for {busy:.0%} of the "
-            "time, so it may be the bottleneck and the server faster than shown."
-        )
-    requests, in_flight = check.details.get("requests", 0), check.metrics.get("requests_in_flight")
-    if in_flight and in_flight < requests:
-        yield (
-            f"{check.variant}, {check.workload}: only {in_flight} of the {requests} requests were "
-            "in flight at once, so the server may be faster than shown. To send more, raise the "
-            "argument `workers`, or set `concurrency`."
-        )
-    yield from check.details.get("history", {}).get("problems", [])
-
-
-_NOTES = {"drift": _drift_notes, "accuracy": _accuracy_notes, "speed": _speed_notes}
+_NOTES: dict[str, Callable[[Check, Command], Iterator[str]]] = {
+    "drift": _drift_notes,
+    "accuracy": _accuracy_notes,
+    "speed": lambda check, _: speed.notes(check),
+}

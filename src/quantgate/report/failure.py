@@ -70,6 +70,9 @@ def _prompt_lines(prompt: WorstPrompt, check: Check) -> list[str]:
         labels[0]: quoted(prompt.reference_text),
         labels[1]: quoted(prompt.text),
     }
+    is_quick = check.details.get("quick")
+    if is_quick:
+        del rows[labels[1]]
     width = max(map(len, rows))
     tags = f" [{', '.join(prompt.tags)}]" if prompt.tags else ""
     was = "" if prompt.accepted_kl is None else f", accepted {nats(prompt.accepted_kl)}"
@@ -78,7 +81,7 @@ def _prompt_lines(prompt: WorstPrompt, check: Check) -> list[str]:
     lines = [f"  {printable(prompt.id + tags)}: KL {nats(prompt.kl)}{was}{gap}"]
     lines += [f"    {label:<{width}}  {text}" for label, text in rows.items()]
     if prompt.first_divergence is None:
-        parting = "The texts are the same"
+        parting = "Nothing was decoded" if is_quick else "The texts are the same"
     else:
         old, new = (
             "the end" if t is None else quoted(t) for t in (prompt.reference_token, prompt.token)

@@ -17,6 +17,10 @@ def rate(value: float | None) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:.1f}"
 
 
+def request_rate(value: float | None) -> str:
+    return rate(value) if value is None or value >= 10 else f"{value:.2f}"
+
+
 def milliseconds(seconds: float | None) -> str:
     return rate(None if seconds is None else seconds * 1000)
 

@@ -61,6 +61,7 @@ def as_html(runs: Runs) -> str:
         flips=[(check, _flips(check)) for check in checks if check.details.get("fallen")],
         notes=list(dict.fromkeys(note for check in checks for note in check.notes)),
         tradeoffs=[(found, Markup(plots.tradeoff_plot(found))) for found in tradeoffs(checks)],
+        load_curves=[(c, Markup(plots.load_plot(c))) for c in plots.load_curves(checks)],
         trends=[
             (chart, Markup(plots.trend_plot(chart, days, marks)))
             for chart in (plots.charts(nights) if len(nights) > 2 else ())

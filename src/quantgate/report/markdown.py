@@ -69,6 +69,8 @@ def _alert(alert: Alert, in_full: bool) -> str:
     if in_full and check.verdict == "fail" and check.worst_prompts:
         worst = check.worst_prompts[0]
         sides = {"prompt": worst.prompt, "reference": worst.reference_text, "now": worst.text}
+        if check.details.get("quick"):
+            del sides["now"]
         body = [f"Worst prompt, {printable(worst.id)}: KL {nats(worst.kl)}"]
         body += [f"{label:<10} {quoted(side[:_LONGEST_TEXT])}" for label, side in sides.items()]
         fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", "".join(body)))])

@@ -98,6 +98,7 @@ def _headline(results: Results) -> str:
     if not counts.keys() - {"skipped"}:
         return "nothing was judged"
     told = ", ".join(f"{counts[verdict]} {verdict}" for verdict in WORST_FIRST if counts[verdict])
+    told += " (a quick run)" * any("quick" in check.details for check in results.checks)
     return told + (", and the run as a whole has a problem" if results.all_problems() else "")
 
 
@@ -201,5 +202,7 @@ def tradeoffs(checks: Sequence[Check]) -> list[Tradeoff]:
 
 
 def _first(checks: Sequence[Check], metric: str) -> dict[str, Check]:
-    measured = [check for check in checks if check.metrics.get(metric) is not None]
+    # At a fixed request rate, every variant has the same throughput.
+    unpaced = [check for check in checks if "request_rate" not in check.metrics]
+    measured = [check for check in unpaced if check.metrics.get(metric) is not None]
     return {c.variant: c for c in measured if c.workload == measured[0].workload}

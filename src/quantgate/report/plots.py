@@ -1,21 +1,23 @@
-"""Speed against drift, layer traces and trends, as inline SVG that follows the page's theme."""
+"""The report's plots, as inline SVG that follows the page's theme."""
 
 import io
 import re
 import warnings
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain, product
 from typing import Any, NamedTuple
 
 import matplotlib
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter, PercentFormatter
 
+from quantgate.config.throughput import SPEED, level_of
 from quantgate.report.overview import FOLLOWED, Tradeoff, when
 from quantgate.store.history import Night
 from quantgate.store.snapshots import changes
-from quantgate.verdicts.check import BlockShift
+from quantgate.verdicts.check import BlockShift, Check
 from quantgate.verdicts.suspects import layer_of
 
 # Each has enough contrast on both the light and the dark page.
@@ -39,6 +41,7 @@ _STYLE: Any = {
 _PLAIN = FuncFormatter(lambda value, _: f"{value:,.0f}" if value >= 1000 else f"{value:g}")
 # Beyond this, numbers on the marks would run into each other.
 _NUMBERED_MARKS = 12
+_SPANS = {"ttft": "first token", "tpot": "per token"}
 
 
 def _axes(height: float) -> Any:
@@ -100,6 +103,56 @@ def trace_plot(blocks: Sequence[BlockShift]) -> str:
         lambda x, _: str(layer_of(blocks[int(x)].name)) if 0 <= x < len(blocks) else ""
     )
     axes.set_xlabel("layer")
+    return _as_svg(axes)
+
+
+@dataclass(frozen=True)
+class LoadCurves:
+    """One kind of latency, as the load on each variant rises."""
+
+    title: str
+    label: str
+    # By variant: output tokens a second, and the latency in milliseconds.
+    lines: dict[str, list[tuple[float, float]]]
+    slo: float | None
+
+
+def load_curves(checks: Sequence[Check]) -> Iterator[LoadCurves]:
+    """For each model and serving workload, over its levels or the rates of its sweep."""
+    groups: dict[tuple[str, str], list[Check]] = defaultdict(list)
+    for check in checks:
+        if check.kind == "speed" and check.metrics.get("latency_p90"):
+            groups[check.model, level_of(check.workload).table].append(check)
+    for ((model, name), levels), (span, label) in product(groups.items(), _SPANS.items()):
+        lines: dict[str, list[tuple[float, float]]] = defaultdict(list)
+        for check in sorted(levels, key=lambda check: level_of(check.workload)):
+            for point in check.details.get("sweep") or [check.metrics]:
+                if seconds := point.get(f"{span}_p90"):
+                    lines[check.variant].append((point[SPEED], 1000 * seconds))
+        slo = levels[0].timing and levels[0].timing.slo.get(span)
+        for at in range(0, len(lines), len(PALETTE)):
+            some = dict([*lines.items()][at : at + len(PALETTE)])
+            yield LoadCurves(f"{model}: {name}", label, some, 1000 * slo if slo else None)
+
+
+@matplotlib.rc_context(_STYLE)
+def load_plot(curves: LoadCurves) -> str:
+    axes = _axes(2.9)
+    for line, colour in zip(curves.lines.values(), PALETTE, strict=False):
+        axes.plot(*zip(*line, strict=True), "o-", color=colour, linewidth=1.2, markersize=4)
+    if curves.slo:
+        axes.axhline(curves.slo, linestyle="--", color=_INK, linewidth=0.8)
+    speeds, latencies = zip(*chain(*curves.lines.values()), strict=True)
+    axes.set_xlim(0, 1.08 * max(speeds))
+    if max(latencies) > 30 * min(latencies):  # A saturated level would flatten all the others.
+        axes.set_yscale("log")
+        axes.yaxis.set_minor_formatter(NullFormatter())
+    else:
+        axes.set_ylim(0, 1.12 * max(*latencies, curves.slo or 0))
+    axes.xaxis.set_major_formatter(_PLAIN)
+    axes.yaxis.set_major_formatter(_PLAIN)
+    axes.set_xlabel("output tokens/s")
+    axes.set_ylabel(f"{curves.label}, p90 (ms)")
     return _as_svg(axes)
 
 

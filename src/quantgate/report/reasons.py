@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
-from quantgate.report.figures import rate
+from quantgate.report import speed
 from quantgate.verdicts.check import Check, GateResult, first_beyond
 
 # Where a limit came from, as the words before "limit" or "budget".
@@ -32,9 +32,11 @@ def reason(check: Check) -> str:
     parts = _by_group((gate.group, wording(gate, check).reason) for gate in deciding)
     update, metrics = check.details.get("update"), check.metrics
     if check.kind == "speed" and check.verdict == "pass":
-        parts.insert(0, f"{rate(metrics['output_tokens_per_second'])} output tokens/s")
+        parts.insert(0, speed.headline(check))
         parts += ["accepted as the new baseline"] if update else []
     text = "; ".join(filter(None, parts))
+    if check.details.get("quick"):
+        return f"{text} (quick: teacher-forced scoring only)"
     if check.kind == "speed" or not update:
         return text
     if update == "refused":
@@ -73,6 +75,8 @@ def wording(gate: GateResult, check: Check) -> Wording:
         return Wording(gate.details["message"])
     if check.kind == "accuracy":
         return accuracy_wording(gate)
+    if check.kind == "speed":
+        return Wording(*speed.SENTENCES[gate.name](gate, check))
     return _WORDINGS[gate.name](gate, check)
 
 
@@ -279,83 +283,6 @@ def _drop(gate: GateResult) -> str:
     return text
 
 
-def _reported(gate: GateResult, check: Check) -> Wording:
-    return Wording(f"{gate.details['metric']} is gated, but {check.variant} does not report it")
-
-
-def _speed_limit(gate: GateResult, check: Check) -> Wording:
-    unit, scale = ("GiB", 2**30) if gate.details["metric"].endswith("_bytes") else ("s", 1)
-    allowed = f"{(gate.limit or 0) / scale:g} {unit}"
-    text = f"{_metric(gate)} is {(gate.value or 0) / scale:.3g} {unit} (the limit is {allowed})"
-    return Wording(text + _best_of(gate.sample_size or 1), f"{_metric(gate)} over {allowed}")
-
-
-def _speed_step(gate: GateResult, check: Check) -> Wording:
-    if gate.verdict == "inconclusive":
-        history = check.details["history"]
-        unused = {"other_work": "did other work", "other_hardware": "ran on other hardware"}
-        parts = [f"too little history: {gate.more_needed} more runs would decide it"]
-        parts += [
-            f"{history[key]} earlier runs {why}" for key, why in unused.items() if history[key]
-        ]
-        return Wording(f"{_metric(gate)}: {'; '.join(parts)}")
-    return Wording(
-        f"{_metric(gate)}: {_change(gate)} than the last {gate.sample_size} runs "
-        f"(the limit is {gate.limit:.0%}){_best_of(gate.details['runs'])}",
-        f"{_metric(gate)} worse by {gate.min_detectable:.0%} against history",
-    )
-
-
-def _speed_creep(gate: GateResult, check: Check) -> Wording:
-    text = (
-        f"{_metric(gate)}: a slow creep: the last {gate.sample_size} runs are {_change(gate)} than "
-        f"the first ones (the limit is {gate.limit:.0%})"
-    )
-    return Wording("" if gate.verdict == "pass" else text)
-
-
-def _slowdown(gate: GateResult, check: Check) -> Wording:
-    lead = f"against {gate.details['against']}, {_metric(gate)}"
-    if gate.interval is None:
-        return Wording(f"{lead}: too few pairs were timed")
-    low, high = gate.interval
-    return Wording(
-        f"{lead}: {_change(gate)} in {gate.sample_size} pairs [{low:+.0%}, {high:+.0%}]"
-        + _more_pairs(gate),
-        f"{_metric(gate)} worse by {gate.min_detectable:.0%} in pairs",
-    )
-
-
-def _speedup(gate: GateResult, check: Check) -> Wording:
-    if gate.value is None:
-        return Wording("too few pairs were timed against the reference")
-    pairs = f" in {gate.sample_size} pairs" if gate.sample_size else ""
-    return Wording(
-        f"{gate.value:.2f}x the reference's speed{pairs}, where {gate.limit:g}x is required"
-        + _more_pairs(gate),
-        f"a speed-up under {gate.min_detectable:.2f}x",
-    )
-
-
-def _metric(gate: GateResult) -> str:
-    name: str = gate.details["metric"]
-    return {"output_tokens_per_second": "speed", "peak_memory_bytes": "peak memory"}.get(name, name)
-
-
-def _change(gate: GateResult) -> str:
-    """The gate's value is a relative change in time or size. Both directions read as ratios."""
-    ratio = 1 + (gate.value or 0.0)
-    return f"{ratio - 1:.0%} worse" if ratio > 1 else f"{1 / ratio - 1:.0%} better"
-
-
-def _best_of(runs: int) -> str:
-    return f", in the best of {runs} runs" if runs > 1 else ""
-
-
-def _more_pairs(gate: GateResult) -> str:
-    return f"; about {gate.more_needed} more pairs would decide it" if gate.more_needed else ""
-
-
 _WORDINGS: dict[str, Callable[[GateResult, Check], Wording]] = {
     "kl_budget": _kl_budget,
     "top1_budget": _top1_budget,
@@ -368,10 +295,4 @@ _WORDINGS: dict[str, Callable[[GateResult, Check], Wording]] = {
     "files": _files,
     "noise": _noise,
     "quantized": _quantized,
-    "reported": _reported,
-    "speed_limit": _speed_limit,
-    "speed_step": _speed_step,
-    "speed_creep": _speed_creep,
-    "slowdown": _slowdown,
-    "speedup": _speedup,
 }

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from quantgate.data.tables import guarded
-from quantgate.report.figures import milliseconds, nats, percent, rate, size, times
+from quantgate.report.figures import milliseconds, nats, percent, rate, request_rate, size, times
 from quantgate.speed.metrics import PERCENTILES
 from quantgate.store.history import Runs
 from quantgate.verdicts.check import Check, worst
@@ -21,6 +21,11 @@ _MATRIX_COLUMNS = {
     "kl": ("KL", nats),
     "top1_agreement": ("top-1", percent),
     "exact_match": ("exact", percent),
+}
+_SLO_COLUMNS = {
+    "max_request_rate": ("most req/s", request_rate),
+    "goodput": ("good req/s", request_rate),
+    "slo_attainment": ("in SLO", percent),
 }
 _CSV_COLUMNS = ("id", "kind", "variant", "engine", "model", "quantization", "workload")
 
@@ -53,7 +58,14 @@ def _matrix_row(checks: Sequence[Check]) -> list[str]:
 
 
 def serving_table(checks: Sequence[Check]) -> Table:
+    """A sweep's row is for the highest rate that met its SLO."""
     spans = {"ttft": "first token", "tpot": "per token", "latency": "whole request"}
+    served = [check for check in checks if check.kind == "speed" and "errors" in check.metrics]
+    more = {
+        name: column
+        for name, column in _SLO_COLUMNS.items()
+        if any(name in check.metrics for check in served)
+    }
     rows = [
         [
             f"{check.variant} ({check.workload})",
@@ -61,13 +73,14 @@ def serving_table(checks: Sequence[Check]) -> Table:
                 " / ".join(milliseconds(check.metrics.get(f"{s}_p{p}")) for p in PERCENTILES)
                 for s in spans
             ),
+            *(show(check.metrics.get(name)) for name, (_, show) in more.items()),
             f"{check.metrics['errors']:.0f}",
             check.verdict,
         ]
-        for check in checks
-        if check.kind == "speed" and "errors" in check.metrics
+        for check in served
     ]
-    return Table("Serving", ["ms: median / p90 / p99", *spans.values(), "errors", "verdict"], rows)
+    heads = [*spans.values(), *(head for head, _ in more.values())]
+    return Table("Serving", ["ms: median / p90 / p99", *heads, "errors", "verdict"], rows)
 
 
 def accuracy_table(checks: Sequence[Check]) -> Table:

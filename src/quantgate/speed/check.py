@@ -1,48 +1,58 @@
-"""The steps of a speed check: one timing, then fresh runs while a gate is undecided."""
+"""The steps of a speed check: one timing, then more while a gate is undecided."""
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
-from typing import get_args
+from collections.abc import Sequence
+
+from msgspec import structs
 
 from quantgate.config.matrix import Matrix
-from quantgate.config.schema import Latency
+from quantgate.config.throughput import MAX_RATE, SPEED, gated_metrics
 from quantgate.config.variant import Variant
 from quantgate.engines import host
 from quantgate.engines.engine import Engine
 from quantgate.engines.registry import engine_spec
-from quantgate.speed.gates import Baseline, Measurement, judge
+from quantgate.speed.gates import Baseline, Measurement, is_comparable, judge
+from quantgate.speed.interleave import Interleaver, Reload
 from quantgate.speed.measure import ThroughputProbe, Timer
-from quantgate.speed.metrics import SPEED
+from quantgate.speed.metrics import REVISIONS
+from quantgate.speed.yardstick import Yardstick
 from quantgate.store.history import Past
 from quantgate.store.snapshots import changes
-from quantgate.verdicts.check import Check, GateResult, Metrics, Timing, overall
+from quantgate.verdicts.check import Check, GateResult, Timing, overall
 from quantgate.verdicts.steps import Context, Steps
 
 _HISTORY_GATES = ("speed_step", "speed_creep")
 # The gates whose failure must be confirmed by fresh runs.
-_CONFIRMED_GATES = ("speed_limit", *_HISTORY_GATES)
+_CONFIRMED_GATES = ("speed_limit", "speed_floor", *_HISTORY_GATES)
 
 
 class SpeedSteps(Steps):
     """`reload` starts a variant in a new process. `reference_speed` is from this same session."""
 
     _measurement: Measurement
-    _timing: Timing
+    # The one that may have engines loaded.
+    _interleaver: Interleaver | None = None
 
     def __init__(
         self,
         context: Context,
         matrix: Matrix,
         timer: Timer,
-        reload: Callable[[Variant], AbstractContextManager[Engine]],
+        reload: Reload,
         reference_speed: float | None,
     ) -> None:
         super().__init__(context)
         self._matrix, self._timer, self._reload = matrix, timer, reload
         self._reference_speed = reference_speed
-        self._workload = matrix.throughput[context.workload]
-        self._probe = ThroughputProbe(self.engine, self._workload)
-        self._timing = Timing(self._probe.work, host.hardware(self.engine.info.device))
+        self._workload = workload = matrix.throughput[context.workload]
+        self._metrics = gated_metrics(workload, matrix.speed_metrics)
+        self._probe = self._probe_of(self.engine)
+        self._timing = Timing(
+            self._probe.requests.work,
+            host.hardware(self.engine.info.device),
+            revisions=REVISIONS,
+            yardstick=Yardstick(self.engine).name if matrix.history else "",
+            slo=structs.asdict(workload.slo) if workload.slo else {},
+        )
         self._past: list[Past] = []
 
     def read_baseline(self) -> None:
@@ -53,21 +63,23 @@ class SpeedSteps(Steps):
         metrics = self._probe.measure(self._timer)
         speed = metrics[SPEED] or 0.0
         reference = speed if self.variant.is_reference else self._reference_speed
-        metrics["relative_speed"] = speed / reference if reference else None
-        self._measurement = Measurement([metrics])
+        is_paced = self._workload.rate is not None
+        metrics["relative_speed"] = speed / reference if reference and not is_paced else None
+        on_cpu = self.engine.info.device_type == "cpu"
+        self._measurement = Measurement([metrics], self._timing, on_cpu=on_cpu)
 
     def judge(self) -> list[GateResult]:
         matrix, variant, workload = self._matrix, self.variant, self._workload
-        # Latency is only measured by serving workloads.
-        metrics = [
-            m for m in matrix.speed_metrics if workload.streams or m not in get_args(Latency)
-        ]
+        at_least: dict[str, float] = {MAX_RATE: 0.0} if workload.is_sweep else {}
+        if workload.slo and workload.slo.attainment and not workload.is_sweep:
+            at_least["slo_attainment"] = workload.slo.attainment
         baseline = Baseline(
-            metrics=metrics or [SPEED],
-            max_seconds={str(name): limit for name, limit in workload.max_seconds.items()},
+            metrics=self._metrics,
+            at_most={str(name): limit for name, limit in workload.max_seconds.items()},
+            at_least=at_least | {str(name): limit for name, limit in workload.at_least.items()},
             history=self._comparable_runs if matrix.history and not self.context.update else None,
             against=variant.speed_against,
-            reference=None if variant.is_reference else variant.reference,
+            reference=None if variant.is_reference or workload.rate else variant.reference,
         )
         return judge(self._measurement, baseline, self.context.thresholds)
 
@@ -75,13 +87,21 @@ class SpeedSteps(Steps):
         runs, thresholds = self._measurement.runs, self.context.thresholds
         has_failed = overall(g for g in gates if g.name in _CONFIRMED_GATES) == "fail"
         if has_failed and len(runs) <= thresholds.confirmations:
-            runs.append(self._fresh_run(self.variant))
+            self.engine.unload()
+            with self._reload(self.variant) as engine:
+                runs.append(self._probe_of(engine).measure())
             return True
         for name in ("slowdown", "speedup"):
             paired = [gate for gate in gates if gate.name == name]
-            if overall(paired) == "inconclusive" and self._add_pair(paired[0].details["against"]):
+            needs = {gate.details.get("needs") for gate in paired} - {None}
+            if needs and overall(paired) == "inconclusive":
+                self._interleaver_for(paired[0].details["against"]).add_pair(needs == {"loads"})
                 return True
         return False
+
+    def close(self) -> None:
+        if self._interleaver:
+            self._interleaver.close()
 
     def store(self) -> None:
         """The results file is what joins the history, so this only marks the timing."""
@@ -89,18 +109,29 @@ class SpeedSteps(Steps):
 
     def describe(self, check: Check) -> None:
         first, *confirmations = self._measurement.runs
+        probe, workload = self._probe, self._workload
         check.metrics |= first
         check.timing = self._timing
-        check.details["round_seconds"] = [r.seconds for r in self._probe.rounds]
-        if (most := self.engine.info.max_in_flight) and not self._workload.streams:
-            check.metrics["requests_in_flight"] = min(most, self._workload.requests)
-            check.details["requests"] = self._workload.requests
+        check.details["round_seconds"] = [r.seconds for r in probe.rounds]
+        if (most := self.engine.info.max_in_flight) and not workload.is_served:
+            check.metrics["requests_in_flight"] = min(most, workload.requests)
+            check.details["requests"] = workload.requests
+        if workload.rate:
+            check.metrics["request_rate"] = workload.rate
+        if workload.slo:
+            check.details["slo_share"] = workload.slo.share
+        if probe.swept:
+            check.details["sweep"] = [
+                {"request_rate": rate, **probe.swept[rate]} for rate in sorted(probe.swept)
+            ]
         if confirmations:
             check.details["confirmations"] = [run[SPEED] for run in confirmations]
-        if self._measurement.pairs:
-            check.details["pairs"] = {
-                self._other(build).id: [[old[SPEED], new[SPEED]] for old, new in pairs]
-                for build, pairs in self._measurement.pairs.items()
+        for build, comparison in self._measurement.comparisons.items():
+            check.details.setdefault("interleaved", {})[build] = {
+                "mode": comparison.mode,
+                "fell_back": comparison.fell_back,
+                "keep_loaded": self.context.thresholds.keep_loaded,
+                "loads": [[[a[SPEED], b[SPEED]] for a, b in pairs] for pairs in comparison.loads],
             }
         if self._matrix.history:
             self._describe_history(check)
@@ -110,7 +141,7 @@ class SpeedSteps(Steps):
         last = self._probe.rounds[-1]
         return [
             {"prompt": self.engine.tokenizer.decode(prompt), "output": answer.text}
-            for prompt, answer in zip(last.prompts, last.completions, strict=True)
+            for prompt, answer in zip(last.prompts, last.served.completions, strict=True)
         ]
 
     @property
@@ -118,35 +149,44 @@ class SpeedSteps(Steps):
         now = (self._timing.work, self._timing.hardware)
         return [run for run in self._past if (run.timing.work, run.timing.hardware) == now]
 
+    def _probe_of(self, engine: Engine) -> ThroughputProbe:
+        yardstick = Yardstick(engine) if self._matrix.history else None
+        return ThroughputProbe(engine, self._workload, yardstick)
+
     def _describe_history(self, check: Check) -> None:
+        comparable = self._comparable_runs
         other_work = sum(run.timing.work != self._timing.work for run in self._past)
+        check.details["yardstick"] = [[*reading] for reading in self._probe.readings]
         check.details["history"] = {
             "problems": self.context.store.history.problems,
             "other_work": other_work,
-            "other_hardware": len(self._past) - other_work - len(self._comparable_runs),
+            "other_hardware": len(self._past) - other_work - len(comparable),
+            "redefined": {
+                metric: sum(not is_comparable(metric, p.timing, self._timing) for p in comparable)
+                for metric in self._metrics
+            },
         }
         if overall(gate for gate in check.gates if gate.name in _HISTORY_GATES) == "fail":
             check.changes = changes(self.baseline_provenance, self.engine.provenance)
             check.details["remedy"] = "accept_speed"
 
-    def _add_pair(self, build: str) -> bool:
-        other = self._other(build)
-        pairs = self._measurement.pairs.setdefault(build, [])
-        if len(pairs) >= self.context.thresholds.max_pairs:
-            return False
-        # AB, BA, AB: a machine that warms up or slows down then favours neither.
-        order = 1 if len(pairs) % 2 == 0 else -1
-        old, new = [self._fresh_run(v) for v in (other, self.variant)[::order]][::order]
-        pairs.append((old, new))
-        return True
+    def _interleaver_for(self, build: str) -> Interleaver:
+        comparisons = self._measurement.comparisons
+        if not self._interleaver or self._interleaver.comparison is not comparisons.get(build):
+            self.close()
+            self._interleaver = Interleaver(
+                self.engine,
+                self._other(build),
+                self._reload,
+                self._workload,
+                self._metrics if build == self.variant.speed_against else (),
+                self.context.thresholds.keep_loaded,
+            )
+            comparisons[build] = self._interleaver.comparison
+        return self._interleaver
 
     def _other(self, build: str) -> Variant:
         if build != self.variant.reference:
             return self._matrix.sibling(self.variant, build)
         is_server = engine_spec(self.variant.engine).weights is None
         return self._matrix.reference_of(self.variant, must_be_listed=is_server)
-
-    def _fresh_run(self, variant: Variant) -> Metrics:
-        self.engine.unload()
-        with self._reload(variant) as engine:
-            return ThroughputProbe(engine, self._workload).measure()

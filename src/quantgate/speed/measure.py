@@ -1,28 +1,33 @@
 """Runs a throughput workload on an engine: warm-up rounds, then timed ones."""
 
-import random
+import math
 import secrets
+import statistics
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import asdict
-from itertools import cycle, islice
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from itertools import count, pairwise
 
-from quantgate.config.sampling import Sampling
 from quantgate.config.schema import ThroughputWorkload
-from quantgate.data.prompts import Prompt, sample_prompts
-from quantgate.data.tokenizer import Tokenizer
+from quantgate.config.throughput import MAX_RATE, PHASE_RATES
 from quantgate.engines.engine import Engine
-from quantgate.engines.protocol import Load, Tokens
+from quantgate.engines.protocol import Traffic
 from quantgate.errors import EngineError
-from quantgate.files import digest
-from quantgate.speed.metrics import Round, latency_metrics, speed_metrics
+from quantgate.speed.metrics import Round, phase_metrics, serving_metrics, speed_metrics
+from quantgate.speed.requests import Requests
+from quantgate.speed.yardstick import Reading, Yardstick, as_metrics
 from quantgate.verdicts.check import Metrics
 
-DEFAULT_INPUT_LEN = 32
-# Random tokens put before a user's prompt. Prefix caches match from the start, so few are needed.
-_LEAD = 2
 # Engines cache whole blocks, so a chance match of a leading token or two is no cache hit.
 _CHANCE_MATCH = 4
+# Against a yardstick, rounds are added until the ratio has this standard error, or there are this
+# many, or they have taken this long.
+_PRECISION, _MOST_ROUNDS, _MOST_SECONDS = 0.02, 20, 60.0
+# Rounds that are within this factor of each other need no more, whatever the yardstick does.
+_STEADY = 1.01
+# A sweep goes down to 1/16 of the saturated rate, and narrows its answer to within 5%.
+_HALVINGS, _BISECTIONS = 4, 4
 
 # Calls a function so many times. The function runs one round and returns the engine's seconds.
 Timer = Callable[[Callable[[], float], int], None]
@@ -33,37 +38,6 @@ def run_rounds(timed_round: Callable[[], float], rounds: int) -> None:
         timed_round()
 
 
-def timed_prompts(workload: ThroughputWorkload) -> list[Prompt]:
-    return sample_prompts(workload.prompts, workload.requests, workload.random_seed).prompts
-
-
-class RoundPrompts:
-    """The prompts of each round: always the same amount of work, and never the same tokens."""
-
-    def __init__(self, workload: ThroughputWorkload, tokenizer: Tokenizer, salt: str = "") -> None:
-        self._seed = f"{workload.seed}{salt}"
-        self._vocabulary = tokenizer.ordinary_ids
-        start = tokenizer.start_ids
-        # Each request is a fixed head, some random tokens, and a fixed tail.
-        self._shapes: list[tuple[tuple[int, ...], int, tuple[int, ...]]] = []
-        if workload.prompts:
-            for prompt in islice(cycle(timed_prompts(workload)), workload.requests):
-                tokens = tokenizer.encode(prompt.with_defaults(workload.chat_template_kwargs))
-                head = start if tokens[:1] == start else ()
-                self._shapes.append((head, _LEAD, tokens[len(head) :]))
-        else:
-            length = workload.input_len or DEFAULT_INPUT_LEN
-            head = start if length > 1 else ()
-            self._shapes = [(head, length - len(head), ())] * workload.requests
-
-    def for_round(self, number: int) -> list[tuple[int, ...]]:
-        rng = random.Random(f"{self._seed}/{number}")
-        return [
-            (*head, *rng.choices(self._vocabulary, k=count), *tail)
-            for head, count, tail in self._shapes
-        ]
-
-
 class RequestsFailed(EngineError):
     def __init__(self, message: str, count: int) -> None:
         super().__init__(message)
@@ -71,71 +45,131 @@ class RequestsFailed(EngineError):
 
 
 class ThroughputProbe:
-    """One run of a workload."""
+    """One run of a workload. Runs with the same `salt` have the same prompts."""
 
-    def __init__(self, engine: Engine, workload: ThroughputWorkload) -> None:
-        self.engine, self.workload = engine, workload
+    def __init__(
+        self,
+        engine: Engine,
+        workload: ThroughputWorkload,
+        yardstick: Yardstick | None = None,
+        salt: str = "",
+    ) -> None:
+        self.engine, self.workload, self._yardstick = engine, workload, yardstick
         self.rounds: list[Round] = []
+        # The yardstick's, from before the first timed round to after the last.
+        self.readings: list[Reading] = []
+        # The metrics at each request rate that a sweep has tried.
+        self.swept: dict[float, Metrics] = {}
         # A server may still have the prompts of an earlier run with this seed in its cache.
-        salt = secrets.token_hex(8) if engine.info.keeps_cache else ""
-        self._prompts = RoundPrompts(workload, engine.tokenizer, salt)
-        self._lengths = [len(prompt) for prompt in self._prompts.for_round(0)]
-        self._load = Load(
-            concurrency=workload.streams or workload.requests,
-            tokens=max(self._lengths) + workload.output_len,
-            sampling=workload.sampling,
-        )
-
-    @property
-    def work(self) -> str:
-        """A hash that is equal for two timings only if their rounds did the same work.
-
-        Histories are filed under it, so a new setting may count only when it is not the default.
-        """
-        workload, plain = self.workload, asdict(Sampling())
-        chosen = {
-            k: v for k, v in asdict(workload.sampling).items() if v != plain[k] and k != "seed"
-        }
-        return digest([chosen, workload.output_len, workload.streams, self._lengths])
+        salt = secrets.token_hex(8) if engine.info.keeps_cache else salt
+        self.requests = Requests(workload, engine.tokenizer, salt)
+        self._numbers = count(1)
 
     def measure(self, timer: Timer = run_rounds) -> Metrics:
         workload = self.workload
 
         def timed_round() -> float:
             done = len(self.rounds)
-            prompts = self._prompts.for_round(workload.warmup + done + 1)
-            self.rounds.append(self._run(prompts, f"round {done + 1} of {workload.rounds}"))
+            label = f"round {done + 1}" + f" of {workload.rounds}" * (done < workload.rounds)
+            self.rounds.append(self._round(label, has_phases=done < workload.rounds))
+            self._read_yardstick()
             return self.rounds[-1].seconds
 
-        with self.engine.timing(self._load):
-            for number in range(1, workload.warmup + 1):
-                self._run(self._prompts.for_round(number), f"warm-up {number} of {workload.warmup}")
+        with self.warmed_up(workload.warmup):
+            self._read_yardstick()
+            timer(timed_round, workload.rounds)
+            while self._needs_another_round():
+                timed_round()
+            metrics = self._metrics(self.rounds, has_sweep=True)
+        metrics |= as_metrics(self.readings) if self.readings else {}
+        return metrics | {"load_seconds": self.engine.load_seconds}
+
+    def sample(self, wanted: Collection[str], label: str) -> Metrics:
+        """One round, within `warmed_up`. Metrics that take further work are there if `wanted`."""
+        one = self._round(label, has_phases=any(name in wanted for name in PHASE_RATES))
+        return self._metrics([one], has_sweep=MAX_RATE in wanted)
+
+    @contextmanager
+    def warmed_up(self, rounds: int) -> Iterator[None]:
+        with self.engine.timing(self.requests.load):
+            for number in range(1, rounds + 1):
+                self._run(self._traffic(), f"warm-up {number} of {rounds}")
             # Read and dropped, so that the next reading covers the timed rounds alone.
             self.engine.peak_memory()
-            timer(timed_round, workload.rounds)
-            return {
-                **speed_metrics(self.rounds),
-                **(latency_metrics(self.rounds) if workload.streams else {}),
-                "load_seconds": self.engine.load_seconds,
-                "weight_bytes": self.engine.info.weight_bytes,
-                "peak_memory_bytes": self.engine.peak_memory(),
-            }
+            yield
 
-    def _run(self, prompts: Sequence[Tokens], label: str) -> Round:
-        """EOS is ignored, so the engine's answers are checked to be of full length."""
-        start, busy = time.perf_counter(), 0.0
-        if self.workload.streams:
-            served, seconds = self.engine.serve_timed(prompts, self._load, f"in {label}")
-            if failed := len(served.errors):
-                reason = (
-                    f"{failed} of {len(prompts)} requests failed in {label}: {served.errors[0]}"
-                )
-                raise RequestsFailed(reason, failed)
-            answers, busy = served.completions, served.cpu_seconds
-        else:
-            answers, seconds = self.engine.generate_timed(
-                prompts, self._load.sampling, f"in {label}"
+    def _metrics(self, rounds: list[Round], has_sweep: bool) -> Metrics:
+        workload, metrics = self.workload, speed_metrics(rounds)
+        if not workload.request_rate:
+            metrics |= phase_metrics(rounds)
+        if workload.is_sweep and has_sweep:
+            # Its throughput stays that of the saturated rounds.
+            metrics = self._sweep(metrics["requests_per_second"] or 0.0) | metrics
+        elif workload.is_served:
+            metrics |= serving_metrics(rounds, workload.slo)
+        return metrics | {"peak_memory_bytes": self.engine.peak_memory()}
+
+    def _sweep(self, saturated: float) -> Metrics:
+        """The highest request rate that meets the SLO, with the latencies at that rate.
+
+        Above the saturated rate the queue grows without end, though a short round may not show it.
+        """
+        slo, swept = self.workload.slo, self.swept
+        assert slo
+        swept.clear()
+
+        def meets(rate: float) -> bool:
+            rounds = [self._run(self._traffic(rate), f"the sweep, at {rate:.3g} requests/s")]
+            swept[rate] = speed_metrics(rounds) | serving_metrics(rounds, slo)
+            self._read_yardstick()
+            return (swept[rate]["slo_attainment"] or 0.0) >= slo.share
+
+        good = next(filter(meets, (saturated / 2**n for n in range(_HALVINGS + 1))), 0.0)
+        bad = 2 * good
+        for _ in range(_BISECTIONS if 0 < good < saturated else 0):
+            middle = math.sqrt(good * bad)
+            good, bad = (middle, bad) if meets(middle) else (good, middle)
+        return swept[good or min(swept)] | {MAX_RATE: good}
+
+    def _round(self, label: str, has_phases: bool) -> Round:
+        """With `has_phases`, prefill is timed alone too, unless timestamps set it apart."""
+        found = self._run(self._traffic(), label)
+        if not has_phases or self.workload.request_rate or found.phases.prefill_seconds:
+            return found
+        traffic = self._traffic()
+        one_token = replace(traffic, sampling=replace(traffic.sampling, max_tokens=1), lengths=())
+        seconds = self._run(one_token, f"the prefill of {label}").seconds
+        return replace(found, prefill_only_seconds=seconds)
+
+    def _read_yardstick(self) -> None:
+        if self._yardstick:
+            self.readings.append(
+                self._yardstick.read(self.rounds[-1].seconds if self.rounds else 0)
             )
-        if cached := sum(a.cached_tokens for a in answers if a.cached_tokens > _CHANCE_MATCH):
+
+    def _needs_another_round(self) -> bool:
+        seconds = [one.seconds for one in self.rounds]
+        if not self.readings or len(seconds) >= _MOST_ROUNDS or sum(seconds) >= _MOST_SECONDS:
+            return False
+        around = map(statistics.geometric_mean, pairwise(one.seconds for one in self.readings))
+        ratios = [math.log(own / read) for own, read in zip(seconds, around, strict=True)]
+        if len(ratios) < 3:
+            return True
+        is_steady = max(seconds) <= _STEADY * min(seconds)
+        return not is_steady and statistics.stdev(ratios) / math.sqrt(len(ratios)) > _PRECISION
+
+    def _traffic(self, rate: float | None = None) -> Traffic:
+        return self.requests.for_round(next(self._numbers), rate)
+
+    def _run(self, traffic: Traffic, label: str) -> Round:
+        """EOS is ignored, so the engine's answers are checked to be of full length."""
+        start = time.perf_counter()
+        served, seconds = self.engine.run_round(traffic, f"in {label}")
+        if failed := len(served.errors):
+            requests = len(traffic.prompts)
+            reason = f"{failed} of {requests} requests failed in {label}: {served.errors[0]}"
+            raise RequestsFailed(reason, failed)
+        hits = (answer.cached_tokens for answer in served.completions)
+        if cached := sum(tokens for tokens in hits if tokens > _CHANCE_MATCH):
             raise EngineError(f"{cached} prompt tokens of {label} came from a prefix cache")
-        return Round(seconds, time.perf_counter() - start, prompts, answers, busy)
+        return Round(seconds, time.perf_counter() - start, traffic.prompts, served)

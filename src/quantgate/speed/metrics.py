@@ -1,17 +1,26 @@
-"""From timed rounds to figures of speed."""
+"""From timed rounds to figures of speed. docs/speed.md defines each of them."""
 
 import math
 import statistics
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
-import numpy
+import numpy as np
 
-from quantgate.engines.protocol import Completion
+from quantgate.config.schema import Slo
+from quantgate.config.throughput import MAX_RATE, PHASE_RATES
+from quantgate.engines.protocol import Completion, Served
+from quantgate.speed.phases import Phases
 from quantgate.verdicts.check import Metrics
 
-SPEED = "output_tokens_per_second"
 PERCENTILES = (50, 90, 99)
+# By metric, how many times its definition has been corrected. Add one with each correction, so that
+# it is never compared with older figures.
+REVISIONS = dict.fromkeys(PHASE_RATES, 1)
+# These are 0 when no request meets the SLO. That has no logarithm, and is worse than any figure.
+SLO_RATES = ("goodput", MAX_RATE)
+_NEXT_TO_NONE = 1e-6
 
 
 @dataclass(frozen=True)
@@ -21,25 +30,50 @@ class Round:
     # Taken in the caller's process, so it includes sending and validating.
     wall_seconds: float
     prompts: Sequence[Sequence[int]]
-    completions: Sequence[Completion]
-    # The processor time of a streaming client.
-    client_seconds: float = 0.0
+    served: Served
+    # Of another round, with prompts of the same lengths and a single token for each answer.
+    prefill_only_seconds: float | None = None
+
+    @cached_property
+    def phases(self) -> Phases:
+        return Phases(self.served.completions)
+
+    @property
+    def input_tokens(self) -> int:
+        return sum(map(len, self.prompts))
+
+    @property
+    def output_tokens(self) -> int:
+        return sum(completion.n_tokens for completion in self.served.completions)
+
+    @property
+    def prefill_rate(self) -> float | None:
+        seconds = self.phases.prefill_seconds or self.prefill_only_seconds
+        return self.input_tokens / seconds if seconds else None
+
+    @property
+    def decode_rate(self) -> float | None:
+        """From its steps, or else from the time that decoding adds to prefill alone."""
+        if rate := self.phases.decode_rate:
+            return rate
+        seconds = self.phases.decode_only_seconds
+        if self.prefill_only_seconds is not None:
+            seconds = max(seconds, self.seconds - self.prefill_only_seconds)
+        # Each request's first token comes out of prefill.
+        tokens = self.output_tokens - len(self.prompts)
+        return tokens / seconds if tokens and seconds else None
 
 
 def speed_metrics(rounds: Sequence[Round]) -> Metrics:
     """Rates are over the median round. Every round has done the same work."""
-    requests = len(rounds[0].prompts)
-    given = sum(map(len, rounds[0].prompts))
-    made = sum(completion.n_tokens for completion in rounds[0].completions)
+    requests, given, made = len(rounds[0].prompts), rounds[0].input_tokens, rounds[0].output_tokens
     seconds = statistics.median(r.seconds for r in rounds)
     return {
         "output_tokens_per_second": made / seconds,
         "total_tokens_per_second": (given + made) / seconds,
         "requests_per_second": requests / seconds,
-        "prefill_tokens_per_second": _phase_rate(rounds, 0, given),
-        # Each request's first token comes out of prefill.
-        "decode_tokens_per_second": _phase_rate(rounds, 1, made - requests),
         "round_seconds": seconds,
+        "mean_round_seconds": statistics.geometric_mean(r.seconds for r in rounds),
         "rounds": len(rounds),
         "requests": requests,
         "input_tokens": given,
@@ -49,45 +83,51 @@ def speed_metrics(rounds: Sequence[Round]) -> Metrics:
     }
 
 
-def latency_metrics(rounds: Sequence[Round]) -> Metrics:
-    """Percentiles in seconds, over the streamed requests of all rounds."""
-    timed = [(c.times, c.n_tokens) for r in rounds for c in r.completions if c.times]
-    samples = {
-        "ttft": [first - start for (start, first, _), _ in timed],
-        "tpot": [(last - first) / (n - 1) for (_, first, last), n in timed if n > 1],
-        "latency": [last - start for (start, _, last), _ in timed],
-    }
+def phase_metrics(rounds: Sequence[Round]) -> Metrics:
     return {
-        **{
-            f"{name}_p{level}": float(numpy.percentile(values, level)) if values else None
-            for name, values in samples.items()
-            for level in PERCENTILES
-        },
+        "prefill_tokens_per_second": _median(r.prefill_rate for r in rounds),
+        "decode_tokens_per_second": _median(r.decode_rate for r in rounds),
+    }
+
+
+def serving_metrics(rounds: Sequence[Round], slo: Slo | None) -> Metrics:
+    """Over the streamed requests of all rounds. Percentiles are in seconds."""
+    answers = [answer for r in rounds for answer in r.served.completions]
+    each, seconds = [*map(_latencies, answers)], sum(r.seconds for r in rounds)
+    samples = {n: [one[n] for one in each if n in one] for n in ("ttft", "tpot", "latency")}
+    samples["itl"] = [gap for answer in answers for gap in np.diff((answer.times or ())[1:])]
+    metrics: Metrics = {
+        f"{name}_p{level}": float(np.percentile(values, level)) if values else None
+        for name, values in samples.items()
+        for level in PERCENTILES
+    }
+    if slo:
+        good = sum(all(one.get(n, 0) <= limit for n, limit in slo.limits.items()) for one in each)
+        metrics |= {"goodput": good / seconds, "slo_attainment": good / len(each)}
+    return metrics | {
         "errors": 0,
-        "client_cpu": sum(r.client_seconds for r in rounds) / sum(r.seconds for r in rounds),
+        "client_cpu": sum(r.served.cpu_seconds for r in rounds) / seconds,
+        "client_lag_seconds": max(r.served.lag_seconds for r in rounds),
     }
 
 
 def cost(metrics: Metrics, name: str) -> float | None:
     """A metric on a log scale where more is worse. None if the engine does not report it."""
     value = metrics.get(name)
+    if value is not None and name in SLO_RATES:
+        return -math.log(max(value, _NEXT_TO_NONE))
     if value is None or value <= 0:
         return None
     return -math.log(value) if name.endswith("_per_second") else math.log(value)
 
 
-def _phase_rate(rounds: Sequence[Round], phase: int, tokens: int) -> float | None:
-    """Tokens over the time in which at least one request was in that phase."""
-    seconds = statistics.median(
-        _covered((c.times[phase], c.times[phase + 1]) for c in r.completions if c.times)
-        for r in rounds
-    )
-    return tokens / seconds if tokens and seconds else None
+def _latencies(answer: Completion) -> dict[str, float]:
+    start, first, *later = answer.times or (math.nan, math.nan)
+    last = later[-1] if later else first
+    found = {"ttft": first - start, "latency": last - start}
+    return found | ({"tpot": (last - first) / (answer.n_tokens - 1)} if answer.n_tokens > 1 else {})
 
 
-def _covered(spans: Iterable[tuple[float, float]]) -> float:
-    total, reached = 0.0, -math.inf
-    for start, end in sorted(spans):
-        total += max(0.0, end - max(start, reached))
-        reached = max(reached, end)
-    return total
+def _median(rates: Iterable[float | None]) -> float | None:
+    known = [rate for rate in rates if rate]
+    return statistics.median(known) if known else None

@@ -169,6 +169,11 @@ class Timing(Struct):
     accepted: bool = False
     # A timing may be stored more than once: in a shard, and in each merge of it.
     id: str = field(default_factory=lambda: secrets.token_hex(6))
+    # By metric, how many times its definition had been corrected.
+    revisions: dict[str, int] = field(default_factory=dict)
+    # The yardstick that was timed between its rounds, and the SLO of its goodput.
+    yardstick: str = ""
+    slo: dict[str, float | None] = field(default_factory=dict)
 
 
 class Check(Struct, kw_only=True):

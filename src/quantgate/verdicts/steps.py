@@ -60,6 +60,9 @@ class Steps(ABC):
     def describe(self, check: Check) -> None:
         """Fill in the check's metrics and details."""
 
+    def close(self) -> None:  # noqa: B027 (most checks hold nothing)
+        """Release what `measure_more` has kept loaded."""
+
     def observe(self, check: Check) -> None:
         """Measure and describe, for a test that makes its own assertions on the metrics."""
         self.read_baseline()

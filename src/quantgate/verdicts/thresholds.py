@@ -78,6 +78,9 @@ class Thresholds:
     window: int = 20
     min_change: float = 0.10
     # Interleaved: `fail` from `min_slowdown` up, `pass` if `max_slowdown` is ruled out.
+    # The two builds stay loaded if they can, and then the pairs are counted for each pair of loads.
+    keep_loaded: bool = True
+    load_pairs: int = 3
     pairs: int = 5
     max_pairs: int = 40
     min_slowdown: float = 0.05
@@ -127,6 +130,7 @@ def count_tests(matrix: Matrix, drift_groups: int, tasks: int) -> dict[Kind, int
         counts["drift"] += drift_groups * (1 if variant.is_reference else 3)
         counts["accuracy"] += tasks * (1 if variant.is_reference else 2)
         # History is tested for a step and for a creep.
-        each = len(matrix.speed_metrics) * (2 * bool(matrix.history) + bool(variant.speed_against))
+        metrics = len(matrix.speed_metrics) or 1
+        each = metrics * (2 * bool(matrix.history) + bool(variant.speed_against))
         counts["speed"] += len(matrix.throughput) * (each + bool(variant.budget.min_speedup))
     return counts

@@ -1,5 +1,6 @@
 """llama.cpp, through a `llama-server` that this adapter starts and stops."""
 
+import math
 import os
 import re
 import secrets
@@ -10,22 +11,24 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from quantgate.checkpoints.gguf import is_gguf, read_gguf
 from quantgate.config.sampling import Sampling
 from quantgate.config.variant import Variant
 from quantgate.engines import host
 from quantgate.engines.http import Client
-from quantgate.engines.llamacpp.api import LlamaApi
+from quantgate.engines.llamacpp.api import MOST_LANES, LlamaApi
 from quantgate.engines.protocol import (
     Completion,
     EngineInfo,
     Launch,
     Load,
+    Memory,
     Position,
     Served,
     Tokens,
+    Traffic,
 )
 from quantgate.errors import EngineError, InputError, Unsupported
 from quantgate.process.logs import exit_reason
@@ -33,6 +36,10 @@ from quantgate.process.logs import exit_reason
 _DEFAULT_CONTEXT = 8192
 # The server ends an answer one token before its slot is full.
 _SPARE_TOKENS = 2
+# The server rounds each slot up to a multiple of this, and has this many slots by default.
+_CONTEXT_STEP, _SERVER_SLOTS = 256, 4
+# Positions to score.
+_WORTH_A_RESTART = 128
 # The flags that quantgate sets.
 _OURS = ("--host", "--port", "-m", "--model", "--api-key", "-np", "--parallel", "-c", "--ctx-size")
 
@@ -62,8 +69,8 @@ class LlamaCppAdapter:
         facts = self._facts
         return EngineInfo(
             versions={"llama.cpp": str(self._server.properties.get("build_info"))},
-            device_type=self._devices[0][0] if self._devices else "cpu",
-            device=", ".join(name for _, name in self._devices) or host.cpu_name(),
+            device_type=self._devices[0].kind if self._devices else "cpu",
+            device=", ".join(device.name for device in self._devices) or host.cpu_name(),
             dtype=None,
             quantization=facts.quantization,
             format=facts.format(_kv_cache_type(self._args)),
@@ -80,31 +87,44 @@ class LlamaCppAdapter:
         """Timed rounds get a slot for each request in flight."""
         self._timed = load is not None
         if load:
-            self._resize(load.concurrency, load.tokens + _SPARE_TOKENS)
+            slots = load.concurrency or self._args.get("slots", _SERVER_SLOTS)
+            self._resize(slots, load.tokens + _SPARE_TOKENS)
 
-    def generate(self, prompts: Sequence[Tokens], sampling: Sampling) -> list[Completion]:
-        with self._running() as api:
-            return api.generate(prompts, sampling, self._server.slots)
+    def generate(
+        self, prompts: Sequence[Tokens], sampling: Sampling, lengths: Sequence[int] = ()
+    ) -> list[Completion]:
+        with self._running(*self._untimed_size) as api:
+            return api.generate(prompts, sampling, lengths, self._server.slots)
 
     def score(
         self, prompts: Sequence[Tokens], answers: Sequence[Tokens], top: int
     ) -> list[tuple[Position, ...]]:
-        with self._running() as api:
-            # One at a time: scoring token by token needs the slot's KV cache to itself.
-            return api.score(prompts, answers, top, workers=1)
+        """Many answers are worth a restart, which divides the same KV cache among more slots."""
+        slots, context = self._untimed_size
+        longest = max((len(p + a) for p, a in zip(prompts, answers, strict=True)), default=0)
+        needed = _CONTEXT_STEP * math.ceil((longest + _SPARE_TOKENS) / _CONTEXT_STEP)
+        lanes = min(MOST_LANES, len(prompts), slots * context // needed)
+        if lanes > slots and sum(map(len, answers)) >= _WORTH_A_RESTART:
+            slots, context = lanes, needed
+        with self._running(slots, context) as api:
+            return api.score(prompts, answers, top, self._server.slots)
 
-    def serve(self, prompts: Sequence[Tokens], sampling: Sampling, concurrency: int) -> Served:
-        with self._running() as api:
-            return api.serve(prompts, sampling, concurrency)
+    def serve(self, traffic: Traffic) -> Served:
+        with self._running(*self._untimed_size) as api:
+            return api.serve(traffic)
+
+    def gpu_memory(self) -> list[Memory]:
+        return [device.memory for device in _accelerators(self._args)] if self._devices else []
 
     def peak_memory(self) -> int | None:
         # The server does not report the memory of a GPU.
         return None if self._devices else host.take_peak_resident(self._server.process.pid)
 
     @contextmanager
-    def _running(self) -> Iterator[LlamaApi]:
+    def _running(self, slots: int, context: int) -> Iterator[LlamaApi]:
+        """With these slots, unless it is sized for timed rounds."""
         if not self._timed:
-            self._resize(*self._untimed_size)
+            self._resize(slots, context)
         try:
             yield self._server.api
         except EngineError:
@@ -133,14 +153,26 @@ def _kv_cache_type(args: Mapping[str, Any]) -> str | None:
     return min(re.findall(r"(?:-ct[kv]|--cache-type-[kv])[ =](i?q\w+)", flags), default=None)
 
 
-def _accelerators(args: Mapping[str, Any]) -> list[tuple[str, str]]:
-    """(type, name) of each device that layers would be put on."""
+class _Device(NamedTuple):
+    kind: str
+    name: str
+    memory: Memory
+
+
+def _accelerators(args: Mapping[str, Any]) -> list[_Device]:
+    """The devices that layers would be put on."""
     if args.get("gpu_layers") == 0:
         return []
     command = [_find_server(args), "--list-devices"]
     listing = subprocess.run(command, capture_output=True, text=True, check=False).stdout
-    found = re.findall(r"^\s+([A-Za-z]+)\d*: (.+?) \(\d+ MiB", listing, re.MULTILINE)
-    return [(kind.lower(), name) for kind, name in found if kind not in ("BLAS", "CPU")]
+    found = re.findall(r"^\s+([A-Za-z]+)\d*: (.+?) \((\d+) MiB(?:, (\d+))?", listing, re.MULTILINE)
+    return [
+        _Device(
+            kind.lower(), name, Memory((int(total) - int(free or 0)) << 20, int(free or 0) << 20)
+        )
+        for kind, name, total, free in found
+        if kind not in ("BLAS", "CPU")
+    ]
 
 
 class _Server:
@@ -177,7 +209,7 @@ class _Server:
         # The parent's `load_timeout` bounds this wait.
         while client.optional_json(f"{root}/health").get("status") != "ok":
             self.check_alive()
-            time.sleep(0.1)
+            time.sleep(0.02)
         self.properties = client.json(f"{root}/props")
         self.api = LlamaApi(client, root, launch.progress, args.get("prefix_cache", False))
 

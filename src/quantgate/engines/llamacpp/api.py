@@ -1,33 +1,63 @@
 """llama-server's own `/completion`, which has token ids and timings that its `/v1` lacks."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 from quantgate.config.sampling import Sampling
-from quantgate.engines.http import Api, Client, Request, expecting_shape, json_float
+from quantgate.engines.completions import Api, Request
+from quantgate.engines.http import Client, expecting_shape, json_float
 from quantgate.engines.protocol import Completion, Position, Tokens
 from quantgate.errors import EngineError
+from quantgate.progress import Steps
 
-_FIELDS = ["tokens", "completion_probabilities", "timings", "stop", "stop_type", "tokens_predicted"]
+_FIELDS = [
+    "index",
+    "tokens",
+    "completion_probabilities",
+    "timings",
+    "stop",
+    "stop_type",
+    "tokens_predicted",
+]
 # The server answers HTTP 500 if the output is not valid UTF-8 (b9222). A sound model writes such
 # output after a random prompt, or past its end token. This grammar rules out nothing else.
 _ANY_TEXT = "root ::= .*"
 
+# Up to this many tokens in a step, llama.cpp runs the kernels of decoding, which round activations
+# to 8 bits. A larger batch may take others, and from 32 goes through BLAS, which does not round.
+MOST_LANES = 8
+
 
 class LlamaApi(Api):
-    def __init__(
-        self, client: Client, root: str, progress: Callable[[int, int], None], prefix_cache: bool
-    ) -> None:
+    def __init__(self, client: Client, root: str, progress: Steps, prefix_cache: bool) -> None:
         super().__init__(client, f"{root}/completion", progress)
-        self._prefix_cache = prefix_cache
+        self._root, self._prefix_cache = root, prefix_cache
         with expecting_shape(f"{root}/tokenize"):
             self._plain_token: int = client.json(f"{root}/tokenize", {"content": "a"})["tokens"][-1]
 
-    def _complete(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
-        [(prompt, seed)] = requests
-        body = _body(prompt, sampling, seed) | {"cache_prompt": self._prefix_cache}
+    def score(
+        self, prompts: Sequence[Tokens], answers: Sequence[Tokens], top: int, workers: int
+    ) -> list[tuple[Position, ...]]:
+        """The server has no prompt logprobs, so up to `workers` answers advance a token a step."""
+        order = sorted(range(len(prompts)), key=lambda index: -len(answers[index]))
+        size, total = min(workers, MOST_LANES), sum(map(len, answers))
+        scored: list[list[Position]] = [[] for _ in prompts]
+        done = 0.0
+        for at in range(0, len(order), size):
+            lanes = order[at : at + size]
+            for step in self._steps([(prompts[n], answers[n]) for n in lanes], top, has_slots=True):
+                for index, position in zip(lanes, step, strict=False):
+                    scored[index].append(position)
+                done += len(step)
+                self._progress(done, total)
+        return [tuple(rows) for rows in scored]
+
+    def _complete(self, requests: Sequence[Request]) -> list[Completion]:
+        [(prompt, sampling)] = requests
+        body = _body(prompt, sampling) | {"cache_prompt": self._prefix_cache}
         answer = self._client.json(self.url, body)
         end = time.perf_counter()
         with expecting_shape(self.url):
@@ -44,17 +74,20 @@ class LlamaApi(Api):
         if sampling.logprobs and tuple(p.token for p in completion.logprobs) != tokens:
             # The server merges the rows of tokens that split a character (b9222), and drops
             # those of a stop string. Scoring its own answer gives one row for each token.
-            [rows] = self._score([(prompt, tokens)], sampling.logprobs)
-            return [replace(completion, logprobs=rows)]
+            steps = self._steps([(prompt, tokens)], sampling.logprobs, has_slots=False)
+            return [replace(completion, logprobs=tuple(position for [position] in steps))]
         return [completion]
 
-    def _stream(self, prompt: Tokens, sampling: Sampling, seed: int) -> Completion:
-        start = first = time.perf_counter()
+    def _stream(self, prompt: Tokens, sampling: Sampling) -> Completion:
+        times = [time.perf_counter()]
         pieces: list[str] = []
         last: dict[str, Any] = {}
-        for last in self._client.events(self.url, _body(prompt, sampling, seed, stream=True)):
-            first = first if pieces else time.perf_counter()
+        for last in self._client.events(self.url, _body(prompt, sampling, stream=True)):
             pieces.append(last.get("content", ""))
+            # The closing event follows the last token at once, unless that was half a character.
+            if not last.get("stop") or len(times) <= sampling.max_tokens:
+                times.append(time.perf_counter())
+            self._under_way(len(pieces) / (sampling.max_tokens + 1))
         if not last.get("stop"):
             raise EngineError(f"the stream from {self.url} ended early")
         with expecting_shape(self.url):
@@ -63,31 +96,50 @@ class LlamaApi(Api):
                 text="".join(pieces),
                 token_count=last["tokens_predicted"],
                 finish_reason="length" if last["stop_type"] == "limit" else "stop",
-                times=(start, first, time.perf_counter()),
+                times=tuple(times),
                 cached_tokens=last["timings"].get("cache_n", 0),
             )
 
-    def _score(
-        self, pairs: Sequence[tuple[Tokens, Tokens]], top: int
-    ) -> list[tuple[Position, ...]]:
-        """One request for each token, as there are no prompt logprobs. The KV cache is reused."""
-        [(prompt, answer)] = pairs
-        return [
-            tuple(self._next(prompt + answer[:at], t, top, at > 0) for at, t in enumerate(answer))
-        ]
+    def _steps(
+        self, pairs: Sequence[tuple[Tokens, Tokens]], top: int, has_slots: bool
+    ) -> Iterator[list[Position]]:
+        """For each step, a position of every answer that is still going. The longest come first.
 
-    def _next(self, context: Tokens, token: int, top: int, cache: bool) -> Position:
+        Each prompt is prefilled alone, in a slot of its own if `has_slots`. After that a step is
+        one request, whose contexts each find their KV cache and share a batch.
+        """
+        yield [
+            self._next([(prompt, answer[0])], top, id_slot=slot if has_slots else -1)[0]
+            for slot, (prompt, answer) in enumerate(pairs)
+        ]
+        for at in range(1, len(pairs[0][1])):
+            going = [(p + answer[:at], answer[at]) for p, answer in pairs if at < len(answer)]
+            yield self._next(going, top, cache_prompt=True)
+
+    def _next(
+        self, going: Sequence[tuple[Tokens, int]], top: int, **more: object
+    ) -> list[Position]:
         # A token that is half a character would come back with no row, so a plain letter is
         # forced. The logprobs are taken before the bias.
-        body = _body(context, Sampling(max_tokens=1, logprobs=top), 0)
-        body |= {"cache_prompt": cache, "logit_bias": [[self._plain_token, 1000]]}
-        answer = self._client.json(self.url, body)
+        body = _body((), Sampling(max_tokens=1, logprobs=top)) | more
+        body |= {"prompt": [c for c, _ in going], "logit_bias": [[self._plain_token, 1000]]}
+        answers = self._client.json_each(self.url, body)
         with expecting_shape(self.url):
-            [row] = answer["completion_probabilities"]
-            return _position(token, row)
+            rows = {answer["index"]: answer["completion_probabilities"] for answer in answers}
+            return [_position(token, *rows[index]) for index, (_, token) in enumerate(going)]
+
+    def _share_under_way(self) -> float:
+        """A request that is not streamed says nothing until it ends, so the slots are asked."""
+        with suppress(EngineError), expecting_shape(self.url):
+            slots = self._client.json_each(f"{self._root}/slots")
+            going = [slot["next_token"][0] for slot in slots if slot["is_processing"]]
+            return float(
+                sum(t["n_decoded"] / max(t["n_decoded"] + t["n_remain"], 1) for t in going)
+            )
+        return 0.0
 
 
-def _body(prompt: Tokens, sampling: Sampling, seed: int, stream: bool = False) -> dict[str, Any]:
+def _body(prompt: Tokens, sampling: Sampling, stream: bool = False) -> dict[str, Any]:
     return {
         "prompt": prompt,
         "n_predict": sampling.max_tokens,
@@ -99,7 +151,7 @@ def _body(prompt: Tokens, sampling: Sampling, seed: int, stream: bool = False) -
         "min_p": 0.0,
         "mirostat": 0,
         "dynatemp_range": 0.0,
-        "seed": seed,
+        "seed": sampling.seed,
         "repeat_penalty": sampling.repetition_penalty,
         "repeat_last_n": len(prompt) + sampling.max_tokens,
         "frequency_penalty": sampling.frequency_penalty,

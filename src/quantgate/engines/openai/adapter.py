@@ -6,7 +6,8 @@ from functools import cache
 from typing import Any, Literal
 
 from quantgate.config.sampling import MAX_LOGPROBS, Sampling
-from quantgate.engines.http import Api, Client, Refused, expecting_shape
+from quantgate.engines.completions import Api
+from quantgate.engines.http import Client, Refused, expecting_shape
 from quantgate.engines.llamacpp.api import LlamaApi
 from quantgate.engines.openai import SCORING_ROUTES, Settings
 from quantgate.engines.openai.api import Choice, OpenAiApi, logprob_rows, stated_id
@@ -18,6 +19,7 @@ from quantgate.engines.protocol import (
     Position,
     Served,
     Tokens,
+    Traffic,
 )
 from quantgate.errors import EngineError, InputError, Unsupported, nearest
 
@@ -90,9 +92,11 @@ class OpenAiAdapter:
         # A retry would hide a failure inside a timing.
         self._client.retries = 0 if load else self._settings.retries
 
-    def generate(self, prompts: Sequence[Tokens], sampling: Sampling) -> list[Completion]:
+    def generate(
+        self, prompts: Sequence[Tokens], sampling: Sampling, lengths: Sequence[int] = ()
+    ) -> list[Completion]:
         self._refuse_ignored(sampling)
-        return self._api.generate(prompts, sampling, self._settings.workers)
+        return self._api.generate(prompts, sampling, lengths, self._settings.workers)
 
     def score(
         self, prompts: Sequence[Tokens], answers: Sequence[Tokens], top: int
@@ -102,9 +106,9 @@ class OpenAiAdapter:
             workers = min(workers, self._about["total_slots"])
         return self._api.score(prompts, answers, top, workers)
 
-    def serve(self, prompts: Sequence[Tokens], sampling: Sampling, concurrency: int) -> Served:
-        self._refuse_ignored(sampling)
-        return self._api.serve(prompts, sampling, concurrency)
+    def serve(self, traffic: Traffic) -> Served:
+        self._refuse_ignored(traffic.sampling)
+        return self._api.serve(traffic)
 
     def peak_memory(self) -> None:
         return None

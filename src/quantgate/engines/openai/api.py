@@ -3,12 +3,13 @@
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 from quantgate.config.sampling import MAX_LOGPROBS, Sampling
-from quantgate.engines.http import Api, Client, Request, expecting_shape, json_float
+from quantgate.engines.completions import Api, Request
+from quantgate.engines.http import Client, expecting_shape, json_float
 from quantgate.engines.protocol import Completion, Launch, Position, Tokens
 from quantgate.errors import EngineError, InputError
 
@@ -40,22 +41,27 @@ class OpenAiApi(Api):
         self.abilities = Abilities()
         self._model, self._launch = model, launch
 
-    def _complete(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
+    def score(
+        self, prompts: Sequence[Tokens], answers: Sequence[Tokens], top: int, workers: int
+    ) -> list[tuple[Position, ...]]:
+        pairs = list(zip(prompts, answers, strict=True))
+        return self._map(partial(self._score, top=top), pairs, self.batch_size, workers)
+
+    def _complete(self, requests: Sequence[Request]) -> list[Completion]:
+        sampling = requests[0].sampling
         if sampling.temperature and len(requests) > 1:  # A call has only one seed.
-            return [
-                answer for request in requests for answer in self._complete([request], sampling)
-            ]
+            return [answer for request in requests for answer in self._complete([request])]
         top = min(sampling.logprobs, self.abilities.top_logprobs) if self.abilities.has_ids else 0
-        prompts = [prompt for prompt, _ in requests]
-        choices, usage = self.post(prompts, sampling, requests[0][1], logprobs=top or None)
+        prompts = [request.prompt for request in requests]
+        choices, usage = self.post(prompts, sampling, sampling.seed, logprobs=top or None)
         with expecting_shape(self.url):
             # Usage covers the whole call, so it describes a prompt only if that was sent alone.
             return [self._completion(c, usage if len(choices) == 1 else {}) for c in choices]
 
-    def _stream(self, prompt: Tokens, sampling: Sampling, seed: int) -> Completion:
-        body = self._body([prompt], sampling, seed)
+    def _stream(self, prompt: Tokens, sampling: Sampling) -> Completion:
+        body = self._body([prompt], sampling, sampling.seed)
         body |= {"stream": True, "stream_options": {"include_usage": True}}
-        start = first = last = time.perf_counter()
+        times = [time.perf_counter()]
         pieces: list[str] = []
         usage: Mapping[str, Any] = {}
         reason, counted = None, 0
@@ -63,10 +69,13 @@ class OpenAiApi(Api):
             for event in self._client.events(self.url, body):
                 usage = event.get("usage") or usage
                 for choice in event.get("choices") or ():
-                    last = time.perf_counter()
-                    first = first if pieces else last
                     pieces.append(choice["text"])
-                    counted += len(choice.get("token_ids") or choice["text"][:1])
+                    tokens = len(choice.get("token_ids") or choice["text"][:1])
+                    # A last chunk may hold only the reason for stopping.
+                    if tokens or len(times) == 1 or not choice.get("finish_reason"):
+                        times.append(time.perf_counter())
+                    counted += tokens
+                    self._under_way(counted / sampling.max_tokens)
                     reason = choice.get("finish_reason") or reason
             if reason is None:
                 raise EngineError(f"the stream from {self.url} ended early")
@@ -75,7 +84,7 @@ class OpenAiApi(Api):
                 text="".join(pieces),
                 token_count=usage.get("completion_tokens", counted),
                 finish_reason="stop" if reason == "stop" else "length",
-                times=(start, first, last),
+                times=tuple(times),
                 cached_tokens=_cached(usage),
             )
 
@@ -135,6 +144,7 @@ class OpenAiApi(Api):
                 # Some servers give no row for half of a character.
                 rows = logprob_rows(choice) or [{"top_logprobs": []}]
                 positions.append(self._position(answer[end], rows[0], False))
+            self._under_way(len(positions) / len(answer))
         return tuple(positions)
 
     def _completion(self, choice: Choice, usage: Mapping[str, Any]) -> Completion:

@@ -2,7 +2,7 @@
 
 import platform
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -22,17 +22,25 @@ from quantgate.engines.protocol import (
     EngineInfo,
     Launch,
     Load,
+    Memory,
     Position,
     RawTrace,
     Tokens,
-    request_seeds,
+    samplings,
 )
 from quantgate.engines.transformers import layers, loading, scoring
+from quantgate.engines.transformers.batching import (
+    Batching,
+    grouping_queries,
+    reporting_layers,
+    sharing_prefixes,
+)
 from quantgate.engines.transformers.decoding import Decoder
 from quantgate.errors import Unsupported
 
 # With fewer input rows, converting the weights to fp32 costs more than it saves.
 _MIN_UPCAST_ROWS = 9
+_CPU_BATCH_TOKENS = 4096
 
 
 class TransformersAdapter:
@@ -88,23 +96,20 @@ class TransformersAdapter:
     def expect(self, load: Load | None) -> None:
         self._timed = load is not None
 
-    def generate(self, prompts: Sequence[Tokens], sampling: Sampling) -> list[Completion]:
-        seeds = request_seeds(prompts, sampling.seed)
-        order = sorted(range(len(prompts)), key=lambda index: len(prompts[index]))
+    def generate(
+        self, prompts: Sequence[Tokens], sampling: Sampling, lengths: Sequence[int] = ()
+    ) -> list[Completion]:
+        each = samplings(prompts, sampling, lengths)
         done: dict[int, Completion] = {}
-        for at in range(0, len(order), self._batch_size):
-            indices = order[at : at + self._batch_size]
-            batch = [prompts[index] for index in indices]
-            decoder = Decoder(
-                batch,
-                [seeds[index] for index in indices],
-                sampling,
-                self._end_rule(sampling),
-                lambda: self._launch.progress(len(done), len(prompts)),
+        for indices in self._batching.split([len(p) + sampling.max_tokens for p in prompts]):
+
+            def report(share: float, size: int = len(indices)) -> None:
+                self._launch.progress(len(done) + share * size, len(prompts))
+
+            answers = self._generate_batch(
+                [prompts[index] for index in indices], [each[index] for index in indices], report
             )
-            with self._kernels():
-                self._generate_batch(batch, decoder, sampling.max_tokens)
-            done.update(zip(indices, decoder.completions(), strict=True))
+            done.update(zip(indices, answers, strict=True))
         return [done[index] for index in range(len(prompts))]
 
     def score(
@@ -112,7 +117,7 @@ class TransformersAdapter:
     ) -> list[tuple[Position, ...]]:
         with torch.no_grad(), self._kernels():
             return scoring.score(
-                self._model, prompts, answers, top, self._batch_size, self._launch.progress
+                self._model, prompts, answers, top, self._batching, self._launch.progress
             )
 
     def trace(
@@ -143,13 +148,28 @@ class TransformersAdapter:
     def peak_memory(self) -> int | None:
         return torch_facts.take_peak_memory(self._devices)
 
+    def gpu_memory(self) -> list[Memory]:
+        return torch_facts.gpu_memory(self._devices)
+
     def _decoder(self) -> tuple[Any, str]:
         decoder = self._model.get_decoder()
         return decoder, blocks.name_of(decoder, self._model)
 
-    def _kernels(self) -> AbstractContextManager[None]:
+    @property
+    def _batching(self) -> Batching:
+        """A CPU has memory to spare, and may dequantize all the weights again at each step."""
+        may_grow = self._devices[0].type == "cpu" and "batch_size" not in self._launch.variant.args
+        return Batching(self._batch_size, _CPU_BATCH_TOKENS * (may_grow and not self._timed))
+
+    @contextmanager
+    def _kernels(self) -> Iterator[None]:
         """Timed rounds run on the kernels that transformers itself would use."""
-        return _upcast_linear_layers() if self._upcast and not self._timed else nullcontext()
+        with ExitStack() as changes:
+            if self._upcast and not self._timed:
+                changes.enter_context(_upcast_linear_layers())
+            if self._devices[0].type == "cpu" and not self._timed:
+                changes.enter_context(grouping_queries())
+            yield
 
     def _use_sparse_kernels(self) -> None:
         dense_bytes, before = layers.weight_bytes(self._model), torch.cuda.memory_allocated()
@@ -161,20 +181,36 @@ class TransformersAdapter:
             for layer in self._layers
         ]
 
-    def _generate_batch(self, batch: list[Tokens], decoder: Decoder, max_tokens: int) -> None:
-        width = max(map(len, batch))
-        pads = [[0] * (width - len(prompt)) for prompt in batch]
-        input_ids = [[*pad, *prompt] for pad, prompt in zip(pads, batch, strict=True)]
+    def _generate_batch(
+        self, prompts: list[Tokens], each: list[Sampling], report: Callable[[float], None]
+    ) -> list[Completion]:
+        model, width = self._model, max(map(len, prompts))
+        steps = max(sampling.max_tokens for sampling in each)
+        pads = [[0] * (width - len(prompt)) for prompt in prompts]
+        input_ids = [[*pad, *prompt] for pad, prompt in zip(pads, prompts, strict=True)]
         mask = [pad + [1] * (width - len(pad)) for pad in pads]
-        self._model.generate(
-            input_ids=torch.tensor(input_ids, device=self._model.device),
-            attention_mask=torch.tensor(mask, device=self._model.device),
-            generation_config=GenerationConfig(
-                max_new_tokens=max_tokens, do_sample=False, use_cache=True, pad_token_id=0
-            ),
-            logits_processor=LogitsProcessorList([decoder.choose]),
-            stopping_criteria=StoppingCriteriaList([decoder.finished]),
-        )
+        prefill = ExitStack()
+
+        def on_step(step: int) -> None:
+            prefill.close()
+            report((width + step) / (width + steps))
+
+        with self._kernels(), prefill:
+            if not self._timed:
+                share = width / (width + steps)
+                prefill.enter_context(reporting_layers(model, lambda done: report(done * share)))
+                prefill.enter_context(sharing_prefixes(model, prompts, pad_left=True))
+            decoder = Decoder(prompts, each, self._end_rule(each[0]), on_step)
+            model.generate(
+                input_ids=torch.tensor(input_ids, device=model.device),
+                attention_mask=torch.tensor(mask, device=model.device),
+                generation_config=GenerationConfig(
+                    max_new_tokens=steps, do_sample=False, use_cache=True, pad_token_id=0
+                ),
+                logits_processor=LogitsProcessorList([decoder.choose]),
+                stopping_criteria=StoppingCriteriaList([decoder.finished]),
+            )
+        return decoder.completions()
 
     def _end_rule(self, sampling: Sampling) -> Callable[[list[int]], bool]:
         end_ids = () if sampling.ignore_eos else self._launch.end_ids

@@ -30,19 +30,20 @@ class Decoder:
     def __init__(
         self,
         prompts: Sequence[Tokens],
-        seeds: Sequence[int],
-        sampling: Sampling,
+        each: Sequence[Sampling],
         has_ended: Callable[[list[int]], bool],
-        on_step: Callable[[], None],
+        on_step: Callable[[int], None],
     ) -> None:
-        self._prompts, self._sampling = prompts, sampling
+        """`each` differ in their seeds and lengths alone. `on_step` gets the steps made so far."""
+        self._prompts, self._sampling = prompts, each[0]
+        self._lengths = [sampling.max_tokens for sampling in each]
         self._has_ended, self._on_step = has_ended, on_step
-        self._generators = [torch.Generator().manual_seed(seed) for seed in seeds]
+        self._generators = [torch.Generator().manual_seed(sampling.seed) for sampling in each]
         self._tokens: list[list[int]] = [[] for _ in prompts]
         self._positions: list[list[Position]] = [[] for _ in prompts]
         self._ended = [False] * len(prompts)
-        self._start = self._first = time.perf_counter()
-        self._last = [self._start] * len(prompts)
+        self._start = time.perf_counter()
+        self._step_times: list[float] = []
 
     def choose(self, input_ids: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
         scores = self._penalized(logits)
@@ -50,22 +51,21 @@ class Decoder:
         top = self._sampling.logprobs
         seen = positions(logits, chosen, top) if top else None
         # Copying to the host waits for the device, so the clock is read after it.
-        tokens, now = chosen.tolist(), time.perf_counter()
-        if not self._tokens[0]:
-            self._first = now
+        tokens = chosen.tolist()
+        self._step_times.append(time.perf_counter())
         for row, token in enumerate(tokens):
-            if not self._ended[row]:
+            if not self._is_done(row):
                 self._tokens[row].append(token)
-                self._last[row] = now
                 self._ended[row] = self._has_ended(self._tokens[row])
                 if seen:
                     self._positions[row].append(seen[row])
-        self._on_step()
+        self._on_step(len(self._step_times))
         # The logits are `generate`'s own copy, so the winner is marked in place.
         return logits.scatter_(-1, chosen[:, None], torch.inf)
 
     def finished(self, input_ids: torch.Tensor, scores: object, **_: object) -> torch.Tensor:
-        return torch.full((len(self._ended),), all(self._ended), device=input_ids.device)
+        rows = len(self._ended)
+        return torch.full((rows,), all(map(self._is_done, range(rows))), device=input_ids.device)
 
     def completions(self) -> list[Completion]:
         return [
@@ -73,10 +73,13 @@ class Decoder:
                 tokens=tuple(tokens),
                 finish_reason="stop" if self._ended[row] else "length",
                 logprobs=tuple(self._positions[row]),
-                times=(self._start, self._first, self._last[row]),
+                times=(self._start, *self._step_times[: len(tokens)]),
             )
             for row, tokens in enumerate(self._tokens)
         ]
+
+    def _is_done(self, row: int) -> bool:
+        return self._ended[row] or len(self._tokens[row]) == self._lengths[row]
 
     def _penalized(self, logits: torch.Tensor) -> torch.Tensor:
         """As in vLLM: repetition counts the prompt; frequency and presence count the answer."""

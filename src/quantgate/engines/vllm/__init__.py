@@ -43,6 +43,7 @@ SPEC = EngineSpec(
         "kernel": lambda _: {"enforce_eager": True},
     },
     tracing_changes=lambda _: {"enforce_eager": True},
+    sleeping_changes=lambda device: {"enable_sleep_mode": True} if device != "cpu" else None,
     # None leaves it to vLLM, which caches prefixes for every model that can.
     serving_changes=lambda _: {"enable_prefix_caching": None},
 )

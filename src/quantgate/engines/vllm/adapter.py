@@ -4,6 +4,7 @@ import dataclasses
 import inspect
 import os
 import re
+from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Sequence
 from importlib.util import find_spec
@@ -20,14 +21,16 @@ from quantgate.engines.protocol import (
     Completion,
     EngineInfo,
     Launch,
+    Memory,
     Position,
     RawTrace,
     Tokens,
-    request_seeds,
+    samplings,
 )
 from quantgate.engines.torch_facts import Layer, dtype_name, summarize
 from quantgate.engines.vllm import PLUGINS, plugin_method
 from quantgate.errors import InputError, Unsupported, nearest
+from quantgate.progress import Steps
 
 _PROBE = "quantgate.engines.vllm.probe.Probe"
 _OLDEST_RELEASE = (0, 32)
@@ -72,8 +75,7 @@ class VllmAdapter:
         arguments = _llm_arguments(launch)
         self._has_probe = arguments.get("worker_extension_cls") == _PROBE
         self._llm = vllm.LLM(**arguments)
-        self._done = self._total = 0
-        self._report_steps()
+        self._steps = _Steps(self._llm.llm_engine.engine_core, launch.progress)
         # Kernels are compiled on first use. That is load time, not part of a round.
         self.generate([launch.sample], Sampling(max_tokens=2, ignore_eos=True))
 
@@ -105,11 +107,13 @@ class VllmAdapter:
             },
         )
 
-    def generate(self, prompts: Sequence[Tokens], sampling: Sampling) -> list[Completion]:
-        seeds = request_seeds(prompts, sampling.seed)
-        self._done, self._total = 0, len(prompts)
-        outputs = self._run(prompts, [self._parameters(sampling, seed) for seed in seeds])
-        return [_completion(output) for output in outputs]
+    def generate(
+        self, prompts: Sequence[Tokens], sampling: Sampling, lengths: Sequence[int] = ()
+    ) -> list[Completion]:
+        each = samplings(prompts, sampling, lengths)
+        self._steps.begin(sum(one.max_tokens for one in each))
+        outputs = self._run(prompts, [self._parameters(one) for one in each])
+        return [_completion(output, self._steps.times) for output in outputs]
 
     def score(
         self, prompts: Sequence[Tokens], answers: Sequence[Tokens], top: int
@@ -120,12 +124,12 @@ class VllmAdapter:
         limit = self._llm.llm_engine.vllm_config.model_config.max_model_len
         texts = [tokens[: limit - 1] for tokens in whole]
         size = max(1, _SCORED_TOKENS_PER_CALL // max(map(len, texts), default=1))
-        self._done, self._total = 0, len(texts)
+        self._steps.begin(len(texts))
         scored = []
         for at in range(0, len(texts), size):
             some = texts[at : at + size]
             asked = Sampling(max_tokens=1, logprobs=top)
-            outputs = self._run(some, self._parameters(asked, 0, prompt_logprobs=top))
+            outputs = self._run(some, self._parameters(asked, prompt_logprobs=top))
             for index, output in enumerate(outputs, at):
                 rows = [*output.prompt_logprobs, *output.outputs[0].logprobs][len(prompts[index]) :]
                 scored.append(tuple(map(_position, answers[index], rows)))
@@ -137,11 +141,11 @@ class VllmAdapter:
         """One request at a time, so that a block's rows are the tokens of one text."""
         call = self._llm.collective_rpc
         found: RawTrace = defaultdict(list)
-        self._done, self._total = 0, len(texts)
+        self._steps.begin(len(texts))
         call("quantgate_start_trace", args=(dither,))
         try:
             for text, some in zip(texts, places, strict=True):
-                self._run([text], self._parameters(Sampling(max_tokens=1), 0))
+                self._run([text], self._parameters(Sampling(max_tokens=1)))
                 workers = call("quantgate_take_trace", args=(len(text), list(some)))
                 # Pipeline stages hold different blocks.
                 for name in dict.fromkeys(name for worker in workers for name in worker):
@@ -169,11 +173,22 @@ class VllmAdapter:
         peaks = self._llm.collective_rpc("quantgate_peak_memory") if self._has_probe else []
         return sum(peaks) if peaks and None not in peaks else None
 
+    def gpu_memory(self) -> list[Memory]:
+        workers = self._llm.collective_rpc("quantgate_gpu_memory") if self._has_probe else []
+        return [Memory(*memory) for worker in workers for memory in worker]
+
+    def sleep(self) -> None:
+        """Level 1 keeps the weights in the host's memory, and drops the KV cache."""
+        self._llm.sleep(level=1)
+
+    def wake_up(self) -> None:
+        self._llm.wake_up()
+
     def _run(self, prompts: Sequence[Tokens], parameters: object) -> list[Any]:
         inputs = [{"prompt_token_ids": list(prompt)} for prompt in prompts]
         return self._llm.generate(inputs, parameters, use_tqdm=False) if inputs else []
 
-    def _parameters(self, sampling: Sampling, seed: int, **more: object) -> Any:
+    def _parameters(self, sampling: Sampling, **more: object) -> Any:
         return vllm.SamplingParams(
             n=1,
             max_tokens=sampling.max_tokens,
@@ -182,7 +197,7 @@ class VllmAdapter:
             top_p=sampling.top_p,
             top_k=sampling.top_k,
             min_p=0.0,
-            seed=seed if sampling.temperature else None,
+            seed=sampling.seed if sampling.temperature else None,
             repetition_penalty=sampling.repetition_penalty,
             frequency_penalty=sampling.frequency_penalty,
             presence_penalty=sampling.presence_penalty,
@@ -195,18 +210,27 @@ class VllmAdapter:
             **more,
         )
 
-    def _report_steps(self) -> None:
-        """vLLM's progress bar moves only as requests end, so a long answer would look hung."""
-        engine = self._llm.llm_engine
-        step = engine.step
 
-        def reported_step() -> Any:
-            outputs = step()
-            self._done += sum(output.finished for output in outputs)
-            self._launch.progress(self._done, self._total)
-            return outputs
+class _Steps:
+    """Watches the engine's steps: for progress in tokens, and for the time of each token."""
 
-        engine.step = reported_step
+    def __init__(self, core: Any, progress: Steps) -> None:
+        self._next_step, self._progress = core.get_output, progress
+        self.begin(0)
+        core.get_output = self._watched_step
+
+    def begin(self, tokens: int) -> None:
+        self._done, self._total = 0.0, tokens
+        # On the clock of each request's own statistics.
+        self.times: list[float] = []
+
+    def _watched_step(self) -> Any:
+        step = self._next_step()
+        if step.outputs:
+            self.times.append(step.timestamp)
+            self._done += sum(len(output.new_token_ids) for output in step.outputs)
+        self._progress(self._done, self._total)
+        return step
 
 
 def _llm_arguments(launch: Launch) -> dict[str, Any]:
@@ -258,14 +282,18 @@ def _methods() -> list[str]:
     return list(QUANTIZATION_METHODS)
 
 
-def _completion(output: Any) -> Completion:
-    answer, stats = output.outputs[0], output.metrics
+def _completion(output: Any, steps: Sequence[float]) -> Completion:
+    answer, times = output.outputs[0], None
+    if stats := output.metrics:
+        first, last = stats.first_token_ts, stats.last_token_ts
+        between = steps[bisect_right(steps, first) : bisect_left(steps, last)]
+        times = (stats.scheduled_ts, first, *between, last)
     rows = zip(answer.token_ids, answer.logprobs or (), strict=False)
     return Completion(
         tokens=tuple(answer.token_ids),
         finish_reason="stop" if answer.finish_reason == "stop" else "length",
         logprobs=tuple(_position(token, row) for token, row in rows),
-        times=(stats.scheduled_ts, stats.first_token_ts, stats.last_token_ts) if stats else None,
+        times=times,
         cached_tokens=output.num_cached_tokens or 0,
     )
 

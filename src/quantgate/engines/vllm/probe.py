@@ -12,7 +12,7 @@ import torch
 
 from quantgate.engines import blocks
 from quantgate.engines.protocol import RawTrace
-from quantgate.engines.torch_facts import device_name, take_peak_memory, tensor_bytes
+from quantgate.engines.torch_facts import device_name, gpu_memory, take_peak_memory, tensor_bytes
 from quantgate.engines.vllm.layers import survey
 
 
@@ -42,6 +42,9 @@ class Probe:
         # From 0.35 the KV cache may be mapped outside torch's allocator, where it used to count.
         outside = getattr(self.model_runner, "extensible_kv_cache", None)
         return peak and peak + getattr(outside, "physical_bytes", 0)
+
+    def quantgate_gpu_memory(self) -> list[list[int]]:
+        return [[*memory] for memory in gpu_memory([self.device])]
 
     def quantgate_start_trace(self, dither: int) -> None:
         width = self.vllm_config.model_config.get_hidden_size()

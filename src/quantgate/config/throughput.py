@@ -1,0 +1,115 @@
+"""Expands and checks the `[[throughput]]` tables, and says which metrics each can be gated on."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import product
+from typing import NamedTuple, get_args
+
+from msgspec import structs
+
+from quantgate.config.schema import Latency, Range, ThroughputWorkload
+from quantgate.errors import InputError
+
+SPEED = "output_tokens_per_second"
+PHASE_RATES = ("prefill_tokens_per_second", "decode_tokens_per_second")
+MAX_RATE = "max_request_rate"
+# Other tools take an SLO in milliseconds. From these figures up, it was surely meant so.
+_IMPLAUSIBLE_SLO = {"ttft": 200, "tpot": 10, "latency": 2000}
+_LEVEL = re.compile(r"(.*?)(?:-r(\d+(?:\.\d+)?(?:e\+\d+)?))?(?:-c(\d+))?", re.DOTALL)
+
+
+def expand(workloads: Iterable[ThroughputWorkload]) -> dict[str, ThroughputWorkload]:
+    """One for each rate and concurrency. A level's name may be that of another workload."""
+    named: dict[str, ThroughputWorkload] = {}
+    for level in (level for workload in workloads for level in _levels(workload)):
+        if named.setdefault(level.name.casefold(), level) != level:
+            raise InputError(f"two throughput workloads are named {level.name!r}: set `name`")
+        try:
+            _check(level)
+        except InputError as error:
+            raise InputError(f"throughput {level.name!r}: {error}") from None
+    return {level.name: level for level in named.values()}
+
+
+class Level(NamedTuple):
+    table: str
+    # 0 where it has none.
+    concurrency: int
+    rate: float
+
+
+def level_of(name: str) -> Level:
+    """What a level's name was made from."""
+    found = _LEVEL.fullmatch(name)
+    assert found
+    return Level(found[1], int(found[3] or 0), float(found[2] or 0))
+
+
+def gated_metrics(workload: ThroughputWorkload, listed: Sequence[str]) -> list[str]:
+    """Those of `[speed] metrics` that apply to the workload, or else its own leading figure."""
+    leading = MAX_RATE if workload.is_sweep else "latency_p50" if workload.rate else SPEED
+    return [metric for metric in listed if metric in _gateable(workload)] or [leading]
+
+
+def unused_metrics(workloads: Iterable[ThroughputWorkload], listed: Sequence[str]) -> list[str]:
+    used = {metric for workload in workloads for metric in _gateable(workload)}
+    return [metric for metric in listed if used and metric not in used]
+
+
+def _gateable(workload: ThroughputWorkload) -> set[str]:
+    """At a fixed rate, throughput is that rate. A sweep's latency is at a rate of its own."""
+    if workload.is_sweep:
+        return {"peak_memory_bytes", SPEED, MAX_RATE}
+    return {
+        "peak_memory_bytes",
+        *(() if workload.rate else (SPEED, *PHASE_RATES)),
+        *(get_args(Latency) if workload.is_served else ()),
+        *(["goodput"] if workload.slo else ()),
+    }
+
+
+def _levels(workload: ThroughputWorkload) -> Iterator[ThroughputWorkload]:
+    given = workload.request_rate, workload.concurrency
+    for rate, streams in product(*(one if isinstance(one, list) else [one] for one in given)):
+        name = workload.name + (f"-r{rate:g}" if isinstance(rate, float) else "")
+        name += f"-c{streams}" if streams else ""
+        yield structs.replace(workload, name=name, request_rate=rate, concurrency=streams)
+
+
+def _check(workload: ThroughputWorkload) -> None:
+    _ = workload.sampling
+    _check_lengths(workload)
+    if not workload.is_served and (workload.slo or workload.max_seconds):
+        key = "slo" if workload.slo else "max_seconds"
+        raise InputError(f"`{key}` is for latency, which needs `concurrency` or `request_rate`")
+    if workload.streams and workload.streams > workload.requests:
+        raise InputError(
+            f"a concurrency of {workload.streams} needs at least that many `requests`, "
+            f"not {workload.requests}"
+        )
+    if workload.slo and not workload.slo.limits:
+        raise InputError("`slo` needs a limit on `ttft`, `tpot` or `latency`")
+    for name, limit in (workload.slo.limits if workload.slo else {}).items():
+        if limit >= _IMPLAUSIBLE_SLO[name]:
+            raise InputError(f"`slo` is in seconds: for {limit:g} ms, write {limit / 1000:g}")
+    if workload.is_sweep and not workload.slo:
+        raise InputError("a sweep finds the highest rate that meets an `slo`, so it needs one")
+    if workload.is_sweep and workload.max_seconds:
+        raise InputError("a sweep's limits on latency go in `slo`, not in `max_seconds`")
+    needs = {"goodput": "an `slo`, and no sweep", MAX_RATE: 'request_rate = "sweep"'}
+    for metric in workload.at_least:
+        if metric not in _gateable(workload):
+            need = needs.get(metric, "a workload with no `request_rate`")
+            raise InputError(f"`at_least` names {metric}, which needs {need}")
+
+
+def _check_lengths(workload: ThroughputWorkload) -> None:
+    if workload.prompts and workload.input_len:
+        raise InputError("input_len is for synthetic prompts; leave out either it or `prompts`")
+    if workload.lengths and (workload.prompts or workload.input_len or workload.output_len):
+        raise InputError("`lengths` takes the place of `prompts`, `input_len` and `output_len`")
+    if workload.output_len == "logged" and not workload.prompts:
+        raise InputError('output_len = "logged" needs `prompts`: a log with the answers in it')
+    for length in (workload.input_len, workload.output_len):
+        if isinstance(length, Range) and length.min > length.max:
+            raise InputError(f"a length's `min` of {length.min} is above its `max` of {length.max}")

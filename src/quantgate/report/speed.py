@@ -1,0 +1,209 @@
+"""Puts the speed gates into words, and adds the caveats of a timing."""
+
+from collections.abc import Callable, Iterator
+
+from quantgate.config.throughput import MAX_RATE, SPEED
+from quantgate.report.figures import rate
+from quantgate.verdicts.check import Check, GateResult
+
+# Why a gate got its verdict, and the smallest regression that it could have detected.
+Sentences = tuple[str, str]
+
+_NAMES = {
+    SPEED: "speed",
+    "peak_memory_bytes": "peak memory",
+    MAX_RATE: "the highest rate that meets the SLO",
+    "slo_attainment": "the share of requests that meet the SLO",
+}
+# Python runs one thread at a time, so a client that is busy for this share of a round delays it.
+_BUSY_CLIENT = 0.5
+# A client is late enough to mention at this share of the median time to first token, or 20 ms.
+_LATE_CLIENT, _LEAST_LAG = 0.2, 0.02
+# The least change in the machine's own speed that is worth a mention.
+_OTHER_NIGHT = 0.05
+
+
+def headline(check: Check) -> str:
+    """The figure that a timing which passed leads with."""
+    get = check.metrics.get
+    text = f"{rate(get(SPEED))} output tokens/s"
+    if get(MAX_RATE):
+        return f"meets the SLO at up to {get(MAX_RATE):.3g} requests/s; {text} when saturated"
+    if get("goodput") is not None:
+        text += f", goodput {get('goodput'):.3g} requests/s"
+    return f"{text}, median latency {get('latency_p50'):.3g} s" if get("request_rate") else text
+
+
+def notes(check: Check) -> Iterator[str]:
+    get, details, lead = check.metrics.get, check.details, f"{check.variant}, {check.workload}:"
+    if (busy := get("client_cpu") or 0) > _BUSY_CLIENT:
+        yield (
+            f"{lead} the client was busy for {busy:.0%} of the "
+            "time, so it may be the bottleneck and the server faster than shown."
+        )
+    if (lag := get("client_lag_seconds") or 0) > max(
+        _LATE_CLIENT * (get("ttft_p50") or 0), _LEAST_LAG
+    ):
+        yield f"{lead} the client sent a request {1000 * lag:,.0f} ms late. That counts as latency."
+    requests, in_flight = details.get("requests", 0), get("requests_in_flight")
+    if in_flight and in_flight < requests:
+        yield (
+            f"{lead} only {in_flight} of the {requests} requests were "
+            "in flight at once, so the server may be faster than shown. To send more, raise the "
+            "argument `workers`, or set `concurrency`."
+        )
+    is_gated = "sweep" in details or any(
+        g.details.get("metric") == "slo_attainment" for g in check.gates
+    )
+    if (met := get("slo_attainment")) is not None and met < details["slo_share"] and not is_gated:
+        yield f"{lead} {met:.0%} of requests met the SLO. To fail on that, set its `attainment`."
+    if get(MAX_RATE) and get(MAX_RATE) == get("requests_per_second"):
+        yield (
+            f"{lead} the SLO is met even at the rate that saturates the server with "
+            f"{get('requests')} requests. With more `requests` it may sustain a higher one."
+        )
+    for build, how in details.get("interleaved", {}).items():
+        way = "in sleep mode" if how["mode"] == "asleep" else "by reloading both"
+        if error := how["fell_back"]:
+            yield f"{lead} it could not stay loaded beside {build}, so it was timed {way}: {error}"
+        elif how["mode"] == "reloaded" and how["keep_loaded"]:
+            yield f"{lead} no room was found for {build} beside it, so it was timed {way}."
+    yield from details.get("history", {}).get("problems", [])
+
+
+def _reported(gate: GateResult, check: Check) -> Sentences:
+    return f"{gate.details['metric']} is gated, but {check.variant} does not report it", ""
+
+
+def _slo_unmet(gate: GateResult, check: Check) -> Sentences:
+    return f"{_metric(gate)} is 0, so it cannot get worse: lower the load, or relax the `slo`", ""
+
+
+def _speed_limit(gate: GateResult, check: Check) -> Sentences:
+    unit, scale = ("GiB", 2**30) if gate.details["metric"].endswith("_bytes") else ("s", 1)
+    allowed = f"{(gate.limit or 0) / scale:g} {unit}"
+    text = f"{_metric(gate)} is {(gate.value or 0) / scale:.3g} {unit} (the limit is {allowed})"
+    return text + _best_of(gate.sample_size or 1), f"{_metric(gate)} over {allowed}"
+
+
+def _speed_floor(gate: GateResult, check: Check) -> Sentences:
+    metric, best_of = gate.details["metric"], _best_of(gate.sample_size or 1)
+    if metric == MAX_RATE and not gate.value:
+        lowest = check.details["sweep"][0]
+        return (
+            f"no rate meets the SLO: even at {lowest['request_rate']:.3g} requests/s, only "
+            f"{lowest['slo_attainment']:.0%} of the requests do, with a median ttft of "
+            f"{lowest['ttft_p50']:.3g} s and latency of {lowest['latency_p50']:.3g} s{best_of}"
+        ), ""
+    if not gate.limit:
+        return "", ""
+
+    def shown(value: float | None) -> str:
+        if metric == "slo_attainment":
+            return f"{value:.1%}"
+        return f"{rate(value)} tokens/s" if "tokens" in metric else f"{value:.3g} requests/s"
+
+    text = f"{_metric(gate)} is {shown(gate.value)} (at least {shown(gate.limit)} is required)"
+    return text + best_of, f"{_metric(gate)} under {shown(gate.limit)}"
+
+
+def _speed_step(gate: GateResult, check: Check) -> Sentences:
+    if gate.value is None:
+        history = check.details["history"]
+        unused = {
+            "did other work": history["other_work"],
+            "ran on other hardware": history["other_hardware"],
+            "defined it otherwise": history["redefined"][gate.details["metric"]],
+        }
+        parts = [f"too little history: {gate.more_needed} more runs would decide it"]
+        parts += [f"{count} earlier runs {why}" for why, count in unused.items() if count]
+        return f"{_metric(gate)}: {'; '.join(parts)}", ""
+    return (
+        f"{_metric(gate)}: {_change(gate.value)} than the last {gate.sample_size} runs "
+        f"(the limit is {gate.limit:.0%}){_best_of(gate.details['runs'])}{_on_this_machine(gate)}",
+        f"{_metric(gate)} worse by {gate.min_detectable:.0%} against history",
+    )
+
+
+def _speed_creep(gate: GateResult, check: Check) -> Sentences:
+    text = (
+        f"{_metric(gate)}: a slow creep: the last {gate.sample_size} runs are "
+        f"{_change(gate.value)} than the first ones (the limit is {gate.limit:.0%})"
+        + _on_this_machine(gate)
+    )
+    return "" if gate.verdict == "pass" else text, ""
+
+
+def _on_this_machine(gate: GateResult) -> str:
+    machine = gate.details.get("machine", 0.0)
+    words = _change(machine).replace("worse", "slower").replace("better", "faster")
+    if gate.verdict == "inconclusive":
+        return (
+            f", but the machine itself ran {words} than usual, and the history does not yet show "
+            "closely enough what that does to this build"
+        )
+    is_allowed_for = abs(gate.details.get("allowed_for", 0.0)) >= _OTHER_NIGHT
+    return f", after allowing for a machine that ran {words} than usual" if is_allowed_for else ""
+
+
+def _slowdown(gate: GateResult, check: Check) -> Sentences:
+    lead = f"against {gate.details['against']}, {_metric(gate)}"
+    if gate.interval is None:
+        return f"{lead}: too few pairs were timed", ""
+    low, high = gate.interval
+    return (
+        f"{lead}: {_change(gate.value)} in {gate.sample_size} pairs [{low:+.0%}, {high:+.0%}]"
+        + _if_undecided(gate),
+        f"{_metric(gate)} worse by {gate.min_detectable:.0%} in pairs",
+    )
+
+
+def _speedup(gate: GateResult, check: Check) -> Sentences:
+    if gate.value is None:
+        return "too few pairs were timed against the reference", ""
+    pairs = f" in {gate.sample_size} pairs" if gate.sample_size else ""
+    return (
+        f"{gate.value:.2f}x the reference's speed{pairs}, where {gate.limit:g}x is required"
+        + _if_undecided(gate),
+        f"a speed-up under {gate.min_detectable:.2f}x",
+    )
+
+
+def _if_undecided(gate: GateResult) -> str:
+    if not gate.more_needed:
+        return ""
+    if by_loads := gate.details.get("by_loads"):
+        return (
+            f"; its time differed by {', '.join(f'{one:+.0%}' for one in by_loads)} on the pairs "
+            "of loads: if those agree, raise `max_pairs`, and if not, set keep_loaded = false"
+        )
+    return f"; about {gate.more_needed} more pairs would decide it"
+
+
+def _metric(gate: GateResult) -> str:
+    name: str = gate.details["metric"]
+    return _NAMES.get(name, name)
+
+
+def _change(value: float | None) -> str:
+    """Of a relative change in time or size. Both directions read as ratios."""
+    ratio = 1 + (value or 0.0)
+    if max(ratio, 1 / ratio) > 100:
+        return f"over 100 times {'worse' if ratio > 1 else 'better'}"
+    return f"{ratio - 1:.0%} worse" if ratio > 1 else f"{1 / ratio - 1:.0%} better"
+
+
+def _best_of(runs: int) -> str:
+    return f", in the best of {runs} runs" if runs > 1 else ""
+
+
+SENTENCES: dict[str, Callable[[GateResult, Check], Sentences]] = {
+    "reported": _reported,
+    "slo_unmet": _slo_unmet,
+    "speed_limit": _speed_limit,
+    "speed_floor": _speed_floor,
+    "speed_step": _speed_step,
+    "speed_creep": _speed_creep,
+    "slowdown": _slowdown,
+    "speedup": _speedup,
+}

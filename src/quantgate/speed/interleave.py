@@ -1,0 +1,134 @@
+"""Times two builds in alternation, with as few loads as the machine's memory allows."""
+
+from collections.abc import Callable, Collection, Iterator
+from contextlib import AbstractContextManager, ExitStack
+from dataclasses import replace
+
+from quantgate.config.schema import ThroughputWorkload
+from quantgate.config.variant import Variant
+from quantgate.engines.engine import Engine
+from quantgate.engines.registry import engine_spec
+from quantgate.errors import EngineError, Unsupported
+from quantgate.speed.measure import RequestsFailed, ThroughputProbe
+from quantgate.speed.paired_gates import Comparison, Mode, Pair
+
+Reload = Callable[[Variant], AbstractContextManager[Engine]]
+
+# Room for what a second engine takes beyond the estimate.
+_MARGIN = 1.15
+
+
+class Interleaver:
+    """Adds pairs of timings to `comparison`. `engine` is the build under test, already loaded."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        other: Variant,
+        reload: Reload,
+        workload: ThroughputWorkload,
+        metrics: Collection[str],
+        keep_loaded: bool,
+    ) -> None:
+        self._engine, self._reload, self._workload = engine, reload, workload
+        # Here and below, the other build comes first.
+        self._variants, self._metrics = (other, engine.variant), metrics
+        self._probes: dict[int, ThroughputProbe] = {}
+        self._awake: Engine | None = None
+        self._open = ExitStack()
+        self._modes = iter([*_cheaper_modes(engine, other)] if keep_loaded else [])
+        self.comparison = Comparison(next(self._modes, "reloaded"))
+
+    def add_pair(self, on_new_loads: bool) -> None:
+        """If the builds turn out not to fit together, it starts again in the next mode."""
+        comparison = self.comparison
+        if comparison.mode == "reloaded":
+            comparison.loads.append([self._pair_of_runs()])
+            return
+        try:
+            if on_new_loads:
+                self._load_both()
+            comparison.loads[-1].append(self._pair_of_rounds())
+        except (EngineError, Unsupported) as error:
+            if isinstance(error, RequestsFailed) or self._engine.info.device_type == "server":
+                raise
+            self.close()
+            self._engine.unload()
+            comparison.mode, comparison.loads = next(self._modes, "reloaded"), []
+            comparison.fell_back = str(error).partition("\n")[0]
+
+    def close(self) -> None:
+        self._awake = None
+        self._open.close()
+
+    def _load_both(self) -> None:
+        """The check's own engine serves as the first load. The two take turns to load first."""
+        self.close()
+        loads, is_asleep = self.comparison.loads, self.comparison.mode == "asleep"
+        is_own = not loads and not is_asleep
+        if not is_own:
+            self._engine.unload()
+        for side in _order(len(loads) + 1):
+            self._make_awake(None)
+            variant = self._variants[side]
+            if is_asleep:
+                changes = engine_spec(variant.engine).sleeping_changes(
+                    self._engine.info.device_type
+                )
+                variant = replace(variant, args={**variant.args, **(changes or {})})
+            is_loaded = is_own and side == 1
+            engine = self._engine if is_loaded else self._open.enter_context(self._reload(variant))
+            probe = ThroughputProbe(engine, self._workload, salt=f"/loads {len(loads)}")
+            # Both get a warm-up, since one of them may be warm already.
+            self._open.enter_context(probe.warmed_up(max(self._workload.warmup, 1)))
+            self._probes[side], self._awake = probe, engine
+        loads.append([])
+
+    def _pair_of_rounds(self) -> Pair:
+        done, found = len(self.comparison.pairs), {}
+        for side in _order(done):
+            self._make_awake(self._probes[side].engine)
+            found[side] = self._probes[side].sample(self._metrics, f"pair {done + 1}")
+        return found[0], found[1]
+
+    def _pair_of_runs(self) -> Pair:
+        self._engine.unload()
+        found = {}
+        for side in _order(len(self.comparison.loads)):
+            with self._reload(self._variants[side]) as engine:
+                found[side] = ThroughputProbe(engine, self._workload).measure()
+        return found[0], found[1]
+
+    def _make_awake(self, engine: Engine | None) -> None:
+        if self.comparison.mode == "asleep" and engine is not self._awake:
+            if self._awake:
+                self._awake.sleep()
+            if engine:
+                engine.wake_up()
+            self._awake = engine
+
+
+def _order(turn: int) -> tuple[int, int]:
+    """AB, BA, AB: a machine that warms up or slows down then favours neither."""
+    return (1, 0) if turn % 2 else (0, 1)
+
+
+def _cheaper_modes(engine: Engine, other: Variant) -> Iterator[Mode]:
+    """By the memory that is free. An engine that is short of it may run slowly and not say so."""
+    info = engine.info
+    if info.device_type == "server":
+        yield "resident"
+        return
+    host, gpus = engine.memory()
+    weights = own_weights = info.weight_bytes or 0
+    if other.quantization != engine.variant.quantization:  # At most, it is not quantized.
+        bits = 32 if other.quantization == "fp32" else 16
+        weights = max(weights, round(weights * bits / (info.bits_per_weight or 4)))
+    more = weights - own_weights
+    on_host = host.used + (more if info.device_type == "cpu" else 0)
+    has_room = all(gpu.free >= _MARGIN * (gpu.used + more / len(gpus)) for gpu in gpus)
+    if has_room and (gpus or info.device_type == "cpu") and host.free >= _MARGIN * on_host:
+        yield "resident"
+    can_sleep = engine_spec(other.engine).sleeping_changes(info.device_type) is not None
+    if can_sleep and host.free >= _MARGIN * (host.used + own_weights + weights):
+        yield "asleep"

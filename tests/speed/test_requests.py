@@ -1,0 +1,141 @@
+"""The lengths and arrivals of a throughput workload, and the tables that describe them."""
+
+import json
+
+import numpy as np
+import pytest
+from scipy import stats
+from support.tiny import write_tokenizer
+
+from quantgate import InputError
+from quantgate.config.parse import convert
+from quantgate.config.schema import ThroughputWorkload
+from quantgate.config.throughput import expand, gated_metrics, level_of
+from quantgate.data.lengths import sample_lengths
+from quantgate.data.tokenizer import Tokenizer
+from quantgate.speed.requests import Requests, check_files, poisson_arrivals
+
+
+def levels(**keys):
+    return expand([convert(keys, ThroughputWorkload)])
+
+
+@pytest.fixture
+def lengths_of(tmp_path):
+    tokenizer = Tokenizer(write_tokenizer(tmp_path / "model"))
+
+    def lengths_of(number=1, **keys):
+        [workload] = levels(**keys).values()
+        check_files(workload)
+        traffic = Requests(workload, tokenizer).for_round(number)
+        outputs = traffic.lengths or [traffic.sampling.max_tokens] * len(traffic.prompts)
+        return list(zip(map(len, traffic.prompts), outputs, strict=True))
+
+    return lengths_of
+
+
+def test_arrivals_are_poisson_at_the_rate_asked_for():
+    times = poisson_arrivals(2000, 50, seed=0)
+    assert times[-1] == pytest.approx(40)
+    assert stats.kstest(np.diff(times), "expon", (0, 1 / 50)).pvalue > 0.05
+    assert times == poisson_arrivals(2000, 50, seed=0) != poisson_arrivals(2000, 50, seed=1)
+
+
+def test_lengths_vary_within_a_round_and_not_between_rounds(lengths_of):
+    keys = {"requests": 99, "input_len": {"min": 3, "max": 6}, "output_len": {"min": 1, "max": 2}}
+    found = lengths_of(**keys)
+    assert set(found) == {(given, made) for given in range(3, 7) for made in (1, 2)}
+    assert found == lengths_of(2, **keys) != lengths_of(seed=1, **keys)
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.csv", "TIMESTAMP,ContextTokens,GeneratedTokens\n1,7,2\n2,5,0\n3,9.0,4\n"),
+        ("a.csv", "Model;request tokens;Response Tokens\nm;7;2\nm;5;\nm;9;4\n"),
+        ("a.jsonl", '{"input_length": 7, "output_length": 2}\n{"input_len": 9, "output_len": 4}'),
+        (
+            "a.jsonl",
+            '{"usage": {"prompt_tokens": 7, "completion_tokens": 2}}\n{"error": "overloaded"}\n'
+            '{"response": {"body": {"usage": {"input_tokens": 9, "output_tokens": 4}}}}',
+        ),
+    ],
+)
+def test_lengths_come_from_a_log(lengths_of, tmp_path, name, text):
+    (tmp_path / name).write_text(text)
+    assert lengths_of(requests=3, lengths=str(tmp_path / name)) == [(7, 2), (9, 4), (7, 2)]
+
+
+def test_a_random_subset_is_drawn_from_the_whole_log(tmp_path):
+    rows = "".join(f"{n},1\n" for n in range(1, 1001))
+    (tmp_path / "a.csv").write_text(f"input_len,output_len\n{rows}")
+    assert max(sample_lengths(str(tmp_path / "a.csv"), 20, seed=0))[0] > 500
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"prompt": "Hi"}, "line 1: it needs two counts"),
+        ({"input_len": -3, "output_len": 1}, "input_len must be a number of tokens, not '-3'"),
+        ({"input_len": 3, "output_len": 0}, "holds no request with both"),
+    ],
+)
+def test_a_log_that_gives_no_lengths_is_refused(lengths_of, tmp_path, row, message):
+    (tmp_path / "a.jsonl").write_text(json.dumps(row))
+    with pytest.raises(InputError, match=message):
+        lengths_of(lengths=str(tmp_path / "a.jsonl"))
+
+
+def test_answers_are_as_long_as_the_logged_ones_with_their_reasoning(lengths_of, tmp_path):
+    asked = {"role": "user", "content": "Hi"}
+    answers = [{"content": "abc"}, {"content": "abc", "reasoning_content": "hmmm"}]
+    rows = [{"messages": [asked, {"role": "assistant", **answer}]} for answer in answers]
+    file = tmp_path / "chats.json"
+    file.write_text(json.dumps([*rows, {"messages": [asked]}]))
+    keys = {"prompts": str(file), "output_len": "logged"}
+    assert [made for _, made in lengths_of(requests=2, **keys)] == [4, 8]
+    with pytest.raises(InputError, match="'prompt-3' has no answer"):
+        lengths_of(requests=3, **keys)
+
+
+def test_each_rate_and_concurrency_is_a_workload():
+    names = [*levels(name="chat-r", request_rate=[0.5, 20], concurrency=4)]
+    assert names == ["chat-r-r0.5-c4", "chat-r-r20-c4"]
+    assert [*map(level_of, names)] == [("chat-r", 4, 0.5), ("chat-r", 4, 20)]
+
+
+@pytest.mark.parametrize(
+    ("keys", "gated"),
+    [
+        ({}, ["output_tokens_per_second"]),
+        ({"request_rate": 2}, ["latency_p50"]),
+        ({"request_rate": 2, "slo": {"ttft": 1}}, ["goodput"]),
+        ({"concurrency": 2, "slo": {"ttft": 1}}, ["output_tokens_per_second", "goodput"]),
+    ],
+)
+def test_throughput_is_not_gated_where_the_rate_fixes_it(keys, gated):
+    [workload] = levels(**keys).values()
+    assert gated_metrics(workload, ["output_tokens_per_second", "goodput"]) == gated
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"slo": {"ttft": 1}}, "`slo` is for latency"),
+        ({"request_rate": "sweep"}, "so it needs one"),
+        ({"request_rate": 0}, 'a list of them, or "sweep"'),
+        ({"request_rate": float("inf")}, "request_rate"),
+        ({"request_rate": 1, "slo": {"ttft": 500}}, "for 500 ms, write 0.5"),
+        ({"request_rate": 1, "slo": {"ttf": 1}}, "unknown key 'ttf' in slo"),
+        ({"request_rate": 1, "slo": {"attainment": 0.9}}, "needs a limit"),
+        ({"request_rate": 1, "slo": {"ttft": 1, "attainment": 99}}, "a fraction"),
+        ({"request_rate": 1, "at_least": {"goodput": 1}}, "needs an `slo`"),
+        ({"input_len": [8, 16]}, "a range such as"),
+        ({"input_len": {"min": 9, "max": 8}}, "above its `max`"),
+        ({"output_len": "logged"}, "needs `prompts`"),
+        ({"lengths": "a.csv", "output_len": 4}, "takes the place of"),
+    ],
+)
+def test_a_table_that_cannot_mean_what_it_says_is_refused(keys, message):
+    with pytest.raises(InputError, match=message):
+        levels(**keys)

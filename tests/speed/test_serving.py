@@ -1,0 +1,183 @@
+"""Open loops, goodput and sweeps: on a scripted server, and on a simulated queue."""
+
+import threading
+import time
+from pathlib import Path
+
+import pytest
+from support.server import serving
+from support.timings import simulated_engine
+
+from quantgate import Completion, Engine, Sampling, Variant
+from quantgate.cli.main import main
+from quantgate.config.parse import convert
+from quantgate.config.schema import ThroughputWorkload
+from quantgate.engines.protocol import Traffic
+from quantgate.speed.measure import ThroughputProbe
+from quantgate.speed.requests import poisson_arrivals
+
+
+@pytest.fixture
+def server():
+    with serving() as running:
+        yield running
+
+
+@pytest.fixture
+def serve(project, server, forked_python):
+    def serve(*options, speed=None, **workload):
+        variant = {"engine": "openai", "quantization": "bf16", "args": {"base_url": server.url}}
+        shape = {"requests": 6, "output_len": 3, "warmup": 0, "rounds": 1}
+        project.configure([variant], throughput=shape | workload, speed=speed or {})
+        serve.result = project.speed(*options)
+        return project.results()["checks"]
+
+    return serve
+
+
+@pytest.mark.parametrize("concurrency", [None, 1])
+def test_a_stall_shows_in_every_request_that_was_due_in_it(
+    server, forked_python, tiny_tokenizer, tmp_path, concurrency
+):
+    """With one connection most of them go out late, which is how a closed loop hides a stall."""
+    turn, stall = threading.Lock(), []
+
+    def stall_on_the_fifth(handler, body):
+        with turn:
+            if body.get("prompt") == [1, 14] and body.get("stream"):
+                stall.append(time.perf_counter())
+                time.sleep(1)
+                stall.append(time.perf_counter())
+
+    server.fault, args = stall_on_the_fifth, {"base_url": server.url}
+    variant = Variant(
+        engine="openai", model=str(tiny_tokenizer.folder), quantization="bf16", args=args
+    )
+    arrivals = poisson_arrivals(40, 30, seed=0)
+    prompts = [(1, 10 + number) for number in range(40)]
+    with Engine(variant, tmp_path) as engine:
+        traffic = Traffic(prompts, Sampling(max_tokens=2), (), concurrency, arrivals)
+        served, _ = engine.run_round(traffic, "")
+    times = [answer.times for answer in served.completions]
+    assert [due - times[0][0] for due, *_ in times] == pytest.approx(
+        [arrival - arrivals[0] for arrival in arrivals], abs=1e-6
+    )
+    waits = [(first - due, stall[1] - due) for due, first, _ in times if stall[0] <= due < stall[1]]
+    assert len(waits) > 5
+    assert all(ttft >= rest_of_the_stall for ttft, rest_of_the_stall in waits)
+
+
+def test_an_open_loop_does_not_wait_for_answers(serve, server):
+    everyone = threading.Barrier(6, timeout=20)
+    server.fault = lambda handler, body: body.get("stream") and everyone.wait() is None
+    [check] = serve(request_rate=500)
+    assert (check["workload"], check["verdict"]) == ("default-r500", "pass")
+    assert check["metrics"]["relative_speed"] is None
+
+
+def test_a_dead_server_is_not_sent_the_rest_of_the_round(serve, server):
+    server.fault = lambda handler, body: body.get("stream") and handler.reply("", 503)
+    [check] = serve(request_rate=100, requests=6000)
+    assert (check["verdict"], "HTTP 503" in check["reason"]) == ("invalid", True)
+    assert 8 <= check["metrics"]["errors"] < 3000
+
+
+@pytest.mark.parametrize("keys", [{}, {"concurrency": 2}])
+def test_each_request_gets_its_own_length(serve, server, keys):
+    [check] = serve("--qg-output-len=2-9", **keys)
+    asked = [body["max_tokens"] for body in server.requests if body["ignore_eos"]]
+    asked = [tokens for tokens in asked if tokens > 1]
+    assert (len(asked), sum(asked)) == (6, check["metrics"]["output_tokens"])
+    assert len(set(asked)) > 2
+
+
+def test_an_engine_that_takes_one_length_says_so(project):
+    project.speed("--qg-output-len=2-9")
+    assert "takes one `output_len`" in project.check("nf4", "speed")["reason"]
+
+
+@pytest.mark.parametrize(
+    ("keys", "verdict", "words"),
+    [
+        ({"slo": {"ttft": 99, "attainment": 1}}, "pass", "meet the SLO is 100.0%"),
+        ({"slo": {"ttft": 1e-9}}, "pass", "0% of requests met the SLO. To fail on that"),
+        (
+            {"slo": {"ttft": 1e-9, "attainment": 0.5}},
+            "fail",
+            "is 0.0% (at least 50.0% is required)",
+        ),
+        ({"slo": {"ttft": 99}, "at_least": {"goodput": 9000}}, "fail", "goodput is"),
+        (
+            {"slo": {"ttft": 1e-9}, "request_rate": "sweep"},
+            "fail",
+            "no rate meets the SLO: even at",
+        ),
+        ({"slo": {"ttft": 99}, "request_rate": "sweep"}, "pass", "With more `requests`"),
+    ],
+)
+def test_goodput_and_sweeps_are_gated(serve, keys, verdict, words):
+    [check] = serve(speed={"confirmations": 0}, **{"request_rate": 200} | keys)
+    assert check["verdict"] == verdict
+    assert words in " ".join([check["reason"], *check["notes"]])
+
+
+def test_goodput_under_another_slo_or_of_nothing_is_no_baseline(serve):
+    def night(ttft):
+        speed = {"history": "nights", "min_runs": 3, "metrics": ["goodput"], "confirmations": 0}
+        [check] = serve(speed=speed, request_rate=200, slo={"ttft": ttft})
+        return check["verdict"], check["reason"]
+
+    night(99)
+    assert night(1e-9)[1].endswith("1 earlier runs defined it otherwise")
+    *_, (verdict, reason) = (night(1e-9) for _ in range(3))
+    assert (verdict, reason.partition(",")[0]) == ("inconclusive", "goodput is 0")
+
+
+def test_the_report_plots_latency_against_throughput(serve):
+    checks = serve("--qg-request-rate=100,400", "--qg-slo=ttft=9, tpot=9")
+    assert [check["workload"] for check in checks] == ["default-r100", "default-r400"]
+    serve.result.stdout.fnmatch_lines(["*whole request  good req/s  in SLO*"])
+    assert main(["report", "quantgate-results", "--html", "report.html"]) == 0
+    section = (
+        Path("report.html").read_text().partition('id="latency"')[2].partition("</section>")[0]
+    )
+    assert (section.count("<svg"), section.count("openai-tiny-bf16")) == (2, 2)
+
+
+def queued(service, **keys):
+    """The metrics of a server that answers one request at a time, in `service` seconds each."""
+
+    def answer(traffic):
+        free, answers = 0.0, []
+        for due in traffic.arrivals:
+            free = max(free, due) + service
+            times = (due, free - service / 2, free)
+            answers.append(Completion(tokens=(5, 5), finish_reason="length", times=times))
+        return answers
+
+    workload = convert({"requests": 400, "output_len": 2, **keys}, ThroughputWorkload)
+    return ThroughputProbe(simulated_engine(answer), workload).measure()
+
+
+def test_goodput_counts_the_requests_that_meet_every_limit():
+    found = queued(0.1, request_rate=5, slo={"latency": 0.1001, "tpot": 1})
+    # Half of the time, a request finds the server idle.
+    assert found["slo_attainment"] == pytest.approx(0.5, abs=0.05)
+    assert found["goodput"] == pytest.approx(5 * found["slo_attainment"], rel=0.01)
+    assert queued(0.1, request_rate=5, slo={"latency": 9, "tpot": 0.04})["goodput"] == 0
+
+
+def test_a_sweep_finds_the_highest_rate_that_meets_the_slo():
+    slo = {"latency": 0.25}
+    found = queued(0.1, request_rate="sweep", slo=slo)
+    best = found["max_request_rate"]
+    at, above = (queued(0.1, request_rate=best * more, slo=slo) for more in (1, 1.05))
+    assert found["slo_attainment"] == at["slo_attainment"] >= 0.9 > above["slo_attainment"]
+    assert found["requests_per_second"] == pytest.approx(10)
+    assert queued(0.12, request_rate="sweep", slo=slo)["max_request_rate"] < best / 1.2
+
+
+def test_a_sweep_names_no_rate_that_the_server_cannot_sustain():
+    assert queued(0.1, request_rate="sweep", slo={"latency": 99})[
+        "max_request_rate"
+    ] == pytest.approx(10)
