@@ -3,10 +3,13 @@
 import json
 import re
 import shlex
+import time
 from xml.etree import ElementTree
 
+import psutil
 import pytest
 
+from quantgate import Engine
 from quantgate.engines.registry import EngineSpec
 from quantgate.speed import interleave
 from quantgate.speed.yardstick import Reading, Yardstick
@@ -19,8 +22,9 @@ def paced(seconds, **entry):
 class TestHistory:
     @pytest.fixture
     def night(self, project, monkeypatch):
-        def night(seconds, *options, machine=1.0, **args):
+        def night(seconds, *options, machine=1.0, feels_it=True, **args):
             monkeypatch.setattr(Yardstick, "read", lambda *_: Reading(machine, 0.1, 0.1))
+            monkeypatch.setenv("SCRIPTED_MACHINE", str(machine if feels_it else 1))
             variants = [{"quantization": "bf16", "args": {"seconds": seconds, **args}}]
             project.configure(
                 variants,
@@ -52,13 +56,18 @@ class TestHistory:
         assert (check["verdict"], check["details"]["confirmations"]) == ("pass", [8.0])
 
     def test_a_slow_night_is_told_from_a_slow_build(self, night):
-        first = night(2.0, machine=2)
+        first = night(0.99, machine=2)
         assert first["verdict"] == "inconclusive"
         assert "the machine itself ran 100% slower than usual" in first["reason"]
-        assert night(2.0, machine=2)["verdict"] == "pass"
-        check = night(2.5, machine=2)
+        assert night(0.99, machine=2)["verdict"] == "pass"
+        check = night(1.25, machine=2)
         assert check["verdict"] == "fail"
-        assert re.match(r"speed: 25% worse .* after allowing for a machine", check["reason"])
+        assert re.match(r"speed: 2[56]% worse .* after allowing for a machine", check["reason"])
+
+    def test_a_change_on_the_first_slow_night_is_not_learned_as_the_machine(self, night):
+        on_gpu = {"device_type": "cuda", "version": "2", "feels_it": False}
+        verdicts = [night(1.5, machine=m, **on_gpu)["verdict"] for m in (1.5, 1.5, 1)]
+        assert verdicts == ["inconclusive", "inconclusive", "fail"]
 
     def test_runs_with_no_yardstick_still_gate(self, night, project):
         self.as_first_release(project)
@@ -104,7 +113,7 @@ class TestHistory:
         (project.path / "nights" / "other.json").write_text(json.dumps({"benchmarks": []}))
         second.write_text("")
         check = night(1.0)
-        assert "1 more runs" in check["reason"]
+        assert "1 more run would" in check["reason"]
         [note] = check["notes"]
         assert f"{second.name} is damaged" in note
 
@@ -133,10 +142,34 @@ class TestPairs:
     def test_the_same_speed_passes_in_four_loads(self, project):
         assert (self.run(project, 1.0)["verdict"], self.order(project)) == ("pass", "BAAB")
 
-    def test_loads_that_disagree_are_named(self, project):
-        check = self.run(project, [1.3, 1.0, 1.3], speed={"max_pairs": 6})
+    def test_loads_that_disagree_a_little_are_named(self, project):
+        check = self.run(project, [1.14, 1.02, 1.14], speed={"max_pairs": 6})
         assert (check["verdict"], len(project.journal("load"))) == ("inconclusive", 6)
-        assert "differed by +30%, +0%, +30% on the pairs of loads" in check["reason"]
+        assert "differed by +14%, +2%, +14% on the pairs of loads" in check["reason"]
+
+    def test_a_build_that_is_slow_on_most_loads_fails(self, project):
+        check = self.run(project, [1.6, 1.6, 1.0, 1.6])
+        assert check["verdict"] == "fail"
+        assert "one load differed too much from the next" in check["notes"][0]
+
+    def test_an_error_in_a_later_round_is_not_put_down_to_memory(self, project):
+        check = self.run(project, 1.0, {"sound_calls": 7})
+        assert (check["verdict"], len(project.journal("load"))) == ("invalid", 2)
+
+    def test_the_build_that_waits_is_stopped(self, project, child_processes, monkeypatch):
+        stopped, run_round = [], Engine.run_round
+
+        def watched(engine, traffic, doing):
+            pids = map(int, project.journal("pid")[-2:])
+            if "pair" in doing:
+                # A signal takes a moment to arrive.
+                time.sleep(0.02)
+                stopped.append(sum(psutil.Process(pid).status() == "stopped" for pid in pids))
+            return run_round(engine, traffic, doing)
+
+        monkeypatch.setattr(Engine, "run_round", watched)
+        self.run(project, 1.0)
+        assert max(stopped) == 1
 
     @pytest.mark.parametrize("gpus", [[], [[60, 20]], [[10, 70], [41, 39]]])
     def test_with_no_room_each_timing_has_its_own_load(self, project, gpus):
@@ -153,7 +186,7 @@ class TestPairs:
         monkeypatch.setattr(interleave, "engine_spec", lambda _: spec)
         check = self.run(project, 1.1, {"device_type": "cuda", "gpus": [[72, 8]]})
         assert (check["verdict"], self.order(project)) == ("fail", "B" + "BAABBA")
-        assert self.order(project, "sleep").startswith("B" + "ABABA")
+        assert self.order(project, "sleep").startswith("BA" + "BABA")
         assert self.order(project, "wake").startswith("BABAB")
 
     def test_a_second_load_that_fails_falls_back_and_says_so(self, project):

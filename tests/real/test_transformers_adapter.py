@@ -4,16 +4,19 @@ import json
 import shutil
 from collections import Counter
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from support.tiny import ARCHITECTURES, write_architecture
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from quantgate import InputError, Launch, Sampling, Unsupported, Variant
 from quantgate.engines.protocol import Load
 from quantgate.engines.transformers import scoring
 from quantgate.engines.transformers.adapter import TransformersAdapter
+from quantgate.engines.transformers.batching import grouping_queries
 from quantgate.engines.transformers.decoding import Decoder
 
 PROMPTS = [tuple(range(5, 5 + length)) for length in (9, 2, 30, 4, 4)]
@@ -61,6 +64,16 @@ def test_the_shortcuts_of_untimed_work_change_no_logprob(tmp_path, name):
         assert [p.logprob for p in answer.logprobs] == pytest.approx(
             [p.logprob for p in timed.logprobs], abs=1e-4
         )
+
+
+def test_a_model_may_pass_its_mask_by_name():
+    query, key = torch.randn(2, 4, 1, 8), torch.randn(2, 2, 5, 8)
+    arguments = SimpleNamespace(num_key_value_groups=2), query, key, key
+    mask = torch.tensor([False, True, True, True, True]).expand(2, 1, 1, 5)
+    expected, _ = ALL_ATTENTION_FUNCTIONS["sdpa"](*arguments, attention_mask=mask)
+    with grouping_queries():
+        found, _ = ALL_ATTENTION_FUNCTIONS["sdpa"](*arguments, attention_mask=mask)
+    assert torch.allclose(found, expected, atol=1e-6)
 
 
 def test_a_linear_layer_computes_each_prefix_once_unless_it_is_timed(random_model):

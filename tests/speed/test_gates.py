@@ -8,7 +8,7 @@ from scipy import stats
 from support.timings import as_runs, interleaved
 
 from quantgate.speed.history_gates import Run, history_gates, yardstick_gates
-from quantgate.speed.paired_gates import slowdown_gate, speedup_gate
+from quantgate.speed.paired_gates import Costs, slowdown_gate, speedup_gate
 from quantgate.verdicts.check import overall
 from quantgate.verdicts.thresholds import Thresholds
 
@@ -93,7 +93,7 @@ class TestResidentPairs:
     def verdicts(self, slowdown, round_noise, load_noise, count=300):
         rng = np.random.default_rng(0)
         gates = [interleaved(rng, slowdown, round_noise, load_noise) for _ in range(count)]
-        assert max(len(gate.details["by_loads"]) for gate in gates) <= 3
+        assert sum("by_loads" not in gate.details for gate in gates) <= count / 100
         return [gate.verdict for gate in gates]
 
     @pytest.mark.parametrize("rounds", [0.1, 0.3])
@@ -110,13 +110,13 @@ class TestResidentPairs:
     def test_the_same_speed_passes(self):
         assert self.verdicts(0, 0.08, 0.015).count("pass") >= 0.95 * 300
 
-    def test_one_unlucky_load_is_neither_a_failure_nor_a_pass(self):
-        gate = slowdown_gate([[0.3] * 5, [0.0] * 5, [0.0] * 40], LIMITS)
-        assert (gate.verdict, gate.details["needs"]) == ("inconclusive", None)
+    def test_loads_that_are_unlike_call_for_reloading(self):
+        gate = slowdown_gate(Costs([[0.5] * 5, [0.5] * 5, [0.03] * 5]), LIMITS)
+        assert (gate.verdict, gate.details["needs"]) == ("inconclusive", "reloading")
 
     def test_one_pair_of_loads_decides_nothing(self):
         for cost in (0.0, 1.0):
-            gate = slowdown_gate([[cost] * 5], LIMITS)
+            gate = slowdown_gate(Costs([[cost] * 5]), LIMITS)
             assert (gate.verdict, gate.details["needs"]) == ("inconclusive", "loads")
 
 

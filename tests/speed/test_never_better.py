@@ -10,7 +10,7 @@ from support.timings import as_runs
 from quantgate.config.throughput import SPEED
 from quantgate.speed.gates import Baseline, Measurement, judge
 from quantgate.speed.history_gates import history_gates
-from quantgate.speed.paired_gates import Comparison, slowdown_gate, speedup_gate
+from quantgate.speed.paired_gates import Comparison, Costs, slowdown_gate, speedup_gate
 from quantgate.verdicts.check import Timing, overall
 from quantgate.verdicts.thresholds import Thresholds
 
@@ -31,8 +31,8 @@ NOISE = st.lists(st.floats(-1, 1), min_size=16, max_size=16)
 def test_slowing_a_pair_never_lifts_a_failure(noise, scale, slowdown, delays):
     def fails(costs):
         return {
-            (gate.name, len(loads))
-            for loads in (as_runs(costs), [costs[:5], costs[5:10], costs[10:]])
+            (gate.name, loads.are_runs)
+            for loads in (as_runs(costs), Costs([costs[:5], costs[5:10], costs[10:]]))
             for gate in (slowdown_gate(loads, LIMITS), speedup_gate(loads, 1.0, LIMITS))
             if gate.verdict == "fail"
         }

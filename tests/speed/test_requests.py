@@ -10,7 +10,7 @@ from support.tiny import write_tokenizer
 from quantgate import InputError
 from quantgate.config.parse import convert
 from quantgate.config.schema import ThroughputWorkload
-from quantgate.config.throughput import expand, gated_metrics, level_of
+from quantgate.config.throughput import expand, gated_metrics, table_name
 from quantgate.data.lengths import sample_lengths
 from quantgate.data.tokenizer import Tokenizer
 from quantgate.speed.requests import Requests, check_files, poisson_arrivals
@@ -53,6 +53,14 @@ def test_lengths_vary_within_a_round_and_not_between_rounds(lengths_of):
     [
         ("a.csv", "TIMESTAMP,ContextTokens,GeneratedTokens\n1,7,2\n2,5,0\n3,9.0,4\n"),
         ("a.csv", "Model;request tokens;Response Tokens\nm;7;2\nm;5;\nm;9;4\n"),
+        ("a.csv", "id,usage.prompt_tokens,usage.completion_tokens\na,7,2\nb,,\nc,9,4\n"),
+        ("a.json", '{"input_lens": [7, 5, 9], "output_lens": [2, 0, 4]}'),
+        (
+            "a.jsonl",
+            '{"usage": {"input_tokens": 1, "cache_read_input_tokens": 6, "output_tokens": 2}}\n'
+            '{"error": "aborted", "input_len": 5, "output_len": 1}\n'
+            '{"error": null, "input_len": 9, "output_len": 4}',
+        ),
         ("a.jsonl", '{"input_length": 7, "output_length": 2}\n{"input_len": 9, "output_len": 4}'),
         (
             "a.jsonl",
@@ -99,9 +107,9 @@ def test_answers_are_as_long_as_the_logged_ones_with_their_reasoning(lengths_of,
 
 
 def test_each_rate_and_concurrency_is_a_workload():
-    names = [*levels(name="chat-r", request_rate=[0.5, 20], concurrency=4)]
-    assert names == ["chat-r-r0.5-c4", "chat-r-r20-c4"]
-    assert [*map(level_of, names)] == [("chat-r", 4, 0.5), ("chat-r", 4, 20)]
+    found = levels(name="gpt-r1", request_rate=[0.5, 20], concurrency=4)
+    assert [*found] == ["gpt-r1-r0.5-c4", "gpt-r1-r20-c4"]
+    assert {*map(table_name, found.values())} == {"gpt-r1"}
 
 
 @pytest.mark.parametrize(
@@ -130,6 +138,8 @@ def test_throughput_is_not_gated_where_the_rate_fixes_it(keys, gated):
         ({"request_rate": 1, "slo": {"attainment": 0.9}}, "needs a limit"),
         ({"request_rate": 1, "slo": {"ttft": 1, "attainment": 99}}, "a fraction"),
         ({"request_rate": 1, "at_least": {"goodput": 1}}, "needs an `slo`"),
+        ({"request_rate": 1, "slo": {"ttft": 1}, "at_least": {"goodput": 1}}, "cannot be met"),
+        ({"request_rate": 1, "slo": {"ttft": "500ms"}}, "a number of seconds"),
         ({"input_len": [8, 16]}, "a range such as"),
         ({"input_len": {"min": 9, "max": 8}}, "above its `max`"),
         ({"output_len": "logged"}, "needs `prompts`"),

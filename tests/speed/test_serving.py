@@ -1,5 +1,6 @@
 """Open loops, goodput and sweeps: on a scripted server, and on a simulated queue."""
 
+import json
 import threading
 import time
 from pathlib import Path
@@ -106,7 +107,7 @@ def test_an_engine_that_takes_one_length_says_so(project):
             "fail",
             "is 0.0% (at least 50.0% is required)",
         ),
-        ({"slo": {"ttft": 99}, "at_least": {"goodput": 9000}}, "fail", "goodput is"),
+        ({"slo": {"ttft": 99}, "at_least": {"goodput": 199.99}}, "fail", "with 100% of the"),
         (
             {"slo": {"ttft": 1e-9}, "request_rate": "sweep"},
             "fail",
@@ -119,6 +120,42 @@ def test_goodput_and_sweeps_are_gated(serve, keys, verdict, words):
     [check] = serve(speed={"confirmations": 0}, **{"request_rate": 200} | keys)
     assert check["verdict"] == verdict
     assert words in " ".join([check["reason"], *check["notes"]])
+
+
+def test_an_option_changes_one_limit_of_the_slo_and_keeps_the_rest(serve):
+    slo = {"ttft": 99, "attainment": 0.9}
+    [check] = serve("--qg-slo=tpot=1e-9", "--qg-slo=latency=9", request_rate=200, slo=slo)
+    assert check["verdict"] == "fail"
+    assert check["timing"]["slo"] == {**slo, "tpot": 1e-9, "latency": 9}
+
+
+def test_a_limit_that_looks_like_milliseconds_gets_a_warning(serve, project):
+    serve(concurrency=1, max_seconds={"ttft_p99": 500})
+    assert "For ms, write 0.5" in project.results()["warnings"][0]
+
+
+def test_an_empty_chunk_that_opens_the_stream_is_no_token(serve, server):
+    def open_at_once(handler, body):
+        if not body.get("stream"):
+            return False
+        handler.send_response(200)
+        handler.send_header("Content-Type", "text/event-stream")
+        handler.end_headers()
+        for text, reason in (("", None), ("a", None), ("b", None), ("c", None), ("", "length")):
+            event = {"choices": [{"index": 0, "text": text, "finish_reason": reason}]}
+            handler.wfile.write(f"data: {json.dumps(event)}\n\n".encode())
+            time.sleep(0.1 * (not text))
+        return handler.hang_up()
+
+    server.fault = open_at_once
+    [check] = serve(request_rate=200)
+    assert check["metrics"]["ttft_p50"] >= 0.1
+
+
+def test_a_logged_request_that_is_too_long_is_traced_to_its_file(project):
+    Path("log.csv").write_text("input_len,output_len\n5,2\n5000,2\n")
+    project.speed("--qg-lengths=log.csv")
+    assert "log.csv has 5000 tokens" in project.check("nf4", "speed")["reason"]
 
 
 def test_goodput_under_another_slo_or_of_nothing_is_no_baseline(serve):

@@ -30,7 +30,7 @@ def _normals(seed):
 
 class Scripted:
     now = pace = 0.0
-    is_asleep = False
+    is_asleep, calls = False, 0
     # The prompts that it answers with the end token alone.
     mute = ()
 
@@ -75,6 +75,8 @@ class Scripted:
         time.sleep(self.args.get("delay", 0))
         self.now += self.pace
         length = sampling.max_tokens - self.args.get("short", 0)
+        self.calls += 1
+        length -= self.calls > self.args.get("sound_calls", math.inf)
         answers = []
         self._journal(f"longest {max(map(len, prompts), default=0)}")
         self.mute = prompts[: self.args.get("empty", 0)]
@@ -140,6 +142,7 @@ class Scripted:
         """Each call takes exactly so long. A list has a figure for each load in turn."""
         paces = seconds if isinstance(seconds, list) else [seconds]
         self.pace = paces[min(self.loads, len(paces)) - 1]
+        self.pace *= float(os.getenv("SCRIPTED_MACHINE", "1"))
         time.perf_counter = lambda: self.now
 
     def _fault(self, stage):

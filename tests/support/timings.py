@@ -8,19 +8,22 @@ from types import SimpleNamespace
 
 from quantgate import Completion
 from quantgate.engines.protocol import Served
-from quantgate.speed.paired_gates import slowdown_gate
+from quantgate.speed.paired_gates import Costs, slowdown_gate
 from quantgate.verdicts.thresholds import Thresholds
 
 
 def as_runs(costs):
     """Each pair on loads of its own."""
-    return [[cost] for cost in costs]
+    return Costs([[cost] for cost in costs], are_runs=True)
 
 
 def interleaved(rng, slowdown, round_noise, load_noise):
     """One comparison of resident builds. The noises are those of a single round and load."""
-    costs, luck = [], 0.0
-    while needs := (gate := slowdown_gate(costs, Thresholds())).details["needs"]:
+    costs, luck, are_runs = [], 0.0, False
+    while needs := (gate := slowdown_gate(Costs(costs, are_runs), Thresholds())).details["needs"]:
+        if needs == "reloading":
+            costs, are_runs = [], True
+            continue
         if needs == "loads":
             costs.append([])
             luck = rng.normal(0, load_noise * math.sqrt(2))

@@ -144,9 +144,9 @@ def load_matrix(path: Path | None, selection: Selection, detect: Detect | None =
     history = selection.history or (
         file.speed.history and resolve_path(file.speed.history, path.parent)
     )
-    warnings = [*_unused_budgets(budgets, listed, variants)] + [
-        f"`metrics` under [speed] lists {metric}, on which no throughput workload can be gated."
-        for metric in throughput.unused_metrics(speed.values(), file.speed.metrics)
+    warnings = [
+        *_unused_budgets(budgets, listed, variants),
+        *throughput.idle_gates([*speed.values()], file.speed.metrics),
     ]
     matrix = Matrix(
         variants=by_id,
@@ -324,7 +324,10 @@ def _workloads(listed: list[W], changes: Mapping[str, Any], base: Path, kind: st
         for key in ("prompts", "lengths"):
             if fields.get(key):
                 fields[key] = str(resolve_path(fields[key], base))
-        changed = convert({**fields, **changes}, type(workload))
+        given = {**fields, **changes}
+        if fields.get("slo") and "slo" in changes:  # Each limit is a key of its own.
+            given["slo"] = structs.asdict(fields["slo"]) | changes["slo"]
+        changed = convert(given, type(workload))
         if changed.subset_seed and changed.random_seed is None:
             raise InputError(f'{kind} {changed.name!r}: `subset_seed` needs subset = "random"')
         check_template_kwargs(changed.chat_template_kwargs)

@@ -54,7 +54,9 @@ THROUGHPUT = {
         "stream in an open loop, this many requests a second; or find the most that meet --slo",
         "R[,R...]|sweep",
     ),
-    "slo": option("the seconds within which a request counts as goodput", "ttft=S,tpot=S"),
+    "slo": option(
+        "the seconds within which a request counts as goodput", "ttft=S,tpot=S", many=True
+    ),
     **SAMPLING,
     "history": option("gate speed on the earlier runs in this folder, and add this one", "DIR"),
     "accept-speed": flag("take this run's timings as the new baseline in the history"),

@@ -52,7 +52,10 @@ def convert(data: object, kind: type[T]) -> T:
         elif place.rstrip("`").endswith("put_len"):
             problem += ". Give one number, or a range such as { min = 64, max = 512 }"
         elif "request_rate" in place:
-            problem += '. Give requests a second, a list of them, or "sweep"'
+            problem += '. Give requests a second, a list of them, or "sweep". '
+            problem += "For no limit, use `concurrency`"
+        elif ".slo." in f".{place}":
+            problem += ". Give a number of seconds, such as 0.5"
         place = re.sub(r"budget\[\.{3}]", "a [budget] table", place).replace("[...]", "")
         place = re.sub(r"\[(\d+)]", lambda match: f" #{int(match[1]) + 1}", place.rstrip("`"))
         raise InputError(f"{place.replace('.', ', ')}: {problem}" if place else problem) from None

@@ -64,6 +64,8 @@ Latency = Literal[
 ]  # fmt: skip
 Rate = Literal[
     "output_tokens_per_second",
+    "total_tokens_per_second",
+    "requests_per_second",
     "prefill_tokens_per_second",
     "decode_tokens_per_second",
     "goodput",

@@ -197,13 +197,13 @@ def _throughput_keys(given: Mapping[str, Any], cwd: Path) -> dict[str, Any]:
         keys = {**replaced, **keys, "lengths": str(resolve_path(file, cwd))}
     for key in ("input_len", "output_len"):
         if (text := keys.get(key)) is not None:
-            ends = re.fullmatch(r"(\d+) *- *(\d+)", str(text))
+            ends = re.fullmatch(r"(\d+) *[-,] *(\d+)", str(text))
             keys[key] = {"min": int(ends[1]), "max": int(ends[2])} if ends else _number(str(text))
     for key in ("concurrency", "request_rate"):
         if keys.get(key, "sweep") != "sweep":
             keys[key] = [parse_value(level) for level in _split([keys[key]])]
     if "slo" in keys:
-        pairs = _pairs({"slo": _split([keys["slo"]])}, "slo")
+        pairs = _pairs({"slo": _split(keys["slo"])}, "slo")
         keys["slo"] = {key: parse_value(text) for key, text in pairs}
     return keys
 

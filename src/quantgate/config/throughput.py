@@ -1,9 +1,8 @@
 """Expands and checks the `[[throughput]]` tables, and says which metrics each can be gated on."""
 
-import re
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import product
-from typing import NamedTuple, get_args
+from typing import get_args
 
 from msgspec import structs
 
@@ -12,10 +11,10 @@ from quantgate.errors import InputError
 
 SPEED = "output_tokens_per_second"
 PHASE_RATES = ("prefill_tokens_per_second", "decode_tokens_per_second")
+THROUGHPUTS = (SPEED, "total_tokens_per_second", "requests_per_second")
 MAX_RATE = "max_request_rate"
 # Other tools take an SLO in milliseconds. From these figures up, it was surely meant so.
-_IMPLAUSIBLE_SLO = {"ttft": 200, "tpot": 10, "latency": 2000}
-_LEVEL = re.compile(r"(.*?)(?:-r(\d+(?:\.\d+)?(?:e\+\d+)?))?(?:-c(\d+))?", re.DOTALL)
+_SURELY_MILLISECONDS = {"ttft": 200, "tpot": 10, "itl": 10, "latency": 2000}
 
 
 def expand(workloads: Iterable[ThroughputWorkload]) -> dict[str, ThroughputWorkload]:
@@ -31,18 +30,9 @@ def expand(workloads: Iterable[ThroughputWorkload]) -> dict[str, ThroughputWorkl
     return {level.name: level for level in named.values()}
 
 
-class Level(NamedTuple):
-    table: str
-    # 0 where it has none.
-    concurrency: int
-    rate: float
-
-
-def level_of(name: str) -> Level:
-    """What a level's name was made from."""
-    found = _LEVEL.fullmatch(name)
-    assert found
-    return Level(found[1], int(found[3] or 0), float(found[2] or 0))
+def table_name(level: ThroughputWorkload) -> str:
+    """The name of the table that a level was made from."""
+    return level.name.removesuffix(_suffix(level))
 
 
 def gated_metrics(workload: ThroughputWorkload, listed: Sequence[str]) -> list[str]:
@@ -51,18 +41,24 @@ def gated_metrics(workload: ThroughputWorkload, listed: Sequence[str]) -> list[s
     return [metric for metric in listed if metric in _gateable(workload)] or [leading]
 
 
-def unused_metrics(workloads: Iterable[ThroughputWorkload], listed: Sequence[str]) -> list[str]:
-    used = {metric for workload in workloads for metric in _gateable(workload)}
-    return [metric for metric in listed if used and metric not in used]
+def idle_gates(workloads: Sequence[ThroughputWorkload], listed: Sequence[str]) -> Iterator[str]:
+    """Warnings of gates that the user set, and that can never fail."""
+    for metric in listed:
+        if workloads and all(metric not in _gateable(workload) for workload in workloads):
+            yield f"`metrics` under [speed] lists {metric}, on which no workload can be gated."
+    limits = {item for workload in workloads for item in workload.max_seconds.items()}
+    for metric, limit in sorted(limits):
+        if limit >= _SURELY_MILLISECONDS[metric.partition("_")[0]]:
+            yield f"`max_seconds` allows {metric} {limit:g} s. For ms, write {limit / 1000:g}."
 
 
 def _gateable(workload: ThroughputWorkload) -> set[str]:
     """At a fixed rate, throughput is that rate. A sweep's latency is at a rate of its own."""
     if workload.is_sweep:
-        return {"peak_memory_bytes", SPEED, MAX_RATE}
+        return {"peak_memory_bytes", *THROUGHPUTS, MAX_RATE}
     return {
         "peak_memory_bytes",
-        *(() if workload.rate else (SPEED, *PHASE_RATES)),
+        *(() if workload.rate else (*THROUGHPUTS, *PHASE_RATES)),
         *(get_args(Latency) if workload.is_served else ()),
         *(["goodput"] if workload.slo else ()),
     }
@@ -71,9 +67,14 @@ def _gateable(workload: ThroughputWorkload) -> set[str]:
 def _levels(workload: ThroughputWorkload) -> Iterator[ThroughputWorkload]:
     given = workload.request_rate, workload.concurrency
     for rate, streams in product(*(one if isinstance(one, list) else [one] for one in given)):
-        name = workload.name + (f"-r{rate:g}" if isinstance(rate, float) else "")
-        name += f"-c{streams}" if streams else ""
-        yield structs.replace(workload, name=name, request_rate=rate, concurrency=streams)
+        level = structs.replace(workload, request_rate=rate, concurrency=streams)
+        yield structs.replace(level, name=workload.name + _suffix(level))
+
+
+def _suffix(level: ThroughputWorkload) -> str:
+    return (f"-r{level.rate:g}" if level.rate else "") + (
+        f"-c{level.streams}" if level.streams else ""
+    )
 
 
 def _check(workload: ThroughputWorkload) -> None:
@@ -90,7 +91,7 @@ def _check(workload: ThroughputWorkload) -> None:
     if workload.slo and not workload.slo.limits:
         raise InputError("`slo` needs a limit on `ttft`, `tpot` or `latency`")
     for name, limit in (workload.slo.limits if workload.slo else {}).items():
-        if limit >= _IMPLAUSIBLE_SLO[name]:
+        if limit >= _SURELY_MILLISECONDS[name]:
             raise InputError(f"`slo` is in seconds: for {limit:g} ms, write {limit / 1000:g}")
     if workload.is_sweep and not workload.slo:
         raise InputError("a sweep finds the highest rate that meets an `slo`, so it needs one")
@@ -101,6 +102,11 @@ def _check(workload: ThroughputWorkload) -> None:
         if metric not in _gateable(workload):
             need = needs.get(metric, "a workload with no `request_rate`")
             raise InputError(f"`at_least` names {metric}, which needs {need}")
+    if workload.rate and workload.at_least.get("goodput", 0) >= workload.rate:
+        raise InputError(
+            "goodput is always below the `request_rate`, so `at_least` cannot be met. To ask that "
+            "nearly all requests meet the `slo`, set its `attainment`."
+        )
 
 
 def _check_lengths(workload: ThroughputWorkload) -> None:

@@ -6,7 +6,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from quantgate.data.layouts import parsed_cell
+from quantgate.data.layouts import BODIES, parsed_cell
 from quantgate.data.prompts import random_rank
 from quantgate.data.records import Record, located, read_records
 from quantgate.errors import InputError
@@ -17,19 +17,21 @@ _COLUMNS = (
     ("prompt_tokens", "completion_tokens"),
     ("input_tokens", "output_tokens"),
     ("input_len", "output_len"),
+    ("input_lens", "output_lens"),
     ("input_length", "output_length"),
     ("ContextTokens", "GeneratedTokens"),
     ("Request tokens", "Response tokens"),
 )
 # The keys under which responses, batch files and proxies keep them.
 _ENVELOPES = ("response", "body", "usage")
+_CACHED = ("cache_read_input_tokens", "cache_creation_input_tokens")
 _LONGEST = 2**24
 
 
 def sample_lengths(path: str, count: int, seed: int | None) -> list[tuple[int, int]]:
     """The input and output tokens of the first `count` requests, or with `seed`, as many at random.
 
-    A request with no output has failed, and is passed over.
+    A request with an error or no output has failed, and is passed over.
     """
     rows = enumerate(_lengths(Path(path)))
     if seed is None:
@@ -42,26 +44,35 @@ def sample_lengths(path: str, count: int, seed: int | None) -> list[tuple[int, i
 
 
 def _lengths(path: Path) -> Iterator[tuple[int, int]]:
-    for record in read_records(path, [*(n for pair in _COLUMNS for n in pair), *_ENVELOPES]):
+    names = [name for pair in _COLUMNS for name in pair]
+    for record in read_records(path, [*names, *(f"usage.{name}" for name in names), *_ENVELOPES]):
         with located(record.place):
-            given, made = _counts(record)
-        if given and made:
-            yield given, made
+            yield from (counts for counts in _counts(record) if all(counts))
 
 
-def _counts(record: Record) -> tuple[int, int]:
-    fields = dict(record.fields)
+def _counts(record: Record) -> list[tuple[int, int]]:
+    """A row is one request, or in the results of `vllm bench`, all of them."""
+    # A data frame flattens an object into columns such as `usage.prompt_tokens`.
+    fields = {name.rpartition("usage.")[2]: value for name, value in record.fields.items()}
     for key in _ENVELOPES:
         inner = parsed_cell(fields.get(key))
         fields |= inner if isinstance(inner, dict) else {}
+    if fields.get("error") or fields.get("usage", True) is None:
+        return []
+    # Anthropic's API counts these apart from `input_tokens`.
+    cached = sum(_count(name, fields.get(name)) for name in _CACHED)
     for given, made in _COLUMNS:
         if given in fields and made in fields:
-            return _count(given, fields[given]), _count(made, fields[made])
-    if fields.get("error") or fields.get("usage", True) in (None, ""):
-        return 0, 0
+            are_lists = isinstance(fields[given], list) and isinstance(fields[made], list)
+            columns = (fields[name] if are_lists else [fields[name]] for name in (given, made))
+            rows = zip(*columns, strict=False)
+            return [(_count(given, one) + cached, _count(made, other)) for one, other in rows]
+    if fields.get("usage") == "":
+        return []
+    is_text = bool(fields.keys() & {*BODIES, "conversations"})
     raise InputError(
-        "it needs two counts, such as `prompt_tokens` and `completion_tokens`. For a log of "
-        'texts, use `prompts` with output_len = "logged".'
+        "it needs two counts, such as `prompt_tokens` and `completion_tokens`."
+        + ' For a log of texts, use `prompts` with output_len = "logged".' * is_text
     )
 
 

@@ -41,9 +41,14 @@ def judge(
     for group in groups if kl is not None else ():
         found = _judge_group(group.select(prompts), group, baseline, thresholds)
         gates += [structs.replace(gate, group=group.name) for gate in found]
-    if kl is None or (accepted and accepted.kl is None):
+    has_only_text = kl is None or (accepted and accepted.kl is None)
+    if not all(prompt.is_decoded for prompt in prompts):
+        details = {"message": "its snapshot holds only text, which a quick run cannot compare"}
+        if has_only_text:
+            gates.append(GateResult(name="empty_answers", verdict="inconclusive", details=details))
+    elif has_only_text:
         gates.append(text_gate(prompts, baseline))
-    elif all(prompt.is_decoded for prompt in prompts):
+    else:
         # One end token at the start of each answer hardly moves a mean over all positions.
         gates.append(empty_gate(prompts))
     return [*gates, *unjudged_budgets(thresholds)] if kl is None else gates

@@ -40,7 +40,8 @@ def no_suspects(check: Check) -> str:
         return ""
     if check.details["changed"] is None:
         earlier = "earlier run" if check.kind == "speed" else "snapshot of this build"
-        return f"No suspect: there is no {earlier} to compare with." * (check.verdict == "fail")
+        is_missed = check.verdict == "fail" and "interleaved" not in check.details
+        return f"No suspect: there is no {earlier} to compare with." * is_missed
     if not check.ran:
         return f"No suspect among what is known to have changed since {then}."
     traced = ", and no block has left its noise" if check.blocks else ""

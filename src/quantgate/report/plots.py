@@ -13,7 +13,7 @@ import matplotlib
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter, PercentFormatter
 
-from quantgate.config.throughput import SPEED, level_of
+from quantgate.config.throughput import SPEED
 from quantgate.report.overview import FOLLOWED, Tradeoff, when
 from quantgate.store.history import Night
 from quantgate.store.snapshots import changes
@@ -121,16 +121,17 @@ def load_curves(checks: Sequence[Check]) -> Iterator[LoadCurves]:
     """For each model and serving workload, over its levels or the rates of its sweep."""
     groups: dict[tuple[str, str], list[Check]] = defaultdict(list)
     for check in checks:
-        if check.kind == "speed" and check.metrics.get("latency_p90"):
-            groups[check.model, level_of(check.workload).table].append(check)
+        if "level" in check.details:
+            groups[check.model, check.details["level"][0]].append(check)
     for ((model, name), levels), (span, label) in product(groups.items(), _SPANS.items()):
         lines: dict[str, list[tuple[float, float]]] = defaultdict(list)
-        for check in sorted(levels, key=lambda check: level_of(check.workload)):
+        for check in sorted(levels, key=lambda check: check.details["level"]):
             for point in check.details.get("sweep") or [check.metrics]:
                 if seconds := point.get(f"{span}_p90"):
                     lines[check.variant].append((point[SPEED], 1000 * seconds))
         slo = levels[0].timing and levels[0].timing.slo.get(span)
-        for at in range(0, len(lines), len(PALETTE)):
+        # A single dot says less than the table does.
+        for at in range(0, len(lines) if sum(map(len, lines.values())) > 1 else 0, len(PALETTE)):
             some = dict([*lines.items()][at : at + len(PALETTE)])
             yield LoadCurves(f"{model}: {name}", label, some, 1000 * slo if slo else None)
 

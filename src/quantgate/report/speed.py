@@ -19,6 +19,8 @@ _NAMES = {
 _BUSY_CLIENT = 0.5
 # A client is late enough to mention at this share of the median time to first token, or 20 ms.
 _LATE_CLIENT, _LEAST_LAG = 0.2, 0.02
+# An open loop that reaches under this share of its rate is worth a mention.
+_SHORT_ROUND = 0.8
 # The least change in the machine's own speed that is worth a mention.
 _OTHER_NIGHT = 0.05
 
@@ -57,6 +59,15 @@ def notes(check: Check) -> Iterator[str]:
     )
     if (met := get("slo_attainment")) is not None and met < details["slo_share"] and not is_gated:
         yield f"{lead} {met:.0%} of requests met the SLO. To fail on that, set its `attainment`."
+    rate_sent = get("request_rate") or 0
+    if "slo_share" in details and (get("requests_per_second") or 0) < _SHORT_ROUND * rate_sent:
+        yield (
+            f"{lead} {get('requests_per_second'):.3g} of {rate_sent:g} requests a second were "
+            "answered, which caps goodput. Either the server is saturated, or the wait for the "
+            "last answers is a large part of the round: then raise `requests`."
+        )
+    if "sweep" in details and (cap := details["level"][1]):
+        yield f"{lead} the sweep had at most {cap} requests in flight, as `concurrency` says."
     if get(MAX_RATE) and get(MAX_RATE) == get("requests_per_second"):
         yield (
             f"{lead} the SLO is met even at the rate that saturates the server with "
@@ -64,15 +75,18 @@ def notes(check: Check) -> Iterator[str]:
         )
     for build, how in details.get("interleaved", {}).items():
         way = "in sleep mode" if how["mode"] == "asleep" else "by reloading both"
-        if error := how["fell_back"]:
-            yield f"{lead} it could not stay loaded beside {build}, so it was timed {way}: {error}"
+        if why := how["fell_back"]:
+            yield f"{lead} its pairs with {build} were timed again {way}, after this: {why}"
         elif how["mode"] == "reloaded" and how["keep_loaded"]:
             yield f"{lead} no room was found for {build} beside it, so it was timed {way}."
     yield from details.get("history", {}).get("problems", [])
 
 
 def _reported(gate: GateResult, check: Check) -> Sentences:
-    return f"{gate.details['metric']} is gated, but {check.variant} does not report it", ""
+    text = f"{gate.details['metric']} is gated, but {check.variant} does not report it"
+    if gate.details["metric"].startswith(("decode", "tpot", "itl")):
+        text += ", or its answers are too short to measure it: raise `output_len`"
+    return text, ""
 
 
 def _slo_unmet(gate: GateResult, check: Check) -> Sentences:
@@ -104,6 +118,8 @@ def _speed_floor(gate: GateResult, check: Check) -> Sentences:
         return f"{rate(value)} tokens/s" if "tokens" in metric else f"{value:.3g} requests/s"
 
     text = f"{_metric(gate)} is {shown(gate.value)} (at least {shown(gate.limit)} is required)"
+    if metric == "goodput":
+        text += f", with {check.metrics['slo_attainment']:.0%} of the requests within the SLO"
     return text + best_of, f"{_metric(gate)} under {shown(gate.limit)}"
 
 
@@ -115,7 +131,8 @@ def _speed_step(gate: GateResult, check: Check) -> Sentences:
             "ran on other hardware": history["other_hardware"],
             "defined it otherwise": history["redefined"][gate.details["metric"]],
         }
-        parts = [f"too little history: {gate.more_needed} more runs would decide it"]
+        runs = "run" if gate.more_needed == 1 else "runs"
+        parts = [f"too little history: {gate.more_needed} more {runs} would decide it"]
         parts += [f"{count} earlier runs {why}" for why, count in unused.items() if count]
         return f"{_metric(gate)}: {'; '.join(parts)}", ""
     return (
@@ -140,7 +157,7 @@ def _on_this_machine(gate: GateResult) -> str:
     if gate.verdict == "inconclusive":
         return (
             f", but the machine itself ran {words} than usual, and the history does not yet show "
-            "closely enough what that does to this build"
+            "closely enough what that does to this build. If it will stay so, use --accept-speed"
         )
     is_allowed_for = abs(gate.details.get("allowed_for", 0.0)) >= _OTHER_NIGHT
     return f", after allowing for a machine that ran {words} than usual" if is_allowed_for else ""

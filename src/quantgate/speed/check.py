@@ -1,11 +1,12 @@
 """The steps of a speed check: one timing, then more while a gate is undecided."""
 
 from collections.abc import Sequence
+from typing import get_args
 
 from msgspec import structs
 
 from quantgate.config.matrix import Matrix
-from quantgate.config.throughput import MAX_RATE, SPEED, gated_metrics
+from quantgate.config.throughput import MAX_RATE, SPEED, gated_metrics, table_name
 from quantgate.config.variant import Variant
 from quantgate.engines import host
 from quantgate.engines.engine import Engine
@@ -14,6 +15,7 @@ from quantgate.speed.gates import Baseline, Measurement, is_comparable, judge
 from quantgate.speed.interleave import Interleaver, Reload
 from quantgate.speed.measure import ThroughputProbe, Timer
 from quantgate.speed.metrics import REVISIONS
+from quantgate.speed.paired_gates import Need
 from quantgate.speed.yardstick import Yardstick
 from quantgate.store.history import Past
 from quantgate.store.snapshots import changes
@@ -93,9 +95,11 @@ class SpeedSteps(Steps):
             return True
         for name in ("slowdown", "speedup"):
             paired = [gate for gate in gates if gate.name == name]
-            needs = {gate.details.get("needs") for gate in paired} - {None}
-            if needs and overall(paired) == "inconclusive":
-                self._interleaver_for(paired[0].details["against"]).add_pair(needs == {"loads"})
+            needs = [gate.details.get("needs") for gate in paired]
+            # The least step that any of its metrics needs.
+            need = next((one for one in get_args(Need) if one in needs), None)
+            if need and overall(paired) == "inconclusive":
+                self._interleaver_for(paired[0].details["against"]).provide(need)
                 return True
         return False
 
@@ -116,6 +120,12 @@ class SpeedSteps(Steps):
         if (most := self.engine.info.max_in_flight) and not workload.is_served:
             check.metrics["requests_in_flight"] = min(most, workload.requests)
             check.details["requests"] = workload.requests
+        if workload.is_served:
+            check.details["level"] = [
+                table_name(workload),
+                workload.streams or 0,
+                workload.rate or 0,
+            ]
         if workload.rate:
             check.metrics["request_rate"] = workload.rate
         if workload.slo:
@@ -166,8 +176,13 @@ class SpeedSteps(Steps):
                 for metric in self._metrics
             },
         }
-        if overall(gate for gate in check.gates if gate.name in _HISTORY_GATES) == "fail":
-            check.changes = changes(self.baseline_provenance, self.engine.provenance)
+        gates = [gate for gate in check.gates if gate.name in _HISTORY_GATES]
+        changed = changes(self.baseline_provenance, self.engine.provenance)
+        # The history would learn a slower build as the effect of a slow machine.
+        is_in_doubt = any(g.verdict == "inconclusive" and g.value is not None for g in gates)
+        self._timing.left_out = is_in_doubt and bool(changed)
+        if overall(gates) == "fail":
+            check.changes = changed
             check.details["remedy"] = "accept_speed"
 
     def _interleaver_for(self, build: str) -> Interleaver:

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from msgspec import structs
 
-from quantgate.config.throughput import SPEED
+from quantgate.config.throughput import MAX_RATE, SPEED, THROUGHPUTS
 from quantgate.speed import yardstick
 from quantgate.speed.history_gates import Run, history_gates, runs_known, yardstick_gates
 from quantgate.speed.metrics import REVISIONS, SLO_RATES, cost
@@ -55,7 +55,8 @@ class Baseline:
 def judge(measurement: Measurement, baseline: Baseline, thresholds: Thresholds) -> list[GateResult]:
     """With no gate to apply, a valid timing passes."""
     runs, gates = measurement.runs, []
-    seconds = runs[0].get("round_seconds") or math.inf
+    # Of one timing in a pair. That of a sweep is many rounds.
+    seconds = (MAX_RATE not in baseline.metrics and runs[0].get("round_seconds")) or math.inf
     at_most = dict(baseline.at_most)
     if thresholds.peak_memory_gib is not None:
         at_most["peak_memory_bytes"] = thresholds.peak_memory_gib * 2**30
@@ -145,7 +146,7 @@ def _against_history(
 
     def both(metrics: Metrics) -> Run:
         found = own(metrics)
-        if metric.endswith("_per_second"):
+        if metric in THROUGHPUTS:
             # By the mean round, as the yardstick is. On a machine that is now fast and now slow,
             # the median lands on one side or the other.
             found += (cost(metrics, "mean_round_seconds") or 0) - (

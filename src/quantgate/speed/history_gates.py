@@ -21,7 +21,9 @@ Epoch = Sequence[float]
 _OUTLIER_DEVIATIONS = 5
 _MAD_TO_DEVIATION = 1.4826
 _CREEP_RUNS = 10
-_LAXEST_LEVEL = 0.025
+# Of one run, however many confirm it. Runs on one night share its speed, unless a yardstick has
+# taken that out.
+_LAXEST_LEVEL, _LAXEST_WITH_YARDSTICK = 0.025, 0.1
 _POWER = 0.8
 # How closely an engine follows each part of the yardstick is assumed at first, with the weight of
 # one night on which that was 15% slower. A quiet history shows only noise, and cannot outweigh it.
@@ -53,7 +55,7 @@ def yardstick_gates(
     fit = _Fit(epochs, on_cpu, thresholds)
     past = [[*map(fit.adjusted, epoch)] for epoch in epochs]
     at_best, gates, at_worst = (
-        history_gates(past, [pick(run) for run in runs], thresholds, fit.optimism)
+        history_gates(past, [pick(run) for run in runs], thresholds, fit)
         for pick in (fit.at_best, fit.adjusted, fit.at_worst)
     )
     run = min(runs, key=fit.adjusted)
@@ -97,6 +99,7 @@ class _Fit:
         self._covariance = inverse @ ((doubt * prior) ** 2 + left * x.T @ x) @ inverse
         # Over the speeds that have been seen, a yardstick that only adds noise is left out.
         helps = left <= np.mean(y**2)
+        self.explains_noise = left <= np.mean(y**2) / 2
         self._seen_slopes = self._slopes * helps
         # A fit is closer to its own runs than to the next, by about this factor.
         used, freedom = np.trace(inverse @ x.T @ x) * helps, len(y) - len(recent)
@@ -134,11 +137,14 @@ class _Fit:
 
 
 def history_gates(
-    epochs: Sequence[Epoch], runs: Sequence[float], thresholds: Thresholds, wider: float = 1.0
+    epochs: Sequence[Epoch],
+    runs: Sequence[float],
+    thresholds: Thresholds,
+    fit: "_Fit | None" = None,
 ) -> list[GateResult]:
     """A step, and a slow creep. `runs` are this check's costs, of which the best counts.
 
-    `wider` is how much more a new run varies than the history does.
+    `fit` is the one by which the costs have been adjusted, if any.
     """
     blocks, known = _recent(epochs, thresholds), runs_known(epochs)
     if known < thresholds.min_runs:
@@ -149,10 +155,12 @@ def history_gates(
             )
         ]
     freedom = sum(len(block) - 1 for block in blocks)
-    spread = wider * _pooled_deviation(blocks) * math.sqrt(1 + 1 / len(blocks[-1]))
+    spread = _pooled_deviation(blocks) * math.sqrt(1 + 1 / len(blocks[-1]))
+    spread *= fit.optimism if fit else 1
+    laxest = _LAXEST_WITH_YARDSTICK if fit and fit.explains_noise else _LAXEST_LEVEL
     # Runs made minutes apart are correlated, so each confirmation counts as half a run.
     level = thresholds.levels["speed"] ** (1 / (1 + thresholds.confirmations / 2))
-    by_noise = float(stdtrit(freedom, 1 - min(level, _LAXEST_LEVEL))) * spread
+    by_noise = float(stdtrit(freedom, 1 - min(level, laxest))) * spread
     limit = max(by_noise, math.log1p(thresholds.min_change))
     change = min(runs) - statistics.fmean(blocks[-1])
     step = GateResult(

@@ -1,7 +1,7 @@
 """Times two builds in alternation, with as few loads as the machine's memory allows."""
 
 from collections.abc import Callable, Collection, Iterator
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import replace
 
 from quantgate.config.schema import ThroughputWorkload
@@ -10,7 +10,7 @@ from quantgate.engines.engine import Engine
 from quantgate.engines.registry import engine_spec
 from quantgate.errors import EngineError, Unsupported
 from quantgate.speed.measure import RequestsFailed, ThroughputProbe
-from quantgate.speed.paired_gates import Comparison, Mode, Pair
+from quantgate.speed.paired_gates import Comparison, Mode, Need, Pair
 
 Reload = Callable[[Variant], AbstractContextManager[Engine]]
 
@@ -39,27 +39,35 @@ class Interleaver:
         self._modes = iter([*_cheaper_modes(engine, other)] if keep_loaded else [])
         self.comparison = Comparison(next(self._modes, "reloaded"))
 
-    def add_pair(self, on_new_loads: bool) -> None:
-        """If the builds turn out not to fit together, it starts again in the next mode."""
+    def provide(self, need: Need) -> None:
+        """Adds a pair, or starts again in a dearer mode if the present one cannot serve."""
         comparison = self.comparison
-        if comparison.mode == "reloaded":
+        if need == "reloading":
+            self._start_again("reloaded", "one load differed too much from the next")
+        elif comparison.mode == "reloaded":
             comparison.loads.append([self._pair_of_runs()])
-            return
-        try:
-            if on_new_loads:
-                self._load_both()
+        elif need == "rounds" or self._have_loaded():
             comparison.loads[-1].append(self._pair_of_rounds())
+
+    def close(self) -> None:
+        self._awake, self._probes = None, {}
+        self._open.close()
+
+    def _start_again(self, mode: Mode, why: str) -> None:
+        self.close()
+        self._engine.unload()
+        self.comparison.mode, self.comparison.loads, self.comparison.fell_back = mode, [], why
+
+    def _have_loaded(self) -> bool:
+        """An error up to the warm-up may be for want of room. A later one is the build's own."""
+        try:
+            self._load_both()
         except (EngineError, Unsupported) as error:
             if isinstance(error, RequestsFailed) or self._engine.info.device_type == "server":
                 raise
-            self.close()
-            self._engine.unload()
-            comparison.mode, comparison.loads = next(self._modes, "reloaded"), []
-            comparison.fell_back = str(error).partition("\n")[0]
-
-    def close(self) -> None:
-        self._awake = None
-        self._open.close()
+            self._start_again(next(self._modes, "reloaded"), str(error).partition("\n")[0])
+            return False
+        return True
 
     def _load_both(self) -> None:
         """The check's own engine serves as the first load. The two take turns to load first."""
@@ -80,15 +88,19 @@ class Interleaver:
             engine = self._engine if is_loaded else self._open.enter_context(self._reload(variant))
             probe = ThroughputProbe(engine, self._workload, salt=f"/loads {len(loads)}")
             # Both get a warm-up, since one of them may be warm already.
-            self._open.enter_context(probe.warmed_up(max(self._workload.warmup, 1)))
+            with self._alone(side):
+                self._open.enter_context(probe.warmed_up(max(self._workload.warmup, 1)))
             self._probes[side], self._awake = probe, engine
+        # A GPU that cannot take a build back should show that now.
+        self._make_awake(self._probes[_order(len(loads) + 1)[0]].engine)
         loads.append([])
 
     def _pair_of_rounds(self) -> Pair:
         done, found = len(self.comparison.pairs), {}
         for side in _order(done):
             self._make_awake(self._probes[side].engine)
-            found[side] = self._probes[side].sample(self._metrics, f"pair {done + 1}")
+            with self._alone(side):
+                found[side] = self._probes[side].sample(self._metrics, f"pair {done + 1}")
         return found[0], found[1]
 
     def _pair_of_runs(self) -> Pair:
@@ -98,6 +110,11 @@ class Interleaver:
             with self._reload(self._variants[side]) as engine:
                 found[side] = ThroughputProbe(engine, self._workload).measure()
         return found[0], found[1]
+
+    def _alone(self, side: int) -> AbstractContextManager[None]:
+        """Stops the other build. If it spun while idle, it would hide its own slowness."""
+        other = self._probes.get(1 - side)
+        return other.engine.paused() if other else nullcontext()
 
     def _make_awake(self, engine: Engine | None) -> None:
         if self.comparison.mode == "asleep" and engine is not self._awake:

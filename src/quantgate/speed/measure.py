@@ -7,13 +7,13 @@ import time
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from itertools import count, pairwise
+from itertools import count, pairwise, repeat
 
 from quantgate.config.schema import ThroughputWorkload
 from quantgate.config.throughput import MAX_RATE, PHASE_RATES
 from quantgate.engines.engine import Engine
 from quantgate.engines.protocol import Traffic
-from quantgate.errors import EngineError
+from quantgate.errors import EngineError, InputError
 from quantgate.speed.metrics import Round, phase_metrics, serving_metrics, speed_metrics
 from quantgate.speed.requests import Requests
 from quantgate.speed.yardstick import Reading, Yardstick, as_metrics
@@ -23,7 +23,7 @@ from quantgate.verdicts.check import Metrics
 _CHANCE_MATCH = 4
 # Against a yardstick, rounds are added until the ratio has this standard error, or there are this
 # many, or they have taken this long.
-_PRECISION, _MOST_ROUNDS, _MOST_SECONDS = 0.02, 20, 60.0
+_PRECISION, _MOST_ROUNDS, _MOST_SECONDS = 0.02, 36, 60.0
 # Rounds that are within this factor of each other need no more, whatever the yardstick does.
 _STEADY = 1.01
 # A sweep goes down to 1/16 of the saturated rate, and narrows its answer to within 5%.
@@ -64,6 +64,8 @@ class ThroughputProbe:
         salt = secrets.token_hex(8) if engine.info.keeps_cache else salt
         self.requests = Requests(workload, engine.tokenizer, salt)
         self._numbers = count(1)
+        if file := workload.lengths or workload.prompts:
+            self._refuse_overlong(file)
 
     def measure(self, timer: Timer = run_rounds) -> Metrics:
         workload = self.workload
@@ -97,6 +99,15 @@ class ThroughputProbe:
             # Read and dropped, so that the next reading covers the timed rounds alone.
             self.engine.peak_memory()
             yield
+
+    def _refuse_overlong(self, file: str) -> None:
+        traffic = self.requests.for_round(0)
+        lengths = traffic.lengths or repeat(traffic.sampling.max_tokens)
+        for number, request in enumerate(zip(traffic.prompts, lengths, strict=False), 1):
+            if problem := self.engine.overflow(*request):
+                raise InputError(
+                    f"request {number} from {file} {problem}: leave it out, or raise that length"
+                )
 
     def _metrics(self, rounds: list[Round], has_sweep: bool) -> Metrics:
         workload, metrics = self.workload, speed_metrics(rounds)
@@ -168,6 +179,8 @@ class ThroughputProbe:
         if failed := len(served.errors):
             requests = len(traffic.prompts)
             reason = f"{failed} of {requests} requests failed in {label}: {served.errors[0]}"
+            if self.workload.request_rate and not self.workload.streams:
+                reason += " If the server turns away what it has no room for, set `concurrency`."
             raise RequestsFailed(reason, failed)
         hits = (answer.cached_tokens for answer in served.completions)
         if cached := sum(tokens for tokens in hits if tokens > _CHANCE_MATCH):

@@ -7,7 +7,7 @@ import math
 import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 from msgspec import structs
@@ -23,17 +23,27 @@ from quantgate.verdicts.thresholds import Thresholds
 Pair = tuple[Metrics, Metrics]
 # Both builds stay on the device; they take turns on it; or each timing has a load of its own.
 Mode = Literal["resident", "asleep", "reloaded"]
-# For each pair of loads, the costs of the pairs that were timed on it.
-Costs = Sequence[Sequence[float]]
+# What an undecided gate needs: a pair on the same loads, one on new loads, or to start again with a
+# load for each timing.
+Need = Literal["rounds", "loads", "reloading"]
 
 _POWER = 0.8
 # The standard deviation of one pair's cost on a very noisy machine.
 _WORST_NOISE = 0.5
 # The standard deviation that is allowed for between one pair of loads and the next.
 _LOAD_NOISE = 0.03
+# Pairs of loads that are surely this far apart are too unlike for three of them to decide.
+_UNLIKE_LOADS = 0.15
 # A pair of loads has had enough rounds at this standard error.
 _PRECISION = 0.015
 _SECONDS_A_LOAD, _MOST_SHORT_PAIRS = 60, 150
+
+
+class Costs(NamedTuple):
+    # For each pair of loads, the costs of the pairs that were timed on it.
+    by_loads: Sequence[Sequence[float]]
+    # Whether each pair is of whole runs on loads of its own, and not of single rounds.
+    are_runs: bool = False
 
 
 @dataclass
@@ -41,7 +51,7 @@ class Comparison:
     mode: Mode
     # For each pair of loads, the pairs that were timed on it.
     loads: list[list[Pair]] = field(default_factory=list)
-    # The error that ended a cheaper mode.
+    # What ended a cheaper mode.
     fell_back: str | None = None
 
     @property
@@ -56,10 +66,11 @@ class Comparison:
         return replace(thresholds, max_pairs=max(thresholds.max_pairs, affordable))
 
     def costs(self, metric: str) -> Costs:
-        return [
+        found = [
             [(cost(new, metric) or 0.0) - (cost(old, metric) or 0.0) for old, new in pairs]
             for pairs in self.loads
         ]
+        return Costs(found, are_runs=self.mode == "reloaded")
 
 
 def slowdown_gate(costs: Costs, thresholds: Thresholds) -> GateResult:
@@ -123,7 +134,7 @@ class _PairedRuns:
     # What differs from load to load is already a part of each pair's noise.
     load_noise = 0.0
 
-    def __init__(self, costs: Costs, thresholds: Thresholds) -> None:
+    def __init__(self, costs: Sequence[Sequence[float]], thresholds: Thresholds) -> None:
         self.costs = np.concatenate(costs)
         self.n, self.mean = len(self.costs), statistics.fmean(map(statistics.fmean, costs))
         self.error = _standard_error(self.costs)
@@ -167,7 +178,7 @@ class _PairedRounds(_PairedRuns):
 
     load_noise = _LOAD_NOISE
 
-    def __init__(self, costs: Costs, thresholds: Thresholds) -> None:
+    def __init__(self, costs: Sequence[Sequence[float]], thresholds: Thresholds) -> None:
         super().__init__(costs, thresholds)
         self.means = np.array([statistics.fmean(pairs) for pairs in costs])
         self._errors = np.array([_standard_error(np.array(pairs)) for pairs in costs])
@@ -192,9 +203,12 @@ class _PairedRounds(_PairedRuns):
         each = float(ndtri(_POWER ** (1 / self._limits.load_pairs)))
         return max(super().detectable(least), least + each * math.hypot(_LOAD_NOISE, error) - error)
 
-    def next_step(self, limit: float) -> str | None:
+    def next_step(self, limit: float) -> Need | None:
         """New loads once it is clear on which side of `limit` these lie, or is not going to be."""
         if self._has_all_loads:
+            surely = self.means - 2 * self._errors, self.means + 2 * self._errors
+            if surely[0].max() - surely[1].min() > _UNLIKE_LOADS and self.mean >= limit:
+                return "reloading"
             return None if self.is_complete else "rounds"
         error = self._errors[-1]
         is_clear = abs(self.means[-1] - limit) > stdtrit(self._last - 1, 0.975) * error
@@ -209,21 +223,22 @@ def _sequential(
     thresholds: Thresholds,
     look: Callable[[_PairedRuns], GateResult],
 ) -> GateResult:
-    """The result so far. While it is undecided, its detail `needs` is "rounds", "loads" or None."""
-    count = sum(map(len, costs))
-    are_runs = len(costs) > 1 and len(costs) == count
+    """The result so far. Its detail `needs` is a `Need`, or None if nothing more can be done."""
+    loads, are_runs = costs
+    count = sum(map(len, loads))
     gate = GateResult(name=name, verdict="inconclusive", sample_size=count)
-    needs = "rounds" if costs and not are_runs else "loads"
-    if (more := thresholds.pairs - (count if are_runs or not costs else len(costs[-1]))) > 0:
+    on_new_loads = are_runs or not loads
+    if (more := thresholds.pairs - (count if on_new_loads else len(loads[-1]))) > 0:
+        needs = "loads" if on_new_loads else "rounds"
         return structs.replace(gate, more_needed=more, details={"needs": needs})
     if are_runs:
         # The first pair that decides counts. Later ones were timed for other gates.
         for end in range(thresholds.pairs, count + 1):
-            if (gate := look(_PairedRuns(costs[:end], thresholds))).verdict != "inconclusive":
+            if (gate := look(_PairedRuns(loads[:end], thresholds))).verdict != "inconclusive":
                 break
         details: dict[str, object] = {"needs": "loads" if count < thresholds.max_pairs else None}
     else:
-        rounds = _PairedRounds(costs, thresholds)
+        rounds = _PairedRounds(loads, thresholds)
         gate = look(rounds)
         details = {"needs": rounds.next_step(limit), "by_loads": np.expm1(rounds.means).tolist()}
     if gate.verdict != "inconclusive":

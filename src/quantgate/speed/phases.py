@@ -50,7 +50,10 @@ class Phases:
             for times, tokens in self._timed
             if tokens > 1 and len(times) > 2
         ]
-        if not gaps or not self._decoding.any():
+        # Uneven answers that are timed only at their ends would give a figure only by chance.
+        is_coarse = all(len(times) <= 3 for times, _ in self._timed)
+        is_uneven = len({tokens for _, tokens in self._timed}) > 1
+        if not gaps or not self._decoding.any() or (is_coarse and is_uneven):
             return None
         begins, ends, tokens = map(np.concatenate, zip(*gaps, strict=True))
 

@@ -135,8 +135,9 @@ def _logged_answer(prompt: Prompt, workload: ThroughputWorkload) -> str:
     """All that the model wrote: its reasoning, its text and its tool calls."""
     if not isinstance(prompt, LoggedPrompt):
         raise InputError(
-            f'{workload.prompts}: prompt {prompt.id!r} has no answer, which output_len = "logged" '
-            "needs. For a log of token counts, use `lengths`."
+            f"{workload.prompts}: prompt {prompt.id!r} has no answer, which output_len = "
+            '"logged" takes from the last assistant turn of its `messages`. For a log of token '
+            "counts, use `lengths`."
         )
     return "".join(text for message in prompt.answer for text in _written(message))
 

@@ -92,7 +92,11 @@ def read_history(folder: Path) -> History:
         # Two tests of one variant and workload timed one process: that is one run.
         timed = {(c.variant, c.model, c.workload): c for c in night.checks if c.timing}
         for key, check in timed.items():
-            if check.timing and check.verdict in ("pass", "inconclusive"):
+            if (
+                check.timing
+                and not check.timing.left_out
+                and check.verdict in ("pass", "inconclusive")
+            ):
                 runs[key][check.timing.id] = Past(check.timing, check.metrics)
                 last[key] = check.provenance
     history.series = [(key, list(found.values()), last[key]) for key, found in runs.items()]

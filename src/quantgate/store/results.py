@@ -90,7 +90,8 @@ def fill_relative_speeds(checks: Sequence[Check]) -> None:
     }
     for check in (check for check in checks if check.kind == "speed"):
         own, theirs = speeds[key(check, check.build)], speeds.get(key(check, check.reference))
-        if own and theirs:
+        # At a fixed request rate, every build has the same throughput.
+        if own and theirs and "request_rate" not in check.metrics:
             check.metrics["relative_speed"] = own / theirs
 
 

@@ -167,6 +167,8 @@ class Timing(Struct):
     hardware: str
     # Whether it was accepted as the new baseline.
     accepted: bool = False
+    # Whether it is kept out of the history, though it did not fail.
+    left_out: bool = False
     # A timing may be stored more than once: in a shard, and in each merge of it.
     id: str = field(default_factory=lambda: secrets.token_hex(6))
     # By metric, how many times its definition had been corrected.

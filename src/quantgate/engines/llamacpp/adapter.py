@@ -38,8 +38,8 @@ _DEFAULT_CONTEXT = 8192
 _SPARE_TOKENS = 2
 # The server rounds each slot up to a multiple of this, and has this many slots by default.
 _CONTEXT_STEP, _SERVER_SLOTS = 256, 4
-# Positions to score.
-_WORTH_A_RESTART = 128
+# Positions to score: on a CPU, which maps the file, and on a GPU, to which it is copied again.
+_WORTH_A_RESTART = (128, 1000)
 # The flags that quantgate sets.
 _OURS = ("--host", "--port", "-m", "--model", "--api-key", "-np", "--parallel", "-c", "--ctx-size")
 
@@ -59,7 +59,7 @@ class LlamaCppAdapter:
         self._devices = _accelerators(self._args)
         trained = self._facts.context or _DEFAULT_CONTEXT
         self._context: int = self._args.get("context", min(trained, _DEFAULT_CONTEXT))
-        self._timed = False
+        self._timed, self._has_room_for_lanes = False, True
         # One slot unless told otherwise: greedy output varies with what else is in the batch.
         self._untimed_size = (self._args.get("slots", 1), self._context)
         self._server = _Server(launch, *self._untimed_size)
@@ -104,8 +104,13 @@ class LlamaCppAdapter:
         longest = max((len(p + a) for p, a in zip(prompts, answers, strict=True)), default=0)
         needed = _CONTEXT_STEP * math.ceil((longest + _SPARE_TOKENS) / _CONTEXT_STEP)
         lanes = min(MOST_LANES, len(prompts), slots * context // needed)
-        if lanes > slots and sum(map(len, answers)) >= _WORTH_A_RESTART:
-            slots, context = lanes, needed
+        is_worth_it = sum(map(len, answers)) >= _WORTH_A_RESTART[bool(self._devices)]
+        if lanes > slots and is_worth_it and self._has_room_for_lanes:
+            try:
+                self._resize(lanes, needed)
+                slots, context = lanes, needed
+            except EngineError:  # Recurrent state and sliding windows take memory for each slot.
+                self._has_room_for_lanes = False
         with self._running(slots, context) as api:
             return api.score(prompts, answers, top, self._server.slots)
 
@@ -206,7 +211,7 @@ class _Server:
         client = Client(
             key=key, key_name="LLAMA_API_KEY", timeout=1e6, retries=0, use_proxies=False
         )
-        # The parent's `load_timeout` bounds this wait.
+        # The parent's timeout bounds this wait.
         while client.optional_json(f"{root}/health").get("status") != "ok":
             self.check_alive()
             time.sleep(0.02)
@@ -221,5 +226,6 @@ class _Server:
         raise EngineError(f"llama-server {exit_reason(status)}") from None
 
     def stop(self) -> None:
+        self.slots = 0  # No size is served any more, even if the next server fails to start.
         self.process.kill()
         self.process.wait()

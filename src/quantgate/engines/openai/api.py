@@ -61,7 +61,9 @@ class OpenAiApi(Api):
     def _stream(self, prompt: Tokens, sampling: Sampling) -> Completion:
         body = self._body([prompt], sampling, sampling.seed)
         body |= {"stream": True, "stream_options": {"include_usage": True}}
-        times = [time.perf_counter()]
+        start = time.perf_counter()
+        # When each came, and how many tokens it showed.
+        chunks: list[tuple[float, int]] = []
         pieces: list[str] = []
         usage: Mapping[str, Any] = {}
         reason, counted = None, 0
@@ -71,20 +73,23 @@ class OpenAiApi(Api):
                 for choice in event.get("choices") or ():
                     pieces.append(choice["text"])
                     tokens = len(choice.get("token_ids") or choice["text"][:1])
-                    # A last chunk may hold only the reason for stopping.
-                    if tokens or len(times) == 1 or not choice.get("finish_reason"):
-                        times.append(time.perf_counter())
+                    chunks.append((time.perf_counter(), tokens))
                     counted += tokens
                     self._under_way(counted / sampling.max_tokens)
                     reason = choice.get("finish_reason") or reason
             if reason is None:
                 raise EngineError(f"the stream from {self.url} ended early")
+            count = usage.get("completion_tokens", counted)
+            # A token may have no text, but any further empty chunks only frame the stream.
+            for end in (-1, 0):
+                while len(chunks) > max(count, 1) and not chunks[end][1]:
+                    del chunks[end]
             return Completion(
                 tokens=(),
                 text="".join(pieces),
-                token_count=usage.get("completion_tokens", counted),
+                token_count=count,
                 finish_reason="stop" if reason == "stop" else "length",
-                times=tuple(times),
+                times=(start, *(moment for moment, _ in chunks)),
                 cached_tokens=_cached(usage),
             )
 

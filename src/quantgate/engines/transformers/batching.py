@@ -80,15 +80,19 @@ def grouping_queries() -> Iterator[None]:
     """
     original = ALL_ATTENTION_FUNCTIONS["sdpa"]
 
-    def attend(module: Any, query: Any, key: Any, value: Any, mask: Any, **more: Any) -> Any:
+    def attend(
+        module: Any, query: Any, key: Any, value: Any, attention_mask: Any, *rest: Any, **more: Any
+    ) -> Any:
         rows, heads, length, _ = query.shape
-        is_by_head = (mask is not None and mask.shape[1] > 1) or any(
+        is_by_head = (attention_mask is not None and attention_mask.shape[1] > 1) or any(
             torch.is_tensor(given) and given.is_floating_point() for given in more.values()
         )
-        if length > 1 or is_by_head:
-            return original(module, query, key, value, mask, **more)
+        if length > 1 or is_by_head or rest:
+            return original(module, query, key, value, attention_mask, *rest, **more)
         grouped = query.unflatten(1, (key.shape[1], -1))[:, :, :, 0]
-        output, _ = original(None, grouped, key, value, mask, **more | {"is_causal": False})
+        output, _ = original(
+            None, grouped, key, value, attention_mask, **more | {"is_causal": False}
+        )
         return output.transpose(1, 2).reshape(rows, 1, heads, -1), None
 
     ALL_ATTENTION_FUNCTIONS["sdpa"] = attend
