@@ -16,7 +16,8 @@ from quantgate.config.schema import ThroughputWorkload
 from quantgate.data.prompts import read_prompts
 from quantgate.data.tokenizer import Tokenizer
 from quantgate.drift.snapshot import Reference
-from quantgate.speed.measure import RoundPrompts, ThroughputProbe
+from quantgate.speed.measure import ThroughputProbe
+from quantgate.speed.requests import Requests
 
 
 def timed(function, *args, **kwargs):
@@ -61,8 +62,10 @@ def overhead(scratch):
     generate, choose = adapter._model.generate, Decoder.choose
     adapter._model.generate = lambda **kwargs: inside.append(timed(generate, **kwargs))
     Decoder.choose = lambda *args: choosing.append(timed(choose, *args)) or args[2]
-    prompts = RoundPrompts(workload, Tokenizer(folder))
-    whole = sum(timed(adapter.generate, prompts.for_round(n), workload.sampling) for n in range(10))
+    requests = Requests(workload, Tokenizer(folder))
+    adapter.expect(requests.load)
+    rounds = map(requests.for_round, range(10))
+    whole = sum(timed(adapter.generate, one.prompts, one.sampling) for one in rounds)
     Decoder.choose = choose
     yield f"{1 - sum(inside) / whole:.3%} of the timed time is outside model.generate"
     yield f"{sum(choosing) / whole:.2%} of it is quantgate's choice of tokens inside model.generate"

@@ -8,38 +8,66 @@ import struct
 import subprocess
 from pathlib import Path
 
-from perf.harness import throughput
+from perf.harness import throughput, timed
 from support import real
 
 from quantgate.drift.metrics import divergence, token_mean
 from quantgate.engines.devices import visible_devices
+from quantgate.engines.llamacpp.api import MOST_LANES
 
 CONTEXT, CHUNKS, THREADS = 256, 4, len(visible_devices().cores)
 
 
-def llama_kl(scratch):
-    """Both score the second half of each chunk of the same wikitext tokens."""
+def perplexity(scratch, name, *more, context=CONTEXT, chunks=CHUNKS):
+    """With no `more`, it writes the logits that later runs are compared with."""
     text = Path(os.environ["QUANTGATE_TEST_DATA"], "wikitext2", "wiki.test.raw")
-    base = scratch / "base.kld"
+    command = ["llama-perplexity", "-m", real.weights("llamacpp", name, scratch), "-f", text]
+    command += ["-c", context, "--chunks", chunks, "-t", THREADS]
+    command += ["--kl-divergence-base", scratch / "base.kld", *more]
+    done = subprocess.run([*map(str, command)], capture_output=True, text=True, check=True)
+    return done.stdout + done.stderr
 
-    def perplexity(name, *more):
-        command = ["llama-perplexity", "-m", real.weights("llamacpp", name, scratch), "-f", text]
-        command += ["-c", CONTEXT, "--chunks", CHUNKS, "-t", THREADS, "--kl-divergence-base", base]
-        done = subprocess.run(
-            [*map(str, command), *more], capture_output=True, text=True, check=True
-        )
-        return done.stdout + done.stderr
 
-    perplexity("bf16")
-    with base.open("rb") as file:
+def scored_halves(scratch, context=CONTEXT, chunks=CHUNKS):
+    """The prompts and the answers that make up `llama-perplexity`'s chunks."""
+    perplexity(scratch, "bf16", context=context, chunks=chunks)
+    with (scratch / "base.kld").open("rb") as file:
         # The file starts with a magic word, three counts, and the tokens that were used.
         file.seek(8 + 3 * 4)
-        chunks = [struct.unpack(f"{CONTEXT}i", file.read(4 * CONTEXT)) for _ in range(CHUNKS)]
-    split = CONTEXT // 2 + 1
+        texts = [struct.unpack(f"{context}i", file.read(4 * context)) for _ in range(chunks)]
+    split = context // 2 + 1
+    return [text[:split] for text in texts], [text[split:] for text in texts]
+
+
+def llama_forced(scratch, name="q8_0", pairs=3):
+    """The time to score the same 504 positions, eight in each step. Both sides load the model."""
+    shape = {"context": 128, "chunks": MOST_LANES}
+    prompts, answers = scored_halves(scratch, **shape)
+    ratios = []
+    for _ in range(int(pairs)):
+        with real.engine("llamacpp", scratch, name, args={"threads": THREADS}) as engine:
+            ours = timed(engine.score_tokens, prompts, answers)
+        theirs = timed(perplexity, scratch, name, "--kl-divergence", "-ub", MOST_LANES, **shape)
+        ratios.append(ours / theirs)
+        yield f"{name}: {ours:.1f} s against {theirs:.1f} s"
+    blas = timed(perplexity, scratch, name, "--kl-divergence", **shape)
+    with real.engine("llamacpp", scratch, name, args={"threads": THREADS}) as engine:
+        singly = sum(
+            timed(engine.score_tokens, [p], [a]) for p, a in zip(prompts, answers, strict=True)
+        )
+    yield (
+        f"{name}: {statistics.median(ratios):.2f} times as long; one answer at a time takes "
+        f"{singly:.1f} s, and llama-perplexity in its default batches {blas:.1f} s"
+    )
+
+
+def llama_kl(scratch):
+    """Both score the second half of each chunk of the same wikitext tokens."""
+    prompts, answers = scored_halves(scratch)
 
     def score(name):
         with real.engine("llamacpp", scratch, name, args={"threads": THREADS}) as engine:
-            return engine.score_tokens([c[:split] for c in chunks], [c[split:] for c in chunks])
+            return engine.score_tokens(prompts, answers)
 
     reference = score("bf16")
     for name in ("q8_0", "q4_k_m", "q2_k"):
@@ -48,7 +76,7 @@ def llama_kl(scratch):
         # Large batches go through BLAS, which leaves the activations unrounded. Decoding rounds
         # them to 8 bits, as small batches do. That matters only where the weights lose as little.
         for more in ([], ["-ub", "16"]) if name == "q8_0" else ([],):
-            report = perplexity(name, "--kl-divergence", *more)
+            report = perplexity(scratch, name, "--kl-divergence", *more)
             kl, error = map(
                 float, re.search(r"Mean\s+KLD:\s+([\d.]+) ±\s+([\d.]+)", report).groups()
             )

@@ -13,8 +13,10 @@ from perf import (
     files,
     harness,
     outside,
+    serving,
     simulated,
     speed_rules,
+    verdict,
 )
 
 BENCHMARKS = {
@@ -36,14 +38,19 @@ BENCHMARKS = {
 }
 # These are slow or need public data, and run only when named.
 ON_REQUEST = {
+    "verdict-time": verdict.against_release,
     "score": files.score,
+    "vllm-steps": serving.step_times,
+    "vllm-tools": serving.other_tools,
     "llama-kl": outside.llama_kl,
+    "llama-forced": outside.llama_forced,
     "llama-speed": outside.llama_speed,
     "measure-drift": drift_rules.measure,
     "suspects": diagnosis.suspects,
     "explain-vllm": diagnosis.on_vllm,
     "presets": drift_rules.presets,
-    "measure-speed": speed_rules.measure,
+    "measure-pairs": speed_rules.measure_pairs,
+    "measure-history": speed_rules.measure_history,
 }
 
 if __name__ == "__main__":

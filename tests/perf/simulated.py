@@ -77,9 +77,9 @@ def drift_fails(rng, measured, level):
     return any(bounded_verdict(*figure, thresholds) == "fail" for figure in figures)
 
 
-def night(scratch, nights=2000):
+def night(scratch, nights=1000):
     """Every night, every variant gets a harmless change: the worst case for false alarms."""
-    rng, costs, nights = np.random.default_rng(0), speed_rules.unchanged_costs(), int(nights)
+    rng, runs, nights = np.random.default_rng(0), speed_rules.unchanged_runs(), int(nights)
     harmless = [
         row
         for file in sorted(Path(__file__).parent.glob("measured/drift-360M-*.json"))
@@ -88,11 +88,9 @@ def night(scratch, nights=2000):
     ]
 
     def speed_fails(slowdown, level):
-        """A history of runs drawn at random, then three runs as they followed each other."""
-        at = rng.integers(len(costs) - 2)
-        return speed_rules.history_fails(
-            [*rng.choice(costs, 20), *costs[at : at + 3]], 20, slowdown, level
-        )
+        """Nights drawn at random: a history of 20, then a run and two to confirm it."""
+        drawn = [runs[at] for at in rng.choice(len(runs), 23, replace=False)]
+        return speed_rules.history_fails(drawn[:20], drawn[20:], slowdown, level)
 
     for name, level in (
         ("each check alone", SINGLE_TEST_LEVELS | {"accuracy": 0.01}),
@@ -112,7 +110,7 @@ def night(scratch, nights=2000):
             f"(drift {drift:.2%}, speed {speed:.2%}, accuracy {tasks:.2%})"
         )
         greedy = np.mean([fails(*pair, level["accuracy"]) for pair in flips(rng, 0.03, 20_000)])
-        slow = np.mean([speed_fails(0.2, level["speed"]) for _ in range(4000)])
+        slow = np.mean([speed_fails(0.2, level["speed"]) for _ in range(1000)])
         yield f"{name}: a 3-point drop fails {greedy:.0%}, and a 20% slowdown {slow:.0%}"
     for drop in (0, 0.03):
         rate = np.mean(

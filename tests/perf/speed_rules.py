@@ -4,116 +4,208 @@ import json
 import math
 import random
 import statistics
+import subprocess
+import sys
+from collections import Counter
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from unittest.mock import patch
 
+import numpy as np
+import tomli_w
 from support import real
+from support.project import CHECKOUT
+from support.timings import interleaved
 
-from quantgate import Engine, Variant
-from quantgate.checkpoints.fetch import load_tokenizer
-from quantgate.config.schema import ThroughputWorkload
-from quantgate.diagnose.trials import Slowed
+from quantgate import Engine
+from quantgate.config.matrix import load_matrix
+from quantgate.config.selection import Selection
+from quantgate.config.throughput import SPEED
 from quantgate.engines import loading
-from quantgate.engines.loading import weights_for
-from quantgate.progress import silent
-from quantgate.speed.gates import history_gates, slowdown_gate
-from quantgate.speed.measure import ThroughputProbe
-from quantgate.speed.metrics import SPEED
-from quantgate.verdicts.check import overall
+from quantgate.session import Session
+from quantgate.speed import yardstick
+from quantgate.speed.history_gates import Run, history_gates, yardstick_gates
+from quantgate.store.history import add_to_history
+from quantgate.store.results import Results
+from quantgate.store.snapshots import Store
+from quantgate.verdicts.check import Check, overall
 from quantgate.verdicts.thresholds import SINGLE_TEST_LEVELS, Thresholds
 
-FILE = Path(__file__).parent / "measured" / "speed.json"
-# The smaller model, since the measurement takes over a thousand loads.
-ARGS = {"context": 64, "threads": 1, "gpu_layers": 0}
-WORKLOAD = ThroughputWorkload(requests=1, input_len=2, output_len=4, warmup=0, rounds=3)
+MEASURED = Path(__file__).parent / "measured"
+# llama.cpp loads in a second or two, and the measurements take hundreds of loads.
+ENTRY = {
+    "engine": "llamacpp",
+    "model": real.MODEL,
+    "quantization": "q8_0",
+    "args": {"context": 64, "threads": 1, "gpu_layers": 0},
+}
+WORKLOAD = {"requests": 1, "input_len": 2, "output_len": 4}
 LIMITS = Thresholds()
-RESAMPLES = 1000
+# It takes the processor in bursts, for about the share of the time that it is given.
+NEIGHBOUR = """
+import random, sys, time
+while True:
+    end = time.monotonic() + (burst := random.expovariate(20))
+    while time.monotonic() < end:
+        pass
+    time.sleep(burst * (1 / float(sys.argv[1]) - 1))
+"""
 
 
-def measure(scratch):
-    """40 comparisons through the real gate. In every fourth, one side is really 20% slower."""
-    old = Variant(engine="llamacpp", model=real.MODEL, quantization="q8_0", args=ARGS)
-    tokenizer = load_tokenizer(old, silent)
-    weights = weights_for(old, tokenizer, scratch / "build.log", silent)
-    old = replace(old, model=str(tokenizer.folder), checkpoint=str(weights))
-    loading.load_tokenizer = lambda *_: tokenizer  # Not timed, and a quarter of each load.
-    new, stored = replace(old, name="new"), []
-    for number in range(40):
-        slowed, runs = number % 4 == 3, []
-        costs = []
-        while len(costs) < LIMITS.max_pairs and slowdown_gate(costs, LIMITS).more_needed:
-            speeds = {}
-            for variant in (old, new)[:: -1 if len(costs) % 2 else 1]:
-                with (Slowed if slowed and variant is new else Engine)(variant, scratch) as engine:
-                    speeds[variant.name] = ThroughputProbe(engine, WORKLOAD).measure()[SPEED]
-                runs.append([variant.name or "old", round(speeds[variant.name], 3)])
-            costs.append(math.log(speeds[""] / speeds["new"]))
-        gate = slowdown_gate(costs, LIMITS)
-        stored.append({"slowed": slowed, "verdict": gate.verdict, "runs": runs})
-        FILE.write_text("[\n" + ",\n".join(map(json.dumps, stored)) + "\n]\n")
-        yield f"{'slowed' if slowed else 'unchanged'}: {gate.verdict}: {gate.value:+.0%}"
+class Slow(Engine):
+    def _adapter(self):
+        return "support.slow:SlowAdapter"
 
 
-def unchanged_costs():
-    """Of every run that was not slowed, in the order in which they were made."""
-    return [
-        -math.log(speed)
-        for one in json.loads(FILE.read_text())
-        for side, speed in one["runs"]
-        if side == "old" or not one["slowed"]
-    ]
+def speed_check(scratch, variants, slowdown, **speed):
+    """Of the last variant, which is slowed. Also counts the loads."""
+    file = scratch / "quantgate.toml"
+    tables = {"variants": variants, "throughput": [WORKLOAD], "speed": speed, "false_alarms": 1}
+    file.write_text(tomli_w.dumps(tables))
+    matrix, loads = load_matrix(file, Selection()), []
+    *_, variant = matrix.variants.values()
+
+    def start(loaded, logs, progress):
+        loads.append(loaded)
+        if not slowdown or loaded.id != variant.id:
+            return Engine(loaded, logs, progress)
+        env = {"SLOWDOWN": str(slowdown), "PYTHONPATH": str(CHECKOUT / "tests")}
+        return Slow(replace(loaded, env=env), logs, progress)
+
+    check = Check.planned("", "speed", variant, "default")
+    store = Store(scratch, scratch / "out", matrix.history)
+    with Session(matrix, store, engine_factory=start) as session, session.load(variant) as engine:
+        session.run_check(check, engine)
+    assert check.verdict != "invalid", check.gates
+    return check, len(loads)
 
 
-def history_fails(costs, at, slowdown, level=SINGLE_TEST_LEVELS["speed"], spacing=1):
-    """Run `at` against the 20 before it, `spacing` apart. The next two confirm it."""
-    past = costs[at - LIMITS.window * spacing : at : spacing]
-    tonight = [cost + math.log1p(slowdown) for cost in costs[at : at + 1 + LIMITS.confirmations]]
-    return overall(history_gates([past], tonight, Thresholds(levels={"speed": level}))) == "fail"
+@contextmanager
+def storing(name):
+    """A function that adds a row to a file of measurements. The tokenizer is loaded only once."""
+    rows, load, loaded = [], loading.load_tokenizer, []
+
+    def load_once(variant, progress):
+        loaded.extend([] if loaded else [load(variant, progress)])
+        return loaded[0]
+
+    def add(row):
+        rows.append(json.dumps(row))
+        (MEASURED / name).write_text("[\n" + ",\n".join(rows) + "\n]\n")
+
+    with patch.object(loading, "load_tokenizer", load_once):
+        yield add
 
 
-def interleaved(rng, ratios):
-    """One comparison, on pairs drawn at random from the measured ones."""
-    costs = []
-    while (gate := slowdown_gate(costs, LIMITS)).more_needed and len(costs) < LIMITS.max_pairs:
-        costs.append(math.log(rng.choice(ratios)))
-    return gate
+@contextmanager
+def neighbour(share):
+    """On the cores of this process, which should be confined to one."""
+    process = share and subprocess.Popen([sys.executable, "-c", NEIGHBOUR, str(share)])
+    try:
+        yield
+    finally:
+        if process:
+            process.kill()
+            process.wait()
+
+
+def measure_pairs(scratch, count=40):
+    """Comparisons through the real gate. In every fourth, one side is really 10% slower."""
+    variants = [ENTRY, ENTRY | {"name": "new", "speed_against": "q8_0"}]
+    with storing("pairs.json") as add:
+        for number in range(int(count)):
+            slowdown = 0.1 * (number % 4 == 3)
+            check, loads = speed_check(scratch, variants, slowdown)
+            speeds = check.details["interleaved"]["q8_0"]["loads"]
+            costs = [[round(math.log(old / new), 4) for old, new in pairs] for pairs in speeds]
+            add({"slowdown": slowdown, "verdict": check.verdict, "loads": loads, "costs": costs})
+            seen = check.gates[0].value
+            yield f"{slowdown:.0%} slower: {check.verdict}, {seen:+.0%}, {loads} loads"
+
+
+def measure_history(scratch, count=100):
+    """Nights through the real gate, of which a third have a neighbour.
+
+    From the 20th on, one in four is really 20% slower. Those stay out of the history even if
+    they pass, as if they had been reverted.
+    """
+    rng = random.Random(0)
+    with storing("nights.json") as add:
+        for number in range(int(count)):
+            share = round(rng.uniform(0.3, 1), 2) * (rng.random() < 1 / 3)
+            slowdown = 0.2 * (number >= LIMITS.window and number % 4 == 3)
+            with neighbour(share):
+                check, _ = speed_check(scratch, [ENTRY], slowdown, history="nights")
+            if not slowdown:
+                results = Results(quantgate="", started=f"{number:04}", checks=[check])
+                add_to_history(scratch / "nights", results)
+            row = {"slowdown": slowdown, "neighbour": share, "verdict": check.verdict}
+            row["speed"] = round(check.metrics[SPEED], 3)
+            figures = ("mean_round_seconds", *yardstick.METRICS)
+            row["costs"] = [round(math.log(check.metrics[name]), 4) for name in figures]
+            add(row)
+            step = check.gates[0]
+            yield f"{row}: {step.value or 0:+.1%}, where the limit is {step.limit or 0:.1%}"
+
+
+def measured(name):
+    return json.loads((MEASURED / name).read_text())
+
+
+def unchanged_runs():
+    nights = (night for night in measured("nights.json") if not night["slowdown"])
+    return [Run(night["costs"][0], night["costs"][1:]) for night in nights]
+
+
+def history_fails(past, tonight, slowdown, level=SINGLE_TEST_LEVELS["speed"]):
+    """`tonight` is a run and those that confirm it."""
+    runs = [run._replace(own=run.own + math.log1p(slowdown)) for run in tonight]
+    return (
+        overall(yardstick_gates([past], runs, True, Thresholds(levels={"speed": level}))) == "fail"
+    )
 
 
 def table(scratch):
-    comparisons, costs = json.loads(FILE.read_text()), unchanged_costs()
-    noise = statistics.stdev(costs)
-    yield f"{len(costs)} unchanged runs vary by {noise:.1%}"
-    for slowed in (False, True):
-        some = [one for one in comparisons if one["slowed"] == slowed]
-        sides = [
-            [[speed for side, speed in one["runs"] if side == s] for s in ("old", "new")]
-            for one in some
-        ]
-        ratios = [old / new for olds, news in sides for old, new in zip(olds, news, strict=True)]
-        rng = random.Random(0)
-        gates = [interleaved(rng, ratios) for _ in range(RESAMPLES)]
-        verdicts = [gate.verdict for gate in gates]
+    for slowdown in (0, 0.1):
+        some = [one for one in measured("pairs.json") if one["slowdown"] == slowdown]
+        costs = [cost for one in some for pairs in one["costs"] for cost in pairs]
         yield (
-            f"{'slowed' if slowed else 'unchanged'}: "
-            f"interleaved fails {verdicts.count('fail')}/{RESAMPLES} "
-            f"({verdicts.count('inconclusive')} inconclusive; "
-            f"{statistics.fmean(gate.sample_size for gate in gates):.1f} pairs each); "
-            f"median:10% fails {sum(ratio > 1.1 for ratio in ratios)}/{len(ratios)} single pairs; "
-            f"measured slowdown {statistics.geometric_mean(ratios) - 1:+.1%}"
+            f"interleaved, {slowdown:.0%} slower: {dict(Counter(one['verdict'] for one in some))}, "
+            f"in {min(one['loads'] for one in some)} to {max(one['loads'] for one in some)} loads "
+            f"and {len(costs) / len(some):.0f} pairs; a pair is "
+            f"{math.expm1(statistics.fmean(costs)):+.1%} ± {statistics.stdev(costs):.1%}"
         )
-    yield from history("as measured", costs)
-    yield from history("noise scaled to 3%", [cost * 0.03 / noise for cost in costs])
-
-
-def history(name, costs):
-    # Five runs apart, a history spans minutes of this machine's moods, as nights would.
-    nights = range(LIMITS.window * 5, len(costs) - LIMITS.confirmations)
-    for slowdown in (0, 0.1, 0.2, 0.3):
-        ours = statistics.fmean(history_fails(costs, at, slowdown, spacing=5) for at in nights)
-        theirs = statistics.fmean(
-            costs[at] + math.log1p(slowdown) - costs[at - 5] > math.log(1.1) for at in nights
+    yield from history_table()
+    rng = np.random.default_rng(0)
+    for rounds, loads in ((0.02, 0.01), (0.02, 0.03), (0.02, 0.05), (0.1, 0.02)):
+        shares = (
+            statistics.fmean(
+                interleaved(rng, s, rounds, loads).verdict == "fail" for _ in range(300)
+            )
+            for s in (0, 0.1)
         )
         yield (
-            f"history, {name}, {len(nights)} nights slowed by {slowdown:.0%}: "
-            f"quantgate {ours:.1%}, median:10% {theirs:.1%}"
+            f"simulated, rounds vary by {rounds:.0%} and loads by {loads:.0%}: "
+            f"{' / '.join(f'{share:.1%}' for share in shares)} fail unchanged and 10% slower"
         )
+
+
+def history_table():
+    """The other two rules are replayed on each night's first run."""
+    past, found = [], {}
+    for night in measured("nights.json"):
+        cost = -math.log(night["speed"])
+        if len(past) >= LIMITS.window:
+            verdicts = {
+                "quantgate": night["verdict"],
+                "with no yardstick": overall(history_gates([past], [cost], LIMITS)),
+                "median:10%": "fail" if cost - past[-1] > math.log(1.1) else "pass",
+            }
+            for rule, verdict in verdicts.items():
+                key = rule, night["slowdown"], bool(night["neighbour"])
+                found.setdefault(key, Counter())[verdict] += 1
+        past += [] if night["slowdown"] else [cost]
+    for (rule, slowdown, is_busy), verdicts in sorted(found.items()):
+        yield f"history, {rule}, {slowdown:.0%} slower{', neighbour' * is_busy}: {dict(verdicts)}"
+    yield f"{len(past)} unchanged nights vary by {statistics.stdev(past):.1%}"

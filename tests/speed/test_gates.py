@@ -137,6 +137,14 @@ class TestYardstick:
         past = self.with_slow_nights(1)
         assert [self.verdict(past, own, 2) for own in (2, 2.4)] == ["pass", "fail"]
 
+    @pytest.mark.parametrize(
+        ("costs", "verdict"),
+        [((0.2, 0.05, 0.2), "fail"), ((0.2, 0.05, 0.05), "pass"), ((0.05, 0.2, 0.2), "pass")],
+    )
+    def test_one_confirmation_in_two_is_enough(self, costs, verdict):
+        runs = [Run(cost, (0, 0, 0)) for cost in costs]
+        assert overall(yardstick_gates([self.with_slow_nights(1)], runs, True, LIMITS)) == verdict
+
     def test_a_fast_night_hides_no_regression(self):
         assert self.verdict(self.with_slow_nights(1), 1.0, 0.8) == "fail"
 

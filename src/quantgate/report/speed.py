@@ -137,7 +137,7 @@ def _speed_step(gate: GateResult, check: Check) -> Sentences:
         return f"{_metric(gate)}: {'; '.join(parts)}", ""
     return (
         f"{_metric(gate)}: {_change(gate.value)} than the last {gate.sample_size} runs "
-        f"(the limit is {gate.limit:.0%}){_best_of(gate.details['runs'])}{_on_this_machine(gate)}",
+        f"(the limit is {gate.limit:.0%}){_agreement(gate)}{_on_this_machine(gate)}",
         f"{_metric(gate)} worse by {gate.min_detectable:.0%} against history",
     )
 
@@ -208,6 +208,11 @@ def _change(value: float | None) -> str:
     if max(ratio, 1 / ratio) > 100:
         return f"over 100 times {'worse' if ratio > 1 else 'better'}"
     return f"{ratio - 1:.0%} worse" if ratio > 1 else f"{1 / ratio - 1:.0%} better"
+
+
+def _agreement(gate: GateResult) -> str:
+    runs, agreeing = gate.details["runs"], gate.details["agreeing"]
+    return _best_of(runs) if agreeing == runs else f", in {agreeing} of {runs} runs"
 
 
 def _best_of(runs: int) -> str:

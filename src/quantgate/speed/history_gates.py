@@ -21,9 +21,7 @@ Epoch = Sequence[float]
 _OUTLIER_DEVIATIONS = 5
 _MAD_TO_DEVIATION = 1.4826
 _CREEP_RUNS = 10
-# Of one run, however many confirm it. Runs on one night share its speed, unless a yardstick has
-# taken that out.
-_LAXEST_LEVEL, _LAXEST_WITH_YARDSTICK = 0.025, 0.1
+_LAXEST_LEVEL = 0.025
 _POWER = 0.8
 # How closely an engine follows each part of the yardstick is assumed at first, with the weight of
 # one night on which that was 15% slower. A quiet history shows only noise, and cannot outweigh it.
@@ -142,7 +140,7 @@ def history_gates(
     thresholds: Thresholds,
     fit: "_Fit | None" = None,
 ) -> list[GateResult]:
-    """A step, and a slow creep. `runs` are this check's costs, of which the best counts.
+    """A step, and a slow creep. `runs` are this check's costs, in their order.
 
     `fit` is the one by which the costs have been adjusted, if any.
     """
@@ -157,12 +155,10 @@ def history_gates(
     freedom = sum(len(block) - 1 for block in blocks)
     spread = _pooled_deviation(blocks) * math.sqrt(1 + 1 / len(blocks[-1]))
     spread *= fit.optimism if fit else 1
-    laxest = _LAXEST_WITH_YARDSTICK if fit and fit.explains_noise else _LAXEST_LEVEL
-    # Runs made minutes apart are correlated, so each confirmation counts as half a run.
-    level = thresholds.levels["speed"] ** (1 / (1 + thresholds.confirmations / 2))
-    by_noise = float(stdtrit(freedom, 1 - min(level, laxest))) * spread
+    now, level, agreeing = _confirmed(runs, bool(fit and fit.explains_noise), thresholds)
+    by_noise = float(stdtrit(freedom, 1 - level)) * spread
     limit = max(by_noise, math.log1p(thresholds.min_change))
-    change = min(runs) - statistics.fmean(blocks[-1])
+    change = now - statistics.fmean(blocks[-1])
     step = GateResult(
         name="speed_step",
         verdict="fail" if change > limit else "pass",
@@ -171,9 +167,28 @@ def history_gates(
         limit_source="calibrated" if limit == by_noise else thresholds.source("min_change"),
         min_detectable=math.expm1(limit + float(stdtrit(freedom, _POWER)) * spread),
         sample_size=len(blocks[-1]),
-        details={"runs": len(runs)},
+        details={"runs": len(runs), "agreeing": min(agreeing, len(runs))},
     )
-    return [step, *_creep_gate(epochs[-1], min(runs), thresholds)]
+    return [step, *_creep_gate(epochs[-1], now, thresholds)]
+
+
+def _confirmed(
+    runs: Sequence[float], are_independent: bool, thresholds: Thresholds
+) -> tuple[float, float, int]:
+    """The cost that enough runs reach, the significance level for one run, and how many that is.
+
+    Runs on one night share its speed, so all must agree, and each confirmation counts as half a
+    run. Once a yardstick has taken that out, the first and half of the others are enough.
+    """
+    level, planned = thresholds.levels["speed"], thresholds.confirmations
+    if not are_independent or not planned:
+        return min(runs), min(level ** (1 / (1 + planned / 2)), _LAXEST_LEVEL), 1 + planned
+    first, *others = runs
+    needed = math.ceil(planned / 2)
+    # Those still to be made may yet agree.
+    others += [math.inf] * (planned - len(others))
+    level = (level / math.comb(planned, needed)) ** (1 / (1 + needed))
+    return min(first, sorted(others)[-needed]), level, 1 + needed
 
 
 def _recent(epochs: Sequence[Epoch], thresholds: Thresholds) -> list[list[float]]:
