@@ -65,8 +65,8 @@ class TestHistory:
         assert re.match(r"speed: 2[56]% worse .* after allowing for a machine", check["reason"])
 
     def test_a_change_on_the_first_slow_night_is_not_learned_as_the_machine(self, night):
-        on_gpu = {"device_type": "cuda", "version": "2", "feels_it": False}
-        verdicts = [night(1.5, machine=m, **on_gpu)["verdict"] for m in (1.5, 1.5, 1)]
+        changed = {"version": "2", "feels_it": False}
+        verdicts = [night(1.5, machine=m, **changed)["verdict"] for m in (1.5, 1.5, 1)]
         assert verdicts == ["inconclusive", "inconclusive", "fail"]
 
     def test_runs_with_no_yardstick_still_gate(self, night, project):

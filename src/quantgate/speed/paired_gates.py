@@ -182,6 +182,7 @@ class _PairedRounds(_PairedRuns):
         super().__init__(costs, thresholds)
         self.means = np.array([statistics.fmean(pairs) for pairs in costs])
         self._errors = np.array([_standard_error(np.array(pairs)) for pairs in costs])
+        self._counts = np.array([*map(len, costs)])
         self._loads, self._limits = len(costs), thresholds
         within = math.sqrt((self._errors**2).sum()) / len(costs)
         self.error = max(within, _standard_error(self.means) if len(costs) > 1 else 0.0)
@@ -206,8 +207,9 @@ class _PairedRounds(_PairedRuns):
     def next_step(self, limit: float) -> Need | None:
         """New loads once it is clear on which side of `limit` these lie, or is not going to be."""
         if self._has_all_loads:
-            surely = self.means - 2 * self._errors, self.means + 2 * self._errors
-            if surely[0].max() - surely[1].min() > _UNLIKE_LOADS and self.mean >= limit:
+            margins = stdtrit(self._counts - 1, 0.995) * self._errors
+            apart = (self.means - margins).max() - (self.means + margins).min()
+            if apart > _UNLIKE_LOADS and self.mean >= limit:
                 return "reloading"
             return None if self.is_complete else "rounds"
         error = self._errors[-1]
