@@ -37,6 +37,7 @@ def vllm_server(logs, server_key):
 @pytest.fixture(scope="session")
 def llama_server(logs, server_key):
     command = ["llama-server", "--model", real.weights("llamacpp", real.QUICK, logs)]
-    command += ["--parallel", 2, "--ctx-size", 2048]
+    # Threads that share a busy core wait on each other for most of the time.
+    command += ["--parallel", 2, "--ctx-size", 2048, "--threads", 1]
     with real.server(command, logs / "llama-server.log") as url:
         yield url
