@@ -139,6 +139,7 @@ def load_curves(checks: Sequence[Check]) -> Iterator[LoadCurves]:
 @matplotlib.rc_context(_STYLE)
 def load_plot(curves: LoadCurves) -> str:
     axes = _axes(2.9)
+    axes.figure.subplots_adjust(left=0.21)  # Milliseconds run to five digits.
     for line, colour in zip(curves.lines.values(), PALETTE, strict=False):
         axes.plot(*zip(*line, strict=True), "o-", color=colour, linewidth=1.2, markersize=4)
     if curves.slo:
