@@ -16,8 +16,7 @@ STAMPS = {
 
 def rates(stamps, workload=None, **scheduler):
     def answer(traffic):
-        lengths = traffic.lengths or [traffic.sampling.max_tokens] * len(traffic.prompts)
-        return scheduled(traffic.prompts, lengths, **scheduler)
+        return scheduled(traffic.prompts, traffic.answer_lengths, **scheduler)
 
     engine = simulated_engine(answer, STAMPS[stamps])
     shape = {"requests": 64, "input_len": 512, "output_len": 128, **(workload or {})}

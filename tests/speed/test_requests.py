@@ -28,8 +28,7 @@ def lengths_of(tmp_path):
         [workload] = levels(**keys).values()
         check_files(workload)
         traffic = Requests(workload, tokenizer).for_round(number)
-        outputs = traffic.lengths or [traffic.sampling.max_tokens] * len(traffic.prompts)
-        return list(zip(map(len, traffic.prompts), outputs, strict=True))
+        return list(zip(map(len, traffic.prompts), traffic.answer_lengths, strict=True))
 
     return lengths_of
 

@@ -115,7 +115,7 @@ class Engine:
 
     def run_round(self, traffic: Traffic, doing: str) -> tuple[Served, float]:
         """The answers, and the engine's seconds. They are checked only if no request failed."""
-        lengths = traffic.lengths or [traffic.sampling.max_tokens] * len(traffic.prompts)
+        lengths = traffic.answer_lengths
         prompts = self._encode(traffic.prompts, lengths)
         served, seconds = self._call(doing, "run_round", replace(traffic, prompts=prompts))
         if not served.errors:

@@ -90,6 +90,10 @@ class Traffic:
     arrivals: Sequence[float] = ()
 
     @property
+    def answer_lengths(self) -> Sequence[int]:
+        return self.lengths or [self.sampling.max_tokens] * len(self.prompts)
+
+    @property
     def is_streamed(self) -> bool:
         return bool(self.concurrency or self.arrivals)
 

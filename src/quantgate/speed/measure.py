@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from itertools import count, pairwise, repeat
+from itertools import count, pairwise
 
 from quantgate.config.schema import ThroughputWorkload
 from quantgate.config.throughput import MAX_RATE, PHASE_RATES
@@ -102,8 +102,8 @@ class ThroughputProbe:
 
     def _refuse_overlong(self, file: str) -> None:
         traffic = self.requests.for_round(0)
-        lengths = traffic.lengths or repeat(traffic.sampling.max_tokens)
-        for number, request in enumerate(zip(traffic.prompts, lengths, strict=False), 1):
+        requests = zip(traffic.prompts, traffic.answer_lengths, strict=True)
+        for number, request in enumerate(requests, 1):
             if problem := self.engine.overflow(*request):
                 raise InputError(
                     f"request {number} from {file} {problem}: leave it out, or raise that length"
