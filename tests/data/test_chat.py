@@ -2,9 +2,9 @@
 
 import json
 import shutil
-from importlib import metadata
 
 import pytest
+from support.data import installed
 from support.tiny import write_tokenizer
 from transformers import AutoTokenizer
 
@@ -104,13 +104,6 @@ def test_a_prompts_variables_win_over_a_workloads_and_those_over_a_variants(tmp_
     tokens = tokenizer.encode(prompt.with_defaults({"b": "workload", "c": "workload"}))
     assert tokenizer.decode(tokens) == "variant workload row"
     assert tokenizer.template.unused_kwargs == {"misspelt"}
-
-
-def installed(name, pattern):
-    try:
-        return sorted(metadata.distribution(name).locate_file("").glob(pattern))
-    except metadata.PackageNotFoundError:
-        pytest.skip(f"{name} is not installed: `tox -e test` has it")
 
 
 def test_real_templates_give_the_ids_that_transformers_gives(tmp_path, subtests, monkeypatch):

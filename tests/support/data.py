@@ -2,6 +2,7 @@
 
 import json
 import os
+from importlib import metadata
 from pathlib import Path
 
 import pytest
@@ -53,3 +54,10 @@ def task(name, **keys):
 
 def grade(grader, output, gold, **row):
     return grader.grade(Record("here", {"output": output, "gold_answer": gold, **row}))
+
+
+def installed(name, pattern):
+    try:
+        return sorted(metadata.distribution(name).locate_file("").glob(pattern))
+    except metadata.PackageNotFoundError:
+        pytest.skip(f"{name} is not installed: `tox -e test` has it")

@@ -9,14 +9,14 @@ TEMPLATE = (
 )
 
 
-def write_tokenizer(folder, template=TEMPLATE):
+def write_tokenizer(folder, template=TEMPLATE, special=()):
     folder.mkdir(parents=True, exist_ok=True)
     tokens = ["<pad>", "<s>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
     tokenizer = Tokenizer(models.BPE({token: id_ for id_, token in enumerate(tokens)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
-    tokenizer.add_special_tokens(tokens[:3])
+    tokenizer.add_special_tokens([*tokens[:3], *special])
     tokenizer.save(str(folder / "tokenizer.json"))
     settings = {
         "tokenizer_class": "PreTrainedTokenizerFast",

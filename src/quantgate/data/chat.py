@@ -45,9 +45,12 @@ class ChatTemplate:
         self.unused_kwargs: set[str] = set()
         self._takes = cache(self._probe)
 
-    def render(self, prompt: Prompt) -> Rendered:
+    def render(self, prompt: Prompt, continues: bool = False) -> Rendered:
+        """With `continues`, the last message is the start of the answer."""
         kwargs = {**self._kwargs, **prompt.chat_template_kwargs}
         self.unused_kwargs.update(name for name in kwargs if not self._reads(name))
+        if continues:
+            kwargs |= {"continue_final_message": True, "add_generation_prompt": False}
         messages = list(prompt.messages)
         try:
             if not isinstance(prompt, VerbatimPrompt):
@@ -63,6 +66,19 @@ class ChatTemplate:
         except Exception as error:  # A template is a program, and may raise anything.
             raise InputError(f"the chat template rejects prompt {prompt.id!r}: {error}") from None
         return text
+
+    def turn(self, answer: Messages, tools: Tools = ()) -> str:
+        """The text that the template writes after a question, for `answer`. Empty if it refuses.
+
+        With no `answer`, it is the text that prompts one.
+        """
+        messages = [*map(self._adapted, [{"role": "user", "content": _MARKER}, *answer])]
+        with suppress(Exception):
+            kwargs = {**self._kwargs, "add_generation_prompt": not answer}
+            found = self._render(messages, tools, kwargs)
+            text = found if isinstance(found, str) else self._tokenizer.decode(list(found))
+            return text.rpartition(_MARKER)[2]
+        return ""
 
     def _ignores_tools(self, text: Rendered, messages: Messages, kwargs: Mapping[str, Any]) -> bool:
         with suppress(Exception):
@@ -136,7 +152,7 @@ class ChatTemplate:
             return tuple(apply(messages, tools=listed, return_dict=False, **known))
         template = _with_fixed_day(self._tokenizer.get_chat_template(None, listed))
         options = {"tokenize": False, "add_generation_prompt": True, "chat_template": template}
-        return str(apply(messages, tools=listed, **options, **kwargs))
+        return str(apply(messages, tools=listed, **{**options, **kwargs}))
 
 
 def _processor_template(folder: Path) -> str | None:

@@ -56,6 +56,21 @@ def in_own_layout(row: Row) -> Row:
     return {k: v for k, v in row.items() if k not in BODIES} | found | next(iter(ids), {})
 
 
+def logged_answer(row: Row) -> list[Row]:
+    """The model's messages, where a proxy or a batch file logs the response beside the request."""
+    response = parsed_cell(row.get("response"))
+    if isinstance(response, dict) and isinstance(response.get("body"), dict):
+        response = response["body"]
+    if not isinstance(response, dict):
+        return []
+    if response.get("choices"):
+        message = objects(response, "choices")[0].get("message")
+        return [{**message, "role": "assistant"}] if isinstance(message, dict) else []
+    if isinstance(response.get("output"), list):
+        return [{"role": "assistant", **m} for m in _response_items(objects(response, "output"))]
+    return []
+
+
 def objects(row: Mapping[str, Any], name: str) -> list[Row]:
     value = parsed_cell(row.get(name, []))
     if not isinstance(value, list) or not all(isinstance(item, dict) for item in value):

@@ -20,7 +20,7 @@ from quantgate.text import read_text
 
 # Past the prompts that are used, a file is read no further than this, to count its rows.
 COUNTED_ROWS = 10_000
-_COLUMNS = (
+COLUMNS = (
     *(*BODIES, "id", "tags", "system", "tools", "chat_template_kwargs"),
     *("instruction", "input", "output", "conversations"),
 )
@@ -110,7 +110,7 @@ def sample_prompts(
     The file is read as a stream, and only the chosen prompts are held.
     """
     file = Path(path) if path else shipped_root() / "fixtures" / "prompts" / "default.jsonl"
-    records = enumerate(read_records(file, _COLUMNS), 1)
+    records = enumerate(read_records(file, COLUMNS), 1)
     left_out: Counter[str] = Counter()
     # The worst rank is at the top of the heap.
     chosen: list[tuple[float, int, str, Prompt]] = []
@@ -180,7 +180,7 @@ def _blank(value: object) -> bool:
 def _prompt(fields: dict[str, Any], number: int) -> Prompt:
     bodies = [name for name in BODIES if name in fields]
     if len(bodies) != 1:
-        stray = next((key for key in fields if key not in _COLUMNS), None)
+        stray = next((key for key in fields if key not in COLUMNS), None)
         hint = f" Found {stray!r}. {nearest(stray, BODIES)}" if stray and not bodies else ""
         raise InputError(f"give exactly one of `prompt`, `messages` and `text`.{hint}")
     if isinstance(fields.get("system"), list):

@@ -72,7 +72,7 @@ def read_records(path: Path, columns: Collection[str]) -> Iterator[Record]:
         rows = ((f"line {number}", row) for number, row in read_table(path, columns))
     elif suffix in (".json", ".jsonl", ".ndjson"):
         rows = _json(path)
-    elif suffix in (".txt", ".text", ""):
+    elif suffix in (".txt", ".text", "", ".dev", ".devtest"):  # The last two are FLORES's.
         rows = ((f"line {n}", line.rstrip("\n")) for n, line in read_lines(path) if line.strip())
     else:
         raise InputError(f"{path}: cannot read {suffix} files. Use .jsonl .json .csv .tsv or .txt")
@@ -184,24 +184,53 @@ def read_source(
     if is_file(str(path)) and path.suffix.lower() not in _DATASETS_ONLY:
         yield from read_records(path, columns)
         return
+    with _using_datasets(source) as datasets:
+        rows = datasets.load_dataset(**_load_arguments(source, config, split), streaming=stream)
+        for number, row in enumerate(rows, 1):
+            yield _named_record(f"{source}, row {number}", row, columns)
+
+
+def configs_of(source: str) -> list[str]:
+    """The configurations of a folder or a Hub data set, as `read_source` takes them."""
+    if _is_plain_folder(source):
+        return sorted(path.name for path in Path(source).iterdir() if path.is_dir())
+    with _using_datasets(source) as datasets:
+        return list(datasets.get_dataset_config_names(source))
+
+
+def splits_of(source: str, config: str | None) -> list[str]:
+    if config and Path(source).is_absolute() and Path(source, f"{config}.csv").is_file():
+        return []
+    arguments = _load_arguments(source, config, "")
+    with _using_datasets(source) as datasets:
+        more = {"data_dir": arguments["data_dir"]} if "data_dir" in arguments else {}
+        return list(datasets.get_dataset_split_names(source, arguments.get("name"), **more))
+
+
+@contextmanager
+def _using_datasets(source: str) -> Iterator[Any]:
     import datasets
 
     datasets.disable_progress_bars()
     try:
-        rows = datasets.load_dataset(**_load_arguments(source, config, split), streaming=stream)
-        for number, row in enumerate(rows, 1):
-            yield _named_record(f"{source}, row {number}", row, columns)
+        yield datasets
     except InputError:
         raise
     except Exception as error:  # `datasets`, Arrow and the Hub share no base class.
         cause = str(error.__cause__ or error).strip().partition("\n")[0]
         advice = (
             "Name one file of it instead."
-            if path.is_absolute()
+            if Path(source).is_absolute()
             else f"If it is gated, accept its terms at https://huggingface.co/datasets/{source} "
             "and run `hf auth login`. A local copy can be given as `data`."
         )
         raise InputError(f"cannot load the data set {source} ({cause}). {advice}") from None
+
+
+def _is_plain_folder(source: str) -> bool:
+    """Whether it is a folder with no data set card that lists configurations."""
+    card = Path(source, "README.md")
+    return card.is_absolute() and not (card.is_file() and b"config_name" in card.read_bytes())
 
 
 def is_file(source: str) -> bool:
@@ -212,9 +241,7 @@ def _load_arguments(source: str, config: str | None, split: str) -> dict[str, An
     path = Path(source)
     if is_file(source):
         return {"path": _DATASETS_ONLY[path.suffix.lower()], "data_files": source, "split": "train"}
-    card = path / "README.md"
-    if path.is_absolute() and not (card.is_file() and b"config_name" in card.read_bytes()):
-        # Without a data set card that lists configurations, `config` can only name a subfolder.
+    if _is_plain_folder(source):  # There, `config` can only name a subfolder.
         folder = config if config and (path / config).is_dir() else None
         return {"path": source, "data_dir": folder, "split": split}
     return {"path": source, "name": config, "split": split}

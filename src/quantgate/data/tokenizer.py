@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from copy import copy
@@ -11,6 +12,8 @@ from typing import Any
 
 from quantgate.data.chat import ChatTemplate
 from quantgate.data.prompts import Prompt
+from quantgate.data.thinking import MARK, Marks, marks_among, marks_around
+from quantgate.data.tool_format import Call, CallFormat, format_of
 from quantgate.errors import InputError
 from quantgate.files import digest
 
@@ -47,6 +50,8 @@ class Tokenizer:
 
     def with_template(self, template: str | None) -> "Tokenizer":
         other = copy(self)
+        for learnt in ("marks", "call_format", "_unmarking_ids"):
+            vars(other).pop(learnt, None)
         other._inner = copy(self._inner)
         other._inner.chat_template = template
         other.template = ChatTemplate(other._inner, None, self._kwargs)
@@ -88,8 +93,8 @@ class Tokenizer:
     @cached_property
     def start_ids(self) -> tuple[int, ...]:
         """BOS, for a model that puts one before plain text."""
-        bos = self._inner.bos_token_id
-        return (bos,) if self._inner.encode("a")[:1] == [bos] else ()
+        bos = self.bos_id
+        return (bos,) if bos is not None and self._inner.encode("a")[:1] == [bos] else ()
 
     @cached_property
     def end_ids(self) -> tuple[int, ...]:
@@ -103,6 +108,57 @@ class Tokenizer:
                     raise InputError(f"{self.folder / name} is not valid JSON: {error}") from None
                 found.update(listed if isinstance(listed, list) else [listed])
         return tuple(sorted(token for token in found if token is not None))
+
+    @property
+    def bos_id(self) -> int | None:
+        found: int | None = self._inner.bos_token_id
+        return found
+
+    @cached_property
+    def marks(self) -> Marks | None:
+        """What parts the model's reasoning from its reply, if it has such marks."""
+        thought = dict.fromkeys(("reasoning_content", "reasoning", "thinking"), "THOUGHT")
+        turn = self.template.turn([{"role": "assistant", "content": "REPLY", **thought}])
+        found = re.match(r"(.*)THOUGHT(.*)REPLY", turn, re.DOTALL)
+        return (found and marks_around(*found.groups())) or marks_among(
+            [str(self.template.source), *self._special_texts.values()]
+        )
+
+    @cached_property
+    def call_format(self) -> CallFormat:
+        def render(call: Call, schema: Mapping[str, Any]) -> str:
+            about = {"name": call.name, "description": "Does nothing", "parameters": schema}
+            tools, id_ = [{"type": "function", "function": about}], "call00001"
+            made = {"id": id_, "type": "function", "function": call._asdict()}
+            turn = {"role": "assistant", "content": "", "tool_calls": [made]}
+            # Mistral's tokenizer renders no conversation that ends with the model's turn.
+            result = {"role": "tool", "tool_call_id": id_, "name": call.name, "content": "done"}
+            text = self.template.turn([turn], tools) or self.template.turn([turn, result], tools)
+            return text.removeprefix(self.template.turn([], tools))
+
+        return format_of(render)
+
+    def marks_after(self, prompt: Sequence[int]) -> Marks | None:
+        """`marks`, with no `start` if this prompt has opened the reasoning itself."""
+        marks = self.marks
+        if marks and self.decode(prompt[-64:], special=True).rstrip().endswith(marks.start):
+            return marks._replace(start="")
+        return marks
+
+    def decode_with_marks(self, tokens: Sequence[int]) -> str:
+        """As `decode`, but reasoning marks stay even where they are special tokens."""
+        return self.decode([t for t in tokens if t not in self._unmarking_ids], special=True)
+
+    @cached_property
+    def _special_texts(self) -> dict[int, str]:
+        return {id_: self.decode([id_], special=True) for id_ in self.special_ids}
+
+    @cached_property
+    def _unmarking_ids(self) -> set[int]:
+        """The tokens that `decode` leaves out, but for those in the reasoning marks."""
+        kept = re.findall(MARK, "".join(self.marks or ()))
+        texts = self._special_texts
+        return {id_ for id_ in texts if texts[id_] not in kept and not self.decode([id_])}
 
     def encode(self, prompt: Prompt) -> tuple[int, ...]:
         if prompt.text is not None:

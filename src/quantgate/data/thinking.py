@@ -1,0 +1,112 @@
+"""Tells a reasoning model's reply from its reasoning, and finds the marks that part the two."""
+
+import re
+from collections.abc import Iterable, Sequence
+from functools import cache
+from typing import NamedTuple
+
+# A control mark such as `<think>`, `<|end|>` or `[ARGS]`.
+MARK = r"<[^<>\n]{1,60}>|\[/?[A-Z_]{2,30}\]|◁[^◁▷]{1,30}▷"
+_ATOM = re.compile(rf"{MARK}|(?:(?!{MARK})\S)+")
+_ABOUT_THINKING = re.compile("think|thought|reason", re.IGNORECASE)
+# How an opening mark is spelt, and how its closing mark is.
+_PAIRINGS = ((r"^(\W\|?)", r"\1/"), ("START", "END"), ("start", "end"), ("begin", "end"))
+_CHANNEL_TOKEN = re.compile(r"<\|\w{1,30}\|>")
+
+
+class Marks(NamedTuple):
+    """What comes before the reasoning, and before the reply."""
+
+    # Empty where the prompt has opened the reasoning.
+    start: str
+    reply: str
+    # What ends the reasoning, if a message other than the reply may follow, as a tool call does.
+    end: str = ""
+
+
+# For stored outputs, which come with no tokenizer.
+USUAL = (
+    Marks("<think>", "</think>"),
+    Marks("<thinking>", "</thinking>"),
+    Marks("[THINK]", "[/THINK]"),
+    Marks("<|channel|>analysis<|message|>", "<|channel|>final<|message|>", "<|end|>"),
+    Marks("<|channel>thought", "<channel|>"),
+    Marks("<seed:think>", "</seed:think>"),
+    Marks("◁think▷", "◁/think▷"),
+)
+# Harmony's channels, as they read once their special tokens are dropped.
+_BARE_START, _BARE_REPLY = r"\A(?-i:analysis(?![a-z\s,.:;]))", "(?-i:assistantfinal)"
+
+
+@cache
+def _patterns(own: Marks | None) -> tuple[re.Pattern[str], re.Pattern[str]]:
+    every = [*USUAL, own] if own else USUAL
+    starts = [_BARE_START, *(re.escape(marks.start) for marks in every if marks.start)]
+    replies = [_BARE_REPLY, *(re.escape(marks.reply) for marks in every)]
+    return re.compile("|".join(starts), re.I), re.compile("|".join(replies), re.I)
+
+
+def reply_of(output: str, own: Marks | None = None) -> str:
+    """`output` without its reasoning, by the usual marks and the model's `own`.
+
+    Empty if the reasoning never ended.
+    """
+    start, reply = _patterns(own)
+    *reasoning, text = reply.split(output)
+    if own and not own.start and not reasoning:
+        return ""
+    text, *unfinished = start.split(text, maxsplit=1)
+    return _CHANNEL_TOKEN.sub("", text) if reasoning or unfinished else text
+
+
+def first_release_reply(output: str) -> str:
+    """As the first release's graders read a reply. They knew `<think>` alone."""
+    text = re.split(r"(?i)</think(?:ing)?>", output)[-1]
+    return re.split(r"(?i)<think(?:ing)?>", text, maxsplit=1)[0]
+
+
+def after_reasoning(output: str, own: Marks | None) -> str:
+    """As `reply_of`, but with any other messages that follow the reasoning, such as tool calls."""
+    if not (own and own.end):
+        return reply_of(output, own)
+    first, *rest = output.split(own.start) if own.start else ("", output)
+    return first + "".join(text.partition(own.end)[2] for text in rest)
+
+
+def unopened_mark(output: str) -> str | None:
+    """The mark with which `output` ends reasoning that it never began, as its prompt had."""
+    start, reply = _patterns(None)
+    found = reply.search(output)
+    is_channel = found and "final" in found[0]  # A channel may be the first.
+    return found[0] if found and not is_channel and not start.search(output) else None
+
+
+def marks_around(before: str, between: str) -> Marks | None:
+    """From a rendered turn: the text `before` its reasoning, and `between` that and its reply."""
+    start, reply = _own_ending(before, between), _own_ending(between, before)
+    if not (start and reply):
+        return None
+    first = _ATOM.findall(between)[0]
+    usual = (
+        marks for marks in USUAL if marks.reply.endswith(reply) and marks.start.endswith(start)
+    )
+    return next(usual, Marks(start, reply, "" if first == reply else first))
+
+
+def _own_ending(text: str, other: str) -> str | None:
+    """The shortest ending of `text` that has a mark, and that `other` does not hold."""
+    endings = (text[atom.start() :].rstrip() for atom in reversed([*_ATOM.finditer(text)]))
+    return next((one for one in endings if re.search(MARK, one) and one not in other), None)
+
+
+def marks_among(texts: Iterable[str]) -> Marks | None:
+    """A pair of reasoning marks among a tokenizer's special tokens and its template's source."""
+    found: Sequence[str] = sorted({mark for text in texts for mark in re.findall(MARK, text)})
+    for marks in USUAL:
+        if marks.start in found or marks.reply in found:
+            return marks
+    for start in filter(_ABOUT_THINKING.search, found):
+        for opening, closing in _PAIRINGS:
+            if (reply := re.sub(opening, closing, start)) != start and reply in found:
+                return Marks(start, reply)
+    return None

@@ -1,0 +1,96 @@
+"""Reasoning marks are found in a model's own template and tokenizer."""
+
+import io
+import json
+from contextlib import redirect_stdout
+
+import pytest
+from support.data import installed, public, write_rows
+from support.tiny import TEMPLATE, write_tokenizer
+
+from quantgate import Prompt
+from quantgate.cli.main import main
+from quantgate.data.thinking import Marks, marks_among, reply_of
+
+
+def template(name):
+    [file] = installed("trl", f"trl/chat_templates/{name}.jinja")
+    return file.read_text()
+
+
+@pytest.mark.parametrize(
+    ("name", "output"),
+    [
+        ("qwen3", "<think>\nIt is 6.\n</think>\n\nSeven."),
+        (
+            "gptoss",
+            "<|channel|>analysis<|message|>It is 6.<|end|>"
+            "<|start|>assistant<|channel|>final<|message|>Seven.",
+        ),
+    ],
+)
+def test_a_real_template_gives_its_marks(tiny_tokenizer, name, output):
+    marks = tiny_tokenizer.with_template(template(name)).marks
+    assert output.startswith(marks.start)
+    assert reply_of(output, marks).strip() == "Seven."
+    assert reply_of(output[: output.index("6")], marks) == ""
+
+
+def test_a_model_that_does_not_reason_has_none(tiny_tokenizer):
+    assert tiny_tokenizer.with_template(template("llama3_1")).marks is None
+
+
+def test_marks_that_no_list_has_are_learnt(tiny_tokenizer):
+    own = TEMPLATE.replace(
+        "{{ m.content }}",
+        "{% if m.thinking %}<muse>{{ m.thinking }}<speak>{% endif %}{{ m.content }}",
+    )
+    assert tiny_tokenizer.with_template(own).marks == Marks("<muse>", "<speak>")
+    tokens = ["<|START_THINKING|>", "<|END_THINKING|>", "<|START_TURN|>", "<|END_TURN|>"]
+    assert marks_among(tokens) == Marks(*tokens[:2])
+
+
+def test_a_prompt_may_open_the_reasoning(tiny_tokenizer):
+    tokenizer = tiny_tokenizer.with_template(TEMPLATE + "<think>\n")
+    marks = tokenizer.marks_after(
+        tokenizer.encode(Prompt(messages=[{"role": "user", "content": "Hi"}]))
+    )
+    assert reply_of("The answer is 6, or", marks) == ""
+    assert reply_of("The answer is 6, or</think>7", marks) == "7"
+
+
+def generate(project, tokenizer, row, *options, **args):
+    write_tokenizer(project.path / "tiny", **tokenizer)
+    project.configure([{"engine": "solver", "quantization": "bf16", "args": args}])
+    write_rows(project.path / "one.jsonl", [row])
+    assert main(["generate", "--task=gsm8k", "--data=one.jsonl", "--out=out", *options]) == 0
+    with redirect_stdout(io.TextIOWrapper(graded := io.BytesIO())):
+        assert main(["score", "--task=gsm8k", "out/gsm8k_run0.jsonl"]) == 0
+        return json.loads(graded.getvalue())
+
+
+def test_marks_that_are_special_tokens_stay_in_the_output(project):
+    case = json.loads(public("..", "cases", "field", "thinking_tokens.json").read_text())
+    row = generate(
+        project,
+        {"special": ["[THINK]", "[/THINK]"]},
+        {"question": case["question"], "answer": f"#### {case['gold']}"},
+        thinking=f"[THINK]{case['inside_special_THINK_tokens']}[/THINK]",
+        reply=case["reply"],
+    )
+    assert row["outcome"] == case["expected_outcome"]
+    assert row["output"].endswith(f"[/THINK]{case['reply']}")
+
+
+@pytest.mark.parametrize(
+    ("tokenizer", "thinking"),
+    [
+        ({"special": ["<reason>", "</reason>"]}, "<reason>The answer is 9. Or not</reason>"),
+        ({"template": TEMPLATE + "<think>\n"}, "The answer is 9. Or is it not</think>"),
+    ],
+    ids=["special tokens", "opened by the prompt"],
+)
+def test_an_answer_cut_off_while_reasoning_earns_nothing(project, tokenizer, thinking):
+    row = {"question": "2+7?", "answer": "#### 9"}
+    graded = generate(project, tokenizer, row, "--max-tokens=21", thinking=thinking)
+    assert (graded["outcome"], graded["correct"]) == ("truncated", False)
