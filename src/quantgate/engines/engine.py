@@ -1,5 +1,6 @@
 """A loaded variant: the object behind the `engine` fixture."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import replace
@@ -16,6 +17,7 @@ from quantgate.engines.devices import free_host_memory
 from quantgate.engines.loading import Loaded, load
 from quantgate.engines.logprobs import Logprobs, checked_logprobs
 from quantgate.engines.protocol import (
+    OWN_LOGPROB,
     Completion,
     EngineInfo,
     Load,
@@ -29,7 +31,7 @@ from quantgate.engines.protocol import (
 )
 from quantgate.engines.provenance import provenance, provenance_before_load
 from quantgate.engines.registry import engine_spec
-from quantgate.errors import EngineError, InputError, QuantgateError
+from quantgate.errors import EngineError, InputError, QuantgateError, Unsupported
 from quantgate.files import write_atomic
 from quantgate.process.remote import Reply, Wait
 from quantgate.progress import Progress, silent
@@ -88,6 +90,26 @@ class Engine:
         encoded = self._encode(prompts, [len(answer) for answer in answers])
         packed = self._call("scoring", "score", encoded, answers, MAX_LOGPROBS).value
         return self._logprobs(packed, answers, MAX_LOGPROBS)
+
+    def likelihoods(
+        self, prompts: Sequence[Tokens], answers: Sequence[Tokens], doing: str = "scoring"
+    ) -> list[tuple[float, bool]]:
+        """The log-likelihood of each answer, and whether greedy decoding would have written it."""
+        if not prompts:
+            return []
+        if self.info.logprobs == "none":
+            raise Unsupported("the engine gives no logprobs, which a log-likelihood needs")
+        encoded = self._encode(prompts, [len(answer) for answer in answers])
+        packed = self._call(doing, "score", encoded, answers, OWN_LOGPROB).value
+        found = []
+        for rows in self._logprobs(packed, answers, OWN_LOGPROB):
+            if (total := float(rows.chosen.sum())) == -math.inf:
+                raise Unsupported(
+                    "the engine gives the logprobs of its top tokens alone, so it cannot give a "
+                    "log-likelihood"
+                )
+            found.append((total, bool((rows.top_ids[:, 0] == rows.tokens).all())))
+        return found
 
     def generate_with_logprobs(
         self, prompts: Sequence[AnyPrompt], sampling: Sampling

@@ -30,6 +30,8 @@ Kernels = Literal["dense", "quantized", "sparse", "expanded"]
 # A block that gave no output has no positions.
 RawTrace = dict[str, list[list[float]]]
 TRACE_DIRECTIONS = 8
+# The `top` of a call to `score` that needs each answer token's own logprob, however unlikely it is.
+OWN_LOGPROB = 1
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,7 @@ from quantgate.engines import host
 from quantgate.engines.http import Client
 from quantgate.engines.llamacpp.api import MOST_LANES, LlamaApi
 from quantgate.engines.protocol import (
+    OWN_LOGPROB,
     Completion,
     EngineInfo,
     Launch,
@@ -105,7 +106,7 @@ class LlamaCppAdapter:
         needed = _CONTEXT_STEP * math.ceil((longest + _SPARE_TOKENS) / _CONTEXT_STEP)
         lanes = min(MOST_LANES, len(prompts), slots * context // needed)
         is_worth_it = sum(map(len, answers)) >= _WORTH_A_RESTART[bool(self._devices)]
-        if lanes > slots and is_worth_it and self._has_room_for_lanes:
+        if lanes > slots and is_worth_it and self._has_room_for_lanes and top != OWN_LOGPROB:
             try:
                 self._resize(lanes, needed)
                 slots, context = lanes, needed

@@ -9,7 +9,7 @@ from typing import Any
 from quantgate.config.sampling import Sampling
 from quantgate.engines.completions import Api, Request
 from quantgate.engines.http import Client, expecting_shape, json_float
-from quantgate.engines.protocol import Completion, Position, Tokens
+from quantgate.engines.protocol import OWN_LOGPROB, Completion, Position, Tokens
 from quantgate.errors import EngineError
 from quantgate.progress import Steps
 
@@ -25,6 +25,8 @@ _FIELDS = [
 # The server answers HTTP 500 if the output is not valid UTF-8 (b9222). A sound model writes such
 # output after a random prompt, or past its end token. This grammar rules out nothing else.
 _ANY_TEXT = "root ::= .*"
+# The last is more than any vocabulary.
+_WIDENING = (100, 3_000, 1_000_000)
 
 # Up to this many tokens in a step, llama.cpp runs the kernels of decoding, which round activations
 # to 8 bits. A larger batch may take others, and from 32 goes through BLAS, which does not round.
@@ -42,6 +44,8 @@ class LlamaApi(Api):
         self, prompts: Sequence[Tokens], answers: Sequence[Tokens], top: int, workers: int
     ) -> list[tuple[Position, ...]]:
         """The server has no prompt logprobs, so up to `workers` answers advance a token a step."""
+        if top == OWN_LOGPROB:
+            return [*self._own_logprobs(prompts, answers)]
         order = sorted(range(len(prompts)), key=lambda index: -len(answers[index]))
         size, total = min(workers, MOST_LANES), sum(map(len, answers))
         scored: list[list[Position]] = [[] for _ in prompts]
@@ -54,6 +58,24 @@ class LlamaApi(Api):
                 done += len(step)
                 self._progress(done, total)
         return [tuple(rows) for rows in scored]
+
+    def _own_logprobs(
+        self, prompts: Sequence[Tokens], answers: Sequence[Tokens]
+    ) -> Iterator[tuple[Position, ...]]:
+        """One token a request, all in one slot, where a prompt's choices find it in the cache."""
+        done, total = 0.0, sum(map(len, answers))
+        for prompt, answer in zip(prompts, answers, strict=True):
+            positions = []
+            for at, token in enumerate(answer):
+                # The server reports no logprob but those of the top tokens, so the list is widened.
+                for top in _WIDENING:
+                    more = {"cache_prompt": True, "id_slot": 0}
+                    [found] = self._next([(prompt + answer[:at], token)], top, **more)
+                    if found.logprob is not None:
+                        break
+                positions.append(replace(found, top=found.top[:1]))
+                self._progress(done := done + 1, total)
+            yield tuple(positions)
 
     def _complete(self, requests: Sequence[Request]) -> list[Completion]:
         [(prompt, sampling)] = requests

@@ -1,6 +1,8 @@
 """Teacher-forced scoring, in slices that bound the memory taken by logits."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 import torch
@@ -15,10 +17,10 @@ MAX_LOGITS = 32 * 1024 * 1024
 _CPU_ROWS = 16
 
 
-class _Piece(NamedTuple):
-    """A run of one answer's tokens, which the last positions of `context` predict."""
+class _Request(NamedTuple):
+    """An answer, whose tokens the last positions of `context` predict."""
 
-    request: int
+    number: int
     context: Tokens
     targets: Tokens
 
@@ -32,58 +34,85 @@ def score(
     progress: Steps,
 ) -> list[tuple[Position, ...]]:
     limit = max(1, MAX_LOGITS // model.config.get_text_config().vocab_size)
-    pieces = [
-        _Piece(request, (prompt + answer[: at + limit])[:-1], answer[at : at + limit])
-        for request, (prompt, answer) in enumerate(zip(prompts, answers, strict=True))
-        for at in range(0, len(answer), limit)
+    requests = [
+        _Request(number, (prompt + answer)[:-1], answer)
+        for number, (prompt, answer) in enumerate(zip(prompts, answers, strict=True))
+        if answer
     ]
-    # By length, to pad little. One answer's pieces stay in order, and one prompt's answers meet.
-    pieces.sort(key=lambda p: (len(p.context) - len(p.targets), prompts[p.request]))
-    scored: list[list[Position]] = [[] for _ in prompts]
-    total, done, size = sum(len(piece.context) for piece in pieces), 0, 0
-    with reporting_layers(model, lambda share: progress(done + share * size, total)):
-        for batch in _batches(pieces, batching, limit):
-            size = sum(len(piece.context) for piece in batch)
-            found = iter(_forward(model, batch, top))
-            for piece in batch:
-                scored[piece.request] += [next(found) for _ in piece.targets]
-            done += size
-    return [tuple(rows) for rows in scored]
+    # By length, to pad little, and so that one prompt's answers meet.
+    requests.sort(key=lambda r: (len(prompts[r.number]), prompts[r.number]))
+    scored: list[tuple[Position, ...]] = [() for _ in prompts]
+    total, done, size = sum(len(request.context) for request in requests), 0, 0
+    for batch in _batches(requests, batching, limit):
+        size = sum(len(request.context) for request in batch)
+        with reporting_layers(model, lambda share: progress(done + share * size, total)):  # noqa: B023
+            logits, rest = _forward(model, batch, limit)
+        targets = torch.tensor([token for request in batch for token in request.targets])
+        slices = chain([logits], (_logits_of(model, hidden) for hidden in rest))
+        found = chain.from_iterable(
+            map(partial(_positions, top=top), slices, torch.split(targets, limit))
+        )
+        for request in batch:
+            scored[request.number] = tuple(islice(found, len(request.targets)))
+        done += size
+    return scored
 
 
-def _batches(pieces: list[_Piece], batching: Batching, limit: int) -> Iterator[list[_Piece]]:
-    batch: list[_Piece] = []
-    for piece in pieces:
-        grown = [*batch, piece]
-        has_room = sum(len(p.targets) for p in grown) <= limit
-        if not (has_room and batching.takes([len(p.context) for p in grown])):
+def _batches(requests: list[_Request], batching: Batching, limit: int) -> Iterator[list[_Request]]:
+    batch: list[_Request] = []
+    for request in requests:
+        grown = [*batch, request]
+        has_room = sum(len(r.targets) for r in grown) <= limit
+        if batch and not (has_room and batching.takes([len(r.context) for r in grown])):
             yield batch
             batch = []
-        batch.append(piece)
+        batch.append(request)
     if batch:
         yield batch
 
 
-def _forward(model: Any, batch: list[_Piece], top: int) -> list[Position]:
-    width = max(len(piece.context) for piece in batch)
+def _forward(
+    model: Any, batch: list[_Request], limit: int
+) -> tuple[torch.Tensor, list[torch.Tensor]]:
+    """The logits of the first `limit` targets, and the rest's last hidden states, in slices."""
+    width = max(len(request.context) for request in batch)
     # Padding on the right needs no mask: a causal model never looks ahead.
-    input_ids = [[*piece.context, *[0] * (width - len(piece.context))] for piece in batch]
-    rows = [row for row, piece in enumerate(batch) for _ in piece.targets]
+    input_ids = [[*request.context, *[0] * (width - len(request.context))] for request in batch]
+    rows = [row for row, request in enumerate(batch) for _ in request.targets]
     columns = [
         column
-        for piece in batch
-        for column in range(len(piece.context) - len(piece.targets), len(piece.context))
+        for request in batch
+        for column in range(len(request.context) - len(request.targets), len(request.context))
     ]
+    slices: list[torch.Tensor] = []
+
+    def first_slice(_: Any, inputs: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor]:
+        slices.extend(torch.split(inputs[0][rows, columns], limit))
+        return (slices.pop(0)[None],)
+
     # Only the wanted hidden states reach the head. Unlike calling the head by hand, this keeps
     # whatever the model does to its logits afterwards, such as scaling or soft-capping.
-    head = model.get_output_embeddings()
     with (
-        head.register_forward_pre_hook(lambda _, inputs: (inputs[0][rows, columns][None],)),
-        sharing_prefixes(model, [piece.context for piece in batch], pad_left=False),
+        model.get_output_embeddings().register_forward_pre_hook(first_slice),
+        sharing_prefixes(model, [request.context for request in batch], pad_left=False),
     ):
         logits = model(torch.tensor(input_ids, device=model.device), use_cache=False).logits[0]
-    targets = torch.tensor([t for piece in batch for t in piece.targets], device=logits.device)
+    return logits, slices
+
+
+def _logits_of(model: Any, hidden: torch.Tensor) -> torch.Tensor:
+    """A pass over one token, in which the head gets `hidden` instead."""
+    with model.get_output_embeddings().register_forward_pre_hook(lambda *_: (hidden[None],)):
+        logits: torch.Tensor = model(
+            torch.tensor([[0]], device=model.device), use_cache=False
+        ).logits
+    return logits[0]
+
+
+def _positions(logits: torch.Tensor, targets: torch.Tensor, top: int) -> list[Position]:
     # On a CPU, a few rows at a time stay in its cache.
     size = _CPU_ROWS if logits.is_cpu else len(targets)
-    slices = zip(torch.split(logits, size), torch.split(targets, size), strict=True)
+    slices = zip(
+        torch.split(logits, size), torch.split(targets.to(logits.device), size), strict=True
+    )
     return [position for some, tokens in slices for position in positions(some, tokens, top)]
