@@ -8,6 +8,7 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any, get_args
 
+from quantgate.accuracy.pooled import pooled_checks
 from quantgate.checkpoints.fetch import detect_label
 from quantgate.config import options as declared
 from quantgate.config.settings import Settings
@@ -91,6 +92,9 @@ def _run_checks(
                 session.run_check(check, engine, accept_speed if check.kind == "speed" else update)
                 describe(check, command)
                 recorder.add([check])
+    for check in [*pooled_checks(recorder.results.checks)]:
+        describe(check, command)
+        recorder.add([check])
 
 
 def _kinds_without_work(session: Session, settings: Settings, asked: list[Kind]) -> list[str]:

@@ -176,9 +176,8 @@ class Session:
             task = self._tasks.selected[name]
             with ticking(self._progress, f"loading {name}"):
                 _ = task.items
-            return (RecordScores if update and variant.is_reference else CompareScores)(
-                context, task
-            )
+            steps = RecordScores if update and variant.is_reference else CompareScores
+            return steps(context, task, self._tasks.count)
         return SpeedSteps(
             context,
             self.matrix,

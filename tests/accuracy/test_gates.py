@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 from scipy import optimize, stats
 
-from quantgate.accuracy.gates import DropTest, Score, compare_scores
+from quantgate.accuracy.drop import DropTest, compare_scores
+from quantgate.accuracy.scores import Score
 from quantgate.verdicts.statistics import mcnemar, paired, tango_interval
 from quantgate.verdicts.thresholds import Thresholds, share_false_alarms
 

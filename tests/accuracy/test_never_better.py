@@ -27,7 +27,7 @@ def gates(before, now, tolerated=0.0, is_likeness=False):
     stored = TaskScores(Fingerprint(1, "", {}, {}), None, {}, items(before))
     measurement = Measurement(items(now), is_likeness=is_likeness)
     found = judge(measurement, Baseline(stored, stored), Thresholds(accuracy_drop=tolerated))
-    return [comparison.gate for comparison in found]
+    return [comparison.gate for comparison in found.comparisons]
 
 
 @st.composite

@@ -55,7 +55,7 @@ def test_likeness_to_nothing_is_not_a_pass():
     items = [ItemScores(f"i{n}", "", [0.0], ["empty"], "") for n in range(20)]
     reference = TaskScores(Fingerprint(1, "", {}, {}), None, {}, items)
     measurement = Measurement(items, is_likeness=True)
-    [found] = judge(measurement, Baseline(reference, is_update=True), Thresholds())
+    [found] = judge(measurement, Baseline(reference, is_update=True), Thresholds()).comparisons
     assert (found.gate.name, found.gate.verdict) == ("baseline_score", "inconclusive")
 
 

@@ -89,3 +89,56 @@ def test_score_gives_a_mean_only_over_runs_of_one_model(tmp_path, capsys, models
     ]
     assert main(["score", "--task=gsm8k", *map(str, files)]) == 0
     assert ("2 runs: accuracy 50.0%" in capsys.readouterr().err) is has_mean
+
+
+def samples(count, **metrics):
+    """As lm-eval logs them. A metric is a function of the item's number."""
+    return [
+        {"doc_id": n, "filtered_resps": ["a"], "filter": "none", "metrics": [*metrics]}
+        | {name: value(n) for name, value in metrics.items()}
+        for n in range(count)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("metric", "good", "bad"),
+    [
+        ("perplexity", lambda n: -1.0 - n % 3, lambda n: -1.5 - n % 3),
+        ("word_perplexity", lambda n: [-40.0 - n, 20], lambda n: [-50.0 - n, 20]),
+        ("bits_per_byte", lambda n: [-40.0 - n, 90], lambda n: [-60.0 - n, 90]),
+        ("inst_level_loose_acc", lambda n: [True, True], lambda n: [True, n % 3 > 0]),
+        ("bleu", lambda n: ["a b c d e", "a b c d e"], lambda n: ["a b c d e", f"a b {n}"]),
+        ("f1", lambda n: [n % 2, n % 2], lambda n: [n % 2, 1]),
+    ],
+)
+def test_each_of_lm_evals_metrics_is_judged_in_its_direction(compare, metric, good, bad):
+    better, worse = (samples(120, acc=lambda n: 1, **{metric: one}) for one in (good, bad))
+    status, found = compare(better, worse)
+    assert (status, found["metric"]) == (1, metric)
+    assert compare(worse, better)[0] == compare(better, worse, "--metric=acc")[0] == 0
+
+
+def test_folders_are_paired_by_task_with_the_directions_that_lm_eval_states(tmp_path, capsys):
+    def folder(name, **tasks):
+        time, place = "2026-01-02T03-04-05.6", tmp_path / name / "org__model"
+        for task, slips in tasks.items():
+            rows = samples(120, slips=lambda n, slips=slips: float(n < slips))
+            write_rows(place / f"samples_{task}_{time}.jsonl", rows)
+        stated = {"higher_is_better": {task: {"slips": False} for task in tasks}}
+        write_rows(place / f"results_{time}.json", [stated])
+        return str(place.parent)
+
+    few, many, part = folder("a", x=20, y=20), folder("b", x=20, y=60), folder("c", x=20)
+    assert [main(["compare", *sides]) for sides in ((few, many), (many, few))] == [1, 0]
+    assert main(["compare", few, part]) == 2
+    assert "120 are only in" in capsys.readouterr().out
+
+
+def test_rows_of_two_graders_are_graded_again_or_paired_with_a_warning(compare):
+    answer = {"output": "So **14** for 2 letters.", "gold_answer": "14"}
+    old, new = graded(100, range(100), **answer), graded(100, grader="gsm8k 2", **answer)
+    status, found = compare(new, old)
+    assert (status, found["drop"]) == (0, 0)
+    assert "both were graded again" in found["notes"][0]
+    notes = compare(graded(100, grader="gsm8k 2"), graded(100))[1]["notes"]
+    assert "a difference may be the graders'" in notes[0]

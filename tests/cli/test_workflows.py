@@ -113,7 +113,8 @@ def test_they_install_what_the_matrix_names(project, capsys, entry, extras, pack
 def test_the_gpu_matrices_need_nothing_that_the_nightly_lacks(name):
     tox = configparser.ConfigParser(interpolation=None)
     tox.read(CHECKOUT / "tox.ini")
-    variants = Settings.at({"config": name}, CHECKOUT / "fixtures").variants_offline()
+    matrix = Settings.at({"config": name}, CHECKOUT / "fixtures").matrix_offline()
+    variants = matrix.variants.values()
     assert not any(variant.python or variant.recipe.python for variant in variants)
     assert {*extras_for(variants)} <= {*tox["testenv:nightly"]["extras"].split(", ")}
 

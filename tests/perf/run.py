@@ -16,6 +16,7 @@ from perf import (
     serving,
     simulated,
     speed_rules,
+    tasks,
     verdict,
 )
 
@@ -35,11 +36,16 @@ BENCHMARKS = {
     "accuracy-rules": simulated.accuracy,
     "gpu-noise": simulated.gpu_noise,
     "night": simulated.night,
+    "pooled": simulated.pooled,
+    "graders": tasks.graders,
 }
 # These are slow or need public data, and run only when named.
 ON_REQUEST = {
     "verdict-time": verdict.against_release,
     "score": files.score,
+    "lm-eval": tasks.parity,
+    "gold-logprob": tasks.gold_logprob,
+    "tool-calls": tasks.tool_calls,
     "vllm-steps": serving.step_times,
     "vllm-tools": serving.other_tools,
     "llama-kl": outside.llama_kl,

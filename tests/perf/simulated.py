@@ -3,24 +3,35 @@
 import json
 import math
 from collections import Counter
+from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
+from msgspec import to_builtins
 from perf import speed_rules
 from support.noisy import Gpu, NoisyProject
 
-from quantgate.accuracy.gates import DropTest
+from quantgate import Variant
+from quantgate.accuracy.drop import DropTest, compare_scores
+from quantgate.accuracy.pooled import EVIDENCE, Evidence, Falls, pooled_checks
+from quantgate.accuracy.scores import Score
 from quantgate.drift.gates import bounded_verdict
 from quantgate.drift.limits import Baseline, Limits
 from quantgate.drift.noise import Noise
-from quantgate.verdicts.check import worst
+from quantgate.verdicts.check import Check, worst
 from quantgate.verdicts.statistics import Ratio, mcnemar, paired
-from quantgate.verdicts.thresholds import SINGLE_TEST_LEVELS, Thresholds, share_false_alarms
+from quantgate.verdicts.thresholds import (
+    POOLED_WEIGHT,
+    SINGLE_TEST_LEVELS,
+    Thresholds,
+    share_false_alarms,
+)
 
 ITEMS, ACCURACY, LIMITS = 1319, 0.75, Thresholds()
-# 20 drift checks, 20 timings against history and 10 accuracy checks, all of quantized builds.
-NIGHT = share_false_alarms({"drift": 20 * 3, "speed": 20 * 2, "accuracy": 10 * 2}, 0.01)
+# 20 drift checks, 20 timings against history and five tasks on two builds, all of them quantized.
+TESTS = {"drift": 20 * 3, "speed": 20 * 2, "accuracy": 2 * (5 + POOLED_WEIGHT) * 2}
+NIGHT = share_false_alarms(TESTS, 0.01)
 
 
 def flips(rng, drop, size):
@@ -30,6 +41,49 @@ def flips(rng, drop, size):
 def fails(down, up, alpha):
     found = SimpleNamespace(p_value=mcnemar(down, up), drop=(down - up) / ITEMS)
     return DropTest(LIMITS).rejects(found, alpha)
+
+
+def five_tasks_fail(rng, drops, alpha):
+    """Whether a task fails alone, and whether they fail pooled."""
+    tasks = np.array([flips(rng, drop, 1)[0] for drop in drops])
+    down, up = tasks.sum(0)
+    found = SimpleNamespace(p_value=mcnemar(down, up), drop=(down - up) / (ITEMS * len(drops)))
+    together = DropTest(LIMITS).rejects(found, min(POOLED_WEIGHT * alpha, LIMITS.alpha))
+    return any(fails(*pair, alpha) for pair in tasks), together
+
+
+def pooled(scratch, nights=2000):
+    """One build's five tasks in the night of 50 checks, from item scores through the real gates."""
+    rng, thresholds = np.random.default_rng(0), Thresholds(levels=NIGHT)
+    test, ids = DropTest(thresholds), [*map(str, range(ITEMS))]
+    variant = Variant(engine="vllm", model="org/model", quantization="w4a16")
+
+    @cache
+    def judged(down, up):
+        before = [0] * up + [1] * (round(ITEMS * ACCURACY))
+        before += [0] * (ITEMS - len(before))
+        now = [1] * up + [0] * down + before[up + down :]
+        sides = (
+            dict(zip(ids, (Score(v, "") for v in side), strict=True)) for side in (before, now)
+        )
+        return compare_scores(*sides, test)
+
+    for drops in ([0] * 5, [0.01] * 5, [0.015] * 5, [0.02] * 5, [0.03, 0, 0, 0, 0]):
+        alone = either = 0
+        for _ in range(int(nights)):
+            checks = []
+            for number, drop in enumerate(drops):
+                found = judged(*flips(rng, drop, 1)[0].tolist())
+                checks.append(Check.planned("", "accuracy", variant, str(number)))
+                checks[-1].set_gates([found.gate])
+                evidence = Evidence(tasks=5, reference=Falls.of(found)).with_limits(thresholds)
+                checks[-1].details[EVIDENCE] = to_builtins(evidence)
+            alone += any(check.verdict == "fail" for check in checks)
+            either += any(check.verdict == "fail" for check in [*checks, *pooled_checks(checks)])
+        yield (
+            f"drops of {drops}: {either / int(nights):.1%} of {nights} nights are red, and "
+            f"{alone / int(nights):.1%} by a task alone"
+        )
 
 
 def accuracy(scratch):
@@ -103,7 +157,8 @@ def night(scratch, nights=1000):
                 for _ in range(20)
             )
             row[1] = any(speed_fails(0, level["speed"]) for _ in range(20))
-            row[2] = any(fails(*pair, level["accuracy"]) for pair in flips(rng, 0, 20))
+            # Two builds, each against the reference and its accepted scores.
+            row[2] = any(any(five_tasks_fail(rng, [0] * 5, level["accuracy"])) for _ in range(4))
         drift, speed, tasks = red.mean(0)
         yield (
             f"{name}: {red.any(1).mean():.2%} of {nights} nights are red "
@@ -117,8 +172,8 @@ def night(scratch, nights=1000):
             [sampled_fails(rng, drop, NIGHT["accuracy"]) for _ in range(4000 if drop else 40_000)]
         )
         yield f"shared, with a sampled task: a drop of {drop:.0%} fails {rate:.2%}"
-    even = np.mean([fails(*pair, 0.01 / 120) for pair in flips(rng, 0.03, 20_000)])
-    yield f"split evenly among the 120 tests, a 3-point drop would fail {even:.0%}"
+    even = np.mean([fails(*pair, 0.01 / sum(TESTS.values())) for pair in flips(rng, 0.03, 20_000)])
+    yield f"split evenly among all the tests, a 3-point drop would fail {even:.0%}"
 
 
 def gpu_noise(scratch, recordings=20, runs=10):

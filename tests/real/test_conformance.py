@@ -4,7 +4,7 @@ import math
 from contextlib import closing
 
 import pytest
-from support import real
+from support import harness, real
 from support.data import public, task
 from support.project import CHECKOUT
 
@@ -174,6 +174,27 @@ def test_a_task_runs_and_is_graded(subject):
         (f"gsm8k_{n}", ["truncated"]) for n in (0, 1)
     ]
     assert all(row["output"].strip() for row in probe.graded[0])
+
+
+def test_a_log_likelihood_is_given_for_unlikely_tokens_too(subject):
+    encode = subject.tokenizer.encode_text
+    answers = [encode(text) for text in (" little girl", " quark zebra", " भा")]
+    found = subject.likelihoods([subject.tokenizer.encode(STORY)] * 3, answers)
+    # From transformers' own forward pass in fp32.
+    assert [logprob for logprob, _ in found] == pytest.approx([-5.24, -33.45, -22.44], rel=0.03)
+    assert [is_greedy for _, is_greedy in found[1:]] == [False, False]
+
+
+def test_lm_evals_tasks_are_graded_as_lm_eval_grades_them(subject, tmp_path):
+    harness.write_tasks(tmp_path)
+    # What `lm_eval --model hf` gives each of the first items. An answer begins with a space.
+    expected = {
+        "local_choice": {"acc": 1, "acc_norm": 1},
+        "local_generate": {"exact_match,whole": 0, "exact_match,first-name": 1},
+    }
+    for name, scores in expected.items():
+        probe = AccuracyProbe(subject, harness.task(tmp_path, name, limit=3))
+        assert [item.metrics for item in probe.scores({}, keep_outputs=False)] == [scores] * 3
 
 
 def test_an_overlong_prompt_is_refused_and_the_engine_lives(subject):

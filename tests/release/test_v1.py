@@ -71,6 +71,23 @@ def test_its_snapshots_still_catch_a_worse_build(gate):
     assert [check["verdict"] for check in found.values()] == ["fail", "fail"]
 
 
+def test_its_scores_are_paired_with_those_of_its_own_grader_until_recorded_again(gate):
+    # Its grader took the last of two boxes. Today's takes them as one answer, which is wrong.
+    engine = Path("site/abacus.py")
+    hedge = (
+        r'text = ("\\boxed{-1},\\boxed{%s}" if first % 2 else "%s") % text'
+        + "\n        tokens = (*"
+    )
+    engine.write_text(engine.read_text().replace("tokens = (*", hedge))
+    for check in gate("gates.py", "-k", "gsm8k").values():
+        assert (check["verdict"], check["metrics"]["score"]) == ("pass", 1)
+        assert "grade" in " ".join(check["notes"])
+    gate("gates.py", "-k", "gsm8k", "--snapshot-update")
+    for check in gate("gates.py", "-k", "gsm8k").values():
+        assert (check["verdict"], check["metrics"]["score"]) == ("pass", 0.5)
+        assert "grade" not in " ".join(check["notes"])
+
+
 def test_its_history_still_gates_speed(gate):
     def speed(*args, **status):
         [check] = gate("gates.py", "-k", "throughput and nf4", *args, **status).values()

@@ -136,7 +136,7 @@ class Scripted:
         total = math.nan if self.args.get("nan") else math.log(sum(map(math.exp, logits.values())))
         top = [(t, logits[t] - total) for t in sorted(logits, key=logits.get, reverse=True)[:20]]
         token = top[0][0] if token is None else token
-        return Position(token, logits[token] - total, tuple(top))
+        return Position(token, logits.get(token, -20.0) - total, tuple(top))
 
     def _set_clock(self, seconds):
         """Each call takes exactly so long. A list has a figure for each load in turn."""

@@ -15,6 +15,7 @@ from support.scripted import Scripted
 
 class Solver(Scripted):
     """Arguments: `wrong` (first terms that it fails on), `luck` (its share of random slips),
+    `thinking` (text before each answer), `replies` (by a word of the prompt),
     `reply` (one fixed text), `echo` (it repeats the prompt) and `chunk` (its batch size)."""
 
     def __init__(self, launch):
@@ -42,5 +43,9 @@ class Solver(Scripted):
             draw = random.Random(f"{self.launch.variant.id}{first}{sampling.seed}").random()
             slips = first in self.args.get("wrong", ()) or draw < self.args.get("luck", 0)
             text = self.args.get("reply", f"#### {first + second + slips}")
+        replies = self.args.get("replies", {})
+        text = self.args.get("thinking", "") + next(
+            (replies[k] for k in replies if k in prompt), text
+        )
         tokens = (*self.tokenizer.encode(text, add_special_tokens=False).ids, 2)
         return Completion(tokens=tokens[: sampling.max_tokens], finish_reason="stop")

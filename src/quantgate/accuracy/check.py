@@ -1,26 +1,29 @@
 """The steps of an accuracy check: which snapshots apply, what is measured and what is stored."""
 
 from collections.abc import Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
+from pathlib import Path
 
+from msgspec import structs, to_builtins
+
+from quantgate.accuracy.drop import Comparison
 from quantgate.accuracy.gates import (
     Baseline,
-    Comparison,
-    DropTest,
+    Judgement,
     Measurement,
+    compare_tables,
     judge,
-    mean_scores,
-    mostly_empty,
-    run_scores,
-    weak_baseline_gate,
+    length_gate,
 )
 from quantgate.accuracy.measure import AccuracyProbe
+from quantgate.accuracy.pooled import EVIDENCE, Evidence, Falls, recovery
+from quantgate.accuracy.scores import ScoreTable, mostly_empty, run_scores
 from quantgate.accuracy.snapshot import ACCEPTED, REFERENCE, ItemScores, TaskScores
 from quantgate.accuracy.tasks.base import Task
 from quantgate.data.stored import Damaged, compact
-from quantgate.errors import InputError
+from quantgate.errors import EngineError, InputError, Unsupported
 from quantgate.files import shown, write_atomic
 from quantgate.store.snapshots import NotAccepted, NotComparable, ReferenceUnusable, changes
 from quantgate.verdicts.check import WORST_FIRST, Check, GateResult, Remedy
@@ -36,12 +39,26 @@ class _AccuracySteps(Steps):
 
     _measurement: Measurement
 
-    def __init__(self, context: Context, task: Task) -> None:
+    def __init__(self, context: Context, task: Task, task_count: int) -> None:
+        """`task_count` is the number of tasks in the matrix."""
         super().__init__(context)
+        store, name = context.store, context.workload
+        self._file = store.snapshot(self.variant, name, self.variant.build)
+        self._reference_file = store.snapshot(self.variant, name, self.variant.reference)
+        self._task_count, task = task_count, self._with_its_grader(task)
         if task not in context.cache:
-            context.cache[task] = AccuracyProbe(self.engine, task)
+            probe = AccuracyProbe(self.engine, task)
+            try:
+                probe.answerer.require_engine()
+            except Unsupported as error:
+                if self._reference_file.existing:  # It could once, so this must not be a skip.
+                    raise EngineError(f"{error}, though its reference was recorded") from None
+                raise
+            context.cache[task] = probe
         self._probe: AccuracyProbe = context.cache[task]
-        self._file = context.store.snapshot(self.variant, context.workload, self.variant.build)
+
+    def _with_its_grader(self, task: Task) -> Task:
+        return task
 
     def describe(self, check: Check) -> None:
         probe = self._probe
@@ -50,7 +67,7 @@ class _AccuracySteps(Steps):
         check.metrics["score"] = check.metrics.get("mean_score", check.metrics.get("accuracy"))
         check.details["outputs_in"] = self._write_outputs()
         if check.metrics.get("chrf") is not None or not probe.lacks_references:
-            check.details["task_notes"] = tally.notes()
+            check.details["task_notes"] = [*tally.notes(), *probe.answerer.notes()]
         if len(probe.graded) > 1:
             check.details["runs"] = [probe.tally(rows).figures() for rows in probe.graded]
 
@@ -93,14 +110,19 @@ class RecordScores(_AccuracySteps):
 
     def read_baseline(self) -> None:
         stored = self._file.read_before_update(partial(TaskScores.read, name=REFERENCE))
+        if (
+            stored
+            and self._probe.task.as_graded_in(stored.fingerprint.scorer) is not self._probe.task
+        ):
+            fingerprint = structs.replace(stored.fingerprint, scorer=self._probe.fingerprint.scorer)
+            stored = structs.replace(stored, fingerprint=fingerprint)
         if stored and not self._differences(stored):
             self._refuse_to_shrink(stored)
             self._stored = stored
 
     def measure(self) -> None:
         probe = self._probe
-        gold = probe.own_outputs() if probe.lacks_references else {}
-        self._measurement = Measurement(probe.scores(gold, keep_outputs=True))
+        self._measurement = Measurement(probe.scores(probe.own_answers(), keep_outputs=True))
 
     def judge(self) -> list[GateResult]:
         if problem := mostly_empty(run_scores(self._measurement.scores)):
@@ -123,25 +145,46 @@ class RecordScores(_AccuracySteps):
         self._write_snapshot(REFERENCE, None)
 
     def _weakness(self, items: Sequence[ItemScores]) -> GateResult | None:
-        return weak_baseline_gate([*mean_scores(items).values()], DropTest(self.context.thresholds))
+        table = ScoreTable.of(items, self._probe.lower_is_better)
+        gate = compare_tables(table, table, self.context.thresholds, is_accepted=True)[0].gate
+        return gate if gate.name == "baseline_score" else None
+
+    def describe(self, check: Check) -> None:
+        super().describe(check)
+        if check.metrics["score"] is None:
+            table = ScoreTable.of(self._measurement.scores, self._probe.lower_is_better)
+            main = compare_tables(table, table, self.context.thresholds)[0]
+            check.metrics["score"] = main.statistics.new if main.is_share else None
 
 
 class CompareScores(_AccuracySteps):
     """Compares a variant's scores with the reference's, and with any accepted ones."""
 
     _baseline: Baseline
-    _comparisons: Sequence[Comparison] = ()
+    _judgement: Judgement
+    _length: GateResult | None = None
     # Why the accepted snapshot cannot be used. The drop from the reference is judged all the same.
     _problem: InputError | None = None
 
+    @cached_property
+    def _reference(self) -> tuple[Path, TaskScores]:
+        return self._reference_file.read_reference(partial(TaskScores.read, name=REFERENCE))
+
+    def _with_its_grader(self, task: Task) -> Task:
+        """Scores are paired only with those of the same grader, so an old one is used again."""
+        with suppress(InputError):  # `read_baseline` reports it.
+            return task.as_graded_in(self._reference[1].fingerprint.scorer)
+        return task
+
     def read_baseline(self) -> None:
-        context = self.context
-        file = context.store.snapshot(self.variant, context.workload, self.variant.reference)
-        path, reference = file.read_reference(partial(TaskScores.read, name=REFERENCE))
+        context, (path, reference) = self.context, self._reference
         if differences := self._differences(reference) or self._lost_evidence(reference):
             raise NotComparable(path, differences)
         if problem := mostly_empty(run_scores(reference.items)):
             raise ReferenceUnusable(f"{problem} in {shown(path)}, so it shows too little.")
+        has_budget = context.thresholds.length_ratio and not self.variant.is_reference
+        if has_budget and not self._probe.task.is_revised:
+            raise ReferenceUnusable(f"{shown(path)} has no answer lengths for `length_ratio`.")
         self._baseline = Baseline(reference, is_update=context.update)
         if context.update:
             stored = self._file.read_before_update(partial(TaskScores.read, name=ACCEPTED))
@@ -154,19 +197,28 @@ class CompareScores(_AccuracySteps):
                 self._problem = error
 
     def measure(self) -> None:
-        scores = self._score(self._probe)
-        self._measurement = Measurement(scores, is_likeness=self._probe.lacks_references)
+        probe = self._probe
+        scores = self._score(probe)
+        self._measurement = Measurement(scores, None, probe.lacks_references, probe.lower_is_better)
 
     def judge(self) -> list[GateResult]:
-        self._comparisons = judge(self._measurement, self._baseline, self.context.thresholds)
+        thresholds, baseline = self.context.thresholds, self._baseline
+        self._judgement = judge(self._measurement, baseline, thresholds)
         gates = [comparison.gate for comparison in self._comparisons]
+        sides = baseline.reference.items, self._measurement.scores
+        self._length = length_gate(ScoreTable.of(sides[0]), ScoreTable.of(sides[1]), thresholds)
+        gates += [self._length] if self._length and self._length.limit else []
         return [*gates, GateResult.of_error(self._problem)] if self._problem else gates
+
+    @property
+    def _comparisons(self) -> Sequence[Comparison]:
+        return self._judgement.comparisons
 
     def measure_more(self, gates: Sequence[GateResult]) -> bool:
         """A borderline result is confirmed once, on more items or more runs."""
         if self._measurement.confirmation or not any(c.is_borderline for c in self._comparisons):
             return False
-        wider = self._probe.widened(len(self._baseline.reference.items))
+        wider = self._probe.widened(self._baseline.reference.items)
         if wider is None:
             return False
         with closing(wider.task):
@@ -186,29 +238,54 @@ class CompareScores(_AccuracySteps):
         if accepted:
             ids = {item.id for item in accepted.items}
             check.details["accepted_items"] = len(ids & self._probe.hashes.keys())
-        if self._comparisons:
-            check.details["remedy"] = self._remedy()
-            _describe_comparison(check, self._deciding())
+        check.details["remedy"] = self._remedy()
+        _describe_comparison(check, self._deciding())
+        if falls := Falls.of(self._judgement.against_reference):
+            check.metrics |= recovery([falls])
+        if self._length:
+            low, high = self._length.interval or (None, None)
+            ratio = self._length.value
+            check.metrics |= {
+                "length_ratio": ratio,
+                "length_ratio_low": low,
+                "length_ratio_high": high,
+            }
+        if not self._probe.task.is_revised:
+            check.details["first_release"] = True
+        if self._task_count > 1:
+            check.details[EVIDENCE] = to_builtins(self._evidence(falls))
+
+    def _evidence(self, against_reference: Falls | None) -> Evidence:
+        return Evidence(
+            tasks=self._task_count,
+            requests=self._probe.sample_of_requests,
+            reference=against_reference,
+            accepted=Falls.of(self._judgement.against_accepted),
+            is_first_release=not self._probe.task.is_revised,
+        ).with_limits(self.context.thresholds)
 
     def _lost_evidence(self, reference: TaskScores) -> list[str]:
         """What the reference has and this run lacks. Only `limit` may leave items out."""
         task = self._probe.task
         lost = [*filter(None, [reference.lost_runs(task.spec.runs)])]
         missing = len(reference.items) - len(self._probe.hashes)
-        if missing and task.spec.limit != len(task.items):
+        if missing and not task.holds_subset():
             lost.append(f"{missing} of its items are no longer in the data (`limit` runs a subset)")
         return lost
 
     def _deciding(self) -> Comparison:
-        """The comparison with the reference if it failed, and otherwise the worst of the two."""
-        if self._comparisons[0].gate.verdict == "fail":
-            return self._comparisons[0]
-        return min(reversed(self._comparisons), key=lambda c: WORST_FIRST.index(c.gate.verdict))
+        """The first that failed, and otherwise the worst. Of equals, the main one."""
+        failed = [one for one in self._comparisons if one.gate.verdict == "fail"]
+        main = self._comparisons[0]
+        alike = [one for one in self._comparisons if one.gate.group == main.gate.group]
+        worst = min(reversed(alike), key=lambda one: WORST_FIRST.index(one.gate.verdict))
+        return failed[0] if failed else worst
 
     def _remedy(self) -> Remedy | None:
         if self.variant.is_reference:
             return "record_all"
-        if self._comparisons[0].gate.verdict == "fail":
+        gates = [*(one.gate for one in self._comparisons), *filter(None, [self._length])]
+        if any(g.verdict == "fail" and not g.name.endswith("_regression") for g in gates):
             return "raise_budget"
         return "accept" if isinstance(self._problem, NotAccepted | None) else None
 
@@ -238,14 +315,15 @@ class CompareScores(_AccuracySteps):
 def _describe_comparison(check: Check, comparison: Comparison) -> None:
     found = comparison.statistics
     check.metrics |= {
-        "score": found.new,
-        "reference_score": found.reference,
-        "drop": found.drop,
-        "drop_low": found.interval[0],
-        "drop_high": found.interval[1],
         "p_value": found.p_value,
         "right_to_wrong": found.right_to_wrong,
         "wrong_to_right": found.wrong_to_right,
     }
+    if comparison.is_share:
+        check.metrics |= {"score": found.new, "reference_score": found.reference}
+    name = "drop" if comparison.is_share else "relative_loss"
+    low, high = found.interval
+    check.metrics |= {name: found.drop, f"{name}_low": low, f"{name}_high": high}
+    check.details["metric"] = comparison.gate.group
     fallen = comparison.fallen[:_FALLEN_KEPT]
     check.details |= {"causes": comparison.causes, "fallen": fallen, "binary": found.is_binary}

@@ -1,61 +1,22 @@
-"""The accuracy gates, which `quantgate compare` uses too. The unit of evidence is the item."""
+"""The accuracy gates of one task: on each metric, on each subtask of a group, and on length."""
 
-import math
-from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from msgspec import structs
-from scipy.special import ndtri
 
+from quantgate.accuracy.drop import Comparison, DropTest, compare_relative, compare_scores
+from quantgate.accuracy.scores import Column, ScoreTable
 from quantgate.accuracy.snapshot import ItemScores, TaskScores
+from quantgate.accuracy.tasks.metrics import AGREEMENT
+from quantgate.errors import InputError
 from quantgate.verdicts.check import GateResult, Verdict
-from quantgate.verdicts.statistics import Paired, paired
+from quantgate.verdicts.statistics import Ratio
 from quantgate.verdicts.thresholds import Thresholds
 
-
-class Score(NamedTuple):
-    """One item's score. Several runs of it count as their mean."""
-
-    value: float
-    # The outcome of its worst run.
-    outcome: str
-
-
-def mean_score(runs: Sequence[Score]) -> Score:
-    return Score(math.fsum(run.value for run in runs) / len(runs), min(runs).outcome)
-
-
-def run_scores(items: Sequence[ItemScores]) -> list[Score]:
-    """The score of every answer, over all items and runs."""
-    return [score for item in items for score in map(Score, item.scores, item.outcomes)]
-
-
-def mostly_empty(answers: Iterable[Score]) -> str | None:
-    """Why these answers cannot be a reference, if over half are empty and wrong for it."""
-    empty = [answer == (0, "empty") for answer in answers]
-    if 2 * sum(empty) <= len(empty):
-        return None
-    return f"{sum(empty)} of the reference's {len(empty)} answers are empty"
-
-
-def mean_scores(items: Sequence[ItemScores]) -> dict[str, Score]:
-    return {item.id: mean_score([*map(Score, item.scores, item.outcomes)]) for item in items}
-
-
-@dataclass(frozen=True)
-class Comparison:
-    """A gate's result, with the flips behind it."""
-
-    gate: GateResult
-    statistics: Paired
-    # For each direction of flip, a count of the outcomes on its worse side.
-    causes: dict[str, dict[str, int]]
-    # The ids of the items whose score fell, the furthest first.
-    fallen: list[str]
-    # Whether more data is worth its cost: it would fail alone, but is borderline in this matrix.
-    is_borderline: bool
+# The name of a group's score, where its subtasks lead with different metrics.
+_MIXED = "each task's main metric"
 
 
 @dataclass(frozen=True)
@@ -65,6 +26,7 @@ class Measurement:
     confirmation: list[ItemScores] | None = None
     # Whether the task has no gold answers, so that scores are likeness to the reference's outputs.
     is_likeness: bool = False
+    lower_is_better: frozenset[str] = field(default_factory=frozenset)
 
 
 @dataclass(frozen=True)
@@ -75,42 +37,129 @@ class Baseline:
     is_update: bool = False
 
 
-def judge(measurement: Measurement, baseline: Baseline, thresholds: Thresholds) -> list[Comparison]:
+class Judgement(NamedTuple):
+    # Those that make the verdict. The first is the task's main one, against the reference.
+    comparisons: list[Comparison]
+    # The main ones before any second look, for the verdict across tasks.
+    against_reference: Comparison | None
+    against_accepted: Comparison | None
+
+
+def judge(measurement: Measurement, baseline: Baseline, thresholds: Thresholds) -> Judgement:
     """Against the reference, and then against the accepted scores where those add anything."""
     reference, accepted = baseline.reference, baseline.accepted
-    own = None
+    own: list[Comparison] = []
+    first_own = None
     if accepted and {item.id for item in accepted.items} & {s.id for s in measurement.scores}:
-        own = _confirmed("accuracy_regression", accepted, measurement, DropTest(thresholds))
+        first_own, own = _confirmed(accepted, measurement, thresholds, is_accepted=True)
     if measurement.is_likeness:
         likeness = _likeness(measurement, reference, thresholds, bool(own) or baseline.is_update)
-        return [likeness, own] if own else [likeness]
-    test = DropTest(thresholds, thresholds.accuracy_drop)
-    found = _confirmed("accuracy_drop", reference, measurement, test)
-    is_alarming = own and (
-        own.gate.verdict == "fail" or (own.is_borderline and own.gate.verdict != "pass")
-    )
-    return [found, own] if own and is_alarming else [found]
+        return Judgement([likeness, *own], None, first_own)
+    first, found = _confirmed(reference, measurement, thresholds, is_accepted=False)
+    found += [
+        one
+        for one in own
+        if one.gate.verdict == "fail" or (one.is_borderline and one.gate.verdict != "pass")
+    ]
+    return Judgement(found, first, first_own)
 
 
 def _confirmed(
-    name: str, stored: TaskScores, measurement: Measurement, test: "DropTest"
-) -> Comparison:
-    """A borderline result is judged again on the confirmation, if there is one."""
-    before, hashes = mean_scores(stored.items), {item.id: item.hash for item in stored.items}
+    stored: TaskScores, measurement: Measurement, thresholds: Thresholds, is_accepted: bool
+) -> tuple[Comparison, list[Comparison]]:
+    """The main comparison, and those that count. A borderline one is redone on the confirmation."""
+    hashes = {item.id: item.hash for item in stored.items}
 
-    def compared(items: Sequence[ItemScores]) -> Comparison:
-        shared = [item for item in items if hashes.get(item.id) == item.hash]
-        return compare_scores(before, mean_scores(shared), test, name)
+    def compared(items: Sequence[ItemScores]) -> list[Comparison]:
+        shared = {item.id: item for item in items if hashes.get(item.id) == item.hash}
+        sides = [item for item in stored.items if item.id in shared], shared.values()
+        before, now = (ScoreTable.of(side, measurement.lower_is_better) for side in sides)
+        return compare_tables(before, now, thresholds, is_accepted)
 
-    first = compared(measurement.scores)
-    if not (first.is_borderline and measurement.confirmation):
+    found = first = compared(measurement.scores)
+    if measurement.confirmation and any(one.is_borderline for one in first):
+        runs = len(measurement.confirmation[0].outcomes)
+        again = {one.gate.group: one for one in compared(measurement.confirmation)}
+        found = [_second_look(one, again.get(one.gate.group), runs) for one in first]
+    return first[0], deciding(found)
+
+
+def _second_look(first: Comparison, second: Comparison | None, runs: int) -> Comparison:
+    if not (first.is_borderline and second):
         return first
-    second = compared(measurement.confirmation)
-    details = second.gate.details | {
-        "first_p_value": first.statistics.p_value,
-        "runs": len(measurement.confirmation[0].scores),
-    }
+    details = second.gate.details | {"first_p_value": first.statistics.p_value, "runs": runs}
     return replace(second, gate=structs.replace(second.gate, details=details))
+
+
+def compare_tables(
+    baseline: ScoreTable, new: ScoreTable, thresholds: Thresholds, is_accepted: bool = False
+) -> list[Comparison]:
+    """Every metric on all the items and on each subtask. The main comparison comes first.
+
+    That one has half of the significance level, and the others share the rest.
+    """
+    for metric, column in baseline.metrics.items():
+        if lost := column.keys() - new.metrics.get(metric, {}).keys():
+            raise InputError(f"{len(lost)} items no longer have {metric}, such as {min(lost)!r}")
+    shares = [name for name in baseline.metrics if baseline.is_share(name) and new.is_share(name)]
+    columns = [*_columns(baseline, new, shares)]
+    found = []
+    for number, (metric, part, before, now) in enumerate(columns):
+        share = 1.0 if len(columns) == 1 else 0.5 / (len(columns) - 1) if number else 0.5
+        if metric in shares or metric == _MIXED:
+            tolerated = thresholds.accuracy_drop + thresholds.disagreement * (metric == AGREEMENT)
+            test = DropTest(thresholds, 0.0 if is_accepted else min(tolerated, 0.99), share)
+            name = "accuracy_regression" if is_accepted else "accuracy_drop"
+            one = compare_scores(before, now, test, name)
+        else:
+            limit = thresholds.min_drop if is_accepted else thresholds.relative_loss
+            name, test = (
+                "metric_regression" if is_accepted else "metric_loss",
+                DropTest(thresholds, limit, share),
+            )
+            one = compare_relative(before, now, test, name, metric, metric in new.lower_is_better)
+        gate = structs.replace(one.gate, group=", ".join(filter(None, (part, metric))))
+        found.append(replace(one, gate=gate, metric=metric, part=part))
+    return found
+
+
+def _columns(
+    baseline: ScoreTable, new: ScoreTable, shares: Sequence[str]
+) -> Iterator[tuple[str, str, Column, Column]]:
+    """The metric, the subtask and both sides' scores, for each comparison to make."""
+    leading = baseline.leading_metrics(shares)
+    names = {*leading.values()}
+    if len(names) > 1:
+        cells = [(m, i) for part, m in leading.items() for i in baseline.ids_by_part(m)[part]]
+        before, now = ({i: side.metrics[m][i] for m, i in cells} for side in (baseline, new))
+        yield _MIXED, "", before, now
+    metrics = sorted(baseline.metrics, key=lambda name: name not in names)
+    for metric in metrics:
+        yield metric, "", baseline.metrics[metric], _cut(new, metric, [*baseline.metrics[metric]])
+    for metric in metrics if len({*baseline.parts.values()}) > 1 else ():
+        for part, ids in baseline.ids_by_part(metric).items():
+            yield metric, part, _cut(baseline, metric, ids), _cut(new, metric, ids)
+
+
+def _cut(table: ScoreTable, metric: str, ids: Sequence[str]) -> Column:
+    return {id_: table.metrics[metric][id_] for id_ in ids}
+
+
+def deciding(comparisons: Sequence[Comparison]) -> list[Comparison]:
+    """Those that make the verdict.
+
+    A subtask is too small to pass alone, so it counts only if it fails. A further metric on which
+    the baseline scores next to nothing does not count.
+    """
+    main, *others = comparisons
+    return [
+        main,
+        *(
+            one
+            for one in others
+            if one.gate.verdict == "fail" or not (one.part or one.gate.name == "baseline_score")
+        ),
+    ]
 
 
 def _likeness(
@@ -120,7 +169,9 @@ def _likeness(
 
     So only a collapse fails here. Anything else is left to the accepted scores.
     """
-    before, now = mean_scores(reference.items), mean_scores(measurement.scores)
+    before, now = (
+        ScoreTable.of(side).metrics[""] for side in (reference.items, measurement.scores)
+    )
     found = compare_scores(before, now, DropTest(thresholds, thresholds.accuracy_drop))
     if not (found.fallen or is_accepted) or not found.statistics.reference:
         return found
@@ -132,129 +183,29 @@ def _likeness(
     return replace(found, gate=gate, is_borderline=False)
 
 
-@dataclass(frozen=True)
-class DropTest:
-    """The paired test for a drop beyond the tolerated one."""
-
-    thresholds: Thresholds
-    tolerated: float = 0.0
-
-    @property
-    def alpha(self) -> float:
-        """The significance level, within the test's share of the matrix's false alarms."""
-        return min(self.thresholds.alpha, self.thresholds.levels["accuracy"])
-
-    def rejects(self, found: Paired, alpha: float) -> bool:
-        # The 1e-12 allows for rounding: 5 items of 500 are a whole point.
-        is_large = found.drop - self.tolerated >= self.thresholds.min_drop - 1e-12
-        return found.p_value < alpha and is_large
-
-
-def compare_scores(
-    reference: Mapping[str, Score],
-    new: Mapping[str, Score],
-    test: DropTest,
-    name: str = "accuracy_drop",
-) -> Comparison:
-    """Over the items of `new`, all of which `reference` must have."""
-    ids = sorted(new)
-    before = [reference[id_].value for id_ in ids]
-    found = paired(before, [new[id_].value for id_ in ids], test.tolerated)
-    fall = {id_: reference[id_].value - new[id_].value for id_ in ids}
-    fallen = sorted((id_ for id_ in ids if fall[id_] > 0), key=lambda id_: -fall[id_])
-    causes = {
-        "right_to_wrong": dict(Counter(new[id_].outcome for id_ in fallen)),
-        "wrong_to_right": dict(Counter(reference[id_].outcome for id_ in ids if fall[id_] < 0)),
-    }
-    alone = test.thresholds.alpha
-    is_borderline = (
-        test.rejects(found, alone) and test.alpha < alone and found.p_value >= test.alpha / 10
-    )
-    gate = _drop_gate(name, found, test)
-    if gate.verdict != "fail":
-        gate = weak_baseline_gate([reference[id_] for id_ in ids], test) or gate
-    return Comparison(gate, found, causes, fallen, is_borderline)
-
-
-def weak_baseline_gate(scores: Sequence[Score], test: DropTest) -> GateResult | None:
-    """Inconclusive if a model that gets nothing right would not fail against these scores."""
-    dead = paired([score.value for score in scores], [0.0] * len(scores), test.tolerated)
-    if test.rejects(dead, test.alpha):
+def length_gate(
+    reference: ScoreTable, new: ScoreTable, thresholds: Thresholds
+) -> GateResult | None:
+    """The tokens in the answers, over those in the reference's. It passes if there is no budget."""
+    ids = sorted(new.lengths.keys() & reference.lengths.keys())
+    if not ids:
         return None
-    more_needed = None
-    if dead.reference > test.tolerated + test.thresholds.min_drop:
-        needed = _flips_to_fail(test.alpha) / (dead.reference - test.tolerated)
-        more_needed = max(1, math.ceil(needed) - dead.n)
-    return GateResult(
-        name="baseline_score",
-        verdict="inconclusive",
-        value=dead.reference,
-        sample_size=dead.n,
-        more_needed=more_needed,
-        details={"zero_outcomes": dict(Counter(s.outcome for s in scores if not s.value))},
-    )
-
-
-def _drop_gate(name: str, found: Paired, test: DropTest) -> GateResult:
-    thresholds = test.thresholds
-    most = test.tolerated + thresholds.max_drop
-    fails_alone = test.rejects(found, thresholds.alpha)
-    verdict: Verdict = "inconclusive"
+    # An answer is at least its end token.
+    ratio = Ratio.of(*([max(side.lengths[id_], 1) for id_ in ids] for side in (new, reference)))
+    limit, test = thresholds.length_ratio, DropTest(thresholds)
+    verdict: Verdict = "pass"
     needed = None
-    if test.rejects(found, test.alpha):
+    if limit and ratio.lower_bound(1 - test.alpha) > limit:
         verdict = "fail"
-    elif fails_alone:
-        needed = _items_to_fail(found, test)
-    elif found.interval[1] >= most:
-        needed = min(_items_to_fail(found, test), _items_to_pass(found, most))
-    else:
-        verdict = "pass"
-    is_users = thresholds.source("min_drop") == "user" or test.tolerated
+    elif limit and ratio.value > limit:
+        verdict, needed = "inconclusive", ratio.units_to_exceed(limit, 1 - test.alpha) - len(ids)
     return GateResult(
-        name=name,
+        name="length_ratio",
         verdict=verdict,
-        value=found.drop,
-        interval=found.interval,
-        limit=test.tolerated + thresholds.min_drop,
-        limit_source="user" if is_users else "default",
-        min_detectable=_min_detectable_drop(found, test),
-        sample_size=found.n,
-        more_needed=None if needed is None else max(1, math.ceil(needed) - found.n),
-        details={
-            "score": found.new,
-            "baseline_score": found.reference,
-            "p_value": found.p_value,
-            "alpha": test.alpha,
-            "fails_alone": fails_alone,
-            "tolerated": test.tolerated,
-            "max_drop": most,
-        },
+        value=ratio.value,
+        interval=(ratio.lower_bound(0.975), ratio.upper_bound(0.975)) if len(ids) > 1 else None,
+        limit=limit,
+        limit_source="user",
+        sample_size=len(ids),
+        more_needed=None if needed is None else max(needed, 1),
     )
-
-
-def _min_detectable_drop(found: Paired, test: DropTest) -> float:
-    by_noise = float(ndtri(1 - test.alpha) + ndtri(0.8)) * found.standard_error
-    by_count = _flips_to_fail(test.alpha) / found.n
-    return min(test.tolerated + max(test.thresholds.min_drop, by_noise, by_count), 1.0)
-
-
-def _flips_to_fail(alpha: float) -> int:
-    """The fewest right-to-wrong flips that are significant, with none the other way."""
-    return math.floor(-math.log2(alpha)) + 1
-
-
-def _items_to_fail(found: Paired, test: DropTest) -> float:
-    """How many items it would take to fail, if the flips keep their rates."""
-    over = found.drop - test.tolerated
-    if over <= 0 or over < test.thresholds.min_drop - 1e-12:
-        return math.inf
-    by_noise = found.n * (float(ndtri(1 - test.alpha)) * found.standard_error / over) ** 2
-    return max(by_noise, _flips_to_fail(test.alpha) / over)
-
-
-def _items_to_pass(found: Paired, most: float) -> float:
-    high = found.interval[1]
-    if found.right_to_wrong + found.wrong_to_right == 0:
-        # With no flips the width falls as 1/n, not as its root.
-        return found.n * high / max(1 - high, 1e-9) * (1 / most - 1)
-    return found.n * ((high - found.drop) / max(most - found.drop, 1e-4)) ** 2

@@ -17,11 +17,17 @@ class ItemScores(Struct, frozen=True, omit_defaults=True):
     id: str
     # Of the prompt's token ids and the gold answer.
     hash: str
-    # One of each for every run.
-    scores: Annotated[list[Annotated[float, Meta(ge=0, le=1)]], Meta(min_length=1)]
-    outcomes: list[str]
-    # The reference's translation, kept only where the data has none to score against.
+    # One of each for every run. An item with named `metrics` has no `scores`.
+    scores: list[Annotated[float, Meta(ge=0, le=1)]]
+    outcomes: Annotated[list[str], Meta(min_length=1)]
+    # The reference's answer, kept only where the data has none to score against.
     output: str | None = None
+    # Means over the runs: the tokens in an answer, and each metric with any weight other than 1.
+    tokens: Annotated[float, Meta(ge=0)] | None = None
+    metrics: dict[str, float] = {}
+    weights: dict[str, Annotated[float, Meta(ge=0)]] = {}
+    # Its subtask, in a group.
+    part: str = ""
 
 
 class TaskScores(Struct, frozen=True):
@@ -37,7 +43,7 @@ class TaskScores(Struct, frozen=True):
         stored = read_stored(path, cls, name, VERSION)
         if len({item.id for item in stored.items}) != len(stored.items) or not stored.items:
             raise damaged(path, "its items are missing or repeated")
-        if any(len(item.scores) != len(item.outcomes) for item in stored.items):
+        if any(len(i.scores) != len(i.outcomes) * (not i.metrics) for i in stored.items):
             raise damaged(path, "its scores and outcomes do not line up")
         return stored
 
@@ -48,7 +54,7 @@ class TaskScores(Struct, frozen=True):
 
     def lost_runs(self, runs: int) -> str | None:
         """The difference, if `runs` sampled runs are fewer than it holds, and so can see less."""
-        stored = len(self.items[0].scores)
+        stored = len(self.items[0].outcomes)
         is_sampled = self.fingerprint.sampling.get("temperature")
         return f"runs: {stored} -> {runs}" if is_sampled and runs < stored else None
 

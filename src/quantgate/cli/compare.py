@@ -2,7 +2,9 @@
 
 import json
 from argparse import ArgumentParser, Namespace
-from contextlib import closing
+from collections.abc import Sequence
+from contextlib import closing, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,23 +14,22 @@ from quantgate.accuracy.batch.compare import (
     check_evidence,
     graded_scores,
     mean_of_runs,
-    read_scores,
+    read_graded,
     run_files,
 )
 from quantgate.accuracy.batch.greedy import compare_greedy, read_greedy
-from quantgate.accuracy.batch.outputs import graded_rows, unfinished
+from quantgate.accuracy.batch.outputs import graded_rows, reference_answers, unfinished
 from quantgate.accuracy.batch.runs import unchecked_note
-from quantgate.accuracy.gates import Comparison, DropTest, compare_scores
+from quantgate.accuracy.batch.samples import Choice, is_samples, read_samples
+from quantgate.accuracy.gates import compare_tables, length_gate
 from quantgate.cli import task_options
 from quantgate.cli.arguments import say
 from quantgate.data.records import Record
 from quantgate.data.stored import refuse_overwriting
-from quantgate.errors import InputError, nearest
+from quantgate.errors import InputError
 from quantgate.files import write_atomic
+from quantgate.report.comparison import paired_report
 from quantgate.report.figures import percent, printable
-from quantgate.report.reasons import accuracy_wording
-from quantgate.report.task_summary import flip_lines
-from quantgate.verdicts.check import worst
 from quantgate.verdicts.thresholds import Thresholds
 
 _EXIT = {"fail": 1, "invalid": 2}
@@ -38,7 +39,9 @@ _Report = tuple[dict[str, Any], list[str]]
 
 def main(parser: ArgumentParser, argv: list[str]) -> int:
     parser.epilog = "Exits with 1 on fail, and 2 on invalid or bad input."
-    kinds = "graded rows, a folder of runs, greedy outputs or lm-eval's samples"
+    kinds = (
+        "graded rows, a folder of runs, greedy outputs, or a file or folder of lm-eval's samples"
+    )
     parser.add_argument("reference", type=Path, metavar="REF", help=kinds)
     parser.add_argument("new", type=Path, metavar="NEW", help="the same kind as REF")
     parser.add_argument("--json", action="store_true", help="print JSON")
@@ -50,7 +53,7 @@ def main(parser: ArgumentParser, argv: list[str]) -> int:
         "--config", metavar="FILE", help="the matrix file, for [accuracy] and tasks"
     )
     parser.add_argument("--filter", help="lm-eval: only this filter (default: each)")
-    parser.add_argument("--metric", help="lm-eval: the metric (default: its first)")
+    parser.add_argument("--metric", help="lm-eval: only this metric (default: each)")
     task_options.add_for_grading(parser)
     parsed = parser.parse_args(argv)
     if parsed.out and parsed.out.resolve() in (parsed.reference.resolve(), parsed.new.resolve()):
@@ -86,63 +89,83 @@ def _greedy(parsed: Namespace, label: str) -> _Report | None:
 
 
 def _paired(parsed: Namespace, label: str) -> _Report:
-    reference, new = _read(parsed, parsed.reference), _read(parsed, parsed.new)
-    if parsed.filter:
-        if parsed.filter not in reference.keys() & new.keys():
-            raise InputError(
-                f"no filter {parsed.filter!r} in both. {nearest(parsed.filter, reference)}"
-            )
-    elif reference.keys() != new.keys():
-        raise NotComparable("the two are not the same kind of file, or have different filters")
-    test = DropTest(Thresholds.with_user_limits(task_options.matrix_file(parsed)[0].limits))
-    results, lines = {}, []
-    for name in [parsed.filter] if parsed.filter else sorted(reference):
-        check_evidence(parsed.reference, reference[name], parsed.new, new[name])
-        found = compare_scores(reference[name].by_id, new[name].by_id, test)
-        results[name] = result = _as_json(found)
-        where = f" ({printable(name)})" if name else ""
-        lines.append(f"{found.gate.verdict.upper()}{where}: {result['reason']}")
-        lines += flip_lines(found.causes, found.fallen, found.statistics.is_binary)
-        lines.append(f"  could have seen: {result['could_see']}")
-    verdict = worst(result["verdict"] for result in results.values())
-    deciding = next(name for name, result in results.items() if result["verdict"] == verdict)
-    filters = {"filter": deciding, "filters": results} if deciding else {}
-    return {"label": label, **results[deciding], **filters}, lines
-
-
-def _read(parsed: Namespace, path: Path) -> dict[str, Scores]:
-    files = run_files(path, parsed.task) if path.is_dir() else [path]
-    if not parsed.task and files == [path]:
-        return read_scores(path, parsed.metric)
-    runs = {}
-    for file in files:
-        name = parsed.task or file.name.rpartition("_run")[0]
-        with closing(task_options.task_for_grading(parsed, name, file)) as task:
-            rows = [
-                Record(f"{file}, row {n}", row) for n, row in enumerate(graded_rows(task, file), 1)
-            ]
-        if problem := unfinished(file, len(rows)):
-            raise NotComparable(problem)
-        runs[file] = graded_scores(rows)
-    if note := unchecked_note(files):
+    notes: list[str] = []
+    reference, new = _read(parsed, notes)
+    check_evidence(parsed.reference, reference, parsed.new, new)
+    matrix = task_options.matrix_file(parsed)[0]
+    thresholds = Thresholds.with_user_limits(matrix.limits)
+    if len({*reference.table.parts.values()}) > 1:  # Many tasks are many chances of a false alarm.
+        thresholds = replace(
+            thresholds, levels={"accuracy": max(matrix.false_alarms, thresholds.alpha)}
+        )
+    for table in (reference.table, new.table):
+        table.lower_is_better = reference.table.lower_is_better | new.table.lower_is_better
+    if unjudged := sorted(reference.unjudged):
+        notes.append(f"Not compared, as an item has no score of its own: {', '.join(unjudged)}.")
+    result, lines = paired_report(
+        compare_tables(reference.table, new.table, thresholds),
+        length_gate(reference.table, new.table, thresholds),
+        reference.table.lower_is_better,
+    )
+    for note in notes:
         say(printable(note))
-    return {"": mean_of_runs(runs)}
+    return {"label": label, **result, **({"notes": notes} if notes else {})}, lines
 
 
-def _as_json(found: Comparison) -> dict[str, Any]:
-    statistics = found.statistics
-    return {
-        "verdict": found.gate.verdict,
-        **accuracy_wording(found.gate)._asdict(),
-        "n": statistics.n,
-        "reference": statistics.reference,
-        "new": statistics.new,
-        "drop": statistics.drop,
-        "interval": statistics.interval,
-        "p_value": statistics.p_value,
-        "test": statistics.test,
-        "right_to_wrong": statistics.right_to_wrong,
-        "wrong_to_right": statistics.wrong_to_right,
-        "causes": found.causes,
-        "fallen": found.fallen,
-    }
+def _read(parsed: Namespace, notes: list[str]) -> Sequence[Scores]:
+    """The reference's scores, and the new ones."""
+    paths, choice = (parsed.reference, parsed.new), Choice(parsed.metric, parsed.filter)
+    kinds = {*map(is_samples, paths)}
+    if kinds == {True}:
+        return [read_samples(path, choice, notes.append) for path in paths]
+    if len(kinds) > 1:
+        for path in (path for path in paths if path.is_file() and not is_samples(path)):
+            read_graded(path)  # If it is empty or broken, that is the better message.
+        raise NotComparable("only one of the two holds lm-eval's samples")
+    if any(choice):
+        raise InputError(
+            f"--metric and --filter are for lm-eval's files, and {paths[0]} is not one"
+        )
+    if parsed.task or any(map(Path.is_dir, paths)):
+        return _graded_now(parsed, parsed.task, notes)
+    sides = [*map(read_graded, paths)]
+    if len(graders := sides[0].graders | sides[1].graders) == 1:
+        return sides
+    named = " and ".join(
+        sorted(f"{grader!r}" if grader else "one that is not named" for grader in graders)
+    )
+    with suppress(InputError):  # The rows may lack their outputs.
+        again = _graded_now(parsed, max(graders).rpartition(" ")[0], notes)
+        notes.append(f"The files were graded by {named}, so both were graded again.")
+        return again
+    notes.append(
+        f"The files were graded by {named}, so a difference may be the graders'. To rule that "
+        "out, compare the outputs with --task."
+    )
+    return sides
+
+
+def _graded_now(parsed: Namespace, task_name: str | None, notes: list[str]) -> list[Scores]:
+    """Both sides' outputs, by one grader."""
+    paths = parsed.reference, parsed.new
+    sides = [run_files(path, task_name) if path.is_dir() else [path] for path in paths]
+    references: dict[str, str] = {}
+    found = []
+    for path, files in zip(paths, sides, strict=True):
+        if path.is_file() and not task_name:
+            found.append(read_graded(path))
+            continue
+        runs = {}
+        for file in files:
+            name = task_name or file.name.rpartition("_run")[0]
+            with closing(task_options.task_for_grading(parsed, name, file)) as task:
+                if file == sides[0][0]:
+                    references = reference_answers(task, file)
+                graded = graded_rows(task, file, [*sides[0], *sides[1]], references)
+                rows = [Record(f"{file}, row {n}", row) for n, row in enumerate(graded, 1)]
+            if problem := unfinished(file, len(rows)):
+                raise NotComparable(problem)
+            runs[file] = graded_scores(rows)
+        notes += filter(None, [unchecked_note(files)])
+        found.append(mean_of_runs(runs))
+    return found

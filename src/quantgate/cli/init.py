@@ -7,6 +7,7 @@ from importlib.metadata import distribution
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from quantgate.accuracy.tasks.registry import extras_for_tasks
 from quantgate.config.options import CONFIG_NAME
 from quantgate.config.settings import Settings
 from quantgate.engines.requirements import DISTRIBUTION, extras_for
@@ -58,9 +59,8 @@ def main(parser: ArgumentParser, argv: list[str]) -> int:
 def _extras(folder: Path) -> list[str]:
     """Those that the project's matrix needs, or else those of the one that is being written."""
     with suppress(InputError):
-        return extras_for(
-            Settings.at({"config": CONFIG_NAME}, folder.absolute()).variants_offline()
-        )
+        matrix = Settings.at({"config": CONFIG_NAME}, folder.absolute()).matrix_offline()
+        return [*extras_for(matrix.variants.values()), *extras_for_tasks(matrix.task_tables)]
     return ["transformers"]
 
 

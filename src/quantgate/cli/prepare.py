@@ -2,6 +2,7 @@
 
 from argparse import ArgumentParser
 
+from quantgate.accuracy.tasks.registry import extras_for_tasks
 from quantgate.checkpoints.fetch import detect_label, load_tokenizer
 from quantgate.cli.arguments import add_options, say, terminal_status
 from quantgate.config import options
@@ -24,7 +25,10 @@ def main(parser: ArgumentParser, argv: list[str]) -> int:
     parsed = parser.parse_args(argv)
     settings = Settings.of(parsed)
     if parsed.requirements:
-        for line in requirements_for(settings.variants_offline()):
+        matrix = settings.matrix_offline()
+        for line in requirements_for(
+            matrix.variants.values(), extras_for_tasks(matrix.task_tables)
+        ):
             print(line)
         return 0
     matrix = settings.matrix(detect_label)

@@ -48,7 +48,7 @@ def summarize(task: Task, files: Sequence[Path], print_rows: bool = False) -> in
     models: dict[Path, set[str]] = {file: set() for file in files}
     for file in files:
         tally = task.tally()
-        for number, row in enumerate(graded_rows(task, file), 1):
+        for number, row in enumerate(graded_rows(task, file, files), 1):
             tally.add(row)
             if number == 1:
                 models[file].add(model_label(row))

@@ -13,7 +13,7 @@ from quantgate.config.parse import parse_matrix
 from quantgate.config.schema import MatrixFile
 from quantgate.config.settings import matrix_above
 
-NAMES = f"{', '.join(BUILT_IN)}, or a task of the matrix file"
+NAMES = f"{', '.join(BUILT_IN)}, lm_eval:NAME, or a task of the matrix file"
 _COMMON: dict[str, Options] = {
     "data": {
         **options.TASK_DATA,
@@ -24,6 +24,7 @@ _COMMON: dict[str, Options] = {
     },
     "prompting": {
         "system": option("a system message", "TEXT"),
+        "chat": options.flag("use the chat template, which lm-eval's tasks leave out by default"),
         "no-chat": options.flag("send plain text, with no chat template"),
     },
     "sampling": {

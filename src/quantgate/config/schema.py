@@ -87,6 +87,8 @@ class BudgetTable(Limits, frozen=True, kw_only=True):
     own_logprob: Positive | None = None
     layer_trace: Annotated[float, Meta(ge=1)] | None = None
     accuracy_drop: Annotated[float, Meta(ge=0, lt=1)] | None = None
+    relative_loss: Annotated[float, Meta(ge=0, le=100)] | None = None
+    length_ratio: Annotated[float, Meta(ge=1, le=100)] | None = None
     min_speedup: Change | None = None
     peak_memory_gib: Positive | None = None
 

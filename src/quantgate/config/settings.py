@@ -22,7 +22,6 @@ from quantgate.config.parse import (
 from quantgate.config.quantizations import by_quantization, canonical, is_label
 from quantgate.config.schema import Preset
 from quantgate.config.selection import Selection, TaskOptions
-from quantgate.config.variant import Variant
 from quantgate.errors import InputError, nearest
 from quantgate.masking import remember
 
@@ -98,10 +97,10 @@ class Settings:
             return replace(matrix, warnings=[warning])
         return matrix
 
-    def variants_offline(self) -> list[Variant]:
-        """The variants and their references, with no checkpoint opened to detect its label."""
+    def matrix_offline(self) -> Matrix:
+        """With its references, and with no checkpoint opened to detect its label."""
         matrix = self.matrix(lambda source, revision: UNKNOWN)
-        return [*matrix.variants.values(), *matrix.standby]
+        return matrix.joined_by(matrix.standby)
 
     def _folder(self, option: str, default: str) -> Path:
         chosen = self.given.get(option)

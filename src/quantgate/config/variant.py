@@ -71,6 +71,8 @@ class Budget:
     own_logprob: float | None = None
     layer_trace: float | None = None
     accuracy_drop: float = 0.0
+    relative_loss: float | None = None
+    length_ratio: float | None = None
     min_speedup: float | None = None
     peak_memory_gib: float | None = None
     # The keys that the user set.

@@ -41,6 +41,11 @@ def settings_of(config: pytest.Config) -> Settings:
     return Settings.of(config.option, config.invocation_params.dir, root)
 
 
+def command_words(config: pytest.Config) -> list[str]:
+    launched, arguments = config.option.qg_launched_as, config.invocation_params.args
+    return shlex.split(launched) if launched else ["pytest", *map(str, arguments)]
+
+
 class Run:
     def __init__(self, config: pytest.Config) -> None:
         self.settings = settings = settings_of(config)
@@ -58,9 +63,8 @@ class Run:
         config.add_cleanup(self.session.close)
         self.shard, self.variant_ids = self.session.shard(settings.given.get("shard"), is_recording)
         self.matrix = self.session.matrix
-        launched, arguments = config.option.qg_launched_as, config.invocation_params.args
-        words = shlex.split(launched) if launched else ["pytest", *map(str, arguments)]
-        self.command = Command(words, [*self.matrix.variants, *(v.id for v in matrix.standby)])
+        variants = [*self.matrix.variants, *(v.id for v in matrix.standby)]
+        self.command = Command(command_words(config), variants)
         self._checks: dict[pytest.Item, dict[Kind, Check]] = {}
 
     def to_record(self, variant: Variant, items: Sequence[pytest.Item]) -> list[str]:

@@ -6,9 +6,12 @@ from pathlib import Path
 import msgspec
 import pytest
 
+from quantgate.accuracy.pooled import leave_out, pooled_checks
 from quantgate.files import shown
 from quantgate.plugin.benchmark_shim import Benchmarks
-from quantgate.plugin.run import plugin_of, settings_of
+from quantgate.plugin.run import command_words, plugin_of, settings_of
+from quantgate.report.advice import Command, describe
+from quantgate.report.failure import failure_note
 from quantgate.report.figures import printable
 from quantgate.report.terminal import closing_lines
 from quantgate.store.recorder import FAILED, Recorder, discard
@@ -35,6 +38,8 @@ class Summary:
             self._were_skipped.append(all(check.verdict == "skipped" for check in checks))
         else:
             self._were_skipped.append(report.skipped and not hasattr(report, "wasxfail"))
+        for check in checks if hasattr(report, "wasxfail") else ():
+            leave_out(check)
         self.recorder.add(checks)
         if timing := getattr(report, "quantgate_timing", ""):
             plugin_of(self._config, Benchmarks).add_worker_timing(timing)
@@ -51,6 +56,25 @@ class Summary:
 
     def pytest_keyboard_interrupt(self) -> None:
         self._was_stopped = True
+
+    # Before the JUnit file is written.
+    @pytest.hookimpl(tryfirst=True, specname="pytest_sessionfinish")
+    def pytest_sessionfinish_across_tasks(self, session: pytest.Session) -> None:
+        """Makes the verdicts across tasks. No test holds one, so a failure is reported as one."""
+        made = self.recorder.results.checks
+        command = Command(command_words(self._config), [check.variant for check in made])
+        plugins = self._config.pluginmanager
+        # `--lf` could never run it again, and so never forget it.
+        caches = filter(None, map(plugins.get_plugin, ("lfplugin", "stepwiseplugin")))
+        report = plugins.subset_hook_caller("pytest_runtest_logreport", [*caches])
+        for check in [*pooled_checks(made)]:
+            describe(check, command)
+            self.recorder.add([check])
+            if check.verdict in self._settings.failing_verdicts:
+                path, _, name = check.id.partition("::")
+                place, note = (path, None, name), failure_note(check)
+                report(report=pytest.TestReport(check.id, place, {}, "failed", note, "call"))
+                session.exitstatus = session.exitstatus or FAILED
 
     @pytest.hookimpl(trylast=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> None:

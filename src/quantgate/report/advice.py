@@ -24,6 +24,14 @@ _DROPPED_FLAGS = (
     "lf",
     "last-failed",
 )
+# By gate, the key that sets its limit.
+_ACCURACY_BUDGETS = {
+    "accuracy_drop": "accuracy_drop",
+    "metric_loss": "relative_loss",
+    "length_ratio": "length_ratio",
+}
+# With no budget, answers that are surely this many times as long are worth a note.
+_NOTABLE_LENGTH = 1.1
 
 
 @dataclass(frozen=True)
@@ -110,7 +118,8 @@ def _name(word: str) -> str:
 
 
 def _test_name(check: Check) -> str:
-    return check.id.rpartition("::")[2]
+    """A `-k` expression for the check's test, or for those that a pooled verdict rests on."""
+    return " or ".join(id_.rpartition("::")[2] for id_ in check.details.get("members", [check.id]))
 
 
 def describe(check: Check, command: Command) -> None:
@@ -132,11 +141,13 @@ def notes(check: Check, command: Command) -> list[str]:
 def _next_step(check: Check, command: Command) -> list[str]:
     budget = f"[budget.{check.quantization}] in the matrix file"
     record, accept = f"  {command.to_record(check)}", f"  {command.to_accept(check)}"
+    keys = [_ACCURACY_BUDGETS.get(gate.name) for gate in check.gates if gate.verdict == "fail"]
+    key = " and ".join(f"`{key}`" for key in dict.fromkeys(keys) if key) or "`accuracy_drop`"
     raise_budget = {
         "drift": "--snapshot-update never accepts drift over budget. If this much is acceptable, "
         f"raise it under {budget}, then run:",
-        "accuracy": "--snapshot-update never accepts such a drop from the reference. If it is "
-        f"acceptable, set `accuracy_drop` under {budget}, then run:",
+        "accuracy": "--snapshot-update never accepts such a loss against the reference. If it is "
+        f"acceptable, set {key} under {budget}, then run:",
     }
     steps = {
         "record_reference": [
@@ -301,6 +312,19 @@ def _accuracy_notes(check: Check, command: Command) -> Iterator[str]:
     yield from (f"{check.workload}: {note}" for note in details.get("task_notes", []))
     if spread := spread_line(f"{check.variant}, {check.workload}", details.get("runs", [])):
         yield spread
+    if details.get("first_release"):
+        yield (
+            "Task snapshots from the first release are graded by its rules, as their scores were. "
+            "Recording them again with --snapshot-update brings the corrected graders, answer "
+            "lengths, and the drop from the reference across tasks."
+        )
+    has_budget = any(gate.name == "length_ratio" for gate in check.gates)
+    if (check.metrics.get("length_ratio_low") or 0) > _NOTABLE_LENGTH and not has_budget:
+        yield (
+            f"{check.variant} writes x{check.metrics['length_ratio']:.2f} as many tokens as the "
+            f"reference on {check.workload}, which takes as much from its speed-up. To gate that, "
+            "set `length_ratio` in its budget."
+        )
     if items < details.get("reference_items", 0):
         yield (
             f"{check.workload}: paired on the same {items} of the reference's "

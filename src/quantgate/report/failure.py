@@ -16,6 +16,9 @@ def failure_note(check: Check) -> str:
         details = check.details
         lines += flip_lines(details["causes"], details["fallen"], details["binary"])
         lines.append(f"  The graded answers are in {details['outputs_in']}.")
+    if drops := check.details.get("drops"):
+        lines.append("  The drop on each task, in points:")
+        lines += [f"    {printable(name)}: {100 * drop:.1f}" for name, drop in drops.items()]
     if check.could_see and check.verdict != "invalid":
         lines += ["", f"This check could have seen: {check.could_see}."]
     if check.suspects:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
-from quantgate.report import speed
+from quantgate.report import accuracy, speed
 from quantgate.verdicts.check import Check, GateResult, first_beyond
 
 # Where a limit came from, as the words before "limit" or "budget".
@@ -44,7 +44,8 @@ def reason(check: Check) -> str:
     if not check.is_reference:
         return f"accepted: {text}"
     if check.kind == "accuracy":
-        return text or f"recorded the reference: {metrics['score']:.1%} on {metrics['items']} items"
+        score = "" if metrics["score"] is None else f"{metrics['score']:.1%} on "
+        return text or f"recorded the reference: {score}{metrics['items']} items"
     # `changes` is set only if the stored reference still passed, and was kept.
     return "recorded the reference" if check.changes is None and check.verdict == "pass" else text
 
@@ -74,7 +75,7 @@ def wording(gate: GateResult, check: Check) -> Wording:
     if "message" in gate.details:
         return Wording(gate.details["message"])
     if check.kind == "accuracy":
-        return accuracy_wording(gate)
+        return Wording(*accuracy.sentences(gate))
     if check.kind == "speed":
         return Wording(*speed.SENTENCES[gate.name](gate, check))
     return _WORDINGS[gate.name](gate, check)
@@ -224,63 +225,6 @@ def file_difference(one: Mapping[str, str]) -> str:
 
 def _quantized(gate: GateResult, check: Check) -> Wording:
     return Wording(f"its logprobs equal the reference's, so it is not running {check.quantization}")
-
-
-def accuracy_wording(gate: GateResult) -> Wording:
-    value, items = gate.value or 0.0, gate.sample_size
-    if gate.name == "baseline_score":
-        return Wording(
-            f"the reference scores {value:.1%} on {items} items, too little to tell a dead model "
-            f"from it: {_weak_baseline_advice(gate)}",
-            "nothing, however large the drop",
-        )
-    if gate.name == "likeness":
-        endings = {
-            "pass": "",
-            "fail": ": they have next to nothing in common",
-            "inconclusive": ", which shows likeness and not quality: only a fall from an accepted "
-            "figure can fail",
-        }
-        text = f"chrF++ {100 * value:.1f} against the reference's own outputs"
-        return Wording(text + endings[gate.verdict])
-    return Wording(_drop(gate), f"a drop of {100 * (gate.min_detectable or 0):.1f} points")
-
-
-def _weak_baseline_advice(gate: GateResult) -> str:
-    causes = {
-        "truncated": "were cut off, so raise max_tokens",
-        "unparsed": "hold nothing that can be graded, so check the prompt and the chat template",
-    }
-    for outcome, count in gate.details.get("zero_outcomes", {}).items():
-        if outcome in causes and 2 * count > (gate.sample_size or 0):
-            return f"{count} of its answers {causes[outcome]}"
-    if gate.more_needed:
-        return f"it takes at least {gate.more_needed} more items"
-    return "use an easier task or a higher max_tokens"
-
-
-def _drop(gate: GateResult) -> str:
-    details = gate.details
-    drop, low, high = (f"{100 * (v or 0):.1f}" for v in (gate.value, *(gate.interval or ())))
-    text = "against its accepted scores, " if gate.name == "accuracy_regression" else ""
-    text += (
-        f"{details['score']:.1%} against {details['baseline_score']:.1%} on {gate.sample_size} "
-        f"items: a drop of {drop} points [{low}, {high}]"
-    )
-    if details["tolerated"]:
-        text += f" where {100 * details['tolerated']:g} are tolerated"
-    text += f", p = {details['p_value']:.2g}"
-    if gate.verdict == "inconclusive":
-        doubt = f"A drop of {100 * details['max_drop']:g} points is not ruled out"
-        if details["fails_alone"]:
-            doubt = f"Alone that would fail, but this matrix takes p < {details['alpha']:.2g}"
-        text += f". {doubt}: about {gate.more_needed} more items would decide it"
-    if "first_p_value" in details:
-        text += (
-            f" (a second look, with {details['runs']} runs of {gate.sample_size} items; "
-            f"the first gave p = {details['first_p_value']:.2g})"
-        )
-    return text
 
 
 _WORDINGS: dict[str, Callable[[GateResult, Check], Wording]] = {

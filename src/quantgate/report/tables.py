@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from quantgate.data.tables import guarded
+from quantgate.report.accuracy import with_interval
 from quantgate.report.figures import milliseconds, nats, percent, rate, request_rate, size, times
 from quantgate.speed.metrics import PERCENTILES
 from quantgate.store.history import Runs
@@ -27,6 +28,8 @@ _SLO_COLUMNS = {
     "goodput": ("good req/s", request_rate),
     "slo_attainment": ("in SLO", percent),
 }
+# By metric: the heading, the scale and the decimal places.
+_ACCURACY_COLUMNS = {"recovery": ("recovery, %", 100, 1), "length_ratio": ("length, x", 1, 2)}
 _CSV_COLUMNS = ("id", "kind", "variant", "engine", "model", "quantization", "workload")
 
 
@@ -84,21 +87,33 @@ def serving_table(checks: Sequence[Check]) -> Table:
 
 
 def accuracy_table(checks: Sequence[Check]) -> Table:
+    tasks = [check for check in checks if check.kind == "accuracy"]
+    more = {
+        name: column
+        for name, column in _ACCURACY_COLUMNS.items()
+        if any(name in check.metrics for check in tasks)
+    }
     rows = []
-    for check in (check for check in checks if check.kind == "accuracy"):
+    for check in tasks:
         get = check.metrics.get
-        drop = flips = "-"
-        if get("drop") is not None:
-            middle, low, high = (
-                100 * (get(name) or 0) for name in ("drop", "drop_low", "drop_high")
-            )
-            drop = f"{middle:.1f} [{low:.1f}, {high:.1f}]"
-            flips = f"{get('right_to_wrong'):.0f}/{get('wrong_to_right'):.0f}"
-        shares = map(percent, (get("score"), get("reference_score")))
-        label = f"{check.variant} ({check.workload})"
-        rows.append([label, f"{get('items') or 0:.0f}", *shares, drop, flips, check.verdict])
-    heads = ["task", "items", "score", "against", "drop [95%]", "down/up", "verdict"]
-    return Table("Accuracy", heads, rows)
+        figures = [percent(get("score")), percent(get("reference_score"))]
+        figures.append(with_interval(check.metrics, "drop", 100, 1))
+        gates = [gate for gate in check.gates if gate.group == check.details.get("metric")]
+        if get("relative_loss") is not None and gates:
+            figures = [f"{gates[0].details[side]:.4g}" for side in ("score", "baseline_score")]
+            figures.append(with_interval(check.metrics, "relative_loss", 100, 1) + "%")
+        down, up = get("right_to_wrong"), get("wrong_to_right")
+        figures.append("-" if down is None else f"{down:.0f}/{up:.0f}")
+        figures += [
+            with_interval(check.metrics, name, scale, digits)
+            for name, (_, scale, digits) in more.items()
+        ]
+        about = ", ".join(filter(None, [check.workload, check.details.get("metric")]))
+        rows.append(
+            [f"{check.variant} ({about})", f"{get('items') or 0:.0f}", *figures, check.verdict]
+        )
+    heads = ["task", "items", "score", "against", "drop [95%]", "down/up"]
+    return Table("Accuracy", [*heads, *(head for head, *_ in more.values()), "verdict"], rows)
 
 
 def as_csv(runs: Runs) -> str:

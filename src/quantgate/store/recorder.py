@@ -60,7 +60,10 @@ class Recorder:
     def add(self, checks: Sequence[Check]) -> None:
         """A check that is made again replaces its earlier result."""
         made = {_key(check): check for check in [*self.results.checks, *checks]}
-        self.results.checks = sorted(made.values(), key=lambda c: self._planned.get(_key(c), 0))
+        planned = self._planned
+        self.results.checks = sorted(
+            made.values(), key=lambda c: planned.get(_key(c), len(planned))
+        )
         fill_relative_speeds(self.results.checks)
         self._try_to_write()
 

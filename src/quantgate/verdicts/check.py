@@ -20,6 +20,8 @@ LimitSource = Literal["default", "user", "calibrated"]
 SuspectKind = Literal[
     "weights", "layer", "files", "config", "argument", "environment", "version", "device"
 ]
+# The `workload` of the check that pools a variant's tasks. No task can have this name.
+ALL_TASKS = "all tasks"
 Metrics = dict[str, float | None]
 # What a user can do about a check. `report/` turns it into advice with a command.
 Remedy = Literal[

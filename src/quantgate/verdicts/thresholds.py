@@ -14,6 +14,8 @@ SINGLE_TEST_LEVELS: dict[Kind, float] = {"accuracy": 1.0, "drift": 0.05, "speed"
 # Each kind's share of the false-alarm rate. Accuracy gets most, because items are scarce: speed
 # can be measured again, and drift's limits lie far from its noise.
 _SHARES: dict[Kind, int] = {"accuracy": 8, "drift": 1, "speed": 1}
+# The verdict across a variant's tasks counts as this many tests, and has as many times the level.
+POOLED_WEIGHT = 2
 _ORDERED = (
     ("min_runs", "window"),
     ("pairs", "max_pairs"),
@@ -67,6 +69,12 @@ class Thresholds:
     accuracy_drop: float = 0.0
     # The least chrF++ against the reference's own output, for a task with no gold answers.
     min_likeness: float = 0.1
+    # How much worse than the reference a metric that is not a share may be, as perplexity is.
+    relative_loss: float = 0.05
+    # The share of the tool calls with no gold that may differ from the reference's.
+    disagreement: float = 0.2
+    # The most tokens in a task's answers, as a multiple of the reference's.
+    length_ratio: float | None = None
 
     # Speed. A change is in time: at 0.2, the same work takes 20% longer.
     min_speedup: float | None = None
@@ -128,7 +136,9 @@ def count_tests(matrix: Matrix, drift_groups: int, tasks: int) -> dict[Kind, int
     for variant in matrix.all_variants.values():
         # A reference is compared with its own snapshot; any other variant with the reference too.
         counts["drift"] += drift_groups * (1 if variant.is_reference else 3)
-        counts["accuracy"] += tasks * (1 if variant.is_reference else 2)
+        pooled = POOLED_WEIGHT if tasks > 1 else 0
+        counts["accuracy"] += (tasks + pooled) * (1 if variant.is_reference else 2)
+        counts["accuracy"] += tasks * bool(variant.budget.length_ratio)
         # History is tested for a step and for a creep.
         metrics = len(matrix.speed_metrics) or 1
         each = metrics * (2 * bool(matrix.history) + bool(variant.speed_against))

@@ -31,11 +31,36 @@ def test_math500_grades(score, model, right):
     assert sum(row["correct"] for row in rows) == pytest.approx(right, abs=1)
 
 
-@pytest.mark.parametrize("name", ["gsm8k", "math500", "gpqa"])
-def test_faults_reported_of_other_harnesses(score, name):
-    rows = score(name, public("..", "cases", f"{name}.jsonl"))
+@pytest.mark.parametrize(
+    "case",
+    [
+        *("gsm8k", "math500", "gpqa"),
+        *("field/bold_answer.gsm8k", "field/other_thinking.gsm8k"),
+        *("field/letter_forms.gpqa", "field/other_thinking.gpqa"),
+        *("field/base_and_ordinal.math500", "field/several_boxes.math500"),
+        "field/think_opened_by_prompt.math500",
+    ],
+)
+def test_faults_reported_of_other_harnesses(score, case):
+    rows = score(case.rpartition(".")[2], public("..", "cases", f"{case}.jsonl"))
     assert rows
     assert [row["outcome"] for row in rows] == [row["expected_outcome"] for row in rows]
+
+
+@pytest.mark.parametrize(
+    ("case", "options", "metric"),
+    [
+        ("lm_second_metric/{}.jsonl", [], "math_verify"),
+        ("lm_perplexity_first/{}.jsonl", [], "acc"),
+        ("lm_list_metric/{}.jsonl", ["--metric=inst_level_strict_acc"], "inst_level_strict_acc"),
+        ("lm_folder/{}", [], "acc"),
+    ],
+)
+def test_drops_that_hide_in_lm_evals_output(capsys, case, options, metric):
+    before, after = (str(public("..", "cases", "field", case.format(s))) for s in ("ref", "new"))
+    assert main(["compare", before, after, "--json", *options]) == 1
+    assert json.loads(capsys.readouterr().out)["metric"] == metric
+    assert main(["compare", after, before, *options]) == 0
 
 
 @pytest.mark.parametrize(

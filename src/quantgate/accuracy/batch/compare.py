@@ -1,17 +1,18 @@
-"""Reads stored runs for `quantgate compare`: graded rows, lm-eval samples and greedy outputs."""
+"""Reads graded rows for `quantgate compare`, and checks that two sets of them can be paired."""
 
+import math
 import re
-from collections.abc import Iterable
-from dataclasses import dataclass, field
-from itertools import chain
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from quantgate.accuracy.batch.runs import stored_settings, why_mixed
-from quantgate.accuracy.gates import Score, mean_score, mostly_empty
+from quantgate.accuracy.scores import Score, ScoreTable, mean_score, mostly_empty, named_score
 from quantgate.accuracy.tasks.base import Row, model_label, score_of
 from quantgate.data.records import Record, read_records
-from quantgate.errors import InputError, nearest
+from quantgate.errors import InputError
 from quantgate.files import digest
 
 _COLUMNS = ("problem_id", "correct", "score", "outcome", "error", "question", "gold_answer")
@@ -36,38 +37,48 @@ class NotComparable(InputError):
 
 @dataclass
 class Scores:
-    """One set of items: a whole file, or one of lm-eval's filters."""
+    """One side of a comparison."""
 
-    by_id: dict[str, Score] = field(default_factory=dict)
+    table: ScoreTable = field(default_factory=ScoreTable)
+    # By id, a hash of each column that says which item it is.
     identity: dict[str, dict[str, str]] = field(default_factory=dict)
     models: set[str] = field(default_factory=set)
+    # The `grader` of its rows. Empty for rows that do not say.
+    graders: set[str] = field(default_factory=set)
     # Every answer's score. With several runs, an item has several.
     answers: list[Score] = field(default_factory=list)
+    # The metrics that give an item no score of its own.
+    unjudged: set[str] = field(default_factory=set)
     runs: int = 1
     # Greedy runs repeat each other, so fewer of them show no less.
     is_greedy: bool = False
 
-    def add(self, place: str, id_: object, score: Score, row: Row) -> None:
+    def add(
+        self, place: str, id_: object, scores: Mapping[str, Score], row: Row, part: str
+    ) -> None:
+        key, table = str(id_), self.table
+        for metric, score in scores.items():
+            if key in table.metrics.setdefault(metric, {}):
+                raise NotComparable(f"{place}: the id {id_!r} is there twice")
+            table.metrics[metric][key] = score
+        if key in self.identity:
+            return
+        self.answers.append(next(iter(scores.values())))
         self.models.add(model_label(row))
-        if str(id_) in self.by_id:
-            raise NotComparable(f"{place}: the id {id_!r} is there twice")
-        self.by_id[str(id_)] = score
-        self.answers.append(score)
-        known = (key for key in _IDENTITY if row.get(key) is not None)
-        self.identity[str(id_)] = {key: digest(" ".join(str(row[key]).split())) for key in known}
+        self.graders.add(str(row.get("grader") or ""))
+        known = (name for name in _IDENTITY if row.get(name) is not None)
+        self.identity[key] = {name: digest(" ".join(str(row[name]).split())) for name in known}
+        if part:
+            table.parts[key] = part
+        if type(tokens := row.get("n_tokens")) is int and tokens >= 0:
+            table.lengths[key] = tokens
 
 
-def read_scores(path: Path, metric: str | None) -> dict[str, Scores]:
-    """Read a file's scores, keyed by lm-eval's filter name, or by "" for graded rows."""
-    records = read_records(path, _COLUMNS)
-    first = next(records, None)
-    if first is None:
-        raise NotComparable(f"{path} holds no rows")
-    if "filtered_resps" in first.fields and "doc_id" in first.fields:
-        return _lm_eval(chain([first], records), metric)
-    if metric:
-        raise InputError(f"--metric is for lm-eval's files, and {path} is not one")
-    return {"": graded_scores(chain([first], records))}
+def read_graded(path: Path) -> Scores:
+    scores = graded_scores(read_records(path, _COLUMNS))
+    if not scores.identity:
+        raise NotComparable(f"{path} holds no answered rows")
+    return scores
 
 
 def graded_scores(records: Iterable[Record]) -> Scores:
@@ -80,17 +91,33 @@ def graded_scores(records: Iterable[Record]) -> Scores:
             raise NotComparable(
                 f"{place}: an error is no answer, right or wrong ({row.get('error')})"
             )
-        if "correct" not in row and "score" not in row:
+        is_named = isinstance(row.get("metrics"), dict) and row["metrics"] and outcome
+        if "correct" not in row and "score" not in row and not is_named:
             raise InputError(f"{place} is not graded: pass --task, or run `quantgate score` first")
         id_ = row.get("problem_id", row.get("row_index"))
         if id_ in (None, ""):
             raise NotComparable(f"{place} has no problem_id to pair it by")
-        value = _parse_score(place, score_of(row))
-        if not outcome and "output" in row and _is_blank(row["output"]):
-            outcome = "empty"
-        outcome = outcome or {0.0: "wrong", 1.0: "correct"}.get(value, "scored")
-        scores.add(place, str(id_).strip(), Score(value, outcome), row)
+        if is_named:
+            found = _named_scores(place, row, outcome)
+            scores.table.lower_is_better.update(row.get("lower_is_better", ()))
+        else:
+            value = _parse_score(place, score_of(row))
+            if not outcome and "output" in row and is_blank(row["output"]):
+                outcome = "empty"
+            found = {"": Score(value, outcome) if outcome else named_score(value, "scored")}
+        scores.add(
+            place, str(id_).strip(), found, row, str(row.get("subtask", "")) * bool(is_named)
+        )
     return scores
+
+
+def _named_scores(place: str, row: Row, outcome: str) -> dict[str, Score]:
+    found = {}
+    for name, value in row["metrics"].items():
+        if not isinstance(value, int | float) or not math.isfinite(value):
+            raise InputError(f"{place}: the metric {name!r} must be a number, not {value!r}")
+        found[name] = named_score(value, outcome, row.get("weights", {}).get(name, 1.0))
+    return found
 
 
 def run_files(folder: Path, task: str | None) -> list[Path]:
@@ -118,10 +145,20 @@ def mean_of_runs(runs: dict[Path, Scores]) -> Scores:
     (first_path, first), *rest = runs.items()
     for path, other in rest:
         check_same_items(first_path, first, path, other)
-    means = {id_: mean_score([run.by_id[id_] for run in runs.values()]) for id_ in first.by_id}
-    answers = [answer for run in runs.values() for answer in run.answers]
-    is_greedy = stored_settings(first_path).get("temperature") == 0
-    return Scores(means, first.identity, answers=answers, runs=len(runs), is_greedy=is_greedy)
+    tables = [run.table for run in runs.values()]
+    means = {
+        metric: {id_: mean_score([t.metrics[metric][id_] for t in tables]) for id_ in column}
+        for metric, column in first.table.metrics.items()
+    }
+    timed = (id_ for id_ in first.table.lengths if all(id_ in t.lengths for t in tables))
+    lengths = {id_: fmean(t.lengths[id_] for t in tables) for id_ in timed}
+    return replace(
+        first,
+        table=replace(first.table, metrics=means, lengths=lengths),
+        answers=[answer for run in runs.values() for answer in run.answers],
+        runs=len(runs),
+        is_greedy=stored_settings(first_path).get("temperature") == 0,
+    )
 
 
 def check_evidence(reference_path: Path, reference: Scores, new_path: Path, new: Scores) -> None:
@@ -138,12 +175,18 @@ def check_evidence(reference_path: Path, reference: Scores, new_path: Path, new:
 
 def check_same_items(left_path: Path, left: Scores, right_path: Path, right: Scores) -> None:
     for path, ours, theirs in ((left_path, left, right), (right_path, right, left)):
-        if only := sorted(ours.by_id.keys() - theirs.by_id.keys()):
+        if only := sorted(ours.identity.keys() - theirs.identity.keys()):
             raise NotComparable(
                 f"the items differ: {len(only)} are only in {path}, such as {only[0]!r}"
             )
-    if not left.by_id:
+    if not left.identity:
         raise NotComparable(f"{left_path} holds no answered rows")
+    for metric, column in left.table.metrics.items():
+        if lost := sorted(column.keys() - right.table.metrics.get(metric, {}).keys()):
+            raise NotComparable(
+                f"{right_path} lacks {metric or 'a score'} for {len(lost)} items of {left_path}, "
+                f"such as {lost[0]!r}. To compare on another metric, pass --metric or --filter."
+            )
     for id_, known in left.identity.items():
         for key in known.keys() & right.identity[id_].keys():
             if known[key] != right.identity[id_][key]:
@@ -152,29 +195,10 @@ def check_same_items(left_path: Path, left: Scores, right_path: Path, right: Sco
                 )
 
 
-def _lm_eval(records: Iterable[Record], metric: str | None) -> dict[str, Scores]:
-    filters: dict[str, Scores] = {}
-    for place, row in records:
-        listed = row.get("metrics") or [key for key in ("exact_match", "acc") if key in row]
-        name = metric or next(iter(listed), "")
-        if name not in row or "doc_id" not in row:
-            raise InputError(
-                f"{place} has no metric {name!r}: pass --metric. {nearest(name, listed)}"
-            )
-        value = _parse_score(place, row[name])
-        unparsed = row.get("filtered_resps") == ["[invalid]"]
-        outcome = "correct" if value == 1 else "unparsed" if unparsed else "wrong"
-        if "resps" in row and _is_blank(row["resps"]):
-            outcome = "empty"
-        scores = filters.setdefault(str(row.get("filter", "none")), Scores())
-        scores.add(place, row["doc_id"], Score(value, outcome), row)
-    return filters
-
-
-def _is_blank(answer: object) -> bool:
+def is_blank(answer: object) -> bool:
     """Whether an answer holds no text. lm-eval nests its answers in lists."""
     if isinstance(answer, list):
-        return bool(answer) and all(map(_is_blank, answer))
+        return bool(answer) and all(map(is_blank, answer))
     return answer is None or not str(answer).strip()
 
 

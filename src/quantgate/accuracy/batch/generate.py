@@ -14,7 +14,7 @@ import msgspec
 from quantgate.accuracy.batch import outputs
 from quantgate.accuracy.batch.outputs import Meta, append_text, check_resumable
 from quantgate.accuracy.batch.runs import conflict, stored_settings
-from quantgate.accuracy.measure import Answerer
+from quantgate.accuracy.measure import answerer_for
 from quantgate.accuracy.tasks.base import TIME, Export, Task
 from quantgate.config.variant import Variant
 from quantgate.data.stored import compact
@@ -101,8 +101,11 @@ def _rows_path(task: Task, out: Path, stem: str, run: int) -> Path:
 def generate(run: PlannedRun, engine: Engine, raw_cells: bool, say: Callable[[str], None]) -> None:
     """Answer the items that the run's file lacks, and append each batch as it is finished."""
     task, path, export = run.task, run.path, run.task.export
-    answerer = Answerer(engine, task)
-    settings = run.settings | {"prompts": digest(answerer.prompts)} | _engine_settings(engine, path)
+    answerer = answerer_for(engine, task)
+    answerer.require_engine()
+    settings = (
+        run.settings | {"prompts": digest(answerer.requests)} | _engine_settings(engine, path)
+    )
     _refuse_to_mix(run, settings)
     with outputs.locked(path):
         meta = check_resumable(path, settings) or Meta(
@@ -113,7 +116,7 @@ def generate(run: PlannedRun, engine: Engine, raw_cells: bool, say: Callable[[st
             provenance=engine.provenance,
         )
         meta.provenance = {key: hidden_text(key, text) for key, text in meta.provenance.items()}
-        if done := outputs.keep_whole_rows(path, list(answerer.prompts)):
+        if done := outputs.keep_whole_rows(path, list(answerer.requests)):
             say(f"{path.name}: {done} of {len(task.items)} rows are there already.")
         if done < len(task.items):
             meta.finished = None

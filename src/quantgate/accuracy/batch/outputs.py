@@ -1,15 +1,18 @@
 """Output files: JSON Lines rows with a meta file. Appends to, resumes and grades them."""
 
 import os
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from functools import cache
 from pathlib import Path
 from typing import Any, Self
 
 import msgspec
 
-from quantgate.accuracy.tasks.base import Row, Task
+from quantgate.accuracy.tasks.base import MARKS, Row, Task
 from quantgate.data.stored import damaged, read_stored
+from quantgate.data.thinking import unopened_mark
 from quantgate.errors import InputError, trying_to
 from quantgate.files import shown, write_atomic
 from quantgate.store.snapshots import changes
@@ -112,10 +115,18 @@ def keep_whole_rows(path: Path, ids: Sequence[str]) -> int:
     return count
 
 
-def graded_rows(task: Task, path: Path) -> Iterator[Row]:
+def graded_rows(
+    task: Task, path: Path, peers: Sequence[Path] = (), references: Mapping[str, str] | None = None
+) -> Iterator[Row]:
+    """`peers` are other outputs of the same prompts. `references` are by `problem_id`."""
+    opened = cache(lambda: _mark_left_open(task, [*dict.fromkeys([*peers, path])]))
     empty = True
     for record in task.read_outputs(path):
-        empty = False
+        empty, row = False, record.fields
+        if row.get("finish_reason") == "length" and not row.get(MARKS) and opened():
+            row[MARKS] = ["", opened()]
+        if references and (id_ := str(row.get("problem_id"))) in references:
+            row["reference"] = references[id_]
         count = record.fields.get("n_tokens", record.fields.get("output_token_length"))
         # In a CSV or TSV file, the token count is text.
         if isinstance(count, str) and count.strip().isdecimal() and len(count) < 12:
@@ -123,6 +134,27 @@ def graded_rows(task: Task, path: Path) -> Iterator[Row]:
         yield task.grade(record)
     if empty:
         raise InputError(f"{path} holds no rows")
+
+
+def reference_answers(task: Task, path: Path) -> dict[str, str]:
+    """From the reference's outputs, what is expected of the items that have no gold answer."""
+    rows = graded_rows(task, path) if task.falls_back_on_reference else ()
+    found = ((row, task.reference_answer(row)) for row in rows if row["outcome"] != "error")
+    return {str(row["problem_id"]): answer for row, answer in found if answer is not None}
+
+
+def _mark_left_open(task: Task, paths: Sequence[Path]) -> str | None:
+    """The mark that ends the reasoning, if these rows show that their prompts had opened it.
+
+    For files that do not say so themselves. Most finished answers in one of them must show it.
+    """
+    for path in paths:
+        rows = (record.fields for record in task.read_outputs(path))
+        finished = (row for row in rows if row.get("finish_reason") not in ("length", "error"))
+        marks = Counter(unopened_mark(str(row.get(task.graded_columns[0]))) for row in finished)
+        if 2 * marks[None] <= marks.total() and marks.total():
+            return next(mark for mark, _ in marks.most_common() if mark)
+    return None
 
 
 def unfinished(path: Path, rows: int) -> str | None:

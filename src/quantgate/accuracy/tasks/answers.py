@@ -1,17 +1,19 @@
-"""Extracts the final answer from a model's output, and grades numbers and choices."""
+"""Extracts the final answer from a model's output, and grades numbers and choices.
+
+Every function takes time in proportion to its text, since a broken build loops. Where one takes
+`revised`, False gives the first release's reading, by which its snapshots are still judged.
+"""
 
 import json
 import re
 from collections.abc import Iterator
 from fractions import Fraction
-from itertools import islice
+from itertools import islice, pairwise
 from typing import Any, NamedTuple
 
 from quantgate.accuracy.tasks.base import Row
 from quantgate.errors import InputError
 
-_THINK_END = re.compile(r"</think(?:ing)?>", re.IGNORECASE)
-_THINK_START = re.compile(r"<think(?:ing)?>", re.IGNORECASE)
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
 _BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
 _NEW_QUESTION = re.compile(
@@ -26,13 +28,23 @@ _SAYS_ANSWER = re.compile(
     r"[*_ ]{0,4}(?::|=|is\b:?|would be\b|should be\b)",
     re.IGNORECASE,
 )
+# `<answer>A</answer>`, and `"answer": "A"` in JSON.
+_TAGS_ANSWER = re.compile(r"""<answer>|["'](?:final[_ ]?)?answer["'] ?:""", re.IGNORECASE)
+# What may stand between two boxes of one answer, once markup is gone: ", and x_2 =".
+_JOINER = re.compile(r"(?:[,;]|and|or)+(?:[a-z]\w{0,2}=)?")
+_LAYOUT = re.compile(r"\\(?:text\w{0,2}|q?quad|[^a-z])|[\s$*{}]")
+_MOST_BOXES = 32
+_BOLD = re.compile(r"\*\*([^*\n]{1,200})\*\*")
+_SENTENCE_END = re.compile(r"(?<=[.!?])\s|(?<=[.!?]\*\*)\s|\n")
+_ORDINAL = re.compile(r"(?<=\d)\^?\{?(?:\\(?:text|mathrm)\{ ?)?(?:st|nd|rd|th)\b(?: ?\}){0,2}")
+_IN_BASE = re.compile(r"\w[\w.]{0,99}?_\{?(\d{1,2})\}?")
 # Longer numbers are not plausible answers, and Python refuses to convert very long ones.
 _MAX_DIGITS = 100
 _SCALES = {"thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
 _NUMBER = re.compile(
     # A dash after a word or a figure is a hyphen or a subtraction.
     r"(?P<sign>(?<![\w)])-[$€£₹]?)?"
-    r"(?P<digits>(?:\d{1,3}(?:,\d{3})+(?!\d)|\d{1,2}(?:,\d\d)+,\d{3}(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)"
+    r"(?P<digits>(?:\d{1,3}(?:,\d{3})+(?!\d)|\d{1,2}(?:,\d\d){1,20},\d{3}(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)"
     r"(?:[eE](?P<power>[+-]?\d{1,2})(?!\w))?"
     r"(?:/(?P<under>[1-9]\d*)(?![.,]?\d))?"
     rf"(?: (?P<scale>{'|'.join(_SCALES)})\b)?"
@@ -58,14 +70,8 @@ class Found(NamedTuple):
     marked: bool
 
 
-def after_thinking(output: str) -> str:
-    """The reply without its reasoning. A template may have opened `<think>` in the prompt."""
-    return _THINK_START.split(_THINK_END.split(output)[-1], maxsplit=1)[0]
-
-
-def own_reply(output: str) -> str:
-    """The reply, without reasoning or a further question that the model went on to ask itself."""
-    text = after_thinking(output)
+def own_reply(text: str) -> str:
+    """The reply, without a further question that the model went on to ask itself."""
     concluded = _CONCLUDED.search(text)
     for match in _NEW_QUESTION.finditer(text):
         last_line = text[max(0, match.start() - 300) : match.start()].rstrip().rpartition("\n")[2]
@@ -77,8 +83,14 @@ def own_reply(output: str) -> str:
     return text
 
 
-def boxes(text: str) -> Iterator[tuple[int, str]]:
-    """The position and content of each outermost `\\boxed{...}` that is closed."""
+class Box(NamedTuple):
+    start: int
+    end: int
+    content: str
+
+
+def boxes(text: str) -> Iterator[Box]:
+    """Each outermost `\\boxed{...}` that is closed, with the positions of its braces."""
     opens = {match.end() - 1 for match in _BOX.finditer(text)}
     if not opens:
         return
@@ -93,19 +105,51 @@ def boxes(text: str) -> Iterator[tuple[int, str]]:
             found.append((start, brace.start()))
     for start, end in found:
         if content := text[start + 1 : end].strip():
-            yield start, content
+            yield Box(start, end, content)
 
 
-def last_box(text: str) -> str | None:
-    return next((content for _, content in reversed(list(boxes(text)))), None)
+def final_boxes(text: str, revised: bool = True) -> list[str]:
+    """The last box, and those joined to it by a comma, "and" or "or". Each is given once."""
+    found = [*boxes(text)][-_MOST_BOXES if revised else -1 :]
+    joined = found[-1:]
+    for later, earlier in pairwise(reversed(found)):
+        gap = text[earlier.end + 1 : later.start].rpartition("\\")[0]
+        if len(gap) > 100 or not _JOINER.fullmatch(_LAYOUT.sub("", gap)):
+            break
+        joined.insert(0, earlier)
+    return list(dict.fromkeys(box.content for box in joined))
 
 
-def stated_answers(text: str) -> Iterator[str]:
+def without_ordinal(answer: str) -> str:
+    """`15^{\\text{th}}` is 15."""
+
+    def unbalanced(match: re.Match[str]) -> str:
+        return "}" * (match[0].count("}") - match[0].count("{"))
+
+    return _ORDINAL.sub(unbalanced, answer)
+
+
+def in_other_bases(left: str, right: str) -> bool:
+    """Whether both are numerals with a base, as in `41_7`, and the bases differ."""
+    plain = (re.sub(r"\\text\w{0,2}|[\s{}()]", "", text) for text in (left, right))
+    bases = [found[1] for text in plain if (found := _IN_BASE.fullmatch(text))]
+    return len(set(bases)) == 2
+
+
+def stated_answers(text: str, revised: bool = True) -> Iterator[str]:
     """What follows each "the answer is", up to the end of its line: the last one first."""
-    for match in reversed(list(_SAYS_ANSWER.finditer(text))):
-        lines = text[match.end() : match.end() + 400].splitlines()
+    matches = [*_SAYS_ANSWER.finditer(text), *(_TAGS_ANSWER.finditer(text) if revised else ())]
+    ends = sorted((match.end() for match in matches), reverse=True)
+    for following in dict.fromkeys(text[end : end + 400] for end in ends):
+        lines = (following.partition("</answer>")[0] if revised else following).splitlines()
         # The answer may be displayed on a line of its own.
         yield next((line for line in lines if re.search(r"[^\W_]", line)), "").strip()
+
+
+def _last_sentence(text: str, holding: str) -> str:
+    """The last sentence near the end of `text` in which the pattern `holding` occurs."""
+    sentences = reversed(_SENTENCE_END.split(text[-2000:]))
+    return next((sentence for sentence in sentences if re.search(holding, sentence)), "")
 
 
 def outcome_of(found: Found | None, is_right: bool, cut_off: bool) -> Row:
@@ -127,19 +171,34 @@ _LEAD = r"\s*(?:(?i:option|choice|letter)\s+)?"
 _AS_WORD = r"(?![AI] (?!(?:is|because|since|as|which)\b)[a-z])"
 
 
-def final_choice(reply: str, letters: str) -> Found | None:
-    """The chosen letter: from a box, a stated answer, or the start of the first or last line."""
+_CHOOSES = r"\b(?:is|be|choose|select|pick|with|to|matches):? +(?:option |choice )?"
+
+
+def final_choice(reply: str, letters: str, revised: bool = True) -> Found | None:
+    """The chosen letter: from a box, a stated answer, the start of a line or the last sentence."""
     either_case = letters + letters.lower()
     bracketed = rf"[(\[]([{either_case}])[)\]]"
+    # "(B. False, True)".
+    bracketed += rf"|[(\[]([{letters}])[.:] " if revised else ""
     alone = rf"([{either_case}])[.)]?\s*$"
+    alone += rf"|'([{either_case}])'" if revised else ""
     stated = re.compile(rf"{_LEAD}(?:{bracketed}|{alone}|{_AS_WORD}([{letters}])(?![\w'-]))")
     hedged = re.compile(rf"\s*(?:,|/|or|and)\s*\(?[{letters}]\b(?! [a-z])")
-    for text in [*(content for _, content in reversed(list(boxes(reply)))), *stated_answers(reply)]:
+    boxed = [box.content for box in boxes(reply)][::-1]
+    joined = (stated.match(_MARKUP.sub("", text)) for text in final_boxes(reply, revised))
+    if len({_letter(match, True) for match in joined if match}) > 1:
+        return None
+    for text in dict.fromkeys([*boxed, *stated_answers(reply, revised)]):
         plain = _MARKUP.sub("", text)
         if match := stated.match(plain):
             return None if hedged.match(plain, match.end()) else _letter(match, marked=True)
+    sentence, named = _last_sentence(reply, r"\w"), rf"(?:\(|\*\*\(?)([{letters}])(?:\)|\.?\*\*)"
+    chosen = re.search(_CHOOSES + named, sentence)
+    if revised and chosen and len(set(re.findall(named, sentence))) == 1:
+        is_denied = re.search(r"\b(?:not|never|cannot)\b|n't", sentence[: chosen.start()])
+        return None if is_denied else _letter(chosen, marked=False)
     lines = [line for line in _MARKUP.sub("", reply).splitlines() if line.strip()]
-    opening = re.compile(rf"\s*(?:{bracketed}|{alone}|([{letters}])[.):]\s)")
+    opening = re.compile(rf"\s*+(?:{bracketed}|{alone}|([{letters}])[.):]\s)")
     # A reply that goes through the choices one by one has not chosen.
     matches = [match for line in lines if (match := opening.match(line))]
     if len(matches) == 1 and matches[0].string in (lines[0], lines[-1]):
@@ -160,9 +219,9 @@ def _refuse_constant(constant: str) -> None:
     raise ValueError(constant)
 
 
-def json_values(output: str) -> Iterator[Any]:
+def json_values(text: str) -> Iterator[Any]:
     """Each outermost valid object or array, whether in a code fence or among prose."""
-    text, reached = after_thinking(output), 0
+    reached = 0
     decoder = json.JSONDecoder(parse_constant=_refuse_constant)
     for match in islice((m for m in _OPENING.finditer(text) if m.start() >= reached), _ATTEMPTS):
         try:
@@ -176,20 +235,51 @@ def json_values(output: str) -> Iterator[Any]:
             yield value
 
 
-def final_number(reply: str) -> Found | None:
-    """The numeric answer: from a box or `####`, else a stated answer, else the last number."""
-    strong = [*boxes(reply)]
-    strong += [(m.start(), m[1]) for m in _HASHES.finditer(reply) if not _HEADING.match(m[1])]
-    for _, text in sorted(strong, reverse=True):
-        if numbers := numbers_in(text.rpartition("=")[2]):
+def same_json(left: Any, right: Any) -> bool:
+    """As `==`, but true is not 1."""
+    if isinstance(left, dict) and isinstance(right, dict):
+        return left.keys() == right.keys() and all(same_json(left[k], right[k]) for k in left)
+    if isinstance(left, list) and isinstance(right, list):
+        return len(left) == len(right) and all(map(same_json, left, right))
+    return bool(left == right) and isinstance(left, bool) == isinstance(right, bool)
+
+
+def final_number(reply: str, revised: bool = True) -> Found | None:
+    """The numeric answer: from a box or `####`, else a stated answer, else the last sentence."""
+    strong = [(box.start, box.content) for box in boxes(reply)]
+    hashes = [(m.start(), m[1]) for m in _HASHES.finditer(reply) if not _HEADING.match(m[1])]
+    if strong and strong[-1] > max(hashes, default=(-1, "")):
+        joined = [n for text in final_boxes(reply, revised) for n in _result_in(text)[:1]]
+        if len({frozenset(values_of(number)) for number in joined}) > 1:
+            return Found(", ".join(joined), True)
+    for text in dict.fromkeys(text for _, text in sorted(strong + hashes, reverse=True)):
+        if numbers := _result_in(text):
             return Found(numbers[0], True)
-    for text in [*stated_answers(reply), *reversed(_SHORT_A.findall(reply))]:
+    for text in [*stated_answers(reply, revised), *reversed(_SHORT_A.findall(reply))]:
         while match := _SUM.match(text):  # "The answer is 3 + 4 = 7".
             text = text[match.end() :]
         if numbers := numbers_in(text):
-            return Found(numbers[0], True)
+            is_sentence = revised and not re.match(r"[\W_]*\d", text)
+            return Found((is_sentence and _bold_number(text)) or numbers[0], True)
+    if revised and (bold := _bold_number(_last_sentence(reply, r"\d"))):
+        return Found(bold, False)
     numbers = numbers_in(reply)
     return Found(numbers[-1], False) if numbers else None
+
+
+def _result_in(text: str) -> list[str]:
+    return numbers_in(text.rpartition("=")[2])
+
+
+def _bold_number(sentence: str) -> str | None:
+    """The last figure that is set in bold. A label, as in "**Step 3:**", is not one."""
+    for bold in reversed([*_BOLD.finditer(sentence)]):
+        rest = sentence[bold.end() :]
+        is_label = (bold[1] + rest[:1]).rstrip().endswith(":") or bold[1].startswith("Step")
+        # In "**6** x 9 = 54" it is a term.
+        if len(numbers := _result_in(bold[1])) == 1 and not is_label and "=" not in rest:
+            return numbers[0]
+    return None
 
 
 def numbers_in(text: str) -> list[str]:
@@ -209,8 +299,8 @@ def values_of(number: str) -> set[Fraction]:
     return {value, value * _SCALES.get(match["scale"], 1)}
 
 
-def judge_number(text: str, gold: str, cut_off: bool) -> Row:
-    expected, found = gold_number(gold), final_number(own_reply(text))
+def judge_number(text: str, gold: str, cut_off: bool, revised: bool) -> Row:
+    expected, found = gold_number(gold), final_number(own_reply(text), revised)
     is_right = bool(found and values_of(found.text) & values_of(expected))
     return outcome_of(found, is_right, cut_off)
 
@@ -227,12 +317,12 @@ def gold_number(answer: str) -> str:
     return numbers[0]
 
 
-def judge_choice(text: str, gold: str, cut_off: bool, letters: str) -> Row:
+def judge_choice(text: str, gold: str, cut_off: bool, letters: str, revised: bool) -> Row:
     letter = gold.strip().strip("()").upper()
     if len(letter) != 1 or letter not in letters:
         raise InputError(
             f"'gold_answer' must be a letter from A to {letters[-1]}. A file that holds the "
             "answer's text is from a run whose model never saw the choices: generate it again."
         )
-    found = final_choice(own_reply(text), letters)
+    found = final_choice(own_reply(text), letters, revised)
     return outcome_of(found, bool(found and found.text == letter), cut_off)

@@ -7,19 +7,29 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import islice
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 from quantgate.accuracy.tasks.spec import TaskSpec
 from quantgate.config.sampling import Sampling
+from quantgate.data.layouts import parsed_cell
 from quantgate.data.prompts import Prompt, random_rank
 from quantgate.data.records import Record, is_file, located, read_records, read_source, text_of
+from quantgate.data.thinking import Marks, first_release_reply, reply_of
 from quantgate.errors import InputError
 from quantgate.progress import Progress, ticking
+
+if TYPE_CHECKING:
+    from quantgate.data.tokenizer import Tokenizer
 
 Row = dict[str, Any]
 Figures = dict[str, float | None]
 # In a file stem, stands for the time at which the run starts.
 TIME = "{time}"
+# The version of the grading rules. A snapshot is judged by the version that it was recorded with,
+# so when grading changes, raise this and keep the earlier rules.
+GRADER = 2
+# The column with the marks around an output's reasoning. The first is empty if the prompt held it.
+MARKS = "reasoning_marks"
 
 
 @dataclass(frozen=True)
@@ -38,7 +48,9 @@ class Generation:
     model: str
     quantization: str
     sampling: Sampling
+    tokenizer: "Tokenizer"
     text: str = ""
+    marks: Marks | None = None
     token_ids: Sequence[int] | None = None
     prompt_tokens: int = 0
     n_tokens: int = 0
@@ -106,10 +118,12 @@ class Task(ABC):
     # For data that is loaded through `datasets`.
     default_config: ClassVar[str | None] = None
     default_split: ClassVar[str] = "test"
-    # Raise this when grading changes, so that old snapshots are not compared with new scores.
-    scorer_version: ClassVar[int] = 1
-    # Whether its questions must stay out of snapshots and results.
-    private: ClassVar[bool] = False
+    # The earliest version of the grading rules that it had.
+    first_grader: ClassVar[int] = 1
+    # Whether it grades a reply, and so needs the marks that part it from the reasoning.
+    keeps_marks: ClassVar[bool] = True
+    # Whether the items with no gold answer are always scored against the reference's answer.
+    falls_back_on_reference: ClassVar[bool] = False
     # The columns of its output file that grading reads; the model's text first.
     graded_columns: ClassVar[tuple[str, ...]] = ("output", "gold_answer")
     # The item fields that decide a score. Snapshots hold a hash of them, in this order.
@@ -123,8 +137,9 @@ class Task(ABC):
     numbers_run_zero: ClassVar[bool] = False
     export: ClassVar[Export | None] = None
 
-    def __init__(self, spec: TaskSpec) -> None:
-        self.spec = spec
+    def __init__(self, spec: TaskSpec, grader: int = GRADER) -> None:
+        self.spec, self.grader = spec, grader
+        self._earlier: dict[int, Self] = {}
 
     @abstractmethod
     def read_items(self) -> Iterable[Item]: ...
@@ -135,13 +150,17 @@ class Task(ABC):
 
     @abstractmethod
     def judge(self, text: str, row: Row, cut_off: bool) -> Row:
-        """The columns that grading adds, `outcome` among them. `text` may be empty."""
+        """The columns that grading adds, `outcome` among them.
+
+        `text` is the reply, without any reasoning. It may be empty.
+        """
 
     def tally(self) -> Tally:
         return Tally()
 
-    def close(self) -> None:  # noqa: B027 (most tasks have nothing to close)
-        pass
+    def close(self) -> None:
+        for task in self._earlier.values():
+            task.close()
 
     def check_gateable(self) -> None:  # noqa: B027 (most tasks have a score)
         """Raise `InputError` if the task has no score to grade or gate on."""
@@ -150,13 +169,25 @@ class Task(ABC):
         """Whether the gate must score against the reference variant's outputs."""
         return False
 
+    def reference_answer(self, row: Row) -> str | None:
+        """What other builds are scored against, from the reference's row, if it has no gold."""
+        return None
+
+    def holds_subset(self) -> bool:
+        """Whether `limit` may have left items out."""
+        return self.spec.limit == len(self.items)
+
+    def limit_to_hold(self, counts: Counter[str]) -> int:
+        """The `limit` that gives this many items to ask, by subtask."""
+        return counts.total() + sum(not item.prompt for item in self.items)
+
     def file_stem(self, name: str | None, model: str) -> str:
         """Its output file under `--out`, with no run number or suffix. `name` is `--name`."""
         return name or self.spec.name
 
     def read_outputs(self, path: Path) -> Iterator[Record]:
         """The rows of an output file, ready for `grade`."""
-        common = ("problem_id", "finish_reason", "n_tokens", "error", "skipped")
+        common = ("problem_id", "finish_reason", "n_tokens", "error", "skipped", MARKS)
         return read_records(path, (*self.graded_columns, *common))
 
     @property
@@ -165,8 +196,26 @@ class Task(ABC):
         return is_file(self.spec.data or "")
 
     @property
+    def private(self) -> bool:
+        """Whether its questions must stay out of snapshots and results."""
+        return False
+
+    @property
     def scorer_identity(self) -> str:
-        return f"{self.kind} {self.scorer_version}"
+        return f"{self.kind} {self.grader}"
+
+    @property
+    def is_revised(self) -> bool:
+        """Whether it grades with the corrections made since the first release."""
+        return self.grader > 1
+
+    def as_graded_in(self, scorer: object) -> Self:
+        """This task with the earlier rules that a snapshot's `scorer` names, if it names any."""
+        for version in range(self.first_grader, self.grader):
+            earlier = self._earlier.setdefault(version, type(self)(self.spec, version))
+            if earlier.scorer_identity == scorer:
+                return earlier
+        return self
 
     @cached_property
     def items(self) -> list[Item]:
@@ -200,12 +249,25 @@ class Task(ABC):
         failed = row.get("error") or row.get("finish_reason") == "error"
         with located(place):
             text = "" if failed or row.get("skipped") else text_of(row, self.graded_columns[0])
-            graded = row | self.judge(text, row, row.get("finish_reason") == "length")
+            cut_off = row.get("finish_reason") == "length"
+            graded = row | self.judge(self.reply(text, row), row, cut_off)
+        graded["grader"] = f"{self.spec.name} {self.grader}"
         if row.get("skipped") or failed:
             graded["outcome"] = "skipped" if row.get("skipped") else "error"
         elif not text.strip():
             graded["outcome"] = "empty"
         return graded
+
+    def reply(self, output: str, row: Row) -> str:
+        """`output` without its reasoning."""
+        if not self.is_revised:
+            return first_release_reply(output)
+        match parsed_cell(row.get(MARKS) or None):
+            case [str(start), str(reply)] if reply:
+                return reply_of(output, Marks(start, reply))
+            case _ if row.get(MARKS):
+                raise InputError(f"{MARKS!r} must be a list of two marks")
+        return reply_of(output)
 
     def ask(self, id_: str, question: str, shots: Sequence[tuple[str, str]] = ()) -> Prompt:
         """Build the prompt for a question. `shots` are few-shot examples, as earlier turns."""

@@ -22,6 +22,7 @@ class Greedy(Task):
     export = Export(".json", _as_json_object)
     default_max_tokens = 128
     graded_columns = ("text",)
+    keeps_marks = False
 
     def check_gateable(self) -> None:
         raise InputError("greedy has no score: use it with `quantgate generate` and `compare`")

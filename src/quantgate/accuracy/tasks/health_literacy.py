@@ -20,6 +20,7 @@ from quantgate.config.options import option
 from quantgate.config.schema import Text
 from quantgate.data.prompts import fill, read_template, require_placeholder
 from quantgate.data.records import text_of
+from quantgate.data.thinking import reply_of
 from quantgate.errors import InputError
 from quantgate.files import shipped_root
 from quantgate.text import column_key
@@ -119,7 +120,7 @@ class HealthLiteracy(Task):
                 yield Item(id_, self.ask(id_, fill(templates[label], values)), fields)
 
     def row(self, item: Item, made: Generation) -> Row:
-        rewrite = extract_rewrite(made.text, item.fields["gold_label"])
+        rewrite = extract_rewrite(reply_of(made.text, made.marks), item.fields["gold_label"])
         return {**item.fields, "prediction": made.text, "generated_text": rewrite or ""}
 
     def judge(self, text: str, row: Row, cut_off: bool) -> Row:
@@ -164,12 +165,12 @@ class HealthLiteracy(Task):
         return templates
 
 
-def extract_rewrite(output: str, label: str) -> str | None:
+def extract_rewrite(reply: str, label: str) -> str | None:
     """The text under `label` in the last JSON object that has it, or None."""
     accepted = (column_key(label), "label")
     found = [
         text
-        for value in json_values(output)
+        for value in json_values(reply)
         if isinstance(value, dict)
         for key, text in value.items()
         # Models copy the literal key "LABEL". Beside other keys, its value is the label instead.
@@ -180,15 +181,15 @@ def extract_rewrite(output: str, label: str) -> str | None:
 
 def sentences(text: str) -> list[str]:
     """Split at sentence ends and at line breaks, so that a list is not one long sentence."""
-    found: list[str] = []
+    found: list[list[str]] = []
     for line in _BULLET.sub("", text).splitlines():
         start = len(found)
         for piece in _SENTENCE_END.split(line.strip()):
-            if len(found) > start and _ABBREVIATION.search(found[-1][-12:]):
-                found[-1] += f" {piece}"
+            if len(found) > start and _ABBREVIATION.search(found[-1][-1][-12:]):
+                found[-1].append(piece)
             elif _WORD.search(piece):
-                found.append(piece)
-    return found
+                found.append([piece])
+    return [" ".join(pieces) for pieces in found]
 
 
 def subclaims(summary: str) -> list[str]:
@@ -198,10 +199,11 @@ def subclaims(summary: str) -> list[str]:
 def reading_grade(text: str) -> float | None:
     """The Flesch-Kincaid grade of English text."""
     parts = sentences(text)
-    words = [word for sentence in parts for word in _WORD.findall(sentence)]
+    words = Counter(_WORD.findall("\n".join(parts)))
     if not words:
         return None
-    return 0.39 * len(words) / len(parts) + 11.8 * sum(map(syllables, words)) / len(words) - 15.59
+    in_all, count = sum(n * syllables(word) for word, n in words.items()), words.total()
+    return 0.39 * count / len(parts) + 11.8 * in_all / count - 15.59
 
 
 def syllables(word: str) -> int:
@@ -228,8 +230,8 @@ def unsupported_numbers(text: str, source: str) -> list[str]:
         if tens or small:
             value = 20 + 10 * _TENS.index(tens.lower()) if tens else 0
             known.add(Fraction(value + (_SMALL_NUMBERS.index(small.lower()) if small else 0)))
-    figures = _figures(_BULLET.sub("", text))
-    return list(dict.fromkeys(number for number in figures if known.isdisjoint(values_of(number))))
+    figures = dict.fromkeys(_figures(_BULLET.sub("", text)))
+    return [number for number in figures if known.isdisjoint(values_of(number))]
 
 
 def _figures(text: str) -> list[str]:
@@ -238,7 +240,7 @@ def _figures(text: str) -> list[str]:
 
 
 def _stems(text: str) -> set[str]:
-    words = (word.casefold() for word in _WORD.findall(text))
+    words = {word.casefold() for word in _WORD.findall(text)}
     plain = (
         re.sub(r"(?<=\w{3})(?:ing|ed|es|e|s)$", "", w) for w in words if w not in _FUNCTION_WORDS
     )

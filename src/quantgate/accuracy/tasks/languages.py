@@ -11,32 +11,40 @@ class Language(NamedTuple):
     name: str
     # The first word of the Unicode names of its letters.
     script: str
+    # Its code in FLORES and IN22.
+    flores: str
 
 
 LANGUAGES = {
-    "as": Language("Assamese", "BENGALI"),
-    "bn": Language("Bengali", "BENGALI"),
-    "en": Language("English", "LATIN"),
-    "gu": Language("Gujarati", "GUJARATI"),
-    "hi": Language("Hindi", "DEVANAGARI"),
-    "kn": Language("Kannada", "KANNADA"),
-    "ml": Language("Malayalam", "MALAYALAM"),
-    "mr": Language("Marathi", "DEVANAGARI"),
-    "ne": Language("Nepali", "DEVANAGARI"),
-    "or": Language("Odia", "ORIYA"),
-    "pa": Language("Punjabi", "GURMUKHI"),
-    "sa": Language("Sanskrit", "DEVANAGARI"),
-    "ta": Language("Tamil", "TAMIL"),
-    "te": Language("Telugu", "TELUGU"),
-    "ur": Language("Urdu", "ARABIC"),
+    "as": Language("Assamese", "BENGALI", "asm_Beng"),
+    "bn": Language("Bengali", "BENGALI", "ben_Beng"),
+    "en": Language("English", "LATIN", "eng_Latn"),
+    "gu": Language("Gujarati", "GUJARATI", "guj_Gujr"),
+    "hi": Language("Hindi", "DEVANAGARI", "hin_Deva"),
+    "kn": Language("Kannada", "KANNADA", "kan_Knda"),
+    "ml": Language("Malayalam", "MALAYALAM", "mal_Mlym"),
+    "mr": Language("Marathi", "DEVANAGARI", "mar_Deva"),
+    "ne": Language("Nepali", "DEVANAGARI", "npi_Deva"),
+    "or": Language("Odia", "ORIYA", "ory_Orya"),
+    "pa": Language("Punjabi", "GURMUKHI", "pan_Guru"),
+    "sa": Language("Sanskrit", "DEVANAGARI", "san_Deva"),
+    "ta": Language("Tamil", "TAMIL", "tam_Taml"),
+    "te": Language("Telugu", "TELUGU", "tel_Telu"),
+    "ur": Language("Urdu", "ARABIC", "urd_Arab"),
 }
 
 
-def language_code(text: str) -> str:
-    """Look up a language by its code or English name, in any letter case."""
+def find_language(text: str) -> str | None:
+    """Look up a language by its code, its FLORES code or its English name, in any letter case."""
     for code, language in LANGUAGES.items():
-        if text.strip().lower() in (code, language.name.lower()):
+        if text.strip().lower() in (code, language.name.lower(), language.flores.lower()):
             return code
+    return None
+
+
+def language_code(text: str) -> str:
+    if code := find_language(text):
+        return code
     raise InputError(f"unknown language {text!r}. {nearest(text, LANGUAGES)}")
 
 

@@ -14,7 +14,7 @@ from typing import Any, Self
 from msgspec import structs
 
 from quantgate.accuracy.tasks import answers
-from quantgate.accuracy.tasks.answers import Found, after_thinking, json_values, outcome_of
+from quantgate.accuracy.tasks.answers import Found, json_values, outcome_of, same_json
 from quantgate.accuracy.tasks.base import Item, Row
 from quantgate.accuracy.tasks.reasoning import QuestionTask
 from quantgate.accuracy.tasks.spec import TemplateSpec
@@ -85,12 +85,12 @@ class OwnTask(QuestionTask):
         gold = _as_text(row["gold_answer"]) if "gold_answer" in row else text_of(row, "gold_answer")
         if not self._is_function and not gold.strip():
             raise InputError("the gold answer is empty")
-        reply = after_thinking(text).strip()
+        reply = text.strip()
         match str(self.spec.scorer).lower():
             case "numeric":
-                return answers.judge_number(text, gold, cut_off)
+                return answers.judge_number(text, gold, cut_off, self.is_revised)
             case "choice":
-                return answers.judge_choice(text, gold, cut_off, "ABCDEFGHIJ")
+                return answers.judge_choice(text, gold, cut_off, "ABCDEFGHIJ", self.is_revised)
             case "exact":
                 right = _normalized(reply) == _normalized(gold)
                 return outcome_of(Found(reply, right) if reply else None, right, cut_off)
@@ -103,11 +103,12 @@ class OwnTask(QuestionTask):
     @property
     def scorer_identity(self) -> str:
         if not self._is_function:
-            return f"{str(self.spec.scorer).lower()} {self.scorer_version}"
+            return f"{str(self.spec.scorer).lower()} {self.grader}"
         code = ""
         with suppress(OSError, TypeError):
             code = inspect.getsource(self._function)
-        return f"{str(self.spec.scorer).rpartition(':')[2]} {digest(code)}"
+        identity = f"{str(self.spec.scorer).rpartition(':')[2]} {digest(code)}"
+        return f"{identity} {self.grader}" if self.is_revised else identity
 
     @property
     def _is_function(self) -> bool:
@@ -156,20 +157,7 @@ def _judge_json(text: str, gold: str, cut_off: bool) -> Row:
         raise InputError(f"the gold answer {gold[:60]!r} is not a JSON object or array")
     values = [value for value in json_values(text) if type(value) is type(expected)]
     found = Found(_as_text(values[-1]), True) if values else None
-    return outcome_of(
-        found, bool(values) and _tag_booleans(values[-1]) == _tag_booleans(expected), cut_off
-    )
-
-
-def _tag_booleans(value: Any) -> Any:
-    """Tag the booleans in a JSON value, because in Python `True == 1`."""
-    if isinstance(value, dict):
-        return {key: _tag_booleans(item) for key, item in value.items()}
-    return (
-        [*map(_tag_booleans, value)]
-        if isinstance(value, list)
-        else (isinstance(value, bool), value)
-    )
+    return outcome_of(found, bool(values) and same_json(values[-1], expected), cut_off)
 
 
 def _as_text(value: object) -> str:

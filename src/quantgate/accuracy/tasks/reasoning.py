@@ -122,7 +122,7 @@ class Gsm8k(ReasoningTask):
         return Problem(record.required_text("question"), answer, _CALCULATOR_NOTE.sub("", answer))
 
     def judge(self, text: str, row: Row, cut_off: bool) -> Row:
-        return answers.judge_number(text, text_of(row, "gold_answer"), cut_off)
+        return answers.judge_number(text, text_of(row, "gold_answer"), cut_off, self.is_revised)
 
 
 class Math500(ReasoningTask):
@@ -143,11 +143,13 @@ class Math500(ReasoningTask):
         gold = text_of(row, "gold_answer").strip()
         if not gold:
             raise InputError("'gold_answer' is empty")
-        gold = answers.last_box(gold) or gold
-        reply = answers.own_reply(text)
-        if boxed := answers.last_box(reply):
-            found, expression = Found(boxed, True), f"\\boxed{{{boxed}}}"
-        elif stated := next(filter(None, answers.stated_answers(reply)), None):
+        revised, reply = self.is_revised, answers.own_reply(text)
+        gold = ", ".join(answers.final_boxes(gold, revised)) or gold
+        boxed = answers.final_boxes(reply, revised)
+        if boxed:
+            found = Found(", ".join(boxed), True)
+            expression = f"\\boxed{{{found.text}}}"
+        elif stated := next(filter(None, answers.stated_answers(reply, revised)), None):
             found, expression = Found(stated.rstrip(". "), True), f"The final answer is {stated}"
         elif cut_off or not reply.strip():
             return outcome_of(None, False, cut_off)
@@ -155,16 +157,27 @@ class Math500(ReasoningTask):
             found, expression = None, reply.strip().rpartition("\n\n")[2][-2000:]
         if found and "".join(found.text.split()) == "".join(gold.split()):
             return outcome_of(found, True, cut_off)
-        checked = self._equivalence.check(gold, expression)
+        if revised and found and answers.in_other_bases(gold, found.text.strip("$")):
+            return outcome_of(found, False, cut_off)
+        checked = self._check(gold, expression)
         if checked is None:
             note = {"note": f"not shown to be equal within {TIME_LIMIT:g} s"}
             return outcome_of(found or Found(expression, False), False, cut_off) | note
         read, equal = checked
+        if len(boxed) > 1 and not equal:  # They may be one value in several forms.
+            each = (self._check(gold, f"\\boxed{{{box}}}") for box in boxed)
+            equal = all(one and one[1] for one in each)
         if not boxed:  # Prose counts as an answer only if it holds some mathematics.
             found = Found(read, found is not None) if read else None
         return outcome_of(found, equal, cut_off)
 
+    def _check(self, gold: str, expression: str) -> tuple[str | None, bool] | None:
+        if self.is_revised:
+            gold, expression = map(answers.without_ordinal, (gold, expression))
+        return self._equivalence.check(gold, expression)
+
     def close(self) -> None:
+        super().close()
         self._equivalence.close()
 
     @cached_property
@@ -182,7 +195,10 @@ class Gpqa(ReasoningTask):
     columns = ("Question", *_CHOICES)
     instruction = 'Work it out step by step. End with "Answer: " and the letter of your choice.'
     default_max_tokens = 2048
-    private = True
+
+    @property
+    def private(self) -> bool:
+        return True
 
     def problem(self, record: Record) -> Problem:
         question = record.required_text("Question")
@@ -196,4 +212,5 @@ class Gpqa(ReasoningTask):
         return Problem(f"{question}\n\n{shown}", gold, f"Answer: {gold}")
 
     def judge(self, text: str, row: Row, cut_off: bool) -> Row:
-        return answers.judge_choice(text, text_of(row, "gold_answer"), cut_off, _LETTERS)
+        gold = text_of(row, "gold_answer")
+        return answers.judge_choice(text, gold, cut_off, _LETTERS, self.is_revised)

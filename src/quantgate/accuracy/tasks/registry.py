@@ -1,5 +1,6 @@
 """The built-in tasks, and which tasks a matrix and its options select."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,9 +9,11 @@ from typing import Any
 from quantgate.accuracy.tasks.base import Task
 from quantgate.accuracy.tasks.greedy import Greedy
 from quantgate.accuracy.tasks.health_literacy import HealthLiteracy
+from quantgate.accuracy.tasks.lm_eval import PREFIX, LmEvalTask
 from quantgate.accuracy.tasks.own import OwnTask
 from quantgate.accuracy.tasks.reasoning import Gpqa, Gsm8k, Math500
 from quantgate.accuracy.tasks.spec import TaskSpec
+from quantgate.accuracy.tasks.tool_calls import ToolCalls
 from quantgate.accuracy.tasks.translation import Translation
 from quantgate.config.matrix import Matrix
 from quantgate.config.parse import convert
@@ -20,10 +23,17 @@ from quantgate.data.records import located
 from quantgate.errors import InputError, nearest
 
 # List a new task here. Its module must import heavy libraries only where it uses them.
-_CLASSES: tuple[type[Task], ...] = (Gsm8k, Math500, Gpqa, Translation, HealthLiteracy, Greedy)
+_CLASSES: tuple[type[Task], ...] = (
+    *(Gsm8k, Math500, Gpqa),
+    *(Translation, HealthLiteracy, ToolCalls, Greedy),
+)
 BUILT_IN = {task.kind: task for task in _CLASSES}
-SPEC_TYPES: list[type[TaskSpec]] = [OwnTask.spec_type, *(task.spec_type for task in _CLASSES)]
+SPEC_TYPES: list[type[TaskSpec]] = [OwnTask.spec_type, LmEvalTask.spec_type]
+SPEC_TYPES += [task.spec_type for task in _CLASSES]
 _ALL_KEYS = {key for spec in SPEC_TYPES for key in spec.__struct_fields__}
+
+# Before the default name of one of lm-eval's tasks, which may be a built-in task's too.
+_NAME_PREFIX = "lm_eval-"
 
 Table = Mapping[str, Any]
 
@@ -57,7 +67,7 @@ class TaskTables:
     """
 
     def __init__(self, tables: Sequence[Table], path: Path) -> None:
-        self._path = path
+        self._path, tables = path, [*map(_with_name, tables)]
         specs = [_parse(table, number, path) for number, table in enumerate(tables, 1)]
         if len({spec.name.casefold() for spec in specs}) < len(specs):
             raise InputError(f"{path}: two tasks have one name. Rename one, and set `task` on it.")
@@ -104,12 +114,17 @@ class TaskTables:
                 raise InputError(f"{where}: name one of {name}'s tasks, such as {task.spec.name!r}")
         if task.private:
             raise InputError(
-                f"{where}: {task.kind.upper()}'s questions must not be published, and a drift "
+                f"{where}: GPQA's questions must not be published, and a drift "
                 "snapshot holds answers that quote them"
             )
         return task
 
     def _named(self, name: str, where: str = "") -> Table:
+        if name.startswith(_NAME_PREFIX) and name not in self._listed:
+            name = PREFIX + name.removeprefix(_NAME_PREFIX)
+        if name.startswith(PREFIX):
+            listed = (table for table in self._listed.values() if table.get("task") == name)
+            return next(listed, _with_name({"task": name}))
         known = {kind: {"name": kind} for kind in BUILT_IN} | self._listed
         table = known.get(name) or known.get(name.lower().replace("-", "_"))
         if table is None:
@@ -130,7 +145,28 @@ class TaskTables:
             return {s.name: task(s.resolve_paths(self._path.parent)) for s in spec.expand()}
 
 
+def _with_name(table: Table) -> Table:
+    """A table with only a `task` is named after it. `lm_eval:NAME` may be given as the `name`."""
+    name, task = table.get("name"), table.get("task")
+    if not task and str(name).startswith(PREFIX):
+        name, task = None, name
+    if name is not None or not isinstance(task, str):
+        return table
+    name = task
+    if task.startswith(PREFIX):
+        own = re.sub(r"\.ya?ml$", "", Path(task.removeprefix(PREFIX)).name)
+        name = _NAME_PREFIX + re.sub(r"[^\w.-]", "_", own)
+    return {**table, "task": task, "name": name[:64]}
+
+
+def extras_for_tasks(tables: Sequence[Table]) -> list[str]:
+    """The extras of quantgate that these tasks need."""
+    return ["lm-eval"] if LmEvalTask in (_class_of(_with_name(t)) for t in tables) else []
+
+
 def _class_of(table: Table) -> type[Task]:
+    if str(table.get("task")).startswith(PREFIX):
+        return LmEvalTask
     return BUILT_IN.get(str(table.get("task") or table.get("name")), OwnTask)
 
 
@@ -154,7 +190,10 @@ def _parse(table: Table, number: int, path: Path) -> TaskSpec:
 def _check_not_a_typo(table: Table) -> None:
     """A table that names no built-in task must define a task of its own."""
     if kind := table.get("task"):
-        raise InputError(f"{kind!r} is not a built-in task. {nearest(kind, BUILT_IN)}")
+        raise InputError(
+            f"{kind!r} is not a built-in task. {nearest(kind, BUILT_IN)} "
+            f"One of lm-eval's is {PREFIX}NAME."
+        )
     has_template = table.get("template") or table.get("template_file")
     if not (table.get("data") and table.get("scorer") and has_template):
         raise InputError(

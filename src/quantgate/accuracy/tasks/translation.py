@@ -13,14 +13,14 @@ from typing import Any, ClassVar, Self
 
 from msgspec import structs
 
-from quantgate.accuracy.tasks.answers import after_thinking
 from quantgate.accuracy.tasks.base import Export, Figures, Generation, Item, Row, Tally, Task
 from quantgate.accuracy.tasks.languages import LANGUAGES, is_mostly, language_code
+from quantgate.accuracy.tasks.parallel import ParallelSet, aligned, columns_of
 from quantgate.accuracy.tasks.spec import Keys, Options, TemplateSpec
 from quantgate.config.options import option
 from quantgate.config.schema import Count, Text, Texts, as_list
 from quantgate.data.prompts import fill, require_placeholder
-from quantgate.data.records import Record, read_records, text_of
+from quantgate.data.records import Record, is_file, read_records, text_of
 from quantgate.data.tables import guarded, unguarded
 from quantgate.errors import InputError
 
@@ -178,24 +178,42 @@ class Translation(Task):
         template = require_placeholder(
             spec.template_text() or _TEMPLATE, "text", spec.template_file or "the template"
         )
-        text_columns = _candidates(spec.column, src, _SOURCE_COLUMNS)
-        ref_columns = _candidates(spec.reference_column, tgt, _REFERENCE_COLUMNS)
-        # A table with numbered columns has no header in which to find the references.
-        if spec.references or (text_columns[0].isdecimal() and not spec.reference_column):
-            ref_columns = []
-        records = list(self.records(str(spec.data), [*text_columns, *ref_columns, "translation"]))
-        texts = [_cell(record, text_columns, "column") for record in records]
-        if spec.references:
-            references = self._paired_references(records, self._reference_records())
-        else:
-            key = "reference_column" if spec.reference_column else None
-            references = [_cell(record, ref_columns, key) for record in records]
+        texts, references = self._texts_and_references()
+        same = sum(bool(a) and a == b for a, b in zip(texts, references, strict=True))
+        # A set may have been read twice in one language. A file is what its user says it is.
+        if 2 * same > sum(map(bool, texts)) and not is_file(str(spec.references or spec.data)):
+            raise InputError(
+                f"{spec.name}: {same} of {len(texts)} references are the text to be translated. "
+                f"Set `references` or `reference_column` to the {LANGUAGES[tgt].name} side."
+            )
         names = {"source_lang": LANGUAGES[src].name, "target_lang": LANGUAGES[tgt].name}
         for index, (text, reference) in enumerate(zip(texts, references, strict=True)):
             id_ = f"{src}-{tgt}_{index}"
             fields = {"input": text, **({"reference": reference} if reference else {})}
             prompt = self.ask(id_, fill(template, {**names, "text": text})) if text else None
             yield Item(id_, prompt, fields if text else {**fields, "skipped": "no text"})
+
+    def _texts_and_references(self) -> tuple[list[str], list[str]]:
+        spec, src, tgt = self.spec, str(self.spec.src), str(self.spec.tgt)
+        text_columns = _candidates(spec.column, src, _SOURCE_COLUMNS)
+        ref_columns = _candidates(spec.reference_column, tgt, _REFERENCE_COLUMNS)
+        if not self.is_revised:  # A snapshot made with no references goes on without them.
+            ref_columns = [c for c in ref_columns if spec.reference_column or "_" not in c]
+        # A table with numbered columns has no header in which to find the references.
+        if spec.references or (text_columns[0].isdecimal() and not spec.reference_column):
+            ref_columns = []
+        data = self._parallel(spec.data)
+        records = data.rows(src, [*text_columns, *ref_columns, "translation"])
+        texts = [_cell(record, text_columns, "column") for record in records]
+        if spec.references or (data.is_by_language and self.is_revised and data.has(tgt)):
+            found = aligned(records, self._reference_records())
+            return texts, self._paired_references(records, found)
+        key = "reference_column" if spec.reference_column else None
+        return texts, [_cell(record, ref_columns, key) for record in records]
+
+    def _parallel(self, source: str | None) -> ParallelSet:
+        spec = self.spec
+        return ParallelSet(str(source), str(spec.src), str(spec.tgt), spec.data_config, spec.split)
 
     def lacks_references(self) -> bool:
         asked = [item for item in self.items if item.prompt]
@@ -206,6 +224,10 @@ class Translation(Task):
                 f"as {lacking[0]}. The gate needs one for every row, or for none."
             )
         return bool(lacking)
+
+    def reference_answer(self, row: Row) -> str | None:
+        is_own = "reference" not in row and not row.get("skipped")
+        return self.reply(text_of(row, "output"), row).strip() if is_own else None
 
     def file_stem(self, name: str | None, model: str) -> str:
         return f"{self.spec.src}-{self.spec.tgt}/{name or 'outputs'}"
@@ -223,15 +245,16 @@ class Translation(Task):
 
     def _reference_records(self) -> list[Record]:
         """Read `references`: a file of translations, or another run's outputs."""
-        columns = [*self._reference_columns, "input"]
-        return list(self.records(str(self.spec.references), columns))
+        source = self._parallel(self.spec.references or self.spec.data)
+        return source.rows(str(self.spec.tgt), [*self._reference_columns, "input"])
 
     def _paired_references(self, records: list[Record], found: list[Record]) -> list[str]:
         """The text of each reference, after checking that they line up with `records`."""
         spec, wanted = self.spec, self._reference_columns
         if len(found) != len(records):
             raise InputError(
-                f"{spec.references} has {len(found)} references for {len(records)} texts"
+                f"{spec.references or spec.data} has {len(found)} references for "
+                f"{len(records)} texts"
             )
         lines = [[record.place.rpartition(" ")[2] for record in side] for side in (records, found)]
         plain = all(Path(str(f)).suffix.lower() == ".txt" for f in (spec.data, spec.references))
@@ -241,7 +264,7 @@ class Translation(Task):
             ours, theirs = record.fields.get("input"), other.fields.get("input")
             if ours and theirs and str(ours).lstrip("'").split() != str(theirs).lstrip("'").split():
                 raise InputError(f"{other.place} is for another input than {record.place}")
-        return [after_thinking(_cell(r, wanted, "reference_column")).strip() for r in found]
+        return [self.reply(_cell(r, wanted, "reference_column"), r.fields).strip() for r in found]
 
     def row(self, item: Item, made: Generation) -> Row:
         meta = asdict(made.sampling)
@@ -256,7 +279,7 @@ class Translation(Task):
         }
 
     def judge(self, text: str, row: Row, cut_off: bool) -> Row:
-        translation = after_thinking(text).strip()
+        translation = text.strip()
         reference = text_of(row, "reference") if "reference" in row else ""
         return {
             "extracted": translation,
@@ -270,12 +293,12 @@ class Translation(Task):
 
     @property
     def _reference_columns(self) -> list[str]:
-        usual = ("output", *_REFERENCE_COLUMNS, "text")
+        usual = ("output", *_REFERENCE_COLUMNS, "text", "sentence")
         return _candidates(self.spec.reference_column, str(self.spec.tgt), usual)
 
 
 def _candidates(chosen: str | int | None, code: str, usual: tuple[str, ...]) -> list[str]:
-    return [str(chosen)] if chosen else [code, LANGUAGES[code].name, *usual]
+    return [str(chosen)] if chosen else [*columns_of(code), *usual]
 
 
 def _cell(record: Record, columns: list[str], key: str | None) -> str:

@@ -1,0 +1,76 @@
+"""Named metrics: what each of lm-eval's says about one item, and their figure over many."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+# The share of items on which a build does as the reference did, where there is no gold answer.
+AGREEMENT = "same_as_reference"
+# For files that do not give their metrics' directions.
+_LOWER_IS_BETTER = ("bits_per_byte", "brier_score", "ter", "wer", "cer")
+
+
+class Reading(NamedTuple):
+    value: float
+    weight: float = 1.0
+
+
+def metric_name(metric: str, filter_name: str) -> str:
+    """As lm-eval's results name it, but with no ",none"."""
+    return metric if filter_name == "none" else f"{metric},{filter_name}"
+
+
+def is_perplexity(name: str) -> bool:
+    """The values of such a metric are kept as logarithms."""
+    return "perplexity" in name.partition(",")[0]
+
+
+def is_usually_lower_better(name: str) -> bool:
+    return is_perplexity(name) or name.partition(",")[0] in _LOWER_IS_BETTER
+
+
+def figure(name: str, total: float, weight: float) -> float:
+    """A metric over many items, from the sums of their weighted values and of their weights."""
+    mean = total / weight if weight else 0.0
+    return math.exp(min(mean, 700)) if is_perplexity(name) else mean
+
+
+def read_metric(name: str, logged: Any) -> Reading | None:
+    """From what lm-eval logs for one item. None if only the task's own code can read it."""
+    metric = name.partition(",")[0]
+    match logged:
+        case bool() | int() | float() if is_perplexity(metric):
+            return Reading(-logged if logged <= 0 else math.log(logged))
+        case bool() | int() | float():
+            return Reading(float(logged))
+        case [float(likelihood), int(count)] if is_perplexity(metric) or metric == "bits_per_byte":
+            unit = 1.0 if is_perplexity(metric) else math.log(2)
+            return Reading(-likelihood / unit / max(count, 1), count)
+        case [int(gold), int(chosen)] if type(gold) is int and ("f1" in metric or metric == "mcc"):
+            return Reading(float(gold == chosen))
+        case [int(gold), [*chances]] if metric == "brier_score":
+            return Reading(sum((p - (n == gold)) ** 2 for n, p in enumerate(chances)))
+        case [int(gold), [*likelihoods]] if metric == "likelihood" and 0 <= gold < len(likelihoods):
+            return Reading(likelihoods[gold])
+        case [str() | [str(), *_] as gold, str(output) | [str(output)]]:
+            return _sentence_score(metric, output, [gold] if isinstance(gold, str) else gold)
+        case [_, *_] if all(isinstance(one, int | float) and 0 <= one <= 1 for one in logged):
+            return Reading(sum(logged) / len(logged), len(logged))
+    return None
+
+
+def _sentence_score(metric: str, output: str, references: Sequence[str]) -> Reading | None:
+    """From 0 to 1, for a metric that lm-eval takes over the whole corpus."""
+    import sacrebleu
+
+    if metric == "ter":
+        # Its search for shifts is far from linear. Past this, each further word is an insertion.
+        words, longest = output.split(), 4 * max(len(text.split()) for text in references) + 4
+        found = sacrebleu.sentence_ter(" ".join(words[:longest]), references)
+        return Reading(found.score / 100 + len(words[longest:]) / max(found.ref_length, 1))
+    if metric == "bleu":
+        return Reading(min(sacrebleu.sentence_bleu(output, references).score / 100, 1.0))
+    if metric in ("chrf", "chrf++"):
+        order = 2 if metric == "chrf++" else 0
+        return Reading(sacrebleu.sentence_chrf(output, references, word_order=order).score / 100)
+    return None

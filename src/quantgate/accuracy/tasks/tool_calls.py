@@ -1,0 +1,235 @@
+"""`tool_calls`: whether a build calls a tool when it should, in a form that parses, and rightly."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from quantgate.accuracy.tasks.answers import same_json
+from quantgate.accuracy.tasks.base import GRADER, Generation, Item, Row, Tally, Task
+from quantgate.accuracy.tasks.metrics import AGREEMENT
+from quantgate.data.layouts import LeftOut, logged_answer, objects, parsed_cell
+from quantgate.data.prompts import COLUMNS, Prompt, prompt_from
+from quantgate.data.records import Record, located, read_records
+from quantgate.data.thinking import after_reasoning
+from quantgate.data.tool_format import Call, Schemas
+from quantgate.errors import InputError
+from quantgate.files import digest, shipped_root
+
+# The reasons for which an answer is not a call that a server could run.
+_INVALID = ("unparsed", "unknown_tool", "bad_arguments", "truncated", "empty")
+
+
+class _CallTally(Tally):
+    def measures(self, row: Row) -> Iterator[tuple[str, object]]:
+        yield from ((n, v) for n, v in super().measures(row) if n != "unparsed_rate")
+        calls = row["calls"]
+        yield "call_rate", calls != []
+        if calls != []:
+            yield "parse_rate", calls is not None
+        if calls:
+            yield "schema_rate", row["outcome"] not in _INVALID
+        if (expected := _expected(row)) is not None:
+            yield "right_decision_rate", bool(expected) == (calls != [])
+            if expected:
+                yield "same_call_rate", row["outcome"] == "correct"
+
+
+class ToolCalls(Task):
+    kind = "tool_calls"
+    first_grader = GRADER
+    falls_back_on_reference = True
+    numbers_run_zero = True
+    graded_columns = ("output", "calls", "schemas", "gold_calls")
+    gold_fields = ("gold_calls",)
+
+    def read_items(self) -> Iterator[Item]:
+        spec, seen = self.spec, set()
+        if not spec.chat:
+            raise InputError("tools are described by the chat template, so `chat` must be on")
+        records = self.records(spec.data, COLUMNS) if spec.data else _shipped()
+        for number, record in enumerate(records, 1):
+            try:
+                whole = prompt_from(record, number)
+            except LeftOut:
+                continue
+            with located(record.place):
+                items = [*self._turns(whole, logged_answer(record.fields))] if whole.tools else []
+            for item in items:
+                # Each request of a conversation repeats the ones before it.
+                key = digest(repr(item.prompt and (item.prompt.messages, item.prompt.tools)))
+                if key not in seen:
+                    seen.add(key)
+                    yield item
+        if not seen:
+            raise InputError(f"no request in {spec.data} has `tools` and only text")
+
+    def _turns(self, whole: Prompt, response: Sequence[Mapping[str, Any]]) -> Iterator[Item]:
+        """One item for each time that the model was asked, with what it answered as the gold."""
+        schemas, messages = _schemas(whole.tools), [*whole.messages, *response]
+        if self.spec.system and messages[0]["role"] != "system":
+            messages.insert(0, {"role": "system", "content": self.spec.system})
+        roles = [*(message["role"] for message in messages), "assistant"]
+        asked = [
+            n
+            for n, role in enumerate(roles)
+            if role == "assistant" and n and roles[n - 1] in ("user", "tool")
+        ]
+        for at in asked:
+            id_ = whole.id if at == asked[-1] else f"{whole.id}/{at}"
+            gold = _gold_calls(messages[at:]) if at < len(messages) else None
+            fields = {"question": replace(whole, messages=messages[:at]).gist, "schemas": schemas}
+            prompt = replace(whole, id=id_, messages=messages[:at])
+            yield Item(id_, prompt, {**fields, "gold_calls": gold})
+
+    def row(self, item: Item, made: Generation) -> Row:
+        tokenizer, text = made.tokenizer, made.text
+        if made.token_ids is not None:  # The marks around a call are often special tokens.
+            text = tokenizer.decode([t for t in made.token_ids if t not in tokenizer.end_ids], True)
+        reply = after_reasoning(text, made.marks)
+        calls = tokenizer.call_format.parse(reply, item.fields["schemas"])
+        return {
+            **item.fields,
+            "model": made.model,
+            "quantization": made.quantization,
+            "output": text,
+            "calls": None if calls is None else [call._asdict() for call in calls],
+        }
+
+    def judge(self, text: str, row: Row, cut_off: bool) -> Row:
+        if "calls" not in row or not isinstance(row.get("schemas"), dict):
+            raise InputError("it is not a row of `quantgate generate --task tool_calls`")
+        fault, expected = _fault(row, text, cut_off), _expected(row)
+        outcome = fault or ("scored" if expected is None else _against(expected, row))
+        if row.get("gold_calls") is not None:
+            is_right = outcome == "correct"
+            return {
+                "outcome": outcome,
+                "correct": is_right,
+                "metrics": {"correct": float(is_right)},
+            }
+        agreement = {} if expected is None else {AGREEMENT: float(outcome == "correct")}
+        return {"outcome": outcome, "metrics": {"valid": float(not fault), **agreement}}
+
+    def reference_answer(self, row: Row) -> str | None:
+        """An answer that is not valid is nothing to agree with."""
+        text, cut_off = self.reply(row["output"], row), row.get("finish_reason") == "length"
+        if row.get("gold_calls") is not None or _fault(row, text, cut_off):
+            return None
+        return json.dumps(row["calls"], ensure_ascii=False)
+
+    def tally(self) -> Tally:
+        return _CallTally()
+
+
+def _shipped() -> Iterator[Record]:
+    """Its requests name their tools, which are defined once."""
+    folder: Path = shipped_root() / "fixtures" / "tool_calls"
+    tools = {r.fields["name"]: r.fields for r in read_records(folder / "tools.jsonl", ["name"])}
+    for place, row in read_records(folder / "requests.jsonl", ["prompt"]):
+        calls = [{"function": {"name": n, "arguments": given}} for n, given in row["calls"]]
+        answer = {"role": "assistant", "content": "", "tool_calls": calls}
+        yield Record(
+            place,
+            {
+                "id": row["id"],
+                "messages": [{"role": "user", "content": row["prompt"]}, answer],
+                "tools": [{"type": "function", "function": tools[name]} for name in row["tools"]],
+            },
+        )
+
+
+def _schemas(tools: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    found = {}
+    for tool in tools:
+        function = tool.get("function", tool)
+        if isinstance(function, dict) and isinstance(function.get("name"), str):
+            schema = function.get("parameters") or function.get("input_schema") or {}
+            with located(f"the tool {function['name']!r}"):
+                _validator(json.dumps(schema))
+            found[function["name"]] = schema
+    if not found:
+        raise InputError("none of its `tools` is a function with a `name`")
+    return found
+
+
+@lru_cache(maxsize=1024)
+def _validator(schema_text: str) -> Any:
+    from jsonschema import SchemaError, validators
+    from referencing import Registry
+
+    schema = json.loads(schema_text)
+    if not isinstance(schema, dict):
+        raise InputError("its `parameters` must be a JSON schema")
+    kind = validators.validator_for(schema)
+    try:
+        kind.check_schema(schema)
+    except SchemaError as error:
+        raise InputError(f"its `parameters` are not a JSON schema: {error.message}") from None
+    # With a registry of its own, a `$ref` is never fetched.
+    return kind(schema, registry=Registry())
+
+
+def _gold_calls(answer: Sequence[Mapping[str, Any]]) -> list[Row]:
+    """The calls of the model's turn, which may be several messages."""
+    found = []
+    for message in answer:
+        if message["role"] != "assistant":
+            break
+        for call in objects(message, "tool_calls") if message.get("tool_calls") else ():
+            function = call.get("function", call)
+            given = isinstance(function, dict) and parsed_cell(function.get("arguments") or {})
+            if not isinstance(given, dict) or not isinstance(function.get("name"), str):
+                raise InputError("a logged call needs a `name`, and `arguments` that are an object")
+            found.append(Call(function["name"], given)._asdict())
+    return found
+
+
+def _expected(row: Row) -> list[Row] | None:
+    gold = row.get("gold_calls")
+    found: list[Row] | None = parsed_cell(row.get("reference")) if gold is None else gold
+    return found
+
+
+def _fault(row: Row, reply: str, cut_off: bool) -> str | None:
+    """Why the answer could not be served, whatever the right one is."""
+    from referencing.exceptions import Unresolvable
+
+    calls, schemas = row["calls"], row["schemas"]
+    if calls is None or not (calls or reply.strip()):
+        return "truncated" if cut_off else "unparsed" if row["output"].strip() else "empty"
+    if any(call["name"] not in schemas for call in calls):
+        return "unknown_tool"
+    try:
+        for call in calls:
+            if not _validator(json.dumps(schemas[call["name"]])).is_valid(call["arguments"]):
+                return "bad_arguments"
+    except Unresolvable as error:
+        raise InputError(f"a tool's schema refers to {error.ref}, which it does not hold") from None
+    return None
+
+
+def _against(expected: Sequence[Row], row: Row) -> str:
+    """The outcome of a valid answer. Calls may come in any order."""
+    calls, schemas = row["calls"], row["schemas"]
+    if not (calls and expected):
+        return "needless_call" if calls else "no_call" if expected else "correct"
+    if sorted(call["name"] for call in calls) != sorted(call["name"] for call in expected):
+        return "wrong_tool"
+    left = [_essential(call, schemas) for call in expected]
+    for call in (_essential(call, schemas) for call in calls):
+        same = [at for at, other in enumerate(left) if same_json(call, other)]
+        if not same:
+            return "wrong_arguments"
+        del left[same[0]]
+    return "correct"
+
+
+def _essential(call: Row, schemas: Schemas) -> list[Any]:
+    """Without the arguments that are null or at their default."""
+    about = schemas[call["name"]].get("properties", {})
+    defaults = {key: one.get("default") for key, one in about.items() if isinstance(one, dict)}
+    given = {k: v for k, v in call["arguments"].items() if v is not None}
+    return [call["name"], {k: v for k, v in given.items() if not same_json(v, defaults.get(k))}]

@@ -1,0 +1,112 @@
+"""lm-eval's tasks as gates, on a scripted engine. `tests/real` checks their scores."""
+
+import sys
+
+import pytest
+from support import harness
+
+from quantgate.cli.main import main
+
+pytest.importorskip("lm_eval")
+NUMBER = [{"function": "regex", "regex_pattern": "(\\d+)"}, {"function": "take_first"}]
+
+
+def write_sums(folder, name, terms, **config):
+    harness.write_task(
+        folder,
+        name,
+        "generate",
+        [{"sum": f"{n}+7", "total": str(n + 7)} for n in terms],
+        **{
+            "doc_to_text": "What is {{sum}}?",
+            "doc_to_target": "total",
+            "generation_kwargs": {"until": ["\n"], "max_gen_toks": 40},
+            "filter_list": [{"name": "number", "filter": NUMBER}],
+            **config,
+        },
+    )
+
+
+@pytest.fixture
+def gate(project):
+    write_sums(project.path, "sums", range(100))
+
+    def gate(*options, name="sums", nf4=None, bf16=None, **keys):
+        variants = [
+            {"engine": "solver", "quantization": quantization, "args": args or {}}
+            for quantization, args in (("bf16", bf16), ("nf4", nf4))
+        ]
+        spec = {"task": f"lm_eval:{name}", "include_path": "tasks", **keys}
+        project.configure(variants, tasks=[spec])
+        gate.result = project.run("benchmarks/test_accuracy.py", *options)
+        return project.check("nf4", "accuracy")
+
+    return gate
+
+
+def test_a_drop_fails_and_names_its_metric_and_the_same_holds_for_stored_rows(gate):
+    assert gate("--snapshot-update")["verdict"] == "pass"
+    check = gate(nf4={"wrong": [*range(15)]})
+    assert (check["verdict"], check["metrics"]["lm_eval:exact_match,number"]) == ("fail", 0.85)
+    assert "exact_match,number" in check["reason"]
+    for name in ("bf16", "nf4"):
+        assert main(["generate", "--task=lm_eval:sums", f"--quant={name}", f"--out={name}"]) == 0
+    assert [main(["compare", "bf16", name]) for name in ("bf16", "nf4")] == [0, 1]
+
+
+def test_a_collapse_of_one_subtask_fails_its_group(gate, project):
+    write_sums(project.path, "many", range(100, 1700))
+    write_sums(project.path, "few", range(14))
+    harness.write_group(project.path, "both", ["many", "few"])
+    check = gate("--snapshot-update", name="both", nf4={"wrong": [*range(14)]})
+    assert [(g["group"], g["verdict"]) for g in check["gates"]] == [
+        ("exact_match,number", "pass"),
+        ("few, exact_match,number", "fail"),
+    ]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"metadata": {"version": 2}},
+        {"metric_list": [{"metric": "exact_match", "ignore_case": True}]},
+        {"doc_to_text": "Add {{sum}}"},
+        {"num_fewshot": 1},
+    ],
+    ids=lambda change: next(iter(change)),
+)
+def test_a_changed_task_is_not_paired_with_its_old_scores(gate, project, change):
+    gate("--snapshot-update", limit=5)
+    write_sums(project.path, "sums", range(100), **change)
+    assert gate(limit=5)["verdict"] == "invalid"
+
+
+def test_stop_strings_and_filters_see_the_reply_and_not_the_reasoning(gate, project):
+    (project.model / "chat_template.jinja").write_text("{{ messages[0].content }}{# <think> #}")
+    thinks, rambles = {"thinking": "<think>1\n2</think>"}, {"thinking": "<think>" + "7 " * 30}
+    check = gate("--snapshot-update", chat=True, bf16=thinks, nf4=rambles)
+    assert (check["metrics"]["reference_score"], check["metrics"]["score"]) == (1, 0)
+    assert check["details"]["causes"]["right_to_wrong"] == {"truncated": 100}
+
+
+def test_perplexity_fails_when_it_rises(gate, project):
+    harness.write_tasks(project.path)
+    assert gate("--snapshot-update", name="local_text", nf4={"noise": 0})["verdict"] == "pass"
+    check = gate(name="local_text", nf4={"noise": 3})
+    assert (check["verdict"], check["gates"][0]["name"]) == ("fail", "metric_loss")
+    assert "word_perplexity" in check["reason"]
+
+
+def test_running_generated_code_takes_an_opt_in(gate, project, monkeypatch):
+    monkeypatch.setenv("HF_ALLOW_CODE_EVAL", "0")
+    write_sums(project.path, "sums", range(100), unsafe_code=True)
+    assert "set `confirm_run_unsafe_code = true`" in gate("--snapshot-update")["reason"]
+    assert (gate.result.ret, project.journal("asked")) == (1, [])
+    assert gate("--snapshot-update", confirm_run_unsafe_code=True)["verdict"] == "pass"
+
+
+def test_without_lm_eval_the_check_is_red_and_says_what_to_install(gate, monkeypatch):
+    monkeypatch.setitem(sys.modules, "lm_eval.tasks", None)
+    check = gate("--snapshot-update")
+    assert check["verdict"] == "invalid"
+    assert "quantgate[lm-eval]" in check["reason"]
