@@ -3,9 +3,14 @@
 import sys
 
 import pytest
+from scipy.special import softmax
 from support import harness
+from support.data import read_rows
 
+from quantgate.accuracy.gates import Baseline, Measurement, judge
+from quantgate.accuracy.snapshot import ItemScores, TaskScores
 from quantgate.cli.main import main
+from quantgate.verdicts.thresholds import Thresholds
 
 pytest.importorskip("lm_eval")
 NUMBER = [{"function": "regex", "regex_pattern": "(\\d+)"}, {"function": "take_first"}]
@@ -95,6 +100,29 @@ def test_perplexity_fails_when_it_rises(gate, project):
     check = gate(name="local_text", nf4={"noise": 3})
     assert (check["verdict"], check["gates"][0]["name"]) == ("fail", "metric_loss")
     assert "word_perplexity" in check["reason"]
+
+
+def test_less_probability_on_the_gold_choice_fails_only_against_accepted_scores():
+    def scores(probability):
+        metrics = ({"acc": 1, "gold_probability": probability + n % 5 / 100} for n in range(100))
+        return [
+            ItemScores(id=str(n), hash="", scores=[], outcomes=["scored"], metrics=one)
+            for n, one in enumerate(metrics)
+        ]
+
+    sure, unsure = (TaskScores(None, None, {}, scores(one)) for one in (0.9, 0.8))
+    for accepted, failed in ((None, []), (unsure, []), (sure, ["gold_probability"])):
+        found = judge(Measurement(unsure.items), Baseline(sure, accepted), Thresholds())
+        assert [one.metric for one in found.comparisons if one.gate.verdict != "pass"] == failed
+
+
+def test_the_gold_probability_is_that_of_the_labelled_choice(gate, project):
+    harness.write_tasks(project.path)
+    gate("--snapshot-update", name="local_choice", limit=4)
+    [file] = project.path.glob("quantgate-results/outputs/*nf4/*.jsonl")
+    for label, row in enumerate(read_rows(file)):
+        expected = softmax(row["loglikelihoods"])[label]
+        assert row["metrics"]["gold_probability"] == pytest.approx(expected, rel=1e-6, abs=0)
 
 
 def test_running_generated_code_takes_an_opt_in(gate, project, monkeypatch):

@@ -194,7 +194,8 @@ def test_lm_evals_tasks_are_graded_as_lm_eval_grades_them(subject, tmp_path):
     }
     for name, scores in expected.items():
         probe = AccuracyProbe(subject, harness.task(tmp_path, name, limit=3))
-        assert [item.metrics for item in probe.scores({}, keep_outputs=False)] == [scores] * 3
+        items = probe.scores({}, keep_outputs=False)
+        assert [{key: item.metrics[key] for key in scores} for item in items] == [scores] * 3
 
 
 def test_an_overlong_prompt_is_refused_and_the_engine_lives(subject):

@@ -9,7 +9,7 @@ from msgspec import structs
 from quantgate.accuracy.drop import Comparison, DropTest, compare_relative, compare_scores
 from quantgate.accuracy.scores import Column, ScoreTable
 from quantgate.accuracy.snapshot import ItemScores, TaskScores
-from quantgate.accuracy.tasks.metrics import AGREEMENT
+from quantgate.accuracy.tasks.metrics import AGREEMENT, GOLD_PROBABILITY
 from quantgate.errors import InputError
 from quantgate.verdicts.check import GateResult, Verdict
 from quantgate.verdicts.statistics import Ratio
@@ -102,7 +102,9 @@ def compare_tables(
         if lost := column.keys() - new.metrics.get(metric, {}).keys():
             raise InputError(f"{len(lost)} items no longer have {metric}, such as {min(lost)!r}")
     shares = [name for name in baseline.metrics if baseline.is_share(name) and new.is_share(name)]
-    columns = [*_columns(baseline, new, shares)]
+    columns = [
+        c for c in _columns(baseline, new, shares) if is_accepted or c[0] != GOLD_PROBABILITY
+    ]
     found = []
     for number, (metric, part, before, now) in enumerate(columns):
         share = 1.0 if len(columns) == 1 else 0.5 / (len(columns) - 1) if number else 0.5

@@ -17,6 +17,7 @@ from quantgate.accuracy.answering import Answerer
 from quantgate.accuracy.tasks.base import Generation, Item, Row
 from quantgate.accuracy.tasks.lm_eval import LmEvalTask, harness_code
 from quantgate.accuracy.tasks.metrics import (
+    GOLD_PROBABILITY,
     Reading,
     is_usually_lower_better,
     metric_name,
@@ -239,6 +240,10 @@ class HarnessAnswerer(Answerer):
             raise InputError(
                 f"no metric gives an item a score: {', '.join(row['logged']) or 'none'}"
             )
+        is_choice = task.OUTPUT_TYPE == "multiple_choice" and "acc" in row["metrics"]
+        # That metric has a second request for each choice.
+        if is_choice and "acc_mutual_info" not in task.aggregation():
+            row["metrics"][GOLD_PROBABILITY] = _gold_probability(task, instances)
         return {key: value for key, value in row.items() if value} | _described(instances, answers)
 
     def _logged(self, task: Any, instances: Sequence[Any]) -> dict[str, Any]:
@@ -255,6 +260,16 @@ class HarnessAnswerer(Answerer):
                 f"{task.task_name} has no metric {wanted[0]!r}. {nearest(wanted[0], found)}"
             )
         return chosen or found
+
+
+def _gold_probability(task: Any, instances: Sequence[Any]) -> float:
+    """The right choices are those that the task would grade right if they were the likeliest."""
+    likelihoods = [instance.resps[0][0] for instance in instances]
+    chances = [math.exp(one - max(likelihoods)) for one in likelihoods]
+    as_if = ([(-1.0 - (n != at), False) for n in range(len(chances))] for at in range(len(chances)))
+    grades = (task.process_results(instances[0].doc, responses)["acc"] for responses in as_if)
+    right = math.fsum(chance for chance, grade in zip(chances, grades, strict=True) if grade == 1)
+    return right / math.fsum(chances)
 
 
 def _listed(value: Any) -> Any:

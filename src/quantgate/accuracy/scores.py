@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
 from quantgate.accuracy.snapshot import ItemScores
-from quantgate.accuracy.tasks.metrics import AGREEMENT, is_perplexity
+from quantgate.accuracy.tasks.metrics import AGREEMENT, GOLD_PROBABILITY, is_perplexity
 
 
 class Score(NamedTuple):
@@ -94,7 +94,7 @@ class ScoreTable:
         That is the first, unless it is under half of the best, as a strict match often is.
         """
         means: dict[str, dict[str, float]] = {}
-        for metric in (name for name in shares if name != AGREEMENT):
+        for metric in (name for name in shares if name not in (AGREEMENT, GOLD_PROBABILITY)):
             for part, ids in self.ids_by_part(metric).items():
                 values = [self.metrics[metric][id_].value for id_ in ids]
                 means.setdefault(part, {})[metric] = math.fsum(values) / len(values)

@@ -6,6 +6,10 @@ from typing import Any, NamedTuple
 
 # The share of items on which a build does as the reference did, where there is no gold answer.
 AGREEMENT = "same_as_reference"
+# In multiple choice, the right choice's share of the probability. It shows a change on far fewer
+# items than flips do. A quantized build may be less sure and no less right, so it is gated only
+# against the build's own accepted scores.
+GOLD_PROBABILITY = "gold_probability"
 # For files that do not give their metrics' directions.
 _LOWER_IS_BETTER = ("bits_per_byte", "brier_score", "ter", "wer", "cer")
 
