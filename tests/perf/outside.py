@@ -18,10 +18,11 @@ from quantgate.engines.llamacpp.api import MOST_LANES
 CONTEXT, CHUNKS, THREADS = 256, 4, len(visible_devices().cores)
 
 
-def perplexity(scratch, name, *more, context=CONTEXT, chunks=CHUNKS):
-    """With no `more`, it writes the logits that later runs are compared with."""
+def perplexity(scratch, model, *more, context=CONTEXT, chunks=CHUNKS):
+    """`model` is a file or a type. With no `more`, it writes the logits to compare with."""
+    file = model if isinstance(model, Path) else real.weights("llamacpp", model, scratch)
     text = Path(os.environ["QUANTGATE_TEST_DATA"], "wikitext2", "wiki.test.raw")
-    command = ["llama-perplexity", "-m", real.weights("llamacpp", name, scratch), "-f", text]
+    command = ["llama-perplexity", "-m", file, "-f", text]
     command += ["-c", context, "--chunks", chunks, "-t", THREADS]
     command += ["--kl-divergence-base", scratch / "base.kld", *more]
     done = subprocess.run([*map(str, command)], capture_output=True, text=True, check=True)

@@ -17,6 +17,7 @@ from perf import (
     simulated,
     speed_rules,
     tasks,
+    tuning,
     verdict,
 )
 
@@ -46,6 +47,9 @@ ON_REQUEST = {
     "lm-eval": tasks.parity,
     "gold-logprob": tasks.gold_logprob,
     "tool-calls": tasks.tool_calls,
+    "tune": tuning.against_others,
+    "tune-gguf": tuning.against_stock_gguf,
+    "tune-cost": tuning.cost,
     "vllm-steps": serving.step_times,
     "vllm-tools": serving.other_tools,
     "llama-kl": outside.llama_kl,

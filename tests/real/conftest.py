@@ -13,6 +13,7 @@ def in_this_process(monkeypatch):
     """For a test with many loads, each of which would import torch again in a child process."""
     monkeypatch.setattr("quantgate.engines.loading.Remote", InProcess)
     monkeypatch.setattr("quantgate.checkpoints.build.Remote", InProcess)
+    monkeypatch.setattr("quantgate.diagnose.sensitivity.client.Remote", InProcess)
 
 
 @pytest.fixture(scope="session")

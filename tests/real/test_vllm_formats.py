@@ -1,14 +1,9 @@
 """Each vendor's format, detected in the layers that the official vLLM makes for a made-up GPU."""
 
-import json
-import os
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 from support import real
-from support.project import CHECKOUT
 from support.vendor_configs import CONFIGS
 
 from quantgate.config.formats import bits_of
@@ -27,20 +22,8 @@ DENSE = {"linear": "native-mxfp4", "experts": "torchao"}
 
 @pytest.fixture(scope="module")
 def detected():
-    python = real.vllm_python()
-    paths = [Path(python).parents[1] / "official", CHECKOUT / "tests", CHECKOUT / "src"]
-    env = os.environ | {
-        "PYTHONPATH": os.pathsep.join(map(str, paths)),
-        "VLLM_TARGET_DEVICE": "cpu",
-        "VLLM_NO_USAGE_STATS": "1",
-    }
-
-    def on(capability):
-        command = [python, "-m", "support.vllm_layers", str(capability)]
-        return json.loads(subprocess.check_output(command, env=env).splitlines()[-1])
-
     with ThreadPoolExecutor() as pool:
-        return dict(zip(CARDS, pool.map(on, CARDS.values()), strict=True))
+        return dict(zip(CARDS, pool.map(real.in_official_vllm, CARDS.values()), strict=True))
 
 
 @pytest.mark.parametrize("name", CONFIGS)

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import socket
+import subprocess
 import time
 from contextlib import contextmanager
 from pathlib import Path
@@ -37,6 +38,19 @@ def vllm_python():
     if "QUANTGATE_TEST_VLLM" not in os.environ:
         pytest.fail("run these through `tox -e vllm`")
     return str(Path(os.environ["QUANTGATE_TEST_VLLM"], "bin", "python"))
+
+
+def in_official_vllm(*words):
+    """What `support.vllm_layers` prints."""
+    python, tests = vllm_python(), Path(__file__).parents[1]
+    paths = [Path(python).parents[1] / "official", tests, tests.parent / "src"]
+    env = os.environ | {
+        "PYTHONPATH": os.pathsep.join(map(str, paths)),
+        "VLLM_TARGET_DEVICE": "cpu",
+        "VLLM_NO_USAGE_STATS": "1",
+    }
+    command = [python, "-m", "support.vllm_layers", *map(str, words)]
+    return json.loads(subprocess.check_output(command, env=env).splitlines()[-1])
 
 
 def vllm_server_command(model):

@@ -4,12 +4,14 @@ It needs no GPU: the compiled kernels are stubbed, the card is made up, and the 
 meta device. Which method and which kernel each layer gets is decided by vLLM's own code.
 
     python -m support.vllm_layers COMPUTE_CAPABILITY
+    python -m support.vllm_layers COMPUTE_CAPABILITY CONFIG_JSON LAYER...
 """
 
 import copy
 import json
 import sys
 from dataclasses import asdict
+from pathlib import Path
 from types import ModuleType, SimpleNamespace
 
 import torch
@@ -67,7 +69,7 @@ def config_class(stated, model):
     return get_quantization_config(next(filter(None, claims), stated["quant_method"]))
 
 
-def make_layer(kind, stated):
+def make_layer(kind, stated, name=None):
     from transformers import PretrainedConfig
     from vllm.config import DeviceConfig, VllmConfig, set_current_vllm_config
     from vllm.model_executor.layers.fused_moe import FusedMoEFactory
@@ -83,19 +85,23 @@ def make_layer(kind, stated):
     )
     with set_current_vllm_config(config), torch.device("meta"):
         chosen = config_class(stated, model).from_config(copy.deepcopy(stated))
-        options = {"quant_config": chosen, "prefix": f"model.layers.0.mlp.{kind}"}
+        if name:
+            from vllm.model_executor.models.llama import LlamaForCausalLM
+
+            chosen.packed_modules_mapping = LlamaForCausalLM.packed_modules_mapping
+        options = {"quant_config": chosen, "prefix": name or f"model.layers.0.mlp.{kind}"}
         if kind == "experts":
             return FusedMoEFactory(4, 2, WIDTH, WIDTH, **options)
         return ReplicatedLinear(WIDTH, WIDTH, False, **options)
 
 
-def detect(kind, stated):
+def detect(kind, stated, name=None):
     from quantgate.checkpoints.declared import format_of_config
     from quantgate.engines.torch_facts import summarize
     from quantgate.engines.vllm.layers import survey
 
     try:
-        module = make_layer(kind, stated)
+        module = make_layer(kind, stated, name)
     except Exception as error:
         return {"refused": f"{type(error).__name__}: {error}"}
     found = summarize([layer for _, layer in survey(module)], None)
@@ -106,5 +112,10 @@ def detect(kind, stated):
 
 if __name__ == "__main__":
     pretend_to_have_a_gpu(int(sys.argv[1]))
-    kinds = ("linear", "experts")
-    print(json.dumps({k: {n: detect(k, c) for n, (_, c) in CONFIGS.items()} for k in kinds}))
+    if sys.argv[2:]:
+        config = json.loads(Path(sys.argv[2]).read_text())["quantization_config"]
+        layers = {name: detect(name.rpartition(".")[2], config, name) for name in sys.argv[3:]}
+        print(json.dumps({name: found.get("weights", found) for name, found in layers.items()}))
+    else:
+        kinds = ("linear", "experts")
+        print(json.dumps({k: {n: detect(k, c) for n, (_, c) in CONFIGS.items()} for k in kinds}))

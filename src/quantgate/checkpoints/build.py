@@ -6,6 +6,7 @@ import sys
 from collections.abc import Sequence
 from contextlib import closing, suppress
 from dataclasses import asdict
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -56,38 +57,58 @@ def locate_weights(
     return compressed_checkpoint(variant, weights, tokenizer, log, progress)
 
 
+class Compressor:
+    """Quantizes with llm-compressor, or prunes, in a child process."""
+
+    def __init__(self, variant: Variant, log: Path, progress: Progress) -> None:
+        self._variant, recipe = variant, variant.recipe
+        doing = f"building the {variant.quantization} checkpoint"
+        self._wait = Wait(doing, recipe.timeout, "recipe.timeout")
+        self._remote = Remote(
+            variant.id,
+            python=recipe.python,
+            env=variant.env,
+            log=log,
+            progress=progress,
+            on_missing=lambda module: missing_extra(module, "quantize", recipe.python),
+        )
+
+    def versions(self) -> object:
+        name = self._variant.quantization
+        return self._remote.call(f"{_BUILDERS}:tool_versions", name, wait=self._wait).value
+
+    def build(
+        self, source: Path, tokenizer: Tokenizer, target: Path, recipe: Path | None = None
+    ) -> None:
+        variant = self._variant
+        samples = (
+            calibration_samples(variant.recipe, tokenizer) if variant.scheme.calibrated else []
+        )
+        given = variant, str(source), str(target), samples, recipe and str(recipe)
+        self._remote.call(f"{_BUILDERS}:build", *given, wait=self._wait)
+
+    def close(self) -> None:
+        self._remote.close()
+
+
 def compressed_checkpoint(
     variant: Variant, source: Path, tokenizer: Tokenizer, log: Path, progress: Progress
 ) -> Path:
-    """Quantize with llm-compressor, or prune, in a child process."""
-    recipe, name, config = variant.recipe, variant.quantization, read_config(source)
+    name, config = variant.quantization, read_config(source)
     if not (source / "config.json").is_file():
         raise InputError(
             f"{variant.model} is in Mistral's own layout, which llm-compressor cannot load: give "
             f"{name} as a `checkpoint`"
         )
-    builder = Remote(
-        variant.id,
-        python=recipe.python,
-        env=variant.env,
-        log=log,
-        progress=progress,
-        on_missing=lambda module: missing_extra(module, "quantize", recipe.python),
-    )
-    wait = Wait(f"building the {name} checkpoint", recipe.timeout, "recipe.timeout")
-
-    def build(target: Path) -> None:
-        samples = calibration_samples(recipe, tokenizer) if variant.scheme.calibrated else []
-        builder.call(f"{_BUILDERS}:build", variant, str(source), str(target), samples, wait=wait)
-
-    with closing(builder):
+    with closing(Compressor(variant, log, progress)) as compressor:
         key = {
             "source": source_digest(source, progress),
             "quantization": name,
             "recipe": _recipe_key(variant, tokenizer),
-            "tools": builder.call(f"{_BUILDERS}:tool_versions", name, wait=wait).value,
+            "tools": compressor.versions(),
             "builders": _BUILDERS_VERSION if _CHANGED_SINCE_1.search(str(config)) else 1,
         }
+        build = partial(compressor.build, source, tokenizer)
         return cached(f"{variant.folder.name}-{name}", key, build, progress)
 
 
@@ -161,33 +182,10 @@ def _calibration_prompt(record: Record, columns: Sequence[str]) -> Prompt | None
 def gguf_checkpoint(variant: Variant, source: Path, log: Path, progress: Progress) -> Path:
     """Convert and quantize with llama.cpp. `source` is a folder, or an unquantized GGUF file."""
     kind, recipe = str(variant.scheme.gguf), variant.recipe
-
-    def built(name: str, key: dict[str, Any], doing: str, command: list[str], *last: str) -> Path:
-        """The cached output of `command`, which takes its output file and then `last`."""
-
-        def build(target: Path) -> None:
-            words = [*command, str(target / _FILE), *last]
-            run_command(words, f"{variant.id}: {doing}", log, variant.env, recipe.timeout, progress)
-
-        return cached(f"{variant.folder.name}-{name}", key, build, progress) / _FILE
-
-    def convert(outtype: str) -> Path:
-        converter = _tool(recipe.converter, "converter")
-        command = [recipe.python or sys.executable] if converter.suffix == ".py" else []
-        command += [str(converter), str(source), "--outtype", outtype, "--outfile"]
-        # Newer converters are a short script over the package beside it.
-        code = [converter, *sorted(converter.parent.glob("conversion/*.py"))]
-        key = {
-            "source": source_digest(source, progress),
-            "type": outtype,
-            "converter": [file_digest(file) for file in code],
-        }
-        return built(f"{outtype}-gguf", key, "converting", command)
-
     if source.is_dir() and variant.scheme.dtype:
-        return convert(kind.lower())
+        return converted_gguf(variant, source, kind.lower(), log, progress)
     quantizer = _tool(recipe.quantizer, "quantizer")
-    whole = convert("bf16") if source.is_dir() else source
+    whole = converted_gguf(variant, source, "bf16", log, progress) if source.is_dir() else source
     # A shared build keeps the quantizer's logic in its libraries.
     places = (quantizer.parent, quantizer.parent.parent / "lib")
     libraries = {
@@ -200,8 +198,55 @@ def gguf_checkpoint(variant: Variant, source: Path, log: Path, progress: Progres
         "arguments": [*recipe.quantizer_args, *map(file_digest, inputs)],
         "quantizer": sorted(map(file_digest, [quantizer, *libraries])),
     }
-    command = [str(quantizer), *recipe.quantizer_args, str(whole)]
-    return built(variant.quantization, key, "quantizing", command, kind)
+
+    def build(target: Path) -> None:
+        quantize_gguf(variant, whole, target / _FILE, kind, [], log, progress)
+
+    return cached(f"{variant.folder.name}-{variant.quantization}", key, build, progress) / _FILE
+
+
+def converted_gguf(
+    variant: Variant, source: Path, outtype: str, log: Path, progress: Progress
+) -> Path:
+    recipe, converter = variant.recipe, _tool(variant.recipe.converter, "converter")
+    command = [recipe.python or sys.executable] if converter.suffix == ".py" else []
+    command += [str(converter), str(source), "--outtype", outtype, "--outfile"]
+    # Newer converters are a short script over the package beside it.
+    code = [converter, *sorted(converter.parent.glob("conversion/*.py"))]
+    key = {
+        "source": source_digest(source, progress),
+        "type": outtype,
+        "converter": [file_digest(file) for file in code],
+    }
+
+    def build(target: Path) -> None:
+        words, doing = [*command, str(target / _FILE)], f"{variant.id}: converting"
+        run_command(words, doing, log, variant.env, recipe.timeout, progress)
+
+    return cached(f"{variant.folder.name}-{outtype}-gguf", key, build, progress) / _FILE
+
+
+def quantize_gguf(
+    variant: Variant,
+    whole: Path,
+    target: Path,
+    kind: str,
+    more: Sequence[str],
+    log: Path,
+    progress: Progress,
+) -> None:
+    """`more` are options of `llama-quantize`, after the recipe's."""
+    recipe = variant.recipe
+    words = [
+        _tool(recipe.quantizer, "quantizer"),
+        *recipe.quantizer_args,
+        *more,
+        whole,
+        target,
+        kind,
+    ]
+    doing = f"{variant.id}: quantizing to {kind}"
+    run_command([*map(str, words)], doing, log, variant.env, recipe.timeout, progress)
 
 
 def _tool(name: str, key: str) -> Path:

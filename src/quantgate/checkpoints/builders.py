@@ -10,7 +10,7 @@ from quantgate.config.formats import bits_of
 from quantgate.config.variant import Variant
 from quantgate.errors import InputError
 
-_GROUP_SIZES = (128, 64, 32)
+GROUP_SIZES = (128, 64, 32)
 _ROUNDING_GROUP = 64
 
 
@@ -23,7 +23,10 @@ def tool_versions(quantization: str) -> dict[str, str]:
         raise ModuleNotFoundError(str(error), name=error.name) from None
 
 
-def build(variant: Variant, source: str, target: str, samples: Sequence[Sequence[int]]) -> None:
+def build(
+    variant: Variant, source: str, target: str, samples: Sequence[Sequence[int]], recipe: str | None
+) -> None:
+    """`recipe` is a file for llm-compressor. Without one, the variant's scheme is used."""
     import torch
     from transformers import AutoConfig
 
@@ -44,7 +47,7 @@ def build(variant: Variant, source: str, target: str, samples: Sequence[Sequence
         # Fused experts become linear layers, which is all that llm-compressor quantizes.
         with load_quantizable_moe(kind):
             model = kind.from_pretrained(source, dtype="auto", trust_remote_code=trust)
-        _quantize(model, variant, ignored, samples)
+        _quantize(model, variant, recipe or _modifiers(model, variant, ignored), samples)
         model.save_pretrained(target, save_compressed=True)
     # The tokenizer goes with it, so that the folder can be served as it is.
     for file in Path(source).iterdir():
@@ -54,7 +57,7 @@ def build(variant: Variant, source: str, target: str, samples: Sequence[Sequence
 
 
 def _quantize(
-    model: Any, variant: Variant, ignored: list[str], samples: Sequence[Sequence[int]]
+    model: Any, variant: Variant, recipe: str | list[Any], samples: Sequence[Sequence[int]]
 ) -> None:
     import torch
     from llmcompressor import oneshot
@@ -77,7 +80,7 @@ def _quantize(
     loader = torch.utils.data.DataLoader(rows, batch_size=None) if rows else None
     oneshot(
         model=model,
-        recipe=_modifiers(model, variant, ignored),
+        recipe=recipe,
         dataset=loader,
         # It has the token ids already, and a vision-language model's processor may not load.
         processor=PreTrainedTokenizerBase() if loader else None,
@@ -133,8 +136,8 @@ def _linear_layers(model: Any, ignored: Sequence[str]) -> dict[str, Any]:
 
 def _group_size(layers: dict[str, Any], chosen: int | None) -> int:
     widths = sorted({layer.in_features for layer in layers.values()})
-    fitting = [size for size in _GROUP_SIZES if not any(width % size for width in widths)]
-    size = chosen or next(iter(fitting), _GROUP_SIZES[-1])
+    fitting = [size for size in GROUP_SIZES if not any(width % size for width in widths)]
+    size = chosen or next(iter(fitting), GROUP_SIZES[-1])
     if any(width % size for width in widths):
         raise InputError(
             f"group_size {size} does not divide the layer widths {widths}"

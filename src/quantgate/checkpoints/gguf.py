@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from quantgate.config.formats import Format, Scheme
 from quantgate.config.quantizations import QUANTIZATIONS
@@ -85,6 +86,25 @@ def read_gguf(path: Path) -> GgufFacts:
     return GgufFacts(**json.loads(facts))
 
 
+class Tensor(NamedTuple):
+    type: str
+    size: int
+    # The length of a row.
+    width: int
+
+
+def layer_tensors(path: Path) -> dict[str, Tensor]:
+    """By name, those that `bits_per_weight` counts."""
+    from gguf import GGUFReader
+
+    tensors = filter(_is_in_layer, (t for file in shards(path) for t in GGUFReader(file).tensors))
+    return {t.name: Tensor(t.tensor_type.name.lower(), t.n_bytes, int(t.shape[0])) for t in tensors}
+
+
+def _is_in_layer(tensor: Any) -> bool:
+    return bool(tensor.name.startswith("blk.") and len(tensor.shape) > 1)
+
+
 def _read(path: Path) -> GgufFacts:
     from gguf import GGUFReader, LlamaFileType
 
@@ -94,7 +114,7 @@ def _read(path: Path) -> GgufFacts:
     except (ValueError, OSError, IndexError) as error:
         raise InputError(f"{path} is not a whole GGUF file ({error})") from None
     tensors = [tensor for reader in readers for tensor in reader.tensors]
-    layers = [t for t in tensors if t.name.startswith("blk.") and len(t.shape) > 1]
+    layers = [*filter(_is_in_layer, tensors)]
     if not layers:
         raise InputError(f"{path} holds no model layers")
     sizes: Counter[str] = Counter()

@@ -78,7 +78,7 @@ def _run(parser: ArgumentParser, argv: list[str]) -> int:
     ]
     failures = [text for check, text in explained if check.verdict in ("fail", "invalid")]
     status.clear()
-    for paragraph in failures or [" ".join(text for _, text in explained)]:
+    for paragraph in failures or [text for _, text in explained]:
         _print(paragraph)
     return 0
 

@@ -13,7 +13,8 @@ from quantgate.errors import QuantgateError
 # Each is a module beside this one, with `main(parser, argv)`. Only the one in use is imported.
 _COMMANDS = {
     "run": "measure throughput and gate drift, with the shipped tests",
-    "explain": "confirm why a check fails: put settings back, try another engine, or bisect",
+    "explain": "confirm why a check fails, or show where a build's drift comes from",
+    "tune": "choose each module's precision, and build the best checkpoint within a budget",
     "init": "write a quantgate.toml and an example test",
     "prepare": "build and cache the quantized checkpoints of a matrix",
     "generate": "run a task on a model, and write the answers to files",

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from quantgate.config.variant import Variant
+from quantgate.diagnose.attribute import attribute
 from quantgate.diagnose.judge import Judge, first_failure
 from quantgate.diagnose.other_engine import (
     Recorded,
@@ -17,14 +18,18 @@ from quantgate.diagnose.other_engine import (
 )
 from quantgate.diagnose.put_back import find_harmful
 from quantgate.diagnose.reproduce import write_script
+from quantgate.diagnose.sensitivity.protocol import Text
 from quantgate.drift.metrics import chosen_logprobs
 from quantgate.drift.snapshot import Accepted, Reference
 from quantgate.drift.workload import Workload
 from quantgate.engines.engine import Engine
 from quantgate.engines.registry import engine_spec
 from quantgate.errors import InputError, QuantgateError
+from quantgate.files import shown
+from quantgate.report import attribution
 from quantgate.report.failure import no_suspects
 from quantgate.session import Session
+from quantgate.store.attribution import FILE
 from quantgate.verdicts.check import Check
 
 
@@ -48,13 +53,19 @@ class Explanation:
             check = first_failure(session, engine, planned)
             name = f"{check.variant}, {check.subject}"
             self._say(f"{name}: {check.verdict}: {check.reason}")
-            if check.verdict not in ("fail", "invalid"):
-                state = "passes" if check.verdict == "pass" else f"is {check.verdict}"
-                return check, f"{name} {state} now, so there is no failure to explain."
-            if "changed" in check.details:
+            texts = _texts_to_attribute(session, engine, check)
+            weights = engine.weights if texts else None
+            if "changed" in check.details and check.verdict in ("fail", "invalid"):
                 self._weights, _ = engine.known_setup()
             if check.verdict == "fail" and check.kind == "drift":
                 self._examine(session, engine, check)
+        shares = self._attribution(check, weights, texts) if weights else []
+        if check.verdict not in ("fail", "invalid"):
+            state = "passes" if check.verdict == "pass" else f"is {check.verdict}"
+            ending = "." if shares else ", so there is no failure to explain."
+            return check, " ".join([f"{name} {state} now{ending}", *shares])
+        if shares and not check.changes:
+            return check, " ".join([f"{name} fails: {check.reason.removesuffix('.')}.", *shares])
         verb = "fails" if check.verdict == "fail" else "cannot be judged"
         found = find_harmful(self._judge, self._variant, self._weights, check, self._say)
         sentences = [f"{name} {verb}: {check.reason.removesuffix('.')}.", found.text]
@@ -62,7 +73,22 @@ class Explanation:
             left = "that is left " * (found.remaining is not check)
             sentences += [f"The first suspect {left}is {s}." for s in found.remaining.suspects[:1]]
             sentences += [no_suspects(check), self._on_other_engine(check)]
-        return check, " ".join(filter(None, [*sentences, self._script]))
+        return check, " ".join(filter(None, [*sentences, self._script, *shares]))
+
+    def _attribution(self, check: Check, weights: Path, texts: Sequence[Text]) -> list[str]:
+        out = self._script_path.parent
+        try:
+            found = attribute(check, self._variant, weights, texts, out, self._judge.progress)
+        except QuantgateError as error:
+            cause = str(error).partition("\n")[0].removesuffix(".")
+            return [f"Its drift cannot be shared out among its modules: {cause}."]
+        found.write(out)
+        return [
+            "This is where its drift comes from.",
+            *attribution.sentences(found),
+            f"All the modules are in {shown(out / FILE)}, and the next HTML report has their heat "
+            "map. `quantgate tune` spends more bits where they matter.",
+        ]
 
     def _examine(self, session: Session, engine: Engine, check: Check) -> None:
         """All that needs the failing engine, while it is loaded."""
@@ -101,6 +127,18 @@ class Explanation:
             cause = str(error).partition("\n")[0].removesuffix(".")
             return f"The same checkpoint could not be run on {other.engine}: {cause}."
         return compare(check, self._recorded, now, seen, other.engine)
+
+
+def _texts_to_attribute(session: Session, engine: Engine, check: Check) -> list[Text]:
+    """What KL was measured on, for a build whose drift is no regression, though over budget."""
+    failed = {gate.name for gate in check.gates if gate.verdict == "fail"}
+    is_quantized = not (check.is_reference or engine.variant.scheme.dtype)
+    if not (check.metrics.get("kl") and is_quantized and failed <= {"kl_budget", "top1_budget"}):
+        return []
+    workload, measurement, _ = session.measure_drift(engine, check.workload)
+    answers = measurement.reference.answers
+    prompts = {prompt.id: engine.tokenizer.encode(prompt) for prompt in workload.prompts}
+    return [Text(own + answers[id_].completion.tokens, len(own)) for id_, own in prompts.items()]
 
 
 def _recorded(session: Session, variant: Variant, workload: str, reference: Reference) -> Recorded:

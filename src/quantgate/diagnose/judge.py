@@ -43,7 +43,7 @@ class Judge:
         options: Mapping[str, object],
     ) -> None:
         self.matrix, self.out, self.loads = matrix, out, 0
-        self._snapshots, self._progress, self._options = snapshots, progress, options
+        self._snapshots, self.progress, self._options = snapshots, progress, options
 
     def select(self, pattern: str | None, last_run: Path) -> dict[Variant, list[Check]]:
         """The checks whose label holds `pattern`.
@@ -86,7 +86,7 @@ class Judge:
 
     def _session(self) -> Session:
         store = Store(self._snapshots, self.out / f"load-{self.loads}", self.matrix.history)
-        return Session(self.matrix, store, self._progress, {**self._options, "quick": False})
+        return Session(self.matrix, store, self.progress, {**self._options, "quick": False})
 
 
 def first_failure(session: Session, engine: Engine, planned: Sequence[Check]) -> Check:

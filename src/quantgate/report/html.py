@@ -7,6 +7,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from quantgate.report import figures, plots
+from quantgate.report.attribution import sentences
 from quantgate.report.overview import overview, tradeoffs, when
 from quantgate.report.tables import accuracy_table, matrix_tables, serving_table
 from quantgate.report.task_summary import flip_lines
@@ -67,6 +68,10 @@ def as_html(runs: Runs) -> str:
             for chart in (plots.charts(nights) if len(nights) > 2 else ())
         ],
         traces=[(check, Markup(plots.trace_plot(check.blocks))) for check in traced[:_TRACES]],
+        attributions=[
+            (check, sentences(found), Markup(plots.heat_map(found)))
+            for check, found in runs.attributions[:_TRACES]
+        ],
         marks=marks,
         palette=plots.PALETTE,
         exhibits=[(check, _exhibits(check)) for check in drifting],

@@ -1,6 +1,7 @@
 """The report's plots, as inline SVG that follows the page's theme."""
 
 import io
+import math
 import re
 import warnings
 from collections import defaultdict
@@ -10,11 +11,13 @@ from itertools import chain, product
 from typing import Any, NamedTuple
 
 import matplotlib
+from matplotlib.colors import PowerNorm
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter, PercentFormatter
 
 from quantgate.config.throughput import SPEED
 from quantgate.report.overview import FOLLOWED, Tradeoff, when
+from quantgate.store.attribution import Attribution
 from quantgate.store.history import Night
 from quantgate.store.snapshots import changes
 from quantgate.verdicts.check import BlockShift, Check
@@ -103,6 +106,26 @@ def trace_plot(blocks: Sequence[BlockShift]) -> str:
         lambda x, _: str(layer_of(blocks[int(x)].name)) if 0 <= x < len(blocks) else ""
     )
     axes.set_xlabel("layer")
+    return _as_svg(axes)
+
+
+@matplotlib.rc_context(_STYLE)
+def heat_map(found: Attribution) -> str:
+    """The colours follow the square root of a share, so that one large module hides no other."""
+    shares = found.shares(lambda module: (module.kind, module.layer))
+    kinds = [*dict.fromkeys(kind for kind, _ in shares)]
+    layers = range(max(layer for _, layer in shares) + 1)
+    cells = [[shares.get((kind, layer), math.nan) for layer in layers] for kind in kinds]
+    axes = _axes(1.5 + 0.22 * len(kinds))
+    axes.figure.subplots_adjust(left=0.27, right=0.94, top=0.97)
+    axes.grid(False)
+    scale = PowerNorm(0.5, 0, max(shares.values()))
+    image = axes.imshow(cells, "YlOrRd", scale, aspect="auto", interpolation="none")
+    axes.set_yticks(range(len(kinds)), [kind.split(".", 1)[-1][-18:] for kind in kinds], fontsize=8)
+    axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
+    axes.set_xlabel("layer")
+    bar = axes.figure.colorbar(image, format=PercentFormatter(1), ticks=MaxNLocator(4), pad=0.02)
+    bar.set_label("share of the KL (root scale)", fontsize=8)
     return _as_svg(axes)
 
 

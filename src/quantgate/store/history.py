@@ -10,8 +10,9 @@ from msgspec import Struct, field
 
 from quantgate.data.stored import OtherFormat, read_stored
 from quantgate.errors import InputError
+from quantgate.store.attribution import Attribution, attributions_of
 from quantgate.store.results import FORMAT, VERSION, Results, Shard, merge_shards
-from quantgate.verdicts.check import Kind, Metrics, Timing
+from quantgate.verdicts.check import Check, Kind, Metrics, Timing
 
 # The variant, its model and the workload.
 Series = tuple[str, str, str]
@@ -115,6 +116,8 @@ class Runs:
     nights: list[Night]
     # Files that could not be read.
     problems: list[str]
+    # What `quantgate explain` left beside the latest run, with the check that each is of.
+    attributions: Sequence[tuple[Check, Attribution]] = ()
 
 
 def find_results(place: Path) -> list[Path]:
@@ -151,7 +154,10 @@ def read_runs(places: Sequence[Path]) -> Runs:
         Night(group[0][1].run, group[0][1].started, [c for _, part in group for c in part.checks])
         for group in groups
     ]
-    return Runs(whole[-1], whole[0] if len(whole) > 1 else None, joined, problems)
+    explained = [
+        one for file, _ in groups[-1] for one in attributions_of(whole[-1].checks, file.parent)
+    ]
+    return Runs(whole[-1], whole[0] if len(whole) > 1 else None, joined, problems, explained)
 
 
 def _by_run(files: list[tuple[Path, Night]]) -> list[list[tuple[Path, Night]]]:

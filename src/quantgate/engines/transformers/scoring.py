@@ -48,7 +48,7 @@ def score(
         with reporting_layers(model, lambda share: progress(done + share * size, total)):  # noqa: B023
             logits, rest = _forward(model, batch, limit)
         targets = torch.tensor([token for request in batch for token in request.targets])
-        slices = chain([logits], (_logits_of(model, hidden) for hidden in rest))
+        slices = chain([logits], (logits_of(model, hidden) for hidden in rest))
         found = chain.from_iterable(
             map(partial(_positions, top=top), slices, torch.split(targets, limit))
         )
@@ -100,7 +100,7 @@ def _forward(
     return logits, slices
 
 
-def _logits_of(model: Any, hidden: torch.Tensor) -> torch.Tensor:
+def logits_of(model: Any, hidden: torch.Tensor) -> torch.Tensor:
     """A pass over one token, in which the head gets `hidden` instead."""
     with model.get_output_embeddings().register_forward_pre_hook(lambda *_: (hidden[None],)):
         logits: torch.Tensor = model(

@@ -1,0 +1,1 @@
+"""Estimates the KL that quantizing each weight matrix adds, for `explain` and `tune`."""

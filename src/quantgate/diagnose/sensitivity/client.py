@@ -1,0 +1,115 @@
+"""Has a child process measure sensitivities, a batch at a time. A killed run resumes."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+
+from quantgate.checkpoints.cache import source_digest
+from quantgate.config.variant import Variant
+from quantgate.data.stored import compact
+from quantgate.diagnose.sensitivity.protocol import Effect, Form, Layout, Source, Text
+from quantgate.errors import EngineError, missing_extra
+from quantgate.files import cache_root, digest, write_atomic
+from quantgate.process.remote import Remote, Wait
+from quantgate.progress import Progress
+
+T = TypeVar("T")
+# Raise this when a change alters what is measured.
+_VERSION = 1
+_ESTIMATOR = "quantgate.diagnose.sensitivity.estimator:Estimator"
+# With padding. Memory grows with a batch, and the error of the estimates falls with the total.
+_BATCH_TOKENS, _ENOUGH_TOKENS, _FEWEST_TEXTS = 2048, 8192, 4
+
+
+def remember(key: object, kind: Any, work_out: Callable[[], T]) -> T:
+    """A step's result, from the cache if it was finished before."""
+    file = cache_root() / "sensitivity" / f"{digest([_VERSION, compact(key)])}.json"
+    with suppress(OSError, msgspec.DecodeError):
+        found: T = msgspec.json.decode(file.read_bytes(), type=kind)
+        return found
+    write_atomic(file, compact(result := work_out()))
+    return result
+
+
+def child_process(variant: Variant, log: Path, progress: Progress) -> Remote:
+    """Under an interpreter that has torch and transformers."""
+    python = variant.recipe.python or (variant.python if variant.engine == "transformers" else None)
+    return Remote(
+        variant.id,
+        python=python,
+        env=variant.env,
+        log=log,
+        progress=progress,
+        on_missing=lambda module: missing_extra(module, "transformers", python),
+    )
+
+
+class Sensitivities:
+    """Of the unquantized model in `folder`, which is loaded only if something must be measured."""
+
+    def __init__(self, variant: Variant, folder: Path, log: Path, progress: Progress) -> None:
+        self._variant, self._folder, self._log, self._progress = variant, folder, log, progress
+        self.key = [source_digest(folder, progress), variant.recipe.ignore]
+        self._remote: Remote | None = None
+
+    @cached_property
+    def layout(self) -> Layout:
+        found: Layout = remember([self.key], Layout, lambda: self._call("loading", "layout"))
+        return found
+
+    def measure(
+        self, texts: Sequence[Text], sources: Callable[[], Sequence[Source]], key: object
+    ) -> list[Effect]:
+        """Each effect as a mean over the scored tokens. `key` stands for the sources."""
+        batches, totals = [*_batches(texts)], defaultdict[tuple[str, Form], float](float)
+        tokens = sum(len(text.tokens) - text.start for batch in batches for text in batch)
+        for number, batch in enumerate(batches, 1):
+
+            def measure(batch: list[Text] = batch, number: int = number) -> list[Effect]:
+                doing = f"measuring sensitivities, batch {number} of {len(batches)}"
+                found: list[Effect] = self._call(doing, "measure", batch, number, sources())
+                if odd := [effect.weight for effect in found if not math.isfinite(effect.kl)]:
+                    raise EngineError(f"the model's gradient at {odd[0]} is not finite")
+                return found
+
+            for effect in remember([self.key, key, batch, number], list[Effect], measure):
+                totals[effect.weight, effect.form] += effect.kl / tokens
+        return [Effect(name, form, kl) for (name, form), kl in totals.items()]
+
+    def close(self) -> None:
+        if self._remote:
+            self._remote.close()
+        self._remote = None
+
+    def _call(self, doing: str, method: str, *arguments: object) -> Any:
+        variant = self._variant
+        if not self._remote:
+            self._remote = child_process(variant, self._log, self._progress)
+            wait = Wait("loading the model", variant.load_timeout, "load_timeout")
+            self._remote.build(_ESTIMATOR, variant, str(self._folder), wait=wait)
+        wait = Wait(doing, variant.load_timeout, "load_timeout")
+        return self._remote.call(method, *arguments, wait=wait).value
+
+
+def _batches(texts: Sequence[Text]) -> Iterator[list[Text]]:
+    """As many of the texts as are needed, with those of like length together."""
+    chosen: list[Text] = []
+    total = 0
+    for text in (text for text in texts if 0 < text.start < len(text.tokens)):
+        if total < _ENOUGH_TOKENS or len(chosen) < _FEWEST_TEXTS:
+            chosen.append(text)
+            total += len(text.tokens)
+    batch: list[Text] = []
+    for text in sorted(chosen, key=lambda text: len(text.tokens)):
+        if batch and (len(batch) + 1) * len(text.tokens) > _BATCH_TOKENS:
+            yield batch
+            batch = []
+        batch.append(text)
+    if batch:
+        yield batch

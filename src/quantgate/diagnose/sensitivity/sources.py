@@ -1,0 +1,215 @@
+"""Gives the quantized values of one weight at a time, laid out as the model's own."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+from safetensors.torch import load_file, save_file
+
+from quantgate.checkpoints import structure
+from quantgate.diagnose.sensitivity.protocol import (
+    Form,
+    GgufFile,
+    Rounding,
+    Source,
+    Weight,
+    place_of,
+)
+from quantgate.engines.protocol import Launch
+
+# Quantized values that are further than this from the model's, relative to their size, are
+# another matrix: rotated, or in a layout that was not found. Two bits give about half as much.
+_FURTHEST = 0.8
+# Rows are matched by this many of their first columns.
+_MATCHED_COLUMNS = 256
+_NORMS = "norms.safetensors"
+
+
+class Reader(Protocol):
+    def form(self, weight: Weight) -> Form | None:
+        """None if it does not have this weight."""
+
+    def values(self, weight: Weight, original: Any) -> Any:
+        """In fp32, shaped as `original`. None if they are not a quantization of that."""
+
+
+def reader(source: Source, model: Any) -> Reader:
+    if isinstance(source, Rounding):
+        return _Rounder(source)
+    return _Gguf(Path(source.path)) if isinstance(source, GgufFile) else _Folder(source.path, model)
+
+
+def is_matrix(module: Any, key: str) -> bool:
+    """Whether this parameter is that of a linear layer, or of a fused bank of experts."""
+    if structure.is_expert_bank(module):
+        return bool(getattr(module, key).ndim == 3)
+    return key == "weight" and (isinstance(module, torch.nn.Linear) or _is_gpt2_linear(module))
+
+
+def _is_gpt2_linear(module: Any) -> bool:
+    return type(module).__name__ == "Conv1D"
+
+
+def as_rows(module: Any, tensor: Any) -> Any:
+    """With the inputs along its last dimension, or back again."""
+    is_transposed = getattr(module, "is_transposed", False) or _is_gpt2_linear(module)
+    return tensor.mT if is_transposed else tensor
+
+
+def _is_near(values: Any, original: Any) -> bool:
+    return bool((values - original).norm() <= _FURTHEST * original.float().norm())
+
+
+class _Rounder:
+    def __init__(self, rounding: Rounding) -> None:
+        self._rounding = rounding
+
+    def form(self, weight: Weight) -> Form | None:
+        fits = weight.is_quantizable and weight.width % self._rounding.group_size == 0
+        return Form(self._rounding.label, self._rounding.bytes_of(weight)) if fits else None
+
+    def values(self, weight: Weight, original: Any) -> Any:
+        """As llm-compressor's min-max observer sets the scales."""
+        groups, top = (
+            original.float().reshape(-1, self._rounding.group_size),
+            2**self._rounding.bits - 1,
+        )
+        low, high = (
+            groups.amin(1, keepdim=True).clamp(max=0),
+            groups.amax(1, keepdim=True).clamp(min=0),
+        )
+        if self._rounding.symmetric:
+            step = (torch.maximum(-low, high) * 2 / top).clamp(min=1e-12)
+            zero = torch.full_like(step, (top + 1) // 2)
+        else:
+            step = ((high - low) / top).clamp(min=1e-12)
+            zero = (-low / step).round()
+        levels = (groups / step).round_().add_(zero).clamp_(0, top)
+        return levels.sub_(zero).mul_(step).reshape(original.shape)
+
+
+class _Gguf:
+    def __init__(self, path: Path) -> None:
+        import gguf
+
+        from quantgate.checkpoints.gguf import shards
+
+        files = [gguf.GGUFReader(file) for file in shards(path)]
+        self._tensors = {tensor.name: tensor for file in files for tensor in file.tensors}
+        name = files[0].fields["general.architecture"].contents()
+        blocks = files[0].fields[f"{name}.block_count"].contents()
+        known = (key for key, value in gguf.MODEL_ARCH_NAMES.items() if value == name)
+        self._names = gguf.get_tensor_name_map(next(known, gguf.MODEL_ARCH.LLAMA), blocks)
+
+    def form(self, weight: Weight) -> Form | None:
+        for names in self._possible_names(weight):
+            tensors = [self._tensors.get(f"{name}.weight") for name in names]
+            found = [tensor for tensor in tensors if tensor is not None]
+            if len(found) == len(names) and sum(t.n_elements for t in found) == weight.count:
+                label = "+".join(dict.fromkeys(t.tensor_type.name.lower() for t in found))
+                return Form(label, sum(t.n_bytes for t in found), tuple(t.name for t in found))
+        return None
+
+    def _possible_names(self, weight: Weight) -> Iterator[list[str | None]]:
+        _, block, rest = place_of(weight.name)
+        if weight.name != weight.module:
+            projection = rest.rpartition(".")[2].removesuffix("_proj")
+            for parts in ([projection], projection.split("_")):
+                yield [f"blk.{block}.ffn_{part}_exps" for part in parts]
+        for name in (weight.name, f"model.layers.{block}.{rest}", weight.name.partition(".")[2]):
+            yield [self._names.get_name(name)]
+
+    def values(self, weight: Weight, original: Any) -> Any:
+        from gguf import dequantize
+
+        form = self.form(weight)
+        tensors = [self._tensors[name] for name in (form.tensors if form else ())]
+        parts = [torch.tensor(dequantize(t.data, t.tensor_type)) for t in tensors]
+        values = torch.cat(parts, -2).to(original.device, torch.float32)
+        if values.shape != original.shape:
+            return None
+        if not _is_near(values, original):
+            values = values[..., _row_order(values, original), :]
+        return values if _is_near(values, original) else None
+
+
+def _row_order(values: Any, original: Any) -> Any:
+    """For each row of `original`, the nearest of `values`. Converters reorder rows, as for RoPE."""
+    theirs, ours = (
+        side.reshape(-1, *side.shape[-2:])[0, :, :_MATCHED_COLUMNS].float()
+        for side in (values, original)
+    )
+    return torch.cat([torch.cdist(some, theirs).argmin(1) for some in ours.split(1024)])
+
+
+class _Folder:
+    def __init__(self, path: str, model: Any) -> None:
+        self._folder, own = Path(path), dict(model.named_parameters())
+        # AWQ and SmoothQuant move scales from the norms into the weights, which is no error.
+        self._is_smoothed = any(
+            not torch.allclose(own[name].float().cpu(), norm.float(), rtol=0.02, atol=1e-3)
+            for name, norm in load_file(self._folder / _NORMS).items()
+            if name in own
+        )
+
+    def form(self, weight: Weight) -> Form | None:
+        return Form("") if (self._folder / f"{weight.name}.safetensors").exists() else None
+
+    def values(self, weight: Weight, original: Any) -> Any:
+        values = load_file(self._folder / f"{weight.name}.safetensors")["values"]
+        values = values.to(original.device, torch.float32)
+        if values.shape != original.shape:
+            return None
+        for dimension in (-2, -1) * 4 * self._is_smoothed:
+            sizes = [side.float().norm(dim=dimension, keepdim=True) for side in (original, values)]
+            overlap = (original * values).sum(dimension, keepdim=True)
+            values = values * torch.where(overlap != 0, sizes[0].square() / overlap, 1.0)
+        return values if _is_near(values, original) else None
+
+
+def write_dequantized(launch: Launch, target: str) -> None:
+    """Loads a build as transformers serves it, and writes each matrix as it then acts."""
+    from transformers import AutoConfig
+
+    from quantgate.engines.transformers.loading import load_model
+
+    trust, (model, _) = launch.variant.trust_remote_code, load_model(launch)
+    dense = structure.skeleton(
+        AutoConfig.from_pretrained(launch.weights, trust_remote_code=trust), trust
+    )
+    loaded = dict(model.named_modules())
+    with torch.no_grad():
+        # compressed-tensors expands its weights on first use.
+        model(torch.zeros((1, 2), dtype=torch.long, device=model.device))
+        for name in structure.block_weights(dense).keys() & loaded.keys():
+            module = dense.get_submodule(name)
+            for key, shape in module.named_parameters(recurse=False):
+                found = (
+                    _acting(loaded[name], key, as_rows(module, shape))
+                    if is_matrix(module, key)
+                    else None
+                )
+                if found is not None:
+                    file = Path(
+                        target, f"{name if key == 'weight' else f'{name}.{key}'}.safetensors"
+                    )
+                    save_file({"values": found.contiguous().cpu()}, file)
+    norms = {n: p.cpu() for n, p in model.named_parameters() if p.ndim == 1 and place_of(n)[0]}
+    save_file({n: p for n, p in norms.items() if p.is_floating_point()}, Path(target, _NORMS))
+
+
+def _acting(module: Any, key: str, like: Any) -> Any:
+    """The dense matrix that a layer applies, whatever it stores."""
+    stored = getattr(module, key, None)
+    if type(stored) is torch.nn.Parameter and stored.is_floating_point() and stored.itemsize > 1:
+        return as_rows(module, stored.data)
+    if like.ndim > 2:
+        return None
+    device = next(iter([*module.parameters(), *module.buffers()])).device
+    # Its outputs for each unit vector, less that for zeros, which is the bias.
+    inputs = torch.eye(like.shape[1] + 1, like.shape[1], device=device, dtype=torch.bfloat16)
+    bias, module.bias = getattr(module, "bias", None), None
+    outputs = module(inputs)
+    module.bias = bias
+    return (outputs[:-1] - outputs[-1]).T

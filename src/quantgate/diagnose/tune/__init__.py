@@ -1,0 +1,1 @@
+"""`quantgate tune`: the checkpoint with the least drift within a budget."""

@@ -1,0 +1,240 @@
+"""Plans, builds and measures until a checkpoint meets the budget, and then writes it out."""
+
+import math
+import shutil
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+from filelock import FileLock, Timeout
+from msgspec import to_builtins
+
+from quantgate.checkpoints.cache import weights_digest
+from quantgate.checkpoints.fetch import detect_label, load_tokenizer
+from quantgate.config.schema import DriftWorkload
+from quantgate.config.variant import Variant, checkpoint_name
+from quantgate.diagnose.attribute import unquantized_weights
+from quantgate.diagnose.sensitivity.client import Sensitivities
+from quantgate.diagnose.tune.allocate import Plan, Problem
+from quantgate.diagnose.tune.prompts import HeldOut, Measured, Split, split_prompts
+from quantgate.diagnose.tune.targets import Target, target_type
+from quantgate.errors import InputError, Unsupported, trying_to
+from quantgate.files import digest, shown, write_atomic
+from quantgate.masking import hidden
+from quantgate.progress import Progress
+
+CHECKPOINT, MATRIX = "checkpoint", "quantgate.toml"
+# A KL budget is aimed at from just below. A build far below it is followed by a smaller one.
+_AIM, _NEAR_ENOUGH, _MOST_REFINEMENTS = 0.95, 0.8, 3
+_NEARBY_BITS = (-1.0, -0.5, -0.25, 0.25, 0.5, 1.0, 2.0)
+
+
+@dataclass(frozen=True)
+class Request:
+    variant: Variant
+    reference: Variant
+    table: DriftWorkload
+    out: Path
+    # One of the two is set.
+    max_bits: float | None
+    max_kl: float | None
+    widths: Sequence[int] = ()
+
+
+@dataclass(frozen=True)
+class Build:
+    plan: Plan
+    measured: Measured
+    # Holds the checkpoint and its recipe.
+    folder: Path
+
+
+@dataclass(frozen=True)
+class Tuned:
+    measured: Measured
+    held_out: int
+    # By form, its share of the groups.
+    forms: dict[str, float]
+    # Bits, and the KL that is estimated for them, on the scale of the measured one.
+    nearby: list[tuple[float, float]]
+    files: list[Path]
+
+
+def tune(request: Request, progress: Progress, say: Callable[[str], None]) -> Tuned:
+    variant, kind = request.variant, target_type(request.variant)
+    try:
+        model = unquantized_weights(variant, progress)
+    except (InputError, Unsupported) as error:
+        raise InputError(f"cannot tune: {error}") from None
+    tokenizer = load_tokenizer(variant, progress)
+    split = split_prompts(request.table, tokenizer)
+    with _working_in(request.out, kind.recipe_name) as work:
+        log = work / "logs" / "sensitivity.log"
+        sensitivities = Sensitivities(variant, model, log, progress)
+        target = kind(variant, model, tokenizer, sensitivities, request.widths, work, progress)
+        with closing(sensitivities):
+            _refuse_under(target.least_bits(), request)
+        held_out = HeldOut(request.reference, split, sensitivities.key, work / "logs", progress)
+        with closing(sensitivities):
+            problem = target.problem(held_out.tuning_texts(variant, tokenizer))
+        _refuse_under(problem.smallest.bits, request)
+
+        def build(plan: Plan) -> Build:
+            made = build_and_measure(plan, target, held_out)
+            say(f"Built {made.measured.bits:.2f} bits a weight: KL {made.measured.kl:.4f}.")
+            return made
+
+        if request.max_kl is not None:
+            best = smallest_within_kl(problem, request.max_kl, build)
+        else:
+            best = closest_within_bits(problem, request.max_bits or 0.0, build)
+        files = _publish(best, target, request, split)
+    return Tuned(
+        best.measured, len(split.held_out), _forms(best.plan), _nearby(problem, best), files
+    )
+
+
+def closest_within_bits(problem: Problem, limit: float, build: Callable[[Plan], Build]) -> Build:
+    """The engine has the last word on the size, as it may count what the plan does not."""
+    aim = limit
+    while (made := build(problem.within_bits(aim))).measured.bits > limit:
+        if made.plan.bits <= problem.smallest.bits:
+            raise _too_few_bits(limit, made.measured.bits)
+        aim = made.plan.bits - (made.measured.bits - limit)
+    return made
+
+
+def smallest_within_kl(problem: Problem, limit: float, build: Callable[[Plan], Build]) -> Build:
+    """Each measurement corrects the scale of the estimates. Only a measured build is returned."""
+    within: list[Build] = []
+    over: list[Build] = []
+    aim = _AIM * limit
+    while True:
+        plan = problem.within_kl(aim)
+        is_new = all(plan.bits < b.plan.bits for b in within) and all(
+            plan.kl < b.plan.kl for b in over
+        )
+        if within and (not is_new or len(within + over) > _MOST_REFINEMENTS):
+            return within[-1]
+        made = build(plan)
+        (within if made.measured.kl <= limit else over).append(made)
+        if _NEAR_ENOUGH * limit <= made.measured.kl <= limit:
+            return made
+        if not within and plan.kl <= problem.closest.kl:
+            nearest = min(over, key=lambda one: one.measured.kl).measured
+            raise InputError(
+                f"no mix has a KL of {limit:g} or less. The nearest budget that can be met is "
+                f"--max-kl {_rounded_up(nearest.kl, 4):g}, at {nearest.bits:.2f} bits a weight."
+            )
+        # Part of a KL is the engine's own noise, which no bit removes. So misses aim ever lower.
+        margin = _AIM ** (2 ** max(len(over) - 1, 0) if not within else 1)
+        aim = plan.kl * margin * limit / max(made.measured.kl, 1e-12)
+
+
+def _refuse_under(least: float, request: Request) -> None:
+    if request.max_bits is not None and request.max_bits < round(least, 2):
+        raise _too_few_bits(request.max_bits, least)
+
+
+def _too_few_bits(limit: float, least: float) -> InputError:
+    return InputError(
+        f"no mix fits in {limit:g} bits a weight, with its scales and the layers that are left "
+        f"alone. The nearest budget that can be met is --max-bits {least:.2f}."
+    )
+
+
+def _rounded_up(value: float, digits: int) -> float:
+    return float(math.ceil(value * 10**digits) / 10**digits)
+
+
+@contextmanager
+def _working_in(out: Path, recipe_name: str) -> Iterator[Path]:
+    """A folder for the builds, which a killed run leaves for the next."""
+    work = out / "work"
+    is_resumed = (work / "lock").exists()
+    for name in (CHECKPOINT, *(() if is_resumed else (MATRIX, recipe_name, work.name))):
+        if (out / name).exists():
+            raise InputError(
+                f"{shown(out / name)} exists, and is not overwritten: give another --out"
+            )
+    with trying_to(f"write in {shown(out)}"):
+        (work / "logs").mkdir(parents=True, exist_ok=True)
+        try:
+            with FileLock(work / "lock", blocking=False):
+                (work / "lock").touch()
+                for left in work.glob("scratch*"):
+                    shutil.rmtree(left)
+                yield work
+        except Timeout:
+            raise InputError(f"another `quantgate tune` is writing in {shown(out)}") from None
+        shutil.rmtree(work)
+
+
+def build_and_measure(plan: Plan, target: Target, held_out: HeldOut) -> Build:
+    recipe, variant = target.recipe(plan), target.variant
+    folder = target.work / digest([recipe, repr(variant), target.sensitivities.key])
+    if not folder.exists():
+        draft = target.work / "scratch"
+        write_atomic(draft / target.recipe_name, recipe)
+        (draft / CHECKPOINT).mkdir()
+        target.build(draft / target.recipe_name, draft / CHECKPOINT)
+        draft.rename(folder)
+    weights = target.weights_in(folder / CHECKPOINT)
+    built = replace(variant, checkpoint=str(weights), quantization=detect_label(str(weights), None))
+    return Build(plan, held_out.measure(built, weights_digest(weights, target.progress)), folder)
+
+
+def _publish(best: Build, target: Target, request: Request, split: Split) -> list[Path]:
+    """The checkpoint goes last, so that it is there only with the rest."""
+    out, variant = request.out, request.variant
+    weights = target.weights_in(Path(CHECKPOINT))
+    entry: dict[str, Any] = {
+        "quantization": detect_label(str(best.folder / weights), None),
+        "name": checkpoint_name(str(out)),
+        "checkpoint": f"./{weights}",
+        **({"budget": {"kl": request.max_kl}} if request.max_kl else {}),
+    }
+    plain = to_builtins(DriftWorkload())
+    table = {key: value for key, value in to_builtins(split.table).items() if value != plain[key]}
+    matrix = {
+        "reference": request.reference.quantization,
+        "variants": [_entry(request.reference), _entry(variant) | entry],
+        **({"drift": [table]} if table else {}),
+    }
+    about = (
+        f"# KL {best.measured.kl:.4f} at {best.measured.bits:.2f} bits a weight, on this "
+        "matrix's drift prompts, which tuning did not see.\n"
+    )
+    write_atomic(out / MATRIX, about + tomli_w.dumps(matrix))
+    shutil.copyfile(best.folder / target.recipe_name, out / target.recipe_name)
+    (best.folder / CHECKPOINT).rename(out / CHECKPOINT)
+    return [out / weights, out / target.recipe_name, out / MATRIX]
+
+
+def _entry(variant: Variant) -> dict[str, Any]:
+    """What loads it as it was measured. A secret is left for the user to fill in."""
+    keys = ("engine", "model", "quantization", "revision", "tokenizer", "python")
+    keys_too = ("trust_remote_code", "chat_template_kwargs", "args", "env")
+    entry = {key: value for key in (*keys, *keys_too) if (value := getattr(variant, key))}
+    if variant.engine == "llamacpp":
+        default = type(variant.recipe)()
+        tools = {k: getattr(variant.recipe, k) for k in ("converter", "python")}
+        tools = {k: v for k, v in tools.items() if v != getattr(default, k)}
+        entry |= {"recipe": tools} if tools and variant.is_reference else {}
+    return dict(hidden(entry))
+
+
+def _forms(plan: Plan) -> dict[str, float]:
+    counts = Counter(plan.choices.values())
+    return {label: count / counts.total() for label, count in counts.most_common()}
+
+
+def _nearby(problem: Problem, best: Build) -> list[tuple[float, float]]:
+    scale = best.measured.kl / (best.plan.kl or 1.0)
+    plans = (problem.within_bits(best.plan.bits + step) for step in _NEARBY_BITS)
+    found = {_rounded_up(plan.bits - 1e-3, 2): scale * plan.kl for plan in plans}
+    return sorted((bits, kl) for bits, kl in found.items() if abs(bits - best.plan.bits) > 0.02)
