@@ -61,7 +61,7 @@ def test_settings_that_do_not_explain_it_cost_one_load(project, explain):
 )
 def test_a_sound_build_has_nothing_to_explain(project, explain, pattern):
     text = explain("-k", pattern)
-    assert text == "scripted-tiny-nf4, drift passes now, so there is no failure to explain."
+    assert text.startswith("scripted-tiny-nf4, drift passes now. Its drift cannot be shared out")
 
 
 @pytest.mark.parametrize(

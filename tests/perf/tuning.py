@@ -97,8 +97,8 @@ def widened_by_higgs(folder, groups):
     # Its average leaves out the scales, which take a quarter of a bit.
     ignored = ["lm_head", "re:.*embed_tokens"]
     config = get_higgs_config(folder, schemes, ignore=ignored, target_avg_bitwidth=5.0)
-    wide = [g for g in config.config_groups.values() if g.weights.num_bits == 8]
-    return [group for group in groups if any(group in one.targets for one in wide)]
+    [wide] = [g.targets for g in config.config_groups.values() if g.weights.num_bits == 8]
+    return [group for group in groups if any(re.match(one[3:], group) for one in wide)]
 
 
 def against_stock_gguf(scratch, *names):

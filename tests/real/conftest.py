@@ -8,11 +8,21 @@ def real_project(pytester, tiny_tokenizer):
     return real.RealProject(pytester)
 
 
+class InProcessCompressor(InProcess):
+    def close(self):
+        """llm-compressor changes how transformers loads experts, for the rest of the process."""
+        from transformers import conversion_mapping
+
+        conversion_mapping._checkpoint_conversion_mapping_cache = None
+        conversion_mapping.USER_REGISTERED_MAPPINGS.clear()
+        super().close()
+
+
 @pytest.fixture
 def in_this_process(monkeypatch):
     """For a test with many loads, each of which would import torch again in a child process."""
     monkeypatch.setattr("quantgate.engines.loading.Remote", InProcess)
-    monkeypatch.setattr("quantgate.checkpoints.build.Remote", InProcess)
+    monkeypatch.setattr("quantgate.checkpoints.build.Remote", InProcessCompressor)
     monkeypatch.setattr("quantgate.diagnose.sensitivity.client.Remote", InProcess)
 
 

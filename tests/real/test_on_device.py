@@ -90,6 +90,15 @@ def test_harmless_changes_pass_and_a_fault_fails(configure, device, architecture
     assert (status, [trial["outcome"] for trial in trials]) == (0, [*["quiet"] * 4, "caught"])
 
 
+@pytest.mark.parametrize("device", TRANSFORMERS)
+@pytest.mark.usefixtures("in_this_process")
+def test_a_mixture_of_experts_is_tuned_and_passes(configure, device):
+    configure("qwen3_moe", {"quantization": ["bf16", "w4a16"], "args": {"device": device}})
+    assert main(["tune", "--quant=w4a16", "--max-bits=7", "--out=tuned"]) == 0
+    *_, tuned = passing(config="tuned/quantgate.toml", kinds=["drift"], update=True).values()
+    assert (tuned.ran.device_type, 5 < tuned.ran.bits_per_weight <= 7) == (device, True)
+
+
 @pytest.mark.parametrize("device", TRANSFORMERS[1:])
 @pytest.mark.usefixtures("in_this_process")
 def test_sparse_kernels(configure, device):
