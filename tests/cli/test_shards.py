@@ -29,7 +29,7 @@ def test_shards_split_the_variants_and_merge_into_one_run(shards, capsys):
     assert len(list(Path("nights").iterdir())) == 1
     capsys.readouterr()
     assert main(["report", "parts"]) == 0
-    assert "quantgate: pass\n\n6 pass." in capsys.readouterr().out
+    assert "quantgate: pass\n\n3 of 3 builds passed" in capsys.readouterr().out
 
 
 def test_a_missing_repeated_or_foreign_shard_is_noticed(shards, project, capsys):

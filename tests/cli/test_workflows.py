@@ -71,8 +71,8 @@ def test_green_nights_and_then_a_red_one(play, project):
     configure(noise=0.8, seconds=0.7, version="2")
     status, summary = play("nightly")
     assert status == 1
-    assert "**scripted-tiny-nf4, drift**, fail: KL rose" in summary
-    assert "**scripted-tiny-nf4, speed**, fail: speed: 40% worse than the last 4 runs" in summary
+    assert "**scripted-tiny-nf4**, fail\n\n- drift: KL rose" in summary
+    assert "- speed: speed is 0.71x that of the last 4 runs" in summary
     assert "Suspect: scripted (version): 1 -\\> 2" in summary
     page = (project.path / "quantgate-results" / "report.html").read_text()
     assert "(5 runs in all)" in page
@@ -82,7 +82,7 @@ def test_green_nights_and_then_a_red_one(play, project):
 def test_a_pull_request(play, project):
     project.record()
     status, summary = play("pull-request", shell=True)
-    assert (status, "2 pass." in summary) == (0, True)
+    assert (status, "2 of 2 builds passed" in summary) == (0, True)
 
 
 @pytest.mark.parametrize(

@@ -232,9 +232,9 @@ def test_serving_reports_each_level_and_warns_of_a_busy_client(served, monkeypat
     result = served.speed("--qg-concurrency=1,2")
     result.stdout.fnmatch_lines(
         [
-            "ms: median / p90 / p99 *first token*",
-            "*(default-c1) *",
-            "*(default-c2) *",
+            "check *first token: p50 / p90 / p99*",
+            "*, default-c1 * ms *",
+            "*, default-c2 * ms *",
             "*bottleneck*",
         ]
     )

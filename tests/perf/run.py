@@ -38,6 +38,7 @@ BENCHMARKS = {
     "gpu-noise": simulated.gpu_noise,
     "night": simulated.night,
     "pooled": simulated.pooled,
+    "fastest": simulated.fastest,
     "graders": tasks.graders,
 }
 # These are slow or need public data, and run only when named.

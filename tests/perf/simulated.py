@@ -4,12 +4,14 @@ import json
 import math
 from collections import Counter
 from functools import cache
+from itertools import product
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 from msgspec import to_builtins
 from perf import speed_rules
+from support.nights import named_fastest
 from support.noisy import Gpu, NoisyProject
 
 from quantgate import Variant
@@ -174,6 +176,18 @@ def night(scratch, nights=1000):
         yield f"shared, with a sampled task: a drop of {drop:.0%} fails {rate:.2%}"
     even = np.mean([fails(*pair, 0.01 / sum(TESTS.values())) for pair in flips(rng, 0.03, 20_000)])
     yield f"split evenly among all the tests, a 3-point drop would fail {even:.0%}"
+
+
+def fastest(scratch, histories=1000):
+    """How often the report names one build the fastest, with timings drawn from measured nights."""
+    nights = json.loads(Path(__file__).with_name("measured").joinpath("nights.json").read_text())
+    speeds = [night["speed"] for night in nights if not night["slowdown"]]
+    rng = np.random.default_rng(0)
+    yield f"the timings vary by {np.std(np.log(speeds)):.0%}"
+    for builds, runs, gain in product((2, 5, 30), (3, 10, 20), (1, 2)):
+        named = [named_fastest(rng, speeds, builds, runs, gain) for _ in range(int(histories))]
+        rate = np.mean([name == "0" if gain > 1 else bool(name) for name in named])
+        yield f"{builds} builds, {runs} runs, one x{gain} as fast: it is named {rate:.1%}"
 
 
 def gpu_noise(scratch, recordings=20, runs=10):

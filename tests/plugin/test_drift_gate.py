@@ -22,13 +22,14 @@ def test_a_failure_reads_in_order_and_its_command_works(project):
             '    They part at token *: "*" became "*". KL peaks at token *',
             "Suspects, the likeliest first:",
             "  scripted (version): 1 -> 2",
-            "To confirm the cause:",
-            "To accept this drift:",
+            "Run it again:",
+            "Find the cause:",
+            accept := "Only if the change is intended, accept it:",
         ]
     )
     [failure] = ElementTree.parse(project.path / "junit.xml").iter("failure")
     assert "FAIL: KL rose" in failure.get("message")
-    command = result.outlines[result.outlines.index("To accept this drift:") + 1]
+    command = result.outlines[result.outlines.index(accept) + 1]
     project.run(*shlex.split(command)[1:]).assert_outcomes(passed=1)
     project.drift().assert_outcomes(passed=2)
 

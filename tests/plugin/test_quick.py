@@ -34,7 +34,7 @@ def test_a_failure_shows_no_answer_of_its_own_and_is_accepted_by_a_whole_run(pro
     result.stdout.no_fnmatch_line('    nf4     "*')
     assert main(["report", "quantgate-results", "--html", "report.html"]) == 0
     page = Path("report.html").read_text()
-    assert ("(a quick run)" in page, 'class="answer"' in page) == (True, False)
+    assert ("in a quick run" in page, 'class="answer"' in page) == (True, False)
     command = project.check("nf4")["details"]["next"][-1]
     project.run(*shlex.split(command)[1:]).assert_outcomes(passed=1)
 

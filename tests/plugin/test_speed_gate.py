@@ -41,14 +41,14 @@ class TestHistory:
         return night
 
     def test_a_slowdown_fails_in_junit_until_it_is_accepted(self, night, project):
-        assert "speed worse by" in night(1.0)["could_see"]
+        assert "speed at 0.90x" in night(1.0)["could_see"]
         for _ in range(4):  # However often it fails, it never becomes the baseline.
             check = night(1.5, "--junitxml=junit.xml", version="2")
             assert (check["verdict"], len(project.journal("load"))) == ("fail", 3)
         [failure] = ElementTree.parse(project.path / "junit.xml").iter("failure")
-        assert "FAIL: speed: 50% worse than the last 4 runs" in failure.get("message")
+        assert "FAIL: speed is 0.67x that of the last 4 runs" in failure.get("message")
         assert "version.scripted: 1 -> 2" in check["changes"]
-        project.run(*shlex.split(check["details"]["next"][1])[1:]).assert_outcomes(passed=1)
+        project.run(*shlex.split(check["details"]["next"][-1])[1:]).assert_outcomes(passed=1)
         assert [night(s)["verdict"] for s in (1.5, 2.5)] == ["pass", "fail"]
 
     def test_a_slow_run_that_a_fresh_one_does_not_confirm_passes(self, night):
@@ -58,11 +58,11 @@ class TestHistory:
     def test_a_slow_night_is_told_from_a_slow_build(self, night):
         first = night(0.99, machine=2)
         assert first["verdict"] == "inconclusive"
-        assert "the machine itself ran 100% slower than usual" in first["reason"]
+        assert "a machine that ran at 0.50x its usual speed; but" in first["reason"]
         assert night(0.99, machine=2)["verdict"] == "pass"
         check = night(1.25, machine=2)
         assert check["verdict"] == "fail"
-        assert re.match(r"speed: 2[56]% worse .* after allowing for a machine", check["reason"])
+        assert re.match(r"speed is 0.(79|80)x .* after allowing for a machine", check["reason"])
 
     def test_a_change_on_the_first_slow_night_is_not_learned_as_the_machine(self, night):
         changed = {"version": "2", "feels_it": False}
@@ -94,7 +94,7 @@ class TestHistory:
             file.write_text(json.dumps(results))
 
     def test_memory_is_held_to_its_history_too(self, night):
-        assert night(1.0, memory=2**22)["reason"].startswith("peak memory: 100% worse")
+        assert night(1.0, memory=2**22)["reason"].startswith("peak memory is 2.00x")
 
     def test_other_hardware_or_work_is_inconclusive(self, night):
         assert night(9.0, device="slide rule")["reason"].endswith(
@@ -132,7 +132,7 @@ class TestPairs:
 
     def test_both_stay_loaded_and_six_loads_decide(self, project, child_processes):
         check = self.run(project, 1.1)
-        assert check["reason"].startswith("against bf16, speed: 10% worse in 15 pairs")
+        assert check["reason"].startswith("speed is 0.91x that of bf16, in 15 pairs")
         assert (check["verdict"], self.order(project), check["notes"]) == ("fail", "BAABBA", [])
         # After the check's own four rounds and two warm-ups, a pair shares its prompts.
         pairs = project.journal("generate")[6:16]
@@ -195,7 +195,7 @@ class TestPairs:
         project.configure(variants)
         project.speed("-k", "new")
         check = project.check("bf16", "speed")
-        assert check["reason"].startswith("against bf16, speed: 60% worse in 5 pairs")
+        assert check["reason"].startswith("speed is 0.62x that of bf16, in 5 pairs")
         assert "the abacus is full" in check["notes"][0]
 
     def test_reloading_on_request_adds_pairs_up_to_the_cap(self, project):

@@ -8,7 +8,7 @@ def test_figures_add_up_and_reach_every_output(project):
     result = project.speed("--benchmark-json=bench.json", "--qg-rounds=4", "--qg-warmup=2")
     result.assert_outcomes(passed=2)
     result.stdout.fnmatch_lines(
-        ["variant *tokens/s *vs bf16*verdict", "scripted bf16 * 1.00x *pass"]
+        ["build *tokens/s *vs bf16*verdict", "scripted-tiny-bf16 * 1.00x *pass"]
     )
     bf16, nf4 = (project.check(name, "speed") for name in ("bf16", "nf4"))
     metrics = nf4["metrics"]

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 from playwright.sync_api import sync_playwright
-from support.nights import HOSTILE, hostile_night, night
+from support.nights import DOWN, HOSTILE, WORSE, hostile_night, night, write_troubled_nights
 
 from quantgate.cli.main import main
 
@@ -45,7 +45,7 @@ def test_it_loads_nothing_fits_the_screen_and_shows_text_as_typed(
     page.goto(address)
     page.evaluate("document.querySelectorAll('details').forEach(d => d.open = true)")
     assert events == [address]
-    assert page.locator("script, a, img, iframe").count() == 0
+    assert page.locator("script, a:not([href^='#']), img, iframe").count() == 0
     assert page.locator("h1").inner_text().startswith("FAIL")
     assert page.locator("pre.prompt").first.inner_text() == HOSTILE
     assert page.locator("pre.reference").first.inner_text() == HOSTILE
@@ -60,3 +60,65 @@ def test_it_loads_nothing_fits_the_screen_and_shows_text_as_typed(
     )
     ink = page.evaluate("getComputedStyle(document.querySelector('svg text')).fill")
     assert ink == page.evaluate("getComputedStyle(document.body).color")
+
+
+@pytest.fixture(scope="module", params=[1280, 360], ids=["desktop", "phone"])
+def troubled(request, browser, tmp_path_factory):
+    folder = write_troubled_nights(tmp_path_factory.mktemp("troubled"))
+    assert main(["report", str(folder), "--html", str(folder / "report.html")]) == 0
+    page = browser.new_page(viewport={"width": request.param, "height": 800})
+    page.goto((folder / "report.html").as_uri())
+    return page
+
+
+def is_within(inner, outer):
+    one, other = inner.bounding_box(), outer.bounding_box()
+    return all(
+        other[start] - 1 <= one[start] and one[start] + one[size] <= other[start] + other[size] + 1
+        for start, size in (("x", "width"), ("y", "height"))
+    )
+
+
+def test_every_red_build_has_one_card_in_view_that_links_to_its_evidence(troubled):
+    cards = troubled.locator(".alert.fail h2:visible, .alert.invalid h2:visible")
+    assert [title.split()[1] for title in cards.all_inner_texts()] == [WORSE, *DOWN]
+    assert troubled.evaluate("document.documentElement.scrollWidth <= innerWidth")
+    links = troubled.locator(".alert.fail a")
+    assert links.all_inner_texts() == ["drift: worst prompts", "drift: trend", "gsm8k: trend"]
+    for link in links.all():
+        link.click()
+        assert WORSE in troubled.locator(":target").inner_text()
+        assert (
+            troubled.evaluate("document.querySelector(':target').getBoundingClientRect().top") < 9
+        )
+
+
+def test_where_long_answers_part_is_in_view_and_marked(troubled):
+    cards = troubled.locator("#prompts > details").first.locator(".card").all()[:3]
+    marks = []
+    for box in (box for card in cards for box in card.locator("pre.reference, pre.answer").all()):
+        mark = box.locator(".parting")
+        assert is_within(mark, box)
+        marks.append(mark.evaluate("mark => getComputedStyle(mark, '::before').content"))
+    assert ["ends here" in mark for mark in marks] == [False, False, False, True, True, False]
+    assert "rise +2.9500" in cards[0].inner_text()
+
+
+def test_no_label_of_a_plot_is_clipped(troubled):
+    clipped = troubled.evaluate("""[...document.querySelectorAll('svg text')].filter(text => {
+        const [a, b] = [text, text.ownerSVGElement].map(one => one.getBoundingClientRect());
+        return a.left < b.left || a.right > b.right || a.top < b.top || a.bottom > b.bottom + 1;
+    }).map(text => text.textContent)""")
+    assert clipped == []
+    assert "2026-02-14" in troubled.locator("#trends svg").first.text_content()
+
+
+def test_tables_keep_their_units_and_show_no_stray_marks(troubled):
+    cells = troubled.locator("td:visible").all_inner_texts()
+    assert "500 / 900 / 990 ms" in cells
+    assert [cell for cell in cells if "-" in cell.split()] == []
+    assert ", -" not in troubled.locator("#tradeoff").inner_text()
+    if troubled.viewport_size["width"] < 400:
+        assert "" not in cells
+        label = troubled.locator("td", has_text="990 ms").first.get_attribute("data-label")
+        assert label == "first token: p50 / p90 / p99"

@@ -8,7 +8,6 @@ from markdown_it import MarkdownIt
 from support.nights import HOSTILE, hostile_night, night
 
 from quantgate.cli.main import main
-from quantgate.report.overview import tradeoffs
 
 
 @pytest.fixture
@@ -32,13 +31,14 @@ def test_the_verdict_and_what_changed_come_first(report):
     text = report(before, now).replace("<!---->", "")
     expected = [
         "## ❌ quantgate: fail",
-        "1 fail, 11 pass.",
-        "**vllm-model0-awq, drift**, fail: KL rose",
-        "The run before: pass; KL 0.0",
-        "Changed: version.vllm: 0.32.0 -\\> 0.33.0",
+        "Failed: vllm-model0-awq. 3 of 4 builds passed every check.",
+        "**vllm-model0-awq**, fail",
+        "drift: KL rose",
+        "New in this run. It last passed on 2026-02-09",
+        "Changed between those two: version.vllm: 0.32.0 -\\> 0.33.0",
         "No longer run: vllm-model0-fp8, drift",
-        "| variant |",
-        "Fastest within budget: vllm gptq",
+        "| build |",
+        "Too few runs to name the fastest",
     ]
     places = [text.index(words) for words in expected]
     assert places == sorted(places)
@@ -60,21 +60,12 @@ def test_a_run_that_is_not_whole_is_no_pass(report, change, words):
     assert words in text
 
 
-def test_the_pareto_front_leaves_out_what_is_beaten_on_both_counts():
-    results = night(0)
-    for check in results.checks:
-        if check.kind == "speed":
-            check.metrics["output_tokens_per_second"] = check.metrics["relative_speed"]
-    [found] = tradeoffs(results.checks)
-    assert [point.label for point in found.front] == ["vllm bf16", "vllm fp8", "vllm awq"]
-
-
 def test_text_stays_text_in_markdown(report):
     page = MarkdownIt("commonmark").enable("table").render(report(hostile_night(0)))
     tree = ElementTree.fromstring(f"<page>{page}</page>")
     assert not {"script", "a", "em", "img"} & {element.tag for element in tree.iter()}
-    assert {len(row) for row in tree.find("table").iter("tr")} == {10}
-    assert f"vllm awq+{HOSTILE}" in [cell.text for cell in tree.iter("td")]
+    assert {len(row) for row in tree.find("table").iter("tr")} == {8}
+    assert HOSTILE in [cell.text for cell in tree.iter("td")]
     assert html.escape(HOSTILE) in page[page.index("<pre>") : page.index("</pre>")]
 
 
@@ -92,7 +83,7 @@ def test_text_stays_text_in_a_spreadsheet(report):
 
 
 def test_markdown_fits_githubs_limits_and_is_appended_to_the_summary(report, monkeypatch):
-    results = night(0, models=60)
+    results = night(0, models=80)
     for check in results.checks:
         check.verdict, check.reason = "fail", "é" * 300
     Path("summary.md").write_text("x" * 1_000_000)

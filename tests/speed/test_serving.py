@@ -173,7 +173,7 @@ def test_goodput_under_another_slo_or_of_nothing_is_no_baseline(serve):
 def test_the_report_plots_latency_against_throughput(serve):
     checks = serve("--qg-request-rate=100,400", "--qg-slo=ttft=9, tpot=9")
     assert [check["workload"] for check in checks] == ["default-r100", "default-r400"]
-    serve.result.stdout.fnmatch_lines(["*whole request  good req/s  in SLO*"])
+    serve.result.stdout.fnmatch_lines(["*whole request: p50 / p90 / p99  good req/s  in SLO*"])
     assert main(["report", "quantgate-results", "--html", "report.html"]) == 0
     section = (
         Path("report.html").read_text().partition('id="latency"')[2].partition("</section>")[0]

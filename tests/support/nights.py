@@ -1,11 +1,14 @@
 """Made-up results, for the report's tests and its benchmark."""
 
+import math
 import random
+import re
 from datetime import UTC, datetime, timedelta
 
 from quantgate import EngineInfo
+from quantgate.report.tradeoff import Candidate, Tradeoff
 from quantgate.store.results import Results
-from quantgate.verdicts.check import Check, WorstPrompt
+from quantgate.verdicts.check import Check, GateResult, WorstPrompt
 
 HOSTILE = "<script>alert(1)</script> | `a` ``` **b** [c](http://127.0.0.1/) @d $x^2$ &amp; =1+1"
 BUILDS = {
@@ -24,7 +27,8 @@ def night(number, models=1, text="The river rose overnight, and the ferry stayed
     ran = EngineInfo(
         versions=versions, device_type="cuda", device="GPU", dtype="bf16", quantization=None
     )
-    provenance = {f"config.setting_{n}": str(n) for n in range(38)}
+    provenance = {f"config.setting_{n}": str(n) for n in range(36)}
+    provenance |= {"weights": "0123", "device_type": "cuda"}
     provenance |= {f"version.{name}": value for name, value in versions.items()}
     size = -(-len(text) // 64)
     pieces = [text[at : at + size] for at in range(0, len(text), size)]
@@ -78,3 +82,68 @@ def hostile_night(number):
             check.verdict, check.reason, check.changes = "fail", HOSTILE, [HOSTILE]
     results.exit_status = 1
     return results
+
+
+SHARED = "The ferry left at dawn.\n" * 40
+WORSE, FLAKY, UNSURE = "vllm-model0-awq", "vllm-model1-fp8", "vllm-model2-awq"
+DOWN = [f"vllm-model{model}-gptq" for model in (3, 4, 5)]
+
+
+def troubled_night(number):
+    """Of ten nights of 30 builds on six models. The last three models are on servers.
+
+    WORSE gets other weights on the eighth night and fails from then on, but is down on the ninth.
+    FLAKY is down on the fourth and the fifth, and DOWN on the last. UNSURE has too few items.
+    """
+    results = night(number + 35, models=6)
+    for check in results.checks:
+        if check.model[-1] in "345":
+            check.provenance = {"device_type": "server", "version.server": "unknown"}
+        if check.kind == "drift":
+            check.metrics["prompts"] = 34
+            check.gates = [GateResult(name="kl_budget", verdict="pass", limit=0.6)]
+        if check.kind == "speed":
+            check.details["round_seconds"] = [1, 1, 1]
+        if check.kind == "speed" and check.model == "org/model3":
+            spans = ("ttft", "latency")
+            check.metrics |= {f"{s}_p{p}": p / 100 for s in spans for p in (50, 90, 99)}
+            check.metrics |= {"errors": 0, "requests": 64}
+        if check.variant == UNSURE and check.kind == "accuracy":
+            check.verdict, check.reason = "inconclusive", "too few items"
+        if check.variant == WORSE and number >= 7 and check.kind != "speed":
+            _make_worse(check)
+        outages = {FLAKY: (3, 4), WORSE: (8,), **dict.fromkeys(DOWN, (9,))}
+        if number in outages.get(check.variant, ()):
+            check.verdict, check.reason = "invalid", "cannot connect to its server"
+            check.metrics, check.provenance, check.worst_prompts, check.ran = {}, {}, [], None
+            check.details = {"is_engine_error": True, "next": ["Run it again:", "  pytest"]}
+    results.exit_status = int(any(c.verdict in ("fail", "invalid") for c in results.checks))
+    return results
+
+
+def _make_worse(check):
+    check.verdict, check.reason, check.provenance["weights"] = "fail", "it got worse", "4567"
+    check.metrics |= {"kl": 3.0} if check.kind == "drift" else {"score": 0.0}
+    check.details["next"] = ["Run it again:", f"  pytest -k {check.kind}"]
+    endings = [("It sank.", "It sailed on."), ("It sank.", ""), ("", "And then it sank.")]
+    for prompt, (expected, own) in zip(check.worst_prompts, endings, strict=False):
+        prompt.reference_text, prompt.text, prompt.kl = SHARED + expected, SHARED + own, 3.0
+        prompt.positions = [(word, 0.1) for word in re.findall(r"\S+\s*", prompt.reference_text)]
+
+
+def write_troubled_nights(folder, count=10):
+    for number in range(count):
+        troubled_night(number).write(folder / f"{number}" / "results.json")
+    return folder
+
+
+def named_fastest(rng, speeds, builds, runs, gain):
+    """The one build that a report names, if any. Build "0" is `gain` times as fast as the rest."""
+    timings = rng.choice(speeds, (builds, runs))
+    timings[0] *= gain
+    candidates = [
+        Candidate(str(n), dict(enumerate(map(math.log, row))), "", None, None, "pass", "")
+        for n, row in enumerate(timings)
+    ]
+    leader, *rivals = Tradeoff("model", candidates, "").contenders
+    return None if rivals else leader.variant

@@ -91,5 +91,5 @@ def with_interval(metrics: Metrics, name: str, scale: float, digits: int) -> str
     """A metric with its `_low` and `_high` bounds."""
     value, *bounds = (metrics.get(name + ending) for ending in ("", "_low", "_high"))
     known = [f"{scale * one:.{digits}f}" for one in bounds if one is not None and abs(one) < 1e9]
-    text = "-" if value is None else f"{scale * value:.{digits}f}"
+    text = "" if value is None else f"{scale * value:.{digits}f}"
     return f"{text} [{', '.join(known)}]" if len(known) == 2 else text

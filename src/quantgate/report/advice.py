@@ -11,7 +11,7 @@ from quantgate.report import speed
 from quantgate.report.formats import format_notes
 from quantgate.report.reasons import could_see, file_difference, reason
 from quantgate.report.task_summary import spread_line
-from quantgate.verdicts.check import ACCEPTABLE, Check
+from quantgate.verdicts.check import ACCEPTABLE, ALL_TASKS, Check
 from quantgate.verdicts.thresholds import Thresholds
 
 # Flags that a suggested command drops: they change what is stored, or hide the checks to run.
@@ -24,6 +24,7 @@ _DROPPED_FLAGS = (
     "lf",
     "last-failed",
 )
+_IF_INTENDED = "Only if the change is intended, accept it:"
 # By gate, the key that sets its limit.
 _ACCURACY_BUDGETS = {
     "accuracy_drop": "accuracy_drop",
@@ -59,6 +60,10 @@ class Command:
 
     def to_accept_files(self, check: Check) -> str:
         return self._updating([self._option("accept-files"), "-k", _test_name(check)])
+
+    def to_rerun(self, check: Check) -> str:
+        """Only a timing needs the history, of which a rerun would become a night."""
+        return self._with(["-k", _test_name(check)], *["history"] * (check.kind != "speed"))
 
     def to_explain(self, check: Check) -> str:
         """With quantgate's own options, and none of pytest's."""
@@ -128,17 +133,28 @@ def describe(check: Check, command: Command) -> None:
     check.notes = notes(check, command)
     if log := [line for gate in check.gates for line in gate.details.get("log", [])]:
         check.details["error"] = log
-    if check.verdict not in ACCEPTABLE and (step := _next_step(check, command)):
-        if check.verdict == "fail" and check.kind == "drift":
-            step = ["To confirm the cause:", f"  {command.to_explain(check)}", *step]
-        check.details["next"] = step
+    if check.verdict not in ACCEPTABLE and (
+        steps := [*_first_steps(check, command), *_remedy(check, command)]
+    ):
+        check.details["next"] = steps
+
+
+def _first_steps(check: Check, command: Command) -> Iterator[str]:
+    """Those that change no snapshot. One that is missing or stale needs neither."""
+    is_down = check.verdict == "invalid" and check.details.get("is_engine_error")
+    if (check.verdict == "fail" or is_down) and not check.details.get("update"):
+        when = "Once its engine is up, run" if is_down else "Run"
+        yield from (f"{when} it again:", f"  {command.to_rerun(check)}")
+    has_changed = is_down and check.details.get("changed")
+    if (check.verdict == "fail" or has_changed) and check.workload != ALL_TASKS:
+        yield from ("Find the cause:", f"  {command.to_explain(check)}")
 
 
 def notes(check: Check, command: Command) -> list[str]:
     return [*_engine_notes(check), *_NOTES[check.kind](check, command)]
 
 
-def _next_step(check: Check, command: Command) -> list[str]:
+def _remedy(check: Check, command: Command) -> list[str]:
     budget = f"[budget.{check.quantization}] in the matrix file"
     record, accept = f"  {command.to_record(check)}", f"  {command.to_accept(check)}"
     keys = [_ACCURACY_BUDGETS.get(gate.name) for gate in check.gates if gate.verdict == "fail"]
@@ -155,10 +171,13 @@ def _next_step(check: Check, command: Command) -> list[str]:
             record,
         ],
         "record_all": [
-            "If the change is intended, record the reference and accept each variant again:",
+            "Only if the change is intended, record the reference and accept each variant again:",
             record,
         ],
-        "accept": [f"To accept this {check.kind}:", accept],
+        "accept": [
+            _IF_INTENDED if check.verdict == "fail" else f"To accept this {check.kind}:",
+            accept,
+        ],
         "raise_budget": [raise_budget.get(check.kind, ""), accept],
         "raise_decode_gap": [
             "--snapshot-update never accepts so wide a decode gap. Suspect the KV cache, the "
@@ -170,7 +189,7 @@ def _next_step(check: Check, command: Command) -> list[str]:
             "Copy the model's file into the checkpoint. If it is meant to be served as it is:",
             f"  {command.to_accept_files(check)}",
         ],
-        "accept_speed": ["If the change is intended:", accept],
+        "accept_speed": [_IF_INTENDED, accept],
     }
     if snapshot := check.details.get("snapshot"):
         return [

@@ -1,5 +1,7 @@
 """The note that a failed check leaves: verdict and figure, worst cases, suspects, next step."""
 
+from collections.abc import Mapping
+
 from quantgate.report.figures import nats, percent, printable, quoted
 from quantgate.report.task_summary import flip_lines
 from quantgate.verdicts.check import Check, WorstPrompt
@@ -48,7 +50,27 @@ def no_suspects(check: Check) -> str:
     if not check.ran:
         return f"No suspect among what is known to have changed since {then}."
     traced = ", and no block has left its noise" if check.blocks else ""
+    if unseen := not_seen(check.provenance):
+        return f"No suspect: all that can be seen is as it was in {then}. {unseen}"
     return f"No suspect: since {then}, no weight, setting, version or device has changed{traced}."
+
+
+def unseen_facts(provenance: Mapping[str, str]) -> str:
+    """What may change with no trace in a build's provenance, as behind a server."""
+    versions = {value for key, value in provenance.items() if key.startswith("version.")}
+    facts = {
+        "weights": "weights" not in provenance,
+        "version": not versions or "unknown" in versions,
+        "server settings": provenance.get("device_type") == "server",
+        "device": provenance.get("device_type") == "server",
+    }
+    *first, last = [name for name, is_unseen in facts.items() if is_unseen] or [""]
+    return last and f"the {', '.join(first)}{' and ' * bool(first)}{last}"
+
+
+def not_seen(provenance: Mapping[str, str]) -> str:
+    facts = unseen_facts(provenance)
+    return facts and f"Not seen: {facts}."
 
 
 def _drift_lines(check: Check) -> list[str]:

@@ -1,5 +1,7 @@
 """Numbers and foreign text, as they are shown to people."""
 
+from collections.abc import Sequence
+
 
 def printable(text: str) -> str:
     """`text` on one line, with nothing left in it that a terminal would act on."""
@@ -15,6 +17,10 @@ def rate(value: float | None) -> str:
     if value is None:
         return "-"
     return f"{value:,.0f}" if value >= 100 else f"{value:.1f}"
+
+
+def whole(value: float | None) -> str:
+    return "-" if value is None else f"{value:,.0f}"
 
 
 def request_rate(value: float | None) -> str:
@@ -41,3 +47,16 @@ def size(value: float | None) -> str:
     if value is None:
         return "-"
     return f"{value / 2**30:.2f} GiB" if value >= 2**30 else f"{value / 2**20:.0f} MiB"
+
+
+def when(started: str) -> str:
+    return f"{started[:10]} {started[11:16]} UTC"
+
+
+def count(number: float, noun: str) -> str:
+    return f"{number:,.0f} {noun}{'' if number == 1 else 's'}"
+
+
+def some(names: Sequence[str], separator: str = ", ", most: int = 3) -> str:
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return separator.join(names[:most]) + more

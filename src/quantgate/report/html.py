@@ -1,44 +1,44 @@
 """The report as one HTML file, which loads nothing and runs no script."""
 
-import math
-from typing import NamedTuple
+from collections import defaultdict
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from quantgate.report import figures, plots
-from quantgate.report.attribution import sentences
-from quantgate.report.overview import overview, tradeoffs, when
+from quantgate.report import attribution, exhibits, figures, plots, trends
+from quantgate.report.overview import overview
 from quantgate.report.tables import accuracy_table, matrix_tables, serving_table
 from quantgate.report.task_summary import flip_lines
+from quantgate.report.tradeoff import CONFIDENCE, tradeoffs
 from quantgate.store.history import Runs
-from quantgate.verdicts.check import WORST_FIRST, Check, WorstPrompt
-from quantgate.verdicts.statistics import common_prefix
+from quantgate.verdicts.check import RED, WORST_FIRST, Check
 
-_PROMPTS_OF_A_PASS = 2
-_SHADES = 4
-_TRACES = 8
+# Of builds that are not red, this many get a plot of their own.
+_PLOTTED = 8
 
 
-class Exhibit(NamedTuple):
-    prompt: WorstPrompt
-    # The reference's tokens, each with its KL and a shade from 0 up.
-    tokens: list[tuple[str, float, int]]
-    # The variant's text, up to and from where it leaves the reference's.
-    shared: str
-    own: str
+class _Evidence:
+    """Gives each piece of evidence an id, so that the alerts of its checks can link to it."""
+
+    def __init__(self) -> None:
+        self._links: dict[tuple[str, str, str], dict[str, str]] = defaultdict(dict)
+        self._count = 0
+
+    def anchor(self, title: str, *keys: tuple[str, str, str]) -> str:
+        self._count += 1
+        for key in keys:
+            self._links[key][f"e{self._count}"] = title
+        return f"e{self._count}"
+
+    def links(self, checks: list[Check]) -> dict[str, str]:
+        found = ((id_, title, c) for c in checks for id_, title in self._links[c.key].items())
+        return {id_: f"{check.subject}: {title}" for id_, title, check in found}
 
 
 def as_html(runs: Runs) -> str:
-    checks, nights = runs.latest.checks, runs.nights
-    marks = plots.version_marks(nights)
-    days = [night.started[:10] for night in nights]
-    if len(set(days)) * 2 < len(days) or days[0] == days[-1]:
-        days = [night.started[5:16].replace("T", " ") for night in nights]
-    drifting = sorted(
-        (c for c in checks if c.worst_prompts and (c.verdict != "pass" or c.build != c.reference)),
-        key=lambda check: WORST_FIRST.index(check.verdict),
-    )
+    nights, evidence = runs.nights, _Evidence()
+    checks = sorted(runs.latest.checks, key=lambda check: WORST_FIRST.index(check.verdict))
+    marks, days = trends.version_marks(nights), trends.run_labels(nights)
     traced = sorted(
         (check for check in checks if any(block.has_moved for block in check.blocks)),
         key=lambda c: (WORST_FIRST.index(c.verdict), -(c.metrics.get("layer_trace") or 0)),
@@ -50,51 +50,58 @@ def as_html(runs: Runs) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters.update(
-        nats=figures.nats, rate=figures.rate, size=figures.size, when=when, typed=_typed
-    )
+    environment.filters.update(when=figures.when, typed=_typed, text_of=exhibits.text_of)
+    in_order = runs.latest.checks
     return environment.get_template("report.html").render(
         runs=runs,
         overview=overview(runs),
-        matrix=list(matrix_tables(checks)),
-        serving=serving_table(checks),
-        accuracy=accuracy_table(checks),
-        flips=[(check, _flips(check)) for check in checks if check.details.get("fallen")],
-        notes=list(dict.fromkeys(note for check in checks for note in check.notes)),
-        tradeoffs=[(found, Markup(plots.tradeoff_plot(found))) for found in tradeoffs(checks)],
-        load_curves=[(c, Markup(plots.load_plot(c))) for c in plots.load_curves(checks)],
-        trends=[
-            (chart, Markup(plots.trend_plot(chart, days, marks)))
-            for chart in (plots.charts(nights) if len(nights) > 2 else ())
+        matrix=list(matrix_tables(in_order)),
+        serving=serving_table(in_order),
+        accuracy=accuracy_table(in_order),
+        notes=list(dict.fromkeys(note for check in in_order for note in check.notes)),
+        tradeoffs=[(one, Markup(plots.tradeoff_plot(one))) for one in tradeoffs(in_order, nights)],
+        load_curves=[(c, Markup(plots.load_plot(c))) for c in plots.load_curves(in_order)],
+        exhibits=[
+            (evidence.anchor("worst prompts", c.key), c, exhibits.ordering(c), exhibits.exhibits(c))
+            for c in checks
+            if c.worst_prompts and (c.verdict != "pass" or not c.is_reference)
         ],
-        traces=[(check, Markup(plots.trace_plot(check.blocks))) for check in traced[:_TRACES]],
+        flips=[
+            (evidence.anchor("flipped items", check.key), check, _flips(check))
+            for check in checks
+            if check.details.get("fallen")
+        ],
+        traces=[
+            (evidence.anchor("layer trace", c.key), c, Markup(plots.trace_plot(c.blocks)))
+            for number, c in enumerate(traced)
+            if number < _PLOTTED or c.verdict in RED
+        ],
         attributions=[
-            (check, sentences(found), Markup(plots.heat_map(found)))
-            for check, found in runs.attributions[:_TRACES]
+            (
+                evidence.anchor("drift by module", c.key),
+                c,
+                attribution.sentences(found),
+                Markup(plots.heat_map(found)),
+            )
+            for c, found in runs.attributions
         ],
+        trends=[
+            (
+                evidence.anchor("trend", *((v, chart.kind, chart.workload) for v in chart.lines)),
+                chart,
+                Markup(trends.trend_plot(chart, days, marks)),
+            )
+            for chart in (trends.charts(nights) if len(nights) > 2 else ())
+        ],
+        links=evidence.links,
         marks=marks,
         palette=plots.PALETTE,
-        exhibits=[(check, _exhibits(check)) for check in drifting],
+        confidence=f"{CONFIDENCE:.0%}",
     )
 
 
 def _flips(check: Check) -> list[str]:
     return flip_lines(check.details["causes"], check.details["fallen"], check.details["binary"])
-
-
-def _exhibits(check: Check) -> list[Exhibit]:
-    found = []
-    for prompt in check.worst_prompts[: _PROMPTS_OF_A_PASS if check.verdict == "pass" else None]:
-        pieces = prompt.positions or [(prompt.reference_text, 0.0)]
-        at = common_prefix(prompt.reference_text, prompt.text)
-        tokens = [(piece, kl, _shade(kl)) for piece, kl in pieces]
-        found.append(Exhibit(prompt, tokens, prompt.text[:at], prompt.text[at:]))
-    return found
-
-
-def _shade(kl: float) -> int:
-    """One step for each half of a power of ten, from 0.03 nats to 1."""
-    return min(max(math.floor(2 * math.log10(max(kl, 1e-9))) + _SHADES, 0), _SHADES)
 
 
 def _typed(text: str) -> str:

@@ -3,17 +3,21 @@
 import re
 from collections.abc import Iterator, Sequence
 
-from quantgate.report.figures import nats, printable, quoted
-from quantgate.report.overview import Alert, overview, tradeoffs, when
+from quantgate.report.alerts import Alert
+from quantgate.report.exhibits import exhibits, text_of
+from quantgate.report.figures import printable, quoted, some, when
+from quantgate.report.overview import overview
 from quantgate.report.tables import Table, accuracy_table, matrix_tables, serving_table
+from quantgate.report.tradeoff import tradeoffs
 from quantgate.store.history import Runs
+from quantgate.verdicts.check import Check
 
 # GitHub's limit on a comment. A job summary may be 1 MiB.
 COMMENT_BYTES = 65_536
 SUMMARY_BYTES = 1024 * 1024
 _CUT = "\n_Cut to fit GitHub's limit: the HTML report has the rest._\n"
 _ICONS = {"pass": "✅", "fail": "❌", "invalid": "❌", "inconclusive": "⚠️", "skipped": "⏭️"}
-_ALERTS_IN_FULL = 10
+_ALERTS_IN_FULL, _FACTS, _BRIEF = 5, 5, 200
 _LONGEST_TEXT = 1000
 
 
@@ -42,12 +46,14 @@ def _blocks(runs: Runs) -> Iterator[str]:
     seen, checks = overview(runs), runs.latest.checks
     yield f"## {_ICONS[seen.verdict]} quantgate: {seen.verdict}\n"
     against = f", against that of {when(runs.previous.started)}" if runs.previous else ""
-    yield f"{seen.headline.capitalize()}. Run of {when(runs.latest.started)}{against}.\n"
+    headline = text(" ".join(seen.headline))
+    yield f"{headline}\n\nRun of {when(runs.latest.started)}{against}.\n"
     yield from _bullets("", seen.problems)
+    # Where many builds are red, most get one line, so that the cut spares them all.
     for number, alert in enumerate(seen.alerts):
-        yield _alert(alert, in_full=number < _ALERTS_IN_FULL)
-    yield from _bullets("### Since the run before", seen.changed)
-    advice = {found.model: found.advice for found in tradeoffs(checks)}
+        yield _alert(alert) if alert.is_red and number < _ALERTS_IN_FULL else _in_brief(alert)
+    yield from _bullets("### Since the run before", [*seen.changed, *seen.not_compared])
+    advice = {found.model: found.advice for found in tradeoffs(checks, runs.nights)}
     for table in (*matrix_tables(checks), serving_table(checks), accuracy_table(checks)):
         if table.rows:
             yield from _table(table)
@@ -57,25 +63,48 @@ def _blocks(runs: Runs) -> Iterator[str]:
     yield from _bullets("### Notes", list(dict.fromkeys(n for c in checks for n in c.notes)))
 
 
-def _alert(alert: Alert, in_full: bool) -> str:
-    check = alert.check
-    name = text(f"{check.variant}, {check.subject}")
-    lines = [f"{_ICONS[check.verdict]} **{name}**, {check.verdict}: {text(check.reason)}", ""]
-    if in_full:
-        facts = [f"The run before: {alert.before}"] if alert.before else []
-        facts += [f"{alert.suspects_title}: {suspect}" for suspect in alert.suspects[:5]]
-        facts += [alert.no_suspects] if alert.no_suspects else []
-        lines += [*(f"- {text(fact)}" for fact in facts), ""] if facts else []
-    if in_full and check.verdict == "fail" and check.worst_prompts:
-        worst = check.worst_prompts[0]
-        sides = {"prompt": worst.prompt, "reference": worst.reference_text, "now": worst.text}
-        if check.details.get("quick"):
-            del sides["now"]
-        body = [f"Worst prompt, {printable(worst.id)}: KL {nats(worst.kl)}"]
-        body += [f"{label:<10} {quoted(side[:_LONGEST_TEXT])}" for label, side in sides.items()]
-        fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", "".join(body)))])
-        lines += [f"{fence}text", *body, fence, ""]
+def _title(alert: Alert) -> str:
+    return f"{_ICONS[alert.verdict]} **{text(alert.variant)}**, {alert.verdict}"
+
+
+def _in_brief(alert: Alert) -> str:
+    reasons = some([f"{subjects}: {reason}" for subjects, reason in alert.reasons], "; ", 2)
+    cut = reasons if len(reasons) <= _BRIEF else f"{reasons[:_BRIEF]}.."
+    return (
+        f"{_title(alert)}. {text(cut.removesuffix('.') + '. ' + alert.onset.partition('. ')[0])}\n"
+    )
+
+
+def _alert(alert: Alert) -> str:
+    facts = [f"{subjects}: {reason}" for subjects, reason in alert.reasons[:_FACTS]]
+    facts += filter(None, [alert.onset])
+    facts += [f"Changed between those two: {change}" for change in alert.changed[:_FACTS]]
+    facts += [f"Suspect: {suspect}" for suspect in alert.suspects[:_FACTS]]
+    facts += filter(None, [alert.no_suspects])
+    lines = [_title(alert), "", *(f"- {text(fact)}" for fact in facts), ""]
+    if shown := next((c for c in alert.checks if c.worst_prompts and c.verdict == "fail"), None):
+        lines += _fenced("text", _worst_prompt(shown))
+    for step in alert.steps:
+        lines += [text(step.text), "", *_fenced("sh", [*map(printable, step.commands)])]
     return "\n".join(lines)
+
+
+def _worst_prompt(check: Check) -> list[str]:
+    one = exhibits(check)[0]
+    rows = {
+        "prompt": quoted(one.prompt.prompt[-_BRIEF:]),
+        "answer": quoted("..." * bool(one.earlier) + text_of(one.lead)[:_BRIEF]),
+    }
+    if one.own is not None:
+        for label, rest in (("reference", text_of(one.rest)), ("now", one.own)):
+            rows[label] = f"goes on {quoted(rest[:_BRIEF])}" if rest else "ends there"
+    title = f"Worst prompt, {printable(one.prompt.id)}: {one.figures}"
+    return [title, *(f"{label:<10} {said}" for label, said in rows.items())]
+
+
+def _fenced(language: str, body: Sequence[str]) -> list[str]:
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", "".join(body)))])
+    return [f"{fence}{language}", *body, fence, ""]
 
 
 def _bullets(title: str, lines: Sequence[str]) -> Iterator[str]:
@@ -88,8 +117,12 @@ def _bullets(title: str, lines: Sequence[str]) -> Iterator[str]:
 def _table(table: Table) -> Iterator[str]:
     alignments = [":--", *["--:"] * (len(table.heads) - 2), ":--"]
     yield f"### {text(table.title)}\n\n{_row([*map(text, table.heads)])}\n{_row(alignments)}"
-    for *cells, verdict in table.rows:
-        yield _row([*map(text, cells), f"{_ICONS[verdict]} {verdict}"])
+    for name, cells, verdict, caveat in table.rows:
+        figures = [
+            one.text + f" ({one.evidence})" * bool(one.text and one.evidence) for one in cells
+        ]
+        told = f"{_ICONS[verdict]} {verdict}" + f": {text(caveat)}" * bool(caveat)
+        yield _row([*map(text, [name, *figures]), told])
     yield ""
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 
 from quantgate.config.throughput import MAX_RATE, SPEED
 from quantgate.report.figures import rate
+from quantgate.speed.metrics import is_rate
 from quantgate.verdicts.check import Check, GateResult
 
 # Why a gate got its verdict, and the smallest regression that it could have detected.
@@ -134,44 +135,43 @@ def _speed_step(gate: GateResult, check: Check) -> Sentences:
         runs = "run" if gate.more_needed == 1 else "runs"
         parts = [f"too little history: {gate.more_needed} more {runs} would decide it"]
         parts += [f"{count} earlier runs {why}" for why, count in unused.items() if count]
-        return f"{_metric(gate)}: {'; '.join(parts)}", ""
+        return f"{_metric(gate)} has {'; '.join(parts)}", ""
     return (
-        f"{_metric(gate)}: {_change(gate.value)} than the last {gate.sample_size} runs "
-        f"(the limit is {gate.limit:.0%}){_agreement(gate)}{_on_this_machine(gate)}",
-        f"{_metric(gate)} worse by {gate.min_detectable:.0%} against history",
+        f"{_metric(gate)} is {_ratio(gate, gate.value)} that of the last {gate.sample_size} runs "
+        f"(the limit is {_ratio(gate, gate.limit)}){_agreement(gate)}{_on_this_machine(gate)}",
+        f"{_metric(gate)} at {_ratio(gate, gate.min_detectable)} its history's",
     )
 
 
 def _speed_creep(gate: GateResult, check: Check) -> Sentences:
     text = (
-        f"{_metric(gate)}: a slow creep: the last {gate.sample_size} runs are "
-        f"{_change(gate.value)} than the first ones (the limit is {gate.limit:.0%})"
-        + _on_this_machine(gate)
+        f"{_metric(gate)} shows a slow creep: in the last {gate.sample_size} runs it is "
+        f"{_ratio(gate, gate.value)} that of the first ones (the limit is "
+        f"{_ratio(gate, gate.limit)}){_on_this_machine(gate)}"
     )
     return "" if gate.verdict == "pass" else text, ""
 
 
 def _on_this_machine(gate: GateResult) -> str:
-    machine = gate.details.get("machine", 0.0)
-    words = _change(machine).replace("worse", "slower").replace("better", "faster")
+    usual = 1 / (1 + gate.details.get("machine", 0.0))
+    words = f", after allowing for a machine that ran at {usual:.2f}x its usual speed"
     if gate.verdict == "inconclusive":
         return (
-            f", but the machine itself ran {words} than usual, and the history does not yet show "
-            "closely enough what that does to this build. If it will stay so, use --accept-speed"
+            f"{words}; but the history does not yet show closely enough what that does to this "
+            "build. If it will stay so, use --accept-speed"
         )
-    is_allowed_for = abs(gate.details.get("allowed_for", 0.0)) >= _OTHER_NIGHT
-    return f", after allowing for a machine that ran {words} than usual" if is_allowed_for else ""
+    return words if abs(gate.details.get("allowed_for", 0.0)) >= _OTHER_NIGHT else ""
 
 
 def _slowdown(gate: GateResult, check: Check) -> Sentences:
-    lead = f"against {gate.details['against']}, {_metric(gate)}"
+    other, metric = gate.details["against"], _metric(gate)
     if gate.interval is None:
-        return f"{lead}: too few pairs were timed", ""
-    low, high = gate.interval
+        return f"against {other}, {metric}: too few pairs were timed", ""
+    bounds = gate.interval[:: -1 if is_rate(gate.details["metric"]) else 1]
     return (
-        f"{lead}: {_change(gate.value)} in {gate.sample_size} pairs [{low:+.0%}, {high:+.0%}]"
-        + _if_undecided(gate),
-        f"{_metric(gate)} worse by {gate.min_detectable:.0%} in pairs",
+        f"{metric} is {_ratio(gate, gate.value)} that of {other}, in {gate.sample_size} pairs "
+        f"[{', '.join(_ratio(gate, bound) for bound in bounds)}]{_if_undecided(gate)}",
+        f"{metric} at {_ratio(gate, gate.min_detectable)} that of {other}, in pairs",
     )
 
 
@@ -202,12 +202,11 @@ def _metric(gate: GateResult) -> str:
     return _NAMES.get(name, name)
 
 
-def _change(value: float | None) -> str:
-    """Of a relative change in time or size. Both directions read as ratios."""
-    ratio = 1 + (value or 0.0)
-    if max(ratio, 1 / ratio) > 100:
-        return f"over 100 times {'worse' if ratio > 1 else 'better'}"
-    return f"{ratio - 1:.0%} worse" if ratio > 1 else f"{1 / ratio - 1:.0%} better"
+def _ratio(gate: GateResult, worsening: float | None) -> str:
+    """The metric as a multiple of its baseline. A gate's figure is a rise in time or size."""
+    cost = max(1 + (worsening or 0.0), 1e-6)
+    ratio = 1 / cost if is_rate(gate.details["metric"]) else cost
+    return "under 0.01x" if ratio < 0.01 else "over 100x" if ratio > 100 else f"{ratio:.2f}x"
 
 
 def _agreement(gate: GateResult) -> str:

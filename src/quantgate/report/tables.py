@@ -2,15 +2,28 @@
 
 import csv
 import io
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
+from quantgate.config.throughput import SPEED
 from quantgate.data.tables import guarded
 from quantgate.report.accuracy import with_interval
-from quantgate.report.figures import milliseconds, nats, percent, rate, request_rate, size, times
+from quantgate.report.figures import (
+    count,
+    milliseconds,
+    nats,
+    percent,
+    rate,
+    request_rate,
+    size,
+    some,
+    times,
+    whole,
+)
 from quantgate.speed.metrics import PERCENTILES
 from quantgate.store.history import Runs
-from quantgate.verdicts.check import Check, worst
+from quantgate.verdicts.check import Check, Verdict, build_verdicts, worst
 
 # By metric: the heading, and how the figure is shown.
 _MATRIX_COLUMNS = {
@@ -23,21 +36,79 @@ _MATRIX_COLUMNS = {
     "top1_agreement": ("top-1", percent),
     "exact_match": ("exact", percent),
 }
-_SLO_COLUMNS = {
+# The gates that hold a figure to a fixed limit, with that figure where its details do not name it.
+_BUDGETS = {
+    "kl_budget": "kl",
+    "top1_budget": "top1_agreement",
+    "speedup": "relative_speed",
+    "speed_limit": None,
+    "speed_floor": None,
+}
+_SPANS = {"ttft": "first token", "tpot": "per token", "latency": "whole request"}
+_SERVING_COLUMNS = {
     "max_request_rate": ("most req/s", request_rate),
     "goodput": ("good req/s", request_rate),
     "slo_attainment": ("in SLO", percent),
+    "requests": ("requests", whole),
+    "errors": ("errors", whole),
 }
-# By metric: the heading, the scale and the decimal places.
-_ACCURACY_COLUMNS = {"recovery": ("recovery, %", 100, 1), "length_ratio": ("length, x", 1, 2)}
 _CSV_COLUMNS = ("id", "kind", "variant", "engine", "model", "quantization", "workload")
+
+
+class Cell(NamedTuple):
+    # Empty where there is no figure.
+    text: str
+    # Its budget and its sample size.
+    evidence: str = ""
+
+
+class Row(NamedTuple):
+    name: str
+    cells: list[Cell]
+    verdict: Verdict
+    # For a build's verdict, the checks that keep it from a pass.
+    caveat: str = ""
 
 
 @dataclass(frozen=True)
 class Table:
     title: str
+    # With those of the name and the verdict.
     heads: list[str]
-    rows: list[list[str]]
+    rows: list[Row]
+
+    @classmethod
+    def of(cls, title: str, heads: Sequence[str], rows: Sequence[Row]) -> "Table":
+        """Without the columns that hold no figure."""
+        kept = [at for at in range(len(heads) - 2) if any(row.cells[at].text for row in rows)]
+        trimmed = [row._replace(cells=[row.cells[at] for at in kept]) for row in rows]
+        return cls(title, [heads[0], *(heads[at + 1] for at in kept), heads[-1]], trimmed)
+
+
+def caveat(variant: str, checks: Sequence[Check]) -> str:
+    """The checks that have the build's verdict, unless that is a pass."""
+    own = [check for check in checks if check.variant == variant]
+    verdict = worst(check.verdict for check in own)
+    return some([check.subject for check in own if check.verdict == verdict != "pass"])
+
+
+def evidence(metric: str, checks: Sequence[Check]) -> str:
+    """The budget and the sample size of one of the matrix's figures."""
+    gates = (g for check in checks for g in check.gates if g.limit and g.name in _BUDGETS)
+    limits = [g.limit for g in gates if (_BUDGETS[g.name] or g.details["metric"]) == metric]
+    side = "at most" if metric in ("kl", "peak_memory_bytes") else "at least"
+    shown = "{:.3g}".format if metric == "kl" else _MATRIX_COLUMNS[metric][1]
+    parts = [f"{side} {shown(limit)}" for limit in limits[:1]]
+    for check in checks:
+        if metric == "kl" and (prompts := check.metrics.get("prompts")):
+            parts.append(count(prompts, "prompt"))
+        if metric == SPEED and (rounds := check.details.get("round_seconds")):
+            parts.append(count(len(rounds), "round"))
+    return ", ".join(parts)
+
+
+def _cell(show: Callable[[float | None], str], value: float | None, evidence: str = "") -> Cell:
+    return Cell("") if value is None else Cell(show(value), evidence)
 
 
 def matrix_tables(checks: Sequence[Check]) -> Iterator[Table]:
@@ -46,74 +117,76 @@ def matrix_tables(checks: Sequence[Check]) -> Iterator[Table]:
     for check in (check for check in checks if check.kind != "accuracy"):
         rows = models.setdefault(check.model, {})
         rows.setdefault((check.variant, check.workload), []).append(check)
+    verdicts = build_verdicts(checks)
     for model, rows in models.items():
         reference = next(iter(rows.values()))[0].reference.partition("+")[0]
         heads = [head.format(reference) for head, _ in _MATRIX_COLUMNS.values()]
-        yield Table(model, ["variant", *heads, "verdict"], [*map(_matrix_row, rows.values())])
+        found = [
+            Row(
+                variant if workload == "default" else f"{variant}, {workload}",
+                _matrix_cells(members),
+                verdicts[variant],
+                caveat(variant, checks),
+            )
+            for (variant, workload), members in rows.items()
+        ]
+        yield Table.of(model, ["build", *heads, "verdict"], found)
 
 
-def _matrix_row(checks: Sequence[Check]) -> list[str]:
-    first = checks[0]
-    workload = "" if first.workload == "default" else f" ({first.workload})"
+def _matrix_cells(checks: Sequence[Check]) -> list[Cell]:
     metrics = {k: v for c in reversed(checks) for k, v in c.metrics.items() if v is not None}
-    cells = [show(metrics.get(name)) for name, (_, show) in _MATRIX_COLUMNS.items()]
-    return [f"{first.engine} {first.build}{workload}", *cells, worst(c.verdict for c in checks)]
+    return [
+        _cell(show, metrics.get(name), evidence(name, checks))
+        for name, (_, show) in _MATRIX_COLUMNS.items()
+    ]
 
 
 def serving_table(checks: Sequence[Check]) -> Table:
     """A sweep's row is for the highest rate that met its SLO."""
-    spans = {"ttft": "first token", "tpot": "per token", "latency": "whole request"}
-    served = [check for check in checks if check.kind == "speed" and "errors" in check.metrics]
-    more = {
-        name: column
-        for name, column in _SLO_COLUMNS.items()
-        if any(name in check.metrics for check in served)
-    }
-    rows = [
-        [
-            f"{check.variant} ({check.workload})",
-            *(
-                " / ".join(milliseconds(check.metrics.get(f"{s}_p{p}")) for p in PERCENTILES)
-                for s in spans
-            ),
-            *(show(check.metrics.get(name)) for name, (_, show) in more.items()),
-            f"{check.metrics['errors']:.0f}",
-            check.verdict,
-        ]
-        for check in served
-    ]
-    heads = [*spans.values(), *(head for head, _ in more.values())]
-    return Table("Serving", ["ms: median / p90 / p99", *heads, "errors", "verdict"], rows)
+    rows = []
+    for check in (c for c in checks if c.kind == "speed" and "errors" in c.metrics):
+        get, cells = check.metrics.get, []
+        for span in _SPANS:
+            figures = [milliseconds(get(f"{span}_p{p}")) for p in PERCENTILES]
+            limits = [
+                f"{name.rpartition('_')[2]} at most {milliseconds(gate.limit)}"
+                for gate in check.gates
+                if gate.name == "speed_limit" and (name := gate.details["metric"]).startswith(span)
+            ]
+            is_known = get(f"{span}_p50") is not None
+            cells.append(Cell(f"{' / '.join(figures)} ms" if is_known else "", ", ".join(limits)))
+        cells += [_cell(show, get(name)) for name, (_, show) in _SERVING_COLUMNS.items()]
+        rows.append(Row(f"{check.variant}, {check.workload}", cells, check.verdict))
+    spans = [f"{label}: p50 / p90 / p99" for label in _SPANS.values()]
+    heads = [*spans, *(head for head, _ in _SERVING_COLUMNS.values())]
+    return Table.of("Serving", ["check", *heads, "this check"], rows)
 
 
 def accuracy_table(checks: Sequence[Check]) -> Table:
-    tasks = [check for check in checks if check.kind == "accuracy"]
-    more = {
-        name: column
-        for name, column in _ACCURACY_COLUMNS.items()
-        if any(name in check.metrics for check in tasks)
-    }
     rows = []
-    for check in tasks:
-        get = check.metrics.get
-        figures = [percent(get("score")), percent(get("reference_score"))]
-        figures.append(with_interval(check.metrics, "drop", 100, 1))
-        gates = [gate for gate in check.gates if gate.group == check.details.get("metric")]
-        if get("relative_loss") is not None and gates:
-            figures = [f"{gates[0].details[side]:.4g}" for side in ("score", "baseline_score")]
-            figures.append(with_interval(check.metrics, "relative_loss", 100, 1) + "%")
+    for check in (check for check in checks if check.kind == "accuracy"):
+        get, metric = check.metrics.get, check.details.get("metric") or ""
+        gate = next((g for g in check.gates if g.group == metric and "score" in g.details), None)
+        scores = [_cell(percent, get("score")), _cell(percent, get("reference_score"))]
+        drop, unit = with_interval(check.metrics, "drop", 100, 1), ""
+        if get("relative_loss") is not None and gate:
+            scores = [Cell(f"{gate.details[side]:.4g}") for side in ("score", "baseline_score")]
+            drop, unit = with_interval(check.metrics, "relative_loss", 100, 1), "%"
+        limit = f"can fail from {100 * gate.limit:g}{unit}" if gate and gate.limit else ""
         down, up = get("right_to_wrong"), get("wrong_to_right")
-        figures.append("-" if down is None else f"{down:.0f}/{up:.0f}")
-        figures += [
-            with_interval(check.metrics, name, scale, digits)
-            for name, (_, scale, digits) in more.items()
+        lengths = [f"at most {g.limit:g}" for g in check.gates if g.name == "length_ratio"]
+        cells = [
+            _cell(whole, get("items")),
+            *scores,
+            Cell(drop + unit, limit),
+            Cell("" if down is None else f"{down:.0f}/{up:.0f}"),
+            Cell(with_interval(check.metrics, "recovery", 100, 1)),
+            Cell(with_interval(check.metrics, "length_ratio", 1, 2), "".join(lengths)),
         ]
-        about = ", ".join(filter(None, [check.workload, check.details.get("metric")]))
-        rows.append(
-            [f"{check.variant} ({about})", f"{get('items') or 0:.0f}", *figures, check.verdict]
-        )
-    heads = ["task", "items", "score", "against", "drop [95%]", "down/up"]
-    return Table("Accuracy", [*heads, *(head for head, *_ in more.values()), "verdict"], rows)
+        name = ", ".join(filter(None, [check.variant, check.workload, metric]))
+        rows.append(Row(name, cells, check.verdict))
+    heads = ["items", "score", "against", "drop [95%]", "down/up", "recovery, %", "length, x"]
+    return Table.of("Accuracy", ["check", *heads, "this check"], rows)
 
 
 def as_csv(runs: Runs) -> str:

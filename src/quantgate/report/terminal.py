@@ -8,6 +8,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from quantgate.report import tables
 from quantgate.report.figures import printable, quoted
 from quantgate.report.tables import accuracy_table, matrix_tables, serving_table
 from quantgate.verdicts.check import Check
@@ -21,9 +22,9 @@ _COLOURS = {
 def closing_lines(checks: Sequence[Check], colour: bool) -> list[str]:
     lines = [line for check in checks for line in _outputs(check)]
     for table in matrix_tables(checks):
-        lines += [printable(table.title), *table_lines(table.heads, table.rows, colour), ""]
+        lines += [printable(table.title), *_lines_of(table, colour), ""]
     for table in (serving_table(checks), accuracy_table(checks)):
-        lines += [*table_lines(table.heads, table.rows, colour), ""] if table.rows else []
+        lines += [*_lines_of(table, colour), ""] if table.rows else []
     if any(check.metrics.get("kl") is not None for check in checks):
         lines.append("KL is in nats, and a lower bound: it is taken over the top 20 tokens.")
     if sighted := [check for check in checks if check.could_see]:
@@ -41,13 +42,25 @@ def closing_lines(checks: Sequence[Check], colour: bool) -> list[str]:
     return lines
 
 
+def _lines_of(table: tables.Table, colour: bool) -> list[str]:
+    rows = [
+        [
+            row.name,
+            *(cell.text or "-" for cell in row.cells),
+            row.verdict + f": {row.caveat}" * bool(row.caveat),
+        ]
+        for row in table.rows
+    ]
+    return table_lines(table.heads, rows, colour)
+
+
 def table_lines(heads: Sequence[str], rows: Sequence[Sequence[str]], colour: bool) -> list[str]:
     """Words to the left, figures to the right. The last column is a verdict."""
     table = Table(box=None, pad_edge=False, header_style="bold")
     for index, head in enumerate(heads):
         table.add_column(Text(head), justify="right" if 0 < index < len(heads) - 1 else "left")
     for *cells, verdict in rows:
-        marked = Text(verdict, style=_COLOURS.get(verdict, "yellow"))
+        marked = Text(printable(verdict), style=_COLOURS.get(verdict.partition(":")[0], "yellow"))
         table.add_row(*(Text(printable(cell)) for cell in cells), marked)
     # Wide enough never to wrap or cut a figure, whatever a CI log claims its width to be.
     console = Console(

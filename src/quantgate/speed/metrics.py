@@ -111,6 +111,11 @@ def serving_metrics(rounds: Sequence[Round], slo: Slo | None) -> Metrics:
     }
 
 
+def is_rate(name: str) -> bool:
+    """Whether more of this metric is better."""
+    return name in SLO_RATES or name.endswith("_per_second")
+
+
 def cost(metrics: Metrics, name: str) -> float | None:
     """A metric on a log scale where more is worse. None if the engine does not report it."""
     value = metrics.get(name)
@@ -118,7 +123,7 @@ def cost(metrics: Metrics, name: str) -> float | None:
         return -math.log(max(value, _NEXT_TO_NONE))
     if value is None or value <= 0:
         return None
-    return -math.log(value) if name.endswith("_per_second") else math.log(value)
+    return -math.log(value) if is_rate(name) else math.log(value)
 
 
 def _latencies(answer: Completion) -> dict[str, float]:

@@ -44,6 +44,10 @@ class CheckSummary(Struct):
     ran: _Ran | None = None
     provenance: dict[str, str] = field(default_factory=dict)
 
+    @property
+    def key(self) -> tuple[str, str, str]:
+        return self.variant, self.kind, self.workload
+
 
 class Night(Struct):
     """The same for `Results`."""

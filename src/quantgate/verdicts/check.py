@@ -16,6 +16,8 @@ Verdict = Literal["pass", "fail", "inconclusive", "invalid", "skipped"]
 WORST_FIRST: tuple[Verdict, ...] = ("fail", "invalid", "inconclusive", "skipped", "pass")
 # The verdicts that do not stop a build, unless the run is strict.
 ACCEPTABLE: tuple[Verdict, ...] = ("pass", "inconclusive")
+# Those that always stop it.
+RED: tuple[Verdict, ...] = ("fail", "invalid")
 LimitSource = Literal["default", "user", "calibrated"]
 SuspectKind = Literal[
     "weights", "layer", "files", "config", "argument", "environment", "version", "device"
@@ -244,6 +246,11 @@ class Check(Struct, kw_only=True):
         return self.kind if self.workload == "default" else f"{self.kind} ({self.workload})"
 
     @property
+    def key(self) -> tuple[str, str, str]:
+        """What tells it from the other checks of a run, and finds it in other runs."""
+        return self.variant, self.kind, self.workload
+
+    @property
     def label(self) -> str:
         """What `quantgate explain -k` selects it by."""
         return f"{self.kind}[{self.variant}-{self.workload}]"
@@ -251,3 +258,11 @@ class Check(Struct, kw_only=True):
     def set_gates(self, gates: Iterable[GateResult]) -> None:
         self.gates = list(gates)
         self.verdict = overall(self.gates)
+
+
+def build_verdicts(checks: Iterable[Check]) -> dict[str, Verdict]:
+    """By variant, the worst verdict of its checks."""
+    found: dict[str, Verdict] = {}
+    for check in checks:
+        found[check.variant] = worst([check.verdict, found.get(check.variant, "pass")])
+    return found

@@ -1,0 +1,153 @@
+"""What is not green: one alert for each build and cause, with when it began and what to do."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from quantgate.report.failure import no_suspects, not_seen
+from quantgate.report.figures import count, some, when
+from quantgate.store.history import CheckSummary, Night
+from quantgate.store.snapshots import changes
+from quantgate.verdicts.check import RED, WORST_FIRST, Check, Verdict
+
+# A build that fails many tasks has as many commands for each step.
+_COMMANDS_SHOWN = 3
+_LAST_JUDGED = {
+    "pass": "It last passed",
+    "inconclusive": "Before that it was inconclusive,",
+    "fail": "It was failing when it was last judged,",
+}
+
+
+class Step(NamedTuple):
+    text: str
+    commands: list[str]
+
+
+@dataclass(frozen=True)
+class Alert:
+    """The checks of one build that did not pass, for one cause."""
+
+    checks: list[Check]
+    # When it began, and what changed then.
+    onset: str
+    changed: list[str]
+
+    @property
+    def variant(self) -> str:
+        return self.checks[0].variant
+
+    @property
+    def verdict(self) -> Verdict:
+        return self.checks[0].verdict
+
+    @property
+    def is_red(self) -> bool:
+        return self.verdict in RED
+
+    @property
+    def reasons(self) -> list[tuple[str, str]]:
+        """Each reason once, after the checks that have it."""
+        subjects: dict[str, list[str]] = {}
+        for check in self.checks:
+            subjects.setdefault(check.reason, []).append(check.subject)
+        return [(some(names, most=6), reason) for reason, names in subjects.items()]
+
+    @property
+    def suspects(self) -> list[str]:
+        """Against the snapshot or the speed history. Results from the first release only list."""
+        ranked = [str(one) for check in self.checks for one in check.suspects]
+        listed = [change for check in self.checks for change in check.changes or ()]
+        return [one for one in dict.fromkeys(ranked or listed) if one not in self.changed]
+
+    @property
+    def no_suspects(self) -> str:
+        return "" if self.suspects or self.changed else no_suspects(self.checks[0])
+
+    @property
+    def log(self) -> list[str]:
+        return next(filter(None, (check.details.get("error") for check in self.checks)), [])
+
+    @property
+    def steps(self) -> list[Step]:
+        """From `details["next"]`, in which each indented command follows its sentence."""
+        found: dict[str, dict[str, None]] = {}
+        # An engine that is down fails all its checks alike, and one shows whether it is back.
+        is_down = self.checks[0].details.get("is_engine_error")
+        for check in self.checks[: 1 if is_down else None]:
+            text = ""
+            for line in check.details.get("next", ()):
+                if line.startswith(" "):
+                    found.setdefault(text, {})[line.strip()] = None
+                else:
+                    text = line
+        return [Step(text, [*commands][:_COMMANDS_SHOWN]) for text, commands in found.items()]
+
+
+def alerts(checks: Sequence[Check], nights: Sequence[Night]) -> list[Alert]:
+    """The worst first. `nights` end with the run of these checks."""
+    groups: dict[tuple[str, str, object], list[Check]] = {}
+    for check in sorted(checks, key=lambda check: WORST_FIRST.index(check.verdict)):
+        if check.verdict != "pass":
+            groups.setdefault((check.variant, check.verdict, _cause(check)), []).append(check)
+    wanted = {check.key for check in checks if check.verdict in RED}
+    past: dict[tuple[str, str, str], list[_Run]] = {key: [] for key in wanted}
+    for night in nights if wanted else ():
+        for summary in night.checks:
+            if summary.key in wanted:
+                past[summary.key].append(_Run(night.started, summary))
+    found = []
+    for members in groups.values():
+        onsets = [_onset(past[c.key]) for c in members if len(past.get(c.key, ())) > 1]
+        onset = min(onsets, default=_Onset("", False, "", []))
+        found.append(Alert(members, onset.text, onset.changed))
+    return found
+
+
+def _cause(check: Check) -> object:
+    """Worse outputs show in drift and in tasks alike. Speed fails for reasons of its own."""
+    if check.verdict == "fail":
+        return check.kind == "speed"
+    if check.verdict == "invalid" and check.details.get("is_engine_error"):
+        return "engine"
+    return check.verdict == "invalid" and (check.details.get("remedy") or check.reason)
+
+
+class _Run(NamedTuple):
+    started: str
+    check: CheckSummary
+
+
+class _Onset(NamedTuple):
+    """The least is the earliest, and then the one that follows a failure."""
+
+    started: str
+    was_green: bool
+    text: str
+    changed: list[str]
+
+
+def _onset(runs: Sequence[_Run]) -> _Onset:
+    """Of a check that is red in its last run.
+
+    A run in which it could not be judged neither ends a failure nor begins one.
+    """
+    verdict = runs[-1].check.verdict
+    ends = ("pass", "inconclusive", *(["fail"] if verdict == "invalid" else []))
+    start = max((at + 1 for at, run in enumerate(runs) if run.check.verdict in ends), default=0)
+    first, *later = [run for run in runs[start:] if run.check.verdict == verdict]
+    state = "Failing" if verdict == "fail" else "Not judged"
+    text = f"{state} since {when(first.started)}, in {len(later) + 1} runs."
+    text = text if later else "New in this run."
+    if not start:
+        return _Onset(first.started, False, f"{text} No earlier run here passed.", [])
+    last = runs[start - 1]
+    text += f" {_LAST_JUDGED[last.check.verdict]} on {when(last.started)}."
+    if gap := runs[start:].index(first):
+        text += f" Between those two, it was not judged in {count(gap, 'run')}."
+    # A check that ended early has no provenance.
+    old, new = last.check.provenance, first.check.provenance
+    changed = [*changes(old, new)] if old and new else []
+    if old and new and not changed:
+        text += f" Nothing that was recorded changed between those two. {not_seen(old)}"
+    return _Onset(first.started, last.check.verdict != "fail", text.strip(), changed)

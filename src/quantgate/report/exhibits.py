@@ -1,0 +1,85 @@
+"""A worst prompt's two answers, cut around the place where they part."""
+
+import math
+from typing import NamedTuple
+
+from quantgate.report.figures import nats
+from quantgate.verdicts.check import Check, WorstPrompt
+from quantgate.verdicts.statistics import common_prefix
+
+_PROMPTS_OF_A_PASS = 2
+_SHADES = 4
+# So much of the shared text is shown before the parting. It must fit a phone's screen.
+_LEAD_CHARACTERS, _LEAD_LINES = 100, 3
+
+
+class Token(NamedTuple):
+    text: str
+    kl: float
+    # From 0 up.
+    shade: int
+
+
+class Exhibit(NamedTuple):
+    prompt: WorstPrompt
+    # Its figures, the one that the prompts are ordered by first.
+    figures: str
+    # The reference's tokens: long before the parting, just before it, and from there on.
+    earlier: list[Token]
+    lead: list[Token]
+    rest: list[Token]
+    # The build's own text from there on. Empty if it stops there, and None if they do not part.
+    own: str | None
+
+
+def ordering(check: Check) -> str:
+    if _is_by_decode_gap(check):
+        return "by their decode gap"
+    is_accepted = any(prompt.accepted_kl is not None for prompt in check.worst_prompts)
+    by_rise = "by their rise in KL. Those that rose by under 10% come after, by their KL"
+    return by_rise if is_accepted else "by their KL"
+
+
+def exhibits(check: Check) -> list[Exhibit]:
+    prompts = check.worst_prompts[: _PROMPTS_OF_A_PASS if check.verdict == "pass" else None]
+    return [_exhibit(prompt, check) for prompt in prompts]
+
+
+def text_of(tokens: list[Token]) -> str:
+    return "".join(token.text for token in tokens)
+
+
+def _is_by_decode_gap(check: Check) -> bool:
+    return {gate.name for gate in check.gates if gate.verdict == "fail"} == {"decode_gap"}
+
+
+def _exhibit(prompt: WorstPrompt, check: Check) -> Exhibit:
+    pieces = prompt.positions or [(prompt.reference_text, 0.0)]
+    tokens = [Token(piece, kl, _shade(kl)) for piece, kl in pieces]
+    figures = "" if prompt.kl is None else f"KL {nats(prompt.kl)}"
+    if prompt.kl is not None and prompt.accepted_kl is not None:
+        rise = prompt.kl - prompt.accepted_kl
+        figures = f"rise {rise:+.4f}, to {figures} from the accepted {nats(prompt.accepted_kl)}"
+    if _is_by_decode_gap(check):
+        figures = f"decode gap {nats(prompt.decode_gap)}; {figures}"
+    if check.details.get("quick") or prompt.text == prompt.reference_text:
+        return Exhibit(prompt, figures, [], tokens, [], None)
+    at = common_prefix(text_of(tokens), prompt.text)
+    lead = "\n".join(prompt.text[:at][-_LEAD_CHARACTERS:].split("\n")[-_LEAD_LINES:])
+    shared, rest = _split(tokens, at)
+    return Exhibit(prompt, figures, *_split(shared, at - len(lead)), rest, prompt.text[at:])
+
+
+def _split(tokens: list[Token], at: int) -> tuple[list[Token], list[Token]]:
+    """At a character, which may be inside a token."""
+    before, after = [], []
+    for token in tokens:
+        cut, at = max(at, 0), at - len(token.text)
+        before += [token._replace(text=token.text[:cut])] if token.text[:cut] else []
+        after += [token._replace(text=token.text[cut:])] if token.text[cut:] else []
+    return before, after
+
+
+def _shade(kl: float) -> int:
+    """One step for each half of a power of ten, from 0.03 nats to 1."""
+    return min(max(math.floor(2 * math.log10(max(kl, 1e-9))) + _SHADES, 0), _SHADES)

@@ -1,0 +1,196 @@
+"""Speed against drift for each model, and which build is the fastest within its budget.
+
+A run's rounds share whatever the machine did in that minute, so the unit of evidence is the run.
+"""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from statistics import fmean, stdev
+from typing import NamedTuple
+
+from scipy.special import stdtrit
+
+from quantgate.config.throughput import SPEED
+from quantgate.report.figures import count, nats, rate, size, some
+from quantgate.report.tables import caveat, evidence
+from quantgate.store.history import Night
+from quantgate.verdicts.check import RED, Check, Verdict, build_verdicts
+
+# The leader is picked after the fact, and must be clear of every other build.
+CONFIDENCE = 0.99
+_FEWEST_RUNS, _MOST_RUNS = 3, 20
+
+
+class Estimate(NamedTuple):
+    """A geometric mean over runs."""
+
+    value: float
+    # None if the runs are too few.
+    interval: tuple[float, float] | None
+    runs: int
+
+    @classmethod
+    def of(cls, logarithms: Sequence[float]) -> "Estimate":
+        runs, mean = len(logarithms), fmean(logarithms or [0.0])
+        if runs < _FEWEST_RUNS:
+            return cls(math.exp(mean), None, runs)
+        margin = float(stdtrit(runs - 1, (1 + CONFIDENCE) / 2)) * stdev(logarithms) / runs**0.5
+        return cls(math.exp(mean), (math.exp(mean - margin), math.exp(mean + margin)), runs)
+
+
+@dataclass(frozen=True)
+class Candidate:
+    variant: str
+    # By run, the logarithm of its output tokens a second.
+    timings: Mapping[int, float]
+    hardware: str
+    drift: Check
+    # The peak where every variant reports one, and otherwise the weights.
+    memory: float | None
+    # The build's, and the checks that keep it from a pass.
+    verdict: Verdict
+    caveat: str
+
+    @property
+    def speed(self) -> Estimate:
+        return Estimate.of([*self.timings.values()])
+
+    @property
+    def kl(self) -> float:
+        return self.drift.metrics["kl"] or 0.0
+
+    def over(self, other: "Candidate") -> Estimate:
+        """Its speed as a multiple of the other's, paired by run."""
+        shared = self.timings.keys() & other.timings.keys()
+        return Estimate.of([self.timings[run] - other.timings[run] for run in shared])
+
+    @property
+    def figures(self) -> str:
+        speed = self.speed
+        bounds = f" [{', '.join(map(rate, speed.interval))}]" if speed.interval else ""
+        budget = evidence("kl", [self.drift])
+        parts = [
+            f"{rate(speed.value)} tokens/s{bounds} over {count(speed.runs, 'run')}",
+            f"KL {nats(self.kl)}" + f" ({budget})" * bool(budget),
+        ]
+        return ", ".join(parts + ([size(self.memory)] if self.memory else []))
+
+
+@dataclass(frozen=True)
+class Tradeoff:
+    model: str
+    candidates: list[Candidate]
+    memory_label: str
+
+    @property
+    def front(self) -> list[Candidate]:
+        """Those that no other beats in both speed and drift, by rising drift."""
+        front: list[Candidate] = []
+        for one in sorted(self.candidates, key=lambda c: (c.kl, -c.speed.value)):
+            if not front or one.speed.value > front[-1].speed.value:
+                front.append(one)
+        return front
+
+    @property
+    def contenders(self) -> list[Candidate]:
+        """The leader of those within budget, and those that it is not surely faster than."""
+        if not self._sound:
+            return []
+        leader, *others = self._sound
+        leads = ((other, leader.over(other).interval) for other in others)
+        return [leader, *(other for other, bounds in leads if not bounds or bounds[0] <= 1)]
+
+    @property
+    def _sound(self) -> list[Candidate]:
+        sound = (candidate for candidate in self.candidates if candidate.verdict not in RED)
+        return sorted(sound, key=lambda candidate: -candidate.speed.value)
+
+    @property
+    def advice(self) -> str:
+        if not self._sound:
+            return "No build is within budget."
+        (leader, *others), close = self._sound, self.contenders
+        doubts = [f" {c.variant} is {c.verdict} on {c.caveat}." for c in close[:3] if c.caveat]
+        if not others:
+            return f"Only {leader.variant} is within budget, at {leader.figures}.{''.join(doubts)}"
+        if len({one.hardware for one in self._sound}) > 1:
+            doubts.append(" These builds were not all timed on the same hardware.")
+        rival = close[1] if len(close) > 1 else others[0]
+        lead = leader.over(rival)
+        if not lead.interval:
+            return (
+                "Too few runs to name the fastest within budget: it takes "
+                f"{_FEWEST_RUNS} of each build, since timings vary from run to run. Report on a "
+                "history."
+            )
+        margin = (
+            f"{lead.value:.2f}x as fast as {rival.variant} [{lead.interval[0]:.2f}, "
+            f"{lead.interval[1]:.2f}] over {lead.runs} runs"
+        )
+        text = f"Fastest within budget: {leader.variant}, at {leader.figures}. It is {margin}."
+        if len(close) > 1:
+            names = some([one.variant for one in close], most=5)
+            text = f"The fastest within budget is too close to call among {names}. The first is "
+            text += f"{margin}."
+        return text + "".join(doubts)
+
+
+def tradeoffs(checks: Sequence[Check], nights: Sequence[Night]) -> Iterator[Tradeoff]:
+    """On each model's first drift workload and first throughput workload."""
+    verdicts = build_verdicts(checks)
+    for model in dict.fromkeys(check.model for check in checks):
+        own = [check for check in checks if check.model == model]
+        drifts, speeds = _first(own, "kl"), _first(own, SPEED)
+        both = [
+            check for check in speeds.values() if check.variant in drifts and check.metrics[SPEED]
+        ]
+        has_peak = all(check.metrics.get("peak_memory_bytes") for check in both)
+        candidates = [
+            Candidate(
+                variant=check.variant,
+                timings=_timings(check, nights),
+                hardware=check.timing.hardware if check.timing else "",
+                drift=drifts[check.variant],
+                memory=check.metrics.get("peak_memory_bytes" if has_peak else "weight_bytes"),
+                verdict=verdicts[check.variant],
+                caveat=caveat(check.variant, own),
+            )
+            for check in both
+        ]
+        if candidates:
+            yield Tradeoff(model, candidates, "peak memory" if has_peak else "weights")
+
+
+def _first(checks: Sequence[Check], metric: str) -> dict[str, Check]:
+    # At a fixed request rate, every variant has the same throughput.
+    unpaced = [check for check in checks if "request_rate" not in check.metrics]
+    measured = [check for check in unpaced if check.metrics.get(metric) is not None]
+    return {c.variant: c for c in measured if c.workload == measured[0].workload}
+
+
+def _timings(check: Check, nights: Sequence[Night]) -> dict[int, float]:
+    """The last runs of the same work on the same hardware, since its speed was last accepted.
+
+    A build that has just become slower is shown as it is now.
+    """
+    now, last = check.timing, len(nights) - 1
+    found, ids = {last: math.log(check.metrics[SPEED] or 1.0)}, {now and now.id}
+    is_new = check.verdict == "fail" or (now and now.accepted)
+    for at in range(last - 1, -1, -1) if not is_new else ():
+        past = next((one for one in nights[at].checks if one.key == check.key), None)
+        if not (past and (speed := past.metrics.get(SPEED))) or past.verdict in RED:
+            continue
+        if len(found) == _MOST_RUNS or past.provenance.get("weights") != check.provenance.get(
+            "weights"
+        ):
+            break
+        then = past.timing
+        if not (now and then) or (
+            (then.work, then.hardware) == (now.work, now.hardware) and then.id not in ids
+        ):
+            found[at] = math.log(speed)
+            ids.add(then and then.id)
+        if then and then.accepted:
+            break
+    return found

@@ -1,0 +1,94 @@
+"""Every command that a report prints is run, and does what its sentence says."""
+
+import html
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+from support.data import sums, write_rows
+
+from quantgate.cli.main import main
+
+SOUND = {"seconds": 1, "noise": 0.3}
+
+
+@pytest.fixture(params=["pytest", "quantgate"])
+def shell(request, project, monkeypatch):
+    """Runs a command line. With none, the night's."""
+    monkeypatch.setattr("sys.dont_write_bytecode", False)
+    nightly = {
+        "pytest": "pytest benchmarks --qg-history=h",
+        "quantgate": "quantgate run --history h",
+    }
+
+    def shell(command=nightly[request.param], *more):
+        program, *words = [*shlex.split(command), *more]
+        return main(words) if program == "quantgate" else project.run(*words).ret
+
+    shell.nightly = nightly[request.param]
+    return shell
+
+
+def configure(project, **nf4):
+    write_rows(project.path / "sums.jsonl", sums(200))
+    builds = {"bf16": {"seconds": 1}, "nf4": SOUND | nf4}
+    project.configure(
+        [{"engine": "solver", "quantization": q, "args": args} for q, args in builds.items()],
+        tasks=[{"name": "gsm8k", "data": "sums.jsonl", "max_tokens": 12}],
+        budget={"nf4": {"accuracy_drop": 0.3}},
+        speed={"min_runs": 3, "confirmations": 0},
+    )
+
+
+def printed_steps():
+    """Each sentence with its command, which both formats must agree on."""
+    assert main(["report", "h", "quantgate-results", "--html=r.html", "--markdown=r.md"]) == 0
+    pattern = r'<li>([^<]*)<pre class="command">([^<]*)</pre></li>'
+    steps = [
+        [*map(html.unescape, step)] for step in re.findall(pattern, Path("r.html").read_text())
+    ]
+    assert re.findall(r"```sh\n(.*)\n```", Path("r.md").read_text()) == [c for _, c in steps]
+    return steps
+
+
+@pytest.mark.parametrize(
+    ("change", "kind"),
+    [({"noise": 0.8}, "drift"), ({"seconds": 2}, "speed"), ({"wrong": [*range(30)]}, "accuracy")],
+)
+def test_a_failure_is_run_again_then_explained_and_last_accepted(
+    project, shell, capsys, change, kind
+):
+    configure(project)
+    assert [shell(shell.nightly, "--snapshot-update"), shell(), shell(), shell()] == [0] * 4
+    configure(project, **change)
+    assert shell() == 1
+    (again, rerun), (cause, explain), (intended, accept) = printed_steps()
+    assert (again, cause) == ("Run it again:", "Find the cause:")
+    assert intended.startswith("Only if the change is intended")
+    stored = project.stored()
+    assert shell(rerun) == 1
+    assert [(c["kind"], c["verdict"]) for c in project.results()["checks"]] == [(kind, "fail")]
+    capsys.readouterr()
+    assert shell(explain) == 0
+    assert next(iter(change)) in capsys.readouterr().out
+    assert project.stored() == stored
+    assert [shell(accept), shell()] == [0, 0]
+
+
+def test_an_engine_that_is_down_has_one_card_whose_command_passes_once_it_is_up(project, shell):
+    configure(project)
+    shell(shell.nightly, "--snapshot-update")
+    configure(project, fault="oom@load")
+    assert shell() == 1
+    (_, rerun), (_, explain) = printed_steps()
+    assert (shell(rerun), shell(explain)) == (1, 0)
+    configure(project)
+    assert shell(rerun) == 0
+
+
+def test_a_missing_snapshot_is_only_recorded(project, shell):
+    configure(project)
+    assert shell() == 1
+    [command] = {command for _, command in printed_steps()}
+    assert [shell(command), shell()] == [0, 0]

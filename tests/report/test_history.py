@@ -1,0 +1,195 @@
+"""What a report says of a history with failures and outages, and what it does not claim."""
+
+import math
+import re
+
+import numpy as np
+import pytest
+from support import nights
+from support.nights import DOWN, FLAKY, UNSURE, WORSE, night, troubled_night
+
+from quantgate.report import trends
+from quantgate.report.exhibits import exhibits
+from quantgate.report.html import as_html
+from quantgate.report.markdown import as_markdown
+from quantgate.report.overview import overview
+from quantgate.report.speed import SENTENCES
+from quantgate.report.tradeoff import tradeoffs
+from quantgate.store.history import read_runs
+from quantgate.verdicts.check import GateResult, Timing
+
+SPEED = "output_tokens_per_second"
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return nights.write_troubled_nights(tmp_path_factory.mktemp("nights"))
+
+
+@pytest.fixture(scope="module")
+def runs(folder):
+    return read_runs([folder])
+
+
+@pytest.fixture(scope="module", params=[as_markdown, as_html], ids=["markdown", "html"])
+def words(request, runs):
+    """The report as it reads."""
+    page = re.sub(r"(?s)<(svg|style).*?</\1>|<!---->|\\", "", request.param(runs))
+    return " ".join(re.sub(r"<[^>]*>|[|*()]", " ", page).replace("&gt;", ">").split())
+
+
+def written(tmp_path, *results):
+    for number, one in enumerate(results):
+        one.write(tmp_path / f"{number}.json")
+    return read_runs([tmp_path])
+
+
+def test_the_headline_names_builds_and_each_has_one_alert(runs, words):
+    assert f"Failed: {WORSE}. Could not be judged: {', '.join(DOWN)}." in words
+    assert "25 of 30 builds passed every check." in words
+    assert [alert.variant for alert in overview(runs).alerts] == [WORSE, *DOWN, UNSURE]
+    assert words.count("drift, speed, gsm8k: cannot connect") == len(DOWN)
+
+
+def test_a_failure_is_dated_across_an_outage_with_what_changed_then(words):
+    assert "Failing since 2026-02-12 00:00 UTC, in 2 runs. It last passed on 2026-02-11" in words
+    assert re.search("changed between those two:? weights: 0123 -> 4567", words, re.IGNORECASE)
+    assert "New in this run. It last passed on 2026-02-13" in words
+
+
+def test_an_outage_does_not_hide_the_failure_before_it(folder):
+    [alert, _] = overview(read_runs([folder / str(n) for n in range(9)])).alerts
+    assert "It was failing when it was last judged, on 2026-02-12" in alert.onset
+
+
+def test_a_failure_that_began_in_an_outage_or_before_the_history_says_so(folder):
+    def onset(*numbers):
+        return overview(read_runs([folder / str(n) for n in numbers])).alerts[0].onset
+
+    assert "it was not judged in 1 run" in onset(6, 8, 9)
+    assert "No earlier run here passed" in onset(7, 9)
+
+
+def test_a_slowdown_is_another_cause_than_worse_answers(tmp_path):
+    results = troubled_night(7)
+    [speed] = [c for c in results.checks if (c.variant, c.kind) == (WORSE, "speed")]
+    speed.verdict = "fail"
+    found = overview(written(tmp_path, results)).alerts[:2]
+    assert [[check.kind for check in one.checks] for one in found] == [
+        ["drift", "accuracy"],
+        ["speed"],
+    ]
+
+
+def test_no_red_build_is_left_out_of_a_comment(tmp_path):
+    results = night(0, models=6, text="A long answer. " * 500)
+    for check in results.checks:
+        check.verdict, check.reason = "fail", "KL rose. " * 200
+    text = as_markdown(written(tmp_path, results))
+    assert all(f"**{check.variant}**, fail" in text for check in results.checks)
+
+
+def test_what_cannot_be_seen_is_not_said_to_be_unchanged(tmp_path, words):
+    assert "Not seen: the weights, version, server settings and device of vllm-model3-bf16" in words
+    assert f"in both runs: {WORSE}, {DOWN[0]}" in words
+    claim = "No weight, setting, version or device has changed"
+    assert claim not in as_html(written(tmp_path, troubled_night(0), troubled_night(1)))
+    assert claim in as_html(written(tmp_path, night(0), night(1)))
+
+
+def test_a_build_has_one_name_and_one_verdict_and_a_caveat_names_its_check(words):
+    row = re.search(
+        rf"{UNSURE} [\d,]+ 3 rounds .*?0\.0\d+ at most 0\.6, 34 prompts .*?% (\D+\d+k)", words
+    )
+    assert re.search("inconclusive:? gsm8k", row[1])
+    assert f"{UNSURE} is inconclusive on gsm8k" in words
+    assert "vllm awq" not in words
+
+
+def advice(tmp_path, speeds):
+    """`speeds` has, for each night, those of bf16 and of fp8."""
+    results = [night(number) for number in range(len(speeds))]
+    for one, pair in zip(results, speeds, strict=True):
+        one.checks = one.checks[:6]
+        for check, speed in zip(one.checks[1::3], pair, strict=True):
+            check.metrics[SPEED], *timing = speed if isinstance(speed, tuple) else (speed, "a", "b")
+            check.timing = Timing(*timing)
+    runs = written(tmp_path, *results)
+    return next(tradeoffs(runs.latest.checks, runs.nights)).advice
+
+
+@pytest.mark.parametrize(
+    ("speeds", "said"),
+    [
+        ([(100, 200)], "Too few runs"),
+        ([(100, 110), (105, 95), (98, 120)], "too close to call among vllm-model0-fp8, vllm-"),
+        (
+            [(100, 200), (50, 101), (80, 159)],
+            "2.00x as fast as vllm-model0-bf16 [1.91, 2.10] over 3",
+        ),
+        # The last night alone would name the other.
+        ([(100, 200)] * 12 + [(100, 90)], "Fastest within budget: vllm-model0-fp8"),
+        ([(100, (200, "other work", "b"))] * 5 + [(100, 90)], "Too few runs"),
+        ([(100, 200)] * 5 + [(100, (90, "a", "b", True))], "Too few runs"),
+    ],
+)
+def test_the_fastest_is_named_on_the_historys_evidence(tmp_path, speeds, said):
+    assert said in advice(tmp_path, speeds)
+
+
+@pytest.mark.parametrize("builds", [2, 5, 30])
+def test_a_winner_is_seldom_named_among_equals_and_nearly_always_if_twice_as_fast(builds):
+    rng = np.random.default_rng(0)
+    speeds = rng.lognormal(3, 0.24, 10_000)
+    equal, twice = (
+        [nights.named_fastest(rng, speeds, builds, 10, gain) for _ in range(200)] for gain in (1, 2)
+    )
+    assert sum(map(bool, equal)) <= 10
+    assert twice.count("0") >= 180
+
+
+def test_the_pareto_front_leaves_out_what_is_beaten_on_both_counts(runs):
+    found = [*tradeoffs(runs.latest.checks, runs.nights)][1]
+    assert [point.variant[12:] for point in found.front] == ["bf16", "fp8", "awq"]
+
+
+def drawn(runs, kind, variant=WORSE):
+    [chart] = (c for c in trends.charts(runs.nights) if c.kind == kind and variant in c.lines)
+    return chart, trends.draw_trend(chart, trends.run_labels(runs.nights), [])
+
+
+def test_a_trend_keeps_a_models_builds_together(runs):
+    titles = [chart.title for chart in trends.charts(runs.nights) if chart.kind == "drift"]
+    assert titles == [f"KL, default: org/model{number}" for number in range(6)]
+
+
+def test_a_trend_breaks_at_an_outage_and_labels_its_failure_and_its_scale(runs):
+    chart, axes = drawn(runs, "drift", FLAKY)
+    line = [line for line in axes.lines if len(line.get_ydata()) == 10][[*chart.lines].index(FLAKY)]
+    assert [at for at, value in enumerate(line.get_ydata()) if math.isnan(value)] == [3, 4]
+    _, axes = drawn(runs, "drift")
+    assert [text.get_text() for text in axes.texts] == ["failed 2026-02-12"]
+    assert (axes.get_yscale(), axes.get_ylabel()) == ("symlog", "log scale")
+    assert drawn(runs, "speed")[1].get_ylabel() == ""
+    assert drawn(runs, "accuracy")[1].get_ylim()[0] == 0
+
+
+def test_the_worst_prompts_lead_with_the_figure_that_orders_them(runs, words):
+    assert "rise +2.9500, to KL 3.0000 from the accepted 0.0500" in words
+    check = troubled_night(9).checks[12]
+    check.gates, check.worst_prompts[0].decode_gap = (
+        [GateResult(name="decode_gap", verdict="fail")],
+        0.5,
+    )
+    assert exhibits(check)[0].figures.startswith("decode gap 0.5000")
+
+
+@pytest.mark.parametrize(
+    ("metric", "said"), [(SPEED, "speed at 0.22x"), ("ttft_p99", "ttft_p99 at 4.49x")]
+)
+def test_a_change_in_speed_is_a_ratio(metric, said):
+    details = {"metric": metric, "runs": 1, "agreeing": 1}
+    gate = GateResult(
+        name="speed_step", verdict="pass", value=0, limit=0.1, min_detectable=3.49, details=details
+    )
+    assert SENTENCES["speed_step"](gate, None)[1].startswith(said)
