@@ -134,6 +134,28 @@ def test_folders_are_paired_by_task_with_the_directions_that_lm_eval_states(tmp_
     assert "120 are only in" in capsys.readouterr().out
 
 
+@pytest.mark.parametrize("metric", ["f1", "mcc"])
+def test_a_metric_of_classes_is_not_taken_for_accuracy(compare, metric):
+    def side(chosen):
+        return samples(2000, **{metric: lambda n: [int(n < 60), int(n in chosen)]})
+
+    sound = {*range(40), *range(60, 100)}
+    status, found = compare(side(sound), side(()))
+    assert (status, found["new"]) == (1, 0)
+    assert found["reference"] == pytest.approx({"f1": 4 / 7, "mcc": 0.5624}[metric], abs=1e-4)
+    assert compare(side(sound), side(sound - {0, 1, 2}))[0] == 0
+
+
+def test_a_small_tasks_collapse_in_a_folder_is_never_a_pass(tmp_path, capsys):
+    for side, solved in (("ref", 8), ("new", 0)):
+        tasks = {f"big{n}": samples(150, acc=lambda n: float(n % 3 > 0)) for n in range(20)}
+        tasks["small"] = samples(30, acc=lambda n, solved=solved: float(n < solved))
+        for name, rows in tasks.items():
+            write_rows(tmp_path / side / f"samples_{name}_2026-01-02T03-04-05.6.jsonl", rows)
+    assert main(["compare", str(tmp_path / "ref"), str(tmp_path / "new"), "--strict"]) == 1
+    assert "(small, acc): 0.0% against 26.7%" in capsys.readouterr().out
+
+
 def test_rows_of_two_graders_are_graded_again_or_paired_with_a_warning(compare):
     answer = {"output": "So **14** for 2 letters.", "gold_answer": "14"}
     old, new = graded(100, range(100), **answer), graded(100, grader="gsm8k 2", **answer)

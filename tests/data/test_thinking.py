@@ -10,7 +10,7 @@ from support.tiny import TEMPLATE, write_tokenizer
 
 from quantgate import Prompt
 from quantgate.cli.main import main
-from quantgate.data.thinking import Marks, marks_among, reply_of
+from quantgate.data.thinking import Marks, after_reasoning, marks_among, reply_of
 
 
 def template(name):
@@ -94,3 +94,24 @@ def test_an_answer_cut_off_while_reasoning_earns_nothing(project, tokenizer, thi
     row = {"question": "2+7?", "answer": "#### 9"}
     graded = generate(project, tokenizer, row, "--max-tokens=21", thinking=thinking)
     assert (graded["outcome"], graded["correct"]) == ("truncated", False)
+
+
+@pytest.mark.parametrize(
+    ("output", "reply"),
+    [
+        *((label, label) for label in ("analysis", "analysis_team", "analysis-report")),
+        ("analysisWe need to add 6 and", ""),
+        (
+            "<|channel|>analysis<|message|>Hm<|end|><|start|>assistant"
+            "<|channel|>final <|constrain|>json<|message|>{}",
+            "{}",
+        ),
+    ],
+)
+def test_only_harmonys_own_channels_are_taken_for_them(output, reply):
+    assert reply_of(output) == reply
+
+
+def test_the_marks_of_a_call_outlast_the_reasoning():
+    call = "<|tool_call_start|>[f()]<|tool_call_end|>"
+    assert after_reasoning(f"<think>Hm</think>{call}", Marks("<think>", "</think>")) == call

@@ -1,6 +1,7 @@
 """The verdict across a variant's tasks, and the budget on the length of its answers."""
 
 import json
+import shlex
 from pathlib import Path
 
 import pytest
@@ -97,6 +98,47 @@ def test_the_same_answers_graded_twice_count_once(configure, project):
     twice = [{"name": n, "task": "gsm8k", "data": "a.jsonl", "max_tokens": 24} for n in "abc"]
     configure(A_LITTLE, tasks=twice)
     assert project.run("benchmarks", "--snapshot-update").ret == 0
+
+
+def test_of_overlapping_tasks_the_largest_is_pooled(configure, project):
+    def task(name, data="a", **keys):
+        return {"name": name, "task": "gsm8k", "data": f"{data}.jsonl", "max_tokens": 24, **keys}
+
+    samples = [task(f"r{n}", limit=100, subset="random", subset_seed=n) for n in (1, 2)]
+    wrong = [1000 * at + 100 + n for at in range(3) for n in range(4)]
+    whole = [task(name, name) for name in "abc"]
+    configure({"wrong": wrong}, tasks=[task("smoke", limit=10), *samples, *whole])
+    project.run("benchmarks", "--snapshot-update")
+    found = checks()["all tasks"]["metrics"]
+    assert (found["items"], found["right_to_wrong"]) == (600, 12)
+
+
+def test_the_rerun_fails_again_where_a_task_is_skipped(configure, project):
+    project.pytester.makeconftest("""
+        import pytest
+
+        def pytest_collection_modifyitems(items):
+            for item in (item for item in items if item.name.endswith("-d]")):
+                item.add_marker(pytest.mark.skip("no logprobs"))
+    """)
+    configure({}, SIZES | {"d": 20})
+    project.run("benchmarks", "--snapshot-update")
+    configure(A_LITTLE, SIZES | {"d": 20})
+    project.run("benchmarks")
+    command = checks()["all tasks"]["details"]["next"][1]
+    assert (project.run(*shlex.split(command)[1:]).ret, failed()) == (1, ["all tasks"])
+
+
+def test_first_release_snapshots_keep_their_level_and_are_not_pooled(
+    configure, project, monkeypatch
+):
+    configure({})
+    project.run("benchmarks", "--snapshot-update")
+    monkeypatch.setattr("quantgate.accuracy.tasks.base.Task.is_revised", False)
+    project.run("benchmarks")
+    assert [*checks()] == [*SIZES]
+    # One test of bf16 and two of nf4, on each task.
+    assert checks()["a"]["gates"][0]["details"]["alpha"] == pytest.approx(0.01 / 9)
 
 
 @pytest.mark.parametrize(("limit", "verdict"), [(None, "pass"), (1.5, "pass"), (1.2, "fail")])

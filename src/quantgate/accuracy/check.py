@@ -28,6 +28,7 @@ from quantgate.files import shown, write_atomic
 from quantgate.store.snapshots import NotAccepted, NotComparable, ReferenceUnusable, changes
 from quantgate.verdicts.check import WORST_FIRST, Check, GateResult, Remedy
 from quantgate.verdicts.steps import Context, Steps
+from quantgate.verdicts.thresholds import without_pooling
 
 # The answers to a private task quote its questions.
 _PRIVATE_COLUMNS = ("question", "output")
@@ -185,7 +186,7 @@ class CompareScores(_AccuracySteps):
         has_budget = context.thresholds.length_ratio and not self.variant.is_reference
         if has_budget and not self._probe.task.is_revised:
             raise ReferenceUnusable(f"{shown(path)} has no answer lengths for `length_ratio`.")
-        self._baseline = Baseline(reference, is_update=context.update)
+        self._baseline = Baseline(reference, None, context.update, self.variant.is_reference)
         if context.update:
             stored = self._file.read_before_update(partial(TaskScores.read, name=ACCEPTED))
             if stored and stored.reference == reference.hash:
@@ -203,6 +204,8 @@ class CompareScores(_AccuracySteps):
 
     def judge(self) -> list[GateResult]:
         thresholds, baseline = self.context.thresholds, self._baseline
+        if not self._probe.task.is_revised:
+            thresholds = without_pooling(thresholds, self._task_count)
         self._judgement = judge(self._measurement, baseline, thresholds)
         gates = [comparison.gate for comparison in self._comparisons]
         sides = baseline.reference.items, self._measurement.scores
@@ -252,16 +255,16 @@ class CompareScores(_AccuracySteps):
             }
         if not self._probe.task.is_revised:
             check.details["first_release"] = True
-        if self._task_count > 1:
+        elif self._task_count > 1:
             check.details[EVIDENCE] = to_builtins(self._evidence(falls))
 
     def _evidence(self, against_reference: Falls | None) -> Evidence:
+        sides = self._judgement.against_reference, self._judgement.against_accepted
         return Evidence(
             tasks=self._task_count,
-            requests=self._probe.sample_of_requests,
+            requests=self._probe.sample_of_requests({i for s in sides if s for i in s.fallen}),
             reference=against_reference,
             accepted=Falls.of(self._judgement.against_accepted),
-            is_first_release=not self._probe.task.is_revised,
         ).with_limits(self.context.thresholds)
 
     def _lost_evidence(self, reference: TaskScores) -> list[str]:

@@ -3,13 +3,14 @@
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import starmap
 
 import numpy as np
-from scipy.special import ndtri, stdtr
+from scipy.special import ndtr, ndtri, stdtr
 
 from quantgate.accuracy.scores import Score
-from quantgate.accuracy.tasks.metrics import figure, is_perplexity
+from quantgate.accuracy.tasks.metrics import class_figure, figure, is_perplexity
 from quantgate.verdicts.check import GateResult, Verdict
 from quantgate.verdicts.statistics import Paired, Ratio, monotone_t, paired
 from quantgate.verdicts.thresholds import Thresholds
@@ -57,6 +58,12 @@ class DropTest:
         is_large = found.drop - self.tolerated >= self.thresholds.min_drop - 1e-12
         return found.p_value < alpha and is_large
 
+    def is_borderline(self, found: Paired) -> bool:
+        alone = self.thresholds.alpha
+        return (
+            self.rejects(found, alone) and self.alpha < alone and found.p_value >= self.alpha / 10
+        )
+
 
 def compare_scores(
     reference: Mapping[str, Score],
@@ -70,15 +77,46 @@ def compare_scores(
     found = paired(before, [new[id_].value for id_ in ids], test.tolerated)
     fall = {id_: reference[id_].value - new[id_].value for id_ in ids}
     fallen, causes = _flips(fall, reference, new)
-    alone = test.thresholds.alpha
-    is_borderline = (
-        test.rejects(found, alone) and test.alpha < alone and found.p_value >= test.alpha / 10
-    )
     gate = drop_gate(name, found, test)
-    if gate.verdict != "fail":
+    if gate.verdict != "fail" and not gate.details["fails_alone"]:
         gate = weak_baseline_gate([reference[id_] for id_ in ids], test) or gate
     falls = Counter(round(100 * one) for one in fall.values())
-    return Comparison(gate, found, causes, fallen, is_borderline, falls)
+    return Comparison(gate, found, causes, fallen, test.is_borderline(found), falls)
+
+
+def compare_classes(
+    reference: Mapping[str, Score], new: Mapping[str, Score], test: DropTest, name: str, metric: str
+) -> Comparison:
+    """For F1 and MCC. The drop's standard error is the jackknife's, over the items."""
+    items = Counter((reference[id_].labels, new[id_].labels) for id_ in new)
+    is_binary = all({*before, *now} <= {0, 1} for before, now in items)
+    sides = [Counter(side[id_].labels for id_ in new) for side in (reference, new)]
+
+    def figures(*left_out: tuple[int, ...]) -> list[float]:
+        cells = (side - Counter(left_out[at : at + 1]) for at, side in enumerate(sides))
+        return [class_figure(metric, one, is_binary) for one in cells]
+
+    (before, now), n = figures(), len(new)
+    drops = np.repeat([a - b for a, b in starmap(figures, items)], [*items.values()])
+    error, drop = float(drops.std()) * math.sqrt(n - 1), before - now
+    # No result is rarer than every changed item falling.
+    floor = 0.5 ** sum(count for (one, other), count in items.items() if one != other)
+    p_value = max(float(ndtr((test.tolerated - drop) / max(error, 1e-12))), floor)
+    by_item = compare_scores(reference, new, test, name)
+    low, high = by_item.statistics.interval
+    margin = max(float(ndtri(0.975)) * error, (high - low) / 2)
+    found = replace(
+        by_item.statistics,
+        reference=before,
+        new=now,
+        drop=drop,
+        interval=(drop - margin, drop + margin),
+        p_value=p_value,
+        test="jackknife",
+        standard_error=error,
+    )
+    gate = drop_gate(name, found, test)
+    return replace(by_item, gate=gate, statistics=found, is_borderline=test.is_borderline(found))
 
 
 def _flips(

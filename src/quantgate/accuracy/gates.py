@@ -6,10 +6,22 @@ from typing import NamedTuple
 
 from msgspec import structs
 
-from quantgate.accuracy.drop import Comparison, DropTest, compare_relative, compare_scores
+from quantgate.accuracy.drop import (
+    Comparison,
+    DropTest,
+    compare_classes,
+    compare_relative,
+    compare_scores,
+)
 from quantgate.accuracy.scores import Column, ScoreTable
 from quantgate.accuracy.snapshot import ItemScores, TaskScores
-from quantgate.accuracy.tasks.metrics import AGREEMENT, GOLD_PROBABILITY
+from quantgate.accuracy.tasks.metrics import (
+    AGREEMENTS,
+    GOLD_PROBABILITY,
+    SAME_CALL,
+    SAME_RESTRAINT,
+    is_of_classes,
+)
 from quantgate.errors import InputError
 from quantgate.verdicts.check import GateResult, Verdict
 from quantgate.verdicts.statistics import Ratio
@@ -35,6 +47,8 @@ class Baseline:
     accepted: TaskScores | None = None
     # Whether this run is being accepted.
     is_update: bool = False
+    # Whether the build is the reference, so that no loss is put down to quantization.
+    is_own: bool = False
 
 
 class Judgement(NamedTuple):
@@ -55,7 +69,9 @@ def judge(measurement: Measurement, baseline: Baseline, thresholds: Thresholds) 
     if measurement.is_likeness:
         likeness = _likeness(measurement, reference, thresholds, bool(own) or baseline.is_update)
         return Judgement([likeness, *own], None, first_own)
-    first, found = _confirmed(reference, measurement, thresholds, is_accepted=False)
+    if baseline.is_own and thresholds.source("relative_loss") != "user":
+        thresholds = replace(thresholds, relative_loss=thresholds.min_drop)
+    first, found = _confirmed(reference, measurement, thresholds, False, baseline.is_own)
     found += [
         one
         for one in own
@@ -65,7 +81,11 @@ def judge(measurement: Measurement, baseline: Baseline, thresholds: Thresholds) 
 
 
 def _confirmed(
-    stored: TaskScores, measurement: Measurement, thresholds: Thresholds, is_accepted: bool
+    stored: TaskScores,
+    measurement: Measurement,
+    thresholds: Thresholds,
+    is_accepted: bool,
+    is_own: bool = False,
 ) -> tuple[Comparison, list[Comparison]]:
     """The main comparison, and those that count. A borderline one is redone on the confirmation."""
     hashes = {item.id: item.hash for item in stored.items}
@@ -74,7 +94,7 @@ def _confirmed(
         shared = {item.id: item for item in items if hashes.get(item.id) == item.hash}
         sides = [item for item in stored.items if item.id in shared], shared.values()
         before, now = (ScoreTable.of(side, measurement.lower_is_better) for side in sides)
-        return compare_tables(before, now, thresholds, is_accepted)
+        return compare_tables(before, now, thresholds, is_accepted, is_own)
 
     found = first = compared(measurement.scores)
     if measurement.confirmation and any(one.is_borderline for one in first):
@@ -92,7 +112,11 @@ def _second_look(first: Comparison, second: Comparison | None, runs: int) -> Com
 
 
 def compare_tables(
-    baseline: ScoreTable, new: ScoreTable, thresholds: Thresholds, is_accepted: bool = False
+    baseline: ScoreTable,
+    new: ScoreTable,
+    thresholds: Thresholds,
+    is_accepted: bool = False,
+    is_own: bool = False,
 ) -> list[Comparison]:
     """Every metric on all the items and on each subtask. The main comparison comes first.
 
@@ -103,16 +127,22 @@ def compare_tables(
             raise InputError(f"{len(lost)} items no longer have {metric}, such as {min(lost)!r}")
     shares = [name for name in baseline.metrics if baseline.is_share(name) and new.is_share(name)]
     columns = [
-        c for c in _columns(baseline, new, shares) if is_accepted or c[0] != GOLD_PROBABILITY
+        c
+        for c in _columns(baseline, new, shares)
+        if is_accepted or is_own or c[0] != GOLD_PROBABILITY
     ]
     found = []
     for number, (metric, part, before, now) in enumerate(columns):
         share = 1.0 if len(columns) == 1 else 0.5 / (len(columns) - 1) if number else 0.5
         if metric in shares or metric == _MIXED:
-            tolerated = thresholds.accuracy_drop + thresholds.disagreement * (metric == AGREEMENT)
+            tolerated = thresholds.accuracy_drop + thresholds.disagreement * (metric in AGREEMENTS)
             test = DropTest(thresholds, 0.0 if is_accepted else min(tolerated, 0.99), share)
             name = "accuracy_regression" if is_accepted else "accuracy_drop"
-            one = compare_scores(before, now, test, name)
+            scores = (*before.values(), *now.values())
+            if is_of_classes(metric) and all(len(score.labels) == 2 for score in scores):
+                one = compare_classes(before, now, test, name, metric)
+            else:
+                one = compare_scores(before, now, test, name)
         else:
             limit = thresholds.min_drop if is_accepted else thresholds.relative_loss
             name, test = (
@@ -150,18 +180,22 @@ def _cut(table: ScoreTable, metric: str, ids: Sequence[str]) -> Column:
 def deciding(comparisons: Sequence[Comparison]) -> list[Comparison]:
     """Those that make the verdict.
 
-    A subtask is too small to pass alone, so it counts only if it fails. A further metric on which
-    the baseline scores next to nothing does not count.
+    A subtask is too small to pass alone, so it counts only if it fails or has collapsed. A further
+    metric on which the baseline scores next to nothing does not count, unless it is the only one
+    that looks at the calls.
     """
     main, *others = comparisons
-    return [
-        main,
-        *(
-            one
-            for one in others
-            if one.gate.verdict == "fail" or not (one.part or one.gate.name == "baseline_score")
-        ),
-    ]
+    return [main, *filter(_counts, others)]
+
+
+def _counts(one: Comparison) -> bool:
+    gate, found = one.gate, one.statistics
+    if one.part and gate.verdict != "fail":
+        # Among many subtasks, some would fail alone by chance, but none would lose half its score.
+        return bool(gate.details.get("fails_alone")) and found.new <= found.reference / 2
+    if one.metric == SAME_RESTRAINT and gate.verdict == "inconclusive":
+        return bool(gate.details.get("fails_alone"))  # A log may have few such replies.
+    return gate.name != "baseline_score" or one.metric == SAME_CALL
 
 
 def _likeness(

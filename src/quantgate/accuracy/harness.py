@@ -235,6 +235,7 @@ class HarnessAnswerer(Answerer):
                 is_void = never_replied and not is_lower
                 row["metrics"][name] = min(reading.value, 0.0) if is_void else reading.value
                 row["weights"] |= {name: reading.weight} if reading.weight != 1 else {}
+                row["labels"] = row.get("labels") or reading.labels
                 row["lower_is_better"] += [name] if is_lower else []
         if not row["metrics"]:
             raise InputError(

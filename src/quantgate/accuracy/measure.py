@@ -1,7 +1,7 @@
 """Runs a task's items on an engine, and scores the answers."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
 from statistics import fmean
 
@@ -20,6 +20,7 @@ from quantgate.store.snapshots import Fingerprint
 
 # To confirm a borderline result, a sampled task gets this many times as many runs.
 _CONFIRMATION_FACTOR = 4
+_FALLEN_HASHES = 64
 
 
 def answerer_for(engine: Engine, task: Task) -> Answerer:
@@ -68,11 +69,17 @@ class AccuracyProbe:
             i.id: digest([asked[i.id], [i.fields.get(key) for key in gold]]) for i in self._asked
         }
 
-    @property
-    def sample_of_requests(self) -> list[str]:
-        """Hashes that another task shares if it makes the same requests, whatever its `limit`."""
+    def sample_of_requests(self, fallen: Collection[str]) -> list[str]:
+        """Hashes that another task shares if it grades the same answers, whatever its subset.
+
+        They are of the first items, and of those that fell, which are what must not count twice.
+        """
         asked, sampling = self.answerer.requests, self.fingerprint.sampling
-        return [digest([asked[item.id], sampling]) for item in self._asked[:4]]
+        first, worse = (
+            sorted(digest([asked[id_], sampling]) for id_ in ids)
+            for ids in ([item.id for item in self._asked[:4]], fallen)
+        )
+        return [*first, *worse[:_FALLEN_HASHES]]
 
     @property
     def lower_is_better(self) -> frozenset[str]:
@@ -133,5 +140,6 @@ def _item_scores(runs: Sequence[Row], hash: str, output: str | None) -> ItemScor
         tokens=round(fmean(row["n_tokens"] for row in runs), 2) if "n_tokens" in first else None,
         metrics={name: round(fmean(r["metrics"][name] for r in runs), 6) for name in names},
         weights=first.get("weights", {}),
+        labels=tuple(first.get("labels", ())) if len(runs) == 1 else (),
         part=first.get("subtask", ""),
     )

@@ -47,10 +47,13 @@ class Evidence(Struct, kw_only=True):
     requests: list[str] = []
     reference: Falls | None = None
     accepted: Falls | None = None
-    # Whether it was recorded before tasks were pooled, when a small drop on each was accepted.
-    is_first_release: bool = False
     limits: dict[str, float] = {}
     level: float = 1.0
+
+    @property
+    def items(self) -> int:
+        falls = self.reference or self.accepted
+        return sum(count for _, count in falls.counts) if falls else 0
 
     def with_limits(self, thresholds: Thresholds) -> Self:
         limits = {
@@ -81,16 +84,18 @@ def pooled_checks(checks: Sequence[Check]) -> Iterator[Check]:
                     "tasks were judged."
                 )
         elif pooled := _pooled(members, _distinct(evidence)):
+            # To run it again takes every task, even one that is skipped.
+            pooled.details["members"] = [check.id for check in tasks.values()]
             yield pooled
 
 
 def _distinct(evidence: dict[str, Evidence]) -> dict[str, Evidence]:
-    """Of tasks that grade the same answers, the first. Counted twice, noise would look real."""
-    kept: dict[str, Evidence] = {}
-    for name, one in evidence.items():
-        if all({*one.requests}.isdisjoint(other.requests) for other in kept.values()):
-            kept[name] = one
-    return kept
+    """Of tasks that grade the same answers, the largest. Counted twice, noise would look real."""
+    kept: set[str] = set()
+    for name in sorted(evidence, key=lambda name: -evidence[name].items):
+        if all({*evidence[name].requests}.isdisjoint(evidence[one].requests) for one in kept):
+            kept.add(name)
+    return {name: one for name, one in evidence.items() if name in kept}
 
 
 def _pooled(members: Sequence[Check], evidence: dict[str, Evidence]) -> Check | None:
@@ -99,16 +104,13 @@ def _pooled(members: Sequence[Check], evidence: dict[str, Evidence]) -> Check | 
     test = DropTest(thresholds, share=POOLED_WEIGHT)
     reference = {name: one.reference for name, one in evidence.items() if one.reference}
     accepted = {name: one.accepted for name, one in evidence.items() if one.accepted}
-    is_first_release = any(one.is_first_release for one in evidence.values())
-    if members[0].is_reference and is_first_release:
-        reference, accepted = {}, reference
     gates = {}
-    if len(reference) > 1 and not is_first_release:
+    if len(reference) > 1:
         tolerant = replace(test, tolerated=thresholds.accuracy_drop)
         gates["reference"] = _gate("accuracy_drop", [*reference.values()], tolerant)
     if len(accepted) > 1:
         gate = _gate("accuracy_regression", [*accepted.values()], test)
-        if gate.verdict == "fail" or (gate.details["fails_alone"] and not is_first_release):
+        if gate.verdict == "fail" or gate.details["fails_alone"]:
             gates["accepted"] = gate
     if not gates:
         return None
@@ -127,7 +129,6 @@ def _pooled(members: Sequence[Check], evidence: dict[str, Evidence]) -> Check | 
         check.metrics |= recovery([*reference.values()])
     remedy = "raise_budget" if side == "reference" else "accept"
     check.details = {
-        "members": [one.id for one in members],
         "drops": {name: one.baseline - one.score for name, one in falls.items()},
         "remedy": "record_all" if member.is_reference else remedy,
     }

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
 from quantgate.accuracy.snapshot import ItemScores
-from quantgate.accuracy.tasks.metrics import AGREEMENT, GOLD_PROBABILITY, is_perplexity
+from quantgate.accuracy.tasks.metrics import AGREEMENTS, GOLD_PROBABILITY, is_perplexity
 
 
 class Score(NamedTuple):
@@ -17,6 +17,8 @@ class Score(NamedTuple):
     outcome: str
     # What the value is a mean over, such as the words of a text.
     weight: float = 1.0
+    # In classification: the gold class and the chosen one.
+    labels: tuple[int, ...] = ()
 
 
 # By item id.
@@ -44,11 +46,13 @@ def mostly_empty(answers: Iterable[Score]) -> str | None:
     return f"{sum(empty)} of the reference's {len(empty)} answers are empty"
 
 
-def named_score(value: float, outcome: str, weight: float = 1.0) -> Score:
+def named_score(
+    value: float, outcome: str, weight: float = 1.0, labels: Sequence[int] = ()
+) -> Score:
     """An answer that is right on one metric may be wrong on another."""
     if outcome in ("correct", "scored"):
         outcome = {0.0: "wrong", 1.0: "correct"}.get(value, "scored")
-    return Score(value, outcome, weight)
+    return Score(value, outcome, weight, tuple(labels))
 
 
 @dataclass
@@ -69,7 +73,7 @@ class ScoreTable:
                 table.metrics.setdefault("", {})[item.id] = mean_score(runs)
             outcome = min(item.outcomes, key=lambda one: one in ("correct", "scored"))
             for name, value in item.metrics.items():
-                score = named_score(value, outcome, item.weights.get(name, 1.0))
+                score = named_score(value, outcome, item.weights.get(name, 1.0), item.labels)
                 table.metrics.setdefault(name, {})[item.id] = score
             if item.part:
                 table.parts[item.id] = item.part
@@ -94,7 +98,7 @@ class ScoreTable:
         That is the first, unless it is under half of the best, as a strict match often is.
         """
         means: dict[str, dict[str, float]] = {}
-        for metric in (name for name in shares if name not in (AGREEMENT, GOLD_PROBABILITY)):
+        for metric in (name for name in shares if name not in (*AGREEMENTS, GOLD_PROBABILITY)):
             for part, ids in self.ids_by_part(metric).items():
                 values = [self.metrics[metric][id_].value for id_ in ids]
                 means.setdefault(part, {})[metric] = math.fsum(values) / len(values)

@@ -26,6 +26,8 @@ class ItemScores(Struct, frozen=True, omit_defaults=True):
     tokens: Annotated[float, Meta(ge=0)] | None = None
     metrics: dict[str, float] = {}
     weights: dict[str, Annotated[float, Meta(ge=0)]] = {}
+    # For F1 and MCC: the gold class and the chosen one.
+    labels: tuple[int, ...] = ()
     # Its subtask, in a group.
     part: str = ""
 

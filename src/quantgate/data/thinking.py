@@ -35,14 +35,16 @@ USUAL = (
     Marks("◁think▷", "◁/think▷"),
 )
 # Harmony's channels, as they read once their special tokens are dropped.
-_BARE_START, _BARE_REPLY = r"\A(?-i:analysis(?![a-z\s,.:;]))", "(?-i:assistantfinal)"
+_BARE_START, _BARE_REPLY = r"\A(?-i:analysis(?=[^a-z\s,.:;_/-].{8}))", "(?-i:assistantfinal)"
+# Its final channel, where that names a format.
+_CONSTRAINED_REPLY = r"<\|channel\|>final ?<\|constrain\|>\w{1,30}<\|message\|>"
 
 
 @cache
 def _patterns(own: Marks | None) -> tuple[re.Pattern[str], re.Pattern[str]]:
     every = [*USUAL, own] if own else USUAL
     starts = [_BARE_START, *(re.escape(marks.start) for marks in every if marks.start)]
-    replies = [_BARE_REPLY, *(re.escape(marks.reply) for marks in every)]
+    replies = [_BARE_REPLY, _CONSTRAINED_REPLY, *(re.escape(marks.reply) for marks in every)]
     return re.compile("|".join(starts), re.I), re.compile("|".join(replies), re.I)
 
 
@@ -51,12 +53,14 @@ def reply_of(output: str, own: Marks | None = None) -> str:
 
     Empty if the reasoning never ended.
     """
+    text = _unreasoned(output, own)
+    return text if text == output else _CHANNEL_TOKEN.sub("", text)
+
+
+def _unreasoned(output: str, own: Marks | None) -> str:
     start, reply = _patterns(own)
     *reasoning, text = reply.split(output)
-    if own and not own.start and not reasoning:
-        return ""
-    text, *unfinished = start.split(text, maxsplit=1)
-    return _CHANNEL_TOKEN.sub("", text) if reasoning or unfinished else text
+    return "" if own and not own.start and not reasoning else start.split(text, maxsplit=1)[0]
 
 
 def first_release_reply(output: str) -> str:
@@ -66,9 +70,9 @@ def first_release_reply(output: str) -> str:
 
 
 def after_reasoning(output: str, own: Marks | None) -> str:
-    """As `reply_of`, but with any other messages that follow the reasoning, such as tool calls."""
+    """As `reply_of`, but with the marks and any further messages, such as tool calls."""
     if not (own and own.end):
-        return reply_of(output, own)
+        return _unreasoned(output, own)
     first, *rest = output.split(own.start) if own.start else ("", output)
     return first + "".join(text.partition(own.end)[2] for text in rest)
 

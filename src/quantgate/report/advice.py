@@ -335,7 +335,7 @@ def _accuracy_notes(check: Check, command: Command) -> Iterator[str]:
         yield (
             "Task snapshots from the first release are graded by its rules, as their scores were. "
             "Recording them again with --snapshot-update brings the corrected graders, answer "
-            "lengths, and the drop from the reference across tasks."
+            "lengths, and the verdict across tasks."
         )
     has_budget = any(gate.name == "length_ratio" for gate in check.gates)
     if (check.metrics.get("length_ratio_low") or 0) > _NOTABLE_LENGTH and not has_budget:

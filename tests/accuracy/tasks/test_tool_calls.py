@@ -100,3 +100,28 @@ def test_with_no_gold_a_build_is_held_to_the_references_calls(project, reply, ve
         assert main(["generate", "--task=tool_calls", f"--quant={name}", f"--out={name}"]) == 0
     assert read_rows("bf16/tool_calls_run0.jsonl")[0]["calls"] == [LAMP]
     assert main(["compare", "bf16", "nf4"]) == (verdict == "fail")
+
+
+def test_losing_every_call_fails_though_few_requests_have_one(project):
+    (project.model / "chat_template.jinja").write_text(SHOWS_TOOLS)
+    words = (f"{'Lamp' if n < 20 else 'Hello'} {n}" for n in range(200))
+    rows = [{"messages": [{"role": "user", "content": one}], "tools": TOOLS} for one in words]
+    write_rows(project.path / "log.jsonl", rows)
+    builds = {"bf16": {"replies": {"Lamp": json.dumps(LAMP)}}, "nf4": {}}
+    variants = [
+        {"engine": "solver", "quantization": name, "args": {"reply": "Hi", **args}}
+        for name, args in builds.items()
+    ]
+    project.configure(variants, tasks=[{"task": "tool_calls", "data": "log.jsonl"}])
+    project.run("benchmarks/test_accuracy.py", "--snapshot-update")
+    check = project.check("nf4", "accuracy")
+    assert (check["verdict"], check["metrics"]["drop"]) == ("fail", 1)
+    assert "no call was checked" in " ".join(check["notes"])
+
+
+def test_a_later_request_brings_an_earlier_ones_gold(tmp_path):
+    asked, result = {"role": "user", "content": "Lamp?"}, {"role": "tool", "content": "On"}
+    called = {"role": "assistant", "content": "", "tool_calls": [{"function": LAMP}]}
+    log = [{"messages": turns, "tools": TOOLS} for turns in ([asked], [asked, called, result])]
+    items = task("tool_calls", data=str(write_rows(tmp_path / "log.jsonl", log))).items
+    assert [item.fields["gold_calls"] for item in items] == [[LAMP], None]

@@ -116,7 +116,8 @@ def _named_scores(place: str, row: Row, outcome: str) -> dict[str, Score]:
     for name, value in row["metrics"].items():
         if not isinstance(value, int | float) or not math.isfinite(value):
             raise InputError(f"{place}: the metric {name!r} must be a number, not {value!r}")
-        found[name] = named_score(value, outcome, row.get("weights", {}).get(name, 1.0))
+        weight = row.get("weights", {}).get(name, 1.0)
+        found[name] = named_score(value, outcome, weight, row.get("labels", ()))
     return found
 
 

@@ -88,7 +88,13 @@ def _add(scores: Scores, place: str, task: str, row: Row, name: str) -> None:
     elif row.get("filtered_resps") == ["[invalid]"]:
         outcome = "unparsed"
     id_ = f"{task}/{row['doc_id']}" if task else row["doc_id"]
-    scores.add(place, id_, {name: named_score(reading.value, outcome, reading.weight)}, row, task)
+    scores.add(
+        place,
+        id_,
+        {name: named_score(reading.value, outcome, reading.weight, reading.labels)},
+        row,
+        task,
+    )
 
 
 def _as_numbers(logged: object) -> object:

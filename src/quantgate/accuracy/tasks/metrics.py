@@ -1,11 +1,13 @@
 """Named metrics: what each of lm-eval's says about one item, and their figure over many."""
 
 import math
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-# The share of items on which a build does as the reference did, where there is no gold answer.
-AGREEMENT = "same_as_reference"
+# Where there is no gold answer: the share of the reference's tool calls that a build makes too,
+# and the share of its other replies in which the build makes none.
+SAME_CALL, SAME_RESTRAINT = AGREEMENTS = "same_as_reference", "no_call_as_reference"
 # In multiple choice, the right choice's share of the probability. It shows a change on far fewer
 # items than flips do. A quantized build may be less sure and no less right, so it is gated only
 # against the build's own accepted scores.
@@ -17,6 +19,8 @@ _LOWER_IS_BETTER = ("bits_per_byte", "brier_score", "ter", "wer", "cer")
 class Reading(NamedTuple):
     value: float
     weight: float = 1.0
+    # For a metric of classes: the gold one and the chosen one.
+    labels: tuple[int, ...] = ()
 
 
 def metric_name(metric: str, filter_name: str) -> str:
@@ -31,6 +35,30 @@ def is_perplexity(name: str) -> bool:
 
 def is_usually_lower_better(name: str) -> bool:
     return is_perplexity(name) or name.partition(",")[0] in _LOWER_IS_BETTER
+
+
+def is_of_classes(name: str) -> bool:
+    """Whether it is taken from the confusion matrix, and so is no mean over items."""
+    metric = name.partition(",")[0]
+    return "f1" in metric or metric == "mcc"
+
+
+def class_figure(name: str, cells: Mapping[tuple[int, ...], int], is_binary: bool) -> float:
+    """MCC, or F1: that of class 1 if there are two, and else the mean over the classes.
+
+    `cells` counts the items by their gold and their chosen class.
+    """
+    gold, chosen, right = Counter[int](), Counter[int](), Counter[int]()
+    for (one, other), count in cells.items():
+        gold[one] += count
+        chosen[other] += count
+        right[one] += count * (one == other)
+    if "f1" in name:
+        classes = [1] if is_binary else [*(gold + chosen)]
+        return sum(2 * right[c] / (gold[c] + chosen[c] or 1) for c in classes) / (len(classes) or 1)
+    n = gold.total()
+    spreads = math.prod(n * n - sum(k * k for k in side.values()) for side in (gold, chosen))
+    return (n * right.total() - sum(gold[c] * chosen[c] for c in gold)) / (math.sqrt(spreads) or 1)
 
 
 def figure(name: str, total: float, weight: float) -> float:
@@ -50,8 +78,8 @@ def read_metric(name: str, logged: Any) -> Reading | None:
         case [float(likelihood), int(count)] if is_perplexity(metric) or metric == "bits_per_byte":
             unit = 1.0 if is_perplexity(metric) else math.log(2)
             return Reading(-likelihood / unit / max(count, 1), count)
-        case [int(gold), int(chosen)] if type(gold) is int and ("f1" in metric or metric == "mcc"):
-            return Reading(float(gold == chosen))
+        case [int(gold), int(chosen)] if type(gold) is int and is_of_classes(metric):
+            return Reading(float(gold == chosen), labels=(gold, chosen))
         case [int(gold), [*chances]] if metric == "brier_score":
             return Reading(sum((p - (n == gold)) ** 2 for n, p in enumerate(chances)))
         case [int(gold), [*likelihoods]] if metric == "likelihood" and 0 <= gold < len(likelihoods):

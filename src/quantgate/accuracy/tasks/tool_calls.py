@@ -9,7 +9,7 @@ from typing import Any
 
 from quantgate.accuracy.tasks.answers import same_json
 from quantgate.accuracy.tasks.base import GRADER, Generation, Item, Row, Tally, Task
-from quantgate.accuracy.tasks.metrics import AGREEMENT
+from quantgate.accuracy.tasks.metrics import SAME_CALL, SAME_RESTRAINT
 from quantgate.data.layouts import LeftOut, logged_answer, objects, parsed_cell
 from quantgate.data.prompts import COLUMNS, Prompt, prompt_from
 from quantgate.data.records import Record, located, read_records
@@ -20,6 +20,8 @@ from quantgate.files import digest, shipped_root
 
 # The reasons for which an answer is not a call that a server could run.
 _INVALID = ("unparsed", "unknown_tool", "bad_arguments", "truncated", "empty")
+# So many requests wait for a later one of the log to bring their answer.
+_AWAITING_ANSWERS = 1000
 
 
 class _CallTally(Tally):
@@ -36,6 +38,10 @@ class _CallTally(Tally):
             if expected:
                 yield "same_call_rate", row["outcome"] == "correct"
 
+    def notes(self) -> list[str]:
+        is_silent = self.figures().get("call_rate") == 0
+        return super().notes() + ["no answer calls a tool, so no call was checked."] * is_silent
+
 
 class ToolCalls(Task):
     kind = "tool_calls"
@@ -46,7 +52,27 @@ class ToolCalls(Task):
     gold_fields = ("gold_calls",)
 
     def read_items(self) -> Iterator[Item]:
-        spec, seen = self.spec, set()
+        """Each request of a conversation repeats the ones before it, and brings their answers."""
+        seen: set[str] = set()
+        unanswered: dict[str, Item] = {}
+        for item in self._every_turn():
+            key = digest(repr(item.prompt and (item.prompt.messages, item.prompt.tools)))
+            if key in seen:
+                continue
+            if item.fields["gold_calls"] is None:
+                unanswered.setdefault(key, item)
+                if len(unanswered) <= _AWAITING_ANSWERS:
+                    continue
+                key, item = next(iter(unanswered.items()))
+            seen.add(key)
+            unanswered.pop(key, None)
+            yield item
+        yield from unanswered.values()
+        if not (seen or unanswered):
+            raise InputError(f"no request in {self.spec.data} has `tools` and only text")
+
+    def _every_turn(self) -> Iterator[Item]:
+        spec = self.spec
         if not spec.chat:
             raise InputError("tools are described by the chat template, so `chat` must be on")
         records = self.records(spec.data, COLUMNS) if spec.data else _shipped()
@@ -57,14 +83,7 @@ class ToolCalls(Task):
                 continue
             with located(record.place):
                 items = [*self._turns(whole, logged_answer(record.fields))] if whole.tools else []
-            for item in items:
-                # Each request of a conversation repeats the ones before it.
-                key = digest(repr(item.prompt and (item.prompt.messages, item.prompt.tools)))
-                if key not in seen:
-                    seen.add(key)
-                    yield item
-        if not seen:
-            raise InputError(f"no request in {spec.data} has `tools` and only text")
+            yield from items
 
     def _turns(self, whole: Prompt, response: Sequence[Mapping[str, Any]]) -> Iterator[Item]:
         """One item for each time that the model was asked, with what it answered as the gold."""
@@ -110,7 +129,8 @@ class ToolCalls(Task):
                 "correct": is_right,
                 "metrics": {"correct": float(is_right)},
             }
-        agreement = {} if expected is None else {AGREEMENT: float(outcome == "correct")}
+        metric = SAME_CALL if expected else SAME_RESTRAINT
+        agreement = {} if expected is None else {metric: float(outcome == "correct")}
         return {"outcome": outcome, "metrics": {"valid": float(not fault), **agreement}}
 
     def reference_answer(self, row: Row) -> str | None:
