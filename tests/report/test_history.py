@@ -193,3 +193,19 @@ def test_a_change_in_speed_is_a_ratio(metric, said):
         name="speed_step", verdict="pass", value=0, limit=0.1, min_detectable=3.49, details=details
     )
     assert SENTENCES["speed_step"](gate, None)[1].startswith(said)
+
+
+def test_a_red_build_is_left_out_of_the_ranking_and_not_called_over_budget(tmp_path):
+    results = night(0)
+    for check in (check for check in results.checks if check.kind == "accuracy"):
+        check.verdict = "invalid"
+    runs = written(tmp_path, results)
+    said = next(tradeoffs(runs.latest.checks, runs.nights)).advice
+    assert said.startswith(
+        "No build can be named the fastest. Left out as red: vllm-model0-bf16 (gsm8k)"
+    )
+
+
+def test_one_command_covers_all_the_checks_of_a_card(runs):
+    [step] = overview(runs).alerts[0].steps
+    assert step.commands == ["pytest -k 'drift or accuracy'"]

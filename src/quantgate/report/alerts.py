@@ -1,6 +1,8 @@
 """What is not green: one alert for each build and cause, with when it began and what to do."""
 
-from collections.abc import Sequence
+import re
+import shlex
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -10,8 +12,6 @@ from quantgate.store.history import CheckSummary, Night
 from quantgate.store.snapshots import changes
 from quantgate.verdicts.check import RED, WORST_FIRST, Check, Verdict
 
-# A build that fails many tasks has as many commands for each step.
-_COMMANDS_SHOWN = 3
 _LAST_JUDGED = {
     "pass": "It last passed",
     "inconclusive": "Before that it was inconclusive,",
@@ -81,7 +81,22 @@ class Alert:
                     found.setdefault(text, {})[line.strip()] = None
                 else:
                     text = line
-        return [Step(text, [*commands][:_COMMANDS_SHOWN]) for text, commands in found.items()]
+        return [Step(text, _joined(commands)) for text, commands in found.items()]
+
+
+def _joined(commands: Iterable[str]) -> list[str]:
+    """Commands that differ only in their last `-k` become one, which loads the build once."""
+    chosen: dict[str, dict[str, None]] = {}
+    for command in commands:
+        if found := re.fullmatch(r"(.* -k) ('[^']*'|\w+)", command):
+            terms = shlex.split(found[2])[0].split(" or ")
+            chosen.setdefault(found[1], {}).update(dict.fromkeys(terms))
+        else:
+            chosen[command] = {}
+    return [
+        f"{start} {shlex.quote(' or '.join(terms))}" if terms else start
+        for start, terms in chosen.items()
+    ]
 
 
 def alerts(checks: Sequence[Check], nights: Sequence[Night]) -> list[Alert]:

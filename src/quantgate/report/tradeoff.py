@@ -82,6 +82,8 @@ class Tradeoff:
     model: str
     candidates: list[Candidate]
     memory_label: str
+    # The model's builds that lack a timing or a KL in this run.
+    unmeasured: Sequence[str] = ()
 
     @property
     def front(self) -> list[Candidate]:
@@ -108,12 +110,19 @@ class Tradeoff:
 
     @property
     def advice(self) -> str:
+        red = [f"{c.variant} ({c.caveat})" for c in self.candidates if c.verdict in RED]
+        groups = {"red": red, "not measured": self.unmeasured}
+        ends = (f" Left out as {why}: {some(names)}." for why, names in groups.items() if names)
+        return self._ranking + "".join(ends)
+
+    @property
+    def _ranking(self) -> str:
         if not self._sound:
-            return "No build is within budget."
+            return "No build can be named the fastest."
         (leader, *others), close = self._sound, self.contenders
         doubts = [f" {c.variant} is {c.verdict} on {c.caveat}." for c in close[:3] if c.caveat]
         if not others:
-            return f"Only {leader.variant} is within budget, at {leader.figures}.{''.join(doubts)}"
+            return f"Only {leader.variant} can be ranked, at {leader.figures}.{''.join(doubts)}"
         if len({one.hardware for one in self._sound}) > 1:
             doubts.append(" These builds were not all timed on the same hardware.")
         rival = close[1] if len(close) > 1 else others[0]
@@ -159,7 +168,10 @@ def tradeoffs(checks: Sequence[Check], nights: Sequence[Night]) -> Iterator[Trad
             for check in both
         ]
         if candidates:
-            yield Tradeoff(model, candidates, "peak memory" if has_peak else "weights")
+            rest = {check.variant for check in own} - {check.variant for check in both}
+            yield Tradeoff(
+                model, candidates, "peak memory" if has_peak else "weights", sorted(rest)
+            )
 
 
 def _first(checks: Sequence[Check], metric: str) -> dict[str, Check]:
