@@ -73,7 +73,9 @@ def _run(parser: ArgumentParser, argv: list[str]) -> int:
         _print(f"{variant.id}, with {judge.loads} of the {len(names)} loaded: {found}")
         return 0
     explained = [
-        Explanation(judge, variant, parsed.other_engine, tell).of(planned)
+        Explanation(judge, variant, parsed.other_engine, not parsed.no_attribution, tell).of(
+            planned
+        )
         for variant, planned in chosen.items()
     ]
     failures = [text for check, text in explained if check.verdict in ("fail", "invalid")]
@@ -90,6 +92,11 @@ def _declare(parser: ArgumentParser) -> None:
         metavar="TEXT",
         help="the checks with TEXT in their KIND[VARIANT-WORKLOAD] (default: those that failed in "
         "the last run, or else the drift checks)",
+    )
+    parser.add_argument(
+        "--no-attribution",
+        action="store_true",
+        help="do not share out a build's drift among its modules, which loads the whole model",
     )
     ways = parser.add_mutually_exclusive_group()
     ways.add_argument("--other-engine", metavar="NAME", help="the engine to compare with")

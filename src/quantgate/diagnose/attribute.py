@@ -12,8 +12,9 @@ from quantgate.checkpoints.declared import declared_format, read_config
 from quantgate.checkpoints.fetch import fetch_weights, weight_files
 from quantgate.checkpoints.gguf import is_gguf
 from quantgate.config.variant import Variant
-from quantgate.diagnose.sensitivity.client import Sensitivities, child_process
+from quantgate.diagnose.sensitivity.client import Sensitivities, child_process, sample
 from quantgate.diagnose.sensitivity.protocol import Dequantized, GgufFile, Source, Text, place_of
+from quantgate.drift.metrics import PromptDrift, token_mean
 from quantgate.engines.protocol import Launch
 from quantgate.errors import InputError, Unsupported
 from quantgate.process.remote import Wait
@@ -41,10 +42,11 @@ def attribute(
     variant: Variant,
     weights: Path,
     texts: Sequence[Text],
+    drifts: Sequence[PromptDrift],
     out: Path,
     progress: Progress,
 ) -> Attribution:
-    """`check` is the build's drift on `texts`, and `weights` are what its engine loaded."""
+    """`drifts` are the build's on each of `texts`, and `weights` are what its engine loaded."""
     model, log = unquantized_weights(variant, progress), out / "attribution.log"
     out.mkdir(parents=True, exist_ok=True)
     with (
@@ -87,11 +89,14 @@ def attribute(
         _, layer, kind = place_of(weight.name)
         kind = ".".join(part for part in kind.split(".") if not part.isdecimal())
         modules.append(ModuleShare(weight.name, layer, kind, weight.count, found[weight.name]))
+    used = sample(texts)
     return Attribution(
         variant=check.variant,
         workload=check.workload,
         weights=check.provenance.get("weights", ""),
-        measured_kl=check.metrics["kl"] or 0.0,
+        measured_kl=token_mean(drifts[at].forced.kl for at in used) or 0.0,
+        prompts=len(used),
+        is_cut=any(texts[at] != text for at, text in used.items()),
         is_weight_only=bool(check.ran and check.ran.format and check.ran.format.is_weight_only),
         modules=modules,
         # An expert that no token reached has no share, and is no gap.

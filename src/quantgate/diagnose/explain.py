@@ -19,7 +19,7 @@ from quantgate.diagnose.other_engine import (
 from quantgate.diagnose.put_back import find_harmful
 from quantgate.diagnose.reproduce import write_script
 from quantgate.diagnose.sensitivity.protocol import Text
-from quantgate.drift.metrics import chosen_logprobs
+from quantgate.drift.metrics import PromptDrift, chosen_logprobs
 from quantgate.drift.snapshot import Accepted, Reference
 from quantgate.drift.workload import Workload
 from quantgate.engines.engine import Engine
@@ -37,10 +37,15 @@ class Explanation:
     """`say` is told the result of each load. `other_engine` is found if it is None."""
 
     def __init__(
-        self, judge: Judge, variant: Variant, other_engine: str | None, say: Callable[[str], None]
+        self,
+        judge: Judge,
+        variant: Variant,
+        other_engine: str | None,
+        attributes: bool,
+        say: Callable[[str], None],
     ) -> None:
         self._judge, self._variant, self._say = judge, variant, say
-        self._other_engine = other_engine
+        self._other_engine, self._attributes = other_engine, attributes
         self._weights: Path | None = None
         self._recorded = Recorded({})
         self._drift: tuple[Workload, Seen] | None = None
@@ -53,13 +58,14 @@ class Explanation:
             check = first_failure(session, engine, planned)
             name = f"{check.variant}, {check.subject}"
             self._say(f"{name}: {check.verdict}: {check.reason}")
-            texts = _texts_to_attribute(session, engine, check)
+            is_wanted = self._attributes and _is_no_regression(check, self._variant)
+            texts, drifts = _gated_texts(session, engine, check) if is_wanted else ([], [])
             weights = engine.weights if texts else None
             if "changed" in check.details and check.verdict in ("fail", "invalid"):
                 self._weights, _ = engine.known_setup()
             if check.verdict == "fail" and check.kind == "drift":
                 self._examine(session, engine, check)
-        shares = self._attribution(check, weights, texts) if weights else []
+        shares = self._attribution(check, weights, texts, drifts) if weights else []
         if check.verdict not in ("fail", "invalid"):
             state = "passes" if check.verdict == "pass" else f"is {check.verdict}"
             ending = "." if shares else ", so there is no failure to explain."
@@ -75,10 +81,15 @@ class Explanation:
             sentences += [no_suspects(check), self._on_other_engine(check)]
         return check, " ".join(filter(None, [*sentences, self._script, *shares]))
 
-    def _attribution(self, check: Check, weights: Path, texts: Sequence[Text]) -> list[str]:
+    def _attribution(
+        self, check: Check, weights: Path, texts: Sequence[Text], drifts: Sequence[PromptDrift]
+    ) -> list[str]:
         out = self._script_path.parent
+        self._say("Sharing out its drift among its modules. --no-attribution leaves that out.")
         try:
-            found = attribute(check, self._variant, weights, texts, out, self._judge.progress)
+            found = attribute(
+                check, self._variant, weights, texts, drifts, out, self._judge.progress
+            )
         except QuantgateError as error:
             cause = str(error).partition("\n")[0].removesuffix(".")
             return [f"Its drift cannot be shared out among its modules: {cause}."]
@@ -129,16 +140,21 @@ class Explanation:
         return compare(check, self._recorded, now, seen, other.engine)
 
 
-def _texts_to_attribute(session: Session, engine: Engine, check: Check) -> list[Text]:
-    """What KL was measured on, for a build whose drift is no regression, though over budget."""
+def _is_no_regression(check: Check, variant: Variant) -> bool:
+    """Whether it is a quantized build's drift, which fails nothing but its budget."""
     failed = {gate.name for gate in check.gates if gate.verdict == "fail"}
-    is_quantized = not (check.is_reference or engine.variant.scheme.dtype)
-    if not (check.metrics.get("kl") and is_quantized and failed <= {"kl_budget", "top1_budget"}):
-        return []
+    is_quantized = not (check.is_reference or variant.scheme.dtype)
+    return bool(check.metrics.get("kl") and is_quantized and failed <= {"kl_budget", "top1_budget"})
+
+
+def _gated_texts(
+    session: Session, engine: Engine, check: Check
+) -> tuple[list[Text], Sequence[PromptDrift]]:
+    """What KL was measured on, and the drift on each."""
     workload, measurement, _ = session.measure_drift(engine, check.workload)
-    answers = measurement.reference.answers
-    prompts = {prompt.id: engine.tokenizer.encode(prompt) for prompt in workload.prompts}
-    return [Text(own + answers[id_].completion.tokens, len(own)) for id_, own in prompts.items()]
+    asked = {prompt.id: engine.tokenizer.encode(prompt) for prompt in workload.prompts}
+    drifts = measurement.prompts
+    return [Text(asked[d.id] + d.reference.tokens, len(asked[d.id])) for d in drifts], drifts
 
 
 def _recorded(session: Session, variant: Variant, workload: str, reference: Reference) -> Recorded:

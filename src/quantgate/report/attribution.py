@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import Any
 
-from quantgate.report.figures import nats
+from quantgate.report.figures import count, nats
 from quantgate.store.attribution import Attribution
 
 _NAMED = 4
@@ -35,8 +35,11 @@ def _fit(found: Attribution) -> str:
     ratio = found.estimated_kl / max(found.measured_kl, 1e-9)
     text = (
         f"The estimates of its {len(found.modules)} modules add up to {nats(found.estimated_kl)}, "
-        f"which is {ratio:.0%} of the measured KL of {nats(found.measured_kl)}."
+        f"which is {ratio:.0%} of the measured KL of {nats(found.measured_kl)} on "
+        f"{count(found.prompts, 'prompt')}."
     )
+    if found.is_cut:
+        text += " Long prompts were cut for the estimates, so the two may differ for that alone."
     if ratio > _CLOSE:
         text += " The estimate runs high for large errors, so take the shares as a ranking."
     if ratio < 1 / _CLOSE:

@@ -35,7 +35,10 @@ class Attribution(Struct, kw_only=True):
     workload: str
     # The hash of the build's weights, as in its provenance.
     weights: str
+    # On the prompts that the estimates are from. Long ones were cut for the estimates alone.
     measured_kl: float
+    prompts: int
+    is_cut: bool
     is_weight_only: bool
     modules: list[ModuleShare]
     # The modules whose quantized values could not be set beside the model's.

@@ -24,7 +24,7 @@ T = TypeVar("T")
 _VERSION = 1
 _ESTIMATOR = "quantgate.diagnose.sensitivity.estimator:Estimator"
 # With padding. Memory grows with a batch, and the error of the estimates falls with the total.
-_BATCH_TOKENS, _ENOUGH_TOKENS, _FEWEST_TEXTS = 2048, 8192, 4
+_BATCH_TOKENS, _ENOUGH_TOKENS = 2048, 8192
 
 
 def remember(key: object, kind: Any, work_out: Callable[[], T]) -> T:
@@ -97,16 +97,29 @@ class Sensitivities:
         return self._remote.call(method, *arguments, wait=wait).value
 
 
+def sample(texts: Sequence[Text]) -> dict[int, Text]:
+    """By their places: as many of the texts as are needed, each cut to fit a batch."""
+    chosen, total = {}, 0
+    for at, text in enumerate(texts):
+        if 0 < text.start < len(text.tokens) and total < _ENOUGH_TOKENS:
+            chosen[at] = _cut(text)
+            total += len(chosen[at].tokens)
+    return chosen
+
+
+def _cut(text: Text) -> Text:
+    """A long prompt loses its middle, and a long answer its end."""
+    scored = text.tokens[text.start :][: _BATCH_TOKENS - min(text.start, _BATCH_TOKENS // 2)]
+    prompt, room = text.tokens[: text.start], _BATCH_TOKENS - len(scored)
+    if len(prompt) > room:
+        prompt = prompt[: room // 4] + prompt[room // 4 - room :]
+    return Text(prompt + scored, len(prompt))
+
+
 def _batches(texts: Sequence[Text]) -> Iterator[list[Text]]:
-    """As many of the texts as are needed, with those of like length together."""
-    chosen: list[Text] = []
-    total = 0
-    for text in (text for text in texts if 0 < text.start < len(text.tokens)):
-        if total < _ENOUGH_TOKENS or len(chosen) < _FEWEST_TEXTS:
-            chosen.append(text)
-            total += len(text.tokens)
+    """Texts of like length go together."""
     batch: list[Text] = []
-    for text in sorted(chosen, key=lambda text: len(text.tokens)):
+    for text in sorted(sample(texts).values(), key=lambda text: len(text.tokens)):
         if batch and (len(batch) + 1) * len(text.tokens) > _BATCH_TOKENS:
             yield batch
             batch = []

@@ -181,7 +181,13 @@ def _load(variant: Variant, folder: str) -> Any:
     count = sum(p.numel() for p in structure.skeleton(config, trust).parameters())
     free = sum(torch.cuda.mem_get_info(n)[0] for n in range(torch.cuda.device_count()))
     is_on_gpu = variant.args.get("device") != "cpu" and 2 * count * _GPU_HEADROOM < free
-    is_wide = not is_on_gpu and 4 * count < psutil.virtual_memory().available / 2
+    host = psutil.virtual_memory().available
+    if not is_on_gpu and 2 * count > host:
+        raise InputError(
+            f"the unquantized model takes {2 * count / 2**30:.0f} GiB, and the GPUs have "
+            f"{free / 2**30:.0f} GiB free and the host {host / 2**30:.0f} GiB"
+        )
+    is_wide = not is_on_gpu and 4 * count < host / 2
     model = structure.model_class(config).from_pretrained(
         folder,
         trust_remote_code=trust,

@@ -83,8 +83,15 @@ def tune(request: Request, progress: Progress, say: Callable[[str], None]) -> Tu
             problem = target.problem(held_out.tuning_texts(variant, tokenizer))
         _refuse_under(problem.smallest.bits, request)
 
+        kept: list[Path] = []
+
         def build(plan: Plan) -> Build:
+            """Of the trials, only the latest that is within the budget stays on disk."""
             made = build_and_measure(plan, target, held_out)
+            is_within = made.measured.kl <= (request.max_kl or math.inf)
+            for folder in {*kept} - {made.folder} if is_within else [made.folder]:
+                shutil.rmtree(folder)
+            kept[:] = [made.folder] if is_within else kept
             say(f"Built {made.measured.bits:.2f} bits a weight: KL {made.measured.kl:.4f}.")
             return made
 
@@ -133,6 +140,8 @@ def smallest_within_kl(problem: Problem, limit: float, build: Callable[[Plan], B
         # Part of a KL is the engine's own noise, which no bit removes. So misses aim ever lower.
         margin = _AIM ** (2 ** max(len(over) - 1, 0) if not within else 1)
         aim = plan.kl * margin * limit / max(made.measured.kl, 1e-12)
+        if not within and len(over) >= _MOST_REFINEMENTS:
+            aim = 0.0
 
 
 def _refuse_under(least: float, request: Request) -> None:
@@ -218,7 +227,14 @@ def _publish(best: Build, target: Target, request: Request, split: Split) -> lis
 def _entry(variant: Variant) -> dict[str, Any]:
     """What loads it as it was measured. A secret is left for the user to fill in."""
     keys = ("engine", "model", "quantization", "revision", "tokenizer", "python")
-    keys_too = ("trust_remote_code", "chat_template_kwargs", "args", "env")
+    keys_too = (
+        "checkpoint",
+        "checkpoint_revision",
+        "trust_remote_code",
+        "chat_template_kwargs",
+        "args",
+        "env",
+    )
     entry = {key: value for key in (*keys, *keys_too) if (value := getattr(variant, key))}
     if variant.engine == "llamacpp":
         default = type(variant.recipe)()
