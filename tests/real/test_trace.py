@@ -20,6 +20,8 @@ from quantgate.engines.transformers.adapter import TransformersAdapter
 
 pytestmark = pytest.mark.usefixtures("in_this_process")
 DOWN = "model.layers.2.mlp.down_proj.weight"
+# The default limit, which hides a fault of 4%. The calibrated one sees it on some CPUs.
+UNCALIBRATED = {"own_logprob": 0.045}
 
 
 def configure(**entry):
@@ -59,6 +61,7 @@ def model(tmp_path, monkeypatch, recordings, tmp_path_factory):
 def test_a_fault_that_the_logprobs_hide_fails_and_is_named(model, quant):
     assert gate(quant, arg={"attn_implementation": "eager"}).verdict == "pass"
     model.scale_down_proj(1.04)
+    configure(budget=UNCALIBRATED)
     check = gate(quant)
     assert [one.name for one in check.gates if one.verdict == "fail"] == ["layer_trace"]
     assert [one.where for one in check.suspects] == [DOWN, "model.layers.2.mlp"]
@@ -75,7 +78,7 @@ def test_a_fault_that_the_logprobs_hide_fails_and_is_named(model, quant):
 )
 def test_the_gate_can_be_switched_off_and_a_changed_tensor_alone_passes(model, entry):
     model.scale_down_proj(1.04)
-    configure(**entry)
+    configure(**entry | {"budget": UNCALIBRATED | entry.get("budget", {})})
     check = gate()
     assert check.verdict != "fail"
     assert any(f"Most of all: {DOWN}" in note for note in check.notes)
