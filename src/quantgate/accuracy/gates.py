@@ -18,6 +18,7 @@ from quantgate.accuracy.snapshot import ItemScores, TaskScores
 from quantgate.accuracy.tasks.metrics import (
     AGREEMENTS,
     GOLD_PROBABILITY,
+    RIGHT_CALL,
     SAME_CALL,
     SAME_RESTRAINT,
     is_of_classes,
@@ -29,6 +30,8 @@ from quantgate.verdicts.thresholds import Thresholds
 
 # The name of a group's score, where its subtasks lead with different metrics.
 _MIXED = "each task's main metric"
+# Without these, a build that never calls a tool would pass on the replies that need none.
+_OF_CALLS = (RIGHT_CALL, SAME_CALL)
 
 
 @dataclass(frozen=True)
@@ -152,6 +155,15 @@ def compare_tables(
             one = compare_relative(before, now, test, name, metric, metric in new.lower_is_better)
         gate = structs.replace(one.gate, group=", ".join(filter(None, (part, metric))))
         found.append(replace(one, gate=gate, metric=metric, part=part))
+    if SAME_RESTRAINT in baseline.metrics and baseline.metrics.keys().isdisjoint(_OF_CALLS):
+        gate = GateResult(
+            name="baseline_score",
+            verdict="inconclusive",
+            group=SAME_CALL,
+            value=0.0,
+            sample_size=len(baseline.metrics[SAME_RESTRAINT]),
+        )
+        found.append(replace(found[0], gate=gate, metric=SAME_CALL))
     return found
 
 
@@ -181,8 +193,7 @@ def deciding(comparisons: Sequence[Comparison]) -> list[Comparison]:
     """Those that make the verdict.
 
     A subtask is too small to pass alone, so it counts only if it fails or has collapsed. A further
-    metric on which the baseline scores next to nothing does not count, unless it is the only one
-    that looks at the calls.
+    metric on which the baseline scores next to nothing does not count, unless it is of tool calls.
     """
     main, *others = comparisons
     return [main, *filter(_counts, others)]
@@ -195,7 +206,7 @@ def _counts(one: Comparison) -> bool:
         return bool(gate.details.get("fails_alone")) and found.new <= found.reference / 2
     if one.metric == SAME_RESTRAINT and gate.verdict == "inconclusive":
         return bool(gate.details.get("fails_alone"))  # A log may have few such replies.
-    return gate.name != "baseline_score" or one.metric == SAME_CALL
+    return gate.name != "baseline_score" or one.metric in _OF_CALLS
 
 
 def _likeness(

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
 from quantgate.accuracy.snapshot import ItemScores
-from quantgate.accuracy.tasks.metrics import AGREEMENTS, GOLD_PROBABILITY, is_perplexity
+from quantgate.accuracy.tasks.metrics import AGREEMENTS, GOLD_PROBABILITY, RIGHT_CALL, is_perplexity
 
 
 class Score(NamedTuple):
@@ -98,7 +98,8 @@ class ScoreTable:
         That is the first, unless it is under half of the best, as a strict match often is.
         """
         means: dict[str, dict[str, float]] = {}
-        for metric in (name for name in shares if name not in (*AGREEMENTS, GOLD_PROBABILITY)):
+        further = (*AGREEMENTS, GOLD_PROBABILITY, RIGHT_CALL)
+        for metric in (name for name in shares if name not in further):
             for part, ids in self.ids_by_part(metric).items():
                 values = [self.metrics[metric][id_].value for id_ in ids]
                 means.setdefault(part, {})[metric] = math.fsum(values) / len(values)

@@ -116,7 +116,6 @@ def test_losing_every_call_fails_though_few_requests_have_one(project):
     project.run("benchmarks/test_accuracy.py", "--snapshot-update")
     check = project.check("nf4", "accuracy")
     assert (check["verdict"], check["metrics"]["drop"]) == ("fail", 1)
-    assert "no call was checked" in " ".join(check["notes"])
 
 
 def test_a_later_request_brings_an_earlier_ones_gold(tmp_path):
@@ -125,3 +124,23 @@ def test_a_later_request_brings_an_earlier_ones_gold(tmp_path):
     log = [{"messages": turns, "tools": TOOLS} for turns in ([asked], [asked, called, result])]
     items = task("tool_calls", data=str(write_rows(tmp_path / "log.jsonl", log))).items
     assert [item.fields["gold_calls"] for item in items] == [[LAMP], None]
+
+
+@pytest.mark.parametrize("has_gold", [True, False])
+def test_nothing_passes_against_a_reference_that_never_calls(project, has_gold):
+    (project.model / "chat_template.jinja").write_text(SHOWS_TOOLS)
+    answers = [
+        {"role": "assistant", "content": "", "tool_calls": c} for c in ([], [{"function": LAMP}])
+    ]
+    turns = ([{"role": "user", "content": f"{n}?"}, answers[n % 2]] for n in range(200))
+    write_rows(
+        project.path / "log.jsonl", [{"messages": t[: 1 + has_gold], "tools": TOOLS} for t in turns]
+    )
+    project.configure(
+        [{"engine": "solver", "quantization": ["bf16", "nf4"], "args": {"reply": "Hi"}}],
+        tasks=[{"task": "tool_calls", "data": "log.jsonl"}],
+    )
+    project.run("benchmarks/test_accuracy.py", "--snapshot-update")
+    check = project.check("nf4", "accuracy")
+    assert check["verdict"] == "inconclusive"
+    assert "the reference scores 0.0%" in check["reason"]

@@ -331,9 +331,8 @@ def _manager_for(spec: LmEvalSpec) -> Any:
         index.update({**_shipped_index(), **index})
     if spec.target not in index:
         hint = nearest(spec.target, index).partition("Choose from")[0]
-        raise InputError(
-            f"lm-eval has no task {spec.target!r}. {hint}For one of your own, set `include_path`."
-        )
+        own = "For one of your own, set `include_path`."
+        raise InputError(f"lm-eval has no task {spec.target!r}. {own} {hint}".strip())
     return manager
 
 

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 # Where there is no gold answer: the share of the reference's tool calls that a build makes too,
 # and the share of its other replies in which the build makes none.
 SAME_CALL, SAME_RESTRAINT = AGREEMENTS = "same_as_reference", "no_call_as_reference"
+# The share of the gold tool calls that it makes.
+RIGHT_CALL = "right_call"
 # In multiple choice, the right choice's share of the probability. It shows a change on far fewer
 # items than flips do. A quantized build may be less sure and no less right, so it is gated only
 # against the build's own accepted scores.

@@ -9,7 +9,7 @@ from typing import Any
 
 from quantgate.accuracy.tasks.answers import same_json
 from quantgate.accuracy.tasks.base import GRADER, Generation, Item, Row, Tally, Task
-from quantgate.accuracy.tasks.metrics import SAME_CALL, SAME_RESTRAINT
+from quantgate.accuracy.tasks.metrics import RIGHT_CALL, SAME_CALL, SAME_RESTRAINT
 from quantgate.data.layouts import LeftOut, logged_answer, objects, parsed_cell
 from quantgate.data.prompts import COLUMNS, Prompt, prompt_from
 from quantgate.data.records import Record, located, read_records
@@ -37,10 +37,6 @@ class _CallTally(Tally):
             yield "right_decision_rate", bool(expected) == (calls != [])
             if expected:
                 yield "same_call_rate", row["outcome"] == "correct"
-
-    def notes(self) -> list[str]:
-        is_silent = self.figures().get("call_rate") == 0
-        return super().notes() + ["no answer calls a tool, so no call was checked."] * is_silent
 
 
 class ToolCalls(Task):
@@ -124,11 +120,9 @@ class ToolCalls(Task):
         outcome = fault or ("scored" if expected is None else _against(expected, row))
         if row.get("gold_calls") is not None:
             is_right = outcome == "correct"
-            return {
-                "outcome": outcome,
-                "correct": is_right,
-                "metrics": {"correct": float(is_right)},
-            }
+            names = ["correct", *[RIGHT_CALL] * bool(expected)]
+            metrics = dict.fromkeys(names, float(is_right))
+            return {"outcome": outcome, "correct": is_right, "metrics": metrics}
         metric = SAME_CALL if expected else SAME_RESTRAINT
         agreement = {} if expected is None else {metric: float(outcome == "correct")}
         return {"outcome": outcome, "metrics": {"valid": float(not fault), **agreement}}
