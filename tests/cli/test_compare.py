@@ -1,7 +1,7 @@
 import json
 
 import pytest
-from support.data import write_rows
+from support.data import sums, write_rows
 
 from quantgate.cli.main import main
 
@@ -164,3 +164,21 @@ def test_rows_of_two_graders_are_graded_again_or_paired_with_a_warning(compare):
     assert "both were graded again" in found["notes"][0]
     notes = compare(graded(100, grader="gsm8k 2"), graded(100))[1]["notes"]
     assert "a difference may be the graders'" in notes[0]
+
+
+def test_metric_chooses_among_quantgates_own(compare):
+    def rows(wrong):
+        metrics = ({"acc": 1.0, "acc_norm": float(n >= wrong)} for n in range(120))
+        return [{"problem_id": n, "outcome": "scored", "metrics": m} for n, m in enumerate(metrics)]
+
+    assert [compare(rows(0), rows(30), f"--metric={m}")[0] for m in ("acc", "acc_norm")] == [0, 1]
+
+
+def test_runs_on_other_prompts_are_compared_with_a_warning(project, capsys):
+    project.configure([{"engine": "solver", "quantization": "bf16"}])
+    write_rows(project.path / "sums.jsonl", sums(8))
+    for out, more in (("a", []), ("b", []), ("c", ["--system=Be brief."])):
+        assert main(["generate", "--task=gsm8k", "--data=sums.jsonl", f"--out={out}", *more]) == 0
+    for out in "bc":
+        main(["compare", "a", out])
+        assert ("different prompts" in capsys.readouterr().err) is (out == "c")

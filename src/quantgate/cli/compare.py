@@ -122,10 +122,22 @@ def _read(parsed: Namespace, notes: list[str]) -> Sequence[Scores]:
         for path in (path for path in paths if path.is_file() and not is_samples(path)):
             read_graded(path)  # If it is empty or broken, that is the better message.
         raise NotComparable("only one of the two holds lm-eval's samples")
-    if any(choice):
-        raise InputError(
-            f"--metric and --filter are for lm-eval's files, and {paths[0]} is not one"
-        )
+    sides = _own_scores(parsed, notes)
+    for path, side in zip(paths, sides, strict=True):
+        names = side.table.metrics
+        kept = {name: column for name, column in names.items() if choice.includes(name)}
+        if not kept:
+            has = f"has {', '.join(names)}" if any(names) else "has only one score"
+            raise InputError(f"--metric and --filter choose nothing in {path}, which {has}")
+        side.table.metrics = kept
+    if len({*filter(None, (side.prompts for side in sides))}) > 1:
+        notes.append("The two were given different prompts, so a difference may be the prompts'.")
+    return sides
+
+
+def _own_scores(parsed: Namespace, notes: list[str]) -> Sequence[Scores]:
+    """Of two files of graded rows, or two folders of runs."""
+    paths = parsed.reference, parsed.new
     if parsed.task or any(map(Path.is_dir, paths)):
         return _graded_now(parsed, parsed.task, notes)
     sides = [*map(read_graded, paths)]

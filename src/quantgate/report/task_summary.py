@@ -50,10 +50,17 @@ def flip_lines(
 
 
 def _label(name: str) -> str:
-    return _LABELS.get(name, name.replace("_", " "))
+    return name if _is_lm_evals(name) else _LABELS.get(name, name.replace("_", " "))
+
+
+def _is_lm_evals(name: str) -> bool:
+    """Those keep their names, and the four digits of lm-eval's own tables."""
+    return name.startswith("lm_eval:")
 
 
 def _figure(name: str, value: float | None) -> str:
+    if _is_lm_evals(name) and value is not None:
+        return f"{value:.4f}"
     if name in _SHARES or name.endswith("_rate"):
         return percent(value)
     return "-" if value is None else f"{value:,}" if isinstance(value, int) else f"{value:.1f}"

@@ -52,6 +52,8 @@ class Scores:
     runs: int = 1
     # Greedy runs repeat each other, so fewer of them show no less.
     is_greedy: bool = False
+    # A hash of the prompts as they were sent, if there is a meta file.
+    prompts: str | None = None
 
     def add(
         self, place: str, id_: object, scores: Mapping[str, Score], row: Row, part: str
@@ -78,7 +80,7 @@ def read_graded(path: Path) -> Scores:
     scores = graded_scores(read_records(path, _COLUMNS))
     if not scores.identity:
         raise NotComparable(f"{path} holds no answered rows")
-    return scores
+    return replace(scores, prompts=stored_settings(path).get("prompts"))
 
 
 def graded_scores(records: Iterable[Record]) -> Scores:
@@ -159,6 +161,7 @@ def mean_of_runs(runs: dict[Path, Scores]) -> Scores:
         answers=[answer for run in runs.values() for answer in run.answers],
         runs=len(runs),
         is_greedy=stored_settings(first_path).get("temperature") == 0,
+        prompts=stored_settings(first_path).get("prompts"),
     )
 
 

@@ -27,6 +27,10 @@ class Choice(NamedTuple):
     metric: str | None = None
     filter: str | None = None
 
+    def includes(self, name: str) -> bool:
+        metric, _, filter_name = name.partition(",")
+        return self.metric in (None, metric, name) and self.filter in (None, filter_name or "none")
+
 
 def is_samples(path: Path) -> bool:
     if path.is_dir():
@@ -50,7 +54,7 @@ def read_samples(path: Path, choice: Choice, warn: Callable[[str], None]) -> Sco
             for metric in listed:
                 name = metric_name(metric, filter_name)
                 offered.add(name)
-                if choice.metric in (None, metric, name) and choice.filter in (None, filter_name):
+                if choice.includes(name):
                     _add(scores, place, task, row, name)
                     is_higher = directions.get(metric, not is_usually_lower_better(metric))
                     scores.table.lower_is_better.update(() if is_higher else [name])
