@@ -86,6 +86,9 @@ def test_a_size_budget_goes_where_it_matters_and_the_gate_confirms_it(model, cap
         "quantgate.toml",
         "recipe.yaml",
     ]
+    assert check.workload == "held-out-tuned"
+    assert tune(model, "w4a16", "--max-bits=7", "--engine=llamacpp", out="other") == 2
+    assert "llamacpp does not load w4a16" in capsys.readouterr().err
     assert tune(model, "w4a16", "--max-bits=7") == 2
     assert "exists, and is not overwritten" in capsys.readouterr().err
 
@@ -170,6 +173,9 @@ def test_explain_shares_out_a_builds_drift_and_the_report_draws_it(model, quanti
     assert 70 < int(re.search(r"which is (\d+)% of the measured KL", said)[1]) < 140
     assert main(["report", "quantgate-results", "--html=report.html"]) == 0
     assert "Where the drift comes from" in Path("report.html").read_text()
+    assert main(["explain", "--no-attribution", *PROMPTS]) == 0
+    said = " ".join(capsys.readouterr().out.split())
+    assert ("has not regressed" in said, "reproduce.py" in said) == (True, False)
 
 
 def test_a_checkpoint_with_one_coarse_module_has_all_its_drift_there(model, capsys):

@@ -13,7 +13,7 @@ from quantgate.config.quantizations import quantization_named
 from quantgate.config.schema import DriftWorkload
 from quantgate.config.settings import Settings
 from quantgate.diagnose.tune.search import Request, Tuned, tune
-from quantgate.engines.registry import check_engines, engine_spec
+from quantgate.engines.registry import check_engines
 from quantgate.errors import InputError
 from quantgate.files import shown
 from quantgate.report.figures import nats, printable
@@ -79,10 +79,6 @@ def _request(parsed: Namespace) -> Request:
         ids = ", ".join(matrix.variants)
         raise InputError(f"tune builds one variant. With --engine and --model, choose from: {ids}")
     [variant] = variants.values()
-    if not engine_spec(variant.engine).weights:
-        raise InputError(
-            f"the build is measured on --engine, and {variant.engine} loads no weights"
-        )
     plain = (table for table in matrix.drift.values() if not (table.preset or table.task))
     return Request(
         variant=replace(variant, checkpoint=None, checkpoint_revision=None),
@@ -102,8 +98,7 @@ def _lines(tuned: Tuned) -> list[str]:
     forms = ", ".join(f"{share:.0%} in {label}" for label, share in tuned.forms.items())
     gate = f"quantgate run --config {shlex.quote(shown(tuned.files[-1]))}"
     return [
-        f"KL {nats(kl)} at {bits:.2f} bits a weight, on {tuned.held_out} prompts that the choice "
-        "did not see.",
+        f"KL {nats(kl)} at {bits:.2f} bits a weight, on {tuned.held_out} held-out prompts.",
         f"Of its groups of modules: {forms}.",
         "",
         *table_lines(["bits", "KL", ""], rows, colour=False),

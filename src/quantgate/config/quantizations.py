@@ -35,6 +35,11 @@ class Quantization:
         """Whether it is a method for any width, which `recipe.bits` sets."""
         return self.stored_as == _WEIGHT_ONLY
 
+    @property
+    def is_tunable(self) -> bool:
+        """Whether `quantgate tune` can choose a precision for each of its modules."""
+        return self.builder == "gguf" or (self.builder == "compressor" and not self.preset)
+
     def matches(self, found: str) -> bool:
         return re.fullmatch(self.stored_as or self.name, found) is not None
 

@@ -58,20 +58,24 @@ class Explanation:
             check = first_failure(session, engine, planned)
             name = f"{check.variant}, {check.subject}"
             self._say(f"{name}: {check.verdict}: {check.reason}")
-            is_wanted = self._attributes and _is_no_regression(check, self._variant)
+            is_sound = _is_no_regression(check, self._variant) and bool(engine.weights)
+            is_wanted = is_sound and self._attributes
+            is_settled = is_sound and not (check.changes or self._other_engine)
             texts, drifts = _gated_texts(session, engine, check) if is_wanted else ([], [])
             weights = engine.weights if texts else None
             if "changed" in check.details and check.verdict in ("fail", "invalid"):
                 self._weights, _ = engine.known_setup()
-            if check.verdict == "fail" and check.kind == "drift":
+            if check.verdict == "fail" and check.kind == "drift" and not is_settled:
                 self._examine(session, engine, check)
         shares = self._attribution(check, weights, texts, drifts) if weights else []
         if check.verdict not in ("fail", "invalid"):
             state = "passes" if check.verdict == "pass" else f"is {check.verdict}"
             ending = "." if shares else ", so there is no failure to explain."
             return check, " ".join([f"{name} {state} now{ending}", *shares])
-        if shares and not check.changes:
-            return check, " ".join([f"{name} fails: {check.reason.removesuffix('.')}.", *shares])
+        if is_settled:
+            doubt = "It has not regressed. To rule out a bad kernel, pass --other-engine."
+            lead = f"{name} fails: {check.reason.removesuffix('.')}."
+            return check, " ".join([lead, *(shares or [doubt])])
         verb = "fails" if check.verdict == "fail" else "cannot be judged"
         found = find_harmful(self._judge, self._variant, self._weights, check, self._say)
         sentences = [f"{name} {verb}: {check.reason.removesuffix('.')}.", found.text]

@@ -6,6 +6,7 @@ from itertools import zip_longest
 from typing import Any
 
 from quantgate.config import options
+from quantgate.config.quantizations import QUANTIZATIONS
 from quantgate.masking import shell_command
 from quantgate.report import speed
 from quantgate.report.formats import format_notes
@@ -159,9 +160,13 @@ def _remedy(check: Check, command: Command) -> list[str]:
     record, accept = f"  {command.to_record(check)}", f"  {command.to_accept(check)}"
     keys = [_ACCURACY_BUDGETS.get(gate.name) for gate in check.gates if gate.verdict == "fail"]
     key = " and ".join(f"`{key}`" for key in dict.fromkeys(keys) if key) or "`accuracy_drop`"
+    is_tunable = (
+        check.quantization in QUANTIZATIONS and QUANTIZATIONS[check.quantization].is_tunable
+    )
+    tune = ", and `quantgate tune` can build a checkpoint within it" * is_tunable
     raise_budget = {
-        "drift": "--snapshot-update never accepts drift over budget. If this much is acceptable, "
-        f"raise it under {budget}, then run:",
+        "drift": f"--snapshot-update never accepts drift over budget{tune}. If this much is "
+        f"acceptable, raise it under {budget}, then run:",
         "accuracy": "--snapshot-update never accepts such a loss against the reference. If it is "
         f"acceptable, set {key} under {budget}, then run:",
     }
@@ -333,7 +338,7 @@ def _accuracy_notes(check: Check, command: Command) -> Iterator[str]:
         yield spread
     if details.get("first_release"):
         yield (
-            "Task snapshots from the first release are graded by its rules, as their scores were. "
+            "Task snapshots from release 0.1 are graded by its rules, as their scores were. "
             "Recording them again with --snapshot-update brings the corrected graders, answer "
             "lengths, and the verdict across tasks."
         )

@@ -201,22 +201,25 @@ def _publish(best: Build, target: Target, request: Request, split: Split) -> lis
     """The checkpoint goes last, so that it is there only with the rest."""
     out, variant = request.out, request.variant
     weights = target.weights_in(Path(CHECKPOINT))
+    name = checkpoint_name(str(out))
+    budget = variant.budget.user_limits | ({"kl": request.max_kl} if request.max_kl else {})
     entry: dict[str, Any] = {
         "quantization": detect_label(str(best.folder / weights), None),
-        "name": checkpoint_name(str(out)),
+        "name": name,
         "checkpoint": f"./{weights}",
-        **({"budget": {"kl": request.max_kl}} if request.max_kl else {}),
+        **({"budget": budget} if budget else {}),
     }
     plain = to_builtins(DriftWorkload())
     table = {key: value for key, value in to_builtins(split.table).items() if value != plain[key]}
     matrix = {
         "reference": request.reference.quantization,
         "variants": [_entry(request.reference), _entry(variant) | entry],
-        **({"drift": [table]} if table else {}),
+        # Under a name of its own, recording it replaces no reference of the project's.
+        "drift": [table | {"name": f"held-out-{name}"}],
     }
     about = (
         f"# KL {best.measured.kl:.4f} at {best.measured.bits:.2f} bits a weight, on this "
-        "matrix's drift prompts, which tuning did not see.\n"
+        "matrix's drift prompts, which were held out.\n"
     )
     write_atomic(out / MATRIX, about + tomli_w.dumps(matrix))
     shutil.copyfile(best.folder / target.recipe_name, out / target.recipe_name)

@@ -34,6 +34,7 @@ from quantgate.diagnose.sensitivity.protocol import (
     place_of,
 )
 from quantgate.diagnose.tune.allocate import Option, Plan, Problem
+from quantgate.engines.registry import engine_spec
 from quantgate.errors import EngineError, InputError
 from quantgate.files import write_atomic
 from quantgate.progress import Progress
@@ -85,12 +86,15 @@ class Target(ABC):
 
 
 def target_type(variant: Variant) -> type[Target]:
-    scheme = variant.scheme
-    if scheme.builder == "gguf":
-        return Gguf
-    if scheme.builder == "compressor" and not scheme.preset:
-        return Compressed
-    known = [n for n, q in QUANTIZATIONS.items() if q.builder == "compressor" and not q.preset]
+    if variant.scheme.is_tunable:
+        is_gguf = variant.scheme.builder == "gguf"
+        if engine_spec(variant.engine).weights != ("gguf" if is_gguf else "folder"):
+            raise InputError(
+                f"the build is measured on --engine, and {variant.engine} does not load "
+                f"{variant.quantization}"
+            )
+        return Gguf if is_gguf else Compressed
+    known = [name for name, one in QUANTIZATIONS.items() if one.is_tunable and not one.gguf]
     raise InputError(
         f"{variant.quantization} cannot be tuned. Give --quant one of {', '.join(known)}, or a "
         "GGUF type such as q4_k_m."
