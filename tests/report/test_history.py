@@ -209,3 +209,34 @@ def test_a_red_build_is_left_out_of_the_ranking_and_not_called_over_budget(tmp_p
 def test_one_command_covers_all_the_checks_of_a_card(runs):
     [step] = overview(runs).alerts[0].steps
     assert step.commands == ["pytest -k 'drift or accuracy'"]
+
+
+def test_a_rerun_of_one_check_does_not_turn_the_night_green(tmp_path):
+    rerun = night(50)
+    rerun.checks = rerun.checks[12:15]
+    seen = overview(written(tmp_path, troubled_night(9), rerun))
+    assert seen.verdict == "inconclusive"
+    assert seen.headline[0] == f"Red in the run before, and not run again: {', '.join(DOWN)}."
+
+
+def test_an_old_night_is_reported_as_it_was_then(folder):
+    runs = read_runs([folder, folder / "7"])
+    assert (len(runs.nights), runs.previous.started[:10]) == (8, "2026-02-11")
+
+
+def test_a_second_change_during_a_failure_is_dated(tmp_path):
+    last = troubled_night(9)
+    for check in (check for check in last.checks if check.variant == WORSE):
+        check.provenance["weights"] = "89ab"
+    alert = overview(written(tmp_path, troubled_night(6), troubled_night(7), last)).alerts[0]
+    assert alert.changed == ["weights: 0123 -> 4567"]
+    assert "It changed again on 2026-02-14" in alert.onset
+
+
+def test_skipped_nights_are_a_part_of_an_outage(tmp_path):
+    results = [night(number) for number in range(4)]
+    for one, verdict in zip(results[1:], ("skipped", "skipped", "invalid"), strict=True):
+        one.checks[0].verdict = verdict
+    for count in (3, 4):
+        [alert] = overview(written(tmp_path, *results[:count])).alerts
+        assert alert.onset.startswith(f"Not judged since 2026-01-02 00:00 UTC, in {count - 1} runs")

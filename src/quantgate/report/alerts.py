@@ -4,6 +4,7 @@ import re
 import shlex
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import NamedTuple
 
 from quantgate.report.failure import no_suspects, not_seen
@@ -12,10 +13,11 @@ from quantgate.store.history import CheckSummary, Night
 from quantgate.store.snapshots import changes
 from quantgate.verdicts.check import RED, WORST_FIRST, Check, Verdict
 
+# By the verdict before an alert began, the most telling first.
 _LAST_JUDGED = {
+    "fail": "It was failing when it was last judged,",
     "pass": "It last passed",
     "inconclusive": "Before that it was inconclusive,",
-    "fail": "It was failing when it was last judged,",
 }
 
 
@@ -105,7 +107,7 @@ def alerts(checks: Sequence[Check], nights: Sequence[Night]) -> list[Alert]:
     for check in sorted(checks, key=lambda check: WORST_FIRST.index(check.verdict)):
         if check.verdict != "pass":
             groups.setdefault((check.variant, check.verdict, _cause(check)), []).append(check)
-    wanted = {check.key for check in checks if check.verdict in RED}
+    wanted = {check.key for check in checks if check.verdict in (*RED, "skipped")}
     past: dict[tuple[str, str, str], list[_Run]] = {key: [] for key in wanted}
     for night in nights if wanted else ():
         for summary in night.checks:
@@ -114,7 +116,7 @@ def alerts(checks: Sequence[Check], nights: Sequence[Night]) -> list[Alert]:
     found = []
     for members in groups.values():
         onsets = [_onset(past[c.key]) for c in members if len(past.get(c.key, ())) > 1]
-        onset = min(onsets, default=_Onset("", False, "", []))
+        onset = min(onsets, default=_Onset("", 0, "", []))
         found.append(Alert(members, onset.text, onset.changed))
     return found
 
@@ -134,35 +136,46 @@ class _Run(NamedTuple):
 
 
 class _Onset(NamedTuple):
-    """The least is the earliest, and then the one that follows a failure."""
+    """The least is the earliest, and then the most telling."""
 
     started: str
-    was_green: bool
+    rank: int
     text: str
     changed: list[str]
 
 
 def _onset(runs: Sequence[_Run]) -> _Onset:
-    """Of a check that is red in its last run.
+    """Of a check that failed in its last run, or was not judged there.
 
-    A run in which it could not be judged neither ends a failure nor begins one.
+    A run in which it was not judged neither ends a failure nor begins one.
     """
-    verdict = runs[-1].check.verdict
-    ends = ("pass", "inconclusive", *(["fail"] if verdict == "invalid" else []))
+    is_failing = runs[-1].check.verdict == "fail"
+    ends = [verdict for verdict in _LAST_JUDGED if not (is_failing and verdict == "fail")]
     start = max((at + 1 for at, run in enumerate(runs) if run.check.verdict in ends), default=0)
-    first, *later = [run for run in runs[start:] if run.check.verdict == verdict]
-    state = "Failing" if verdict == "fail" else "Not judged"
+    first, *later = [run for run in runs[start:] if run.check.verdict == "fail" or not is_failing]
+    state = "Failing" if is_failing else "Not judged"
     text = f"{state} since {when(first.started)}, in {len(later) + 1} runs."
-    text = text if later else "New in this run."
-    if not start:
-        return _Onset(first.started, False, f"{text} No earlier run here passed.", [])
-    last = runs[start - 1]
-    text += f" {_LAST_JUDGED[last.check.verdict]} on {when(last.started)}."
-    if gap := runs[start:].index(first):
-        text += f" Between those two, it was not judged in {count(gap, 'run')}."
-    # A check that ended early has no provenance.
-    old, new = last.check.provenance, first.check.provenance
-    changed = [*changes(old, new)] if old and new else []
-    if old and new and not changed:
-        text += f" Nothing that was recorded changed between those two. {not_seen(old)}"
-    return _Onset(first.started, last.check.verdict != "fail", text.strip(), changed)
+    parts, rank, changed = [text if later else "New in this run."], 0, []
+    if start:
+        last = runs[start - 1]
+        rank, changed = [*_LAST_JUDGED].index(last.check.verdict), _changes(last, first)
+        parts.append(f"{_LAST_JUDGED[last.check.verdict]} on {when(last.started)}.")
+        if gap := runs[start:].index(first):
+            parts.append(f"Between those two, it was not judged in {count(gap, 'run')}.")
+        if last.check.provenance and first.check.provenance and not changed:
+            parts += ["Nothing that was recorded changed between those two."]
+            parts += [not_seen(last.check.provenance)]
+    else:
+        parts.append("No earlier run here passed.")
+    if again := [now for was, now in pairwise([first, *later]) if _changes(was, now)]:
+        parts.append(
+            f"It changed again on {when(again[-1].started)}, so a suspect may be from then and not "
+            "from the start."
+        )
+    return _Onset(first.started, rank, " ".join(filter(None, parts)), changed)
+
+
+def _changes(old: _Run, new: _Run) -> list[str]:
+    """A check that ended early has no provenance."""
+    before, after = old.check.provenance, new.check.provenance
+    return changes(before, after) if before and after else []

@@ -35,10 +35,10 @@ def as_markdown(runs: Runs, limit: int = COMMENT_BYTES) -> str:
 def text(raw: str) -> str:
     """`raw`, with nothing left in it that Markdown or GitHub would act on."""
     line = printable(raw if len(raw) <= _LONGEST_TEXT else f"{raw[:_LONGEST_TEXT]}...")
-    escaped = re.sub(r"[\\`*_\[\]<>|~&$!#]|^[-+=]|(?<=^\d)[.)]", r"\\\g<0>", line)
+    escaped = re.sub(r"[\\`*_\[\]<>|~&$!#]|^[-+=]|(?<=^\d)[.)](?!\d)", r"\\\g<0>", line)
     # Mentions, references, emoji and links are found after escapes are undone. An empty comment
     # splits them, and shows as nothing.
-    return re.sub(r"(?:@|\\#|www(?=\.)|:)(?=[\w/.+-])", r"\g<0><!---->", escaped)
+    return re.sub(r"(?:@|\\#|www(?=\.)|:(?!\d\d\b))(?=[\w/.+-])", r"\g<0><!---->", escaped)
 
 
 def _blocks(runs: Runs) -> Iterator[str]:

@@ -9,7 +9,7 @@ from quantgate.report.figures import count, nats, percent, rate, size, some
 from quantgate.store.history import Runs
 from quantgate.store.results import Results
 from quantgate.store.snapshots import changes
-from quantgate.verdicts.check import Check, Verdict, build_verdicts
+from quantgate.verdicts.check import RED, Check, Verdict, build_verdicts
 
 # For each kind of check: the figures that are followed, and the least change worth a mention.
 FOLLOWED: dict[str, dict[str, tuple[str, Callable[[float | None], str], float]]] = {
@@ -51,9 +51,18 @@ def overview(runs: Runs) -> Overview:
         if new.verdict == "pass" and found:
             moved.append(f"{new.variant}, {new.subject}: {'; '.join(found)}")
     problems = [*latest.all_problems(), *runs.problems]
+    # A rerun of one check must not pass for the whole night.
+    left = earlier.keys() - {check.key for check in latest.checks}
+    red = [
+        *dict.fromkeys(c.variant for c in earlier.values() if c.key in left and c.verdict in RED)
+    ]
+    unanswered = [f"Red in the run before, and not run again: {some(red, most=5)}."] * bool(red)
+    is_green = latest.verdict == "pass"
     return Overview(
-        verdict=latest.verdict,
-        headline=[*_headline(latest)],
+        verdict="inconclusive" if red and is_green else latest.verdict,
+        headline=[*unanswered, *_headline(latest)]
+        if is_green
+        else [*_headline(latest), *unanswered],
         problems=problems + [f"Warning: {warning}" for warning in latest.warnings],
         alerts=alerts(latest.checks, runs.nights),
         changed=[*_membership(latest, previous), *_provenance(pairs)],

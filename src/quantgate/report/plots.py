@@ -100,11 +100,10 @@ def trace_plot(blocks: Sequence[BlockShift]) -> str:
     axes.set_ylim(0, 2 * max(*distances, *noises))
     axes.yaxis.set_major_formatter(lambda y, _: f"{y:.0%}")
     axes.yaxis.set_minor_formatter(NullFormatter())
-    axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
-    axes.xaxis.set_major_formatter(
-        lambda x, _: str(layer_of(blocks[int(x)].name)) if 0 <= x < len(blocks) else ""
-    )
-    axes.set_xlabel("layer")
+    starts = sorted({layer_of(blocks[at].name): at for at in reversed(places)}.values())
+    ticks = starts[:: len(starts) // 7 + 1]
+    axes.set_xticks(ticks, [str(layer_of(blocks[at].name)) for at in ticks])
+    axes.set_xlabel("layer (attention, then MLP)")
     axes.set_ylabel("distance (log scale)")
     axes.figure.subplots_adjust(left=0.18)
     return as_svg(axes)
@@ -118,7 +117,7 @@ def heat_map(found: Attribution) -> str:
     layers = range(max(layer for _, layer in shares) + 1)
     cells = [[shares.get((kind, layer), math.nan) for layer in layers] for kind in kinds]
     axes = new_axes(1.5 + 0.22 * len(kinds))
-    axes.figure.subplots_adjust(left=0.27, right=0.94, top=0.97)
+    axes.figure.subplots_adjust(left=0.27, right=0.88, top=0.97)
     axes.grid(False)
     scale = PowerNorm(0.5, 0, max(shares.values()))
     image = axes.imshow(cells, "YlOrRd", scale, aspect="auto", interpolation="none")

@@ -134,6 +134,7 @@ def read_runs(places: Sequence[Path]) -> Runs:
     """In the order of `places`, and by time within each. The shards of one run are merged."""
     found: dict[str, tuple[Path, Night]] = {}
     problems: list[str] = []
+    in_histories: set[str] = set()
     for place in places:
         files, nights = find_results(place), []
         # A history may be empty on its first night. The run to report may not.
@@ -150,7 +151,18 @@ def read_runs(places: Sequence[Path]) -> Runs:
         for file, night in sorted(nights, key=lambda entry: entry[1].started):
             found.pop(night.run, None)
             found[night.run] = (file, night)
-    groups = _by_run(list(found.values()))
+        runs = {night.run for _, night in nights}
+        is_history = len(runs) > 1 and place != places[-1]
+        in_histories = in_histories | runs if is_history else in_histories - runs
+    # An old night is reported as it was then.
+    entries = [*found.values()]
+    groups = _by_run(
+        [
+            e
+            for e in entries
+            if e[1].run not in in_histories or e[1].started <= entries[-1][1].started
+        ]
+    )
     if not groups:
         raise InputError(" ".join(["There are no results to report.", *problems[:1]]))
     whole = [_whole([file for file, _ in group]) for group in groups[-2:]]

@@ -136,7 +136,10 @@ def changed_values(
 
 
 def changes(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[str]:
-    return [f"{key}: {old} -> {new}" for key, (old, new) in changed_values(before, after).items()]
+    """In words. A setting that only follows the argument of its name is left out."""
+    found = changed_values(before, after)
+    arguments = {key.replace("arg.", "setting.", 1) for key in found if key.startswith("arg.")}
+    return [f"{key}: {old} -> {new}" for key, (old, new) in found.items() if key not in arguments]
 
 
 def document(
