@@ -23,6 +23,8 @@ T = TypeVar("T")
 # Raise this when a change alters what is measured.
 _VERSION = 1
 _ESTIMATOR = "quantgate.diagnose.sensitivity.estimator:Estimator"
+# glibc would keep freed activations in its heap, between the tensors that stay: 2 GB for 135M.
+_RETURN_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**20)}
 # With padding. Memory grows with a batch, and the error of the estimates falls with the total.
 _BATCH_TOKENS, _ENOUGH_TOKENS = 2048, 8192
 
@@ -43,7 +45,7 @@ def child_process(variant: Variant, log: Path, progress: Progress) -> Remote:
     return Remote(
         variant.id,
         python=python,
-        env=variant.env,
+        env={**_RETURN_FREED_MEMORY, **variant.env},
         log=log,
         progress=progress,
         on_missing=lambda module: missing_extra(module, "transformers", python),
