@@ -4,7 +4,15 @@ import shutil
 
 import pytest
 from playwright.sync_api import sync_playwright
-from support.nights import DOWN, HOSTILE, WORSE, hostile_night, night, write_troubled_nights
+from support.nights import (
+    DOWN,
+    HOSTILE,
+    WORSE,
+    hostile_night,
+    night,
+    troubled_night,
+    write_troubled_nights,
+)
 
 from quantgate.cli.main import main
 
@@ -122,3 +130,16 @@ def test_tables_keep_their_units_and_show_no_stray_marks(troubled):
         assert "" not in cells
         label = troubled.locator("td", has_text="990 ms").first.get_attribute("data-label")
         assert label == "first token: p50 / p90 / p99"
+
+
+def test_a_long_name_pushes_no_verdict_out_of_sight(browser, tmp_path):
+    results = troubled_night(9)
+    for check in results.checks:
+        check.variant += "-Instruct-with-a-rather-long-name-mixed-tuned"
+        check.metrics |= {"bits_per_weight": 4.25, "peak_memory_bytes": 2**34}
+    results.write(tmp_path / "results.json")
+    assert main(["report", str(tmp_path), "--html", str(tmp_path / "report.html")]) == 0
+    page = browser.new_page(viewport={"width": 1280, "height": 800})
+    page.goto((tmp_path / "report.html").as_uri())
+    tables = page.locator(".scroll").all()
+    assert {one.evaluate("one => one.scrollWidth - one.clientWidth") for one in tables} == {0}

@@ -99,7 +99,7 @@ def test_what_cannot_be_seen_is_not_said_to_be_unchanged(tmp_path, words):
 
 def test_a_build_has_one_name_and_one_verdict_and_a_caveat_names_its_check(words):
     row = re.search(
-        rf"{UNSURE} [\d,]+ 3 rounds .*?0\.0\d+ at most 0\.6, 34 prompts .*?% (\D+\d+k)", words
+        rf"{UNSURE} [\d,]+ 3 rounds .*?0\.0\d+ at most 0\.6,? 34 prompts .*?% (\D+\d+k)", words
     )
     assert re.search("inconclusive:? gsm8k", row[1])
     assert f"{UNSURE} is inconclusive on gsm8k" in words

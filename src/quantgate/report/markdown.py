@@ -91,10 +91,9 @@ def _alert(alert: Alert) -> str:
 
 def _worst_prompt(check: Check) -> list[str]:
     one = exhibits(check)[0]
-    rows = {
-        "prompt": quoted(one.prompt.prompt[-_BRIEF:]),
-        "answer": quoted("..." * bool(one.earlier) + text_of(one.lead)[:_BRIEF]),
-    }
+    rows = {"prompt": quoted(one.prompt.prompt[-_BRIEF:])}
+    if one.lead or one.own is None:
+        rows["answer"] = quoted("..." * bool(one.earlier) + text_of(one.lead)[:_BRIEF])
     if one.own is not None:
         for label, rest in (("reference", text_of(one.rest)), ("now", one.own)):
             rows[label] = f"goes on {quoted(rest[:_BRIEF])}" if rest else "ends there"
