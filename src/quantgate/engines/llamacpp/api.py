@@ -143,7 +143,7 @@ class LlamaApi(Api):
     ) -> list[Position]:
         # A token that is half a character would come back with no row, so a plain letter is
         # forced. The logprobs are taken before the bias.
-        body = _body((), Sampling(max_tokens=1, logprobs=top)) | more
+        body = _body((), Sampling(max_tokens=1)) | {"n_probs": top} | more
         body |= {"prompt": [c for c, _ in going], "logit_bias": [[self._plain_token, 1000]]}
         answers = self._client.json_each(self.url, body)
         with expecting_shape(self.url):
