@@ -13,7 +13,8 @@ from quantgate.checkpoints.fetch import detect_label
 from quantgate.config import options as declared
 from quantgate.config.settings import Settings
 from quantgate.errors import InputError, nearest
-from quantgate.report.advice import Command, describe, option_words
+from quantgate.report.advice import describe
+from quantgate.report.commands import Command, option_words
 from quantgate.session import Session
 from quantgate.store.recorder import FAILED, Recorder
 from quantgate.store.results import Results

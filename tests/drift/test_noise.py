@@ -8,7 +8,8 @@ from support.noisy import Gpu, NoisyProject
 
 import quantgate
 from quantgate import EngineError
-from quantgate.report.advice import Command, describe
+from quantgate.report.advice import describe
+from quantgate.report.commands import Command
 
 QUIET = {"kl": (0.05, 0.05), "jitter": 0.0005}
 

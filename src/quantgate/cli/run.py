@@ -14,7 +14,7 @@ from quantgate.config import options
 from quantgate.config.settings import Settings
 from quantgate.errors import InputError
 from quantgate.files import shipped_root
-from quantgate.report.advice import option_words
+from quantgate.report.commands import option_words
 from quantgate.store.recorder import Recorder
 
 _NO_REMOTE_WORKERS = (

@@ -11,9 +11,10 @@ from quantgate.errors import QuantgateError, Unsupported
 from quantgate.masking import mask, masked
 from quantgate.plugin.benchmark_shim import TIMING
 from quantgate.plugin.run import Run, plugin_of, variant_id
-from quantgate.report.advice import describe, notes
+from quantgate.report.advice import describe
 from quantgate.report.failure import failure_note
 from quantgate.report.figures import printable
+from quantgate.report.notes import notes
 from quantgate.session import record_error
 from quantgate.verdicts.check import Check
 

@@ -13,7 +13,7 @@ from quantgate.config.variant import Variant
 from quantgate.engines.engine import Engine
 from quantgate.plugin.parallel.worker import Worker, WorkerStore
 from quantgate.plugin.xdist_shim import is_worker
-from quantgate.report.advice import Command
+from quantgate.report.commands import Command
 from quantgate.report.terminal import Status
 from quantgate.session import Session
 from quantgate.store.snapshots import Store

@@ -10,7 +10,8 @@ from quantgate.accuracy.pooled import leave_out, pooled_checks
 from quantgate.files import shown
 from quantgate.plugin.benchmark_shim import Benchmarks
 from quantgate.plugin.run import command_words, plugin_of, settings_of
-from quantgate.report.advice import Command, describe
+from quantgate.report.advice import describe
+from quantgate.report.commands import Command
 from quantgate.report.failure import failure_note
 from quantgate.report.figures import printable
 from quantgate.report.terminal import closing_lines
