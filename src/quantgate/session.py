@@ -31,7 +31,7 @@ from quantgate.speed.measure import RequestsFailed, Timer, run_rounds
 from quantgate.speed.requests import check_files
 from quantgate.store.results import Shard
 from quantgate.store.snapshots import ReferenceUnusable, Setup, Store
-from quantgate.verdicts.check import ACCEPTABLE, Check, GateResult, Kind
+from quantgate.verdicts.check import ACCEPTABLE, RED, Check, GateResult, Kind
 from quantgate.verdicts.steps import Context, Steps
 from quantgate.verdicts.suspects import name_suspects, note_changed_tensors
 from quantgate.verdicts.thresholds import Thresholds, count_tests, share_false_alarms
@@ -132,7 +132,7 @@ class Session:
         before = steps.baseline_provenance if steps else {}
         setups = self._setups(engine.variant, check.workload)
         with suppress(QuantgateError):  # The verdict stands without them.
-            if check.verdict in ("fail", "invalid"):
+            if check.verdict in RED:
                 name_suspects(check, engine, before, setups)
             elif check.kind == "drift" and check.verdict in ACCEPTABLE and not update:
                 note_changed_tensors(check, engine, before, setups)

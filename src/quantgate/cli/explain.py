@@ -17,7 +17,7 @@ from quantgate.engines.registry import engine_spec
 from quantgate.errors import InputError, QuantgateError
 from quantgate.masking import mask
 from quantgate.report.figures import printable
-from quantgate.verdicts.check import Check
+from quantgate.verdicts.check import RED, Check
 
 # What `git bisect run` takes for each outcome, and for a reason to stop.
 _GIT_STATUS, _GIT_ABORT = {"good": 0, "bad": 1, "skip": 125}, 128
@@ -78,7 +78,7 @@ def _run(parser: ArgumentParser, argv: list[str]) -> int:
         )
         for variant, planned in chosen.items()
     ]
-    failures = [text for check, text in explained if check.verdict in ("fail", "invalid")]
+    failures = [text for check, text in explained if check.verdict in RED]
     status.clear()
     for paragraph in failures or [text for _, text in explained]:
         _print(paragraph)

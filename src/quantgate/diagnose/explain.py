@@ -30,7 +30,7 @@ from quantgate.report import attribution
 from quantgate.report.failure import no_suspects
 from quantgate.session import Session
 from quantgate.store.attribution import FILE
-from quantgate.verdicts.check import Check
+from quantgate.verdicts.check import RED, Check
 
 
 class Explanation:
@@ -63,12 +63,12 @@ class Explanation:
             is_settled = is_sound and not (check.changes or self._other_engine)
             texts, drifts = _gated_texts(session, engine, check) if is_wanted else ([], [])
             weights = engine.weights if texts else None
-            if "changed" in check.details and check.verdict in ("fail", "invalid"):
+            if "changed" in check.details and check.verdict in RED:
                 self._weights, _ = engine.known_setup()
             if check.verdict == "fail" and check.kind == "drift" and not is_settled:
                 self._examine(session, engine, check)
         shares = self._attribution(check, weights, texts, drifts) if weights else []
-        if check.verdict not in ("fail", "invalid"):
+        if check.verdict not in RED:
             state = "passes" if check.verdict == "pass" else f"is {check.verdict}"
             ending = "." if shares else ", so there is no failure to explain."
             return check, " ".join([f"{name} {state} now{ending}", *shares])

@@ -15,7 +15,7 @@ from quantgate.report.reasons import reason
 from quantgate.session import Session
 from quantgate.store.results import Results
 from quantgate.store.snapshots import Store
-from quantgate.verdicts.check import WORST_FIRST, Check, Kind
+from quantgate.verdicts.check import RED, WORST_FIRST, Check, Kind
 
 # In `git bisect`'s terms.
 Outcome = Literal["good", "bad", "skip"]
@@ -119,4 +119,4 @@ def _failed_in(results: Path) -> set[str]:
         checks = Results.read(results).checks
     except InputError:
         return set()
-    return {check.label for check in checks if check.verdict in ("fail", "invalid")}
+    return {check.label for check in checks if check.verdict in RED}

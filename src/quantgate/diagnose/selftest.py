@@ -26,7 +26,7 @@ from quantgate.progress import Progress
 from quantgate.report.reasons import could_see, reason
 from quantgate.session import EngineFactory, Session
 from quantgate.store.snapshots import Store
-from quantgate.verdicts.check import Check, Kind, Metrics, Suspect, Verdict, worst
+from quantgate.verdicts.check import RED, Check, Kind, Metrics, Suspect, Verdict, worst
 from quantgate.verdicts.suspects import layer_of
 
 _EXPERT = re.compile(r"(?<=experts)\.(\d+|\*)")
@@ -84,11 +84,11 @@ class SelfTest:
         verdict = worst(check.verdict for check in checks)
         outcomes = ("quiet", "false alarm") if trial.harmless else ("missed", "caught")
         first = next((one for check in checks for one in check.suspects), None)
-        is_judged = not trial.harmless and not trial.timed and verdict in ("fail", "invalid")
+        is_judged = not trial.harmless and not trial.timed and verdict in RED
         is_right = first is not None and any(_points_to(first, place) for place in self._planted_in)
         return Finding(
             trial,
-            outcomes[verdict in ("fail", "invalid")],
+            outcomes[verdict in RED],
             verdict,
             "; ".join(reason(check) for check in checks if check.verdict == verdict),
             "; ".join(filter(None, map(could_see, checks))),

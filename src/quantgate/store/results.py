@@ -12,7 +12,7 @@ from msgspec import Struct, field, structs
 from quantgate.data.stored import read_stored
 from quantgate.errors import InputError
 from quantgate.files import digest, write_atomic
-from quantgate.verdicts.check import Check, Verdict, worst
+from quantgate.verdicts.check import RED, Check, Verdict, worst
 
 FORMAT, VERSION = "quantgate-results", 1
 
@@ -45,7 +45,7 @@ class Results(Struct, kw_only=True):
     def all_problems(self) -> list[str]:
         if self.exit_status is None:
             return [*self.problems, "The run did not finish."]
-        explained = self.problems or any(c.verdict in ("fail", "invalid") for c in self.checks)
+        explained = self.problems or any(c.verdict in RED for c in self.checks)
         if self.exit_status and not explained:
             return [f"pytest exited with {self.exit_status}: see its output."]
         return self.problems
