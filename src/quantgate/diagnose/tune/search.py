@@ -31,6 +31,10 @@ CHECKPOINT, MATRIX = "checkpoint", "quantgate.toml"
 # A KL budget is aimed at from just below. A build far below it is followed by a smaller one.
 _AIM, _NEAR_ENOUGH, _MOST_REFINEMENTS = 0.95, 0.8, 3
 _NEARBY_BITS = (-1.0, -0.5, -0.25, 0.25, 0.5, 1.0, 2.0)
+_LOADING_KEYS = (
+    *("engine", "model", "quantization", "revision", "tokenizer", "python", "checkpoint"),
+    *("checkpoint_revision", "trust_remote_code", "chat_template_kwargs", "args", "env"),
+)
 
 
 @dataclass(frozen=True)
@@ -83,15 +87,18 @@ def tune(request: Request, progress: Progress, say: Callable[[str], None]) -> Tu
             problem = target.problem(held_out.tuning_texts(variant, tokenizer))
         _refuse_under(problem.smallest.bits, request)
 
-        kept: list[Path] = []
+        kept: Path | None = None
 
         def build(plan: Plan) -> Build:
             """Of the trials, only the latest that is within the budget stays on disk."""
+            nonlocal kept
             made = build_and_measure(plan, target, held_out)
-            is_within = made.measured.kl <= (request.max_kl or math.inf)
-            for folder in {*kept} - {made.folder} if is_within else [made.folder]:
-                shutil.rmtree(folder)
-            kept[:] = [made.folder] if is_within else kept
+            if made.measured.kl > (request.max_kl or math.inf):
+                shutil.rmtree(made.folder)
+            else:
+                if kept and kept != made.folder:
+                    shutil.rmtree(kept)
+                kept = made.folder
             say(f"Built {made.measured.bits:.2f} bits a weight: KL {made.measured.kl:.4f}.")
             return made
 
@@ -229,16 +236,7 @@ def _publish(best: Build, target: Target, request: Request, split: Split) -> lis
 
 def _entry(variant: Variant) -> dict[str, Any]:
     """What loads it as it was measured. A secret is left for the user to fill in."""
-    keys = ("engine", "model", "quantization", "revision", "tokenizer", "python")
-    keys_too = (
-        "checkpoint",
-        "checkpoint_revision",
-        "trust_remote_code",
-        "chat_template_kwargs",
-        "args",
-        "env",
-    )
-    entry = {key: value for key in (*keys, *keys_too) if (value := getattr(variant, key))}
+    entry = {key: value for key in _LOADING_KEYS if (value := getattr(variant, key))}
     if variant.engine == "llamacpp":
         default = type(variant.recipe)()
         tools = {k: getattr(variant.recipe, k) for k in ("converter", "python")}

@@ -25,7 +25,6 @@ from quantgate.config.variant import Variant
 from quantgate.data.tokenizer import Tokenizer
 from quantgate.diagnose.sensitivity.client import Sensitivities
 from quantgate.diagnose.sensitivity.protocol import (
-    Effect,
     GgufFile,
     Rounding,
     Source,
@@ -99,26 +98,6 @@ def target_type(variant: Variant) -> type[Target]:
         f"{variant.quantization} cannot be tuned. Give --quant one of {', '.join(known)}, or a "
         "GGUF type such as q4_k_m."
     )
-
-
-def _options(
-    effects: Iterable[Effect], groups: Mapping[str, Sequence[str]]
-) -> dict[str, list[Option]]:
-    """For each group, the forms that all of its weights have."""
-    by_weight: dict[str, dict[str, Effect]] = defaultdict(dict)
-    for effect in effects:
-        by_weight[effect.weight][effect.form.label] = effect
-    found = {}
-    for group, names in groups.items():
-        members = [by_weight[name] for name in names]
-        found[group] = [
-            Option(
-                label, sum(m[label].form.size for m in members), sum(m[label].kl for m in members)
-            )
-            for label in members[0]
-            if all(label in member for member in members)
-        ]
-    return {group: options for group, options in found.items() if options}
 
 
 class Compressed(Target):
@@ -259,11 +238,14 @@ class Gguf(Target):
                 # The stock file's hash stands for the quantizer and its arguments.
                 effects += self.sensitivities.measure(texts, files, [some, file_digest(stock)])
         self._tensors = {effect.weight: effect.form.tensors for effect in effects}
-        quantized = [effect for effect in effects if (bits_of(effect.form.label) or 16) < 16]
         free = {
             weight.name for weight in self.sensitivities.layout.weights if weight.is_quantizable
         }
-        options = _options(quantized, {name: [name] for name in self._tensors if name in free})
+        forms: dict[str, dict[str, Option]] = {name: {} for name in self._tensors if name in free}
+        for name, form, kl in effects:
+            if name in forms and (bits_of(form.label) or 16) < 16:
+                forms[name][form.label] = Option(form.label, form.size, kl)
+        options = {name: [*found.values()] for name, found in forms.items() if found}
         if not options:
             raise InputError(f"no tensor of {stock} matches the model's, or has a type of --widths")
         tuned = {tensor for name in options for tensor in self._tensors[name]}
