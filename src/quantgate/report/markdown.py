@@ -118,7 +118,8 @@ def _table(table: Table) -> Iterator[str]:
     yield f"### {text(table.title)}\n\n{_row([*map(text, table.heads)])}\n{_row(alignments)}"
     for name, cells, verdict, caveat in table.rows:
         figures = [
-            one.text + f" ({one.evidence})" * bool(one.text and one.evidence) for one in cells
+            one.text + f" ({', '.join(one.evidence)})" * bool(one.text and one.evidence)
+            for one in cells
         ]
         told = f"{_ICONS[verdict]} {verdict}" + f": {text(caveat)}" * bool(caveat)
         yield _row([*map(text, [name, *figures]), told])

@@ -59,7 +59,7 @@ class Cell(NamedTuple):
     # Empty where there is no figure.
     text: str
     # Its budget and its sample size.
-    evidence: str = ""
+    evidence: Sequence[str] = ()
 
 
 class Row(NamedTuple):
@@ -92,7 +92,7 @@ def caveat(variant: str, checks: Sequence[Check]) -> str:
     return some([check.subject for check in own if check.verdict == verdict != "pass"])
 
 
-def evidence(metric: str, checks: Sequence[Check]) -> str:
+def evidence(metric: str, checks: Sequence[Check]) -> list[str]:
     """The budget and the sample size of one of the matrix's figures."""
     gates = (g for check in checks for g in check.gates if g.limit and g.name in _BUDGETS)
     limits = [g.limit for g in gates if (_BUDGETS[g.name] or g.details["metric"]) == metric]
@@ -104,10 +104,12 @@ def evidence(metric: str, checks: Sequence[Check]) -> str:
             parts.append(count(prompts, "prompt"))
         if metric == SPEED and (rounds := check.details.get("round_seconds")):
             parts.append(count(len(rounds), "round"))
-    return ", ".join(parts)
+    return parts
 
 
-def _cell(show: Callable[[float | None], str], value: float | None, evidence: str = "") -> Cell:
+def _cell(
+    show: Callable[[float | None], str], value: float | None, evidence: Sequence[str] = ()
+) -> Cell:
     return Cell("") if value is None else Cell(show(value), evidence)
 
 
@@ -154,7 +156,7 @@ def serving_table(checks: Sequence[Check]) -> Table:
                 if gate.name == "speed_limit" and (name := gate.details["metric"]).startswith(span)
             ]
             is_known = get(f"{span}_p50") is not None
-            cells.append(Cell(f"{' / '.join(figures)} ms" if is_known else "", ", ".join(limits)))
+            cells.append(Cell(f"{' / '.join(figures)} ms" if is_known else "", limits))
         cells += [_cell(show, get(name)) for name, (_, show) in _SERVING_COLUMNS.items()]
         rows.append(Row(f"{check.variant}, {check.workload}", cells, check.verdict))
     spans = [f"{label}: p50 / p90 / p99" for label in _SPANS.values()]
@@ -172,7 +174,7 @@ def accuracy_table(checks: Sequence[Check]) -> Table:
         if get("relative_loss") is not None and gate:
             scores = [Cell(f"{gate.details[side]:.4g}") for side in ("score", "baseline_score")]
             drop, unit = with_interval(check.metrics, "relative_loss", 100, 1), "%"
-        limit = f"can fail from {100 * gate.limit:g}{unit}" if gate and gate.limit else ""
+        limit = [f"can fail from {100 * gate.limit:g}{unit}"] if gate and gate.limit else []
         down, up = get("right_to_wrong"), get("wrong_to_right")
         lengths = [f"at most {g.limit:g}" for g in check.gates if g.name == "length_ratio"]
         cells = [
@@ -181,7 +183,7 @@ def accuracy_table(checks: Sequence[Check]) -> Table:
             Cell(drop + unit, limit),
             Cell("" if down is None else f"{down:.0f}/{up:.0f}"),
             Cell(with_interval(check.metrics, "recovery", 100, 1)),
-            Cell(with_interval(check.metrics, "length_ratio", 1, 2), "".join(lengths)),
+            Cell(with_interval(check.metrics, "length_ratio", 1, 2), lengths),
         ]
         name = ", ".join(filter(None, [check.variant, check.workload, metric]))
         rows.append(Row(name, cells, check.verdict))

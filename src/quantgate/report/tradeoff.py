@@ -69,7 +69,7 @@ class Candidate:
     def figures(self) -> str:
         speed = self.speed
         bounds = f" [{', '.join(map(rate, speed.interval))}]" if speed.interval else ""
-        budget = evidence("kl", [self.drift])
+        budget = ", ".join(evidence("kl", [self.drift]))
         parts = [
             f"{rate(speed.value)} tokens/s{bounds} over {count(speed.runs, 'run')}",
             f"KL {nats(self.kl)}" + f" ({budget})" * bool(budget),
