@@ -92,3 +92,15 @@ def test_a_missing_snapshot_is_only_recorded(project, shell):
     assert shell() == 1
     [command] = {command for _, command in printed_steps()}
     assert [shell(command), shell()] == [0, 0]
+
+
+def test_joined_commands_cover_every_check_of_a_card(project, shell):
+    configure(project)
+    shell(shell.nightly, "--snapshot-update")
+    configure(project, noise=0.8, wrong=[*range(30)])
+    assert shell() == 1
+    (_, rerun), (_, explain), (_, accept) = printed_steps()
+    assert shell(rerun) == 1
+    found = {(c["kind"], c["verdict"]) for c in project.results()["checks"]}
+    assert found == {("drift", "fail"), ("accuracy", "fail")}
+    assert [shell(explain), shell(accept), shell()] == [0, 0, 0]
