@@ -16,6 +16,7 @@ from support.tiny import write_random_model, write_tokenizer
 # Imported once here, and not again by each fork.
 import quantgate.plugin.collection
 import quantgate.plugin.values  # noqa: F401
+from quantgate import masking
 from quantgate.data.tokenizer import Tokenizer
 from quantgate.engines import loading
 from quantgate.speed.yardstick import Reading, Yardstick
@@ -64,6 +65,12 @@ gc.set_threshold(50_000)
 def pytest_collection_modifyitems(items):
     """The slowest go first, so that no worker is left alone with one at the end."""
     items.sort(key=lambda item: item.path.parent.name != "real")
+
+
+@pytest.fixture(autouse=True)
+def _own_secrets(monkeypatch):
+    """A secret that one test has had hidden would be hidden in every later one."""
+    monkeypatch.setattr(masking, "_remembered", {*masking._remembered})
 
 
 @pytest.fixture(scope="session", autouse=True)
