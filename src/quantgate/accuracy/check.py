@@ -1,7 +1,7 @@
 """The steps of an accuracy check: which snapshots apply, what is measured and what is stored."""
 
 from collections.abc import Sequence
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -28,7 +28,6 @@ from quantgate.files import shown, write_atomic
 from quantgate.store.snapshots import NotAccepted, NotComparable, ReferenceUnusable, changes
 from quantgate.verdicts.check import WORST_FIRST, Check, GateResult, Remedy
 from quantgate.verdicts.steps import Context, Steps
-from quantgate.verdicts.thresholds import without_pooling
 
 # The answers to a private task quote its questions.
 _PRIVATE_COLUMNS = ("question", "output")
@@ -46,7 +45,7 @@ class _AccuracySteps(Steps):
         store, name = context.store, context.workload
         self._file = store.snapshot(self.variant, name, self.variant.build)
         self._reference_file = store.snapshot(self.variant, name, self.variant.reference)
-        self._task_count, task = task_count, self._with_its_grader(task)
+        self._task_count = task_count
         if task not in context.cache:
             probe = AccuracyProbe(self.engine, task)
             try:
@@ -57,9 +56,6 @@ class _AccuracySteps(Steps):
                 raise
             context.cache[task] = probe
         self._probe: AccuracyProbe = context.cache[task]
-
-    def _with_its_grader(self, task: Task) -> Task:
-        return task
 
     def describe(self, check: Check) -> None:
         probe = self._probe
@@ -111,10 +107,7 @@ class RecordScores(_AccuracySteps):
 
     def read_baseline(self) -> None:
         stored = self._file.read_before_update(partial(TaskScores.read, name=REFERENCE))
-        if (
-            stored
-            and self._probe.task.as_graded_in(stored.fingerprint.scorer) is not self._probe.task
-        ):
+        if stored:  # A corrected grader is no reason to lose items.
             fingerprint = structs.replace(stored.fingerprint, scorer=self._probe.fingerprint.scorer)
             stored = structs.replace(stored, fingerprint=fingerprint)
         if stored and not self._differences(stored):
@@ -171,21 +164,12 @@ class CompareScores(_AccuracySteps):
     def _reference(self) -> tuple[Path, TaskScores]:
         return self._reference_file.read_reference(partial(TaskScores.read, name=REFERENCE))
 
-    def _with_its_grader(self, task: Task) -> Task:
-        """Scores are paired only with those of the same grader, so an old one is used again."""
-        with suppress(InputError):  # `read_baseline` reports it.
-            return task.as_graded_in(self._reference[1].fingerprint.scorer)
-        return task
-
     def read_baseline(self) -> None:
         context, (path, reference) = self.context, self._reference
         if differences := self._differences(reference) or self._lost_evidence(reference):
             raise NotComparable(path, differences)
         if problem := mostly_empty(run_scores(reference.items)):
             raise ReferenceUnusable(f"{problem} in {shown(path)}, so it shows too little.")
-        has_budget = context.thresholds.length_ratio and not self.variant.is_reference
-        if has_budget and not self._probe.task.is_revised:
-            raise ReferenceUnusable(f"{shown(path)} has no answer lengths for `length_ratio`.")
         self._baseline = Baseline(reference, None, context.update, self.variant.is_reference)
         if context.update:
             stored = self._file.read_before_update(partial(TaskScores.read, name=ACCEPTED))
@@ -204,8 +188,6 @@ class CompareScores(_AccuracySteps):
 
     def judge(self) -> list[GateResult]:
         thresholds, baseline = self.context.thresholds, self._baseline
-        if not self._probe.task.is_revised:
-            thresholds = without_pooling(thresholds, self._task_count)
         self._judgement = judge(self._measurement, baseline, thresholds)
         gates = [comparison.gate for comparison in self._comparisons]
         sides = baseline.reference.items, self._measurement.scores
@@ -253,9 +235,7 @@ class CompareScores(_AccuracySteps):
                 "length_ratio_low": low,
                 "length_ratio_high": high,
             }
-        if not self._probe.task.is_revised:
-            check.details["first_release"] = True
-        elif self._task_count > 1:
+        if self._task_count > 1:
             check.details[EVIDENCE] = to_builtins(self._evidence(falls))
 
     def _evidence(self, against_reference: Falls | None) -> Evidence:

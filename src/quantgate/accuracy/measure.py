@@ -53,7 +53,7 @@ class AccuracyProbe:
             spec = structs.replace(spec, runs=_CONFIRMATION_FACTOR * spec.runs)
         else:
             return None
-        wider = AccuracyProbe(self.engine, type(self.task)(spec, self.task.grader))
+        wider = AccuracyProbe(self.engine, type(self.task)(spec))
         wider._answered = self._answered
         return wider
 

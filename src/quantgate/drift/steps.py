@@ -1,13 +1,12 @@
 """The steps that the drift checks of a reference and of a quantized variant share."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 
 from msgspec import to_builtins
 
 from quantgate.config.variant import Variant
-from quantgate.data.prompts import VerbatimPrompt
 from quantgate.drift.gates import judge
 from quantgate.drift.limits import Baseline
 from quantgate.drift.measure import Measurement, measure
@@ -60,8 +59,6 @@ class DriftSteps(Steps):
                 "more_listed": sample.has_more,
                 "left_out": dict(sample.left_out),
             }
-        if isinstance(workload.prompts[0], VerbatimPrompt):
-            check.details["verbatim"] = True
         if bands := [group for group in workload.groups if group.stop]:
             by_band = {band.name: drift_metrics(band.select(prompts))["kl"] for band in bands}
             check.details["kl_by_tag"] = by_band
@@ -78,9 +75,6 @@ class DriftSteps(Steps):
         path, reference = self._reference_file.read_reference(Reference.read)
         then, now = reference.fingerprint, self._workload.fingerprint(self.engine.tokenizer)
         if differences := then.differences(now):
-            if self._was_recorded_verbatim(reference):
-                self._workload = self._workload.verbatim()
-                return self._read_reference()
             differences += [
                 change
                 for change in changes(reference.provenance, self.engine.provenance)
@@ -95,12 +89,6 @@ class DriftSteps(Steps):
             raise NotComparable(path, differences)
         self._refuse_useless(reference, shown(path))
         return reference
-
-    def _was_recorded_verbatim(self, reference: Reference) -> bool:
-        with suppress(InputError):  # The template may reject them in that form.
-            verbatim = self._workload.verbatim().fingerprint(self.engine.tokenizer)
-            return not reference.fingerprint.differences(verbatim)
-        return False
 
     def _is_useless(self, reference: Reference) -> bool:
         share = self.context.thresholds.empty_share

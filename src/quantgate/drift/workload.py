@@ -1,10 +1,10 @@
 """A drift workload: its prompts, how they are sent, and the groups that are judged apart."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from quantgate.config.sampling import MAX_LOGPROBS, Sampling
-from quantgate.data.prompts import Prompt, PromptSample, VerbatimPrompt
+from quantgate.data.prompts import Prompt, PromptSample
 from quantgate.data.tokenizer import Tokenizer
 from quantgate.drift.metrics import PromptDrift
 from quantgate.engines.engine import Engine
@@ -63,9 +63,6 @@ class Workload:
     def fingerprint(self, tokenizer: Tokenizer) -> Fingerprint:
         hashes = {prompt.id: digest(tokenizer.encode(prompt)) for prompt in self.prompts}
         return Fingerprint.of(SCORER_VERSION, tokenizer.fingerprint, self.sampling, hashes)
-
-    def verbatim(self) -> "Workload":
-        return replace(self, prompts=[*map(VerbatimPrompt.of, self.prompts)])
 
     def chunks(self, engine: Engine) -> Iterator[Sequence[Prompt]]:
         size = max(engine.info.batch_size, CHUNK_TOKENS // self.sampling.max_tokens)

@@ -47,12 +47,6 @@ def _drift_notes(check: Check, command: Command) -> Iterator[str]:
         )
     for why, count in details.get("left_out", {}).items():
         yield f"Drift workload {check.workload!r} passed over {count:,} rows that {why}."
-    if details.get("verbatim"):
-        yield (
-            f"The snapshots of {check.workload!r} hold its messages as they are written, with any "
-            "last answer, so they were sent that way. To send them as a server would: "
-            f"{command.to_record(check)}"
-        )
     if details.get("update") and check.is_reference and used < Thresholds.min_prompts:
         yield f"With under {Thresholds.min_prompts} prompts, only gross faults can fail."
     if "replaced" in details:
@@ -149,12 +143,6 @@ def _accuracy_notes(check: Check, command: Command) -> Iterator[str]:
     yield from (f"{check.workload}: {note}" for note in details.get("task_notes", []))
     if spread := spread_line(f"{check.variant}, {check.workload}", details.get("runs", [])):
         yield spread
-    if details.get("first_release"):
-        yield (
-            "Task snapshots from release 0.1 are graded by its rules, as their scores were. "
-            "Recording them again with --snapshot-update brings the corrected graders, answer "
-            "lengths, and the verdict across tasks."
-        )
     has_budget = any(gate.name == "length_ratio" for gate in check.gates)
     if (check.metrics.get("length_ratio_low") or 0) > _NOTABLE_LENGTH and not has_budget:
         yield (

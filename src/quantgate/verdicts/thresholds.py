@@ -1,7 +1,7 @@
 """Every limit that a gate applies, and how a matrix shares out its false-alarm rate."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 from quantgate.config.matrix import Matrix
@@ -128,12 +128,6 @@ def share_false_alarms(tests: Mapping[Kind, int], false_alarms: float) -> dict[K
         )
         for kind, share in _SHARES.items()
     }
-
-
-def without_pooling(thresholds: Thresholds, tasks: int) -> Thresholds:
-    """For a task that takes no part in the verdict across tasks, and so gives up no share to it."""
-    level = thresholds.levels["accuracy"] * (1 + POOLED_WEIGHT / tasks * (tasks > 1))
-    return replace(thresholds, levels={**thresholds.levels, "accuracy": min(level, 1.0)})
 
 
 def count_tests(matrix: Matrix, drift_groups: int, tasks: int) -> dict[Kind, int]:
