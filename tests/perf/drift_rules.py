@@ -119,7 +119,7 @@ def measure(scratch, size, quantization, *names):
             "top5": any(map(fails_top5, accepted, decoded)),
             "top5_against_bf16": any(map(fails_top5, bf16, decoded)),
         }
-        if TRIALS[name].harmless:
+        if pairs:
             stored[name]["noise"] = noise
             stored[name]["prompts"] = [_noise(old, new) for old, new in pairs]
         rows = (f"{json.dumps(key)}: {json.dumps(row)}" for key, row in stored.items())
