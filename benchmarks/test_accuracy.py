@@ -4,6 +4,9 @@ Runs once for each variant and each task that the matrix lists, and pairs the va
 item by item with the reference's. `--snapshot-update` records the scores.
 """
 
+import pytest
 
+
+@pytest.mark.qg_tasks_optional
 def test_accuracy(accuracy, snapshot):
     assert accuracy == snapshot

@@ -4,22 +4,21 @@ import json
 import logging
 import os
 from collections.abc import Iterable, Mapping
-from itertools import groupby
+from itertools import chain
 from pathlib import Path
 from typing import Any, get_args
 
-from quantgate.accuracy.pooled import pooled_checks
+from msgspec import structs
+
 from quantgate.checkpoints.fetch import detect_label
 from quantgate.config import options as declared
 from quantgate.config.settings import Settings
+from quantgate.core.results import CheckSpec, Kind
 from quantgate.errors import InputError, nearest
-from quantgate.report.advice import describe
-from quantgate.report.commands import Command, option_words
-from quantgate.session import Session
+from quantgate.runner.runner import Runner
 from quantgate.store.recorder import FAILED, Recorder
 from quantgate.store.results import Results
 from quantgate.store.snapshots import Store
-from quantgate.verdicts.check import Check, Kind
 
 # The shipped tests, in their running order. Checks get the ids that `quantgate run` gives them.
 _TESTS: dict[Kind, str] = {
@@ -52,11 +51,11 @@ def run(
         settings = Settings.at(_given({"config": config, **options}), Path.cwd())
         matrix = settings.matrix(detect_label)
         store = Store(settings.snapshots, settings.out, matrix.history)
-        with Session(matrix, store, options=settings.given) as session:
+        with Runner(matrix, store, options=settings.run_options()) as runner:
             chosen = _kinds(kinds)
             if kinds is not None:
-                recorder.results.warnings += _kinds_without_work(session, settings, chosen)
-            _run_checks(session, settings, recorder, chosen, update)
+                recorder.results.warnings += _kinds_without_work(runner, settings, chosen)
+            _run_checks(runner, recorder, chosen, update)
     except InputError as error:
         recorder.refuse(str(error))
         raise
@@ -65,53 +64,41 @@ def run(
     return recorder.results
 
 
-def _run_checks(
-    session: Session, settings: Settings, recorder: Recorder, kinds: list[Kind], update: bool
-) -> None:
-    shard, ids = session.shard(settings.given.get("shard"), update)
-    variants = session.matrix.variants
-    planned = [
-        Check.planned(
-            f"benchmarks/{_TESTS[kind]}.py::{_TESTS[kind]}[{id_}-{name}]", kind, variants[id_], name
-        )
-        for id_ in ids
-        for kind in kinds
-        for name in session.workloads(kind, variants[id_])
-    ]
-    if not planned:
-        raise InputError(f"{session.matrix.path} has no workload for {' or '.join(kinds)}")
-    recorder.begin(planned, shard, session.matrix.history, session.matrix.warnings)
+def _run_checks(runner: Runner, recorder: Recorder, kinds: list[Kind], update: bool) -> None:
+    shard, ids = runner.shard(update)
+    matrix = runner.matrix
+    planned = {id_: [*map(_as_test, runner.plan(matrix.variants[id_], kinds))] for id_ in ids}
+    if not any(planned.values()):
+        raise InputError(f"{matrix.path} has no workload for {' or '.join(kinds)}")
+    recorder.begin([*chain(*planned.values())], shard, matrix.history, matrix.warnings)
     for warning in recorder.results.warnings:
         logging.getLogger("quantgate").warning(warning)
-    words = ["quantgate", "run", *option_words(settings.given, "--")]
-    command = Command(words, [*variants, *(variant.id for variant in session.matrix.standby)])
-    accept_speed = bool(settings.given.get("accept_speed"))
-    to_record = session.workloads("drift") if update and "drift" in kinds else []
-    for id_, checks in groupby(planned, lambda check: check.variant):
-        with session.load(variants[id_], to_record) as engine:
-            for check in checks:
-                session.run_check(check, engine, accept_speed if check.kind == "speed" else update)
-                describe(check, command)
-                recorder.add([check])
-    for check in [*pooled_checks(recorder.results.checks)]:
-        describe(check, command)
-        recorder.add([check])
+    for id_, specs in planned.items():
+        if specs:
+            recorder.add(runner.run_build(matrix.variants[id_], specs, update, recorder.add))
 
 
-def _kinds_without_work(session: Session, settings: Settings, asked: list[Kind]) -> list[str]:
+def _as_test(spec: CheckSpec) -> CheckSpec:
+    test = _TESTS[spec.kind]
+    return structs.replace(spec, id=f"benchmarks/{test}.py::{test}[{spec.variant}-{spec.workload}]")
+
+
+def _kinds_without_work(runner: Runner, settings: Settings, asked: list[Kind]) -> list[str]:
     """A warning for each kind that was asked for by name and would not be checked."""
     found = [
-        f"{session.matrix.path} has no workload for {kind}: add one, or take it out of `kinds`"
+        f"{runner.matrix.path} has no workload for {kind}: add one, or take it out of `kinds`"
         for kind in asked
-        if not session.workloads(kind)
+        if not runner.workloads.names(kind)
     ]
-    if found and settings.given.get("strict"):
+    if found and settings.is_strict:
         raise InputError(found[0])
     return found
 
 
 def _kinds(kinds: Iterable[str] | None) -> list[Kind]:
-    chosen = [*_TESTS] if kinds is None else [kinds] if isinstance(kinds, str) else [*kinds]
+    if kinds is None:
+        return list(_TESTS)
+    chosen = [kinds] if isinstance(kinds, str) else list(kinds)
     if not chosen:
         raise InputError("`kinds` is empty. Leave it out to run every kind.")
     if unknown := [kind for kind in chosen if kind not in _TESTS]:

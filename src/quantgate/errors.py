@@ -18,9 +18,18 @@ class QuantgateError(Exception):
         # A message may quote a setting, an engine or a server.
         super().__init__(*masked(args))
 
+    @property
+    def headline(self) -> str:
+        """The first line of the message."""
+        return str(self).partition("\n")[0]
+
 
 class InputError(QuantgateError):
     """A file, an option or a request is wrong."""
+
+
+class ReferenceUnusable(InputError):
+    """The reference snapshot is missing, damaged or stale. Recording it again is the remedy."""
 
 
 class EngineError(QuantgateError):

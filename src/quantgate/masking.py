@@ -112,9 +112,8 @@ def differ(before: object, after: object) -> bool:
         return False
     if not (isinstance(before, str) and isinstance(after, str) and HIDDEN in after):
         return True
-    # Earlier releases stored a long value as a hash that covers its secret.
     pattern = r'[^\s"&]*'.join(map(re.escape, after.split(HIDDEN)))
-    return not (before.startswith("(long; hash ") or re.fullmatch(pattern, before))
+    return not re.fullmatch(pattern, before)
 
 
 def shell_command(words: Sequence[str]) -> str:

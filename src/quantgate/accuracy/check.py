@@ -1,77 +1,73 @@
 """The steps of an accuracy check: which snapshots apply, what is measured and what is stored."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import closing
 from dataclasses import replace
-from functools import cached_property, partial
-from pathlib import Path
+from functools import partial
 
-from msgspec import structs, to_builtins
+from msgspec import structs
 
-from quantgate.accuracy.drop import Comparison
+from quantgate.accuracy.drop import MetricComparison
 from quantgate.accuracy.gates import (
-    Baseline,
-    Judgement,
-    Measurement,
+    TaskComparison,
+    TaskMeasurement,
     compare_tables,
-    judge,
+    compare_task,
     length_gate,
+    length_metrics,
+    length_ratio,
 )
 from quantgate.accuracy.measure import AccuracyProbe
-from quantgate.accuracy.pooled import EVIDENCE, Evidence, Falls, recovery
+from quantgate.accuracy.pooled import drop_metrics, recovery
 from quantgate.accuracy.scores import ScoreTable, mostly_empty, run_scores
 from quantgate.accuracy.snapshot import ACCEPTED, REFERENCE, ItemScores, TaskScores
-from quantgate.accuracy.tasks.base import Task
-from quantgate.data.stored import Damaged, compact
-from quantgate.errors import EngineError, InputError, Unsupported
+from quantgate.core.payloads import AccuracyPayload
+from quantgate.core.results import Check, Problem
+from quantgate.core.rule import worst
+from quantgate.core.statistics import Ratio
+from quantgate.data.stored import compact
+from quantgate.errors import EngineError, InputError, ReferenceUnusable, Unsupported
 from quantgate.files import shown, write_atomic
-from quantgate.store.snapshots import NotAccepted, NotComparable, ReferenceUnusable, changes
-from quantgate.verdicts.check import WORST_FIRST, Check, GateResult, Remedy
-from quantgate.verdicts.steps import Context, Steps
+from quantgate.steps import Comparison, Context, Steps, snapshot_remedy
+from quantgate.store.snapshots import NotComparable, Snapshots, changes
 
+TaskSnapshots = Snapshots[TaskScores, TaskScores]
 # The answers to a private task quote its questions.
 _PRIVATE_COLUMNS = ("question", "output")
 _FALLEN_KEPT = 50
 
 
-class _AccuracySteps(Steps):
+class _AccuracySteps(Steps[TaskSnapshots, TaskMeasurement]):
     """What recording a task's reference and comparing with it share."""
 
-    _measurement: Measurement
-
-    def __init__(self, context: Context, task: Task, task_count: int) -> None:
-        """`task_count` is the number of tasks in the matrix."""
+    def __init__(self, context: Context, probe: AccuracyProbe) -> None:
         super().__init__(context)
-        store, name = context.store, context.workload
-        self._file = store.snapshot(self.variant, name, self.variant.build)
-        self._reference_file = store.snapshot(self.variant, name, self.variant.reference)
-        self._task_count = task_count
-        if task not in context.cache:
-            probe = AccuracyProbe(self.engine, task)
-            try:
-                probe.answerer.require_engine()
-            except Unsupported as error:
-                if self._reference_file.existing:  # It could once, so this must not be a skip.
-                    raise EngineError(f"{error}, though its reference was recorded") from None
-                raise
-            context.cache[task] = probe
-        self._probe: AccuracyProbe = context.cache[task]
+        self._probe = probe
+        try:
+            probe.answerer.require_engine()
+        except Unsupported as error:
+            if context.reference_file.existing:  # It could once, so this must not be a skip.
+                raise EngineError(f"{error}, though its reference was recorded") from None
+            raise
 
-    def describe(self, check: Check) -> None:
+    def observe(self, check: Check) -> Check:
+        """The task's own figures, which need no snapshot."""
+        self._probe.scores({}, keep_outputs=False)
+        return self._with_figures(check)
+
+    def _with_figures(self, check: Check) -> Check:
         probe = self._probe
         tally = probe.tally(*probe.graded)
-        check.metrics.update(tally.figures(), runs=len(probe.graded), items=len(probe.hashes))
-        check.metrics["score"] = check.metrics.get("mean_score", check.metrics.get("accuracy"))
-        check.details["outputs_in"] = self._write_outputs()
-        if check.metrics.get("chrf") is not None or not probe.lacks_references:
-            check.details["task_notes"] = [*tally.notes(), *probe.answerer.notes()]
-        if len(probe.graded) > 1:
-            check.details["runs"] = [probe.tally(rows).figures() for rows in probe.graded]
-
-    def observe(self, check: Check) -> None:
-        """Scores need no snapshot."""
-        self._probe.scores({}, keep_outputs=False)
-        _AccuracySteps.describe(self, check)
+        metrics = {**tally.figures(), "runs": len(probe.graded), "items": len(probe.hashes)}
+        metrics["score"] = metrics.get("mean_score", metrics.get("accuracy"))
+        is_graded = metrics.get("chrf") is not None or not probe.lacks_references
+        runs = probe.graded if len(probe.graded) > 1 else []
+        payload = AccuracyPayload(
+            outputs_in=self._write_outputs(),
+            task_notes=[*tally.notes(), *probe.answerer.notes()] if is_graded else [],
+            runs=[dict(probe.tally(rows).figures()) for rows in runs],
+        )
+        return structs.replace(check, metrics=metrics, payload=payload)
 
     def _differences(self, stored: TaskScores) -> list[str]:
         return stored.differences(self._probe.fingerprint, self._probe.hashes)
@@ -79,14 +75,10 @@ class _AccuracySteps(Steps):
     def _refuse_to_shrink(self, stored: TaskScores) -> None:
         if len(stored.items) > len(self._probe.hashes):
             raise InputError(
-                f"{shown(self._file.own)} holds {len(stored.items)} items, and this run would cut "
-                f"it down to {len(self._probe.hashes)}. Run them all, or move the file away."
+                f"{shown(self.context.file.own)} holds {len(stored.items)} items, and this run "
+                f"would cut it down to {len(self._probe.hashes)}. Run them all, or move the file "
+                "away."
             )
-
-    def _write_snapshot(self, format_name: str, reference: str | None) -> None:
-        fingerprint, scores = self._probe.fingerprint, self._measurement.scores
-        snapshot = TaskScores(fingerprint, reference, self.engine.provenance, scores)
-        self.context.store.write_snapshot(self._file, snapshot.text(format_name))
 
     def _write_outputs(self) -> str:
         store = self.context.store
@@ -103,210 +95,182 @@ class _AccuracySteps(Steps):
 class RecordScores(_AccuracySteps):
     """Records the reference variant's scores."""
 
-    _stored: TaskScores | None = None
+    def load(self) -> TaskSnapshots:
+        """The snapshot that is to be replaced, if it holds the same questions."""
+        stored = self.context.file.read_before_update(partial(TaskScores.read, name=REFERENCE))
+        if stored is None:
+            return Snapshots(None)
+        # A corrected grader is no reason to lose items.
+        regraded = structs.replace(stored.fingerprint, scorer=self._probe.fingerprint.scorer)
+        if self._differences(structs.replace(stored, fingerprint=regraded)):
+            return Snapshots(None)
+        self._refuse_to_shrink(stored)
+        return Snapshots(stored)
 
-    def read_baseline(self) -> None:
-        stored = self._file.read_before_update(partial(TaskScores.read, name=REFERENCE))
-        if stored:  # A corrected grader is no reason to lose items.
-            fingerprint = structs.replace(stored.fingerprint, scorer=self._probe.fingerprint.scorer)
-            stored = structs.replace(stored, fingerprint=fingerprint)
-        if stored and not self._differences(stored):
-            self._refuse_to_shrink(stored)
-            self._stored = stored
+    def measure(self, baseline: TaskSnapshots) -> TaskMeasurement:
+        return TaskMeasurement(self._probe.scores(self._probe.own_answers(), keep_outputs=True))
 
-    def measure(self) -> None:
-        probe = self._probe
-        self._measurement = Measurement(probe.scores(probe.own_answers(), keep_outputs=True))
-
-    def judge(self) -> list[GateResult]:
-        if problem := mostly_empty(run_scores(self._measurement.scores)):
+    def compare(self, measurement: TaskMeasurement, baseline: TaskSnapshots) -> Comparison:
+        """Only whether the scores are enough for a build to be judged against."""
+        if problem := mostly_empty(run_scores(measurement.scores)):
             message = f"{problem}. Check the prompt, the chat template and `stop`."
-            return [GateResult.of_error(InputError(message))]
-        weak = self._weakness(self._measurement.scores)
-        if weak and self._stored and not self._weakness(self._stored.items):
-            message = (
-                f"the reference scores {weak.value:.1%}, too little to tell a dead model from it. "
-                f"It would replace {shown(self._file.own)}, which can. Find out what broke, or "
-                "move the file away."
-            )
-            return [GateResult.of_error(InputError(message))]
-        return [weak] if weak else []
+            return Comparison([], Problem("input", message))
+        main, stored = self._against_itself(measurement.scores), baseline.reference
+        if not main.has_weak_baseline:
+            return Comparison([])
+        if stored is None or self._against_itself(stored.items).has_weak_baseline:
+            return Comparison([main.gate])
+        message = (
+            f"the reference scores only {main.statistics.score:.1%}, so this task cannot show a "
+            f"loss. It would replace {shown(self.context.file.own)}, which can. Find out what "
+            "broke, or move the file away."
+        )
+        return Comparison([], Problem("input", message))
 
-    def measure_more(self, gates: Sequence[GateResult]) -> bool:
-        return False
+    def describe(
+        self, check: Check, measurement: TaskMeasurement, baseline: TaskSnapshots
+    ) -> Check:
+        check = self._with_figures(check)
+        if check.metrics["score"] is not None:
+            return check
+        falls = self._against_itself(measurement.scores).falls
+        return structs.replace(
+            check, metrics=check.metrics | {"score": falls.score if falls else None}
+        )
 
-    def store(self) -> None:
-        self._write_snapshot(REFERENCE, None)
+    def snapshot(self, measurement: TaskMeasurement, baseline: TaskSnapshots) -> Iterable[str]:
+        fingerprint, provenance = self._probe.fingerprint, self.engine.provenance
+        return TaskScores(fingerprint, None, provenance, measurement.scores).text(REFERENCE)
 
-    def _weakness(self, items: Sequence[ItemScores]) -> GateResult | None:
+    def _against_itself(self, items: Sequence[ItemScores]) -> MetricComparison:
         table = ScoreTable.of(items, self._probe.lower_is_better)
-        gate = compare_tables(table, table, self.context.thresholds, is_accepted=True)[0].gate
-        return gate if gate.name == "baseline_score" else None
-
-    def describe(self, check: Check) -> None:
-        super().describe(check)
-        if check.metrics["score"] is None:
-            table = ScoreTable.of(self._measurement.scores, self._probe.lower_is_better)
-            main = compare_tables(table, table, self.context.thresholds)[0]
-            check.metrics["score"] = main.statistics.new if main.is_share else None
+        return compare_tables(table, table, self.context.thresholds, "accuracy_regression", True)[0]
 
 
 class CompareScores(_AccuracySteps):
-    """Compares a variant's scores with the reference's, and with any accepted ones."""
+    """Compares a variant's scores with the reference's, and with its own accepted ones."""
 
-    _baseline: Baseline
-    _judgement: Judgement
-    _length: GateResult | None = None
-    # Why the accepted snapshot cannot be used. The drop from the reference is judged all the same.
-    _problem: InputError | None = None
+    _last: tuple[TaskMeasurement, TaskComparison] | None = None
 
-    @cached_property
-    def _reference(self) -> tuple[Path, TaskScores]:
-        return self._reference_file.read_reference(partial(TaskScores.read, name=REFERENCE))
-
-    def read_baseline(self) -> None:
-        context, (path, reference) = self.context, self._reference
-        if differences := self._differences(reference) or self._lost_evidence(reference):
+    def load(self) -> TaskSnapshots:
+        context, read = self.context, partial(TaskScores.read, name=REFERENCE)
+        path, reference = context.reference_file.read_reference(read)
+        if differences := self._differences(reference) or self._lost_items_or_runs(reference):
             raise NotComparable(path, differences)
         if problem := mostly_empty(run_scores(reference.items)):
             raise ReferenceUnusable(f"{problem} in {shown(path)}, so it shows too little.")
-        self._baseline = Baseline(reference, None, context.update, self.variant.is_reference)
-        if context.update:
-            stored = self._file.read_before_update(partial(TaskScores.read, name=ACCEPTED))
-            if stored and stored.reference == reference.hash:
-                self._refuse_to_shrink(stored)
-        elif not self.variant.is_reference:
-            try:
-                self._baseline = Baseline(reference, self._read_accepted(reference))
-            except InputError as error:
-                self._problem = error
+        if self.variant.is_reference:
+            return Snapshots(reference, provenance=reference.provenance)
+        read = partial(TaskScores.read, name=ACCEPTED)
+        found = context.file.read_accepted(reference, read, context.update)
+        if found.accepted and context.update:
+            self._refuse_to_shrink(found.accepted)
+            return Snapshots(reference)
+        if found.accepted and (lost := found.accepted.lost_runs(self._probe.task.spec.runs)):
+            message = f"{shown(context.file.own)} was accepted on more runs ({lost})."
+            return Snapshots(reference, problem=Problem("not_accepted", message))
+        return found
 
-    def measure(self) -> None:
+    def measure(self, baseline: TaskSnapshots) -> TaskMeasurement:
         probe = self._probe
-        scores = self._score(probe)
-        self._measurement = Measurement(scores, None, probe.lacks_references, probe.lower_is_better)
+        scores = self._score(probe, baseline)
+        return TaskMeasurement(scores, None, probe.lacks_references, probe.lower_is_better)
 
-    def judge(self) -> list[GateResult]:
-        thresholds, baseline = self.context.thresholds, self._baseline
-        self._judgement = judge(self._measurement, baseline, thresholds)
-        gates = [comparison.gate for comparison in self._comparisons]
-        sides = baseline.reference.items, self._measurement.scores
-        self._length = length_gate(ScoreTable.of(sides[0]), ScoreTable.of(sides[1]), thresholds)
-        gates += [self._length] if self._length and self._length.limit else []
-        return [*gates, GateResult.of_error(self._problem)] if self._problem else gates
+    def compare(self, measurement: TaskMeasurement, baseline: TaskSnapshots) -> Comparison:
+        thresholds = self.context.thresholds
+        gates = [one.gate for one in self._compared(measurement, baseline).deciding]
+        lengths, limit = self._lengths(measurement, baseline), thresholds.budget.length_ratio
+        if lengths and limit:
+            gates.append(length_gate(lengths, limit, thresholds))
+        return Comparison(gates, baseline.problem)
 
-    @property
-    def _comparisons(self) -> Sequence[Comparison]:
-        return self._judgement.comparisons
-
-    def measure_more(self, gates: Sequence[GateResult]) -> bool:
+    def measure_more(
+        self, check: Check, measurement: TaskMeasurement, baseline: TaskSnapshots
+    ) -> TaskMeasurement | None:
         """A borderline result is confirmed once, on more items or more runs."""
-        if self._measurement.confirmation or not any(c.is_borderline for c in self._comparisons):
-            return False
-        wider = self._probe.widened(self._baseline.reference.items)
+        assert baseline.reference
+        compared = self._compared(measurement, baseline).deciding
+        if measurement.confirmation or not any(one.is_borderline for one in compared):
+            return None
+        wider = self._probe.widened(baseline.reference.items)
         if wider is None:
-            return False
+            return None
         with closing(wider.task):
-            self._measurement = replace(self._measurement, confirmation=self._score(wider))
-        return True
+            return replace(measurement, confirmation=self._score(wider, baseline))
 
-    def store(self) -> None:
-        self._write_snapshot(ACCEPTED, self._baseline.reference.hash)
+    def describe(
+        self, check: Check, measurement: TaskMeasurement, baseline: TaskSnapshots
+    ) -> Check:
+        assert baseline.reference
+        deciding, to_reference, to_accepted = self._compared(measurement, baseline)
+        shown_one, accepted = _to_show(deciding), baseline.accepted
+        mains = [main for main in (to_reference, to_accepted) if main]
+        fallen = {id_ for main in mains for id_ in main.flips.fallen}
+        check = self._with_figures(check).with_payload(
+            reference_items=len(baseline.reference.items),
+            accepted_items=accepted and sum(i.id in self._probe.hashes for i in accepted.items),
+            group=shown_one.gate.group,
+            flips=structs.replace(shown_one.flips, fallen=shown_one.flips.fallen[:_FALLEN_KEPT]),
+            against_reference=to_reference and to_reference.falls,
+            against_accepted=to_accepted and to_accepted.falls,
+            requests=self._probe.sample_of_requests(fallen),
+        )
+        is_share = shown_one.falls is not None or measurement.is_likeness
+        metrics = check.metrics | drop_metrics(shown_one.statistics, is_share)
+        if to_reference and to_reference.falls:
+            metrics |= recovery([to_reference.falls])
+        if lengths := self._lengths(measurement, baseline):
+            metrics |= length_metrics(lengths)
+        then = baseline.provenance
+        return structs.replace(
+            check,
+            metrics=metrics,
+            changes=changes(then, self.engine.provenance) if then else None,
+            remedy=snapshot_remedy(check, check.failed_gates - {"accuracy_regression"}),
+        )
 
-    def describe(self, check: Check) -> None:
-        super().describe(check)
-        reference, accepted = self._baseline.reference, self._baseline.accepted
-        if recorded := reference if self.variant.is_reference else accepted:
-            self.baseline_provenance = recorded.provenance
-            check.changes = changes(recorded.provenance, self.engine.provenance)
-        check.details["reference_items"] = len(reference.items)
-        if accepted:
-            ids = {item.id for item in accepted.items}
-            check.details["accepted_items"] = len(ids & self._probe.hashes.keys())
-        check.details["remedy"] = self._remedy()
-        _describe_comparison(check, self._deciding())
-        if falls := Falls.of(self._judgement.against_reference):
-            check.metrics |= recovery([falls])
-        if self._length:
-            low, high = self._length.interval or (None, None)
-            ratio = self._length.value
-            check.metrics |= {
-                "length_ratio": ratio,
-                "length_ratio_low": low,
-                "length_ratio_high": high,
-            }
-        if self._task_count > 1:
-            check.details[EVIDENCE] = to_builtins(self._evidence(falls))
+    def snapshot(self, measurement: TaskMeasurement, baseline: TaskSnapshots) -> Iterable[str]:
+        assert baseline.reference
+        reference, provenance = baseline.reference.hash, self.engine.provenance
+        scores = TaskScores(self._probe.fingerprint, reference, provenance, measurement.scores)
+        return scores.text(ACCEPTED)
 
-    def _evidence(self, against_reference: Falls | None) -> Evidence:
-        sides = self._judgement.against_reference, self._judgement.against_accepted
-        return Evidence(
-            tasks=self._task_count,
-            requests=self._probe.sample_of_requests({i for s in sides if s for i in s.fallen}),
-            reference=against_reference,
-            accepted=Falls.of(self._judgement.against_accepted),
-        ).with_limits(self.context.thresholds)
+    def _compared(self, measurement: TaskMeasurement, baseline: TaskSnapshots) -> TaskComparison:
+        """Worked out once for each measurement: a group may have hundreds of comparisons."""
+        assert baseline.reference
+        if self._last is None or self._last[0] is not measurement:
+            thresholds, is_reference = self.context.thresholds, self.variant.is_reference
+            sides = baseline.reference, baseline.accepted
+            self._last = measurement, compare_task(measurement, *sides, thresholds, is_reference)
+        return self._last[1]
 
-    def _lost_evidence(self, reference: TaskScores) -> list[str]:
+    def _lengths(self, measurement: TaskMeasurement, baseline: TaskSnapshots) -> Ratio | None:
+        assert baseline.reference
+        return length_ratio(
+            ScoreTable.of(baseline.reference.items), ScoreTable.of(measurement.scores)
+        )
+
+    def _lost_items_or_runs(self, reference: TaskScores) -> list[str]:
         """What the reference has and this run lacks. Only `limit` may leave items out."""
         task = self._probe.task
-        lost = [*filter(None, [reference.lost_runs(task.spec.runs)])]
+        lost_runs = reference.lost_runs(task.spec.runs)
+        lost = [lost_runs] if lost_runs else []
         missing = len(reference.items) - len(self._probe.hashes)
         if missing and not task.holds_subset():
             lost.append(f"{missing} of its items are no longer in the data (`limit` runs a subset)")
         return lost
 
-    def _deciding(self) -> Comparison:
-        """The first that failed, and otherwise the worst. Of equals, the main one."""
-        failed = [one for one in self._comparisons if one.gate.verdict == "fail"]
-        main = self._comparisons[0]
-        alike = [one for one in self._comparisons if one.gate.group == main.gate.group]
-        worst = min(reversed(alike), key=lambda one: WORST_FIRST.index(one.gate.verdict))
-        return failed[0] if failed else worst
-
-    def _remedy(self) -> Remedy | None:
-        if self.variant.is_reference:
-            return "record_all"
-        gates = [*(one.gate for one in self._comparisons), *filter(None, [self._length])]
-        if any(g.verdict == "fail" and not g.name.endswith("_regression") for g in gates):
-            return "raise_budget"
-        return "accept" if isinstance(self._problem, NotAccepted | None) else None
-
-    def _score(self, probe: AccuracyProbe) -> list[ItemScores]:
-        items = self._baseline.reference.items
-        gold = {item.id: item.output for item in items if item.output is not None}
+    def _score(self, probe: AccuracyProbe, baseline: TaskSnapshots) -> list[ItemScores]:
+        assert baseline.reference
+        gold = {
+            item.id: item.output for item in baseline.reference.items if item.output is not None
+        }
         return probe.scores(gold, keep_outputs=False)
 
-    def _read_accepted(self, reference: TaskScores) -> TaskScores | None:
-        """Optional, except for a task with no gold answers, which nothing else would gate."""
-        path = self._file.existing
-        if path is None and self._probe.lacks_references:
-            raise NotAccepted(f"no accepted snapshot at {shown(self._file.own)}.")
-        if path is None:
-            return None
-        try:
-            accepted = TaskScores.read(path, ACCEPTED)
-        except Damaged as error:
-            raise NotAccepted(str(error)) from None
-        if accepted.reference != reference.hash:
-            raise NotAccepted(f"{shown(path)} was accepted against another reference.")
-        if lost := accepted.lost_runs(self._probe.task.spec.runs):
-            raise NotAccepted(f"{shown(path)} was accepted on more runs ({lost}).")
-        return accepted
 
-
-def _describe_comparison(check: Check, comparison: Comparison) -> None:
-    found = comparison.statistics
-    check.metrics |= {
-        "p_value": found.p_value,
-        "right_to_wrong": found.right_to_wrong,
-        "wrong_to_right": found.wrong_to_right,
-    }
-    if comparison.is_share:
-        check.metrics |= {"score": found.new, "reference_score": found.reference}
-    name = "drop" if comparison.is_share else "relative_loss"
-    low, high = found.interval
-    check.metrics |= {name: found.drop, f"{name}_low": low, f"{name}_high": high}
-    check.details["metric"] = comparison.gate.group
-    fallen = comparison.fallen[:_FALLEN_KEPT]
-    check.details |= {"causes": comparison.causes, "fallen": fallen, "binary": found.is_binary}
+def _to_show(deciding: Sequence[MetricComparison]) -> MetricComparison:
+    """The comparison that a check's metrics are from: the first that failed, or the main one."""
+    failed = [one for one in deciding if one.verdict == "fail"]
+    alike = [one for one in deciding if one.gate.group == deciding[0].gate.group]
+    verdict = worst(one.verdict for one in alike)
+    return failed[0] if failed else [one for one in alike if one.verdict == verdict][-1]

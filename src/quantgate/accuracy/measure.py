@@ -16,7 +16,7 @@ from quantgate.data.records import Record
 from quantgate.engines.engine import Engine
 from quantgate.errors import InputError
 from quantgate.files import digest
-from quantgate.store.snapshots import Fingerprint
+from quantgate.store.snapshots import WorkloadFingerprint
 
 # To confirm a borderline result, a sampled task gets this many times as many runs.
 _CONFIRMATION_FACTOR = 4
@@ -58,9 +58,11 @@ class AccuracyProbe:
         return wider
 
     @cached_property
-    def fingerprint(self) -> Fingerprint:
+    def fingerprint(self) -> WorkloadFingerprint:
         tokenizer = self.engine.tokenizer.fingerprint
-        return Fingerprint.of(self.task.scorer_identity, tokenizer, self.task.sampling(), {})
+        return WorkloadFingerprint.of(
+            self.task.scorer_identity, tokenizer, self.task.sampling(), {}
+        )
 
     @cached_property
     def hashes(self) -> dict[str, str]:

@@ -1,175 +1,135 @@
-"""One verdict for a variant across its tasks.
+"""One verdict for a build across its tasks.
 
 Quantization lowers all tasks together, so their items as one sample show a drop that none shows
-alone. Each task's check carries its evidence, because under xdist they meet in another process.
+alone.
 """
 
 import math
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from statistics import fmean
-from typing import Self
 
-from msgspec import Struct, convert, structs
+from msgspec import structs
 
-from quantgate.accuracy.drop import Comparison, DropTest, drop_gate
-from quantgate.verdicts.check import ALL_TASKS, Check, GateResult, Metrics
-from quantgate.verdicts.statistics import paired
-from quantgate.verdicts.thresholds import POOLED_WEIGHT, Thresholds
-
-# The key of a check's `details` that holds its `Evidence`.
-EVIDENCE = "pooling"
-_LIMITS = ("alpha", "min_drop", "max_drop", "accuracy_drop")
+from quantgate.accuracy.drop import DropTest
+from quantgate.core.payloads import AccuracyPayload, Falls, Metrics, PooledPayload
+from quantgate.core.results import ALL_TASKS, Check
+from quantgate.core.rule import Gate, GateResult, decide, finite
+from quantgate.core.statistics import PairedTest, paired_test
+from quantgate.core.thresholds import POOLED_WEIGHT, Thresholds
+from quantgate.steps import snapshot_remedy
 
 
-class Falls(Struct):
-    """One task's main comparison with one baseline."""
+def with_pooled_check(
+    checks: Sequence[Check], excused: Collection[str], task_count: int, thresholds: Thresholds
+) -> list[Check]:
+    """One build's checks, and after them the check across its tasks, if it ran them all.
 
-    # Pairs of a fall in points and the number of items that fell by it.
-    counts: list[tuple[int, int]]
-    baseline: float
-    score: float
-    interval: tuple[float, float]
-
-    @classmethod
-    def of(cls, comparison: Comparison | None) -> Self | None:
-        if not (comparison and comparison.is_share):
-            return None
-        found = comparison.statistics
-        return cls(sorted(comparison.falls.items()), found.reference, found.new, found.interval)
-
-
-class Evidence(Struct, kw_only=True):
-    # How many tasks the matrix has, whichever were selected.
-    tasks: int
-    # Hashes of a few of its requests. Tasks that share one grade the same answers.
-    requests: list[str] = []
-    reference: Falls | None = None
-    accepted: Falls | None = None
-    limits: dict[str, float] = {}
-    level: float = 1.0
-
-    @property
-    def items(self) -> int:
-        falls = self.reference or self.accepted
-        return sum(count for _, count in falls.counts) if falls else 0
-
-    def with_limits(self, thresholds: Thresholds) -> Self:
-        limits = {
-            name: getattr(thresholds, name) for name in _LIMITS if name in thresholds.user_set
-        }
-        return structs.replace(self, limits=limits, level=thresholds.levels["accuracy"])
+    On fewer, the verdict would vary with -k. The checks whose ids are `excused` add no items.
+    """
+    compared = [c for c in checks if isinstance(c.payload, AccuracyPayload) and c.payload.flips]
+    skipped = [check for check in checks if (check.kind, check.verdict) == ("accuracy", "skipped")]
+    tasks = {check.workload: check for check in [*skipped, *compared]}
+    if not compared or task_count < 2:
+        return list(checks)
+    if len(tasks) < task_count:
+        noted = compared[0].with_payload(unpooled=(len(tasks), task_count))
+        return [noted if check is compared[0] else check for check in checks]
+    pooled = pooled_check([*tasks.values()], thresholds, excused)
+    return [*checks, pooled] if pooled else list(checks)
 
 
-def leave_out(check: Check) -> None:
-    """For a check that is expected to fail: the other tasks are pooled without it."""
-    if EVIDENCE in check.details:
-        check.details[EVIDENCE] |= {"reference": None, "accepted": None, "requests": []}
-
-
-def pooled_checks(checks: Sequence[Check]) -> Iterator[Check]:
-    """A check for each variant that has run all its tasks. On fewer, it would vary with -k."""
-    variants: dict[str, dict[str, Check]] = {}
-    for check in checks:
-        if check.kind == "accuracy" and (EVIDENCE in check.details or check.verdict == "skipped"):
-            variants.setdefault(check.variant, {})[check.workload] = check
-    for tasks in variants.values():
-        members = [check for check in tasks.values() if EVIDENCE in check.details]
-        evidence = {c.workload: convert(c.details[EVIDENCE], Evidence) for c in members}
-        if not members or len(tasks) < (wanted := evidence[members[0].workload].tasks):
-            for check in members[:1]:
-                check.notes.append(
-                    f"{check.variant} has no verdict across tasks: {len(tasks)} of its {wanted} "
-                    "tasks were judged."
-                )
-        elif pooled := _pooled(members, _distinct(evidence)):
-            # To run it again takes every task, even one that is skipped.
-            pooled.details["members"] = [check.id for check in tasks.values()]
-            yield pooled
-
-
-def _distinct(evidence: dict[str, Evidence]) -> dict[str, Evidence]:
-    """Of tasks that grade the same answers, the largest. Counted twice, noise would look real."""
-    kept: set[str] = set()
-    for name in sorted(evidence, key=lambda name: -evidence[name].items):
-        if all({*evidence[name].requests}.isdisjoint(evidence[one].requests) for one in kept):
-            kept.add(name)
-    return {name: one for name, one in evidence.items() if name in kept}
-
-
-def _pooled(members: Sequence[Check], evidence: dict[str, Evidence]) -> Check | None:
-    first = next(iter(evidence.values()))
-    thresholds = Thresholds.with_user_limits(first.limits, levels={"accuracy": first.level})
-    test = DropTest(thresholds, share=POOLED_WEIGHT)
-    reference = {name: one.reference for name, one in evidence.items() if one.reference}
-    accepted = {name: one.accepted for name, one in evidence.items() if one.accepted}
-    gates = {}
-    if len(reference) > 1:
-        tolerant = replace(test, tolerated=thresholds.accuracy_drop)
-        gates["reference"] = _gate("accuracy_drop", [*reference.values()], tolerant)
-    if len(accepted) > 1:
-        gate = _gate("accuracy_regression", [*accepted.values()], test)
-        if gate.verdict == "fail" or gate.details["fails_alone"]:
-            gates["accepted"] = gate
-    if not gates:
+def pooled_check(
+    checks: Sequence[Check], thresholds: Thresholds, excused: Collection[str] = ()
+) -> Check | None:
+    """The check across one build's tasks. None if fewer than two of them can be pooled."""
+    counted = [check for check in checks if check.id not in excused]
+    tasks = _distinct(
+        {c.workload: c.payload for c in counted if isinstance(c.payload, AccuracyPayload)}
+    )
+    reference = {name: t.against_reference for name, t in tasks.items() if t.against_reference}
+    accepted = {name: t.against_accepted for name, t in tasks.items() if t.against_accepted}
+    drop = DropTest(thresholds, "accuracy_drop", thresholds.budget.accuracy_drop, POOLED_WEIGHT)
+    regression = DropTest(thresholds, "accuracy_regression", 0.0, POOLED_WEIGHT)
+    sides: list[tuple[GateResult, PairedTest, Mapping[str, Falls]]] = []
+    for test, falls in ((drop, reference), (regression, accepted)):
+        if len(falls) > 1:
+            found = _as_one_sample([*falls.values()], test)
+            gate = decide(_gate(found, test, len(falls)))
+            # As for a single task, a fall from the accepted scores counts only if it fails.
+            if test is drop or gate.verdict == "fail":
+                sides.append((gate, found, falls))
+    if not sides:
         return None
-    member = members[0]
-    check = Check(
-        id=f"{member.id.partition('[')[0]}[{member.variant}-{ALL_TASKS}]",
-        kind="accuracy",
-        workload=ALL_TASKS,
-        **{key: getattr(member, key) for key in _IDENTITY},
-    )
-    check.set_gates(gates.values())
-    side = min(gates, key=lambda key: gates[key].verdict != check.verdict)
-    falls = reference if side == "reference" else accepted
-    check.metrics = _metrics(gates[side], [*falls.values()])
+    member = next(check for check in checks if check.workload in tasks)
+    id_ = f"{member.id.partition('[')[0]}[{member.variant}-{ALL_TASKS}]"
+    check = Check.begin(structs.replace(member, id=id_, workload=ALL_TASKS))
+    check = check.judged(gate for gate, _, _ in sides)
+    _, found, deciding = next(side for side in sides if side[0].verdict == check.verdict)
+    metrics = drop_metrics(found) | {"items": found.items, "tasks": len(deciding)}
     if len(reference) > 1:
-        check.metrics |= recovery([*reference.values()])
-    remedy = "raise_budget" if side == "reference" else "accept"
-    check.details = {
-        "drops": {name: one.baseline - one.score for name, one in falls.items()},
-        "remedy": "record_all" if member.is_reference else remedy,
-    }
-    check.suspects = next((one.suspects for one in members if one.suspects), [])
-    return check
-
-
-_IDENTITY = (
-    *("variant", "engine", "model", "quantization", "name", "reference"),
-    *("ran", "provenance", "changes"),
-)
-
-
-def _counts(tasks: Sequence[Falls]) -> Counter[int]:
-    return sum((Counter(dict(task.counts)) for task in tasks), Counter())
-
-
-def _gate(name: str, tasks: Sequence[Falls], test: DropTest) -> GateResult:
-    """McNemar's test on all the items, or the t test if some scores are not right or wrong."""
-    falls = [points / 100 for points in _counts(tasks).elements()]
-    found = paired([max(f, 0) for f in falls], [max(-f, 0) for f in falls], test.tolerated)
-    sizes = [sum(count for _, count in task.counts) for task in tasks]
-    before, now = (
-        fmean([getattr(t, side) for t in tasks], sizes) for side in ("baseline", "score")
+        metrics |= recovery([*reference.values()])
+    drops = {name: one.baseline - one.score for name, one in deciding.items()}
+    return structs.replace(
+        check,
+        metrics=metrics,
+        # To run it again takes every task, even one that is skipped.
+        payload=PooledPayload(drops, members=[one.id for one in checks]),
+        remedy=snapshot_remedy(check, check.failed_gates - {"accuracy_regression"}),
+        suspects=next((one.suspects for one in checks if one.suspects), []),
+        changes=member.changes,
+        ran=member.ran,
+        provenance=member.provenance,
     )
-    gate = drop_gate(name, replace(found, reference=before, new=now), test)
-    flips = {"right_to_wrong": found.right_to_wrong, "wrong_to_right": found.wrong_to_right}
-    return structs.replace(gate, details=gate.details | flips | {"tasks": len(tasks)})
 
 
-def _metrics(gate: GateResult, tasks: Sequence[Falls]) -> Metrics:
-    low, high = gate.interval or (None, None)
-    named = ("score", "p_value", "right_to_wrong", "wrong_to_right")
-    return {name: gate.details[name] for name in named} | {
-        "reference_score": gate.details["baseline_score"],
-        "drop": gate.value,
-        "drop_low": low,
-        "drop_high": high,
-        "items": gate.sample_size,
-        "tasks": len(tasks),
+def _distinct(tasks: Mapping[str, AccuracyPayload]) -> dict[str, AccuracyPayload]:
+    """Of tasks that grade the same answers, the largest. Counted twice, noise would look real."""
+
+    def items(name: str) -> int:
+        falls = tasks[name].against_reference or tasks[name].against_accepted
+        return falls.items if falls else 0
+
+    kept: set[str] = set()
+    for name in sorted(tasks, key=items, reverse=True):
+        if all(set(tasks[name].requests).isdisjoint(tasks[other].requests) for other in kept):
+            kept.add(name)
+    return {name: task for name, task in tasks.items() if name in kept}
+
+
+def _as_one_sample(tasks: Sequence[Falls], test: DropTest) -> PairedTest:
+    """McNemar's test on all the items, or the t test if some scores are not right or wrong."""
+    falls = [points / 100 for task in tasks for points, count in task.counts for _ in range(count)]
+    before, now = [max(fall, 0) for fall in falls], [max(-fall, 0) for fall in falls]
+    sizes = [task.items for task in tasks]
+    return replace(
+        paired_test(before, now, test.alpha, test.tolerated),
+        baseline=fmean([task.baseline for task in tasks], sizes),
+        score=fmean([task.score for task in tasks], sizes),
+    )
+
+
+def _gate(found: PairedTest, test: DropTest, tasks: int) -> Gate:
+    gate = test.gate(found)
+    assert gate.basis
+    return replace(gate, basis=structs.replace(gate.basis, tasks=tasks))
+
+
+def drop_metrics(found: PairedTest, is_share: bool = True) -> Metrics:
+    """The figures of a paired test, by their names in `results.json`."""
+    name = "drop" if is_share else "relative_loss"
+    low, high = found.interval
+    metrics: Metrics = {
+        name: found.drop,
+        f"{name}_low": finite(low),
+        f"{name}_high": finite(high),
+        "p_value": found.p_value,
+        "right_to_wrong": found.right_to_wrong,
+        "wrong_to_right": found.wrong_to_right,
     }
+    if is_share:
+        metrics |= {"score": found.score, "reference_score": found.baseline}
+    return metrics
 
 
 def recovery(tasks: Sequence[Falls]) -> Metrics:

@@ -6,11 +6,13 @@ from typing import Annotated, Self
 
 from msgspec import Meta, Struct, structs, to_builtins
 
-from quantgate.data.stored import compact, damaged, read_stored
+from quantgate.data.stored import compact, damaged
 from quantgate.files import digest
-from quantgate.store.snapshots import Fingerprint, document
+from quantgate.store.migrations import Format, read_migrated
+from quantgate.store.snapshots import WorkloadFingerprint, document
 
-REFERENCE, ACCEPTED, VERSION = "quantgate-task-reference", "quantgate-task-accepted", 1
+REFERENCE: Format = "quantgate-task-reference"
+ACCEPTED: Format = "quantgate-task-accepted"
 
 
 class ItemScores(Struct, frozen=True, omit_defaults=True):
@@ -34,24 +36,24 @@ class ItemScores(Struct, frozen=True, omit_defaults=True):
 
 class TaskScores(Struct, frozen=True):
     # Its `prompts` are left empty: each item carries its own hash.
-    fingerprint: Fingerprint
+    fingerprint: WorkloadFingerprint
     # In an accepted file, a hash of the reference's items.
     reference: str | None
     provenance: dict[str, str]
     items: list[ItemScores]
 
     @classmethod
-    def read(cls, path: Path, name: str) -> Self:
-        stored = read_stored(path, cls, name, VERSION)
+    def read(cls, path: Path, name: Format) -> Self:
+        stored = read_migrated(path, cls, name)
         if len({item.id for item in stored.items}) != len(stored.items) or not stored.items:
             raise damaged(path, "its items are missing or repeated")
-        if any(len(i.scores) != len(i.outcomes) * (not i.metrics) for i in stored.items):
+        if any(len(i.scores) != (0 if i.metrics else len(i.outcomes)) for i in stored.items):
             raise damaged(path, "its scores and outcomes do not line up")
         return stored
 
     @property
     def hash(self) -> str:
-        """An accepted snapshot names its reference by this."""
+        """The hash by which an accepted snapshot names its reference."""
         return digest(to_builtins([self.fingerprint, self.items]))
 
     def lost_runs(self, runs: int) -> str | None:
@@ -60,15 +62,15 @@ class TaskScores(Struct, frozen=True):
         is_sampled = self.fingerprint.sampling.get("temperature")
         return f"runs: {stored} -> {runs}" if is_sampled and runs < stored else None
 
-    def text(self, name: str) -> Iterator[str]:
+    def text(self, name: Format) -> Iterator[str]:
         head = {
             "fingerprint": self.fingerprint,
             "reference": self.reference,
             "provenance": self.provenance,
         }
-        return document(name, VERSION, head, "items", map(compact, self.items))
+        return document(name, head, "items", map(compact, self.items))
 
-    def differences(self, fingerprint: Fingerprint, hashes: dict[str, str]) -> list[str]:
+    def differences(self, fingerprint: WorkloadFingerprint, hashes: dict[str, str]) -> list[str]:
         """Why a run is not comparable with this. It may have fewer items, but no others."""
         stored = {item.id: item.hash for item in self.items if item.id in hashes}
         ours = structs.replace(self.fingerprint, prompts=stored)

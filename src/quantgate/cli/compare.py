@@ -21,16 +21,16 @@ from quantgate.accuracy.batch.greedy import compare_greedy, read_greedy
 from quantgate.accuracy.batch.outputs import graded_rows, reference_answers, unfinished
 from quantgate.accuracy.batch.runs import unchecked_note
 from quantgate.accuracy.batch.samples import Choice, is_samples, read_samples
-from quantgate.accuracy.gates import compare_tables, length_gate
+from quantgate.accuracy.gates import compare_tables, length_ratio
 from quantgate.cli import task_options
 from quantgate.cli.arguments import say
+from quantgate.core.thresholds import Thresholds
 from quantgate.data.records import Record
 from quantgate.data.stored import refuse_overwriting
 from quantgate.errors import InputError
 from quantgate.files import write_atomic
 from quantgate.report.comparison import paired_report
 from quantgate.report.figures import percent, printable
-from quantgate.verdicts.thresholds import Thresholds
 
 _EXIT = {"fail": 1, "invalid": 2}
 # The JSON result, and the lines for the terminal.
@@ -93,7 +93,7 @@ def _paired(parsed: Namespace, label: str) -> _Report:
     reference, new = _read(parsed, notes)
     check_evidence(parsed.reference, reference, parsed.new, new)
     matrix = task_options.matrix_file(parsed)[0]
-    thresholds = Thresholds.with_user_limits(matrix.limits)
+    thresholds = Thresholds.of(matrix.limits)
     if len({*reference.table.parts.values()}) > 1:  # Many tasks are many chances of a false alarm.
         thresholds = replace(
             thresholds, levels={"accuracy": max(matrix.false_alarms, thresholds.alpha)}
@@ -104,7 +104,7 @@ def _paired(parsed: Namespace, label: str) -> _Report:
         notes.append(f"Not compared, as an item has no score of its own: {', '.join(unjudged)}.")
     result, lines = paired_report(
         compare_tables(reference.table, new.table, thresholds),
-        length_gate(reference.table, new.table, thresholds),
+        length_ratio(reference.table, new.table),
         reference.table.lower_is_better,
     )
     for note in notes:

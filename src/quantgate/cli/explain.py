@@ -10,6 +10,8 @@ from quantgate.cli.arguments import add_options, say, terminal_status
 from quantgate.config import options
 from quantgate.config.settings import Settings
 from quantgate.config.variant import Variant
+from quantgate.core.results import Check, CheckSpec
+from quantgate.core.rule import RED
 from quantgate.diagnose.bisection import at_revision, first_bad, require_python, with_python
 from quantgate.diagnose.explain import Explanation
 from quantgate.diagnose.judge import Judge, outcome
@@ -17,7 +19,6 @@ from quantgate.engines.registry import engine_spec
 from quantgate.errors import InputError, QuantgateError
 from quantgate.masking import mask
 from quantgate.report.figures import printable
-from quantgate.verdicts.check import RED, Check
 
 # What `git bisect run` takes for each outcome, and for a reason to stop.
 _GIT_STATUS, _GIT_ABORT = {"good": 0, "bad": 1, "skip": 125}, 128
@@ -43,7 +44,9 @@ def _run(parser: ArgumentParser, argv: list[str]) -> int:
     parsed = parser.parse_args(argv)
     settings, status = Settings.of(parsed), terminal_status()
     matrix = settings.matrix(detect_label)
-    judge = Judge(matrix, settings.snapshots, settings.out / "explain", status, settings.given)
+    judge = Judge(
+        matrix, settings.snapshots, settings.out / "explain", status, settings.run_options()
+    )
     chosen = judge.select(parsed.k, settings.out / "results.json")
     if name := parsed.other_engine:
         is_own = any(variant.engine == name for variant in chosen)
@@ -54,7 +57,7 @@ def _run(parser: ArgumentParser, argv: list[str]) -> int:
         status.clear()
         say(printable(mask(f"Load {judge.loads}. {text}")))
 
-    def judged(name: str, variant: Variant, planned: Sequence[Check]) -> Check:
+    def judged(name: str, variant: Variant, planned: Sequence[CheckSpec]) -> Check:
         check = judge.judge(variant, planned)
         tell(f"{name}: {check.verdict}: {check.reason}")
         return check
@@ -62,7 +65,7 @@ def _run(parser: ArgumentParser, argv: list[str]) -> int:
     if parsed.git_bisect:
         variant, planned = _only(chosen)
         check = judged(variant.id, require_python(variant), planned)
-        if check.verdict == "invalid" and check.details.get("remedy"):
+        if check.verdict == "invalid" and check.remedy:
             raise InputError("no commit can be judged until the snapshots are in order")
         return _GIT_STATUS[outcome(check)]
     if names := _listed(parsed):
@@ -126,7 +129,7 @@ def _listed(parsed: Namespace) -> list[str]:
     return names
 
 
-def _only(chosen: Mapping[Variant, list[Check]]) -> tuple[Variant, list[Check]]:
+def _only(chosen: Mapping[Variant, list[CheckSpec]]) -> tuple[Variant, list[CheckSpec]]:
     if len(chosen) > 1:
         ids = ", ".join(variant.id for variant in chosen)
         raise InputError(f"bisecting is for one variant. Choose it with -k, from {ids}")

@@ -14,7 +14,6 @@ from quantgate.config import options
 from quantgate.config.settings import Settings
 from quantgate.errors import InputError
 from quantgate.files import shipped_root
-from quantgate.report.commands import option_words
 from quantgate.store.recorder import Recorder
 
 _NO_REMOTE_WORKERS = (
@@ -52,7 +51,7 @@ def main(parser: ArgumentParser, argv: list[str]) -> int:
             f"--override-ini=cache_dir={settings.project / '.pytest_cache'}",
             f"--qg-launched-as={shlex.join(['quantgate', 'run', *argv])}",
             str(root / "benchmarks"),
-            *option_words(settings.given, "--qg-"),
+            *settings.words("--qg-"),
             *rest,
         ]
     )

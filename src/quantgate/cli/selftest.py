@@ -12,13 +12,13 @@ from quantgate.checkpoints.fetch import detect_label
 from quantgate.cli.arguments import add_options, say, terminal_status
 from quantgate.config import options
 from quantgate.config.settings import Settings
+from quantgate.core.payloads import layer_of
 from quantgate.diagnose.selftest import Finding, SelfTest
 from quantgate.diagnose.trials import TRIALS, Trial
 from quantgate.errors import InputError, QuantgateError, nearest
 from quantgate.files import shown, write_atomic
 from quantgate.report.figures import nats, printable, times
 from quantgate.report.terminal import table_lines
-from quantgate.verdicts.suspects import layer_of
 
 _NOT_HERE = ("history", "accept-speed", "accept-files", "show-outputs", "quick")
 

@@ -74,14 +74,14 @@ Rate = Literal[
 SpeedMetric = Literal[Rate, Latency, "peak_memory_bytes"]
 
 
-class Limits(Table, frozen=True, kw_only=True):
-    """A table of limits. Each key is a field of `Thresholds`, which has its meaning and default."""
+class LimitTable(Table, frozen=True, kw_only=True):
+    """A table of limits. core/thresholds.py has each key's meaning and default."""
 
     def given(self) -> dict[str, Any]:
         return {key: value for key, value in structs.asdict(self).items() if value is not None}
 
 
-class BudgetTable(Limits, frozen=True, kw_only=True):
+class BudgetTable(LimitTable, frozen=True, kw_only=True):
     kl: Nats | None = None
     top1_agreement: Share | None = None
     own_logprob: Positive | None = None
@@ -93,19 +93,19 @@ class BudgetTable(Limits, frozen=True, kw_only=True):
     peak_memory_gib: Positive | None = None
 
 
-class RegressionTable(Limits, frozen=True, kw_only=True):
+class RegressionTable(LimitTable, frozen=True, kw_only=True):
     ratio: Annotated[float, Meta(ge=1, le=100)] | None = None
     min_rise: Nats | None = None
     decode_gap: Annotated[float, Meta(gt=0, le=100)] | None = None
 
 
-class AccuracyTable(Limits, frozen=True, kw_only=True):
+class AccuracyTable(LimitTable, frozen=True, kw_only=True):
     alpha: Annotated[float, Meta(gt=0, le=1)] | None = None
     min_drop: Share | None = None
     max_drop: Annotated[float, Meta(gt=0, le=1)] | None = None
 
 
-class SpeedTable(Limits, frozen=True, kw_only=True):
+class SpeedTable(LimitTable, frozen=True, kw_only=True):
     # These two say what is gated. The rest are limits.
     metrics: Annotated[tuple[SpeedMetric, ...], Meta(min_length=1)] = ()
     history: Text | None = None

@@ -3,7 +3,7 @@
 import os
 import re
 from argparse import Namespace
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -26,8 +26,26 @@ from quantgate.errors import InputError, nearest
 from quantgate.masking import remember
 
 
+@dataclass(frozen=True, kw_only=True)
+class RunOptions:
+    """The options that say how the checks are run. The others are a part of the matrix."""
+
+    quick: bool = False
+    accept_files: bool = False
+    accept_speed: bool = False
+    show_outputs: bool = False
+    # As I/N.
+    shard: str | None = None
+    # The name of an option that was given and is only for servers.
+    serving_option: str | None = None
+    # The run's command line, from which the commands that it suggests are made.
+    command: Sequence[str] = ("quantgate", "run")
+
+
 @dataclass(frozen=True)
 class Settings:
+    """What a command line, or the arguments of `quantgate.run`, asked for."""
+
     # The options that were given, by name with underscores.
     given: Mapping[str, Any]
     # Paths in options are relative to `cwd`. `project` holds the default files and folders.
@@ -44,6 +62,30 @@ class Settings:
     def at(cls, given: Mapping[str, Any], cwd: Path, root: Path | None = None) -> Self:
         """For a run that starts in `cwd`, which may be a sub-folder. `root` is pytest's."""
         return cls(given, cwd, _project(cwd, root, has_config=bool(given.get("config"))))
+
+    def words(self, prefix: str) -> Iterator[str]:
+        """The options as words of a command line, each name after `prefix`."""
+        for key, value in self.given.items():
+            option = prefix + key.replace("_", "-")
+            for one in value if isinstance(value, list) else [value]:
+                yield option if one is True else f"{option}={one}"
+
+    def run_options(self, command: Sequence[str] = ()) -> RunOptions:
+        """The options for the runner. By default `command` is the equivalent `quantgate run`."""
+        get = self.given.get
+        return RunOptions(
+            quick=bool(get("quick")),
+            accept_files=bool(get("accept_files")),
+            accept_speed=bool(get("accept_speed")),
+            show_outputs=bool(get("show_outputs")),
+            shard=get("shard"),
+            serving_option=next(filter(get, ("concurrency", "request_rate")), None),
+            command=command or ["quantgate", "run", *self.words("--")],
+        )
+
+    @property
+    def is_strict(self) -> bool:
+        return bool(self.given.get("strict"))
 
     @property
     def is_default_matrix(self) -> bool:

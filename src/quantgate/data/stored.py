@@ -1,6 +1,7 @@
 """Reads quantgate's own JSON files, and checks their format name and version."""
 
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
@@ -28,8 +29,14 @@ class _Header(msgspec.Struct):
     version: int
 
 
-def read_stored(path: Path, kind: type[T], name: str, version: int) -> T:
-    """Read a file of format `name`, at `version` or an earlier one."""
+def read_stored(
+    path: Path,
+    kind: type[T],
+    name: str,
+    version: int,
+    migrate: Callable[[bytes], bytes] | None = None,
+) -> T:
+    """Read a file of format `name`. `migrate` brings an earlier version up to `version`."""
     if (size := file_size(path)) > MAX_STORED_BYTES:
         # Not `Damaged`: the file may be valid, and an update would overwrite it.
         raise InputError(
@@ -48,6 +55,8 @@ def read_stored(path: Path, kind: type[T], name: str, version: int) -> T:
                 f"{shown(path)} has format version {header.version}, and this quantgate reads up "
                 f"to version {version}. Upgrade quantgate."
             )
+        if migrate and header.version < version:
+            data = _migrated(path, data, migrate)
         return msgspec.json.decode(data, type=kind)
     except (NotUnicode, UnicodeError):
         raise damaged(path, "it is not UTF-8 text") from None
@@ -56,6 +65,13 @@ def read_stored(path: Path, kind: type[T], name: str, version: int) -> T:
             raise InputError(f"{shown(path)} is a Git LFS pointer. Run `git lfs pull`.") from None
         conflict = data.startswith(b"<<<<<<< ") or b"\n<<<<<<< " in data
         raise damaged(path, "it holds a merge conflict" if conflict else str(error)) from None
+
+
+def _migrated(path: Path, data: bytes, migrate: Callable[[bytes], bytes]) -> bytes:
+    try:
+        return migrate(data)
+    except (LookupError, TypeError, AttributeError, ValueError) as error:
+        raise damaged(path, f"a field is missing or of the wrong type: {error}") from None
 
 
 def damaged(path: Path, cause: str) -> Damaged:

@@ -12,6 +12,7 @@ from quantgate.checkpoints.declared import declared_format, read_config
 from quantgate.checkpoints.fetch import fetch_weights, weight_files
 from quantgate.checkpoints.gguf import is_gguf
 from quantgate.config.variant import Variant
+from quantgate.core.results import Check
 from quantgate.diagnose.sensitivity.client import Sensitivities, child_process, sample
 from quantgate.diagnose.sensitivity.protocol import Dequantized, GgufFile, Source, Text, place_of
 from quantgate.drift.metrics import PromptDrift, token_mean
@@ -20,7 +21,6 @@ from quantgate.errors import InputError, Unsupported
 from quantgate.process.remote import Wait
 from quantgate.progress import Progress
 from quantgate.store.attribution import Attribution, ModuleShare
-from quantgate.verdicts.check import Check
 
 _WRITE = "quantgate.diagnose.sensitivity.sources:write_dequantized"
 

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from quantgate.config.parse import resolve_path, resolve_program
 from quantgate.config.variant import Variant
+from quantgate.core.results import Check
 from quantgate.diagnose.judge import outcome
 from quantgate.errors import InputError
-from quantgate.verdicts.check import Check
 
 
 def with_python(variant: Variant, python: str, cwd: Path) -> Variant:

@@ -6,6 +6,8 @@ from pathlib import Path
 import numpy as np
 
 from quantgate.config.variant import Variant
+from quantgate.core.results import Check, CheckSpec
+from quantgate.core.rule import RED
 from quantgate.diagnose.attribute import attribute
 from quantgate.diagnose.judge import Judge, first_failure
 from quantgate.diagnose.other_engine import (
@@ -19,22 +21,24 @@ from quantgate.diagnose.other_engine import (
 from quantgate.diagnose.put_back import find_harmful
 from quantgate.diagnose.reproduce import write_script
 from quantgate.diagnose.sensitivity.protocol import Text
+from quantgate.drift.check import read_reference
+from quantgate.drift.measure import Measurement
 from quantgate.drift.metrics import PromptDrift, chosen_logprobs
 from quantgate.drift.snapshot import Accepted, Reference
 from quantgate.drift.workload import Workload
-from quantgate.engines.engine import Engine
 from quantgate.engines.registry import engine_spec
-from quantgate.errors import InputError, QuantgateError
+from quantgate.errors import QuantgateError
 from quantgate.files import shown
 from quantgate.report import attribution
 from quantgate.report.failure import no_suspects
-from quantgate.session import Session
+from quantgate.runner.build import Build
+from quantgate.runner.runner import Runner
+from quantgate.steps import Context
 from quantgate.store.attribution import FILE
-from quantgate.verdicts.check import RED, Check
 
 
 class Explanation:
-    """`say` is told the result of each load. `other_engine` is found if it is None."""
+    """Explains one variant. `say` is told the result of each load."""
 
     def __init__(
         self,
@@ -51,22 +55,22 @@ class Explanation:
         self._drift: tuple[Workload, Seen] | None = None
         self._script, self._script_path = "", judge.out / variant.id / "reproduce.py"
 
-    def of(self, planned: Sequence[Check]) -> tuple[Check, str]:
+    def of(self, planned: Sequence[CheckSpec]) -> tuple[Check, str]:
         """The first of these checks that fails, or else the worst, and the paragraph on it."""
         self._script_path.unlink(missing_ok=True)
-        with self._judge.loaded(self._variant) as (session, engine):
-            check = first_failure(session, engine, planned)
+        with self._judge.loaded(self._variant) as (runner, build):
+            check, engine = first_failure(runner, build, planned), build.engine
             name = f"{check.variant}, {check.subject}"
             self._say(f"{name}: {check.verdict}: {check.reason}")
             is_sound = _is_no_regression(check, self._variant) and bool(engine.weights)
             is_wanted = is_sound and self._attributes
             is_settled = is_sound and not (check.changes or self._other_engine)
-            texts, drifts = _gated_texts(session, engine, check) if is_wanted else ([], [])
+            texts, drifts = _gated_texts(runner, build, check) if is_wanted else ([], [])
             weights = engine.weights if texts else None
-            if "changed" in check.details and check.verdict in RED:
+            if check.diagnosis and check.verdict in RED:
                 self._weights, _ = engine.known_setup()
             if check.verdict == "fail" and check.kind == "drift" and not is_settled:
-                self._examine(session, engine, check)
+                self._examine(runner, build, check)
         shares = self._attribution(check, weights, texts, drifts) if weights else []
         if check.verdict not in RED:
             state = "passes" if check.verdict == "pass" else f"is {check.verdict}"
@@ -80,7 +84,7 @@ class Explanation:
         found = find_harmful(self._judge, self._variant, self._weights, check, self._say)
         sentences = [f"{name} {verb}: {check.reason.removesuffix('.')}.", found.text]
         if not found.is_cause:
-            left = "that is left " * (found.remaining is not check)
+            left = "" if found.remaining is check else "that is left "
             sentences += [f"The first suspect {left}is {s}." for s in found.remaining.suspects[:1]]
             sentences += [no_suspects(check), self._on_other_engine(check)]
         return check, " ".join(filter(None, [*sentences, self._script, *shares]))
@@ -95,7 +99,7 @@ class Explanation:
                 check, self._variant, weights, texts, drifts, out, self._judge.progress
             )
         except QuantgateError as error:
-            cause = str(error).partition("\n")[0].removesuffix(".")
+            cause = error.headline.removesuffix(".")
             return [f"Its drift cannot be shared out among its modules: {cause}."]
         found.write(out)
         return [
@@ -105,12 +109,14 @@ class Explanation:
             "map. `quantgate tune` spends more bits where they matter.",
         ]
 
-    def _examine(self, session: Session, engine: Engine, check: Check) -> None:
-        """All that needs the failing engine, while it is loaded."""
-        if all(gate.name == "files" for gate in check.gates if gate.verdict == "fail"):
+    def _examine(self, runner: Runner, build: Build, check: Check) -> None:
+        """Do all that needs the failing engine, while it is loaded."""
+        if check.failed_gates == {"files"}:
             return  # No engine has a part in it.
-        workload, measurement, traced = session.measure_drift(engine, check.workload)
-        self._recorded = _recorded(session, self._variant, check.workload, measurement.reference)
+        engine, probe = build.engine, build.drift_probe(check.workload)
+        workload, measurement = probe.workload, _measurement(runner, build, check)
+        self._recorded = _recorded(runner.context(build, check.workload), measurement.reference)
+        traced = probe.trace(measurement.reference, calibrate=False)
         if not traced.values:
             traced = trace_of(engine, workload, measurement, calibrate=False)
         self._drift = workload, Seen(measurement, traced)
@@ -119,7 +125,7 @@ class Explanation:
 
     def _on_other_engine(self, check: Check) -> str:
         is_unloadable = check.verdict == "invalid" and not check.ran and self._weights is not None
-        is_settled = check.details.get("remedy") or check.details.get("is_damaged")
+        is_settled = check.remedy or (check.diagnosis and check.diagnosis.is_damaged)
         if not self._drift and (is_settled or not is_unloadable):
             return ""
         matrix, name = self._judge.matrix, self._other_engine
@@ -132,44 +138,47 @@ class Explanation:
             )
             return f"To tell a bad checkpoint from a bad kernel takes a second engine: {advice}."
         try:
-            with self._judge.loaded(other) as (_, engine):
-                _ = engine.info
+            with self._judge.loaded(other) as (_, build):
+                _ = build.engine.info
                 if not self._drift:
                     return f"The same checkpoint loads on {other.engine}."
                 workload, now = self._drift
-                seen = observe(engine, workload, now.measurement)
+                seen = observe(build.engine, workload, now.measurement)
         except QuantgateError as error:
-            cause = str(error).partition("\n")[0].removesuffix(".")
+            cause = error.headline.removesuffix(".")
             return f"The same checkpoint could not be run on {other.engine}: {cause}."
         return compare(check, self._recorded, now, seen, other.engine)
 
 
 def _is_no_regression(check: Check, variant: Variant) -> bool:
     """Whether it is a quantized build's drift, which fails nothing but its budget."""
-    failed = {gate.name for gate in check.gates if gate.verdict == "fail"}
+    fails_only_budgets = check.failed_gates <= {"kl_budget", "top1_budget"}
     is_quantized = not (check.is_reference or variant.scheme.dtype)
-    return bool(check.metrics.get("kl") and is_quantized and failed <= {"kl_budget", "top1_budget"})
+    return bool(check.metrics.get("kl") and is_quantized and fails_only_budgets)
+
+
+def _measurement(runner: Runner, build: Build, check: Check) -> Measurement:
+    """What a drift check has measured. The probe still holds it."""
+    probe = build.drift_probe(check.workload)
+    reference = read_reference(runner.context(build, check.workload), probe)
+    return probe.measure(reference, calibrate=False)
 
 
 def _gated_texts(
-    session: Session, engine: Engine, check: Check
+    runner: Runner, build: Build, check: Check
 ) -> tuple[list[Text], Sequence[PromptDrift]]:
     """What KL was measured on, and the drift on each."""
-    workload, measurement, _ = session.measure_drift(engine, check.workload)
-    asked = {prompt.id: engine.tokenizer.encode(prompt) for prompt in workload.prompts}
-    drifts = measurement.prompts
+    prompts = build.drift_probe(check.workload).workload.prompts
+    asked = {prompt.id: build.engine.tokenizer.encode(prompt) for prompt in prompts}
+    drifts = _measurement(runner, build, check).prompts
     return [Text(asked[d.id] + d.reference.tokens, len(asked[d.id])) for d in drifts], drifts
 
 
-def _recorded(session: Session, variant: Variant, workload: str, reference: Reference) -> Recorded:
-    if variant.is_reference:
+def _recorded(context: Context, reference: Reference) -> Recorded:
+    if context.engine.variant.is_reference:
         logprobs = {id_: chosen_logprobs(one.logprobs) for id_, one in reference.answers.items()}
         return Recorded(logprobs, reference.trace)
-    path = session.store.snapshot(variant, workload, variant.build).existing
-    try:
-        accepted = Accepted.read(path) if path else None
-    except InputError:
-        accepted = None
-    if not accepted or accepted.reference != reference.hash or accepted.kl is None:
+    accepted = context.file.read_accepted(reference, Accepted.read, update=False).accepted
+    if not accepted or accepted.kl is None:
         return Recorded({})
     return Recorded({row.id: np.array(row.logprobs) for row in accepted.prompts}, accepted.trace)

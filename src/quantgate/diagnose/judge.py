@@ -1,21 +1,22 @@
 """Judges changed copies of a variant against the project's snapshots, and stores nothing."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Literal, get_args
 
 from quantgate.config.matrix import Matrix
+from quantgate.config.settings import RunOptions
 from quantgate.config.variant import Variant
-from quantgate.engines.engine import Engine
+from quantgate.core.results import Check, CheckSpec, Kind
+from quantgate.core.rule import RED, WORST_FIRST
 from quantgate.errors import InputError
 from quantgate.progress import Progress
-from quantgate.report.reasons import reason
-from quantgate.session import Session
+from quantgate.runner.build import Build
+from quantgate.runner.runner import Runner
 from quantgate.store.results import Results
 from quantgate.store.snapshots import Store
-from quantgate.verdicts.check import RED, WORST_FIRST, Check, Kind
 
 # In `git bisect`'s terms.
 Outcome = Literal["good", "bad", "skip"]
@@ -23,16 +24,15 @@ _ORDER: tuple[Kind, ...] = ("drift", "accuracy", "speed")
 
 
 def outcome(check: Check) -> Outcome:
-    """An engine that loads and then crashes, or gives NaN, is bad too."""
-    if check.verdict == "fail" or (
-        check.details.get("is_engine_error") and check.details["loaded"]
-    ):
+    """A check's verdict for bisecting. An engine that loads and then crashes is bad too."""
+    has_crashed = check.cause == "engine" and check.diagnosis and check.diagnosis.has_loaded
+    if check.verdict == "fail" or has_crashed:
         return "bad"
     return "good" if check.verdict == "pass" else "skip"
 
 
 class Judge:
-    """Counts its loads. Each has a folder of its own under `out`, for its log."""
+    """Makes checks for `explain`. Each load has a folder of its own under `out`, for its log."""
 
     def __init__(
         self,
@@ -40,23 +40,19 @@ class Judge:
         snapshots: Path,
         out: Path,
         progress: Progress,
-        options: Mapping[str, object],
+        options: RunOptions,
     ) -> None:
         self.matrix, self.out, self.loads = matrix, out, 0
         self._snapshots, self.progress, self._options = snapshots, progress, options
 
-    def select(self, pattern: str | None, last_run: Path) -> dict[Variant, list[Check]]:
+    def select(self, pattern: str | None, last_run: Path) -> dict[Variant, list[CheckSpec]]:
         """The checks whose label holds `pattern`.
 
         With no pattern: those that failed in the last run, or else all the drift checks.
         """
-        with self._session() as session:
-            planned = [
-                (variant, Check.planned("", kind, variant, name))
-                for variant in self.matrix.variants.values()
-                for kind in _ORDER
-                for name in session.workloads(kind, variant)
-            ]
+        with self._runner() as runner:
+            variants = self.matrix.variants.values()
+            planned = [(v, spec) for v in variants for spec in runner.plan(v, _ORDER)]
         if pattern:
             pattern = pattern.casefold().replace("test_", "").replace("throughput", "speed")
             chosen = [(v, c) for v, c in planned if _matches(pattern, c.label.casefold())]
@@ -72,32 +68,29 @@ class Judge:
         return {v: [c for other, c in chosen if other is v] for v, _ in chosen}
 
     @contextmanager
-    def loaded(self, variant: Variant) -> Iterator[tuple[Session, Engine]]:
+    def loaded(self, variant: Variant) -> Iterator[tuple[Runner, Build]]:
         self.loads += 1
         # A load that left out the snapshot's trace could pass for that reason alone.
         variant = replace(variant, trace=variant.trace is not False)
-        with self._session() as session, session.load(variant) as engine:
-            yield session, engine
+        with self._runner() as runner, runner.load(variant) as build:
+            yield runner, build
 
-    def judge(self, variant: Variant, planned: Sequence[Check]) -> Check:
-        """In one load."""
-        with self.loaded(variant) as (session, engine):
-            return first_failure(session, engine, planned)
+    def judge(self, variant: Variant, planned: Sequence[CheckSpec]) -> Check:
+        """Load a variant, and return the first of these checks that fails, or else the worst."""
+        with self.loaded(variant) as (runner, build):
+            return first_failure(runner, build, planned)
 
-    def _session(self) -> Session:
+    def _runner(self) -> Runner:
         store = Store(self._snapshots, self.out / f"load-{self.loads}", self.matrix.history)
-        return Session(self.matrix, store, self.progress, {**self._options, "quick": False})
+        return Runner(self.matrix, store, self.progress, replace(self._options, quick=False))
 
 
-def first_failure(session: Session, engine: Engine, planned: Sequence[Check]) -> Check:
+def first_failure(runner: Runner, build: Build, planned: Sequence[CheckSpec]) -> Check:
     """The first of these checks that fails, or else the worst."""
     done = []
-    for one in planned:
-        check = Check.planned("", one.kind, engine.variant, one.workload)
-        session.run_check(check, engine)
-        check.reason, check.details["loaded"] = reason(check), engine.has_loaded
-        done.append(check)
-        if check.verdict == "fail":
+    for spec in planned:
+        done.append(runner.run(CheckSpec.of(spec.kind, build.variant, spec.workload), build))
+        if done[-1].verdict == "fail":
             break
     return min(done, key=lambda check: WORST_FIRST.index(check.verdict))
 

@@ -6,20 +6,20 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
-from msgspec import structs
 
 from quantgate.config.matrix import Matrix
 from quantgate.config.variant import Variant
+from quantgate.core.payloads import BlockShift, first_beyond
+from quantgate.core.results import Check
+from quantgate.core.thresholds import Thresholds
 from quantgate.drift.measure import Measurement, measure, trace_sample
 from quantgate.drift.metrics import token_mean
 from quantgate.drift.trace import Trace, Traced
-from quantgate.drift.tracing import OTHER_DEVICE
 from quantgate.drift.workload import Workload
 from quantgate.engines.engine import Engine
 from quantgate.engines.logprobs import Floats
 from quantgate.engines.registry import engine_spec
-from quantgate.verdicts.check import BlockShift, Check, first_beyond
-from quantgate.verdicts.thresholds import Thresholds
+from quantgate.report.drift import block_change
 
 # The second engine sides with one result if it is this many times nearer to it than to the other.
 _CLEARLY = 1.5
@@ -99,7 +99,7 @@ def compare(check: Check, recorded: Recorded, now: Seen, other: Seen, name: str)
         "checkpoint": f"the fault is in the checkpoint, and not in {check.engine}",
         None: "that does not tell the checkpoint from the engine",
     }
-    changed = check.details.get("changed")
+    changed = check.diagnosis.changed if check.diagnosis else None
     is_new = changed and any(key.startswith(("weights", "config.")) for key in changed)
     if is_new:  # The second engine may ignore what changed, such as the KV cache's scales.
         verdicts["engine"] = f"it is {check.engine} alone that does badly on the changed checkpoint"
@@ -112,7 +112,7 @@ def compare(check: Check, recorded: Recorded, now: Seen, other: Seen, name: str)
     if not (blocks := _parting(now, other, blame)):
         return text
     if first := first_beyond(blocks):
-        return f"{text} The two engines first part at {first.name}: {first.words}."
+        return f"{text} The two engines first part at {first.name}: {block_change(first)}."
     return f"{text} The two engines agree on all {len(blocks)} blocks."
 
 
@@ -164,8 +164,10 @@ def _block_distances(
     name: str, recorded: Recorded, now: Seen, other: Seen
 ) -> tuple[float, float] | None:
     """Of the second engine's trace at one block: from the snapshot's, and from this run's."""
-    to_failing = other.traced.shifts(now.traced.stored(), named_as_before=True)
-    to_accepted = other.traced.shifts(recorded.trace, named_as_before=True)
+    to_failing = other.traced.shifts(
+        now.traced.stored(), Thresholds.layer_trace, named_as_before=True
+    )
+    to_accepted = other.traced.shifts(recorded.trace, Thresholds.layer_trace, named_as_before=True)
     found = [b.distance for shifts in (to_accepted, to_failing) for b in shifts if b.name == name]
     return (found[0], found[1]) if len(found) == 2 else None
 
@@ -175,5 +177,5 @@ def _parting(now: Seen, other: Seen, blame: str | None) -> Sequence[BlockShift]:
 
     Where the engines are known to differ, the limit is the gate's own.
     """
-    limit = Thresholds.layer_trace * (1 if blame == "engine" else OTHER_DEVICE)
-    return [structs.replace(b, limit=limit) for b in now.traced.shifts(other.traced.stored())]
+    limit = Thresholds.layer_trace * (1 if blame == "engine" else Thresholds.max_loss_factor)
+    return now.traced.shifts(other.traced.stored(), limit)

@@ -13,12 +13,13 @@ from unittest.mock import patch
 
 from quantgate.checkpoints.declared import read_config
 from quantgate.config.variant import Variant
+from quantgate.core.results import Check
+from quantgate.core.rule import ACCEPTABLE
 from quantgate.diagnose.judge import Judge
 from quantgate.diagnose.plant import ModelCopy
 from quantgate.engines.provenance import HASHED
 from quantgate.masking import HIDDEN
 from quantgate.store.snapshots import UNSET
-from quantgate.verdicts.check import ACCEPTABLE, Check
 
 _MOST_TRIED_ALONE = 8
 _NOUNS = {
@@ -53,13 +54,13 @@ class Setting:
 
 
 def changed_settings(check: Check) -> list[Setting]:
-    """In the order of the check's suspects."""
-    found = [
-        Setting(section, name, *values)
-        for key, values in (check.details.get("changed") or {}).items()
-        for section, _, name in [key.partition(".")]
-        if section in _NOUNS
-    ]
+    """The settings that differ from the snapshot's, in the order of the check's suspects."""
+    changed = (check.diagnosis and check.diagnosis.changed) or {}
+    found = []
+    for key, (old, new) in changed.items():
+        section, _, name = key.partition(".")
+        if section in _NOUNS:
+            found.append(Setting(section, name, old, new))
     order = {suspect.where: at for at, suspect in enumerate(check.suspects)}
     return sorted(found, key=lambda setting: order.get(setting.name, -1))
 
@@ -84,7 +85,8 @@ def find_harmful(
         one for one in settings if one.is_known(variant) and (weights or one.section != "config")
     ]
     untried = _listed([one for one in settings if one not in known])
-    untried = untried and f" The snapshot lacks the old value of {untried}, so that was not tried."
+    if untried:
+        untried = f" The snapshot lacks the old value of {untried}, so that was not tried."
 
     def judged(some: Sequence[Setting]) -> Check:
         with put_back(variant, weights, some, judge.out) as restored:
@@ -95,13 +97,14 @@ def find_harmful(
     if not known:
         return Finding(False, untried.strip(), check)
     together, listed = judged(known), _listed(known)
-    if together.verdict == "fail" or together.reason == check.reason:
-        rest = "" if together.reason == check.reason else f": then {together.reason}"
+    is_unchanged = _ends_alike(together, check)
+    if together.verdict == "fail" or is_unchanged:
+        rest = "" if is_unchanged else f": then {together.reason}"
         text = f"Putting back {listed} does not restore the accepted result{rest}.{untried}"
         return Finding(False, text, together)
     for one in known[:_MOST_TRIED_ALONE]:
         alone = together if len(known) == 1 else judged([one])
-        rest = ", though the other changes stay" * (len(known) > 1)
+        rest = ", though the other changes stay" if len(known) > 1 else ""
         if alone.verdict == "pass":
             text = f"The cause is {one}: with that put back the check passes{rest}."
             return Finding(True, text, alone)
@@ -115,11 +118,21 @@ def find_harmful(
     return Finding(False, f"With {listed} put back it cannot be judged: {together.reason}", check)
 
 
+def _ends_alike(one: Check, other: Check) -> bool:
+    """Whether two checks got the same figures, and ended at the same point for the same cause."""
+
+    def ending(check: Check) -> tuple[object, ...]:
+        has_loaded = check.diagnosis and check.diagnosis.has_loaded
+        return check.cause, has_loaded, [(gate.name, gate.value) for gate in check.gates]
+
+    return ending(one) == ending(other)
+
+
 @contextmanager
 def put_back(
     variant: Variant, weights: Path | None, settings: Sequence[Setting], scratch: Path
 ) -> Iterator[Variant]:
-    """A config is changed in a folder of links to `weights`."""
+    """The variant with these settings at their old values. `weights` is never changed."""
     tables: dict[str, dict[str, Any]] = {
         "arg": deepcopy({**variant.args}),
         "env": {**variant.env},

@@ -11,6 +11,9 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from quantgate.checkpoints.declared import declared_format, read_config
 from quantgate.config.quantizations import quantization_named
+from quantgate.core.payloads import DriftPayload
+from quantgate.core.results import Check
+from quantgate.core.thresholds import Thresholds
 from quantgate.drift.measure import Measurement
 from quantgate.drift.metrics import chosen_logprobs, token_mean
 from quantgate.drift.workload import Workload
@@ -20,8 +23,6 @@ from quantgate.engines.provenance import HASHED
 from quantgate.engines.vllm import plugin_method
 from quantgate.files import shown, write_atomic
 from quantgate.masking import HIDDEN, hidden, mask
-from quantgate.verdicts.check import Check
-from quantgate.verdicts.thresholds import Thresholds
 
 # A script is written if the fault is this many times what noise may give on one prompt.
 _CLEARLY = 1.5
@@ -35,14 +36,13 @@ def write_script(
     measured: tuple[Workload, Measurement],
     accepted: Mapping[str, Floats],
 ) -> str:
-    """Returns a sentence on the script, or on why there is none.
+    """Write the script, and return a sentence on it, or on why there is none.
 
     `accepted` are the snapshot's logprobs by prompt id. Without them the reference's are expected.
     A private task's questions are never drift prompts, so they cannot come into it.
     """
     (workload, measurement), variant, tokenizer = measured, engine.variant, engine.tokenizer
-    failed = {gate.name for gate in check.gates if gate.verdict == "fail"}
-    is_decoding, is_server = failed == {"decode_gap"}, variant.engine in _SERVERS
+    is_decoding, is_server = check.failed_gates == {"decode_gap"}, variant.engine in _SERVERS
     if variant.engine not in ("transformers", "vllm", *_SERVERS) or (is_decoding and is_server):
         return f"No script can show this on {variant.engine}."
     encoded = {prompt.id: tokenizer.encode(prompt) for prompt in workload.prompts}
@@ -66,8 +66,8 @@ def write_script(
         answer_tokens, baseline = own.tokens, np.array([p.logprob or 0.0 for p in own.logprobs])
     [scored] = engine.score_tokens([prompt], [answer_tokens])
     seen = float(np.abs(chosen_logprobs(scored) - baseline).mean())
-    shifts = [one["logprob_shift"] for one in check.details.get("noise", {}).values()]
-    noise = 2 * max(shifts, default=0.0) or Thresholds.own_logprob
+    payload = check.payload_as(DriftPayload) or DriftPayload()
+    noise = 2 * payload.logprob_noise or Thresholds.own_logprob
     if seen < _CLEARLY * noise:
         return (
             f"No script was written: alone, the worst prompt's logprobs move by only {seen:.3f} a "

@@ -3,19 +3,24 @@
 import os
 import re
 import shutil
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import groupby, islice
+from itertools import groupby
 from pathlib import Path
+from unittest.mock import patch
 
 from msgspec import structs
 
 from quantgate.checkpoints.fetch import fetch_weights
 from quantgate.config.matrix import Matrix
 from quantgate.config.schema import ThroughputWorkload
+from quantgate.config.settings import RunOptions
 from quantgate.config.variant import Budget, Variant
+from quantgate.core.payloads import DriftPayload, Metrics, layer_of
+from quantgate.core.results import Check, Kind, Suspect
+from quantgate.core.rule import RED, Verdict, worst
 from quantgate.diagnose.plant import CannotPlant, ModelCopy
 from quantgate.diagnose.trials import ScaledBlock, Trial
 from quantgate.engines.engine import Engine
@@ -23,12 +28,10 @@ from quantgate.engines.registry import engine_spec
 from quantgate.errors import EngineError, QuantgateError, Unsupported
 from quantgate.files import write_atomic
 from quantgate.progress import Progress
-from quantgate.report.reasons import could_see, reason
-from quantgate.session import EngineFactory, Session
+from quantgate.runner.runner import EngineFactory, Runner
 from quantgate.store.snapshots import Store
-from quantgate.verdicts.check import RED, Check, Kind, Metrics, Suspect, Verdict, worst
-from quantgate.verdicts.suspects import layer_of
 
+_GATED: tuple[Kind, ...] = ("drift", "accuracy")
 _EXPERT = re.compile(r"(?<=experts)\.(\d+|\*)")
 
 
@@ -61,7 +64,7 @@ class SelfTest:
         self._blocks: list[str] = []
         self._planted_in: list[str] = []
         # Refuses a bad matrix before anything is loaded.
-        self._session(out).close()
+        self._runner(out).close()
 
     def record(self) -> None:
         """The reference, unless an earlier self-test recorded it, and then the variant."""
@@ -80,7 +83,7 @@ class SelfTest:
             return Finding(trial, "not applicable", "skipped", str(error))
         except QuantgateError as error:
             # A trial that broke proves nothing about the gates.
-            return Finding(trial, "error", "invalid", str(error).partition("\n")[0])
+            return Finding(trial, "error", "invalid", error.headline)
         verdict = worst(check.verdict for check in checks)
         outcomes = ("quiet", "false alarm") if trial.harmless else ("missed", "caught")
         first = next((one for check in checks for one in check.suspects), None)
@@ -90,8 +93,8 @@ class SelfTest:
             trial,
             outcomes[verdict in RED],
             verdict,
-            "; ".join(reason(check) for check in checks if check.verdict == verdict),
-            "; ".join(filter(None, map(could_see, checks))),
+            "; ".join(check.reason for check in checks if check.verdict == verdict),
+            "; ".join(check.could_see for check in checks if check.could_see),
             checks[0].metrics if checks[0].kind == "drift" else {},
             planted_in=", ".join(self._planted_in[:3]),
             suspect=str(first or ""),
@@ -99,25 +102,26 @@ class SelfTest:
         )
 
     def _record(self, variant: Variant) -> None:
-        self._blocks = []
-        with (
-            self._session(self._out) as session,
-            session.load(variant, to_record=session.workloads("drift")) as engine,
-        ):
-            self._tokenizer, self._weights = engine.tokenizer.folder, engine.weights or Path()
-            for check in _run_checks(session, engine, ("drift", "accuracy"), update=True):
-                if check.details.get("update") != "stored":
-                    raise EngineError(f"{variant.id}, unchanged: {reason(check)}")
-                self._blocks = check.details.get("traced_blocks") or self._blocks
+        with self._runner(self._out) as runner:
+            specs = runner.plan(variant, _GATED)
+            with runner.load(variant, to_record=runner.workloads.names("drift")) as build:
+                engine = build.engine
+                self._tokenizer, self._weights = engine.tokenizer.folder, engine.weights or Path()
+                checks = [runner.run(spec, build, update=True) for spec in specs]
+            checks = _judged(runner.finish(variant, checks))
+        for check in checks:
+            if check.verdict in RED:
+                raise EngineError(f"{variant.id}, unchanged: {check.reason}")
+        payloads = [check.payload for check in checks if isinstance(check.payload, DriftPayload)]
+        self._blocks = next((one.traced_blocks for one in payloads if one.traced_blocks), [])
 
     def _judge(self, trial: Trial) -> list[Check]:
         with (
             self._changed(trial) as variant,
-            self._session(self._out / trial.name, self._engine_for(trial)) as session,
-            session.load(variant) as engine,
+            self._runner(self._out / trial.name, self._engine_for(trial)) as runner,
         ):
-            if checks := list(_run_checks(session, engine, ("drift", "accuracy"))):
-                return checks
+            if specs := runner.plan(variant, _GATED):
+                return _judged(runner.run_build(variant, specs))
         raise Unsupported("the matrix has no drift workload and no task")
 
     def _engine_for(self, trial: Trial) -> EngineFactory:
@@ -147,18 +151,17 @@ class SelfTest:
             return (trial.engine if variant.id == changed.id else Engine)(variant, logs, progress)
 
         store = Store(self._snapshots, self._out / trial.name)
-        with (
-            Session(matrix, store, self._progress, {}, start) as session,
-            session.load(changed) as engine,
-        ):
-            if checks := list(islice(_run_checks(session, engine, ["speed"]), 1)):
-                return checks
+        with Runner(matrix, store, self._progress, engine_factory=start) as runner:
+            if specs := runner.plan(changed, ["speed"]):
+                return _judged(runner.run_build(changed, specs[:1]))
         raise Unsupported("the matrix has no throughput workload for this engine")
 
-    def _session(self, out: Path, engine_factory: EngineFactory = Engine) -> Session:
+    def _runner(self, out: Path, engine_factory: EngineFactory = Engine) -> Runner:
         store = Store(self._snapshots, out)
         # What is tested is the gates' response to a change, whatever the checkpoint's files are.
-        return Session(self._matrix, store, self._progress, {"accept_files": True}, engine_factory)
+        return Runner(
+            self._matrix, store, self._progress, RunOptions(accept_files=True), engine_factory
+        )
 
     @contextmanager
     def _changed(self, trial: Trial) -> Iterator[Variant]:
@@ -178,7 +181,8 @@ class SelfTest:
                 self._edit(trial.edit_tokenizer, self._tokenizer, folder / "tokenizer", trial)
                 variant = replace(variant, tokenizer=str(folder / "tokenizer"))
             if trial.edit:
-                with _cache_in(folder / "cache"):
+                # Faulty builds must never reach the user's cache.
+                with patch.dict(os.environ, QUANTGATE_CACHE=str(folder / "cache")):
                     yield self._planted(trial, folder)
             else:
                 yield variant
@@ -229,28 +233,10 @@ def _points_to(suspect: Suspect, place: str) -> bool:
     return f".{place}." in f".{suspect.where}."
 
 
-def _run_checks(
-    session: Session, engine: Engine, kinds: Sequence[Kind], update: bool = False
-) -> Iterator[Check]:
-    """An error is raised, unless it is that the trial made the run incomparable."""
-    for kind in kinds:
-        for workload in session.workloads(kind, engine.variant):
-            check = Check.planned("", kind, engine.variant, workload)
-            session.run_check(check, engine, update)
-            errors = [gate for gate in check.gates if gate.name == "error"]
-            if errors and check.details.get("remedy") != "record_reference":
-                kind_of_error = Unsupported if check.verdict == "skipped" else EngineError
-                raise kind_of_error(errors[0].details["message"])
-            yield check
-
-
-@contextmanager
-def _cache_in(folder: Path) -> Iterator[None]:
-    """Faulty builds must never reach the user's cache."""
-    before = os.environ.get("QUANTGATE_CACHE")
-    os.environ["QUANTGATE_CACHE"] = str(folder)
-    try:
-        yield
-    finally:
-        del os.environ["QUANTGATE_CACHE"]
-        os.environ.update({"QUANTGATE_CACHE": before} if before else {})
+def _judged(checks: list[Check]) -> list[Check]:
+    """These checks, unless an error stopped one. A run that is no longer comparable is a catch."""
+    for check in checks:
+        if check.problem and check.cause in ("engine", "input", "skipped"):
+            error = Unsupported if check.cause == "skipped" else EngineError
+            raise error(check.problem.message)
+    return checks

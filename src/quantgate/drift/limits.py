@@ -1,4 +1,4 @@
-"""Each drift gate's limit: the user's, else one from the recorded noise, else the default."""
+"""Each drift gate's limits and noise, as the table in docs/gates.md gives them."""
 
 import math
 from collections.abc import Mapping
@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 
 from scipy.special import ndtri
 
+from quantgate.core.rule import Limits, LimitSource
+from quantgate.core.thresholds import Thresholds
 from quantgate.drift.noise import Noise
-from quantgate.drift.snapshot import Accepted, Evidence
-from quantgate.verdicts.check import LimitSource
-from quantgate.verdicts.thresholds import Thresholds
+from quantgate.drift.snapshot import Accepted, Coverage
 
 # Stands in for an accepted KL of zero, which has no ratio.
 LEAST_KL = 1e-6
@@ -23,10 +23,8 @@ class Baseline:
     is_reference: bool = False
     # None when there is none to compare with, as while one is being recorded.
     accepted: Accepted | None = None
-    # The one that an update will replace, if it covers the same tokens.
-    replaced: Accepted | None = None
     # What the snapshot could see. On an update, that is the snapshot to be replaced.
-    evidence: Evidence | None = None
+    coverage: Coverage | None = None
     # Of this build and of the reference. Empty for a snapshot that was recorded without it.
     noise: Mapping[str, Noise] = field(default_factory=dict)
     reference_noise: Mapping[str, Noise] = field(default_factory=dict)
@@ -41,116 +39,110 @@ class Baseline:
     is_unverified: bool = False
 
 
-@dataclass(frozen=True)
-class Limit:
-    value: float
-    source: LimitSource
-    # What harmless changes reach. The figure must be above it at the matrix's significance level.
-    noise: float = 0.0
-    # A figure up to this passes even if it is over `value`.
-    negligible: float = 0.0
-    # A figure up to this is inconclusive, as the recorded noise reaches it by chance.
-    chance: float = 0.0
-    # The nats that one prompt may be over its share of the limit before it counts as broken.
-    slack: float = Thresholds.broken_nats
-
-
-class Limits:
+class DriftLimits:
     """The limits for one group. `kl` is its accepted KL, or else the one that was just measured."""
 
     def __init__(self, baseline: Baseline, group: str, kl: float, thresholds: Thresholds) -> None:
         self._baseline, self._group, self._thresholds = baseline, group, thresholds
         self._kl = max(kl, LEAST_KL)
-        self._noise = noise = baseline.noise.get(group, Noise())
-        self._may_tighten = noise.covers_kernels and baseline.is_same_device
-        self._slack = max(thresholds.broken_nats, 2 * noise.worst_prompt)
+        self._noise = baseline.noise.get(group, Noise())
+        # Only noise from other kernels, on this hardware, tells how far a harmless change can go.
+        self._is_calibrated = self._noise.covers_kernels and baseline.is_same_device
 
     @property
-    def kl(self) -> Limit:
-        """The budget. A default one is raised if the reference's own noise could use it up."""
-        thresholds, noise = self._thresholds, self._baseline.reference_noise.get(self._group)
+    def reference_noise(self) -> float:
+        """The KL between two passes of the reference. It is 0 under a budget of the user's."""
+        noise = self._baseline.reference_noise.get(self._group)
+        if noise is None or self._thresholds.source("kl") == "user":
+            return 0.0
         # Decoding and scoring run on different kernels, so their gap is a free estimate of noise.
-        largest = max(noise.kl, noise.decode_gap or 0.0) if noise else 0.0
-        return Limit(*self._choose("kl", max(thresholds.kl, thresholds.kl_over_noise * largest)))
+        return max(noise.kl, noise.decode_gap or 0.0)
 
     @property
-    def ratio(self) -> Limit:
+    def kl(self) -> Limits:
+        """The budget. The reference is compared with itself, so its noise also has to be small."""
         thresholds = self._thresholds
-        value, source = self._choose("ratio", Thresholds.ratio * self._swing_factor)
-        deviations = 0.0 if source == "user" else float(ndtri(1 - thresholds.levels["drift"]))
+        budget = max(thresholds.budget.kl, self._with_margin(self.reference_noise))
+        source = self._source("kl", budget, thresholds.budget.kl)
+        if not self._baseline.is_reference:
+            return Limits.budget(budget, source)
+        most = thresholds.max_loss_factor * max(thresholds.budget.kl, thresholds.max_noise_kl)
+        return Limits(budget, most, source)
+
+    @property
+    def ratio(self) -> Limits:
+        """For KL / accepted KL."""
+        thresholds = self._thresholds
         rise = thresholds.min_rise
         if self._kl < self._noise.kl and thresholds.source("min_rise") != "user":
             # It shared the reference's rounding, which any harmless change ends.
-            rise = max(rise, thresholds.kl_over_noise * self._noise.kl)
-        return Limit(
-            value,
-            source,
-            noise=1.0,
-            negligible=1 + rise / self._kl,
-            chance=math.exp(deviations * min(self._noise.kl_error, 1.0)),
-            slack=self._slack,
+            rise = max(rise, self._with_margin(self._noise.kl))
+        tolerance = max(thresholds.ratio, 1 + rise / self._kl)
+        source = thresholds.source("ratio")
+        if tolerance > thresholds.ratio:
+            source = self._source("min_rise", rise, thresholds.min_rise)
+        return self._limits(tolerance, source)
+
+    @property
+    def own_logprobs(self) -> Limits | None:
+        """For the mean change in a logprob. None if the gate does not apply."""
+        thresholds = self._thresholds
+        tolerance = thresholds.noise_margin * self._noise.logprob_shift
+        if thresholds.source("own_logprob") == "user":
+            tolerance = thresholds.own_logprob
+        elif not self._is_calibrated:
+            default = thresholds.own_logprob if self._baseline.is_weight_only else math.inf
+            tolerance = max(tolerance, default)
+        if tolerance == math.inf:
+            return None
+        return self._limits(
+            tolerance, self._source("own_logprob", tolerance, thresholds.own_logprob)
         )
 
     @property
-    def own_logprobs(self) -> Limit | None:
-        """None if the gate does not apply."""
-        thresholds = self._thresholds
-        measured = thresholds.shift_over_noise * self._noise.logprob_shift * self._swing_factor
-        if not self._may_tighten:
-            default = thresholds.own_logprob if self._baseline.is_weight_only else math.inf
-            measured = max(measured, default)
-        value, source = self._choose("own_logprob", measured)
-        return Limit(value, source, value * 2 / 3, slack=self._slack) if value < math.inf else None
-
-    @property
-    def decode_gap(self) -> Limit:
-        """As loose as the KL budget, until the build is known to have a smaller gap."""
-        thresholds, baseline = self._thresholds, self._baseline
-        is_calibrated = self._group in baseline.noise and thresholds.source("decode_gap") != "user"
-        noise_kl = self._noise.kl * is_calibrated
-        value = max(thresholds.kl, thresholds.decode_gap, thresholds.kl_over_noise * noise_kl)
-        if is_calibrated:
-            value = max(value, thresholds.first_decode_gap)
-        if self._group in baseline.decode_gaps:
+    def decode_gap(self) -> Limits:
+        """For the decode gap. It is as loose as the KL budget until a gap has been accepted."""
+        thresholds, known = self._thresholds, self._baseline.decode_gaps
+        is_users = thresholds.source("decode_gap") == "user"
+        noise = 0.0 if is_users else self._noise.kl
+        if self._group in known:
             if self.own_logprobs is None:
-                noise_kl = max(noise_kl, self._kl)
-            known = baseline.decode_gaps[self._group] or 0.0
-            value = min(value, max(thresholds.decode_gap + noise_kl, 2 * known))
-        fixed: dict[float, LimitSource] = {
-            thresholds.first_decode_gap: "default",
-            thresholds.kl: thresholds.source("kl"),
-            thresholds.decode_gap: thresholds.source("decode_gap"),
-        }
-        source = fixed.get(value, "calibrated" if self._group in baseline.noise else "default")
-        return Limit(value, source, value / 2, slack=self._slack)
+                noise = max(noise, self._kl)
+            accepted = known[self._group] or 0.0
+            tolerance = max(thresholds.decode_gap + noise, thresholds.noise_margin**2 * accepted)
+            source = self._source("decode_gap", tolerance, thresholds.decode_gap)
+            return self._limits(tolerance, source)
+        key = thresholds.decode_gap if is_users else thresholds.max_noise_kl
+        candidates: list[tuple[float, LimitSource]] = [
+            (key, thresholds.source("decode_gap")),
+            (thresholds.budget.kl, thresholds.source("kl")),
+            (self._with_margin(noise), "calibrated"),
+        ]
+        return self._limits(*max(candidates))
 
     @property
-    def hidden_rise(self) -> float:
-        """The rise in KL that noise would hide, if it is enough to blind the gates. Else 0."""
-        thresholds, noise, kl = self._thresholds, self._noise, self.kl
-        if self._baseline.is_reference:
-            return kl.value * (kl.source == "calibrated" and kl.value > thresholds.blind_kl)
-        if thresholds.source("ratio") == "user":
-            return 0.0
-        # 2.5 standard errors give a one-sided test at 5% a power of four in five.
-        ratio = Thresholds.ratio * self._swing_factor * math.exp(2.5 * min(noise.kl_error, 1.0))
-        ratio = max(ratio, self.ratio.chance)
-        rise = (ratio - 1) * self._kl
-        if noise.kl > 2 * thresholds.blind_kl:
-            return max(rise, noise.kl)
-        return rise * (ratio > thresholds.blind_ratio and self._kl > thresholds.min_rise)
+    def swing(self) -> float:
+        """The share by which harmless changes move a figure of a whole run."""
+        thresholds, noise = self._thresholds, self._noise
+        # Two or three passes show only a part of the swing, so a small one is scaled up tenfold.
+        scaled_up = min(10 * noise.kl_swing, thresholds.swing_cap)
+        by_chance = float(ndtri(1 - thresholds.levels["drift"])) * noise.kl_error
+        return math.expm1(
+            min(max(scaled_up, thresholds.noise_margin * noise.kl_swing, by_chance), 5)
+        )
 
     @property
-    def _swing_factor(self) -> float:
-        """How much wider the limits are because whole runs differ, and not only their prompts.
+    def ruined_nats(self) -> float:
+        """How far beyond the largest acceptable loss a prompt's total must be, to be ruined."""
+        return max(self._thresholds.ruined_nats, 2 * self._noise.worst_prompt)
 
-        Two or three passes show only a part of that swing, so a small one is scaled up tenfold.
-        """
-        swing = min(self._noise.kl_swing, 5.0)
-        return math.exp(max(min(10 * swing, self._thresholds.swing_cap), 1.5 * swing))
+    def _with_margin(self, noise_kl: float) -> float:
+        """The KL that a harmless change may cause. No noise excuses more than a sound build has."""
+        thresholds = self._thresholds
+        return thresholds.noise_margin**2 * min(noise_kl, thresholds.max_noise_kl)
 
-    def _choose(self, key: str, measured: float) -> tuple[float, LimitSource]:
-        given = getattr(self._thresholds, key)
-        if self._thresholds.source(key) == "user" or measured == given:
-            return given, self._thresholds.source(key)
-        return measured, "calibrated"
+    def _limits(self, tolerance: float, source: LimitSource) -> Limits:
+        return Limits(tolerance, self._thresholds.max_loss_factor * tolerance, source)
+
+    def _source(self, key: str, limit: float, given: float) -> LimitSource:
+        return self._thresholds.source(key) if limit == given else "calibrated"

@@ -1,13 +1,14 @@
 """Runs a drift workload on an engine."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
+from quantgate.checkpoints.served_files import Difference
 from quantgate.data.prompts import Prompt
 from quantgate.drift.metrics import PromptDrift, Repeat
 from quantgate.drift.noise import has_moved, noise_by_group
 from quantgate.drift.snapshot import Reference, ReferenceAnswer, as_stored
-from quantgate.drift.trace import Sample
+from quantgate.drift.trace import Sample, Traced
 from quantgate.drift.workload import Workload
 from quantgate.engines.engine import Engine
 from quantgate.engines.logprobs import Logprobs
@@ -21,9 +22,16 @@ OtherLoads = Mapping[str, Mapping[str, Logprobs]]
 
 @dataclass(frozen=True)
 class Measurement:
+    """A build's drift from the reference."""
+
     reference: Reference
     # In the reference's order.
     prompts: list[PromptDrift]
+    traced: Traced = field(default_factory=Traced)
+    # How the checkpoint's own files differ from the model's.
+    differences: Sequence[Difference] = ()
+    # Whether the reference has just been recorded, from this build's own answers.
+    is_new_reference: bool = False
 
     @property
     def has_logprobs(self) -> bool:
@@ -75,7 +83,7 @@ def score_reference(
 
 
 def trace_sample(engine: Engine, workload: Workload, reference: Reference) -> Sample:
-    """From the prompts with the reference's answers. A token is kept free for the engine."""
+    """The texts to trace: prompts with the reference's answers, less a token for the engine."""
     texts = (
         (engine.tokenizer.encode(prompt) + reference.answers[prompt.id].completion.tokens)[:-1]
         for prompt in sorted(workload.prompts, key=lambda prompt: prompt.id)

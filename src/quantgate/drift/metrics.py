@@ -8,10 +8,10 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from quantgate.core.payloads import Metrics
+from quantgate.core.statistics import common_prefix, mean_prefix_kept
 from quantgate.engines.logprobs import NO_TOKEN, Floats, Logprobs
 from quantgate.engines.protocol import Completion
-from quantgate.verdicts.check import Metrics
-from quantgate.verdicts.statistics import common_prefix, mean_prefix_kept
 
 # Below this, the probability outside the top tokens is rounding error.
 _LEAST_MASS = 1e-6

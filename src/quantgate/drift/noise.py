@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from typing import Annotated, Self
 
 from msgspec import Meta, Struct
+from scipy.special import stdtrit
 
+from quantgate.core.statistics import Ratio, fewest_units
+from quantgate.core.thresholds import SINGLE_TEST_LEVELS
 from quantgate.drift.metrics import PromptDrift, Repeat, token_mean
 from quantgate.drift.workload import Group
-from quantgate.verdicts.statistics import Ratio
-from quantgate.verdicts.thresholds import Thresholds
 
 # The entries of an engine's `harmless_changes` that recording makes, in one further load.
 # Another data type may not fit in memory, and the number of threads seldom changes a result.
@@ -19,6 +20,7 @@ CALIBRATING_CHANGES = ("batch", "kernel")
 _UNMOVED, _LEAST_SHIFT = 1e-4, 0.002
 # A change of kernel that took effect moves at least this share of the prompts.
 _NEARLY_ALL = 0.9
+_ALPHA = SINGLE_TEST_LEVELS["drift"]
 _Size = Annotated[float, Meta(ge=0, le=1e9)]
 
 
@@ -56,10 +58,10 @@ class Noise(Struct, frozen=True, kw_only=True):
 
     @classmethod
     def _of_change(cls, name: str, prompts: Sequence[PromptDrift]) -> Self | None:
-        """None if the change hardly moved the build: a noise of zero is no calibration."""
+        """The effect of one change. None if it hardly altered the output, and so sets no limit."""
         pairs = [(prompt, prompt.repeats[name]) for prompt in prompts if name in prompt.repeats]
         moved = [repeat for _, repeat in pairs if has_moved(repeat)]
-        if len(moved) < Thresholds.min_prompts:
+        if len(moved) < fewest_units(_ALPHA):
             return None
         shift = Ratio.of([r.shifts.sum() for r in moved], [len(r.shifts) for r in moved])
         if shift.value < _LEAST_SHIFT:
@@ -76,7 +78,8 @@ class Noise(Struct, frozen=True, kw_only=True):
             sources=[name],
             covers_kernels="kernel" in name and len(moved) >= _NEARLY_ALL * len(prompts),
             kl=token_mean(repeat.kl for repeat in moved) or 0.0,
-            logprob_shift=shift.value + shift.margin(),
+            logprob_shift=shift.value
+            + float(stdtrit(shift.units - 1, 1 - _ALPHA)) * shift.standard_error,
             kl_error=error,
             kl_swing=swing,
             worst_prompt=float(max(totals)),

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,7 +14,7 @@ from msgspec import Meta, Struct
 
 from quantgate.checkpoints.fingerprints import Fingerprints
 from quantgate.config.variant import Variant, portable_name
-from quantgate.data.stored import compact, damaged, read_stored
+from quantgate.data.stored import compact, damaged
 from quantgate.drift.metrics import PromptDrift, is_empty, token_mean
 from quantgate.drift.noise import Noise, noise_by_group
 from quantgate.drift.trace import Trace
@@ -23,31 +23,26 @@ from quantgate.engines.logprobs import NO_TOKEN, Floats, Logprobs
 from quantgate.engines.protocol import Completion
 from quantgate.errors import InputError
 from quantgate.files import digest
-from quantgate.store.snapshots import Fingerprint, Setup, Store, document
+from quantgate.store.migrations import Format, read_migrated
+from quantgate.store.snapshots import Setup, Store, WorkloadFingerprint, document
 
-REFERENCE_FORMAT, ACCEPTED_FORMAT, VERSION = "quantgate-reference", "quantgate-accepted", 1
+REFERENCE_FORMAT: Format = "quantgate-reference"
+ACCEPTED_FORMAT: Format = "quantgate-accepted"
 _PIECE_CHARACTERS = 16
 _TokenId = Annotated[int, Meta(ge=0, lt=2**31)]
 
 
 @dataclass(frozen=True)
-class Evidence:
-    """How much a run could see."""
+class Coverage:
+    """How much the run that recorded a snapshot could see."""
 
     # By prompt id, the mean number of top logprobs at a position.
     top_logprobs: Mapping[str, float]
     has_decode_gap: bool
-    # Whether the snapshot does not say, so that `top_logprobs` is the reference's.
-    is_assumed: bool = False
-
-    @classmethod
-    def of(cls, prompts: Sequence[PromptDrift]) -> Self:
-        has_decode_gap = any(len(prompt.decode_gaps) for prompt in prompts)
-        return cls({prompt.id: prompt.top_logprobs for prompt in prompts}, has_decode_gap)
 
 
 def as_stored(logprobs: Logprobs) -> Logprobs:
-    """Rounded as the reference file rounds them, so that equal distributions have a KL of 0."""
+    """Round logprobs as the reference file does, so that equal distributions have a KL of 0."""
     best, falls = _best_and_falls(logprobs)
     top = np.where(logprobs.top_ids == NO_TOKEN, -np.inf, best.round(6)[:, None] - falls / 1000)
     chosen = _look_up(logprobs.tokens[:, None] == logprobs.top_ids, top)
@@ -88,7 +83,7 @@ class _StoredAnswer(Struct, frozen=True):
 
 class _ReferenceFile(Struct):
     hash: str
-    fingerprint: Fingerprint
+    fingerprint: WorkloadFingerprint
     provenance: dict[str, str]
     # Decoded one at a time: as Python lists, each token takes over 1 kB.
     prompts: list[msgspec.Raw]
@@ -98,7 +93,7 @@ class _ReferenceFile(Struct):
 
 
 def read_setup(path: Path, is_reference: bool) -> Setup:
-    return read_stored(path, Setup, REFERENCE_FORMAT if is_reference else ACCEPTED_FORMAT, VERSION)
+    return read_migrated(path, Setup, REFERENCE_FORMAT if is_reference else ACCEPTED_FORMAT)
 
 
 def under_another_label(store: Store, variant: Variant, workload: str) -> Path | None:
@@ -119,7 +114,7 @@ class ReferenceAnswer:
 
     @classmethod
     def of(cls, completion: Completion, logprobs: Logprobs) -> Self:
-        """With no more than the file holds, which leaves out the logprob of an unlisted token."""
+        """An answer as the file holds it, which leaves out the logprob of an unlisted token."""
         stored = as_stored(logprobs)
         chosen = _look_up(stored.tokens[:, None] == stored.top_ids, stored.top)
         return cls(completion, Logprobs(stored.tokens, chosen, stored.top_ids, stored.top))
@@ -158,7 +153,7 @@ class Reference:
 
     # Of the fingerprint and the answers. An accepted snapshot names its reference by it.
     hash: str
-    fingerprint: Fingerprint
+    fingerprint: WorkloadFingerprint
     provenance: dict[str, str]
     answers: dict[str, ReferenceAnswer]
     # The text of each token that the answers use.
@@ -172,7 +167,7 @@ class Reference:
     @classmethod
     def of(
         cls,
-        fingerprint: Fingerprint,
+        fingerprint: WorkloadFingerprint,
         provenance: dict[str, str],
         answers: dict[str, ReferenceAnswer],
         pieces: dict[int, str],
@@ -182,7 +177,7 @@ class Reference:
 
     @classmethod
     def read(cls, path: Path) -> Self:
-        file = read_stored(path, _ReferenceFile, REFERENCE_FORMAT, VERSION)
+        file = read_migrated(path, _ReferenceFile, REFERENCE_FORMAT)
         answers: dict[str, ReferenceAnswer] = {}
         pieces: dict[int, str] = {}
 
@@ -211,16 +206,16 @@ class Reference:
         return sum(is_empty(answer.completion) for answer in self.answers.values())
 
     @property
-    def evidence(self) -> Evidence:
+    def coverage(self) -> Coverage:
         counts = {id_: float(one.logprobs.counts.mean()) for id_, one in self.answers.items()}
-        return Evidence(counts, any(n.decode_gap is not None for n in self.noise.values()))
+        return Coverage(counts, any(n.decode_gap is not None for n in self.noise.values()))
 
     def text(self) -> Iterator[str]:
         head = {"hash": self.hash, "fingerprint": self.fingerprint, "provenance": self.provenance}
         added = {"noise": self.noise, "trace": self.trace, "tensors": self.tensors}
         head |= {key: value for key, value in added.items() if value}
         rows = (_lines(answer.encode(id_, self.pieces)) for id_, answer in self.answers.items())
-        return document(REFERENCE_FORMAT, VERSION, head, "prompts", rows)
+        return document(REFERENCE_FORMAT, head, "prompts", rows)
 
 
 def _lines(answer: _StoredAnswer) -> str:
@@ -229,7 +224,7 @@ def _lines(answer: _StoredAnswer) -> str:
     return f"{opening}\n" + ",\n".join(map(compact, answer.tokens)) + "\n]}"
 
 
-def _content_hash(fingerprint: Fingerprint, answers: Iterable[_StoredAnswer]) -> str:
+def _content_hash(fingerprint: WorkloadFingerprint, answers: Iterable[_StoredAnswer]) -> str:
     """Equal to `digest([fingerprint, answers])`, computed one answer at a time."""
 
     def encoded(value: object) -> bytes:
@@ -251,8 +246,8 @@ class AcceptedPrompt(Struct, frozen=True, omit_defaults=True):
     answer: str
     # The variant's teacher-forced logprob of each of the reference's tokens.
     logprobs: list[float]
-    # The mean number of top logprobs at a position. The first release did not store it.
-    top_logprobs: Annotated[float, Meta(ge=0)] | None = None
+    # The mean number of top logprobs at a position.
+    top_logprobs: Annotated[float, Meta(ge=0)]
     # The KL in each group that is a band of positions.
     bands: dict[str, Annotated[float, Meta(ge=0)]] = {}
 
@@ -284,11 +279,10 @@ class Accepted(Struct, frozen=True, omit_defaults=True):
     # None without logprobs.
     decode_gap: Annotated[float, Meta(ge=0)] | None
     prompts: list[AcceptedPrompt]
-    # By group. The first release did not store it.
+    # By group.
     noise: dict[str, Noise] = {}
-    # The keys of the differences in the checkpoint's own files that were accepted. None if the
-    # snapshot is from before they were compared.
-    files: list[str] | None = None
+    # The keys of the differences in the checkpoint's own files that were accepted.
+    files: list[str] = []
     trace: Trace | None = None
     tensors: Fingerprints = {}
 
@@ -313,38 +307,48 @@ class Accepted(Struct, frozen=True, omit_defaults=True):
 
     @classmethod
     def read(cls, path: Path) -> Self:
-        return read_stored(path, cls, ACCEPTED_FORMAT, VERSION)
+        return read_migrated(path, cls, ACCEPTED_FORMAT)
 
-    def covers(self, reference: Reference) -> bool:
-        """Whether it has a row for each of the reference's prompts, of the same length."""
-        scored = self.kl is not None
-        expected = [(id_, len(a.logprobs) * scored) for id_, a in reference.answers.items()]
-        return [(prompt.id, len(prompt.logprobs)) for prompt in self.prompts] == expected
+    @classmethod
+    def read_for(cls, reference: Reference) -> Callable[[Path], "Accepted"]:
+        """A reader that also refuses a file which names `reference` and does not fit it."""
+
+        def read(path: Path) -> Accepted:
+            accepted = cls.read(path)
+            is_scored = accepted.kl is not None
+            expected = [
+                (id_, len(answer.logprobs) if is_scored else 0)
+                for id_, answer in reference.answers.items()
+            ]
+            found = [(prompt.id, len(prompt.logprobs)) for prompt in accepted.prompts]
+            if accepted.reference == reference.hash and found != expected:
+                raise damaged(path, "it does not cover the reference's tokens")
+            return accepted
+
+        return read
 
     def select(self, group: Group) -> Self:
         rows = [row.select(group) for row in self.prompts if group.includes(row.id)]
         return msgspec.structs.replace(self, prompts=rows)
 
-    def evidence(self, reference: Reference) -> Evidence:
-        has_decode_gap = self.decode_gap is not None
-        if self.kl is not None and any(row.top_logprobs is None for row in self.prompts):
-            assumed = {id_: max(n, 1) for id_, n in reference.evidence.top_logprobs.items()}
-            return Evidence(assumed, has_decode_gap, is_assumed=True)
-        return Evidence({row.id: row.top_logprobs or 0.0 for row in self.prompts}, has_decode_gap)
+    @property
+    def coverage(self) -> Coverage:
+        counts = {row.id: row.top_logprobs for row in self.prompts}
+        return Coverage(counts, has_decode_gap=self.decode_gap is not None)
 
     @property
     def decode_gaps(self) -> dict[str, float | None]:
-        """By group. Empty without logprobs, when nothing is known of them."""
+        """The accepted decode gap of each group. Empty without logprobs."""
         by_group = {name: noise.decode_gap for name, noise in self.noise.items()}
         return {} if self.kl is None else by_group or {"": self.decode_gap}
 
     @property
     def kl(self) -> float | None:
-        """None if the engine gave no logprobs."""
+        """The mean KL over all positions. None if the engine gave no logprobs."""
         positions = sum(len(prompt.logprobs) for prompt in self.prompts)
         return sum(p.kl * len(p.logprobs) for p in self.prompts) / positions if positions else None
 
     def text(self) -> Iterator[str]:
         head = msgspec.to_builtins(msgspec.structs.replace(self, prompts=[]))
         del head["prompts"]
-        return document(ACCEPTED_FORMAT, VERSION, head, "prompts", map(compact, self.prompts))
+        return document(ACCEPTED_FORMAT, head, "prompts", map(compact, self.prompts))

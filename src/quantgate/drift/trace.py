@@ -15,11 +15,11 @@ from typing import Annotated, NamedTuple, Self
 import numpy as np
 from msgspec import Meta, Struct
 
+from quantgate.core.payloads import BlockShift
 from quantgate.engines.engine import Engine
 from quantgate.engines.logprobs import Floats
 from quantgate.engines.protocol import TRACE_DIRECTIONS, RawTrace, Tokens
 from quantgate.files import digest
-from quantgate.verdicts.check import BlockShift
 
 _TEXTS, _POSITIONS = 8, 96
 # A longer text keeps its start, which holds the attention sink, and its end.
@@ -91,7 +91,8 @@ class BlockTrace(Struct, frozen=True):
         stored = np.frombuffer(base64.b64decode(self.values), "<f2")
         return np.asarray(stored.astype(float).reshape(-1, TRACE_DIRECTIONS) * self.scale)
 
-    def shift(self, name: str, now: Floats) -> BlockShift:
+    def shift(self, name: str, now: Floats, limit: float) -> BlockShift:
+        """How far the output `now` is from this one."""
         before = self.decoded()
         # A block that attends to the sink alone gives one output everywhere. Its median is then
         # that of a single rounding error, which may be a few times the typical one.
@@ -108,11 +109,12 @@ class BlockTrace(Struct, frozen=True):
             noise=noise,
             noise_jumps=self.jumps,
             sameness=round(sameness, 3),
+            limit=limit,
         )
 
 
 class Trace(Struct, frozen=True):
-    """As a snapshot holds it."""
+    """A layer trace, as a snapshot holds it."""
 
     # A hash of the `Sample`.
     sample: str
@@ -155,10 +157,12 @@ class Traced:
         }
         return Trace(self.sample, blocks) if blocks else None
 
-    def shifts(self, before: Trace | None, named_as_before: bool = False) -> list[BlockShift]:
-        """In order of execution."""
+    def shifts(
+        self, before: Trace | None, limit: float, named_as_before: bool = False
+    ) -> list[BlockShift]:
+        """How far each block is from `before`, in order of execution."""
         return [
-            before.blocks[old].shift(old if named_as_before else name, self.values[name])
+            before.blocks[old].shift(old if named_as_before else name, self.values[name], limit)
             for name, old in self._pairs(before).items()
             if before
         ]

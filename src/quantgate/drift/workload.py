@@ -9,7 +9,7 @@ from quantgate.data.tokenizer import Tokenizer
 from quantgate.drift.metrics import PromptDrift
 from quantgate.engines.engine import Engine
 from quantgate.files import digest
-from quantgate.store.snapshots import Fingerprint
+from quantgate.store.snapshots import WorkloadFingerprint
 
 # Raise this when a change makes new figures incomparable with stored ones.
 SCORER_VERSION = 1
@@ -56,13 +56,13 @@ class Workload:
 
     @property
     def is_traced(self) -> bool:
-        """A trace is of short texts, so a preset's would only repeat that of a plain workload."""
+        """Whether it gets a layer trace. A preset's would only repeat a plain workload's."""
         is_plain = [*self.groups] == [Group()] and not self.sampling.temperature
         return is_plain and not self.is_quick
 
-    def fingerprint(self, tokenizer: Tokenizer) -> Fingerprint:
+    def fingerprint(self, tokenizer: Tokenizer) -> WorkloadFingerprint:
         hashes = {prompt.id: digest(tokenizer.encode(prompt)) for prompt in self.prompts}
-        return Fingerprint.of(SCORER_VERSION, tokenizer.fingerprint, self.sampling, hashes)
+        return WorkloadFingerprint.of(SCORER_VERSION, tokenizer.fingerprint, self.sampling, hashes)
 
     def chunks(self, engine: Engine) -> Iterator[Sequence[Prompt]]:
         size = max(engine.info.batch_size, CHUNK_TOKENS // self.sampling.max_tokens)

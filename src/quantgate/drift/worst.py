@@ -2,10 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 
+from quantgate.core.payloads import WorstPrompt
+from quantgate.core.results import Check
 from quantgate.data.tokenizer import Tokenizer
 from quantgate.drift.metrics import PromptDrift, token_mean
 from quantgate.drift.workload import Workload
-from quantgate.verdicts.check import GateResult, WorstPrompt
 
 _WORST_PROMPTS = 5
 _GIST_CHARACTERS = 300
@@ -14,24 +15,26 @@ _GIST_CHARACTERS = 300
 def worst_prompts(
     prompts: Sequence[PromptDrift],
     accepted_kl: Mapping[str, float],
-    gates: Sequence[GateResult],
+    check: Check,
     workload: Workload,
     tokenizer: Tokenizer,
 ) -> list[WorstPrompt]:
-    """From the groups that failed, or else from all.
+    """The prompts that drifted most, from the groups that failed or else from all.
 
     They are ranked by their decode gap if nothing else failed. Otherwise, they are ranked by their
     rise in KL where that is over a tenth, and then by their KL.
     """
-    failed = [gate for gate in gates if gate.verdict == "fail"]
-    by_decode_gap = {gate.name for gate in failed} == {"decode_gap"}
-    if groups := [g for g in workload.groups if any(gate.group == g.name for gate in failed)]:
+    by_decode_gap = check.failed_gates == {"decode_gap"}
+    failed = {gate.group for gate in check.gates if gate.verdict == "fail"}
+    if groups := [group for group in workload.groups if group.name in failed]:
         prompts = [prompt for prompt in prompts if any(g.includes(prompt.id) for g in groups)]
 
     def rank(prompt: PromptDrift) -> tuple[float, float, bool]:
         rise = prompt.kl - accepted_kl.get(prompt.id, 0.0)
         gap = token_mean([prompt.decode_gaps]) or 0.0
-        first = gap if by_decode_gap else rise * (rise > 0.1 * prompt.kl)
+        if rise <= 0.1 * prompt.kl:
+            rise = 0.0
+        first = gap if by_decode_gap else rise
         return -first, -prompt.kl, prompt.first_divergence is None
 
     gists = {prompt.id: prompt.gist for prompt in workload.prompts}

@@ -19,8 +19,8 @@ from quantgate.files import digest
 from quantgate.masking import HIDDEN, hidden
 from quantgate.progress import Progress
 
-# Earlier releases did not record these sections. A provenance that does has the key `RECORDS`.
-RECORDS, LATER_SECTIONS = "records", ("env", "file")
+# The value of a whole section, such as `env`, of which nothing is known.
+NOT_RECORDED = "(not recorded)"
 # How a value starts if only its hash is kept.
 HASHED = ("(long; hash ", "(hash ")
 _BOOKKEEPING = {"_name_or_path", "transformers_version", "transformers.js_config"}
@@ -44,7 +44,7 @@ _SMALL_FILE_BYTES = 2048
 def provenance(
     variant: Variant, info: EngineInfo, weights: Path | None, tokenizer: Path, progress: Progress
 ) -> dict[str, str]:
-    """With secrets hidden."""
+    """The provenance of a loaded variant, with secrets hidden."""
     facts = {
         **_loaded_from(variant, weights, progress),
         "device_type": info.device_type,
@@ -83,7 +83,6 @@ def _asked_for(variant: Variant, weights: Path | None) -> dict[str, Any]:
         "arg": variant.args,
         "chat_template_kwargs": variant.chat_template_kwargs,
         "config": _without_bookkeeping(read_config(weights) if weights else {}),
-        RECORDS: " ".join(LATER_SECTIONS),
         "env": _environment(variant),
     }
 

@@ -4,17 +4,19 @@ It times rounds by the engine's clock, adds engine metadata, and makes timing wo
 """
 
 import json
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator
 from types import SimpleNamespace
 from typing import Any
 
 import pytest
 from pytest_benchmark.stats import Metadata
 
+from quantgate.core.payloads import SavedTimingBasis
+from quantgate.core.results import Check, CheckSpec, Problem
+from quantgate.core.rule import Estimate, Gate, Limits, decide
 from quantgate.errors import Unsupported
 from quantgate.plugin.xdist_shim import is_worker
 from quantgate.speed.measure import Timer
-from quantgate.verdicts.check import Check, GateResult, Verdict
 
 # A worker's timing as JSON, to be sent to the controller with the test's report.
 TIMING = pytest.StashKey[str]()
@@ -59,12 +61,13 @@ class Benchmarks:
         settings = {**(theirs.kwargs if theirs else {}), "timer": clock}
         item.add_marker(pytest.mark.benchmark(**settings), append=False)
 
-    def timer(self, item: pytest.Item, benchmark: Any, check: Check) -> Timer:
+    def timer(self, item: pytest.Item, benchmark: Any, spec: CheckSpec) -> Timer:
+        """A timer that runs the rounds through pytest-benchmark."""
         if timing_is_off(self._config):
             raise Unsupported("timing is switched off (--benchmark-disable)")
         # pytest-benchmark switches itself off under xdist. Here each worker has its own devices.
         benchmark.disabled = False
-        benchmark.group = benchmark.group or f"{check.model} {check.workload}"
+        benchmark.group = benchmark.group or f"{spec.model} {spec.workload}"
 
         def run_rounds(timed_round: Callable[[], float], rounds: int) -> None:
             def advance_clock() -> None:
@@ -74,10 +77,10 @@ class Benchmarks:
 
         return run_rounds
 
-    def add_result(self, item: pytest.Item, benchmark: Any, check: Check) -> None:
+    def add_result(self, item: pytest.Item, benchmark: Any, check: Check) -> Check:
         """Give pytest-benchmark the check's figures, and the check pytest-benchmark's gates."""
         if not (check.timing and check.ran):
-            return
+            return check
         benchmark.extra_info.update(check.metrics, work=check.timing.work)
         ran = {check.variant: {"device": check.ran.device, "versions": dict(check.ran.versions)}}
         self._engines |= ran
@@ -85,8 +88,7 @@ class Benchmarks:
             # Each worker would write the one JSON file, so the controller is given the rounds.
             self._session.benchmarks.remove(benchmark.stats)
             item.stash[TIMING] = json.dumps([benchmark.stats.as_dict(), ran], default=str)
-        if self._session.compare_fail:
-            check.set_gates([*check.gates, *self._compare(benchmark)])
+        return self._with_saved_timings(check, benchmark) if self._session.compare_fail else check
 
     def add_worker_timing(self, timing: str) -> None:
         made, ran = json.loads(timing)
@@ -103,28 +105,33 @@ class Benchmarks:
         """pytest-benchmark warns that nothing was timed, which is not so for our tests."""
         self._session.xdist_benchmark_found = False
 
-    def _compare(self, benchmark: Any) -> Iterator[GateResult]:
+    def _with_saved_timings(self, check: Check, benchmark: Any) -> Check:
         """Apply `--benchmark-compare-fail` inside the test, where JUnit sees it.
 
         pytest-benchmark's own check passes when nothing was saved under this id, and compares
         rounds that did different work.
         """
-
-        def gate(verdict: Verdict, message: str) -> GateResult:
-            return GateResult(name="saved_timing", verdict=verdict, details={"message": message})
-
-        runs = self._session.compared_mapping.values()
+        runs, rules = self._session.compared_mapping.values(), self._session.compare_fail
         saved = [run[benchmark.fullname] for run in runs if benchmark.fullname in run]
+        gates, problem = [], None
         if not saved:
-            yield gate("invalid", "the saved benchmarks have no timing of this test to compare")
+            problem = Problem(
+                "input", "the saved benchmarks have no timing of this test to compare"
+            )
         for entry in saved:
-            rules = self._session.compare_fail
-            failures = [f for rule in rules if (f := rule.fails(benchmark.stats, entry["stats"]))]
+            failures = [
+                *filter(None, (rule.fails(benchmark.stats, entry["stats"]) for rule in rules))
+            ]
             self._reported.update(failures)
             if entry["extra_info"].get("work") != benchmark.extra_info["work"]:
-                yield gate("invalid", "the saved timing was of another workload: save a new one")
-            else:
-                yield from (gate("fail", f"slower than the saved timing: {f}") for f in failures)
+                problem = Problem(
+                    "input", "the saved timing was of another workload: save a new one"
+                )
+            elif failures:
+                estimate, limits = Estimate.exact(len(failures)), Limits.budget(0, "user")
+                basis = SavedTimingBasis("; ".join(failures))
+                gates.append(decide(Gate("saved_timing", estimate, limits, basis=basis)))
+        return check.judged([*check.gates, *gates], check.problem or problem)
 
     def pytest_benchmark_update_machine_info(self, machine_info: dict[str, Any]) -> None:
         if self._engines:

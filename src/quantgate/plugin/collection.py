@@ -7,20 +7,17 @@ import pytest
 from quantgate.config.settings import matrix_above
 from quantgate.errors import InputError
 from quantgate.plugin.benchmark_shim import Benchmarks, has_benchmark
-from quantgate.plugin.hooks import keeps_results
 from quantgate.plugin.outcomes import Outcomes
 from quantgate.plugin.parallel.plan import make_plan
 from quantgate.plugin.run import WORKLOAD_FIXTURES, Run, plugin_of, variant_id, workloads_of
 from quantgate.plugin.summary import Summary
 from quantgate.plugin.syrupy_shim import NoSyrupy
-from quantgate.plugin.xdist_shim import is_worker
-
-# In the docstrings of the shipped accuracy test and of the one that `quantgate init` writes.
-# Projects keep copies of both from earlier releases, and those need no task.
-_TASKS_ARE_OPTIONAL = "each task that the matrix lists"
+from quantgate.plugin.xdist_shim import is_worker, keeps_results
 
 
 class Collector:
+    """The collection hooks, registered once a test uses one of quantgate's fixtures."""
+
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
         if is_worker(config):
@@ -50,7 +47,7 @@ class Collector:
         for kind, fixture in WORKLOAD_FIXTURES.items():
             if fixture in metafunc.fixturenames:
                 # With none, pytest would make a skipped test. These are dropped instead.
-                names = self._run.session.workloads(kind) or [""]
+                names = self._run.runner.workloads.names(kind) or [""]
                 metafunc.parametrize(fixture, names, indirect=True)
 
     @pytest.hookimpl(tryfirst=True)
@@ -88,7 +85,7 @@ class Collector:
         if self._config.option.collectonly or not ours:
             return
         if not run.worker:
-            planned = [check for item in ours for check in run.checks(item).values()]
+            planned = [spec for item in ours for spec in run.checks(item).specs.values()]
             if keeps_results(self._config):
                 recorder = plugin_of(self._config, Summary).recorder
                 recorder.begin(planned, run.shard, run.matrix.history, warnings)
@@ -118,21 +115,20 @@ class Collector:
             "deselect the test with -k"
             for name in names
         ]
-        if found and self._run.settings.given.get("strict"):
+        if found and self._run.settings.is_strict:
             raise InputError(found[0])
         return found
 
     def _needs_task(self, item: pytest.Item) -> bool:
-        """The user's own test does. One of ours does only if the command line asks for it."""
+        """Whether an accuracy test should have a task: it is not optional, or was asked for."""
         files = [Path(arg).name for arg in self._config.args if ".py" in arg]
-        asked = [self._config.option.keyword, *files]
-        written = (getattr(item, part, None).__doc__ or "" for part in ("function", "module"))
-        is_ours = any(_TASKS_ARE_OPTIONAL in text for text in written)
-        return not is_ours or any("accuracy" in words for words in asked)
+        is_asked_for = any("accuracy" in words for words in [self._config.option.keyword, *files])
+        return is_asked_for or item.get_closest_marker("qg_tasks_optional") is None
 
     def _has_workloads(self, item: pytest.Item) -> bool:
         return all(
-            name in self._run.session.workloads(kind, self._run.matrix.variants[variant_id(item)])
+            name
+            in self._run.runner.workloads.names(kind, self._run.matrix.variants[variant_id(item)])
             for kind, name in workloads_of(item).items()
         )
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from quantgate.config import options
-from quantgate.plugin.xdist_shim import Node, is_worker, open_channel
+from quantgate.plugin.xdist_shim import Node, keeps_results, open_channel
 
 if TYPE_CHECKING:
     from pytest_benchmark.fixture import BenchmarkFixture
@@ -22,15 +22,11 @@ if TYPE_CHECKING:
     from quantgate.plugin.run import Run
     from quantgate.plugin.summary import Summary
     from quantgate.plugin.values import SnapshotGate, Throughput
+    from quantgate.runner.build import Build
 
 # Each fixture below depends on this one. A project's own `engine` fixture does not, which is how
 # its tests are left alone.
 VARIANT = "qg_variant"
-# pytest's options under which it only lists things.
-_LISTINGS = (
-    *("help", "version", "markers", "cacheshow", "collectonly"),
-    *("showfixtures", "show_fixtures_per_test", "setuponly", "setupplan"),
-)
 _TEST_OF_A_GATE = re.compile(rb"def test\w*\([^)]*\b(drift|accuracy|throughput)\b")
 
 
@@ -48,11 +44,9 @@ def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginMa
         config.add_cleanup(hooks.supersede_results)
 
 
-def keeps_results(config: pytest.Config) -> bool:
-    """Whether this process writes `results.json`: it is no worker, and is meant to run tests."""
-    parsed = (config.option, getattr(config, "known_args_namespace", None))
-    return not is_worker(config) and not any(
-        getattr(one, name, False) for one in parsed for name in _LISTINGS
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line(
+        "markers", "qg_tasks_optional: this accuracy test may check nothing, if there is no task"
     )
 
 
@@ -138,6 +132,8 @@ class LazyHooks:
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if hasattr(report, "quantgate") and keeps_results(self._config):
             self._summary().add(report)
+        if hasattr(report, "quantgate_finished") and keeps_results(self._config):
+            self._summary().add_finished(report.quantgate_finished)
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Node) -> None:
@@ -174,11 +170,16 @@ def qg_variant(request: pytest.FixtureRequest) -> Variant:
 
 
 @pytest.fixture(scope="session")
-def engine(request: pytest.FixtureRequest, qg_variant: Variant) -> Iterator[Engine]:
-    """Each variant of the matrix in turn, loaded once: `engine.generate(["Hello"])`."""
+def _qg_build(request: pytest.FixtureRequest, qg_variant: Variant) -> Iterator[Build]:
     run = _run(request)
-    with run.session.load(qg_variant, run.to_record(qg_variant, request.session.items)) as loaded:
-        yield loaded
+    with run.runner.load(qg_variant, run.to_record(qg_variant, request.session.items)) as build:
+        yield build
+
+
+@pytest.fixture(scope="session")
+def engine(_qg_build: Build) -> Engine:
+    """Each variant of the matrix in turn, loaded once: `engine.generate(["Hello"])`."""
+    return _qg_build.engine
 
 
 @pytest.fixture
@@ -197,29 +198,31 @@ def _qg_task(request: pytest.FixtureRequest) -> str:
 
 
 @pytest.fixture
-def accuracy(request: pytest.FixtureRequest, engine: Engine, _qg_task: str) -> SnapshotGate:
+def accuracy(request: pytest.FixtureRequest, _qg_build: Build, _qg_task: str) -> SnapshotGate:
     """A variant's scores, on each task of the matrix: `assert accuracy == snapshot`."""
     from quantgate.plugin.values import SnapshotGate
 
-    return SnapshotGate("accuracy", request.node, engine)
+    return SnapshotGate("accuracy", request.node, _qg_build)
 
 
 @pytest.fixture
-def drift(request: pytest.FixtureRequest, engine: Engine, _qg_drift_workload: str) -> SnapshotGate:
+def drift(
+    request: pytest.FixtureRequest, _qg_build: Build, _qg_drift_workload: str
+) -> SnapshotGate:
     """A variant's drift from its reference, on each drift workload: `assert drift == snapshot`."""
     from quantgate.plugin.values import SnapshotGate
 
-    return SnapshotGate("drift", request.node, engine)
+    return SnapshotGate("drift", request.node, _qg_build)
 
 
 @pytest.fixture
 def throughput(
     request: pytest.FixtureRequest,
     benchmark: BenchmarkFixture,
-    engine: Engine,
+    _qg_build: Build,
     _qg_speed_workload: str,
 ) -> Throughput:
     """Times a variant through pytest-benchmark, on each workload: `throughput.measure()`."""
     from quantgate.plugin.values import Throughput
 
-    return Throughput(request.node, engine, benchmark)
+    return Throughput(request.node, _qg_build, benchmark)

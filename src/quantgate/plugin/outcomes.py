@@ -6,17 +6,14 @@ from typing import Any
 
 import pytest
 
+from quantgate.core.results import Cause, Check, Problem
 from quantgate.data.stored import compact
 from quantgate.errors import QuantgateError, Unsupported
 from quantgate.masking import mask, masked
 from quantgate.plugin.benchmark_shim import TIMING
-from quantgate.plugin.run import Run, plugin_of, variant_id
-from quantgate.report.advice import describe
+from quantgate.plugin.run import ChecksOfTest, Run, plugin_of, variant_id
 from quantgate.report.failure import failure_note
 from quantgate.report.figures import printable
-from quantgate.report.notes import notes
-from quantgate.session import record_error
-from quantgate.verdicts.check import Check
 
 _UNUSED = {
     "drift": "the test never looked at its drift: write `assert drift == snapshot`",
@@ -24,6 +21,7 @@ _UNUSED = {
     "speed": "the test never timed anything: call `throughput.measure()`",
 }
 _FAILED_SKIP = "SKIPPED, which this run counts as a failure"
+_IS_LAST_OF_BUILD = pytest.StashKey[bool]()
 
 
 class InconclusiveWarning(UserWarning):
@@ -31,10 +29,10 @@ class InconclusiveWarning(UserWarning):
 
 
 def conclude(item: pytest.Item, check: Check) -> None:
-    """Put the check's verdict into words, and make it the test's outcome."""
+    """Make the check's verdict the test's outcome."""
     __tracebackhide__ = True
     run = plugin_of(item.config, Run)
-    describe(check, run.command)
+    run.checks(item).judged[check.kind] = check
     if check.verdict == "skipped":
         _skip(item, check.reason)
     if check.verdict in run.settings.failing_verdicts:
@@ -52,6 +50,8 @@ def _skip(item: pytest.Item, reason: str) -> None:
 
 
 class Outcomes:
+    """The hooks around each test that uses a variant."""
+
     def __init__(self, config: pytest.Config) -> None:
         self._run = plugin_of(config, Run)
 
@@ -63,29 +63,35 @@ class Outcomes:
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None]:
         yield from self._catching_errors(item)
-        for check in self._open_checks(item):
-            if not check.metrics:
-                check.reason = _UNUSED[check.kind]
-                pytest.fail(failure_note(check), pytrace=False)
-            check.verdict, check.reason = "pass", "judged by the test's own assertions only"
+        for check in self._run.checks(item).open if variant_id(item) else ():
+            unused = None if check.metrics else Problem("input", _UNUSED[check.kind])
+            conclude(item, self._run.runner.worded(check.judged([], unused)))
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_teardown(self, item: pytest.Item, nextitem: pytest.Item | None) -> None:
+        item.stash[_IS_LAST_OF_BUILD] = not nextitem or variant_id(nextitem) != variant_id(item)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(
         self, item: pytest.Item, call: pytest.CallInfo[None]
     ) -> Generator[None, Any, Any]:
+        """Puts the checks on the report as plain data, which reaches an xdist controller."""
         report = yield
-        if variant_id(item):
-            _mask_report(report, item.config)
-        if variant_id(item) and (call.when == "call" or (call.when == "setup" and call.excinfo)):
-            checks = list(self._run.checks(item).values())
+        if not variant_id(item):
+            return report
+        _mask_report(report, item.config)
+        if call.when == "teardown" and item.stash.get(_IS_LAST_OF_BUILD, False):
+            report.quantgate_finished = compact(self._run.finish_build(variant_id(item)))
+        elif call.when == "call" or (call.when == "setup" and call.excinfo):
+            checks = self._run.checks(item)
             if call.excinfo:
-                _settle_by_exception(checks, call.excinfo)
-            for check in checks:
+                self._settle_by_exception(checks, call.excinfo)
+            judged = [checks.judged[kind] for kind in checks.specs]
+            for check in judged:
                 self._enforce(check, report)
-                check.notes = notes(check, self._run.command)
-            # Plain data on the report reaches an xdist controller.
-            report.quantgate, report.quantgate_timing = compact(checks), item.stash.get(TIMING, "")
-            item.user_properties += [pair for check in checks for pair in _junit_properties(check)]
+            checks.is_excused = hasattr(report, "wasxfail")
+            report.quantgate, report.quantgate_timing = compact(judged), item.stash.get(TIMING, "")
+            item.user_properties += [pair for check in judged for pair in _junit_properties(check)]
         return report
 
     def _enforce(self, check: Check, report: pytest.TestReport) -> None:
@@ -99,7 +105,7 @@ class Outcomes:
             note = (
                 f"{failure_note(check)}\n\nThe test caught this failure. To expect it, use xfail."
             )
-        elif settings.given.get("strict"):
+        elif settings.is_strict:
             note = f"{failure_note(check)}\n\nA strict run does not excuse this by xfail."
         else:
             return
@@ -125,18 +131,37 @@ class Outcomes:
 
     def _end_with(self, item: pytest.Item, error: QuantgateError) -> None:
         __tracebackhide__ = True
-        note = f"INVALID: {error}"
-        for check in self._open_checks(item):
-            record_error(check, error)
-            describe(check, self._run.command)
-            note = failure_note(check)
+        note, checks = f"INVALID: {error}", self._run.checks(item)
+        for check in checks.open:
+            note = failure_note(self._stop(checks, check, Problem.of(error)))
         if isinstance(error, Unsupported):
-            _skip(item, str(error).partition("\n")[0])
+            _skip(item, error.headline)
         pytest.fail(note, pytrace=False)
 
-    def _open_checks(self, item: pytest.Item) -> list[Check]:
-        checks = self._run.checks(item).values() if variant_id(item) else ()
-        return [check for check in checks if not check.reason]
+    def _settle_by_exception(
+        self, checks: ChecksOfTest, excinfo: pytest.ExceptionInfo[BaseException]
+    ) -> None:
+        """Give a verdict to the checks of a test that ended in an exception."""
+        if any(check.verdict != "pass" for check in checks.judged.values()):
+            for check in checks.open:
+                self._stop(checks, check, Problem("input", "the test ended before this check"))
+            return
+        message = mask(str(excinfo.value)).partition("\n")[0]
+        for check in [*checks.judged.values(), *checks.open]:
+            cause: Cause = "input"
+            text = f"{excinfo.typename}: {message}"
+            never_ran = excinfo.errisinstance(pytest.xfail.Exception) and not check.metrics
+            if never_ran or excinfo.errisinstance(pytest.skip.Exception):
+                if check.kind in checks.judged:
+                    continue
+                cause, text = "skipped", message or "skipped by the test"
+            elif check.metrics and excinfo.errisinstance((AssertionError, pytest.fail.Exception)):
+                cause, text = "assertion", f"the test's own assertion failed: {message}"
+            self._stop(checks, check, Problem(cause, text))
+
+    def _stop(self, checks: ChecksOfTest, check: Check, problem: Problem) -> Check:
+        checks.judged[check.kind] = self._run.runner.worded(check.stopped_by(problem))
+        return checks.judged[check.kind]
 
 
 def _mask_report(report: pytest.TestReport, config: pytest.Config) -> None:
@@ -147,24 +172,6 @@ def _mask_report(report: pytest.TestReport, config: pytest.Config) -> None:
         data["longrepr"] = masked(data["longrepr"])
         copy = config.hook.pytest_report_from_serializable(config=config, data=data)
         report.longrepr = copy.longrepr
-
-
-def _settle_by_exception(checks: list[Check], excinfo: pytest.ExceptionInfo[BaseException]) -> None:
-    """Give a verdict to the checks of a test that ended in an exception."""
-    if any(check.reason and check.verdict != "pass" for check in checks):
-        for check in checks:
-            check.reason = check.reason or "the test ended before it reached this check"
-        return
-    message = mask(str(excinfo.value)).partition("\n")[0]
-    for check in checks:
-        never_ran = excinfo.errisinstance(pytest.xfail.Exception) and not check.metrics
-        if never_ran or excinfo.errisinstance(pytest.skip.Exception):
-            if not check.reason:
-                check.verdict, check.reason = "skipped", message or "skipped by the test"
-        elif check.metrics and excinfo.errisinstance((AssertionError, pytest.fail.Exception)):
-            check.verdict, check.reason = "fail", f"the test's own assertion failed: {message}"
-        else:
-            check.verdict, check.reason = "invalid", f"{excinfo.typename}: {message}"
 
 
 def _junit_properties(check: Check) -> list[tuple[str, object]]:

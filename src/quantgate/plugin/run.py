@@ -1,8 +1,9 @@
-"""The state that the tests of one pytest process share: its settings, its session, its checks."""
+"""The state that the tests of one pytest process share: its settings, its runner, its checks."""
 
 import shlex
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from dataclasses import dataclass, field
 from typing import TypeVar
 
 import pytest
@@ -10,14 +11,13 @@ import pytest
 from quantgate.checkpoints.fetch import detect_label
 from quantgate.config.settings import Settings
 from quantgate.config.variant import Variant
+from quantgate.core.results import Check, CheckSpec, Kind
 from quantgate.engines.engine import Engine
-from quantgate.plugin.parallel.worker import Worker, WorkerStore
+from quantgate.plugin.worker import Worker, WorkerStore
 from quantgate.plugin.xdist_shim import is_worker
-from quantgate.report.commands import Command
 from quantgate.report.terminal import Status
-from quantgate.session import Session
+from quantgate.runner.runner import Runner
 from quantgate.store.snapshots import Store
-from quantgate.verdicts.check import Check, Kind
 
 WORKLOAD_FIXTURES: dict[Kind, str] = {
     "drift": "_qg_drift_workload",
@@ -46,7 +46,29 @@ def command_words(config: pytest.Config) -> list[str]:
     return shlex.split(launched) if launched else ["pytest", *map(str, arguments)]
 
 
+@dataclass
+class ChecksOfTest:
+    """The checks of one test, one for each measuring fixture that it uses."""
+
+    specs: dict[Kind, CheckSpec]
+    # Those that the test has measured for its own assertions, and those that have a verdict.
+    observed: dict[Kind, Check] = field(default_factory=dict)
+    judged: dict[Kind, Check] = field(default_factory=dict)
+    # Whether the test is expected to fail.
+    is_excused: bool = False
+
+    def so_far(self, kind: Kind) -> Check:
+        return self.judged.get(kind) or self.observed.get(kind) or Check.begin(self.specs[kind])
+
+    @property
+    def open(self) -> list[Check]:
+        """The checks that have no verdict yet."""
+        return [self.so_far(kind) for kind in self.specs if kind not in self.judged]
+
+
 class Run:
+    """One pytest process's runner, and the checks of its tests."""
+
     def __init__(self, config: pytest.Config) -> None:
         self.settings = settings = settings_of(config)
         matrix = settings.matrix(detect_label)
@@ -59,20 +81,21 @@ class Run:
         if self.worker:
             store = WorkerStore(self.worker, settings, is_recording)
         engine_factory = self.worker.engine if self.worker else Engine
-        self.session = Session(matrix, store, self.status, settings.given, engine_factory)
-        config.add_cleanup(self.session.close)
-        self.shard, self.variant_ids = self.session.shard(settings.given.get("shard"), is_recording)
-        self.matrix = self.session.matrix
-        variants = [*self.matrix.variants, *(v.id for v in matrix.standby)]
-        self.command = Command(command_words(config), variants)
-        self._checks: dict[pytest.Item, dict[Kind, Check]] = {}
+        options = settings.run_options(command_words(config))
+        self.runner = Runner(matrix, store, self.status, options, engine_factory)
+        config.add_cleanup(self.runner.close)
+        self.shard, self.variant_ids = self.runner.shard(is_recording)
+        self.matrix = self.runner.matrix
+        # Called once the current build has finished.
+        self.after_build: list[Callable[[], None]] = []
+        self._checks: dict[pytest.Item, ChecksOfTest] = {}
 
     def to_record(self, variant: Variant, items: Sequence[pytest.Item]) -> list[str]:
         """The drift workloads whose snapshots these tests will write for `variant`."""
         if not self._updates_all and not self._updates_new:
             return []
         used = {workloads_of(i).get("drift") for i in items if variant_id(i) == variant.id}
-        store = self.session.store
+        store = self.runner.store
         return [
             name
             for name in self.matrix.drift
@@ -80,23 +103,35 @@ class Run:
             and (self._updates_all or not store.snapshot(variant, name, variant.build).existing)
         ]
 
-    def checks(self, item: pytest.Item) -> dict[Kind, Check]:
-        """One for each measuring fixture that the test uses. A check with no reason is open."""
+    def checks(self, item: pytest.Item) -> ChecksOfTest:
         if item not in self._checks:
-            variant = self.matrix.variants[variant_id(item)]
-            self._checks[item] = {
-                kind: Check.planned(item.nodeid, kind, variant, workload)
-                for kind, workload in workloads_of(item).items()
+            variant, workloads = self.matrix.variants[variant_id(item)], workloads_of(item).items()
+            specs = {
+                kind: CheckSpec.of(kind, variant, name, item.nodeid) for kind, name in workloads
             }
+            self._checks[item] = ChecksOfTest(specs)
         return self._checks[item]
 
+    def finish_build(self, variant: str) -> list[Check]:
+        """Pool and store after a variant's last test. Returns the results that this changed."""
+        tests = [checks for item, checks in self._checks.items() if variant_id(item) == variant]
+        made = [check for test in tests for check in test.judged.values()]
+        excused = {check.id for test in tests if test.is_excused for check in test.judged.values()}
+        finished = self.runner.finish(self.matrix.variants[variant], made, excused)
+        while self.after_build:
+            self.after_build.pop(0)()
+        final = {(check.id, check.kind): check for check in finished}
+        for test in tests:  # A test that is run again finishes its build again.
+            test.judged = {kind: final[check.id, kind] for kind, check in test.judged.items()}
+        return [check for check in finished if check not in made]
+
     def reset_checks(self, item: pytest.Item) -> None:
-        """A test that a plugin runs again must not inherit its earlier verdicts."""
+        """Forget a test's verdicts, which it must not inherit if a plugin runs it again."""
         self._checks.pop(item, None)
 
 
 def variant_id(item: pytest.Item) -> str:
-    """Empty for a test that does not use quantgate."""
+    """The id of the variant that a test is for. Empty if it does not use quantgate."""
     return _parameters(item).get("qg_variant", "")
 
 

@@ -6,21 +6,18 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from quantgate.accuracy.pooled import leave_out, pooled_checks
+from quantgate.core.results import Check
 from quantgate.files import shown
 from quantgate.plugin.benchmark_shim import Benchmarks
-from quantgate.plugin.run import command_words, plugin_of, settings_of
-from quantgate.report.advice import describe
-from quantgate.report.commands import Command
+from quantgate.plugin.run import plugin_of, settings_of
 from quantgate.report.failure import failure_note
 from quantgate.report.figures import printable
 from quantgate.report.terminal import closing_lines
 from quantgate.store.recorder import FAILED, Recorder, discard
-from quantgate.verdicts.check import Check
 
 
 class Summary:
-    """Lives in the process that reports, which under xdist is the controller."""
+    """The hooks of the process that reports, which under xdist is the controller."""
 
     def __init__(self, config: pytest.Config) -> None:
         self._config, self._settings = config, settings_of(config)
@@ -32,6 +29,8 @@ class Summary:
         self.usage_error: str | None = None
         self._were_skipped: list[bool] = []
         self._was_stopped = False
+        # The failures that no test has shown, such as a verdict across tasks.
+        self._late: list[Check] = []
 
     def add(self, report: pytest.TestReport) -> None:
         checks = msgspec.json.decode(report.quantgate, type=list[Check])
@@ -39,11 +38,17 @@ class Summary:
             self._were_skipped.append(all(check.verdict == "skipped" for check in checks))
         else:
             self._were_skipped.append(report.skipped and not hasattr(report, "wasxfail"))
-        for check in checks if hasattr(report, "wasxfail") else ():
-            leave_out(check)
         self.recorder.add(checks)
         if timing := getattr(report, "quantgate_timing", ""):
             plugin_of(self._config, Benchmarks).add_worker_timing(timing)
+
+    def add_finished(self, encoded: str) -> None:
+        """Record the results that finishing a build has added or changed."""
+        failing, results = self._settings.failing_verdicts, self.recorder.results
+        known = {(check.id, check.kind) for check in results.checks if check.verdict in failing}
+        checks = msgspec.json.decode(encoded, type=list[Check])
+        self._late += [c for c in checks if c.verdict in failing and (c.id, c.kind) not in known]
+        self.recorder.add(checks)
 
     def add_uncollected(self, report: pytest.CollectReport) -> None:
         """For a file of gates that was skipped as a whole, or could not be imported."""
@@ -60,22 +65,17 @@ class Summary:
 
     # Before the JUnit file is written.
     @pytest.hookimpl(tryfirst=True, specname="pytest_sessionfinish")
-    def pytest_sessionfinish_across_tasks(self, session: pytest.Session) -> None:
-        """Makes the verdicts across tasks. No test holds one, so a failure is reported as one."""
-        made = self.recorder.results.checks
-        command = Command(command_words(self._config), [check.variant for check in made])
+    def pytest_sessionfinish_late_failures(self, session: pytest.Session) -> None:
+        """Report each failure that no test holds as a test of its own."""
         plugins = self._config.pluginmanager
         # `--lf` could never run it again, and so never forget it.
         caches = filter(None, map(plugins.get_plugin, ("lfplugin", "stepwiseplugin")))
         report = plugins.subset_hook_caller("pytest_runtest_logreport", [*caches])
-        for check in [*pooled_checks(made)]:
-            describe(check, command)
-            self.recorder.add([check])
-            if check.verdict in self._settings.failing_verdicts:
-                path, _, name = check.id.partition("::")
-                place, note = (path, None, name), failure_note(check)
-                report(report=pytest.TestReport(check.id, place, {}, "failed", note, "call"))
-                session.exitstatus = session.exitstatus or FAILED
+        for check in self._late:
+            path, _, name = check.id.partition("::")
+            place, note = (path, None, name), failure_note(check)
+            report(report=pytest.TestReport(check.id, place, {}, "failed", note, "call"))
+            session.exitstatus = session.exitstatus or FAILED
 
     @pytest.hookimpl(trylast=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> None:

@@ -16,7 +16,7 @@ class NoSyrupy:
 class Snapshot:
     """The right side of `drift == snapshot`: says whether to update, and gets the outcome.
 
-    The session judges and writes, because syrupy turns any error inside a comparison into a plain
+    The runner judges and writes, because syrupy turns any error inside a comparison into a plain
     mismatch, and under `--snapshot-update` writes on any mismatch.
     """
 

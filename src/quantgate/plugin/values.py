@@ -1,24 +1,28 @@
 """The values of the `drift`, `accuracy` and `throughput` fixtures. Each runs one check."""
 
+from functools import partial
 from typing import Any
 
 import pytest
 
-from quantgate.engines.engine import Engine
+from quantgate.core.payloads import Metrics
+from quantgate.core.results import Kind
+from quantgate.core.rule import ACCEPTABLE
 from quantgate.plugin.benchmark_shim import Benchmarks
 from quantgate.plugin.outcomes import conclude
 from quantgate.plugin.run import Run, plugin_of
 from quantgate.plugin.syrupy_shim import Snapshot
-from quantgate.verdicts.check import ACCEPTABLE, Kind, Metrics
+from quantgate.runner.build import Build
 
 
 class _FixtureValue:
-    def __init__(self, kind: Kind, item: pytest.Item, engine: Engine) -> None:
-        self._run, self._item, self._engine = plugin_of(item.config, Run), item, engine
-        self._check = self._run.checks(item)[kind]
+    def __init__(self, kind: Kind, item: pytest.Item, build: Build) -> None:
+        self._run, self._item, self._build = plugin_of(item.config, Run), item, build
+        self._checks = self._run.checks(item)
+        self._spec = self._checks.specs[kind]
 
     def __repr__(self) -> str:
-        return f"<{self._check.kind} of {self._check.variant} on {self._check.workload}>"
+        return f"<{self._spec.kind} of {self._spec.variant} on {self._spec.workload}>"
 
 
 class SnapshotGate(_FixtureValue):
@@ -27,41 +31,46 @@ class SnapshotGate(_FixtureValue):
     @property
     def metrics(self) -> Metrics:
         """The figures that `results.json` holds."""
-        if not self._check.metrics:
-            self._run.session.measure(self._check, self._engine)
-        return dict(self._check.metrics)
+        kind, checks = self._spec.kind, self._checks
+        if not checks.so_far(kind).metrics:
+            checks.observed[kind] = self._run.runner.observe(self._spec, self._build)
+        return dict(checks.so_far(kind).metrics or checks.observed[kind].metrics)
 
     def __eq__(self, other: object) -> bool:
         """True, or the test fails here with the full note: pytest would cut a diff short."""
         __tracebackhide__ = True
-        check, session, variant = self._check, self._run.session, self._engine.variant
-        file = session.store.snapshot(variant, check.workload, variant.build)
-        snapshot = Snapshot(other, file)
-        session.run_check(check, self._engine, snapshot.wants_update)
-        if check.metrics:
+        runner, spec = self._run.runner, self._spec
+        snapshot = Snapshot(
+            other, runner.store.snapshot(self._build.variant, spec.workload, spec.build)
+        )
+        check = runner.run(spec, self._build, snapshot.wants_update)
+        if check.update == "pending":  # Whether it is written is known once the build has finished.
+            self._run.after_build.append(partial(snapshot.report, passed=True))
+        elif check.metrics:
             snapshot.report(passed=check.verdict in ACCEPTABLE)
         conclude(self._item, check)
         return True
 
 
 class Throughput(_FixtureValue):
-    """Public: `measure()`."""
+    """Times a build. Public: `measure()`."""
 
-    def __init__(self, item: pytest.Item, engine: Engine, benchmark: Any) -> None:
-        super().__init__("speed", item, engine)
+    def __init__(self, item: pytest.Item, build: Build, benchmark: Any) -> None:
+        super().__init__("speed", item, build)
         self._benchmark = benchmark
 
     def measure(self) -> Metrics:
         """Run the rounds, and return the figures that `results.json` holds."""
         __tracebackhide__ = True
-        check, session = self._check, self._run.session
-        accept = bool(self._run.settings.given.get("accept_speed"))
+        runner, item, spec = self._run.runner, self._item, self._spec
+        accept = runner.options.accept_speed
         if self._benchmark is None:
-            session.run_check(check, self._engine, accept)
+            check = runner.run(spec, self._build, accept)
         else:
-            benchmarks = plugin_of(self._item.config, Benchmarks)
-            timer = benchmarks.timer(self._item, self._benchmark, check)
-            session.run_check(check, self._engine, accept, timer)
-            benchmarks.add_result(self._item, self._benchmark, check)
-        conclude(self._item, check)
+            benchmarks = plugin_of(item.config, Benchmarks)
+            check = runner.run(
+                spec, self._build, accept, benchmarks.timer(item, self._benchmark, spec)
+            )
+            check = runner.worded(benchmarks.add_result(item, self._benchmark, check))
+        conclude(item, check)
         return dict(check.metrics)

@@ -10,10 +10,22 @@ import pytest
 
 # xdist's `WorkerController`: the controller's handle on one worker.
 Node = Any
+# pytest's options under which it only lists things.
+_LISTINGS = (
+    *("help", "version", "markers", "cacheshow", "collectonly"),
+    *("showfixtures", "show_fixtures_per_test", "setuponly", "setupplan"),
+)
 
 
 def is_worker(config: pytest.Config) -> bool:
     return hasattr(config, "workerinput")
+
+
+def keeps_results(config: pytest.Config) -> bool:
+    """Whether this process writes `results.json`: it is no worker, and is meant to run tests."""
+    parsed = (config.option, getattr(config, "known_args_namespace", None))
+    is_listing = any(getattr(one, name, False) for one in parsed for name in _LISTINGS)
+    return not is_worker(config) and not is_listing
 
 
 def open_channel(node: Node, answer: Callable[[tuple[Any, ...]], object]) -> None:

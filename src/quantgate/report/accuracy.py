@@ -1,90 +1,101 @@
-"""Puts the accuracy gates into words: the reason for a verdict, and what could have been seen."""
+"""Puts the accuracy gates into words."""
 
-from quantgate.verdicts.check import GateResult, Metrics
+from quantgate.core.payloads import Metrics, ScoreBasis
+from quantgate.core.rule import GateResult
+from quantgate.report.figures import Wording
+
+# By the outcome of a weak baseline's answers, what is wrong with them.
+_WEAKNESSES = {
+    "truncated": "were cut off, so raise max_tokens",
+    "unparsed": "hold nothing that can be graded, so check the prompt and the chat template",
+}
 
 
-def sentences(gate: GateResult) -> tuple[str, str]:
-    value, items = gate.value or 0.0, gate.sample_size
-    if gate.name == "baseline_score":
-        return (
-            f"the reference scores {value:.1%} on {items} items, too little to tell a dead model "
-            f"from it: {_weak_baseline_advice(gate)}",
-            "nothing, however large the drop",
-        )
+def wording(gate: GateResult) -> Wording:
+    """Why an accuracy gate got its verdict, and what it could have detected."""
     if gate.name == "length_ratio":
-        return _length(gate), ""
-    if gate.name in ("metric_loss", "metric_regression"):
-        return _relative(gate), f"a loss of {gate.min_detectable or 0:.1%}"
+        return Wording(_length(gate))
     if gate.name == "likeness":
-        endings = {
-            "pass": "",
-            "fail": ": they have next to nothing in common",
-            "inconclusive": ", which shows likeness and not quality: only a fall from an accepted "
-            "figure can fail",
-        }
-        text = f"chrF++ {100 * value:.1f} against the reference's own outputs"
-        return text + endings[gate.verdict], ""
-    return (_drop(gate), f"a drop of {100 * (gate.min_detectable or 0):.1f} points")
+        return Wording(_likeness(gate))
+    basis, detectable = gate.basis, gate.min_detectable or 0.0
+    if not isinstance(basis, ScoreBasis):
+        return Wording("the baseline never calls a tool, so this task cannot show a lost call")
+    if basis.zero_outcomes is not None:
+        return Wording(_weak_baseline(gate, basis))
+    against = "against its accepted scores, " if gate.name == "accuracy_regression" else ""
+    if basis.is_share:
+        seen = f"a drop of {100 * min(detectable, 1):.1f} points"
+        return Wording(against + _drop(gate, basis), seen)
+    return Wording(against + _relative(gate, basis), f"a loss of {detectable:.1%}")
 
 
-def _weak_baseline_advice(gate: GateResult) -> str:
-    causes = {
-        "truncated": "were cut off, so raise max_tokens",
-        "unparsed": "hold nothing that can be graded, so check the prompt and the chat template",
-    }
-    for outcome, count in gate.details.get("zero_outcomes", {}).items():
-        if outcome in causes and 2 * count > (gate.sample_size or 0):
-            return f"{count} of its answers {causes[outcome]}"
+def _weak_baseline(gate: GateResult, basis: ScoreBasis) -> str:
+    advice = "use an easier task or a higher max_tokens"
     if gate.more_needed:
-        return f"it takes at least {gate.more_needed} more items"
-    return "use an easier task or a higher max_tokens"
-
-
-def _drop(gate: GateResult) -> str:
-    details = gate.details
-    drop, low, high = (f"{100 * (v or 0):.1f}" for v in (gate.value, *(gate.interval or ())))
-    tasks = f" of {details['tasks']} tasks" if "tasks" in details else ""
-    text = "against its accepted scores, " if gate.name == "accuracy_regression" else ""
-    text += (
-        f"{details['score']:.1%} against {details['baseline_score']:.1%} on {gate.sample_size} "
-        f"items{tasks}: a drop of {drop} points [{low}, {high}]"
+        advice = f"it takes about {gate.more_needed} more items"
+    for outcome, count in (basis.zero_outcomes or {}).items():
+        if outcome in _WEAKNESSES and 2 * count > (gate.sample_size or 0):
+            advice = f"{count} of its answers {_WEAKNESSES[outcome]}"
+    return (
+        f"the baseline scores only {basis.baseline:.1%} on {gate.sample_size} items, so this task "
+        f"cannot rule out the loss of half of that: {advice}"
     )
-    if details["tolerated"]:
-        text += f" where {100 * details['tolerated']:g} are tolerated"
-    text += f", p = {details['p_value']:.2g}"
+
+
+def _drop(gate: GateResult, basis: ScoreBasis) -> str:
+    drop, low, high = (f"{100 * (one or 0):.1f}" for one in (gate.value, *basis.interval))
+    tasks = f" of {basis.tasks} tasks" if basis.tasks else ""
+    text = (
+        f"{basis.score:.1%} against {basis.baseline:.1%} on {gate.sample_size} items{tasks}: "
+        f"a drop of {drop} points [{low}, {high}]"
+    )
+    if gate.limit:
+        text += f" where {100 * gate.limit:g} are tolerated"
+    text += f", p = {basis.p_value:.2g}"
     if gate.verdict == "inconclusive":
-        doubt = f"A drop of {100 * details['max_drop']:g} points is not ruled out"
-        if details["fails_alone"]:
-            doubt = f"Alone that would fail, but this matrix takes p < {details['alpha']:.2g}"
-        text += f". {doubt}: about {gate.more_needed} more items would decide it"
-    if "first_p_value" in details:
+        text += f". A drop of {100 * (gate.max_loss or 0):.3g} points is not ruled out"
+        text += _more_items(gate)
+    if basis.first_p_value is not None:
         text += (
-            f" (a second look, with {details['runs']} runs of {gate.sample_size} items; "
-            f"the first gave p = {details['first_p_value']:.2g})"
+            f" (a second look, with {basis.runs} runs of {gate.sample_size} items; "
+            f"the first gave p = {basis.first_p_value:.2g})"
         )
     return text
 
 
-def _relative(gate: GateResult) -> str:
-    details, limit = gate.details, gate.limit or 0.0
-    text = "against its accepted scores, " if gate.name == "metric_regression" else ""
-    text += (
-        f"{details['score']:.4g} against {details['baseline_score']:.4g} on {gate.sample_size} "
-        f"items: a loss of {gate.value:.1%}"
+def _relative(gate: GateResult, basis: ScoreBasis) -> str:
+    text = (
+        f"{basis.score:.4g} against {basis.baseline:.4g} on {gate.sample_size} items: "
+        f"a loss of {gate.value:.1%}"
     )
-    if gate.interval:
-        text += f" [{gate.interval[0]:.1%}, {gate.interval[1]:.1%}]"
-    text += f" where {100 * limit:g}% is tolerated, p = {details['p_value']:.2g}"
-    return text + ". More items would decide it" * (gate.verdict == "inconclusive")
+    low, high = basis.interval
+    if low is not None and high is not None:
+        text += f" [{low:.1%}, {high:.1%}]"
+    text += f" where {100 * (gate.limit or 0):g}% is tolerated, p = {basis.p_value:.2g}"
+    if gate.verdict == "inconclusive":
+        text += f". A loss of {gate.max_loss:.0%} is not ruled out{_more_items(gate)}"
+    return text
+
+
+def _likeness(gate: GateResult) -> str:
+    endings = {
+        "fail": ": they have next to nothing in common",
+        "inconclusive": ", which shows likeness and not quality: harmless noise changes them too",
+    }
+    text = f"chrF++ {100 * (gate.value or 0):.1f} against the reference's own outputs"
+    return text + endings.get(gate.verdict, "")
 
 
 def _length(gate: GateResult) -> str:
     text = f"its answers are x{gate.value:.2f} as long as the reference's"
-    if gate.interval:
-        text += f" [{gate.interval[0]:.2f}, {gate.interval[1]:.2f}]"
-    if gate.limit:
-        text += f", {'within' if gate.verdict == 'pass' else 'over'} your limit of x{gate.limit:g}"
-    return text + f": about {gate.more_needed} more items would decide it" * bool(gate.more_needed)
+    if gate.verdict == "inconclusive":
+        return f"{text}, and x{gate.max_loss:g} is not ruled out{_more_items(gate)}"
+    side = "over" if gate.verdict == "fail" else "not surely over"
+    return f"{text}, {side} your limit of x{gate.limit:g}"
+
+
+def _more_items(gate: GateResult) -> str:
+    return f": about {gate.more_needed} more items would decide it" if gate.more_needed else ""
 
 
 def with_interval(metrics: Metrics, name: str, scale: float, digits: int) -> str:

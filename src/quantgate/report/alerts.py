@@ -1,17 +1,16 @@
 """What is not green: one alert for each build and cause, with when it began and what to do."""
 
-import re
-import shlex
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple
 
+from quantgate.core.results import Check, Invocation
+from quantgate.core.rule import RED, WORST_FIRST, Verdict
 from quantgate.report.failure import no_suspects, not_seen
 from quantgate.report.figures import count, some, when
 from quantgate.store.history import CheckSummary, Night
 from quantgate.store.snapshots import changes
-from quantgate.verdicts.check import RED, WORST_FIRST, Check, Verdict
 
 # By the verdict before an alert began, the most telling first.
 _LAST_JUDGED = {
@@ -57,7 +56,7 @@ class Alert:
 
     @property
     def suspects(self) -> list[str]:
-        """Against the snapshot or the speed history. Results from the first release only list."""
+        """The ranked suspects, or if there are none, what changed since the baseline."""
         ranked = [str(one) for check in self.checks for one in check.suspects]
         listed = [change for check in self.checks for change in check.changes or ()]
         return [one for one in dict.fromkeys(ranked or listed) if one not in self.changed]
@@ -68,51 +67,35 @@ class Alert:
 
     @property
     def log(self) -> list[str]:
-        return next(filter(None, (check.details.get("error") for check in self.checks)), [])
+        return next((c.problem.log for c in self.checks if c.problem and c.problem.log), [])
 
     @property
     def steps(self) -> list[Step]:
-        """From `details["next"]`, in which each indented command follows its sentence."""
-        found: dict[str, dict[str, None]] = {}
+        """The checks' next steps. Commands that differ only in their tests become one."""
+        found: dict[str, dict[str, list[str]]] = {}
         # An engine that is down fails all its checks alike, and one shows whether it is back.
-        is_down = self.checks[0].details.get("is_engine_error")
-        for check in self.checks[: 1 if is_down else None]:
-            text = ""
-            for line in check.details.get("next", ()):
-                if line.startswith(" "):
-                    found.setdefault(text, {})[line.strip()] = None
-                else:
-                    text = line
-        return [Step(text, _joined(commands)) for text, commands in found.items()]
-
-
-def _joined(commands: Iterable[str]) -> list[str]:
-    """Commands that differ only in their last `-k` become one, which loads the build once."""
-    chosen: dict[str, dict[str, None]] = {}
-    for command in commands:
-        if found := re.fullmatch(r"(.* -k) ('[^']*'|\w+)", command):
-            terms = shlex.split(found[2])[0].split(" or ")
-            chosen.setdefault(found[1], {}).update(dict.fromkeys(terms))
-        else:
-            chosen[command] = {}
-    return [
-        f"{start} {shlex.quote(' or '.join(terms))}" if terms else start
-        for start, terms in chosen.items()
-    ]
+        checks = self.checks[:1] if self.checks[0].cause == "engine" else self.checks
+        for step in (step for check in checks for step in check.next_steps):
+            tests = found.setdefault(step.text, {}).setdefault(step.run.command, [])
+            tests += [test for test in step.run.tests if test not in tests]
+        return [
+            Step(text, [str(Invocation(command, tests)) for command, tests in commands.items()])
+            for text, commands in found.items()
+        ]
 
 
 def alerts(checks: Sequence[Check], nights: Sequence[Night]) -> list[Alert]:
-    """The worst first. `nights` end with the run of these checks."""
+    """The alerts of a run, the worst first. `nights` end with the run of these checks."""
     groups: dict[tuple[str, str, object], list[Check]] = {}
     for check in sorted(checks, key=lambda check: WORST_FIRST.index(check.verdict)):
         if check.verdict != "pass":
             groups.setdefault((check.variant, check.verdict, _cause(check)), []).append(check)
     wanted = {check.key for check in checks if check.verdict in (*RED, "skipped")}
-    past: dict[tuple[str, str, str], list[_Run]] = {key: [] for key in wanted}
+    past: dict[tuple[str, str, str], list[_NightsCheck]] = {key: [] for key in wanted}
     for night in nights if wanted else ():
         for summary in night.checks:
             if summary.key in wanted:
-                past[summary.key].append(_Run(night.started, summary))
+                past[summary.key].append(_NightsCheck(night.started, summary))
     found = []
     for members in groups.values():
         onsets = [_onset(past[c.key]) for c in members if len(past.get(c.key, ())) > 1]
@@ -125,12 +108,10 @@ def _cause(check: Check) -> object:
     """Worse outputs show in drift and in tasks alike. Speed fails for reasons of its own."""
     if check.verdict == "fail":
         return check.kind == "speed"
-    if check.verdict == "invalid" and check.details.get("is_engine_error"):
-        return "engine"
-    return check.verdict == "invalid" and (check.details.get("remedy") or check.reason)
+    return check.verdict == "invalid" and check.cause
 
 
-class _Run(NamedTuple):
+class _NightsCheck(NamedTuple):
     started: str
     check: CheckSummary
 
@@ -144,7 +125,7 @@ class _Onset(NamedTuple):
     changed: list[str]
 
 
-def _onset(runs: Sequence[_Run]) -> _Onset:
+def _onset(runs: Sequence[_NightsCheck]) -> _Onset:
     """Of a check that failed in its last run, or was not judged there.
 
     A run in which it was not judged neither ends a failure nor begins one.
@@ -175,7 +156,7 @@ def _onset(runs: Sequence[_Run]) -> _Onset:
     return _Onset(first.started, rank, " ".join(filter(None, parts)), changed)
 
 
-def _changes(old: _Run, new: _Run) -> list[str]:
+def _changes(old: _NightsCheck, new: _NightsCheck) -> list[str]:
     """A check that ended early has no provenance."""
     before, after = old.check.provenance, new.check.provenance
     return changes(before, after) if before and after else []

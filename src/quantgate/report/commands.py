@@ -1,13 +1,13 @@
 """The commands that a check suggests, made from the command line of its run."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
-from typing import Any
 
 from quantgate.config import options
+from quantgate.core.payloads import PooledPayload
+from quantgate.core.results import Check, Invocation
 from quantgate.masking import shell_command
-from quantgate.verdicts.check import Check
 
 # Flags that a suggested command drops: they change what is stored, or hide the checks to run.
 _DROPPED_FLAGS = (
@@ -29,46 +29,48 @@ class Command:
     # The ids of the variants that it runs, in all of its shards.
     variants: Sequence[str] = ()
 
-    def to_record(self, check: Check) -> str:
+    def to_record(self, check: Check) -> Invocation:
         """Records the reference, and accepts every variant against it."""
-        more = ["-k", _test_name(check).partition("[")[0]] if self._has("k") else []
+        more = []
         own = check.build.replace("+", "-")
         if check.variant.removesuffix(own) + check.reference.replace("+", "-") not in self.variants:
             more.append(self._option(f"quant={check.reference.partition('+')[0]}"))
             if not self._has("quant") and not self._has_unlabelled_checkpoint:
                 more.append(self._option(f"quant={check.quantization}"))
-        return self._updating(more)
+        function = _tests(check)[0].partition("[")[0]
+        return self._updating(more, [function] if self._has("k") else [])
 
-    def to_accept(self, check: Check) -> str:
+    def to_accept(self, check: Check) -> Invocation:
         if check.kind == "speed":
-            return self._with([self._option("accept-speed"), "-k", _test_name(check)])
-        return self._updating(["-k", _test_name(check)])
+            return self._with([self._option("accept-speed")], _tests(check))
+        return self._updating([], _tests(check))
 
-    def to_accept_files(self, check: Check) -> str:
-        return self._updating([self._option("accept-files"), "-k", _test_name(check)])
+    def to_accept_files(self, check: Check) -> Invocation:
+        return self._updating([self._option("accept-files")], _tests(check))
 
-    def to_rerun(self, check: Check) -> str:
-        """Only a timing needs the history, of which a rerun would become a night."""
-        return self._with(["-k", _test_name(check)], *["history"] * (check.kind != "speed"))
+    def to_rerun(self, check: Check) -> Invocation:
+        """Makes the check again. Only a timing keeps the history, which a rerun would join."""
+        return self._with([], _tests(check), keeps_history=check.kind == "speed")
 
-    def to_explain(self, check: Check) -> str:
-        """With quantgate's own options, and none of pytest's."""
+    def to_explain(self, check: Check) -> Invocation:
+        """Runs `quantgate explain`, with quantgate's own options and none of pytest's."""
         kept, words = [], iter(self.words)
         for word in words:
             name, is_ours = _name(word), word.startswith("--qg-") or self.words[0] != "pytest"
             if is_ours and word.startswith("--") and name in options.ALL:
-                takes_next = "=" not in word and options.ALL[name]["action"] != "store_true"
-                given = [word.replace("--qg-", "--", 1), *([next(words, "")] if takes_next else [])]
+                given = [word.replace("--qg-", "--", 1)]
+                if "=" not in word and options.ALL[name]["action"] != "store_true":
+                    given.append(next(words, ""))
                 kept += given if name not in options.NOT_FOR_EXPLAIN else []
-        return shell_command(["quantgate", "explain", *kept, "-k", check.label])
+        return Invocation(shell_command(["quantgate", "explain", *kept]), [check.label])
 
-    def _updating(self, more: list[str]) -> str:
+    def _updating(self, more: list[str], tests: list[str]) -> Invocation:
         # Recording is not a night of the speed history.
-        return self._with(["--snapshot-update", *more], "history")
+        return self._with(["--snapshot-update", *more], tests, keeps_history=False)
 
-    def _with(self, more: list[str], *dropped_options: str) -> str:
+    def _with(self, more: list[str], tests: list[str], keeps_history: bool = True) -> Invocation:
         # A shard would record too little, and adds nothing to the history.
-        dropped = {"shard", "k", *dropped_options}
+        dropped = {"shard", "k"} if keeps_history else {"shard", "k", "history"}
         kept, words = [], iter(self.words)
         for word in words:
             if _name(word) in dropped:
@@ -77,7 +79,7 @@ class Command:
             elif _name(word) not in _DROPPED_FLAGS:
                 # A node id with parameters would leave the reference out.
                 kept.append(word.partition("[")[0] if "::" in word and word[0] != "-" else word)
-        return shell_command([*kept, *more])
+        return Invocation(shell_command([*kept, *more]), tests)
 
     @property
     def _has_unlabelled_checkpoint(self) -> bool:
@@ -93,14 +95,6 @@ class Command:
         return f"--qg-{text}" if self.words[0] == "pytest" else f"--{text}"
 
 
-def option_words(given: Mapping[str, Any], prefix: str) -> Iterator[str]:
-    """`Settings.given`, as words of a command line."""
-    for key, value in given.items():
-        option = prefix + key.replace("_", "-")
-        for one in value if isinstance(value, list) else [value]:
-            yield option if one is True else f"{option}={one}"
-
-
 def _name(word: str) -> str:
     """The option that `word` names, or nothing."""
     if word.startswith("--"):
@@ -108,6 +102,7 @@ def _name(word: str) -> str:
     return word[1:2] if word.startswith("-") else ""
 
 
-def _test_name(check: Check) -> str:
-    """A `-k` expression for the check's test, or for those that a pooled verdict rests on."""
-    return " or ".join(id_.rpartition("::")[2] for id_ in check.details.get("members", [check.id]))
+def _tests(check: Check) -> list[str]:
+    """The name of the check's test, or of those that a pooled verdict rests on."""
+    pooled = check.payload_as(PooledPayload)
+    return [id_.rpartition("::")[2] for id_ in (pooled.members if pooled else [check.id])]

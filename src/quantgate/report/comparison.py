@@ -3,29 +3,30 @@
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
-from quantgate.accuracy.drop import Comparison
-from quantgate.accuracy.gates import deciding
-from quantgate.accuracy.pooled import Falls, recovery
-from quantgate.report.accuracy import sentences, with_interval
+from quantgate.accuracy.drop import MetricComparison
+from quantgate.accuracy.gates import deciding, length_metrics
+from quantgate.accuracy.pooled import recovery
+from quantgate.core.rule import WORST_FIRST, decide, finite
+from quantgate.core.statistics import Ratio
+from quantgate.report.accuracy import with_interval, wording
 from quantgate.report.figures import printable
 from quantgate.report.task_summary import flip_lines
-from quantgate.verdicts.check import WORST_FIRST, GateResult
 
 
 def paired_report(
-    comparisons: Sequence[Comparison], length: GateResult | None, lower_is_better: Collection[str]
+    comparisons: Sequence[MetricComparison], length: Ratio | None, lower_is_better: Collection[str]
 ) -> tuple[dict[str, Any], list[str]]:
-    """`comparisons` are on every metric and task, the main one first."""
+    """The JSON object and the lines for these comparisons, of which the main one is first."""
     counted, main = deciding(comparisons), comparisons[0]
     result, lines = _as_json(_worst(counted)), []
     for one in (one for one in comparisons if not one.part or one in counted):
-        where = one.gate.group + ", lower is better" * (one.metric in lower_is_better)
-        verdict = one.gate.verdict.upper() if one in counted else "Not counted"
-        reason, could_see = sentences(one.gate)
+        where = one.gate.group + (", lower is better" if one.metric in lower_is_better else "")
+        verdict = one.verdict.upper() if one in counted else "Not counted"
+        reason, could_see = wording(decide(one.gate))
         lines.append(printable(f"{verdict}{where and f' ({where})'}: {reason}"))
         if one in counted:
-            lines += flip_lines(one.causes, one.fallen, one.statistics.is_binary)
-            lines.append(f"  could have seen: {could_see}")
+            lines += flip_lines(one.flips)
+            lines += [f"  could have seen: {could_see}"] if could_see else []
     if main.metric:
         result |= _by_metric([one for one in comparisons if not one.part], _worst(counted))
     tasks = _by_task(comparisons, main.metric)
@@ -34,22 +35,28 @@ def paired_report(
         lines.append(f"The verdict above pools {len(tasks)} tasks. Alone, each gives:")
         lines += [printable(f"  {one.gate.group}: {_figures(one)}") for one in tasks.values()]
     leading = [one for one in tasks.values() if one.metric == main.metric]
-    falls = [Falls.of(one) for one in (leading if len(leading) == len(tasks) > 0 else [main])]
+    falls = [one.falls for one in (leading if len(leading) == len(tasks) > 0 else [main])]
     if recovered := recovery([*filter(None, falls)]):
         result |= recovered
         lines.append(f"Recovery: {with_interval(recovered, 'recovery', 100, 1)}%")
     if length:
-        result |= {"length_ratio": length.value, "length_interval": length.interval}
-        lines.append(f"Length: {sentences(length)[0]}")
+        found = length_metrics(length)
+        bounds = found["length_ratio_low"], found["length_ratio_high"]
+        result |= {
+            "length_ratio": length.value,
+            "length_interval": None if None in bounds else bounds,
+        }
+        times = with_interval(found, "length_ratio", 1, 2)
+        lines.append(f"Length: its answers are x{times} as long as the reference's")
     return result, lines
 
 
-def _worst(comparisons: Iterable[Comparison]) -> Comparison:
-    return min(comparisons, key=lambda one: WORST_FIRST.index(one.gate.verdict))
+def _worst(comparisons: Iterable[MetricComparison]) -> MetricComparison:
+    return min(comparisons, key=lambda one: WORST_FIRST.index(one.verdict))
 
 
-def _by_metric(whole: Sequence[Comparison], decider: Comparison) -> dict[str, Any]:
-    filters: dict[str, list[Comparison]] = {}
+def _by_metric(whole: Sequence[MetricComparison], decider: MetricComparison) -> dict[str, Any]:
+    filters: dict[str, list[MetricComparison]] = {}
     for one in whole:
         filters.setdefault(_filter_of(one), []).append(one)
     return {
@@ -59,42 +66,45 @@ def _by_metric(whole: Sequence[Comparison], decider: Comparison) -> dict[str, An
     }
 
 
-def _filter_of(comparison: Comparison) -> str:
+def _filter_of(comparison: MetricComparison) -> str:
     return comparison.metric.partition(",")[2] or "none"
 
 
-def _by_task(comparisons: Sequence[Comparison], main: str) -> dict[str, Comparison]:
+def _by_task(comparisons: Sequence[MetricComparison], main: str) -> dict[str, MetricComparison]:
     """Each task's first failure, or else its result on the main metric."""
     parts = (one for one in comparisons if one.part)
-    found: dict[str, Comparison] = {}
-    for one in sorted(parts, key=lambda one: (one.gate.verdict != "fail", one.metric != main)):
+    found: dict[str, MetricComparison] = {}
+    for one in sorted(parts, key=lambda one: (one.verdict != "fail", one.metric != main)):
         found.setdefault(one.part, one)
     return dict(sorted(found.items()))
 
 
-def _figures(comparison: Comparison) -> str:
-    found, form = comparison.statistics, ".1%" if comparison.is_share else ".4g"
-    return f"{found.new:{form}} against {found.reference:{form}}, p = {found.p_value:.2g}"
+def _figures(comparison: MetricComparison) -> str:
+    found, form = comparison.statistics, ".1%" if comparison.falls else ".4g"
+    return f"{found.score:{form}} against {found.baseline:{form}}, p = {found.p_value:.2g}"
 
 
-def _as_json(found: Comparison) -> dict[str, Any]:
+def _as_json(found: MetricComparison) -> dict[str, Any]:
     statistics = found.statistics
-    reason, could_see = sentences(found.gate)
+    reason, could_see = wording(decide(found.gate))
     return {
-        "verdict": found.gate.verdict,
+        "verdict": found.verdict,
         **({"metric": found.metric.partition(",")[0]} if found.metric else {}),
         **({"task": found.part} if found.part else {}),
         "reason": f"{found.gate.group}: {reason}" if found.gate.group else reason,
         "could_see": could_see,
-        "n": statistics.n,
-        "reference": statistics.reference,
-        "new": statistics.new,
+        "n": statistics.items,
+        "reference": statistics.baseline,
+        "new": statistics.score,
         "drop": statistics.drop,
-        "interval": statistics.interval if found.is_share else found.gate.interval,
+        "interval": [finite(bound) for bound in statistics.interval],
         "p_value": statistics.p_value,
-        "test": statistics.test,
+        "test": statistics.name,
         "right_to_wrong": statistics.right_to_wrong,
         "wrong_to_right": statistics.wrong_to_right,
-        "causes": found.causes,
-        "fallen": found.fallen,
+        "causes": {
+            "right_to_wrong": found.flips.right_to_wrong,
+            "wrong_to_right": found.flips.wrong_to_right,
+        },
+        "fallen": found.flips.fallen,
     }

@@ -3,9 +3,10 @@
 import math
 from typing import NamedTuple
 
+from quantgate.core.payloads import WorstPrompt
+from quantgate.core.results import Check
+from quantgate.core.statistics import common_prefix
 from quantgate.report.figures import nats
-from quantgate.verdicts.check import Check, WorstPrompt
-from quantgate.verdicts.statistics import common_prefix
 
 _PROMPTS_OF_A_PASS = 2
 _SHADES = 4
@@ -50,7 +51,7 @@ def text_of(tokens: list[Token]) -> str:
 
 
 def _is_by_decode_gap(check: Check) -> bool:
-    return {gate.name for gate in check.gates if gate.verdict == "fail"} == {"decode_gap"}
+    return check.failed_gates == {"decode_gap"}
 
 
 def _exhibit(prompt: WorstPrompt, check: Check) -> Exhibit:
@@ -62,7 +63,7 @@ def _exhibit(prompt: WorstPrompt, check: Check) -> Exhibit:
         figures = f"rise {rise:+.4f}, to {figures} from the accepted {nats(prompt.accepted_kl)}"
     if _is_by_decode_gap(check):
         figures = f"decode gap {nats(prompt.decode_gap)}; {figures}"
-    if check.details.get("quick") or prompt.text == prompt.reference_text:
+    if check.is_quick or prompt.text == prompt.reference_text:
         return Exhibit(prompt, figures, [], tokens, [], None)
     at = common_prefix(text_of(tokens), prompt.text)
     lead = "\n".join(prompt.text[:at][-_LEAD_CHARACTERS:].split("\n")[-_LEAD_LINES:])

@@ -2,25 +2,33 @@
 
 from collections.abc import Mapping
 
+from quantgate.core.payloads import (
+    AccuracyPayload,
+    DriftPayload,
+    PooledPayload,
+    SpeedPayload,
+    WorstPrompt,
+)
+from quantgate.core.results import Check
+from quantgate.core.rule import RED
 from quantgate.report.figures import nats, percent, printable, quoted
 from quantgate.report.task_summary import flip_lines
-from quantgate.verdicts.check import Check, WorstPrompt
 
 _PROMPTS_SHOWN = 3
 _SUSPECTS_SHOWN = 12
 
 
 def failure_note(check: Check) -> str:
+    """The text that a failed test shows."""
     lines = [f"{check.verdict.upper()}: {printable(check.reason)}"]
-    if "exact_match" in check.metrics:
-        lines += _drift_lines(check)
-    if "causes" in check.details:
-        details = check.details
-        lines += flip_lines(details["causes"], details["fallen"], details["binary"])
-        lines.append(f"  The graded answers are in {details['outputs_in']}.")
-    if drops := check.details.get("drops"):
-        lines.append("  The drop on each task, in points:")
-        lines += [f"    {printable(name)}: {100 * drop:.1f}" for name, drop in drops.items()]
+    match check.payload:
+        case DriftPayload():
+            lines += _drift_lines(check)
+        case AccuracyPayload(flips=flips, outputs_in=folder) if flips:
+            lines += [*flip_lines(flips), f"  The graded answers are in {folder}."]
+        case PooledPayload(drops=drops):
+            lines.append("  The drop on each task, in points:")
+            lines += [f"    {printable(name)}: {100 * drop:.1f}" for name, drop in drops.items()]
     if check.could_see and check.verdict != "invalid":
         lines += ["", f"This check could have seen: {check.could_see}."]
     if check.suspects:
@@ -30,23 +38,25 @@ def failure_note(check: Check) -> str:
             lines.append(f"  and {more} more, in results.json")
     elif nobody := no_suspects(check):
         lines += ["", nobody]
-    if detail := check.details.get("error"):
-        lines += detail
-    if step := check.details.get("next"):
-        lines += ["", *step]
+    lines += check.problem.log if check.problem else []
+    lines += [""] if check.next_steps else []
+    for step in check.next_steps:
+        lines += [step.text, f"  {step.run}"]
     return "\n".join(lines)
 
 
 def no_suspects(check: Check) -> str:
-    """Says so plainly, where a reader would look for suspects and there are none."""
+    """A sentence for where a reader would look for suspects and there are none. It may be empty."""
     then = "the last good run" if check.kind == "speed" else "the snapshot"
-    is_set_up_wrongly = check.verdict != "fail" and check.details.get("remedy")
-    if check.suspects or "changed" not in check.details or is_set_up_wrongly:
+    is_set_up_wrongly = check.verdict != "fail" and check.remedy
+    if check.suspects or check.verdict not in RED or not check.diagnosis or is_set_up_wrongly:
         return ""
-    if check.details["changed"] is None:
+    if check.diagnosis.changed is None:
         earlier = "earlier run" if check.kind == "speed" else "snapshot of this build"
-        is_missed = check.verdict == "fail" and "interleaved" not in check.details
-        return f"No suspect: there is no {earlier} to compare with." * is_missed
+        is_paired = isinstance(check.payload, SpeedPayload) and check.payload.interleaved
+        if check.verdict != "fail" or is_paired:
+            return ""
+        return f"No suspect: there is no {earlier} to compare with."
     if not check.ran:
         return f"No suspect among what is known to have changed since {then}."
     traced = ", and no block has left its noise" if check.blocks else ""
@@ -64,13 +74,15 @@ def unseen_facts(provenance: Mapping[str, str]) -> str:
         "server settings": provenance.get("device_type") == "server",
         "device": provenance.get("device_type") == "server",
     }
-    *first, last = [name for name, is_unseen in facts.items() if is_unseen] or [""]
-    return last and f"the {', '.join(first)}{' and ' * bool(first)}{last}"
+    unseen = [name for name, is_unseen in facts.items() if is_unseen]
+    if len(unseen) > 1:
+        return f"the {', '.join(unseen[:-1])} and {unseen[-1]}"
+    return f"the {unseen[0]}" if unseen else ""
 
 
 def not_seen(provenance: Mapping[str, str]) -> str:
     facts = unseen_facts(provenance)
-    return facts and f"Not seen: {facts}."
+    return f"Not seen: {facts}." if facts else ""
 
 
 def _drift_lines(check: Check) -> list[str]:
@@ -96,7 +108,7 @@ def _prompt_lines(prompt: WorstPrompt, check: Check) -> list[str]:
         labels[0]: quoted(prompt.reference_text),
         labels[1]: quoted(prompt.text),
     }
-    is_quick = check.details.get("quick")
+    is_quick = check.is_quick
     if is_quick:
         del rows[labels[1]]
     width = max(map(len, rows))

@@ -1,6 +1,16 @@
 """Numbers and foreign text, as they are shown to people."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
+
+
+class Wording(NamedTuple):
+    """One gate, in words."""
+
+    # Why it got its verdict. Empty for a pass that is not worth a mention.
+    reason: str
+    # Its minimum detectable effect.
+    could_see: str = ""
 
 
 def printable(text: str) -> str:

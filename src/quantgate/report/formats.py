@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from quantgate.config.formats import Format
-from quantgate.verdicts.check import Check
+from quantgate.core.results import Check
 
 # With less of its weights quantized than this, a build saves much less than its label suggests.
 _MOSTLY = 0.8

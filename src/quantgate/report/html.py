@@ -5,19 +5,22 @@ from collections import defaultdict
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
+from quantgate.core.payloads import AccuracyPayload
+from quantgate.core.results import Check
+from quantgate.core.rule import RED, WORST_FIRST
 from quantgate.report import attribution, exhibits, figures, plots, trends
+from quantgate.report.drift import block_change
 from quantgate.report.overview import overview
 from quantgate.report.tables import accuracy_table, matrix_tables, serving_table
 from quantgate.report.task_summary import flip_lines
 from quantgate.report.tradeoff import CONFIDENCE, tradeoffs
 from quantgate.store.history import Runs
-from quantgate.verdicts.check import RED, WORST_FIRST, Check
 
 # Of builds that are not red, this many get a plot of their own.
 _PLOTTED = 8
 
 
-class _Evidence:
+class _Anchors:
     """Gives each piece of evidence an id, so that the alerts of its checks can link to it."""
 
     def __init__(self) -> None:
@@ -36,7 +39,7 @@ class _Evidence:
 
 
 def as_html(runs: Runs) -> str:
-    nights, evidence = runs.nights, _Evidence()
+    nights, evidence = runs.nights, _Anchors()
     checks = sorted(runs.latest.checks, key=lambda check: WORST_FIRST.index(check.verdict))
     marks, days = trends.version_marks(nights), trends.run_labels(nights)
     traced = sorted(
@@ -50,7 +53,9 @@ def as_html(runs: Runs) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters.update(when=figures.when, typed=_typed, text_of=exhibits.text_of)
+    environment.filters.update(
+        when=figures.when, typed=_typed, text_of=exhibits.text_of, block_change=block_change
+    )
     in_order = runs.latest.checks
     return environment.get_template("report.html").render(
         runs=runs,
@@ -67,9 +72,11 @@ def as_html(runs: Runs) -> str:
             if c.worst_prompts and (c.verdict != "pass" or not c.is_reference)
         ],
         flips=[
-            (evidence.anchor("flipped items", check.key), check, _flips(check))
+            (evidence.anchor("flipped items", check.key), check, flip_lines(check.payload.flips))
             for check in checks
-            if check.details.get("fallen")
+            if isinstance(check.payload, AccuracyPayload)
+            and check.payload.flips
+            and check.payload.flips.fallen
         ],
         traces=[
             (evidence.anchor("layer trace", c.key), c, Markup(plots.trace_plot(c.blocks)))
@@ -98,10 +105,6 @@ def as_html(runs: Runs) -> str:
         palette=plots.PALETTE,
         confidence=f"{CONFIDENCE:.0%}",
     )
-
-
-def _flips(check: Check) -> list[str]:
-    return flip_lines(check.details["causes"], check.details["fallen"], check.details["binary"])
 
 
 def _typed(text: str) -> str:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 
+from quantgate.core.results import Check
 from quantgate.report.alerts import Alert
 from quantgate.report.exhibits import exhibits, text_of
 from quantgate.report.figures import printable, quoted, some, when
@@ -10,7 +11,6 @@ from quantgate.report.overview import overview
 from quantgate.report.tables import Table, accuracy_table, matrix_tables, serving_table
 from quantgate.report.tradeoff import tradeoffs
 from quantgate.store.history import Runs
-from quantgate.verdicts.check import Check
 
 # GitHub's limit on a comment. A job summary may be 1 MiB.
 COMMENT_BYTES = 65_536

@@ -1,37 +1,57 @@
 """The notes on a check: caveats that a reader should know, and that change no verdict."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
+from quantgate.core.payloads import AccuracyPayload, DriftPayload, SpeedPayload, TraceGap
+from quantgate.core.results import Check
+from quantgate.core.rule import ACCEPTABLE
+from quantgate.drift.gates import MIN_PROMPTS
 from quantgate.report import speed
 from quantgate.report.commands import Command
+from quantgate.report.drift import file_difference
 from quantgate.report.formats import format_notes
-from quantgate.report.reasons import file_difference
 from quantgate.report.task_summary import spread_line
-from quantgate.verdicts.check import Check
-from quantgate.verdicts.thresholds import Thresholds
 
 # With no budget, answers that are surely this many times as long are worth a note.
 _NOTABLE_LENGTH = 1.1
+_TRACE_GAPS: dict[TraceGap, str] = {
+    "missing": "Drift snapshots with no layer trace are judged without one. Recording them again "
+    "with --snapshot-update adds it.",
+    "needs_load": "No layer trace was taken on {engine}: that takes one more load, in eager mode. "
+    "To ask for it, set `trace = true` on the variant.",
+    "unavailable": "{variant} is judged without a layer trace: its engine gives none.",
+    "error": "{variant} is judged without a layer trace: {cause}",
+    "partial": "The layer trace of {variant} leaves out {cause}, which gave no output. A fault in "
+    "one of them shows in the next block.",
+    "waived": "Blocks of {variant} have changed by more than their noise, which is not gated since "
+    "{cause}. Set `layer_trace` in its budget to gate it.",
+}
 
 
 def notes(check: Check, command: Command) -> list[str]:
-    return [*_engine_notes(check), *_NOTES[check.kind](check, command)]
-
-
-def _engine_notes(check: Check) -> Iterator[str]:
-    if unused := check.details.get("unused_template_kwargs"):
-        yield (
+    """All the caveats of a check, as sentences."""
+    found = []
+    if unused := check.unused_template_kwargs:
+        found.append(
             f"The chat template of {check.model} has no variable {' or '.join(unused)}, so that "
             "part of `chat_template_kwargs` changes nothing."
         )
-    yield from format_notes(check)
+    found += format_notes(check)
+    match check.payload:
+        case DriftPayload() as payload:
+            found += _workload_notes(check, payload)
+            found += _recording_notes(check, payload) if check.update else []
+            found += _baseline_notes(check, payload, command)
+        case AccuracyPayload() as payload:
+            found += _accuracy_notes(check, payload, command)
+        case SpeedPayload() as payload:
+            found += speed.notes(check, payload)
+    return found
 
 
-def _drift_notes(check: Check, command: Command) -> Iterator[str]:
-    details, used = check.details, check.metrics.get("prompts")
-    if not used:
-        return
-    if details.get("quick"):
+def _workload_notes(check: Check, payload: DriftPayload) -> Iterator[str]:
+    used = check.metrics["prompts"] or 0
+    if payload.is_quick:
         yield (
             "This was a quick run: drift was judged by teacher-forced scoring alone. It did not "
             "look at decoding (its kernels, the KV cache and the sampler), at empty or looping "
@@ -39,109 +59,86 @@ def _drift_notes(check: Check, command: Command) -> Iterator[str]:
         )
     if check.metrics["kl"] is None:
         yield f"{check.variant}: KL is unavailable, as there are no logprobs."
-    if details.get("prompts_listed", 0) > used:
+    if payload.prompts_listed > used:
+        listed = f"{'over ' if payload.more_listed else ''}{payload.prompts_listed:,}"
         yield (
-            f"Drift workload {check.workload!r} used {used} of "
-            f"{'over ' * details['more_listed']}{details['prompts_listed']:,} prompts; "
-            "`max_prompts` sets how many, and `subset` which."
+            f"Drift workload {check.workload!r} used {used} of {listed} prompts; `max_prompts` "
+            "sets how many, and `subset` which."
         )
-    for why, count in details.get("left_out", {}).items():
+    for why, count in payload.left_out.items():
         yield f"Drift workload {check.workload!r} passed over {count:,} rows that {why}."
-    if details.get("update") and check.is_reference and used < Thresholds.min_prompts:
-        yield f"With under {Thresholds.min_prompts} prompts, only gross faults can fail."
-    if "replaced" in details:
+    if check.is_reference and payload.forgotten:
+        yield (
+            f"{check.variant} itself does not recall the start of most prompts of "
+            f"{' and '.join(payload.forgotten)}, so a build that forgets it may pass there."
+        )
+
+
+def _recording_notes(check: Check, payload: DriftPayload) -> Iterator[str]:
+    if check.is_reference and (check.metrics["prompts"] or 0) < MIN_PROMPTS:
+        yield f"With under {MIN_PROMPTS} prompts, only gross faults can fail."
+    if check.update == "stored" and payload.replaced is not None:
         yield (
             f"The reference snapshot of {check.variant} was replaced "
-            f"({'; '.join(details['replaced']) or 'its logprobs moved'}). Any variant that this "
-            "run did not accept is invalid until it is accepted again."
+            f"({'; '.join(payload.replaced) or 'its logprobs moved'}). Any variant that this run "
+            "did not accept is invalid until it is accepted again."
         )
-    if details.get("update") and check.is_reference and check.metrics["reference_empty_rate"]:
+    if check.is_reference and check.metrics["reference_empty_rate"]:
         yield (
             f"{check.variant}: {check.metrics['reference_empty_rate']:.0%} of the reference's "
             f"answers on {check.workload!r} are empty, and show little drift."
         )
-    if check.is_reference and "forgotten" in details:
+    if check.update == "stored" and payload.wide_decode_gap:
         yield (
-            f"{check.variant} itself does not recall the start of most prompts of "
-            f"{' and '.join(details['forgotten'])}, so a build that forgets it may pass there."
+            f"{check.variant} was accepted with a decode gap of {payload.wide_decode_gap:.4f} on "
+            f"{check.workload!r}, which its noise does not explain. Unless its KV cache is "
+            "quantized, its decoding may be faulty already."
         )
-    if details.get("update") == "stored" and (gap := details.get("wide_decode_gap")):
+    if payload.calibration_error:
         yield (
-            f"{check.variant} was accepted with a decode gap of {gap:.4f} on {check.workload!r}, "
-            "which its noise does not explain. Unless its KV cache is quantized, its decoding may "
-            "be faulty already."
+            f"The noise of {check.variant} could not be measured on other kernels, so its limits "
+            f"on {check.workload!r} may stay at their defaults: {payload.calibration_error}"
         )
-    yield from _calibration_notes(check, command)
-    yield from _trace_notes(check)
-    if count := details.get("changed_tensors"):
+
+
+def _baseline_notes(check: Check, payload: DriftPayload, command: Command) -> Iterator[str]:
+    variant, diagnosis, is_green = check.variant, check.diagnosis, check.verdict in ACCEPTABLE
+    if payload.calibration_gap == "missing":
         yield (
-            f"{check.variant}: {count:,} of its tensors changed since the snapshot, and no gate "
-            f"failed on these prompts. Most of all: {'; '.join(details['most_changed'])}."
+            "Drift snapshots with no measured noise have the default limits. "
+            "Recording them again with --snapshot-update sets the limits from it."
         )
-    yield from _file_notes(check, command)
-    if details.get("improved"):
-        yield f"{check.variant} has improved. To make that the baseline: {command.to_accept(check)}"
-    if "shipped_from" in details:
+    if payload.calibration_gap == "other_device":
         yield (
-            f"The shipped snapshot is from {details['shipped_from']} and this is "
+            f"The noise of {variant} was measured on other hardware, so no limit is below its "
+            f"default. To measure it here: {command.to_accept(check)}"
+        )
+    if payload.trace_gap:
+        text, cause = _TRACE_GAPS[payload.trace_gap], payload.trace_gap_cause
+        yield text.format(engine=check.engine, variant=variant, cause=cause)
+    if is_green and diagnosis and diagnosis.changed_tensors:
+        yield (
+            f"{variant}: {diagnosis.changed_tensors:,} of its tensors changed since the snapshot, "
+            "and no gate failed on these prompts. "
+            f"Most of all: {'; '.join(diagnosis.most_changed)}."
+        )
+    for one in payload.passing_files:
+        ending = "" if one.is_harmless else " This has been accepted."
+        yield f"{variant}: {file_difference(one)}.{ending}"
+    if is_green and payload.has_improved:
+        yield f"{variant} has improved. To make that the baseline: {command.to_accept(check)}"
+    if payload.shipped_from:
+        yield (
+            f"The shipped snapshot is from {payload.shipped_from} and this is "
             f"{check.provenance['device_type']}, so only the budget applies. "
             f"Record your own with: {command.to_record(check)}"
         )
 
 
-def _file_notes(check: Check, command: Command) -> Iterator[str]:
-    for one in check.details.get("files", []):
-        ending = "" if one["harmless"] else " This has been accepted."
-        if ending and check.details["files_unjudged"]:
-            ending = (
-                " Its snapshot is from before files were compared, so this is not yet a failure. "
-                f"Correct it, or accept it: {command.to_accept_files(check)}"
-            )
-        yield f"{check.variant}: {file_difference(one)}.{ending}"
-
-
-def _calibration_notes(check: Check, command: Command) -> Iterator[str]:
-    state = check.details.get("calibration")
-    if state == "missing":
-        yield (
-            "Drift snapshots with no measured noise have the default limits. "
-            "Recording them again with --snapshot-update sets the limits from it."
-        )
-    if state == "other_device":
-        yield (
-            f"The noise of {check.variant} was measured on other hardware, so no limit is below "
-            f"its default. To measure it here: {command.to_accept(check)}"
-        )
-    if error := check.details.get("calibration_error"):
-        yield (
-            f"The noise of {check.variant} could not be measured on other kernels, so its limits "
-            f"on {check.workload!r} may stay at their defaults: {error}"
-        )
-
-
-def _trace_notes(check: Check) -> Iterator[str]:
-    trace = check.details.get("trace", {})
-    about = trace.get("about")
-    texts = {
-        "missing": "Drift snapshots with no layer trace are judged without one. Recording them "
-        "again with --snapshot-update adds it.",
-        "needs_load": f"No layer trace was taken on {check.engine}: that takes one more load, in "
-        "eager mode. To ask for it, set `trace = true` on the variant.",
-        "unavailable": f"{check.variant} is judged without a layer trace: its engine gives none.",
-        "error": f"{check.variant} is judged without a layer trace: {about}",
-        "partial": f"The layer trace of {check.variant} leaves out {about}, which gave no output. "
-        "A fault in one of them shows in the next block.",
-        "waived": f"Blocks of {check.variant} have left their noise, which is not gated since "
-        f"{about}. Set `layer_trace` in its budget to gate it.",
-    }
-    if trace:
-        yield texts[trace["state"]]
-
-
-def _accuracy_notes(check: Check, command: Command) -> Iterator[str]:
-    details, items = check.details, check.metrics.get("items") or 0
-    yield from (f"{check.workload}: {note}" for note in details.get("task_notes", []))
-    if spread := spread_line(f"{check.variant}, {check.workload}", details.get("runs", [])):
+def _accuracy_notes(check: Check, payload: AccuracyPayload, command: Command) -> Iterator[str]:
+    items = check.metrics.get("items") or 0
+    yield from (f"{check.workload}: {note}" for note in payload.task_notes)
+    if spread := spread_line(f"{check.variant}, {check.workload}", payload.runs):
         yield spread
     has_budget = any(gate.name == "length_ratio" for gate in check.gates)
     if (check.metrics.get("length_ratio_low") or 0) > _NOTABLE_LENGTH and not has_budget:
@@ -150,20 +147,19 @@ def _accuracy_notes(check: Check, command: Command) -> Iterator[str]:
             f"reference on {check.workload}, which takes as much from its speed-up. To gate that, "
             "set `length_ratio` in its budget."
         )
-    if items < details.get("reference_items", 0):
+    if items < payload.reference_items:
         yield (
             f"{check.workload}: paired on the same {items} of the reference's "
-            f"{details['reference_items']} items."
+            f"{payload.reference_items} items."
         )
-    if details.get("accepted_items", items) < items:
+    if payload.accepted_items is not None and payload.accepted_items < items:
         yield (
-            f"The accepted snapshot of {check.variant} holds only {details['accepted_items']} of "
+            f"The accepted snapshot of {check.variant} holds only {payload.accepted_items} of "
             f"these {items} items. To accept them all: {command.to_accept(check)}"
         )
-
-
-_NOTES: dict[str, Callable[[Check, Command], Iterator[str]]] = {
-    "drift": _drift_notes,
-    "accuracy": _accuracy_notes,
-    "speed": lambda check, _: speed.notes(check),
-}
+    if payload.unpooled:
+        judged, tasks = payload.unpooled
+        yield (
+            f"{check.variant} has no verdict across tasks: {judged} of its {tasks} tasks were "
+            "judged."
+        )

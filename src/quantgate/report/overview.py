@@ -3,13 +3,14 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
+from quantgate.core.results import Check, build_verdicts
+from quantgate.core.rule import RED, Verdict
 from quantgate.report.alerts import Alert, alerts
 from quantgate.report.failure import unseen_facts
 from quantgate.report.figures import count, nats, percent, rate, size, some
 from quantgate.store.history import Runs
 from quantgate.store.results import Results
 from quantgate.store.snapshots import changes
-from quantgate.verdicts.check import RED, Check, Verdict, build_verdicts
 
 # For each kind of check: the figures that are followed, and the least change worth a mention.
 FOLLOWED: dict[str, dict[str, tuple[str, Callable[[float | None], str], float]]] = {
@@ -80,7 +81,7 @@ def _headline(results: Results) -> Iterator[str]:
         if names := [name for name in verdicts if verdicts[name] == verdict]:
             yield f"{state}: {some(names, most=5)}."
     passed = sum(verdict == "pass" for verdict in verdicts.values())
-    quick = ", in a quick run" * any("quick" in check.details for check in results.checks)
+    quick = ", in a quick run" if any(check.is_quick for check in results.checks) else ""
     yield f"{passed} of {count(len(verdicts), 'build')} passed every check{quick}."
     if results.all_problems():
         yield "The run as a whole has a problem."

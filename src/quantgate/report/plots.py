@@ -16,10 +16,11 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter, PercentFormatter
 
 from quantgate.config.throughput import SPEED
+from quantgate.core.payloads import BlockShift, Level, Metrics, SpeedPayload, layer_of
+from quantgate.core.results import Check
+from quantgate.core.rule import RED
 from quantgate.report.tradeoff import Tradeoff
 from quantgate.store.attribution import Attribution
-from quantgate.verdicts.check import RED, BlockShift, Check
-from quantgate.verdicts.suspects import layer_of
 
 # Each has enough contrast on both the light and the dark page.
 PALETTE = ("#2f7ed8", "#e08a00", "#1a9e77", "#c45cc0", "#8c7b3f", "#18a5bd", "#8468e0", "#8a8f98")
@@ -142,17 +143,19 @@ class LoadCurves:
 
 def load_curves(checks: Sequence[Check]) -> Iterator[LoadCurves]:
     """For each model and serving workload, over its levels or the rates of its sweep."""
-    groups: dict[tuple[str, str], list[Check]] = defaultdict(list)
+    groups: dict[tuple[str, str], list[tuple[Level, list[Metrics], Check]]] = defaultdict(list)
     for check in checks:
-        if "level" in check.details:
-            groups[check.model, check.details["level"][0]].append(check)
+        payload = check.payload_as(SpeedPayload)
+        if payload and payload.level:
+            points = payload.sweep or [check.metrics]
+            groups[check.model, payload.level.table].append((payload.level, points, check))
     for ((model, name), levels), (span, label) in product(groups.items(), _SPANS.items()):
         lines: dict[str, list[tuple[float, float]]] = defaultdict(list)
-        for check in sorted(levels, key=lambda check: check.details["level"]):
-            for point in check.details.get("sweep") or [check.metrics]:
+        for _, points, check in sorted(levels, key=lambda entry: entry[0]):
+            for point in points:
                 if seconds := point.get(f"{span}_p90"):
-                    lines[check.variant].append((point[SPEED], 1000 * seconds))
-        slo = levels[0].timing and levels[0].timing.slo.get(span)
+                    lines[check.variant].append((point[SPEED] or 0.0, 1000 * seconds))
+        slo = check.timing.slo.get(span) if check.timing else None
         # A single dot says less than the table does.
         for at in range(0, len(lines) if sum(map(len, lines.values())) > 1 else 0, len(PALETTE)):
             some = dict([*lines.items()][at : at + len(PALETTE)])
@@ -177,6 +180,6 @@ def load_plot(curves: LoadCurves) -> str:
     axes.xaxis.set_major_formatter(PLAIN)
     axes.yaxis.set_major_formatter(PLAIN)
     axes.set_xlabel("output tokens/s")
-    scale = ", log scale" * (axes.get_yscale() == "log")
+    scale = ", log scale" if axes.get_yscale() == "log" else ""
     axes.set_ylabel(f"{curves.label}, p90 (ms{scale})")
     return as_svg(axes)

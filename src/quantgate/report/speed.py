@@ -3,12 +3,11 @@
 from collections.abc import Callable, Iterator
 
 from quantgate.config.throughput import MAX_RATE, SPEED
-from quantgate.report.figures import rate
+from quantgate.core.payloads import HistoryBasis, PairBasis, SavedTimingBasis, SpeedPayload
+from quantgate.core.results import Check
+from quantgate.core.rule import GateResult
+from quantgate.report.figures import Wording, count, rate
 from quantgate.speed.metrics import is_rate
-from quantgate.verdicts.check import Check, GateResult
-
-# Why a gate got its verdict, and the smallest regression that it could have detected.
-Sentences = tuple[str, str]
 
 _NAMES = {
     SPEED: "speed",
@@ -37,192 +36,213 @@ def headline(check: Check) -> str:
     return f"{text}, median latency {get('latency_p50'):.3g} s" if get("request_rate") else text
 
 
-def notes(check: Check) -> Iterator[str]:
-    get, details, lead = check.metrics.get, check.details, f"{check.variant}, {check.workload}:"
-    if (busy := get("client_cpu") or 0) > _BUSY_CLIENT:
+def notes(check: Check, payload: SpeedPayload) -> Iterator[str]:
+    """The caveats of a timing."""
+    for note in (*_client_notes(check), *_slo_notes(check, payload), *_pair_notes(payload)):
+        yield f"{check.variant}, {check.workload}: {note}"
+    yield from payload.history.problems if payload.history else ()
+
+
+def _client_notes(check: Check) -> Iterator[str]:
+    get = check.metrics.get
+    busy, lag = get("client_cpu") or 0, get("client_lag_seconds") or 0
+    if busy > _BUSY_CLIENT:
         yield (
-            f"{lead} the client was busy for {busy:.0%} of the "
-            "time, so it may be the bottleneck and the server faster than shown."
+            f"the client was busy for {busy:.0%} of the time, so it may be the bottleneck and the "
+            "server faster than shown."
         )
-    if (lag := get("client_lag_seconds") or 0) > max(
-        _LATE_CLIENT * (get("ttft_p50") or 0), _LEAST_LAG
-    ):
-        yield f"{lead} the client sent a request {1000 * lag:,.0f} ms late. That counts as latency."
-    requests, in_flight = details.get("requests", 0), get("requests_in_flight")
+    if lag > max(_LATE_CLIENT * (get("ttft_p50") or 0), _LEAST_LAG):
+        yield f"the client sent a request {1000 * lag:,.0f} ms late. That counts as latency."
+    requests, in_flight = get("requests") or 0, get("requests_in_flight")
     if in_flight and in_flight < requests:
         yield (
-            f"{lead} only {in_flight} of the {requests} requests were "
-            "in flight at once, so the server may be faster than shown. To send more, raise the "
-            "argument `workers`, or set `concurrency`."
+            f"only {in_flight} of the {requests} requests were in flight at once, so the server "
+            "may be faster than shown. To send more, raise the argument `workers`, or set "
+            "`concurrency`."
         )
-    is_gated = "sweep" in details or any(
-        g.details.get("metric") == "slo_attainment" for g in check.gates
-    )
-    if (met := get("slo_attainment")) is not None and met < details["slo_share"] and not is_gated:
-        yield f"{lead} {met:.0%} of requests met the SLO. To fail on that, set its `attainment`."
-    rate_sent = get("request_rate") or 0
-    if "slo_share" in details and (get("requests_per_second") or 0) < _SHORT_ROUND * rate_sent:
+
+
+def _slo_notes(check: Check, payload: SpeedPayload) -> Iterator[str]:
+    if payload.slo_share is None:
+        return
+    get = check.metrics.get
+    met, answered, sent = get("slo_attainment"), get("requests_per_second"), get("request_rate")
+    is_gated = payload.sweep or any(gate.metric == "slo_attainment" for gate in check.gates)
+    if met is not None and met < payload.slo_share and not is_gated:
+        yield f"{met:.0%} of requests met the SLO. To fail on that, set its `attainment`."
+    if answered and sent and answered < _SHORT_ROUND * sent:
         yield (
-            f"{lead} {get('requests_per_second'):.3g} of {rate_sent:g} requests a second were "
-            "answered, which caps goodput. Either the server is saturated, or the wait for the "
-            "last answers is a large part of the round: then raise `requests`."
+            f"{answered:.3g} of {sent:g} requests a second were answered, which caps goodput. "
+            "Either the server is saturated, or the wait for the last answers is a large part of "
+            "the round: then raise `requests`."
         )
-    if "sweep" in details and (cap := details["level"][1]):
-        yield f"{lead} the sweep had at most {cap} requests in flight, as `concurrency` says."
-    if get(MAX_RATE) and get(MAX_RATE) == get("requests_per_second"):
+    if payload.sweep and payload.level and payload.level.concurrency:
+        most = payload.level.concurrency
+        yield f"the sweep had at most {most} requests in flight, as `concurrency` says."
+    if get(MAX_RATE) and get(MAX_RATE) == answered:
         yield (
-            f"{lead} the SLO is met even at the rate that saturates the server with "
-            f"{get('requests')} requests. With more `requests` it may sustain a higher one."
+            f"the SLO is met even at the rate that saturates the server with {get('requests')} "
+            "requests. With more `requests` it may sustain a higher one."
         )
-    for build, how in details.get("interleaved", {}).items():
-        way = "in sleep mode" if how["mode"] == "asleep" else "by reloading both"
-        if why := how["fell_back"]:
-            yield f"{lead} its pairs with {build} were timed again {way}, after this: {why}"
-        elif how["mode"] == "reloaded" and how["keep_loaded"]:
-            yield f"{lead} no room was found for {build} beside it, so it was timed {way}."
-    yield from details.get("history", {}).get("problems", [])
 
 
-def _reported(gate: GateResult, check: Check) -> Sentences:
-    text = f"{gate.details['metric']} is gated, but {check.variant} does not report it"
-    if gate.details["metric"].startswith(("decode", "tpot", "itl")):
-        text += ", or its answers are too short to measure it: raise `output_len`"
-    return text, ""
+def _pair_notes(payload: SpeedPayload) -> Iterator[str]:
+    for build, pairs in payload.interleaved.items():
+        way = "in sleep mode" if pairs.mode == "asleep" else "by reloading both"
+        if pairs.fell_back:
+            yield f"its pairs with {build} were timed again {way}, after this: {pairs.fell_back}"
+        elif pairs.mode == "reloaded" and pairs.keep_loaded:
+            yield f"no room was found for {build} beside it, so it was timed {way}."
 
 
-def _slo_unmet(gate: GateResult, check: Check) -> Sentences:
-    return f"{_metric(gate)} is 0, so it cannot get worse: lower the load, or relax the `slo`", ""
+def wording(gate: GateResult, check: Check) -> Wording:
+    """Why a speed gate got its verdict, and what it could have detected."""
+    if isinstance(gate.basis, SavedTimingBasis):
+        return Wording(f"slower than the saved timing: {gate.basis.failure}")
+    if (
+        gate.verdict == "inconclusive"
+        and gate.value is not None
+        and check.metrics.get(gate.metric) == 0
+    ):
+        advice = "lower the load, or relax the `slo`"
+        return Wording(f"{_metric(gate)} is 0, so it cannot get worse: {advice}")
+    return _WORDINGS[gate.name](gate, check)
 
 
-def _speed_limit(gate: GateResult, check: Check) -> Sentences:
-    unit, scale = ("GiB", 2**30) if gate.details["metric"].endswith("_bytes") else ("s", 1)
-    allowed = f"{(gate.limit or 0) / scale:g} {unit}"
-    text = f"{_metric(gate)} is {(gate.value or 0) / scale:.3g} {unit} (the limit is {allowed})"
-    return text + _best_of(gate.sample_size or 1), f"{_metric(gate)} over {allowed}"
-
-
-def _speed_floor(gate: GateResult, check: Check) -> Sentences:
-    metric, best_of = gate.details["metric"], _best_of(gate.sample_size or 1)
+def _speed_limit(gate: GateResult, check: Check) -> Wording:
+    metric, best_of = gate.metric, _best_of(gate.sample_size or 1)
     if metric == MAX_RATE and not gate.value:
-        lowest = check.details["sweep"][0]
-        return (
+        lowest = (check.payload_as(SpeedPayload) or SpeedPayload()).sweep[0]
+        return Wording(
             f"no rate meets the SLO: even at {lowest['request_rate']:.3g} requests/s, only "
             f"{lowest['slo_attainment']:.0%} of the requests do, with a median ttft of "
             f"{lowest['ttft_p50']:.3g} s and latency of {lowest['latency_p50']:.3g} s{best_of}"
-        ), ""
-    if not gate.limit:
-        return "", ""
-
-    def shown(value: float | None) -> str:
-        if metric == "slo_attainment":
-            return f"{value:.1%}"
-        return f"{rate(value)} tokens/s" if "tokens" in metric else f"{value:.3g} requests/s"
-
-    text = f"{_metric(gate)} is {shown(gate.value)} (at least {shown(gate.limit)} is required)"
+        )
+    if gate.limit_source != "user":  # A sweep's own limit, that some rate meets the SLO.
+        return Wording("")
+    value, limit = _amount(metric, gate.value or 0.0), _amount(metric, gate.limit or 0.0)
+    if not is_rate(metric) and metric != "slo_attainment":
+        text = f"{_metric(gate)} is {value} (the limit is {limit}){best_of}"
+        return Wording(text, f"{_metric(gate)} over {limit}")
+    text = f"{_metric(gate)} is {value} (at least {limit} is required)"
     if metric == "goodput":
         text += f", with {check.metrics['slo_attainment']:.0%} of the requests within the SLO"
-    return text + best_of, f"{_metric(gate)} under {shown(gate.limit)}"
+    return Wording(text + best_of, f"{_metric(gate)} under {limit}")
 
 
-def _speed_step(gate: GateResult, check: Check) -> Sentences:
-    if gate.value is None:
-        history = check.details["history"]
-        unused = {
-            "did other work": history["other_work"],
-            "ran on other hardware": history["other_hardware"],
-            "defined it otherwise": history["redefined"][gate.details["metric"]],
-        }
-        runs = "run" if gate.more_needed == 1 else "runs"
-        parts = [f"too little history: {gate.more_needed} more {runs} would decide it"]
-        parts += [f"{count} earlier runs {why}" for why, count in unused.items() if count]
-        return f"{_metric(gate)} has {'; '.join(parts)}", ""
-    return (
+def _amount(metric: str, value: float) -> str:
+    if metric == "slo_attainment":
+        return f"{value:.1%}"
+    if metric.endswith("_bytes"):
+        return f"{value / 2**30:.3g} GiB"
+    if not is_rate(metric):
+        return f"{value:.3g} s"
+    return f"{rate(value)} tokens/s" if "tokens" in metric else f"{value:.3g} requests/s"
+
+
+def _speed_step(gate: GateResult, check: Check) -> Wording:
+    if not isinstance(gate.basis, HistoryBasis):
+        parts = [f"too little history: {count(gate.more_needed or 0, 'more run')} would decide it"]
+        history = (check.payload_as(SpeedPayload) or SpeedPayload()).history
+        if history and history.other_work:
+            parts.append(f"{history.other_work} earlier runs did other work")
+        if history and history.other_hardware:
+            parts.append(f"{history.other_hardware} earlier runs ran on other hardware")
+        return Wording(f"{_metric(gate)} has {'; '.join(parts)}")
+    runs, agreeing = gate.basis.runs, gate.basis.agreeing
+    agreement = _best_of(runs) if agreeing == runs else f", in {agreeing} of {runs} runs"
+    return Wording(
         f"{_metric(gate)} is {_ratio(gate, gate.value)} that of the last {gate.sample_size} runs "
-        f"(the limit is {_ratio(gate, gate.limit)}){_agreement(gate)}{_on_this_machine(gate)}",
+        f"{_interval(gate)}{agreement}{_on_this_machine(gate, gate.basis)}",
         f"{_metric(gate)} at {_ratio(gate, gate.min_detectable)} its history's",
     )
 
 
-def _speed_creep(gate: GateResult, check: Check) -> Sentences:
-    text = (
-        f"{_metric(gate)} shows a slow creep: in the last {gate.sample_size} runs it is "
-        f"{_ratio(gate, gate.value)} that of the first ones (the limit is "
-        f"{_ratio(gate, gate.limit)}){_on_this_machine(gate)}"
+def _speed_creep(gate: GateResult, check: Check) -> Wording:
+    assert isinstance(gate.basis, HistoryBasis)
+    if gate.verdict == "pass":
+        return Wording("")
+    verb = "shows" if gate.verdict == "fail" else "may show"
+    return Wording(
+        f"{_metric(gate)} {verb} a slow creep: in the last {gate.sample_size} runs it is "
+        f"{_ratio(gate, gate.value)} that of the first ones {_interval(gate)}"
+        f"{_on_this_machine(gate, gate.basis)}"
     )
-    return "" if gate.verdict == "pass" else text, ""
 
 
-def _on_this_machine(gate: GateResult) -> str:
-    usual = 1 / (1 + gate.details.get("machine", 0.0))
-    words = f", after allowing for a machine that ran at {usual:.2f}x its usual speed"
+def _on_this_machine(gate: GateResult, basis: HistoryBasis) -> str:
+    text = ""
+    if abs(basis.allowed_for) >= _OTHER_NIGHT:
+        usual = 1 / (1 + basis.machine)
+        text = f", after allowing for a machine that ran at {usual:.2f}x its usual speed"
     if gate.verdict == "inconclusive":
-        return (
-            f"{words}; but the history does not yet show closely enough what that does to this "
-            "build. If it will stay so, use --accept-speed"
+        text += (
+            f"; the history is too noisy, or too unlike tonight, to rule out "
+            f"{_ratio(gate, gate.max_loss)}. If the machine will stay so, use --accept-speed"
         )
-    return words if abs(gate.details.get("allowed_for", 0.0)) >= _OTHER_NIGHT else ""
+    return text
 
 
-def _slowdown(gate: GateResult, check: Check) -> Sentences:
-    other, metric = gate.details["against"], _metric(gate)
-    if gate.interval is None:
-        return f"against {other}, {metric}: too few pairs were timed", ""
-    bounds = gate.interval[:: -1 if is_rate(gate.details["metric"]) else 1]
-    return (
+def _slowdown(gate: GateResult, check: Check) -> Wording:
+    assert isinstance(gate.basis, PairBasis)
+    other, metric = gate.basis.against, _metric(gate)
+    if gate.value is None:
+        return Wording(f"against {other}, {metric}: too few pairs were timed")
+    return Wording(
         f"{metric} is {_ratio(gate, gate.value)} that of {other}, in {gate.sample_size} pairs "
-        f"[{', '.join(_ratio(gate, bound) for bound in bounds)}]{_if_undecided(gate)}",
+        f"{_interval(gate)}{_if_undecided(gate, gate.basis)}",
         f"{metric} at {_ratio(gate, gate.min_detectable)} that of {other}, in pairs",
     )
 
 
-def _speedup(gate: GateResult, check: Check) -> Sentences:
+def _speedup(gate: GateResult, check: Check) -> Wording:
+    assert isinstance(gate.basis, PairBasis)
     if gate.value is None:
-        return "too few pairs were timed against the reference", ""
+        return Wording("too few pairs were timed against the reference")
     pairs = f" in {gate.sample_size} pairs" if gate.sample_size else ""
-    return (
+    return Wording(
         f"{gate.value:.2f}x the reference's speed{pairs}, where {gate.limit:g}x is required"
-        + _if_undecided(gate),
+        + _if_undecided(gate, gate.basis),
         f"a speed-up under {gate.min_detectable:.2f}x",
     )
 
 
-def _if_undecided(gate: GateResult) -> str:
-    if not gate.more_needed:
+def _if_undecided(gate: GateResult, basis: PairBasis) -> str:
+    if gate.verdict != "inconclusive":
         return ""
-    if by_loads := gate.details.get("by_loads"):
+    if basis.by_loads:
+        changes = ", ".join(f"{one:+.0%}" for one in basis.by_loads)
         return (
-            f"; its time differed by {', '.join(f'{one:+.0%}' for one in by_loads)} on the pairs "
-            "of loads: if those agree, raise `max_pairs`, and if not, set keep_loaded = false"
+            f"; its time differed by {changes} on the pairs of loads: if those agree, raise "
+            "`max_pairs`, and if not, set keep_loaded = false"
         )
-    return f"; about {gate.more_needed} more pairs would decide it"
+    return f"; about {gate.more_needed} more pairs would decide it" if gate.more_needed else ""
 
 
 def _metric(gate: GateResult) -> str:
-    name: str = gate.details["metric"]
-    return _NAMES.get(name, name)
+    return _NAMES.get(gate.metric, gate.metric)
 
 
 def _ratio(gate: GateResult, worsening: float | None) -> str:
     """The metric as a multiple of its baseline. A gate's figure is a rise in time or size."""
     cost = max(1 + (worsening or 0.0), 1e-6)
-    ratio = 1 / cost if is_rate(gate.details["metric"]) else cost
-    return "under 0.01x" if ratio < 0.01 else "over 100x" if ratio > 100 else f"{ratio:.2f}x"
+    ratio = 1 / cost if is_rate(gate.metric) else cost
+    if ratio < 0.01:
+        return "under 0.01x"
+    return "over 100x" if ratio > 100 else f"{ratio:.2f}x"
 
 
-def _agreement(gate: GateResult) -> str:
-    runs, agreeing = gate.details["runs"], gate.details["agreeing"]
-    return _best_of(runs) if agreeing == runs else f", in {agreeing} of {runs} runs"
+def _interval(gate: GateResult) -> str:
+    bounds = [_ratio(gate, bound) for bound in gate.interval or () if bound is not None]
+    return f"[{', '.join(reversed(bounds) if is_rate(gate.metric) else bounds)}]"
 
 
 def _best_of(runs: int) -> str:
     return f", in the best of {runs} runs" if runs > 1 else ""
 
 
-SENTENCES: dict[str, Callable[[GateResult, Check], Sentences]] = {
-    "reported": _reported,
-    "slo_unmet": _slo_unmet,
+_WORDINGS: dict[str, Callable[[GateResult, Check], Wording]] = {
     "speed_limit": _speed_limit,
-    "speed_floor": _speed_floor,
     "speed_step": _speed_step,
     "speed_creep": _speed_creep,
     "slowdown": _slowdown,

@@ -7,6 +7,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from quantgate.config.throughput import SPEED
+from quantgate.core.payloads import AccuracyPayload, ScoreBasis, SpeedPayload
+from quantgate.core.results import Check, build_verdicts
+from quantgate.core.rule import Verdict, worst
 from quantgate.data.tables import guarded
 from quantgate.report.accuracy import with_interval
 from quantgate.report.figures import (
@@ -23,7 +26,6 @@ from quantgate.report.figures import (
 )
 from quantgate.speed.metrics import PERCENTILES
 from quantgate.store.history import Runs
-from quantgate.verdicts.check import Check, Verdict, build_verdicts, worst
 
 # By metric: the heading, and how the figure is shown.
 _MATRIX_COLUMNS = {
@@ -36,14 +38,8 @@ _MATRIX_COLUMNS = {
     "top1_agreement": ("top-1", percent),
     "exact_match": ("exact", percent),
 }
-# The gates that hold a figure to a fixed limit, with that figure where its details do not name it.
-_BUDGETS = {
-    "kl_budget": "kl",
-    "top1_budget": "top1_agreement",
-    "speedup": "relative_speed",
-    "speed_limit": None,
-    "speed_floor": None,
-}
+# By gate, the figure that it holds to a fixed limit. A `speed_limit` names its own.
+_BUDGETS = {"kl_budget": "kl", "top1_budget": "top1_agreement", "speedup": "relative_speed"}
 _SPANS = {"ttft": "first token", "tpot": "per token", "latency": "whole request"}
 _SERVING_COLUMNS = {
     "max_request_rate": ("most req/s", request_rate),
@@ -94,16 +90,24 @@ def caveat(variant: str, checks: Sequence[Check]) -> str:
 
 def evidence(metric: str, checks: Sequence[Check]) -> list[str]:
     """The budget and the sample size of one of the matrix's figures."""
-    gates = (g for check in checks for g in check.gates if g.limit and g.name in _BUDGETS)
-    limits = [g.limit for g in gates if (_BUDGETS[g.name] or g.details["metric"]) == metric]
+    limits = [
+        gate.limit
+        for check in checks
+        for gate in check.gates
+        if metric == (gate.metric if gate.name == "speed_limit" else _BUDGETS.get(gate.name))
+    ]
     side = "at most" if metric in ("kl", "peak_memory_bytes") else "at least"
     shown = "{:.3g}".format if metric == "kl" else _MATRIX_COLUMNS[metric][1]
     parts = [f"{side} {shown(limit)}" for limit in limits[:1]]
     for check in checks:
         if metric == "kl" and (prompts := check.metrics.get("prompts")):
             parts.append(count(prompts, "prompt"))
-        if metric == SPEED and (rounds := check.details.get("round_seconds")):
-            parts.append(count(len(rounds), "round"))
+        if (
+            metric == SPEED
+            and isinstance(check.payload, SpeedPayload)
+            and check.payload.round_seconds
+        ):
+            parts.append(count(len(check.payload.round_seconds), "round"))
     return parts
 
 
@@ -151,9 +155,9 @@ def serving_table(checks: Sequence[Check]) -> Table:
         for span in _SPANS:
             figures = [milliseconds(get(f"{span}_p{p}")) for p in PERCENTILES]
             limits = [
-                f"{name.rpartition('_')[2]} at most {milliseconds(gate.limit)}"
+                f"{gate.metric.rpartition('_')[2]} at most {milliseconds(gate.limit)}"
                 for gate in check.gates
-                if gate.name == "speed_limit" and (name := gate.details["metric"]).startswith(span)
+                if gate.name == "speed_limit" and gate.metric.startswith(span)
             ]
             is_known = get(f"{span}_p50") is not None
             cells.append(Cell(f"{' / '.join(figures)} ms" if is_known else "", limits))
@@ -167,14 +171,15 @@ def serving_table(checks: Sequence[Check]) -> Table:
 def accuracy_table(checks: Sequence[Check]) -> Table:
     rows = []
     for check in (check for check in checks if check.kind == "accuracy"):
-        get, metric = check.metrics.get, check.details.get("metric") or ""
-        gate = next((g for g in check.gates if g.group == metric and "score" in g.details), None)
+        get, payload = check.metrics.get, check.payload_as(AccuracyPayload)
+        metric = payload.group if payload else ""
+        gate = next((g for g in check.gates if g.group == metric and g.basis), None)
         scores = [_cell(percent, get("score")), _cell(percent, get("reference_score"))]
         drop, unit = with_interval(check.metrics, "drop", 100, 1), ""
-        if get("relative_loss") is not None and gate:
-            scores = [Cell(f"{gate.details[side]:.4g}") for side in ("score", "baseline_score")]
+        if gate and isinstance(gate.basis, ScoreBasis) and not gate.basis.is_share:
+            scores = [Cell(f"{gate.basis.score:.4g}"), Cell(f"{gate.basis.baseline:.4g}")]
             drop, unit = with_interval(check.metrics, "relative_loss", 100, 1), "%"
-        limit = [f"can fail from {100 * gate.limit:g}{unit}"] if gate and gate.limit else []
+        limit = [f"tolerates {100 * gate.limit:g}{unit}"] if gate and gate.limit else []
         down, up = get("right_to_wrong"), get("wrong_to_right")
         lengths = [f"at most {g.limit:g}" for g in check.gates if g.name == "length_ratio"]
         cells = [

@@ -4,6 +4,7 @@ import statistics
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
+from quantgate.core.payloads import Flips
 from quantgate.report.figures import percent, printable
 
 Figures = Mapping[str, float | None]
@@ -34,18 +35,18 @@ def spread_line(name: str, runs: Sequence[Figures]) -> str | None:
     return f"{name}, {len(runs)} runs: {_label(key)} {spread_text}"
 
 
-def flip_lines(
-    causes: Mapping[str, Mapping[str, int]], fallen: Sequence[str], binary: bool
-) -> list[str]:
-    labels = (
-        ("right to wrong", "wrong to right") if binary else ("items that fell", "items that rose")
-    )
+def flip_lines(flips: Flips) -> list[str]:
+    """How many items changed each way, why, and the first few that got worse."""
+    labels = ("items that fell", "items that rose")
+    if flips.is_binary:
+        labels = ("right to wrong", "wrong to right")
     lines = []
-    for label, counts in zip(labels, causes.values(), strict=True):
+    for label, counts in zip(labels, (flips.right_to_wrong, flips.wrong_to_right), strict=True):
         why = ", ".join(f"{count} {outcome}" for outcome, count in Counter(counts).most_common())
         lines.append(f"  {label}: {sum(counts.values())}" + (f" ({why})" if why else ""))
-    if fallen:
-        lines.append(f"  worse now: {', '.join(fallen[:8])}{', ...' * (len(fallen) > 8)}")
+    if flips.fallen:
+        more = ", ..." if flips.fallen[8:] else ""
+        lines.append(f"  worse now: {', '.join(flips.fallen[:8])}{more}")
     return [printable(line) for line in lines]
 
 

@@ -8,10 +8,11 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from quantgate.core.payloads import SpeedPayload
+from quantgate.core.results import Check
 from quantgate.report import tables
 from quantgate.report.figures import printable, quoted
 from quantgate.report.tables import accuracy_table, matrix_tables, serving_table
-from quantgate.verdicts.check import Check
 
 _COLOURS = {
     **dict.fromkeys(("pass", "caught", "quiet"), "green"),
@@ -33,7 +34,7 @@ def closing_lines(checks: Sequence[Check], colour: bool) -> list[str]:
     lines += dict.fromkeys(printable(note) for check in checks for note in check.notes)
     told: dict[tuple[str, str, str], list[str]] = {}
     for check in checks:
-        if check.verdict != "pass":
+        if check.verdict != "pass" or check.update == "refused":
             told.setdefault((check.verdict, check.variant, check.reason), []).append(check.subject)
     for (verdict, variant, reason), kinds in told.items():
         lines.append(
@@ -47,7 +48,7 @@ def _lines_of(table: tables.Table, colour: bool) -> list[str]:
         [
             row.name,
             *(cell.text or "-" for cell in row.cells),
-            row.verdict + f": {row.caveat}" * bool(row.caveat),
+            f"{row.verdict}: {row.caveat}" if row.caveat else row.verdict,
         ]
         for row in table.rows
     ]
@@ -72,12 +73,12 @@ def table_lines(heads: Sequence[str], rows: Sequence[Sequence[str]], colour: boo
 
 
 def _outputs(check: Check) -> list[str]:
-    outputs = check.details.get("outputs")
-    if not outputs:
+    payload = check.payload_as(SpeedPayload)
+    if not (payload and payload.outputs):
         return []
     lines = [f"{check.variant}, {check.workload}: the last round"]
-    for pair in outputs:
-        lines += [f"  prompt  {quoted(pair['prompt'])}", f"  output  {quoted(pair['output'])}"]
+    for prompt, output in payload.outputs:
+        lines += [f"  prompt  {quoted(prompt)}", f"  output  {quoted(output)}"]
     return [*lines, ""]
 
 

@@ -12,10 +12,11 @@ from typing import NamedTuple
 from scipy.special import stdtrit
 
 from quantgate.config.throughput import SPEED
+from quantgate.core.results import Check, build_verdicts
+from quantgate.core.rule import RED, Verdict
 from quantgate.report.figures import count, nats, rate, size, some
 from quantgate.report.tables import caveat, evidence
 from quantgate.store.history import Night
-from quantgate.verdicts.check import RED, Check, Verdict, build_verdicts
 
 # The leader is picked after the fact, and must be clear of every other build.
 CONFIDENCE = 0.99

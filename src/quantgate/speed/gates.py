@@ -1,43 +1,44 @@
-"""Applies the speed gates that a matrix asks for. They are pure functions of the timings."""
+"""Compares a timing with its limits, its history and other builds. Pure functions."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
-from itertools import chain
-from typing import TypeVar
-
-from msgspec import structs
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import get_args
 
 from quantgate.config.throughput import MAX_RATE, SPEED, THROUGHPUTS
+from quantgate.core.payloads import Metrics, PairBasis
+from quantgate.core.results import Problem, Timing
+from quantgate.core.rule import Estimate, Gate, Limits, verdict_of
+from quantgate.core.thresholds import Thresholds
 from quantgate.speed import yardstick
-from quantgate.speed.history_gates import Run, history_gates, runs_known, yardstick_gates
-from quantgate.speed.metrics import REVISIONS, SLO_RATES, cost
-from quantgate.speed.paired_gates import Comparison, slowdown_gate, speedup_gate
+from quantgate.speed.history_gates import history_gates, runs_known
+from quantgate.speed.machine import MachineFit, RunCosts
+from quantgate.speed.metrics import SLO_RATES, cost
+from quantgate.speed.paired_gates import Interleaving, Need, PairTest
+from quantgate.steps import Comparison
 from quantgate.store.history import Past
-from quantgate.verdicts.check import GateResult, Metrics, Timing
-from quantgate.verdicts.thresholds import Thresholds
 
-T = TypeVar("T")
-
-# A speed-up this many times the required one is beyond the noise of two single runs.
-_AMPLE = 1.5
+# Two single runs, of two builds, give their ratio of speeds to within this factor.
+_SINGLE_RUN_NOISE = 1.5
 
 
-@dataclass
-class Measurement:
+@dataclass(frozen=True)
+class SpeedMeasurement:
+    """All the timings of one check."""
+
     # The first run, then any that were made to confirm it.
-    runs: list[Metrics]
+    runs: Sequence[Metrics]
     timing: Timing
-    # Interleaved timings, by the other build's name.
-    comparisons: dict[str, Comparison] = field(default_factory=dict)
+    # By the other build's name.
+    interleavings: Mapping[str, Interleaving] = field(default_factory=dict)
     on_cpu: bool = True
 
-    def against(self, build: str) -> Comparison:
-        return self.comparisons.get(build) or Comparison("reloaded")
+    def against(self, build: str) -> Interleaving:
+        return self.interleavings.get(build) or Interleaving("reloaded")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Baseline:
+class SpeedBaseline:
     """What a timing is judged against."""
 
     # The metrics to compare with the history and with `against`.
@@ -45,135 +46,168 @@ class Baseline:
     # The workload's own limits, by metric.
     at_most: Mapping[str, float] = field(default_factory=dict)
     at_least: Mapping[str, float] = field(default_factory=dict)
-    # The earlier runs of the same work on the same hardware. None if no history is kept.
+    # The earlier runs of this build and workload. None if no history is kept.
     history: Sequence[Past] | None = None
+    # What the last of those ran on.
+    provenance: Mapping[str, str] = field(default_factory=dict)
     # The builds that it must keep up with, and must beat by `min_speedup`.
     against: str | None = None
     reference: str | None = None
 
 
-def judge(measurement: Measurement, baseline: Baseline, thresholds: Thresholds) -> list[GateResult]:
-    """With no gate to apply, a valid timing passes."""
-    runs, gates = measurement.runs, []
-    # Of one timing in a pair. That of a sweep is many rounds.
-    seconds = (MAX_RATE not in baseline.metrics and runs[0].get("round_seconds")) or math.inf
+def compare(
+    measurement: SpeedMeasurement, baseline: SpeedBaseline, thresholds: Thresholds
+) -> Comparison:
+    """The gates that the matrix asks for. Each metric that they judge must be reported."""
+    runs = measurement.runs
     at_most = dict(baseline.at_most)
-    if thresholds.peak_memory_gib is not None:
-        at_most["peak_memory_bytes"] = thresholds.peak_memory_gib * 2**30
-    for metric, limit in at_most.items():
-        gates += _unreported(metric, runs) or [_limit_gate(metric, limit, runs, is_floor=False)]
-    for metric, limit in baseline.at_least.items():
-        gates += _unreported(metric, runs) or [_limit_gate(metric, limit, runs, is_floor=True)]
-    for metric in baseline.metrics:
-        found: list[GateResult] = []
-        if (past := baseline.history) is not None:
-            found += _unreported(metric, runs) or _against_history(
-                metric, measurement, past, thresholds
-            )
-        if against := baseline.against:
-            comparison = measurement.against(against)
-            gate = slowdown_gate(comparison.costs(metric), comparison.limits(thresholds, seconds))
-            gate = _with_details(gate, against=against)
-            found += _unreported(metric, chain(runs[:1], *comparison.pairs)) or [gate]
-        gates += [_unless_zero(_with_details(gate, metric=metric), runs) for gate in found]
-    if baseline.reference and thresholds.min_speedup:
-        comparison = measurement.against(baseline.reference)
-        limits = comparison.limits(thresholds, seconds)
-        gate = _required_speedup(runs[0].get("relative_speed"), comparison, limits)
-        gates.append(_with_details(gate, against=baseline.reference))
-    return gates
+    if thresholds.budget.peak_memory_gib is not None:
+        at_most["peak_memory_bytes"] = thresholds.budget.peak_memory_gib * 2**30
+    is_compared = baseline.history is not None or baseline.against
+    compared = baseline.metrics if is_compared else ()
+    paired_runs = [
+        run for pair in measurement.against(baseline.against or "").pairs for run in pair
+    ]
+    unreported = [name for name in (*at_most, *baseline.at_least) if _lacks(name, runs)]
+    unreported += [name for name in compared if _lacks(name, [*runs, *paired_runs])]
+
+    gates = [
+        _limit_gate(metric, limit, higher_is_better, runs)
+        for limits, higher_is_better in ((at_most, False), (baseline.at_least, True))
+        for metric, limit in limits.items()
+        if metric not in unreported
+    ]
+    for metric in compared:
+        if metric not in unreported:
+            found = _compared(metric, measurement, baseline, thresholds)
+            # A goodput of 0 is no worse than another of 0, and can never get worse.
+            is_zero = not any(run[metric] for run in runs)
+            gates += [_for_metric(gate, metric, is_zero) for gate in found]
+    if baseline.reference and thresholds.budget.min_speedup:
+        gates.append(_speedup_gate(measurement, baseline, thresholds))
+    if not unreported:
+        return Comparison(gates)
+    message = f"{unreported[0]} is gated, but this build does not report it"
+    if unreported[0].startswith(("decode", "tpot", "itl")):
+        message += ", or its answers are too short to measure it: raise `output_len`"
+    return Comparison(gates, Problem("input", message))
 
 
-def is_comparable(metric: str, then: Timing, now: Timing) -> bool:
-    """Whether a metric of the same work meant the same in both runs."""
-    if metric in SLO_RATES:
-        return then.slo == now.slo
-    return then.revisions.get(metric, 0) == REVISIONS.get(metric, 0)
+def next_pair(
+    measurement: SpeedMeasurement, baseline: SpeedBaseline, thresholds: Thresholds
+) -> tuple[str, Need] | None:
+    """The build to time another pair against, and how. None if every paired verdict is final."""
+    gates = compare(measurement, baseline, thresholds).gates
+    for name, other in (("slowdown", baseline.against), ("speedup", baseline.reference)):
+        needs = []
+        for gate in gates:
+            is_from_single_runs = gate.estimate.sample_size is None
+            if other and gate.name == name and not is_from_single_runs:
+                test = _pair_test(measurement, baseline, thresholds, other, gate.metric or SPEED)
+                needs.append(test.need(gate))
+                if needs[-1] is None and verdict_of(gate.estimate, gate.limits) == "fail":
+                    needs = []  # One metric's failure settles the comparison.
+                    break
+        # The least step that any of its metrics needs.
+        for need in get_args(Need):
+            if other and need in needs:
+                return other, need
+    return None
 
 
-def _unreported(metric: str, runs: Iterable[Metrics]) -> list[GateResult]:
-    """An `invalid` in place of a metric's gates, if a run lacks it. Otherwise nothing."""
-    if metric != "slo_attainment" and any(cost(run, metric) is None for run in runs):
-        return [GateResult(name="reported", verdict="invalid", details={"metric": metric})]
-    return []
+def _pair_test(
+    measurement: SpeedMeasurement,
+    baseline: SpeedBaseline,
+    thresholds: Thresholds,
+    against: str,
+    metric: str,
+) -> PairTest:
+    """The test of one metric on the pairs that have been timed against another build."""
+    # One timing in a pair is one round, but for a sweep, where it is many.
+    seconds = None if MAX_RATE in baseline.metrics else measurement.runs[0].get("round_seconds")
+    return measurement.against(against).test(metric, thresholds, seconds or math.inf)
 
 
-def _unless_zero(gate: GateResult, runs: Sequence[Metrics]) -> GateResult:
-    """A goodput of 0 is no worse than another of 0, and can never get worse."""
-    if gate.verdict != "pass" or any(run[gate.details["metric"]] for run in runs):
-        return gate
-    return GateResult(name="slo_unmet", verdict="inconclusive", details=gate.details)
+def comparable(history: Sequence[Past], now: Timing) -> list[Past]:
+    """The earlier runs that did the same work on the same hardware."""
+    return [p for p in history if (p.timing.work, p.timing.hardware) == (now.work, now.hardware)]
 
 
-def _with_details(gate: GateResult, **details: object) -> GateResult:
-    return structs.replace(gate, details=gate.details | details)
+def _lacks(metric: str, runs: Sequence[Metrics]) -> bool:
+    return metric != "slo_attainment" and any(cost(run, metric) is None for run in runs)
 
 
-def _limit_gate(metric: str, limit: float, runs: Sequence[Metrics], is_floor: bool) -> GateResult:
-    best = (max if is_floor else min)(run[metric] or 0.0 for run in runs)
-    has_failed = (best < limit or not best) if is_floor else best > limit
-    return GateResult(
-        name="speed_floor" if is_floor else "speed_limit",
-        verdict="fail" if has_failed else "pass",
-        value=best,
-        limit=limit,
-        limit_source="user",
-        min_detectable=limit,
-        sample_size=len(runs),
-        details={"metric": metric},
-    )
+def _limit_gate(metric: str, limit: float, higher_is_better: bool, runs: Sequence[Metrics]) -> Gate:
+    """The best of the runs is held against the limit. A floor of 0 asks for anything above it."""
+    values = [run[metric] or 0.0 for run in runs]
+    best = max(values) if higher_is_better else min(values)
+    limits = Limits.budget(limit or math.ulp(1.0), "user" if limit else "default", higher_is_better)
+    return Gate("speed_limit", Estimate.exact(best, len(runs)), limits, metric=metric)
+
+
+def _for_metric(gate: Gate, metric: str, is_zero: bool) -> Gate:
+    estimate = replace(gate.estimate, high=math.inf) if is_zero else gate.estimate
+    return replace(gate, metric=metric, estimate=estimate)
+
+
+def _compared(
+    metric: str, measurement: SpeedMeasurement, baseline: SpeedBaseline, thresholds: Thresholds
+) -> Iterator[Gate]:
+    if baseline.history is not None:
+        history = comparable(baseline.history, measurement.timing)
+        yield from _against_history(metric, measurement, history, thresholds)
+    if baseline.against:
+        test = _pair_test(measurement, baseline, thresholds, baseline.against, metric)
+        yield replace(test.slowdown(), basis=PairBasis(baseline.against, test.by_loads))
 
 
 def _against_history(
-    metric: str, measurement: Measurement, history: Sequence[Past], thresholds: Thresholds
-) -> list[GateResult]:
-    """Against the yardstick, once enough runs have tonight's. Memory does not follow it."""
+    metric: str, measurement: SpeedMeasurement, history: Sequence[Past], thresholds: Thresholds
+) -> list[Gate]:
+    """Allows for the machine's speed, once enough runs have timed tonight's yardstick."""
     now = measurement.timing
 
-    def epochs(value: Callable[[Metrics], T], beside: str | None = None) -> list[list[T]]:
-        found: list[list[T]] = [[]]
+    def epochs(needs_yardstick: bool) -> list[list[Metrics]]:
+        found: list[list[Metrics]] = [[]]
         for past in history:
-            found += [[]] if past.timing.accepted else []
-            is_usable = cost(past.metrics, metric) is not None and (
-                beside in (None, past.timing.yardstick)
-            )
-            if is_usable and is_comparable(metric, past.timing, now):
-                found[-1].append(value(past.metrics))
+            if past.timing.accepted:
+                found.append([])
+            has_same_slo = metric not in SLO_RATES or past.timing.slo == now.slo
+            has_yardstick = not needs_yardstick or past.timing.yardstick == now.yardstick
+            if cost(past.metrics, metric) is not None and has_same_slo and has_yardstick:
+                found[-1].append(past.metrics)
         return found
 
-    def own(metrics: Metrics) -> float:
-        return cost(metrics, metric) or 0.0
-
-    def both(metrics: Metrics) -> Run:
-        found = own(metrics)
-        if metric in THROUGHPUTS:
-            # By the mean round, as the yardstick is. On a machine that is now fast and now slow,
-            # the median lands on one side or the other.
-            found += (cost(metrics, "mean_round_seconds") or 0) - (
-                cost(metrics, "round_seconds") or 0
-            )
-        return Run(found, tuple(cost(metrics, name) or 0.0 for name in yardstick.METRICS))
-
-    if now.yardstick and not metric.endswith("_bytes"):
-        measured = epochs(both, now.yardstick)
-        if runs_known(measured) >= thresholds.min_runs:
-            runs = [*map(both, measurement.runs)]
-            return yardstick_gates(measured, runs, measurement.on_cpu, thresholds)
-    return history_gates(epochs(own), [*map(own, measurement.runs)], thresholds)
+    timed = epochs(needs_yardstick=True)
+    follows_machine = now.yardstick and not metric.endswith("_bytes")
+    if follows_machine and runs_known(timed) >= thresholds.repeats.min_runs:
+        past = [[_with_yardstick(run, metric) for run in epoch] for epoch in timed]
+        fit = MachineFit(past, measurement.on_cpu, thresholds.repeats.window)
+        runs = [_with_yardstick(run, metric) for run in measurement.runs]
+        return history_gates(past, runs, thresholds, fit)
+    past = [[RunCosts(cost(run, metric) or 0.0) for run in epoch] for epoch in epochs(False)]
+    runs = [RunCosts(cost(run, metric) or 0.0) for run in measurement.runs]
+    return history_gates(past, runs, thresholds)
 
 
-def _required_speedup(
-    seen: float | None, comparison: Comparison, thresholds: Thresholds
-) -> GateResult:
-    """`seen` is from one run of each build. Unless it is ample, interleaved pairs decide."""
-    required = thresholds.min_speedup or 0.0
-    if seen is None or seen < required * _AMPLE:
-        return speedup_gate(comparison.costs(SPEED), required, thresholds)
-    return GateResult(
-        name="speedup",
-        verdict="pass",
-        value=seen,
-        limit=required,
-        limit_source="user",
-        min_detectable=required,
-    )
+def _with_yardstick(run: Metrics, metric: str) -> RunCosts:
+    own = cost(run, metric) or 0.0
+    if metric in THROUGHPUTS:
+        # By the mean round, as the yardstick is. On a machine that is now fast and now slow, the
+        # median lands on one side or the other.
+        own += (cost(run, "mean_round_seconds") or 0) - (cost(run, "round_seconds") or 0)
+    return RunCosts(own, tuple(cost(run, name) or 0.0 for name in yardstick.METRICS))
+
+
+def _speedup_gate(
+    measurement: SpeedMeasurement, baseline: SpeedBaseline, thresholds: Thresholds
+) -> Gate:
+    """One run of each build is enough to pass an ample speed-up. Otherwise, pairs decide."""
+    assert baseline.reference
+    required, seen = thresholds.budget.min_speedup or 0.0, measurement.runs[0].get("relative_speed")
+    test = _pair_test(measurement, baseline, thresholds, baseline.reference, SPEED)
+    gate = replace(test.speedup(required), basis=PairBasis(baseline.reference, test.by_loads))
+    if seen is None or seen / _SINGLE_RUN_NOISE < required:
+        return gate
+    low, high = seen / _SINGLE_RUN_NOISE, seen * _SINGLE_RUN_NOISE
+    return replace(gate, estimate=Estimate(seen, low, high, min_detectable=required))

@@ -1,25 +1,25 @@
 """Times two builds in alternation, with as few loads as the machine's memory allows."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import replace
 
 from quantgate.config.schema import ThroughputWorkload
 from quantgate.config.variant import Variant
+from quantgate.core.payloads import Mode
 from quantgate.engines.engine import Engine
 from quantgate.engines.registry import engine_spec
 from quantgate.errors import EngineError, Unsupported
 from quantgate.speed.measure import RequestsFailed, ThroughputProbe
-from quantgate.speed.paired_gates import Comparison, Mode, Need, Pair
-
-Reload = Callable[[Variant], AbstractContextManager[Engine]]
+from quantgate.speed.paired_gates import Interleaving, Need, Pair
+from quantgate.steps import Reload
 
 # Room for what a second engine takes beyond the estimate.
 _MARGIN = 1.15
 
 
 class Interleaver:
-    """Adds pairs of timings to `comparison`. `engine` is the build under test, already loaded."""
+    """Times pairs of two builds. `engine` is the build under test, already loaded."""
 
     def __init__(
         self,
@@ -37,17 +37,19 @@ class Interleaver:
         self._awake: Engine | None = None
         self._open = ExitStack()
         self._modes = iter([*_cheaper_modes(engine, other)] if keep_loaded else [])
-        self.comparison = Comparison(next(self._modes, "reloaded"))
+        self._mode: Mode = next(self._modes, "reloaded")
+        self._loads: list[list[Pair]] = []
+        self._fell_back: str | None = None
 
-    def provide(self, need: Need) -> None:
-        """Adds a pair, or starts again in a dearer mode if the present one cannot serve."""
-        comparison = self.comparison
+    def provide(self, need: Need) -> Interleaving:
+        """Time one more pair, or start again in a dearer mode. Returns all the pairs so far."""
         if need == "reloading":
             self._start_again("reloaded", "one load differed too much from the next")
-        elif comparison.mode == "reloaded":
-            comparison.loads.append([self._pair_of_runs()])
+        elif self._mode == "reloaded":
+            self._loads.append([self._pair_of_runs()])
         elif need == "rounds" or self._have_loaded():
-            comparison.loads[-1].append(self._pair_of_rounds())
+            self._loads[-1].append(self._pair_of_rounds())
+        return Interleaving(self._mode, [tuple(pairs) for pairs in self._loads], self._fell_back)
 
     def close(self) -> None:
         self._awake, self._probes = None, {}
@@ -56,7 +58,7 @@ class Interleaver:
     def _start_again(self, mode: Mode, why: str) -> None:
         self.close()
         self._engine.unload()
-        self.comparison.mode, self.comparison.loads, self.comparison.fell_back = mode, [], why
+        self._mode, self._loads, self._fell_back = mode, [], why
 
     def _have_loaded(self) -> bool:
         """An error up to the warm-up may be for want of room. A later one is the build's own."""
@@ -65,14 +67,14 @@ class Interleaver:
         except (EngineError, Unsupported) as error:
             if isinstance(error, RequestsFailed) or self._engine.info.device_type == "server":
                 raise
-            self._start_again(next(self._modes, "reloaded"), str(error).partition("\n")[0])
+            self._start_again(next(self._modes, "reloaded"), error.headline)
             return False
         return True
 
     def _load_both(self) -> None:
         """The check's own engine serves as the first load. The two take turns to load first."""
         self.close()
-        loads, is_asleep = self.comparison.loads, self.comparison.mode == "asleep"
+        loads, is_asleep = self._loads, self._mode == "asleep"
         is_own = not loads and not is_asleep
         if not is_own:
             self._engine.unload()
@@ -96,7 +98,7 @@ class Interleaver:
         loads.append([])
 
     def _pair_of_rounds(self) -> Pair:
-        done, found = len(self.comparison.pairs), {}
+        done, found = sum(map(len, self._loads)), {}
         for side in _order(done):
             self._make_awake(self._probes[side].engine)
             with self._alone(side):
@@ -106,7 +108,7 @@ class Interleaver:
     def _pair_of_runs(self) -> Pair:
         self._engine.unload()
         found = {}
-        for side in _order(len(self.comparison.loads)):
+        for side in _order(len(self._loads)):
             with self._reload(self._variants[side]) as engine:
                 found[side] = ThroughputProbe(engine, self._workload).measure()
         return found[0], found[1]
@@ -117,7 +119,7 @@ class Interleaver:
         return other.engine.paused() if other else nullcontext()
 
     def _make_awake(self, engine: Engine | None) -> None:
-        if self.comparison.mode == "asleep" and engine is not self._awake:
+        if self._mode == "asleep" and engine is not self._awake:
             if self._awake:
                 self._awake.sleep()
             if engine:

@@ -11,13 +11,13 @@ from itertools import count, pairwise
 
 from quantgate.config.schema import ThroughputWorkload
 from quantgate.config.throughput import MAX_RATE, PHASE_RATES
+from quantgate.core.payloads import Metrics
 from quantgate.engines.engine import Engine
 from quantgate.engines.protocol import Traffic
 from quantgate.errors import EngineError, InputError
 from quantgate.speed.metrics import Round, phase_metrics, serving_metrics, speed_metrics
 from quantgate.speed.requests import Requests
 from quantgate.speed.yardstick import Reading, Yardstick, as_metrics
-from quantgate.verdicts.check import Metrics
 
 # Engines cache whole blocks, so a chance match of a leading token or two is no cache hit.
 _CHANCE_MATCH = 4

@@ -9,15 +9,12 @@ from functools import cached_property
 import numpy as np
 
 from quantgate.config.schema import Slo
-from quantgate.config.throughput import MAX_RATE, PHASE_RATES
+from quantgate.config.throughput import MAX_RATE
+from quantgate.core.payloads import Metrics
 from quantgate.engines.protocol import Completion, Served
 from quantgate.speed.phases import Phases
-from quantgate.verdicts.check import Metrics
 
 PERCENTILES = (50, 90, 99)
-# By metric, how many times its definition has been corrected. Add one with each correction, so that
-# it is never compared with older figures.
-REVISIONS = dict.fromkeys(PHASE_RATES, 1)
 # These are 0 when no request meets the SLO. That has no logarithm, and is worse than any figure.
 SLO_RATES = ("goodput", MAX_RATE)
 _NEXT_TO_NONE = 1e-6

@@ -14,9 +14,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from quantgate.core.payloads import Metrics
 from quantgate.engines.devices import visible_devices
 from quantgate.engines.engine import Engine
-from quantgate.verdicts.check import Metrics
 
 # Change the first word whenever the work changes, so that histories do not mix the two.
 _NAME = "products-1 on numpy {numpy}, {threads} threads"

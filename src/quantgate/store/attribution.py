@@ -8,10 +8,10 @@ from typing import TypeVar
 
 from msgspec import Struct
 
+from quantgate.core.results import Check
 from quantgate.data.stored import compact, read_stored
 from quantgate.errors import InputError
 from quantgate.files import write_atomic
-from quantgate.verdicts.check import Check
 
 FORMAT, VERSION = "quantgate-attribution", 1
 FILE = "attribution.json"

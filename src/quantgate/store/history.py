@@ -8,11 +8,13 @@ from pathlib import Path
 
 from msgspec import Struct, field
 
-from quantgate.data.stored import OtherFormat, read_stored
+from quantgate.core.payloads import Metrics
+from quantgate.core.results import Check, Kind, Timing
+from quantgate.data.stored import OtherFormat
 from quantgate.errors import InputError
 from quantgate.store.attribution import Attribution, attributions_of
-from quantgate.store.results import FORMAT, VERSION, Results, Shard, merge_shards
-from quantgate.verdicts.check import Check, Kind, Metrics, Timing
+from quantgate.store.migrations import read_migrated
+from quantgate.store.results import FORMAT, Results, Shard, merge_shards
 
 # The variant, its model and the workload.
 Series = tuple[str, str, str]
@@ -50,7 +52,7 @@ class CheckSummary(Struct):
 
 
 class Night(Struct):
-    """The same for `Results`."""
+    """The fields of `Results` that trends and the speed gate need."""
 
     run: str
     started: str
@@ -69,7 +71,7 @@ class History(Struct):
 
 
 def result_files(folder: Path) -> Iterator[Path]:
-    """Those that may hold results. Others are passed over without being read whole."""
+    """The files under `folder` that may hold results. Only the start of each is read."""
     for path in sorted(folder.rglob("*.json")):
         try:
             with path.open("rb") as file:
@@ -82,11 +84,11 @@ def result_files(folder: Path) -> Iterator[Path]:
 
 
 def read_history(folder: Path) -> History:
-    """A file that cannot be read is named and left out: it must not turn a night red."""
+    """The timings in a folder of runs. A file that cannot be read is named and left out."""
     history, nights = History(), []
     for path in result_files(folder):
         try:
-            nights.append(read_stored(path, Night, FORMAT, VERSION))
+            nights.append(read_migrated(path, Night, FORMAT))
         except OtherFormat:
             continue
         except InputError as error:
@@ -131,7 +133,7 @@ def find_results(place: Path) -> list[Path]:
 
 
 def read_runs(places: Sequence[Path]) -> Runs:
-    """In the order of `places`, and by time within each. The shards of one run are merged."""
+    """The runs for a report, in the order of `places` and then by time. Shards are merged."""
     found: dict[str, tuple[Path, Night]] = {}
     problems: list[str] = []
     in_histories: set[str] = set()
@@ -142,7 +144,7 @@ def read_runs(places: Sequence[Path]) -> Runs:
             raise InputError(f"{place} holds no results.json")
         for file in files:
             try:
-                nights.append((file, read_stored(file, Night, FORMAT, VERSION)))
+                nights.append((file, read_migrated(file, Night, FORMAT)))
             except InputError as error:
                 # Leaving out a run's own file would pass an earlier run off as that one.
                 if len(files) == 1 or file == place / "results.json":

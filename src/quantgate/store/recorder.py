@@ -6,10 +6,10 @@ from datetime import UTC, datetime
 from importlib.metadata import version
 from pathlib import Path
 
+from quantgate.core.results import Check, CheckSpec
 from quantgate.errors import InputError
 from quantgate.store.history import add_to_history
-from quantgate.store.results import FORMAT, Results, Shard, fill_relative_speeds
-from quantgate.verdicts.check import Check
+from quantgate.store.results import FORMAT, Results, Shard, with_relative_speeds
 
 # pytest's exit statuses.
 FAILED, USAGE_ERROR = 1, 4
@@ -35,7 +35,7 @@ class Recorder:
 
     def begin(
         self,
-        planned: Sequence[Check],
+        planned: Sequence[CheckSpec],
         shard: Shard | None,
         history: Path | None,
         warnings: Sequence[str] = (),
@@ -58,17 +58,15 @@ class Recorder:
             self.refuse(problem)
 
     def add(self, checks: Sequence[Check]) -> None:
-        """A check that is made again replaces its earlier result."""
+        """Record these checks. One that is made again replaces its earlier result."""
         made = {_key(check): check for check in [*self.results.checks, *checks]}
         planned = self._planned
-        self.results.checks = sorted(
-            made.values(), key=lambda c: planned.get(_key(c), len(planned))
-        )
-        fill_relative_speeds(self.results.checks)
+        in_order = sorted(made.values(), key=lambda check: planned.get(_key(check), len(planned)))
+        self.results.checks = with_relative_speeds(in_order)
         self._try_to_write()
 
     def finish(self, exit_status: int, all_skipped: bool) -> int:
-        """Returns the exit status, which is a failure if the run as a whole has a problem."""
+        """End the run and return its exit status, which is a failure if it has a problem."""
         results = self.results
         if results.exit_status is not None:  # It was refused.
             return results.exit_status
@@ -139,5 +137,5 @@ def _begins_with(path: Path, word: str) -> bool:
     return False
 
 
-def _key(check: Check) -> tuple[str, str]:
+def _key(check: CheckSpec) -> tuple[str, str]:
     return check.id, check.kind

@@ -9,15 +9,19 @@ from typing import Self
 import msgspec
 from msgspec import Struct, field, structs
 
-from quantgate.data.stored import read_stored
+from quantgate.config.throughput import SPEED
+from quantgate.core.results import Check
+from quantgate.core.rule import RED, Verdict, worst
 from quantgate.errors import InputError
 from quantgate.files import digest, write_atomic
-from quantgate.verdicts.check import RED, Check, Verdict, worst
+from quantgate.store.migrations import VERSION, Format, read_migrated
 
-FORMAT, VERSION = "quantgate-results", 1
+FORMAT: Format = "quantgate-results"
 
 
 class Shard(Struct):
+    """Which part of a matrix a run covers."""
+
     # From 1.
     index: int
     count: int
@@ -27,6 +31,8 @@ class Shard(Struct):
 
 
 class Results(Struct, kw_only=True):
+    """One run: its checks, and how it ended."""
+
     format: str = FORMAT
     version: int = VERSION
     quantgate: str
@@ -52,7 +58,7 @@ class Results(Struct, kw_only=True):
 
     @property
     def verdict(self) -> Verdict:
-        """A run that is incomplete or has judged nothing is no pass."""
+        """The worst of the checks' verdicts. A run that is incomplete or empty is `invalid`."""
         verdicts = [check.verdict for check in self.checks]
         judged = any(verdict != "skipped" for verdict in verdicts)
         return worst([*verdicts, "pass" if judged and not self.all_problems() else "invalid"])
@@ -64,35 +70,32 @@ class Results(Struct, kw_only=True):
 
     @classmethod
     def read(cls, path: Path) -> Self:
-        return read_stored(path, cls, FORMAT, VERSION)
+        return read_migrated(path, cls, FORMAT)
 
     def write(self, path: Path) -> None:
         # msgspec writes NaN and infinity as null.
         write_atomic(path, msgspec.json.format(msgspec.json.encode(self), indent=1).decode() + "\n")
 
 
-def fill_relative_speeds(checks: Sequence[Check]) -> None:
-    """For variants whose reference was timed by another worker or shard, on the same hardware."""
+def with_relative_speeds(checks: Sequence[Check]) -> list[Check]:
+    """The checks, with each timing's speed over that of its reference on the same hardware.
 
-    def key(check: Check, build: str) -> tuple[object, ...]:
-        return (
-            check.engine,
-            check.model,
-            build,
-            check.workload,
-            check.timing and check.timing.hardware,
-        )
+    The reference may have been timed by another worker or shard.
+    """
 
-    speeds = {
-        key(c, c.build): c.metrics.get("output_tokens_per_second")
-        for c in checks
-        if c.kind == "speed"
-    }
-    for check in (check for check in checks if check.kind == "speed"):
-        own, theirs = speeds[key(check, check.build)], speeds.get(key(check, check.reference))
+    def key(check: Check, build: str) -> tuple[str, ...]:
+        hardware = check.timing.hardware if check.timing else ""
+        return check.kind, check.engine, check.model, build, check.workload, hardware
+
+    speeds = {key(check, check.build): check.metrics.get(SPEED) for check in checks}
+    found = []
+    for check in checks:
+        own, theirs = check.metrics.get(SPEED), speeds.get(key(check, check.reference))
         # At a fixed request rate, every build has the same throughput.
         if own and theirs and "request_rate" not in check.metrics:
-            check.metrics["relative_speed"] = own / theirs
+            check = structs.replace(check, metrics=check.metrics | {"relative_speed": own / theirs})
+        found.append(check)
+    return found
 
 
 # Under a day, so that a shard left over from last night shows.
@@ -100,7 +103,7 @@ _ONE_NIGHT = timedelta(hours=20)
 
 
 def merge_shards(parts: Sequence[Results]) -> Results:
-    """One run. A shard that is missing, unfinished or empty is one of its problems."""
+    """Join shards into one run. A missing, unfinished or empty shard is one of its problems."""
     # A run that ended before it had planned any check does not say which shard it was.
     unstarted = [part for part in parts if not (part.shard or part.checks)]
     problems = [f"A run made no check. {' '.join(p.all_problems())}".strip() for p in unstarted]
@@ -123,14 +126,9 @@ def merge_shards(parts: Sequence[Results]) -> Results:
         if part and not (found or part.checks):
             found = ["It made no check."]
         problems += [f"Shard {index} of {count}: {problem}" for problem in found]
-    checks = [
-        structs.replace(c, metrics={**c.metrics})
-        for i in sorted(by_index)
-        for c in by_index[i].checks
-    ]
+    checks = with_relative_speeds([c for index in sorted(by_index) for c in by_index[index].checks])
     order = {variant: at for at, variant in enumerate(shards[0].variants)}
     checks.sort(key=lambda check: order.get(check.variant, len(order)))
-    fill_relative_speeds(checks)
     if all(check.verdict == "skipped" for check in checks):
         problems.append("Nothing was judged.")
     times = sorted(datetime.fromisoformat(part.started) for part in parts)

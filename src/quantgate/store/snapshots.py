@@ -3,40 +3,72 @@
 import filecmp
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from json import dumps
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, Generic, Protocol, Self, TypeVar
 
 from msgspec import Struct, json, to_builtins
 
 from quantgate.config.sampling import Sampling
 from quantgate.config.variant import Variant
+from quantgate.core.results import Problem
 from quantgate.data.stored import MAX_STORED_BYTES, Damaged
-from quantgate.engines.provenance import LATER_SECTIONS, RECORDS
-from quantgate.errors import InputError
+from quantgate.engines.provenance import NOT_RECORDED
+from quantgate.errors import InputError, ReferenceUnusable
 from quantgate.files import shipped_root, shown, write_atomic
 from quantgate.masking import differ, hidden_text
 from quantgate.store.history import History, read_history
+from quantgate.store.migrations import VERSION, Format
 
 T = TypeVar("T")
 UNSET = "unset"
 
 
-class ReferenceUnusable(InputError):
-    """The reference snapshot is missing, damaged or stale. Recording it again is the remedy."""
-
-
 class NotComparable(ReferenceUnusable):
+    """This run asks other things than the reference snapshot holds."""
+
     def __init__(self, path: Path, differences: list[str]) -> None:
         super().__init__(
             f"this run is not comparable with {shown(path)}: {'; '.join(differences)}."
         )
 
 
-class NotAccepted(InputError):
-    """The accepted snapshot is missing, damaged or stale. Accepting again is the remedy."""
+class ReferenceSnapshot(Protocol):
+    @property
+    def hash(self) -> str:
+        """What an accepted snapshot names it by."""
+
+
+class AcceptedSnapshot(Protocol):
+    @property
+    def reference(self) -> str | None:
+        """The hash of the reference that it was measured against."""
+
+    @property
+    def provenance(self) -> dict[str, str]:
+        """What it was recorded on."""
+
+
+R = TypeVar("R", bound=ReferenceSnapshot)
+A = TypeVar("A", bound=AcceptedSnapshot)
+
+
+@dataclass(frozen=True)
+class Snapshots(Generic[R, A]):
+    """The baseline of a drift or accuracy check."""
+
+    # None only while the reference is being recorded, with none to replace.
+    reference: R | None
+    # The build's own snapshot, if it was accepted against that reference.
+    accepted: A | None = None
+    # On an update, the build's own snapshot, whichever reference it was accepted against.
+    replaced: A | None = None
+    # Why there is no accepted snapshot. The build is compared with the reference all the same.
+    problem: Problem | None = None
+    # What the build's own snapshot was recorded on.
+    provenance: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -57,6 +89,7 @@ class SnapshotFile:
         return bool(found and self.shipped.exists() and filecmp.cmp(found, self.shipped, False))
 
     def read_reference(self, read: Callable[[Path], T]) -> tuple[Path, T]:
+        """The path and the content of a reference snapshot, which a check cannot do without."""
         path = self.existing
         if path is None:
             raise ReferenceUnusable(f"no reference snapshot at {shown(self.own)}.")
@@ -64,6 +97,27 @@ class SnapshotFile:
             return path, read(path)
         except Damaged as error:
             raise ReferenceUnusable(f"{error} Restore it from git, or record it again.") from None
+
+    def read_accepted(
+        self, reference: R, read: Callable[[Path], A], update: bool
+    ) -> Snapshots[R, A]:
+        """The baseline of a quantized build: `reference`, and what was accepted against it."""
+        replaced = self.read_before_update(read) if update else None
+        path, own = self.existing, shown(self.own)
+        try:
+            accepted = replaced or (read(path) if path else None)
+        except Damaged as error:
+            problem = Problem("not_accepted", f"{error} Restore it from git, or accept it again.")
+        except InputError as error:
+            problem = Problem.of(error)
+        else:
+            if accepted and accepted.reference == reference.hash:
+                return Snapshots(reference, accepted, replaced, provenance=accepted.provenance)
+            message = f"no accepted snapshot at {own}."
+            if path == self.own:
+                message = f"{own} was accepted against another reference, since recorded again."
+            problem = Problem("not_accepted", message)
+        return Snapshots(reference, replaced=replaced, problem=None if update else problem)
 
     def read_before_update(self, read: Callable[[Path], T]) -> T | None:
         """What an update would replace. A newer format or another kind of file raises."""
@@ -76,11 +130,11 @@ class Setup(Struct, frozen=True):
     """The part of a drift snapshot that says what it was recorded on."""
 
     provenance: dict[str, str]
-    # A fingerprint of each tensor. Empty in a snapshot from before they were kept.
+    # A fingerprint of each tensor. Empty if they could not be read.
     tensors: dict[str, str] = {}
 
 
-class Fingerprint(Struct, frozen=True):
+class WorkloadFingerprint(Struct, frozen=True):
     """What must be equal for a run to be comparable with a snapshot."""
 
     # The version of the rules that turn answers into figures.
@@ -97,10 +151,11 @@ class Fingerprint(Struct, frozen=True):
         # Through JSON, so that it equals the one that was stored.
         return cls(scorer, tokenizer, json.decode(json.encode(sampling)), prompts)
 
-    def differences(self, now: "Fingerprint") -> list[str]:
+    def differences(self, now: "WorkloadFingerprint") -> list[str]:
+        """In words, why a run with the fingerprint `now` is not comparable with this one."""
         found = []
         if self.scorer != now.scorer:
-            found.append(f"scorer version {self.scorer} -> {now.scorer}")
+            found.append(f"the grading rules have changed ({self.scorer} -> {now.scorer})")
         if self.tokenizer != now.tokenizer:
             found.append("the tokenizer's vocabulary changed")
         found += changes(self.sampling, now.sampling)
@@ -120,33 +175,42 @@ class Fingerprint(Struct, frozen=True):
 def changed_values(
     before: Mapping[str, Any], after: Mapping[str, Any]
 ) -> dict[str, tuple[str, str]]:
-    """What differs, secrets aside. A file from an earlier release may hold them in clear."""
-    keys = [key for key in {**before, **after} if before.get(key) != after.get(key)]
-    if RECORDS in keys:
-        keys = [key for key in keys if key.partition(".")[0] not in (RECORDS, *LATER_SECTIONS)]
-    before, after = (
-        {k: hidden_text(k, v) if isinstance(v, str) else v for k, v in facts.items() if k in keys}
-        for facts in (before, after)
-    )
-    return {
-        key: (str(before.get(key, UNSET)), str(after.get(key, UNSET)))
-        for key in keys
-        if differ(before.get(key), after.get(key))
-    }
+    """By key, the old and the new value of each fact that differs in more than a secret."""
+    facts = [*before.items(), *after.items()]
+    unknown = {key for key, value in facts if value == NOT_RECORDED}
+    changed = {}
+    for key in dict(facts):
+        if before.get(key) == after.get(key) or key.partition(".")[0] in unknown:
+            continue
+        old, new = _shown(key, before.get(key)), _shown(key, after.get(key))
+        if differ(old, new):
+            changed[key] = (UNSET if old is None else str(old), UNSET if new is None else str(new))
+    return changed
 
 
-def changes(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[str]:
-    """In words. A setting that only follows the argument of its name is left out."""
+def _shown(key: str, value: object) -> object:
+    return hidden_text(key, value) if isinstance(value, str) else value
+
+
+def changes(before: Mapping[str, Any], after: Mapping[str, Any], prefix: str = "") -> list[str]:
+    """`changed_values` in words, for the keys that start with `prefix`.
+
+    A setting that only follows the argument of its name is left out.
+    """
     found = changed_values(before, after)
-    arguments = {key.replace("arg.", "setting.", 1) for key in found if key.startswith("arg.")}
-    return [f"{key}: {old} -> {new}" for key, (old, new) in found.items() if key not in arguments]
+    echoes = {key.replace("arg.", "setting.", 1) for key in found if key.startswith("arg.")}
+    return [
+        f"{key}: {old} -> {new}"
+        for key, (old, new) in found.items()
+        if key.startswith(prefix) and key not in echoes
+    ]
 
 
 def document(
-    name: str, version: int, head: dict[str, Any], key: str, rows: Iterable[str]
+    name: Format, head: Mapping[str, object], key: str, rows: Iterable[str]
 ) -> Iterator[str]:
     """A snapshot's text, in pieces. To diff well it has an indented head, then a row a line."""
-    fields = to_builtins({"format": name, "version": version, **head})
+    fields = to_builtins({"format": name, "version": VERSION, **head})
     opening = dumps(fields, indent=1, ensure_ascii=False, allow_nan=False).removesuffix("\n}")
     yield f'{opening},\n "{key}": [\n'
     for number, row in enumerate(rows):
@@ -155,7 +219,7 @@ def document(
 
 
 class Store:
-    """On this machine's disk. An xdist worker's subclass goes through the controller."""
+    """A run's snapshots, history and outputs. An xdist worker's subclass asks the controller."""
 
     def __init__(self, snapshots: Path, out: Path, history: Path | None = None) -> None:
         self.snapshots, self.out, self._history_folder = snapshots, out, history

@@ -6,11 +6,11 @@ from typing import Any
 
 from quantgate.accuracy.batch.compare import NotComparable
 from quantgate.accuracy.tasks.translation import sentence_chrf
+from quantgate.core.statistics import common_prefix, mean_prefix_kept
+from quantgate.core.thresholds import Thresholds
 from quantgate.data.records import MAX_JSON_DOCUMENT, parse_json
 from quantgate.errors import InputError
 from quantgate.text import read_text
-from quantgate.verdicts.statistics import common_prefix, mean_prefix_kept
-from quantgate.verdicts.thresholds import Thresholds
 
 # Harmless noise changes greedy text, but seldom its first word. At least this share must keep it.
 _SAME_START = 0.25

@@ -1,29 +1,32 @@
 """The prompts that choose the precisions, those that confirm them, and the KL on the latter."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
 from msgspec import structs
 
 from quantgate.checkpoints.build import calibration_samples
+from quantgate.config.matrix import Matrix
 from quantgate.config.schema import DriftWorkload
+from quantgate.config.settings import RunOptions
 from quantgate.config.variant import Variant
+from quantgate.core.results import CheckSpec
 from quantgate.data.prompts import sample_prompts
+from quantgate.data.stored import compact
 from quantgate.data.tokenizer import Tokenizer
 from quantgate.diagnose.sensitivity.client import remember
 from quantgate.diagnose.sensitivity.protocol import Text
-from quantgate.drift.metrics import divergence, token_mean
-from quantgate.drift.workload import greedy
-from quantgate.engines.engine import Engine
-from quantgate.engines.logprobs import Logprobs
-from quantgate.engines.protocol import PackedPositions, Position, Tokens
+from quantgate.engines.protocol import Tokens
 from quantgate.errors import InputError
+from quantgate.files import cache_root, digest
 from quantgate.progress import Progress
+from quantgate.runner.runner import Runner
+from quantgate.store.snapshots import Store
 
 # With fewer on either side, a KL says little about other prompts.
 _FEWEST, _MOST_FOR_TUNING = 4, 32
+_WORKLOAD = "held-out"
 
 
 class Measured(NamedTuple):
@@ -64,44 +67,55 @@ def split_prompts(table: DriftWorkload, tokenizer: Tokenizer) -> Split:
 
 
 class HeldOut:
-    """The reference's answers, and a build's KL from them as the drift gate measures it."""
+    """A drift check on the held-out prompts, which gives a build's KL just as the gate will."""
 
     def __init__(
-        self, reference: Variant, split: Split, key: object, logs: Path, progress: Progress
+        self, reference: Variant, split: Split, key: object, out: Path, progress: Progress
     ) -> None:
-        """`key` stands for the model's weights."""
-        self._split, self._logs, self._progress = split, logs, progress
+        """Records the reference, unless the cache has it. `key` stands for the model's weights."""
+        self._split, self._progress = split, progress
+        self._reference = replace(reference, trace=False)
+        self._table = structs.replace(split.table, name=_WORKLOAD)
         self._key = [key, repr(reference), split.held_out, split.tuning, split.table.tokens]
-
-        def answer() -> list[list[Position]]:
-            with Engine(reference, logs, progress) as engine:
-                prompts, sampling = [*split.held_out, *split.tuning], greedy(split.table.tokens)
-                _, found = engine.generate_with_logprobs(prompts, sampling)
-            if not found:
-                raise InputError(f"{reference.id} gives no logprobs, so no KL can be measured")
-            return [[*logprobs.positions()] for logprobs in found]
-
-        self._answers = remember(self._key, list[list[Position]], answer)
+        self._store = Store(cache_root() / "sensitivity" / digest(compact(self._key)), out)
+        is_recorded = self._store.snapshot(reference, _WORKLOAD, reference.build).existing
+        recorded = None if is_recorded else self._record()
+        self._answers = remember(
+            self._key, list[Tokens], lambda: self._record() if recorded is None else recorded
+        )
 
     def tuning_texts(self, variant: Variant, tokenizer: Tokenizer) -> list[Text]:
+        """The texts on which each module's sensitivity is measured."""
         if not self._split.tuning:
             return [Text(tokens, 1) for tokens in calibration_samples(variant.recipe, tokenizer)]
-        pairs = zip(self._split.tuning, self._answers[len(self._split.held_out) :], strict=True)
-        return [Text(prompt + _tokens(answer), len(prompt)) for prompt, answer in pairs]
+        pairs = zip(self._split.tuning, self._answers, strict=True)
+        return [Text(prompt + answer, len(prompt)) for prompt, answer in pairs]
 
     def measure(self, variant: Variant, weights_key: str) -> Measured:
+        """The KL and the size of a build."""
+
         def measure() -> Measured:
-            pairs = [
-                pair for pair in zip(self._split.held_out, self._answers, strict=False) if pair[1]
-            ]
-            with Engine(variant, self._logs, self._progress) as engine:
-                found = engine.score_tokens([p for p, _ in pairs], [_tokens(a) for _, a in pairs])
-                bits = engine.info.bits_per_weight or 0.0
-            expected = (Logprobs.unpack(PackedPositions.of(answer)) for _, answer in pairs)
-            return Measured(token_mean(d.kl for d in map(divergence, expected, found)) or 0.0, bits)
+            built = replace(variant, reference=self._reference.build, trace=False)
+            with self._runner(built, RunOptions(quick=True)) as runner, runner.load(built) as build:
+                metrics = runner.observe(CheckSpec.of("drift", built, _WORKLOAD), build).metrics
+            return Measured(metrics["kl"] or 0.0, metrics["bits_per_weight"] or 0.0)
 
         return remember([self._key, weights_key, str(variant.args)], Measured, measure)
 
+    def _record(self) -> list[Tokens]:
+        """Record the reference, and return its answers to the tuning prompts."""
+        reference, split = self._reference, self._split
+        with self._runner(reference, RunOptions()) as runner, runner.load(reference) as build:
+            check = runner.run(CheckSpec.of("drift", reference, _WORKLOAD), build, update=True)
+            [check] = runner.finish(reference, [check])
+            if check.update != "stored":
+                raise InputError(f"{reference.id} cannot be the reference: {check.reason}")
+            if check.metrics["kl"] is None:
+                raise InputError(f"{reference.id} gives no logprobs, so no KL can be measured")
+            tokens = split.table.tokens
+            answers = build.engine.generate(split.tuning, max_tokens=tokens) if split.tuning else []
+        return [answer.tokens for answer in answers]
 
-def _tokens(answer: Sequence[Position]) -> Tokens:
-    return tuple(position.token for position in answer)
+    def _runner(self, variant: Variant, options: RunOptions) -> Runner:
+        matrix = Matrix.of_drift(variant, self._table)
+        return Runner(matrix, self._store, self._progress, options)

@@ -82,7 +82,7 @@ def tune(request: Request, progress: Progress, say: Callable[[str], None]) -> Tu
         target = kind(variant, model, tokenizer, sensitivities, request.widths, work, progress)
         with closing(sensitivities):
             _refuse_under(target.least_bits(), request)
-        held_out = HeldOut(request.reference, split, sensitivities.key, work / "logs", progress)
+        held_out = HeldOut(request.reference, split, sensitivities.key, work, progress)
         with closing(sensitivities):
             problem = target.problem(held_out.tuning_texts(variant, tokenizer))
         _refuse_under(problem.smallest.bits, request)

@@ -5,12 +5,14 @@ from typing import Any
 
 import msgspec
 import pytest
+from msgspec import structs
 
+from quantgate.core.results import Check, Problem
 from quantgate.data.stored import compact
 from quantgate.engines.devices import Devices, contended, share_out
 from quantgate.errors import InputError, QuantgateError
 from quantgate.files import write_atomic
-from quantgate.plugin.parallel.plan import Plan, matrix_digest
+from quantgate.plugin.parallel.plan import WorkerPlan, matrix_digest
 from quantgate.plugin.parallel.scheduler import VariantScheduling, in_order
 from quantgate.plugin.run import plugin_of, settings_of
 from quantgate.plugin.summary import Summary
@@ -23,7 +25,7 @@ class Controller:
 
     def __init__(self, config: pytest.Config) -> None:
         self._config, self._settings = config, settings_of(config)
-        self._plans: dict[Node, Plan] = {}
+        self._plans: dict[Node, WorkerPlan] = {}
         self._scheduler: VariantScheduling | None = None
         self._history = History()
 
@@ -37,7 +39,7 @@ class Controller:
             return f"the controller failed: {error!r}", None
 
     def _on_plan(self, node: Node, plan: str) -> None:
-        self._plans[node] = msgspec.json.decode(plan, type=Plan)
+        self._plans[node] = msgspec.json.decode(plan, type=WorkerPlan)
 
     def _on_devices(self, node: Node) -> str:
         return compact(self._running.shares[node])
@@ -45,8 +47,9 @@ class Controller:
     def _on_is_recorded(self, node: Node, reference: str) -> bool:
         plan = self._plans[node]
         tests = [index for unit in plan.units if unit.variant == reference for index in unit.tests]
-        recording = {i for i in tests if any(check.kind != "speed" for check in plan.checks[i])}
-        if recording <= self._running.done:
+        # Its snapshots are stored after its last test.
+        is_recording = any(spec.kind != "speed" for index in tests for spec in plan.checks[index])
+        if not is_recording or self._running.done.issuperset(tests):
             return True
         if is_stopping(self._config):
             raise InputError(f"the run is stopping, and {reference} has not been recorded")
@@ -78,11 +81,11 @@ class Controller:
 
     def pytest_handlecrashitem(self, crashitem: str, report: Any) -> None:
         index = (self._running.collection or []).index(crashitem)
-        checks = next(iter(self._plans.values())).checks.get(index)
-        if checks is not None:
-            for check in checks:
-                check.reason = f"the worker {worker_name(report.node)} crashed in this test"
-            report.quantgate = compact(checks)
+        specs = next(iter(self._plans.values())).checks.get(index)
+        if specs is not None:
+            message = f"the worker {worker_name(report.node)} crashed in this test"
+            checks = [Check.begin(spec).stopped_by(Problem("input", message)) for spec in specs]
+            report.quantgate = compact([structs.replace(c, reason=message) for c in checks])
 
     @property
     def _running(self) -> VariantScheduling:

@@ -7,6 +7,7 @@ from quantgate.config.matrix import Matrix
 from quantgate.config.parse import parse_matrix
 from quantgate.config.settings import Settings
 from quantgate.config.variant import Variant
+from quantgate.core.results import CheckSpec
 from quantgate.engines.devices import GPU_VARIABLES, Devices, gpus_needed, visible_devices
 from quantgate.engines.registry import engine_spec
 from quantgate.errors import InputError
@@ -14,7 +15,6 @@ from quantgate.files import digest
 from quantgate.plugin.benchmark_shim import timing_is_off
 from quantgate.plugin.run import Run, variant_id, workloads_of
 from quantgate.store.results import Shard
-from quantgate.verdicts.check import Check
 
 
 class Unit(Struct):
@@ -31,11 +31,11 @@ class Unit(Struct):
     servers: list[str]
 
 
-class Plan(Struct):
+class WorkerPlan(Struct):
     devices: Devices
     units: list[Unit]
     # By position, the checks of each test before they are made.
-    checks: dict[int, list[Check]]
+    checks: dict[int, list[CheckSpec]]
     is_timed: bool
     # A hash of the matrix file, which each worker reads from its own disk.
     matrix: str
@@ -43,16 +43,16 @@ class Plan(Struct):
     warnings: list[str]
 
 
-def make_plan(run: Run, session: pytest.Session, warnings: list[str]) -> Plan:
+def make_plan(run: Run, session: pytest.Session, warnings: list[str]) -> WorkerPlan:
     ours = {index: item for index, item in enumerate(session.items) if variant_id(item)}
     tests: dict[str, list[int]] = {}
     for index, item in ours.items():
         tests.setdefault(variant_id(item), []).append(index)
     has_timings = any("speed" in workloads_of(item) for item in ours.values())
-    return Plan(
+    return WorkerPlan(
         devices=visible_devices(),
         units=[_unit(run.matrix, run.matrix.variants[name], at) for name, at in tests.items()],
-        checks={index: list(run.checks(item).values()) for index, item in ours.items()},
+        checks={index: list(run.checks(item).specs.values()) for index, item in ours.items()},
         is_timed=has_timings and not timing_is_off(session.config),
         matrix=matrix_digest(run.settings),
         shard=run.shard,

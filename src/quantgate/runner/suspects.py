@@ -1,18 +1,23 @@
 """Ranks what may have caused a failure, from what differs between the snapshot and this run."""
 
-import re
 import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
+from msgspec import structs
+
 from quantgate.checkpoints.fingerprints import TensorChange, changed_tensors
+from quantgate.core.payloads import LAYER_NUMBER, BlockShift, DriftPayload, first_beyond, layer_of
+from quantgate.core.results import Check, Diagnosis, Suspect, SuspectKind
+from quantgate.core.rule import RED
 from quantgate.engines import host
 from quantgate.engines.engine import Engine
 from quantgate.engines.registry import engine_spec
-from quantgate.errors import InputError
+from quantgate.errors import InputError, QuantgateError
+from quantgate.report.drift import block_change
 from quantgate.store.snapshots import Setup, changed_values
-from quantgate.verdicts.check import BlockShift, Check, Suspect, SuspectKind, first_beyond
 
 _Ranked = tuple[int, Suspect]
 _TENSORS_NAMED = 5
@@ -22,7 +27,6 @@ _OUTLIER = 5
 _CLEAR_MOVE = 0.5
 # A fingerprint's own rounding is of this size.
 _LEAST_SIZE = 1e-3
-_LAYER = re.compile(r"\.(\d+)\.")
 # By the start of a provenance key: its kind, and its rank if the outputs or if the speed failed.
 _KINDS: dict[str, tuple[SuspectKind, int, int]] = {
     "config": ("config", 70, 50),
@@ -52,45 +56,52 @@ class Tensors(NamedTuple):
     names: Sequence[str]
 
 
-def name_suspects(
+def diagnosed(
     check: Check, engine: Engine, before: Mapping[str, str], setups: Iterable[Setup]
-) -> None:
-    """Fill in the suspects of a failed check, with no further load.
+) -> Check:
+    """`check`, with what changed since its baseline, and if it is red, with its suspects.
 
-    `before` is the provenance that it was compared with. `setups` come from the variant's drift
-    snapshots, and stand in for that if the check ended early.
+    That takes no further load. `before` is the provenance that it was compared with. `setups` come
+    from the variant's drift snapshots, and stand in for that if the check ended early.
     """
-    known = [*setups]
-    if not before and known and not check.ran:
-        before = known[0].provenance
+    with suppress(QuantgateError):  # The verdict stands without a diagnosis.
+        if check.verdict in RED:
+            return _with_suspects(check, engine, before, list(setups))
+        # The prompts may never reach a tensor, such as a rare expert's.
+        if check.kind == "drift" and check.gates and before and not check.update:
+            tensors = _tensors(engine, before, engine.provenance, setups)
+            if isinstance(tensors, Tensors) and tensors.changes:
+                most = [str(_tensor(one)) for one in tensors.changes[:3]]
+                found = Diagnosis(changed_tensors=len(tensors.changes), most_changed=most)
+                return structs.replace(check, diagnosis=found)
+    return check
+
+
+def _with_suspects(
+    check: Check, engine: Engine, before: Mapping[str, str], setups: Sequence[Setup]
+) -> Check:
+    if not before and setups and not check.ran:
+        before = setups[0].provenance
     weights, now = engine.known_setup()
     if "device" not in now:  # It did not load, so much of it is unknown.
         now = {**_unknown(before, weights is not None), **_installed(engine, before), **now}
-    tensors = _tensors(engine, before, now, known)
-    check.suspects = rank_suspects(check, before, now, tensors)
-    # For `quantgate explain`. None if there was nothing to compare with.
-    check.details["changed"] = changed_values(before, now) if before else None
-    check.details["is_damaged"] = isinstance(tensors, InputError) or bool(
-        tensors
-        and any(one.how in ("not finite", "removed") for one in tensors.changes)
-        and not check.ran
+    tensors = _tensors(engine, before, now, setups)
+    is_damaged = isinstance(tensors, InputError)
+    if isinstance(tensors, Tensors) and not check.ran:
+        is_damaged = any(one.how in ("not finite", "removed") for one in tensors.changes)
+    diagnosis = Diagnosis(
+        changed=changed_values(before, now) if before else None,
+        has_loaded=engine.has_loaded,
+        is_damaged=is_damaged,
     )
-
-
-def note_changed_tensors(
-    check: Check, engine: Engine, before: Mapping[str, str], setups: Iterable[Setup]
-) -> None:
-    """For a check that passed. The prompts may never reach a tensor, such as a rare expert's."""
-    tensors = _tensors(engine, before, engine.provenance, setups) if before else None
-    if isinstance(tensors, Tensors) and tensors.changes:
-        check.details["changed_tensors"] = len(tensors.changes)
-        check.details["most_changed"] = [str(_tensor(one)) for one in tensors.changes[:3]]
+    suspects = rank_suspects(check, before, now, tensors)
+    return structs.replace(check, suspects=suspects, diagnosis=diagnosis)
 
 
 def _tensors(
     engine: Engine, before: Mapping[str, str], now: Mapping[str, str], setups: Iterable[Setup]
 ) -> Tensors | InputError | None:
-    """None if the weights are the same, or no snapshot has their fingerprints."""
+    """The tensors that changed. None if the weights did not, or no snapshot has fingerprints."""
     if before.get("weights") == now.get("weights"):
         return None
     same = (s.tensors for s in setups if s.provenance.get("weights") == before.get("weights"))
@@ -103,7 +114,9 @@ def _tensors(
 
 def _unknown(before: Mapping[str, str], has_weights: bool) -> dict[str, str]:
     """The part of `before` that cannot be compared for a variant that did not load."""
-    known = ["arg", "env", "chat_template_kwargs", "checkpoint", *["config"] * has_weights]
+    known = ["arg", "env", "chat_template_kwargs", "checkpoint"]
+    if has_weights:
+        known.append("config")
     return {key: value for key, value in before.items() if key.partition(".")[0] not in known}
 
 
@@ -124,7 +137,7 @@ def rank_suspects(
     now: Mapping[str, str],
     tensors: Tensors | InputError | None,
 ) -> list[Suspect]:
-    """The likeliest first.
+    """What may have caused a failure, the likeliest first.
 
     `before` and `now` are provenances. `tensors` is None if the snapshot has no fingerprints.
     """
@@ -137,11 +150,6 @@ def rank_suspects(
     if block:
         ranked.append(_layer(block, check.blocks))
     return [suspect for _, suspect in sorted(ranked, key=lambda entry: -entry[0])]
-
-
-def layer_of(name: str) -> int | None:
-    found = _LAYER.search(name)
-    return int(found[1]) if found else None
 
 
 def _first_block(blocks: Sequence[BlockShift]) -> BlockShift | None:
@@ -163,22 +171,22 @@ def _layer(block: BlockShift, blocks: Sequence[BlockShift]) -> _Ranked:
         lead = "every block before it repeats exactly"
     # A setting of the whole model shows in the first layer, and is then the better answer.
     rank = _LOCATED if _is_past_first_layer(block, blocks) else _SYMPTOM
-    return rank, Suspect("layer", block.name, f"{lead}: {block.words}")
+    return rank, Suspect("layer", block.name, f"{lead}: {block_change(block)}")
 
 
 def _served_files(check: Check) -> Iterator[_Ranked]:
-    for gate in check.gates:
-        for one in gate.details.get("differences", []):
-            values = f"{one['before'] or 'readable'} -> {one['after']}"
-            evidence = f"{one['where'] or one['subject'].replace('_', ' ')}: {values}"
-            yield _CERTAIN, Suspect("files", one["file"], f"unlike the model's in {evidence}")
+    payload = check.payload_as(DriftPayload)
+    for one in payload.failing_files if payload else ():
+        where = one.where or one.subject.replace("_", " ")
+        evidence = f"unlike the model's in {where}: {one.before or 'readable'} -> {one.after}"
+        yield _CERTAIN, Suspect("files", one.file, evidence)
 
 
 def _settings(check: Check, changed: Mapping[str, tuple[str, str]]) -> Iterator[_Ranked]:
     spec = engine_spec(check.engine)
     harmless = {name for change in spec.harmless_changes.values() for name in change({})}
     harmless = harmless.union(spec.capacity_arguments) - {"device", "base_url", "server"}
-    is_incomparable = check.details.get("remedy") == "record_reference"
+    is_incomparable = check.cause == "reference"
     arguments = [values for key, values in changed.items() if key.startswith("arg.")]
     for key, (old, new) in changed.items():
         section, _, name = key.partition(".")
@@ -249,7 +257,7 @@ def _weights(
 
 
 def _stack(name: str) -> str:
-    return _LAYER.split(name)[0]
+    return LAYER_NUMBER.split(name)[0]
 
 
 def _decoder_stack(names: Sequence[str], blocks: Sequence[BlockShift]) -> str | None:
@@ -282,7 +290,7 @@ def _tensor(change: TensorChange) -> Suspect:
     if change.norm_ratio is not None and abs(change.norm_ratio - 1) >= 0.01:
         evidence += f", and its norm by x{change.norm_ratio:.3g}"
     if change.experts:
-        listed = ", ".join(map(str, change.experts[:8])) + ", ..." * (len(change.experts) > 8)
+        listed = ", ".join(map(str, change.experts[:8])) + (", ..." if change.experts[8:] else "")
         evidence += f", in {len(change.experts)} experts ({listed})"
     return Suspect("weights", change.name, evidence)
 

@@ -1,0 +1,1 @@
+"""What every kind of check shares: the result types, the one rule, and its statistics."""

@@ -1,0 +1,295 @@
+"""The facts that each kind of check adds to its result, for the wording and the reports."""
+
+import math
+import re
+from collections.abc import Iterable
+from typing import Literal
+
+from msgspec import Struct
+
+from quantgate.checkpoints.served_files import Difference
+
+# Figures by name. docs/formats.md lists the names.
+Metrics = dict[str, float | None]
+# Both builds stay on the device; they take turns on it; or each timing has a load of its own.
+Mode = Literal["resident", "asleep", "reloaded"]
+# Why the layer trace is not gated, or not in full.
+TraceGap = Literal["missing", "needs_load", "unavailable", "error", "partial", "waived"]
+LAYER_NUMBER = re.compile(r"\.(\d+)\.")
+
+
+class WorstPrompt(Struct, frozen=True, kw_only=True):
+    """One of the prompts that drifted most, with both answers."""
+
+    id: str
+    tags: list[str]
+    prompt: str
+    kl: float | None
+    accepted_kl: float | None
+    decode_gap: float | None = None
+    reference_text: str
+    text: str
+    # The index of the first token that differs, and that token in each answer.
+    first_divergence: int | None
+    reference_token: str | None
+    token: str | None
+    # The reference's tokens, each with the KL at its position.
+    positions: list[tuple[str, float]]
+
+
+class BlockShift(Struct, frozen=True, kw_only=True):
+    """How far one block's output is from the snapshot's layer trace."""
+
+    name: str
+    # Medians over the traced positions: of the relative change, and of the ratio of the norms.
+    distance: float
+    gain: float
+    # The share of the positions that moved far, as they do when their experts change.
+    jumps: float
+    # The distance and that share under harmless changes.
+    noise: float
+    noise_jumps: float
+    # From 0 if its outputs point all ways, to 1 if they are the same at every position.
+    sameness: float = 0.0
+    # The largest `excess` that passes.
+    limit: float
+
+    @property
+    def excess(self) -> float:
+        """Its move as a multiple of its noise, by whichever measure makes that largest."""
+        return max(self._move, self._rerouting)
+
+    @property
+    def is_beyond(self) -> bool:
+        return self.excess > self.limit
+
+    @property
+    def has_moved(self) -> bool:
+        """Whether it differs by more than the trace's own rounding to fp16."""
+        return self.distance > 2**-10 or self.jumps > 0
+
+    @property
+    def is_rerouted(self) -> bool:
+        """Whether it is beyond its limit by jumps alone, as when routing to experts changes."""
+        return self._rerouting > self.limit >= self._move
+
+    @property
+    def _move(self) -> float:
+        """The move over the noise. Noise seldom scales, so a gain counts 2 x (1 - sameness)."""
+        scaling = 2 * (1 - self.sameness) * abs(math.log(max(self.gain, 1e-6)))
+        return max(self.distance, scaling) / self.noise
+
+    @property
+    def _rerouting(self) -> float:
+        """Jumps are noise at up to twice their known rate. Each further tenth counts as one."""
+        return 10 * (self.jumps - 2 * self.noise_jumps)
+
+
+def first_beyond(blocks: Iterable[BlockShift]) -> BlockShift | None:
+    """The first block whose output has changed by more than its limit."""
+    return next((block for block in blocks if block.is_beyond), None)
+
+
+def layer_of(name: str) -> int | None:
+    """The number of the layer that a block or a tensor is in."""
+    found = LAYER_NUMBER.search(name)
+    return int(found[1]) if found else None
+
+
+class DriftPayload(Struct, frozen=True, kw_only=True, omit_defaults=True, tag="drift"):
+    """What a drift check found, besides its gates and metrics."""
+
+    # The build's own snapshot.
+    snapshot: str = ""
+    is_quick: bool = False
+    # By the prompts' tags, or by band of positions.
+    kl_by_tag: Metrics = {}
+    # The usable prompts in the file, whether counting stopped early, and by cause, those left out.
+    prompts_listed: int = 0
+    more_listed: bool = False
+    left_out: dict[str, int] = {}
+    # The groups in which the reference itself does not recall the start of the prompt.
+    forgotten: list[str] = []
+    # How far harmless changes move a logprob, and why the limits could not use that.
+    logprob_noise: float = 0.0
+    calibration_gap: Literal["missing", "other_device"] | None = None
+    calibration_error: str | None = None
+    # A decode gap that is being accepted, though the noise does not explain it.
+    wide_decode_gap: float | None = None
+    has_improved: bool = False
+    # The type of device that the shipped snapshot is from, if it is not this run's.
+    shipped_from: str | None = None
+    # If an update replaces the reference: how the new workload differs from the old one.
+    replaced: list[str] | None = None
+    # The differences in the checkpoint's own files that fail, and the harmless or accepted ones.
+    failing_files: list[Difference] = []
+    passing_files: list[Difference] = []
+    # The blocks that an update records.
+    traced_blocks: list[str] = []
+    trace_gap: TraceGap | None = None
+    trace_gap_cause: str | None = None
+
+
+class Flips(Struct, frozen=True):
+    """The items whose scores changed between the two sides of a comparison."""
+
+    # For each direction, a count of the outcomes on its worse side.
+    right_to_wrong: dict[str, int]
+    wrong_to_right: dict[str, int]
+    # The ids of the items that got worse, the furthest first.
+    fallen: list[str]
+    # Whether every score is 0 or 1.
+    is_binary: bool
+
+
+class Falls(Struct, frozen=True):
+    """One task's main comparison with one baseline, as the verdict across tasks needs it."""
+
+    # Pairs of a fall in points and the number of items that fell by it.
+    counts: list[tuple[int, int]]
+    baseline: float
+    score: float
+    # The 95% interval of the drop.
+    interval: tuple[float, float]
+
+    @property
+    def items(self) -> int:
+        return sum(count for _, count in self.counts)
+
+
+class AccuracyPayload(Struct, frozen=True, kw_only=True, omit_defaults=True, tag="accuracy"):
+    """What a task's check found, besides its gates and metrics."""
+
+    # The folder of the graded answers.
+    outputs_in: str = ""
+    task_notes: list[str] = []
+    # The figures of each run, if there are several.
+    runs: list[Metrics] = []
+    # The items in the reference snapshot, and those of this run that the accepted snapshot has.
+    reference_items: int = 0
+    accepted_items: int | None = None
+    # The group of the gate that the check's metrics are from, and its flips.
+    group: str = ""
+    flips: Flips | None = None
+    against_reference: Falls | None = None
+    against_accepted: Falls | None = None
+    # Hashes of a few of its requests. Tasks that share one grade the same answers.
+    requests: list[str] = []
+    # If the build gets no verdict across tasks: how many were judged, and how many there are.
+    unpooled: tuple[int, int] | None = None
+
+
+class PooledPayload(Struct, frozen=True, tag="pooled"):
+    """What the verdict across a build's tasks rests on."""
+
+    # By task.
+    drops: dict[str, float]
+    # The ids of the tasks' checks.
+    members: list[str]
+
+
+class Level(Struct, frozen=True, order=True):
+    """The load on a server in one serving workload."""
+
+    # The name of its table in the matrix.
+    table: str
+    # Each is 0 if it is not set.
+    concurrency: int
+    request_rate: float
+
+
+class PairedSpeeds(Struct, frozen=True):
+    """The output tokens a second of two builds that were timed in turn."""
+
+    mode: Mode
+    # What ended a cheaper mode.
+    fell_back: str | None
+    keep_loaded: bool
+    # For each pair of loads, pairs of the other build's speed and this one's.
+    loads: list[list[tuple[float | None, float | None]]]
+
+
+class HistoryUse(Struct, frozen=True):
+    """What of the history could not be used."""
+
+    problems: list[str]
+    # The numbers of earlier runs that did other work, and that ran on other hardware.
+    other_work: int
+    other_hardware: int
+
+
+class SpeedPayload(Struct, frozen=True, kw_only=True, omit_defaults=True, tag="speed"):
+    """What a speed check found, besides its gates and metrics."""
+
+    round_seconds: list[float] = []
+    level: Level | None = None
+    # The share of the requests that must meet the SLO.
+    slo_share: float | None = None
+    # The metrics at each request rate that a sweep tried, the lowest first.
+    sweep: list[Metrics] = []
+    # The speeds of the fresh runs that were made to confirm a result.
+    confirmations: list[float | None] = []
+    # By the other build's name.
+    interleaved: dict[str, PairedSpeeds] = {}
+    history: HistoryUse | None = None
+    # The yardstick's readings between the rounds.
+    yardstick: list[tuple[float, ...]] = []
+    # The prompts and answers of the last round, if they were asked for.
+    outputs: list[tuple[str, str]] = []
+
+
+Payload = DriftPayload | AccuracyPayload | PooledPayload | SpeedPayload
+
+
+class KlBasis(Struct, frozen=True, tag="kl"):
+    """The two figures behind a ratio of KLs."""
+
+    kl: float
+    accepted_kl: float
+
+
+class ScoreBasis(Struct, frozen=True, kw_only=True, omit_defaults=True, tag="score"):
+    """The two scores behind a drop, and the test that compared them."""
+
+    score: float
+    baseline: float
+    p_value: float
+    # The two-sided 95% interval of the drop.
+    interval: tuple[float | None, float | None] = (None, None)
+    # Whether the drop is in points. If not, as for perplexity, it is relative to the baseline.
+    is_share: bool = True
+    # If the baseline is too low to show the usual loss: the outcomes of its items that score 0.
+    zero_outcomes: dict[str, int] | None = None
+    # The number of tasks, if several are pooled.
+    tasks: int = 0
+    # If this is a second look: the p-value of the first, and the runs that this one has.
+    first_p_value: float | None = None
+    runs: int = 1
+
+
+class HistoryBasis(Struct, frozen=True, tag="history"):
+    """How a timing was compared with earlier runs."""
+
+    # The runs that this check made, and how many of them are as slow as the figure.
+    runs: int = 1
+    agreeing: int = 1
+    # How much slower than usual the machine was, and how much of the build's time that excuses.
+    machine: float = 0.0
+    allowed_for: float = 0.0
+
+
+class PairBasis(Struct, frozen=True, tag="pairs"):
+    """What a build was timed against."""
+
+    against: str
+    # If both builds stayed loaded: the change in time on each pair of loads.
+    by_loads: list[float] = []
+
+
+class SavedTimingBasis(Struct, frozen=True, tag="saved_timing"):
+    """What pytest-benchmark said of a timing that failed `--benchmark-compare-fail`."""
+
+    failure: str
+
+
+Basis = KlBasis | ScoreBasis | HistoryBasis | PairBasis | SavedTimingBasis

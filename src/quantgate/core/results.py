@@ -1,0 +1,270 @@
+"""The result of a check: one variant on one workload, judged by one or more gates."""
+
+import secrets
+import shlex
+from collections.abc import Iterable
+from typing import Literal, Self, TypeVar
+
+from msgspec import Struct, field, structs
+
+from quantgate.config.variant import Variant
+from quantgate.core.payloads import BlockShift, DriftPayload, Metrics, Payload, WorstPrompt
+from quantgate.core.rule import GateName, GateResult, Verdict, worst
+from quantgate.engines.protocol import EngineInfo
+from quantgate.errors import EngineError, QuantgateError, ReferenceUnusable, Unsupported
+
+P = TypeVar("P", bound=Payload)
+Kind = Literal["drift", "speed", "accuracy"]
+# The `workload` of the check that pools a variant's tasks. No task can have this name.
+ALL_TASKS = "all tasks"
+SuspectKind = Literal[
+    "weights", "layer", "files", "config", "argument", "environment", "version", "device"
+]
+# What a user can do about a check. `report/advice.py` turns it into steps with commands.
+Remedy = Literal[
+    "record_reference",
+    "record_all",
+    "accept",
+    "raise_budget",
+    "raise_decode_gap",
+    "accept_speed",
+    "accept_files",
+    "restore_logprobs",
+]
+Cause = Literal[
+    # The reference snapshot, or the build's accepted one, is missing, damaged or stale.
+    "reference",
+    "not_accepted",
+    # The run can see less than the snapshot could.
+    "lost_logprobs",
+    "lost_trace",
+    # The engine crashed, hung or gave an answer that cannot be judged.
+    "engine",
+    # A file, a setting or the test itself is wrong.
+    "input",
+    # This machine cannot run it, or the test skipped it.
+    "skipped",
+    # The test's own assertion on the metrics failed.
+    "assertion",
+]
+_ERROR_CAUSES: dict[type[QuantgateError], Cause] = {
+    ReferenceUnusable: "reference",
+    EngineError: "engine",
+    Unsupported: "skipped",
+}
+
+
+class Problem(Struct, frozen=True):
+    """What kept a check from being judged in full: an error, or a precondition that is not met."""
+
+    cause: Cause
+    message: str
+    # The end of the engine's log.
+    log: list[str] = []
+
+    @classmethod
+    def of(cls, error: QuantgateError) -> Self:
+        message, *log = str(error).splitlines()
+        causes = (cause for kind, cause in _ERROR_CAUSES.items() if isinstance(error, kind))
+        return cls(next(causes, "input"), message, log)
+
+    @property
+    def verdict(self) -> Verdict:
+        verdicts: dict[Cause, Verdict] = {"skipped": "skipped", "assertion": "fail"}
+        return verdicts.get(self.cause, "invalid")
+
+
+class Suspect(Struct, frozen=True):
+    """Something that may have caused a failure."""
+
+    kind: SuspectKind
+    # A tensor, a block, a file or a key.
+    where: str
+    evidence: str
+
+    def __str__(self) -> str:
+        return f"{self.where} ({self.kind}): {self.evidence}"
+
+
+class Diagnosis(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """What differs between a build and its baseline. The suspects are ranked from this."""
+
+    # By provenance key, the old value and the new. None if there was nothing to compare with.
+    changed: dict[str, tuple[str, str]] | None = None
+    has_loaded: bool = True
+    # Whether the weights cannot be read, or lack tensors that the engine needs.
+    is_damaged: bool = False
+    # How many tensors changed, and those that changed most.
+    changed_tensors: int = 0
+    most_changed: list[str] = []
+
+
+class Timing(Struct, frozen=True):
+    """Identifies a timing in the history. Two are comparable if work and hardware are equal."""
+
+    work: str
+    hardware: str
+    # Whether it was accepted as the new baseline.
+    accepted: bool = False
+    # Whether it is kept out of the history, though it did not fail.
+    left_out: bool = False
+    # A timing may be stored more than once: in a shard, and in each merge of it.
+    id: str = field(default_factory=lambda: secrets.token_hex(6))
+    # The yardstick that was timed between its rounds, and the SLO of its goodput.
+    yardstick: str = ""
+    slo: dict[str, float | None] = {}
+
+
+class Invocation(Struct, frozen=True):
+    """A command to paste into a shell."""
+
+    # Without its selection of tests, and the `-k` terms that select them.
+    command: str
+    tests: list[str] = []
+
+    def __str__(self) -> str:
+        selection = shlex.quote(" or ".join(self.tests))
+        return f"{self.command} -k {selection}" if self.tests else self.command
+
+
+class NextStep(Struct, frozen=True):
+    """Something that the user can do next: a sentence, and the command that it introduces."""
+
+    text: str
+    run: Invocation
+
+
+class CheckSpec(Struct, frozen=True, kw_only=True):
+    """A check that is to be made: one kind, on one variant and workload."""
+
+    # The pytest node id.
+    id: str
+    kind: Kind
+    variant: str
+    engine: str
+    model: str
+    quantization: str
+    name: str = ""
+    # The build that this one is compared with; its own, for a reference.
+    reference: str = "bf16"
+    workload: str
+
+    @staticmethod
+    def of(kind: Kind, variant: Variant, workload: str, id: str = "") -> "CheckSpec":
+        return CheckSpec(
+            id=id,
+            kind=kind,
+            variant=variant.id,
+            engine=variant.engine,
+            model=variant.model_name,
+            quantization=variant.quantization,
+            name=variant.name,
+            reference=variant.reference,
+            workload=workload,
+        )
+
+    @property
+    def build(self) -> str:
+        return f"{self.quantization}+{self.name}" if self.name else self.quantization
+
+    @property
+    def is_reference(self) -> bool:
+        return self.build == self.reference
+
+    @property
+    def subject(self) -> str:
+        """What was checked, in a word or two."""
+        if self.kind == "accuracy":
+            return self.workload
+        return self.kind if self.workload == "default" else f"{self.kind} ({self.workload})"
+
+    @property
+    def key(self) -> tuple[str, str, str]:
+        """What tells this check from the others of a run, and finds it in other runs."""
+        return self.variant, self.kind, self.workload
+
+    @property
+    def label(self) -> str:
+        """What `quantgate explain -k` selects this check by."""
+        return f"{self.kind}[{self.variant}-{self.workload}]"
+
+
+class Check(CheckSpec, frozen=True, kw_only=True):
+    """The result of a check, and one entry of `results.json`."""
+
+    verdict: Verdict = "invalid"
+    # In words: why it got its verdict, its minimum detectable effects, caveats, and what to do.
+    reason: str = ""
+    could_see: str = ""
+    notes: list[str] = []
+    next_steps: list[NextStep] = []
+    gates: list[GateResult] = []
+    problem: Problem | None = None
+    remedy: Remedy | None = None
+    # On an update, whether it became the baseline. That is pending until its build has finished.
+    update: Literal["pending", "stored", "refused"] | None = None
+    metrics: Metrics = {}
+    # What changed since the snapshot. None if there was no snapshot to compare with.
+    changes: list[str] | None = None
+    # On a failure, the likeliest cause first.
+    suspects: list[Suspect] = []
+    diagnosis: Diagnosis | None = None
+    # The layer trace, in order of execution.
+    blocks: list[BlockShift] = []
+    worst_prompts: list[WorstPrompt] = []
+    payload: Payload | None = None
+    timing: Timing | None = None
+    ran: EngineInfo | None = None
+    provenance: dict[str, str] = {}
+    # The keys of `chat_template_kwargs` that the model's template does not have.
+    unused_template_kwargs: list[str] = []
+
+    @classmethod
+    def begin(cls, spec: CheckSpec) -> Self:
+        """The result of a check that nothing has judged yet. Its verdict is `invalid`."""
+        return cls(**{name: getattr(spec, name) for name in CheckSpec.__struct_fields__})
+
+    def judged(self, gates: Iterable[GateResult], problem: Problem | None = None) -> Self:
+        """A copy with these gates, and the verdict that follows: the worst of theirs."""
+        gates = list(gates)
+        verdicts = [gate.verdict for gate in gates]
+        if problem:
+            verdicts.append(problem.verdict)
+        return structs.replace(self, gates=gates, problem=problem, verdict=worst(verdicts))
+
+    def stopped_by(self, problem: Problem) -> Self:
+        """A copy that ended in `problem`. A gate that had already failed still fails it."""
+        if self.gates and problem.cause == "skipped":  # A check that has begun is never a skip.
+            problem = structs.replace(problem, cause="engine")
+        remedy = "record_reference" if problem.cause == "reference" else None
+        return structs.replace(self.judged(self.gates, problem), remedy=remedy)
+
+    def payload_as(self, kind: type[P]) -> P | None:
+        """The payload, if it is of this type."""
+        return self.payload if isinstance(self.payload, kind) else None
+
+    def with_payload(self, **fields: object) -> Self:
+        """A copy whose payload has these fields changed."""
+        assert self.payload
+        return structs.replace(self, payload=structs.replace(self.payload, **fields))
+
+    @property
+    def cause(self) -> Cause | None:
+        return self.problem.cause if self.problem else None
+
+    @property
+    def is_quick(self) -> bool:
+        """Whether it judged drift by teacher-forced scoring alone."""
+        return isinstance(self.payload, DriftPayload) and self.payload.is_quick
+
+    @property
+    def failed_gates(self) -> set[GateName]:
+        return {gate.name for gate in self.gates if gate.verdict == "fail"}
+
+
+def build_verdicts(checks: Iterable[Check]) -> dict[str, Verdict]:
+    """By variant, the worst verdict of its checks."""
+    found: dict[str, Verdict] = {}
+    for check in checks:
+        found[check.variant] = worst([check.verdict, found.get(check.variant, "pass")])
+    return found

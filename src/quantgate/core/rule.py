@@ -1,0 +1,226 @@
+"""The one rule that turns a measured figure into a verdict.
+
+1. `fail` if the whole interval is beyond the tolerance.
+2. Otherwise `pass`, if the interval rules out the largest acceptable loss.
+3. Otherwise `inconclusive`.
+
+A budget is the same rule on an exact figure, with both limits at the budget.
+"""
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from typing import Literal, Self
+
+from msgspec import Struct
+
+from quantgate.core.payloads import Basis
+
+Verdict = Literal["pass", "fail", "inconclusive", "invalid", "skipped"]
+WORST_FIRST: tuple[Verdict, ...] = ("fail", "invalid", "inconclusive", "skipped", "pass")
+# The verdicts that do not stop a build, unless the run is strict.
+ACCEPTABLE: tuple[Verdict, ...] = ("pass", "inconclusive")
+# The verdicts that always stop a build.
+RED: tuple[Verdict, ...] = ("fail", "invalid")
+LimitSource = Literal["default", "user", "calibrated"]
+GateName = Literal[
+    "kl_budget", "top1_budget", "kl_regression", "own_logprobs", "decode_gap", "layer_trace",
+    "empty_answers", "changed_answers", "files",
+    "accuracy_drop", "accuracy_regression", "likeness", "length_ratio",
+    "speed_limit", "speed_step", "speed_creep", "slowdown", "speedup", "saved_timing",
+]  # fmt: skip
+
+# The standard errors by which a loss must clear a bound, to do so four times in five.
+_POWER_DEVIATIONS = 0.8416
+_MOST_NEEDED = 1_000_000
+
+
+def worst(verdicts: Iterable[Verdict]) -> Verdict:
+    """The most severe of the verdicts, or `pass` if there are none."""
+    return min(verdicts, key=WORST_FIRST.index, default="pass")
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A measured figure, and how far off it may be."""
+
+    # None if it could not be measured.
+    value: float | None
+    # Its confidence bounds, which narrow as the sample grows.
+    low: float = -math.inf
+    high: float = math.inf
+    # The prompts, items, runs or pairs behind it, and the fewest that give it both bounds.
+    sample_size: int | None = None
+    min_sample_size: int = 0
+    standard_error: float = 0.0
+    # The interval reaches at least this far below and above the figure, however large the sample.
+    noise_below: float = 0.0
+    noise_above: float = 0.0
+    # How many prompts are ruined. A few of them hardly move a mean, and fail the gate all the same.
+    ruined: int = 0
+    # Set by a sequential test, which can detect more than its sample so far shows.
+    min_detectable: float | None = None
+
+    @classmethod
+    def exact(cls, value: float, sample_size: int | None = None) -> Self:
+        """A figure with no uncertainty, to hold against a budget."""
+        return cls(value, value, value, sample_size)
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        """The confidence bounds, widened to take in the noise."""
+        if self.value is None:
+            return -math.inf, math.inf
+        low = min(self.low, self.value - self.noise_below)
+        return low, max(self.high, self.value + self.noise_above)
+
+    def converted(self, convert: Callable[[float], float]) -> Self:
+        """The same estimate in other units. `convert` must only rise, or only fall."""
+        if self.value is None:
+            return self
+        value = convert(self.value)
+        low, high = sorted(map(convert, (self.low, self.high)))
+        quietest, noisiest = self.value - self.noise_below, self.value + self.noise_above
+        noise_low, noise_high = sorted(map(convert, (quietest, noisiest)))
+        return replace(
+            self,
+            value=value,
+            low=low,
+            high=high,
+            standard_error=abs(convert(self.value + self.standard_error) - value),
+            noise_below=value - noise_low,
+            noise_above=noise_high - value,
+            min_detectable=None if self.min_detectable is None else convert(self.min_detectable),
+        )
+
+
+@dataclass(frozen=True)
+class Limits:
+    """The two limits of a gate, in the units of its figure."""
+
+    # A figure that is surely beyond this fails.
+    tolerance: float
+    # The largest acceptable loss. A pass has to rule out anything beyond it.
+    max_loss: float
+    source: LimitSource = "default"
+    higher_is_better: bool = False
+
+    @classmethod
+    def budget(cls, limit: float, source: LimitSource, higher_is_better: bool = False) -> Self:
+        """A fixed limit, with nothing between passing and failing."""
+        return cls(limit, limit, source, higher_is_better)
+
+
+@dataclass(frozen=True)
+class Gate:
+    """A figure and its limits, ready to be decided."""
+
+    name: GateName
+    estimate: Estimate
+    limits: Limits
+    # These three are passed on to the result.
+    group: str = ""
+    metric: str = ""
+    basis: Basis | None = None
+
+
+class GateResult(Struct, frozen=True, kw_only=True):
+    """A decided gate. docs/gates.md gives each gate's name and unit."""
+
+    name: GateName
+    verdict: Verdict
+    # The part of the workload that it judges, such as "2,048 tokens". Empty for the whole.
+    group: str = ""
+    # For a speed gate, the metric that it judges.
+    metric: str = ""
+    value: float | None = None
+    # The interval that was held against the limits. A missing bound is None.
+    interval: tuple[float | None, float | None] | None = None
+    # The tolerance, and the largest acceptable loss.
+    limit: float | None = None
+    max_loss: float | None = None
+    limit_source: LimitSource = "default"
+    # The smallest `value` that would fail four times in five, at this run's noise.
+    min_detectable: float | None = None
+    # How many prompts, items, runs or pairs it rests on, and about how many more would decide it.
+    sample_size: int | None = None
+    more_needed: int | None = None
+    ruined: int = 0
+    # What the figure was worked out from, for the reason that a reader is given.
+    basis: Basis | None = None
+
+
+def verdict_of(estimate: Estimate, limits: Limits) -> Verdict:
+    """Apply the rule."""
+    estimate, limits = _as_loss(estimate, limits)
+    low, high = estimate.interval
+    if low > limits.tolerance or estimate.ruined:
+        return "fail"
+    return "pass" if high <= limits.max_loss else "inconclusive"
+
+
+def decide(gate: Gate) -> GateResult:
+    """Apply the rule to a gate, and work out what the run could have seen."""
+    estimate, limits = gate.estimate, gate.limits
+    verdict = verdict_of(estimate, limits)
+    low, high = estimate.interval
+    has_interval = estimate.value is not None
+    return GateResult(
+        name=gate.name,
+        verdict=verdict,
+        group=gate.group,
+        metric=gate.metric,
+        value=estimate.value,
+        interval=(finite(low), finite(high)) if has_interval else None,
+        limit=finite(limits.tolerance),
+        max_loss=finite(limits.max_loss),
+        limit_source=limits.source,
+        min_detectable=_min_detectable(estimate, limits),
+        sample_size=estimate.sample_size,
+        more_needed=_more_needed(estimate, limits) if verdict == "inconclusive" else None,
+        ruined=estimate.ruined,
+        basis=gate.basis,
+    )
+
+
+def finite(value: float) -> float | None:
+    """A number as JSON can hold it: None in place of an infinity."""
+    return float(value) if math.isfinite(value) else None
+
+
+def _as_loss(estimate: Estimate, limits: Limits) -> tuple[Estimate, Limits]:
+    """Both on a scale where higher is worse."""
+    if not limits.higher_is_better:
+        return estimate, limits
+    return estimate.converted(lambda value: -value), Limits(-limits.tolerance, -limits.max_loss)
+
+
+def _min_detectable(estimate: Estimate, limits: Limits) -> float | None:
+    if estimate.value is None or estimate.min_detectable is not None:
+        return estimate.min_detectable
+    low, high = estimate.interval
+    by_chance = _POWER_DEVIATIONS * estimate.standard_error
+    if limits.higher_is_better:
+        return finite(limits.tolerance - (high - estimate.value) - by_chance)
+    return finite(limits.tolerance + (estimate.value - low) + by_chance)
+
+
+def _more_needed(estimate: Estimate, limits: Limits) -> int | None:
+    """How much more data would decide it if the figure stayed the same. None if none would."""
+    size = estimate.sample_size or 0
+    if size < estimate.min_sample_size:
+        return estimate.min_sample_size - size
+    estimate, limits = _as_loss(estimate, limits)
+    if estimate.value is None:
+        return None
+    # A margin shrinks with the root of the sample size. Noise does not shrink.
+    growth = math.inf
+    room_to_pass = limits.max_loss - estimate.value
+    if room_to_pass > estimate.noise_above:
+        growth = ((estimate.high - estimate.value) / room_to_pass) ** 2
+    room_to_fail = estimate.value - limits.tolerance
+    if room_to_fail > estimate.noise_below:
+        growth = min(growth, ((estimate.value - estimate.low) / room_to_fail) ** 2)
+    if not size or size * growth > _MOST_NEEDED:
+        return None
+    return max(math.ceil(size * growth) - size, 1)

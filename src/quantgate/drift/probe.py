@@ -1,0 +1,141 @@
+"""Takes the measurements of one drift workload on one build, with any further loads they need."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+
+from quantgate.checkpoints.served_files import compare_files
+from quantgate.config.variant import Variant
+from quantgate.drift.measure import (
+    Measurement,
+    measure,
+    record_reference,
+    score_reference,
+    trace_sample,
+)
+from quantgate.drift.noise import CALIBRATING_CHANGES
+from quantgate.drift.snapshot import Reference
+from quantgate.drift.trace import Traced
+from quantgate.drift.workload import Workload
+from quantgate.engines.engine import Engine
+from quantgate.engines.logprobs import Logprobs
+from quantgate.engines.registry import ArgsChange, engine_spec
+from quantgate.errors import QuantgateError
+from quantgate.steps import Reload
+
+
+def with_harmless_changes(variant: Variant) -> tuple[str, Variant] | None:
+    """The build as it is loaded to measure its noise, and a name for what differs."""
+    declared, args = engine_spec(variant.engine).harmless_changes, dict(variant.args)
+    names = []
+    for name in CALIBRATING_CHANGES:
+        changed = {**args, **declared[name](args)} if name in declared else args
+        if changed != args:
+            args = changed
+            names.append(name)
+    return ("+".join(names), replace(variant, args=args)) if names else None
+
+
+@dataclass(frozen=True)
+class HarmlessLoad:
+    """What a build gave on a load with a harmless change. Recording takes its noise from this."""
+
+    change: str = ""
+    # The teacher-forced logprobs of the reference's answers, by prompt id.
+    logprobs: dict[str, Logprobs] = field(default_factory=dict)
+    traced: Traced = field(default_factory=Traced)
+    # What ended it early. The check goes on, with the noise that is left.
+    error: str | None = None
+
+
+class DriftProbe:
+    """Measures once, so that several tests of one workload share the result."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        workload: Workload,
+        reload: Reload,
+        harmless: HarmlessLoad | None = None,
+    ) -> None:
+        self.engine, self.workload, self.harmless = engine, workload, harmless or HarmlessLoad()
+        self._reload = reload
+        # By the reference's hash, and whether the noise was measured too.
+        self._measured: dict[tuple[str, bool], Measurement] = {}
+        self._traced: dict[tuple[str, bool], Traced] = {}
+
+    @property
+    def wants_trace(self) -> bool:
+        return self.workload.is_traced and self.engine.variant.trace is not False
+
+    def measure(self, reference: Reference, calibrate: bool) -> Measurement:
+        """The build's drift from `reference`. With `calibrate`, its noise too."""
+        for key in ((reference.hash, True), (reference.hash, calibrate)):
+            if key in self._measured:
+                return replace(self._measured[key], reference=reference)
+        variant, weights = self.engine.variant, self.engine.weights
+        differences = []
+        if variant.checkpoint and weights and not variant.is_reference:
+            differences = compare_files(self.engine.tokenizer, weights, self.workload.prompts)
+        other_loads = {self.harmless.change: self.harmless.logprobs} if calibrate else None
+        with self._running() as engine:
+            found = measure(engine, self.workload, reference, other_loads)
+        self._measured[reference.hash, calibrate] = replace(found, differences=differences)
+        return self._measured[reference.hash, calibrate]
+
+    def record(self) -> Measurement:
+        """The build's own answers as a new reference."""
+        provenance = self.engine.provenance
+        with self._running() as engine:
+            recorded = record_reference(engine, self.workload, provenance)
+        self._measured[recorded.reference.hash, True] = recorded
+        return replace(recorded, is_new_reference=True)
+
+    def trace(self, reference: Reference, calibrate: bool) -> Traced:
+        """The layer trace on the reference's answers. It is empty if none is wanted or possible."""
+        engine = self.engine
+        change = None if engine.info.traces else engine_spec(engine.variant.engine).tracing_changes
+        is_possible = engine.info.traces or (change and engine.variant.trace)
+        if not (self.wants_trace and is_possible):
+            return Traced()
+        if (reference.hash, calibrate) not in self._traced:
+            sample = trace_sample(engine, self.workload, reference)
+            with self._changed(change) as loaded:
+                traced = Traced.of(loaded, sample, calibrate)
+            repeats = [*traced.repeats, self.harmless.traced.values]
+            self._traced[reference.hash, calibrate] = replace(traced, repeats=repeats)
+        return self._traced[reference.hash, calibrate]
+
+    def as_harmless_load(self, change: str, reference: Reference) -> HarmlessLoad:
+        """Score and trace the reference's answers, on an engine that has this harmless change.
+
+        What was scored before an error is kept: other kernels may run out of memory on the
+        longest prompts alone.
+        """
+        load = HarmlessLoad(change)
+        try:
+            load.logprobs.update(score_reference(self.engine, self.workload, reference))
+            if self.engine.info.traces:
+                return replace(load, traced=self.trace(reference, calibrate=False))
+        except QuantgateError as error:
+            return replace(load, error=error.headline)
+        return load
+
+    @contextmanager
+    def _running(self) -> Iterator[Engine]:
+        """The engine, or for a workload that needs it, a fresh load of it as it is served."""
+        change = engine_spec(self.engine.variant.engine).serving_changes
+        with self._changed(change if self.workload.is_served else None) as engine:
+            yield engine
+
+    @contextmanager
+    def _changed(self, change: ArgsChange | None) -> Iterator[Engine]:
+        if change is None:
+            yield self.engine
+            return
+        self.engine.unload()
+        variant = self.engine.variant
+        with self._reload(
+            replace(variant, args={**variant.args, **change(variant.args)})
+        ) as engine:
+            yield engine

@@ -1,0 +1,183 @@
+"""Puts the drift gates into words."""
+
+import statistics
+from collections.abc import Callable
+
+from quantgate.checkpoints.served_files import Difference
+from quantgate.core.payloads import BlockShift, DriftPayload, KlBasis, first_beyond
+from quantgate.core.results import Check
+from quantgate.core.rule import GateResult
+from quantgate.report.figures import Wording
+
+# Where a limit came from, as the words before "limit" or "budget".
+_SOURCES = {"default": "the default", "calibrated": "the calibrated", "user": "your"}
+# The same, after a minimum detectable effect.
+_SOURCE_MARKS = {"default": "", "calibrated": " (calibrated)", "user": " (your limit)"}
+# A ratio to a KL that is printed as zero would mean nothing.
+_LEAST_SHOWN_KL = 5e-5
+
+
+def wording(gate: GateResult, check: Check) -> Wording:
+    """Why a drift gate got its verdict, and what it could have detected."""
+    if gate.value is None:
+        return Wording(
+            "your budget cannot be judged without logprobs: switch them on in the server, or "
+            "remove it"
+        )
+    reason, could_see = _WORDINGS[gate.name](gate, check)
+    return Wording(reason, could_see + _SOURCE_MARKS[gate.limit_source] if could_see else "")
+
+
+def block_change(block: BlockShift) -> str:
+    """How a block's output has changed."""
+    if block.is_rerouted:
+        return (
+            f"its output jumped at {block.jumps:.0%} of the positions, as when routing changes, "
+            f"where noise does that at {block.noise_jumps:.0%}"
+        )
+    is_scaled = abs(block.gain - 1) > block.distance / 2
+    scaled = f" and is scaled by x{block.gain:.3g}" if is_scaled else ""
+    return f"its output moved by {block.distance:.1%}{scaled}, where its noise is {block.noise:.1%}"
+
+
+def file_difference(one: Difference) -> str:
+    """How one of a checkpoint's own files differs from the model's."""
+    texts = {
+        "unreadable": "cannot be served: {after}",
+        "vocabulary": "has another vocabulary: the id of {where!r} is {after}, not {before}",
+        "prompt_tokens": "changes the tokens of {where}: {before} becomes {after}",
+        "end_tokens": "ends answers at {after}, where the model ends them at {before}",
+        "stopping": "changes where answers stop: {where} is {after}, and the model's is {before}",
+        "sampling": "has {where} = {after}, where the model has {before}. That is a server's "
+        "default, and the gates set their own",
+        "no_tokenizer": "is missing, so it has to be served with the model's tokenizer",
+        "no_effect": "differs from the model's, and gives the same tokens",
+    }
+    return f"the checkpoint's {one.file} {texts[one.subject].format(**vars(one))}"
+
+
+def _kl_budget(gate: GateResult, check: Check) -> Wording:
+    side = "within" if gate.verdict == "pass" else "over"
+    limit = "noise limit" if check.is_reference else "budget"
+    text = (
+        f"KL {gate.value:.4f} is {side} {_SOURCES[gate.limit_source]} {limit} of {gate.limit:.3g}"
+    )
+    if gate.verdict == "inconclusive":
+        text = (
+            f"the reference is so noisy that a KL of {gate.max_loss:.3g} from its own snapshot is "
+            "not ruled out: make the engine deterministic and record it again, or set your own "
+            "`kl` budget"
+        )
+    return Wording(text, f"KL over {gate.min_detectable:.3g}")
+
+
+def _top1_budget(gate: GateResult, check: Check) -> Wording:
+    text = f"top-1 agreement {gate.value:.1%} is under your budget of {gate.limit:.1%}"
+    return Wording("" if gate.verdict == "pass" else text)
+
+
+def _kl_regression(gate: GateResult, check: Check) -> Wording:
+    assert isinstance(gate.basis, KlBasis)
+    now, was = gate.basis.kl, gate.basis.accepted_kl
+    seen = f"KL rising to {gate.min_detectable * was:.4f}" if gate.min_detectable else ""
+    if gate.verdict == "pass" and now > 1.005 * was + _LEAST_SHOWN_KL:
+        return Wording(f"up from the accepted {was:.4f}, but not surely beyond the limit", seen)
+    if gate.verdict == "pass":
+        return Wording(f"no worse than the accepted {was:.4f}", seen)
+    text = f"KL {'rose' if now > was else 'went'} from the accepted {was:.4f} to {now:.4f}"
+    if was >= _LEAST_SHOWN_KL:
+        text += f", {gate.value:.2f} times as much ({_bounds(gate, '.2f')})"
+    return Wording(_with_outcome(text, gate), seen)
+
+
+def _own_logprobs(gate: GateResult, check: Check) -> Wording:
+    text = (
+        f"its logprobs moved by {gate.value:.3f} a token from its own accepted ones "
+        f"({_bounds(gate, '.3g')})"
+    )
+    seen = f"its own logprobs moving by {gate.min_detectable:.3f}" if gate.min_detectable else ""
+    return Wording(_with_outcome(text, gate), seen)
+
+
+def _decode_gap(gate: GateResult, check: Check) -> Wording:
+    text = (
+        f"decoding differs from teacher-forced scoring of the same tokens by {gate.value:.4f} a "
+        f"token ({_bounds(gate, '.4f')})"
+    )
+    seen = f"a decode gap of {gate.min_detectable:.4f}" if gate.min_detectable else ""
+    return Wording(_with_outcome(text, gate), seen)
+
+
+def _bounds(gate: GateResult, form: str) -> str:
+    """The end of the interval that decided the verdict, and the limit that it was held against."""
+    low, high = gate.interval or (None, None)
+    if gate.verdict == "inconclusive":
+        return f"upper bound: {high:{form}}; a pass must rule out {gate.max_loss:{form}}"
+    limit = f"{_SOURCES[gate.limit_source]} limit is {gate.limit:{form}}"
+    return limit if low is None or gate.ruined else f"lower bound: {low:{form}}; {limit}"
+
+
+def _with_outcome(figure: str, gate: GateResult) -> str:
+    if gate.verdict == "pass":
+        return ""
+    if gate.ruined:
+        return f"{figure}, with {gate.ruined} of {gate.sample_size} prompts far beyond the limit"
+    if gate.verdict == "fail":
+        return figure
+    if gate.more_needed:
+        return f"{figure}; about {gate.more_needed} more prompts would decide it"
+    return (
+        f"{figure}; the build is too noisy for more prompts to decide it: make the engine "
+        "deterministic and record it again, or set your own limit"
+    )
+
+
+def _layer_trace(gate: GateResult, check: Check) -> Wording:
+    limit, beyond = gate.limit or 0.0, sum(block.is_beyond for block in check.blocks)
+    typical = statistics.median(block.noise for block in check.blocks)
+    seen = f"a typical block's output moving by {limit * typical:.1%}"
+    first = first_beyond(check.blocks)
+    if first is None:
+        return Wording("", seen)
+    return Wording(
+        f"in {beyond} of {gate.sample_size} blocks, from {first.name} on, the output changed by "
+        f"up to {gate.value:.1f} times its noise ({_SOURCES[gate.limit_source]} limit is "
+        f"{limit:g})",
+        seen,
+    )
+
+
+def _empty_answers(gate: GateResult, check: Check) -> Wording:
+    prompts, text = gate.sample_size or 0, ""
+    if gate.verdict == "fail":
+        text = f"{round((gate.value or 0) * prompts)} of {prompts} answers have become empty"
+    elif len(check.gates) == 1:
+        text = "no budget applies without KL"
+    return Wording(text, "half of the answers becoming empty")
+
+
+def _changed_answers(gate: GateResult, check: Check) -> Wording:
+    if gate.verdict == "pass":
+        return Wording("every answer is as recorded; KL is unavailable")
+    return Wording(
+        "the answers have changed, and without logprobs no number of prompts tells that from "
+        "noise: switch logprobs on in the server, or gate on a task"
+    )
+
+
+def _files(gate: GateResult, check: Check) -> Wording:
+    payload = check.payload_as(DriftPayload) or DriftPayload()
+    return Wording("; ".join(map(file_difference, payload.failing_files)))
+
+
+_WORDINGS: dict[str, Callable[[GateResult, Check], Wording]] = {
+    "kl_budget": _kl_budget,
+    "top1_budget": _top1_budget,
+    "kl_regression": _kl_regression,
+    "own_logprobs": _own_logprobs,
+    "layer_trace": _layer_trace,
+    "decode_gap": _decode_gap,
+    "empty_answers": _empty_answers,
+    "changed_answers": _changed_answers,
+    "files": _files,
+}

@@ -1,0 +1,1 @@
+"""Runs the checks of a matrix. pytest, the commands and `quantgate.run` all call `Runner`."""

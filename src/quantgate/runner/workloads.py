@@ -1,0 +1,116 @@
+"""The work that a matrix asks for: its prompts, tasks and thresholds, checked before any load."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from quantgate.accuracy.tasks.registry import matrix_tasks
+from quantgate.checkpoints.fetch import load_tokenizer
+from quantgate.config.matrix import Matrix
+from quantgate.config.settings import RunOptions
+from quantgate.config.variant import Variant
+from quantgate.core.results import Kind
+from quantgate.core.thresholds import Thresholds, count_tests, share_false_alarms
+from quantgate.data.prompts import PromptSample, sample_prompts
+from quantgate.drift.presets import build_workload, count_groups, plain_workload
+from quantgate.drift.snapshot import Reference
+from quantgate.drift.workload import Workload
+from quantgate.engines.engine import Engine
+from quantgate.engines.registry import check_engines, engine_spec
+from quantgate.errors import InputError
+from quantgate.progress import Progress
+from quantgate.speed.requests import check_files
+from quantgate.store.snapshots import Store
+
+
+class Workloads:
+    """Constructing it raises `InputError` for all that can be refused before a model is loaded."""
+
+    def __init__(self, matrix: Matrix, options: RunOptions, progress: Progress) -> None:
+        check_engines(matrix)
+        self._matrix, self._options, self._progress = matrix, options, progress
+        self.tasks = matrix_tasks(matrix)
+        tests = count_tests(matrix, sum(map(count_groups, matrix.all_drift)), self.tasks.count)
+        self._levels = share_false_alarms(tests, matrix.false_alarms)
+        self._prompts: dict[str, PromptSample] = {}
+        self._read_local_files()
+        self._check_limits(matrix.variants.values())
+
+    def names(self, kind: Kind, variant: Variant | None = None) -> list[str]:
+        """The names of one kind's workloads, or only of those that `variant` can run."""
+        if kind != "speed":
+            return list(self._matrix.drift if kind == "drift" else self.tasks.selected)
+        streams = variant is None or engine_spec(variant.engine).streams
+        return [n for n, one in self._matrix.throughput.items() if streams or not one.is_served]
+
+    def thresholds(self, variant: Variant) -> Thresholds:
+        return Thresholds.of(self._matrix.limits, variant.budget, self._levels)
+
+    def drift(self, name: str, engine: Engine) -> Workload:
+        workload = build_workload(self._matrix.drift[name], self._drift_prompts(name), engine)
+        return replace(workload, is_quick=self._options.quick)
+
+    def needs_recording(self, reference: Variant, store: Store) -> bool:
+        """Whether a snapshot of `reference` is missing, or is of other prompts than this run's."""
+        names = [*self._matrix.drift, *self.tasks.selected]
+        files = {name: store.snapshot(reference, name, reference.build) for name in names}
+        if not all(file.existing for file in files.values()):
+            return True
+        try:
+            tokenizer = load_tokenizer(reference, self._progress)
+            for name, table in self._matrix.drift.items():
+                # A preset's lengths follow the engine, which is not loaded yet.
+                if not table.preset:
+                    now = plain_workload(table, self._drift_prompts(name)).fingerprint(tokenizer)
+                    _, stored = files[name].read_reference(Reference.read)
+                    if stored.fingerprint != now:
+                        return True
+        except InputError:
+            return True
+        return False
+
+    def close(self) -> None:
+        for task in self.tasks.selected.values():
+            task.close()
+
+    def _drift_prompts(self, name: str) -> PromptSample:
+        if name not in self._prompts:
+            table, task = self._matrix.drift[name], self.tasks.for_drift.get(name)
+            count, seed = table.prompt_count, table.random_seed
+            if task:
+                self._prompts[name] = PromptSample.of(task.prompts(self._progress), count, seed)
+            else:
+                self._prompts[name] = sample_prompts(table.prompts, count, seed)
+        return self._prompts[name]
+
+    def _read_local_files(self) -> None:
+        """Data sets on the Hub are left until they are needed."""
+        for name in self._matrix.drift.keys() - self.tasks.for_drift.keys():
+            self._drift_prompts(name)
+        for workload in self._matrix.throughput.values():
+            check_files(workload)
+        for task in self.tasks.selected.values():
+            task.check_gateable()
+            if task.has_local_data:
+                _ = task.items
+
+    def _check_limits(self, variants: Iterable[Variant]) -> None:
+        for variant in variants:
+            try:
+                budget = self.thresholds(variant).budget
+            except InputError as error:
+                raise InputError(f"{self._matrix.path}: {error}") from None
+            option = self._options.serving_option
+            if option and not engine_spec(variant.engine).streams:
+                raise InputError(f"{option} is for servers, and {variant.engine} does not stream")
+            timed = [self._matrix.throughput[name] for name in self.names("speed", variant)]
+            is_limited = variant.speed_against or budget.min_speedup or budget.peak_memory_gib
+            if is_limited and not timed:
+                raise InputError(
+                    f"{variant.id} has a limit on speed or memory, but no throughput workload runs "
+                    "on it. Add one with neither `concurrency` nor `request_rate`."
+                )
+            if budget.min_speedup and all(workload.rate for workload in timed):
+                raise InputError(
+                    f"{variant.id} has a `min_speedup`, but at a fixed `request_rate` every build "
+                    "has the same throughput. Add a throughput workload without one."
+                )

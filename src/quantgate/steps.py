@@ -1,0 +1,120 @@
+"""The steps that every kind of check provides, and that the runner calls in order."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Generic, NamedTuple, Protocol, TypeVar
+
+from quantgate.config.variant import Variant
+from quantgate.core.results import Check, Problem, Remedy
+from quantgate.core.rule import Gate, GateName
+from quantgate.core.thresholds import Thresholds
+from quantgate.engines.engine import Engine
+from quantgate.store.snapshots import SnapshotFile, Store
+
+# Starts a variant in a process of its own, beside or in place of the check's engine.
+Reload = Callable[[Variant], AbstractContextManager[Engine]]
+
+
+@dataclass(frozen=True)
+class Context:
+    """What one check has to work with."""
+
+    engine: Engine
+    workload: str
+    store: Store
+    thresholds: Thresholds
+    # Whether this run is to become the new baseline.
+    update: bool = False
+    # Whether an update also accepts the differences in a checkpoint's own files.
+    accepts_files: bool = False
+
+    @property
+    def file(self) -> SnapshotFile:
+        """The build's own snapshot."""
+        return self.store.snapshot(self.engine.variant, self.workload, self.engine.variant.build)
+
+    @property
+    def reference_file(self) -> SnapshotFile:
+        variant = self.engine.variant
+        return self.store.snapshot(variant, self.workload, variant.reference)
+
+
+class Comparison(NamedTuple):
+    """A measurement against its baseline: the gates to decide, and any unmet precondition."""
+
+    gates: Sequence[Gate]
+    problem: Problem | None = None
+
+    def joined(self, other: "Comparison") -> "Comparison":
+        """The gates of both, and the first problem."""
+        return Comparison([*self.gates, *other.gates], self.problem or other.problem)
+
+
+class HasProvenance(Protocol):
+    @property
+    def provenance(self) -> Mapping[str, str]:
+        """What the baseline was recorded on. Empty if there is none."""
+
+
+B = TypeVar("B", bound=HasProvenance)
+M = TypeVar("M")
+
+
+class Steps(ABC, Generic[B, M]):
+    """One kind of check, with its type of baseline `B` and of measurement `M`.
+
+    A step may raise `QuantgateError`, which ends the check.
+    """
+
+    def __init__(self, context: Context) -> None:
+        self.context = context
+        self.engine, self.variant = context.engine, context.engine.variant
+
+    @abstractmethod
+    def load(self) -> B:
+        """Read the snapshots or the history to compare with."""
+
+    @abstractmethod
+    def measure(self, baseline: B) -> M:
+        """Run the workload on the engine."""
+
+    @abstractmethod
+    def compare(self, measurement: M, baseline: B) -> Comparison:
+        """Work out each gate's estimate and limits."""
+
+    @abstractmethod
+    def describe(self, check: Check, measurement: M, baseline: B) -> Check:
+        """Return the judged `check` with its metrics, payload and remedy."""
+
+    def measure_more(self, check: Check, measurement: M, baseline: B) -> M | None:
+        """A larger measurement, if one could settle or confirm the verdict of `check`."""
+        return None
+
+    def snapshot(self, measurement: M, baseline: B) -> Iterable[str] | None:
+        """The text of the snapshot that an update stores. None if there is nothing to write."""
+        return None
+
+    def observe(self, check: Check) -> Check:
+        """Measure and describe with no verdict, for a test that makes its own assertions."""
+        baseline = self.load()
+        return self.describe(check, self.measure(baseline), baseline)
+
+    def close(self) -> None:
+        """Release what `measure_more` has kept loaded."""
+
+
+def snapshot_remedy(check: Check, refused: set[GateName]) -> Remedy | None:
+    """What to do about a drift or accuracy check. `refused` are the gates that an update fails."""
+    if check.cause == "lost_logprobs":
+        return "restore_logprobs"
+    if check.cause in ("input", "engine"):
+        return None
+    if check.is_reference:
+        return "record_all"
+    if refused - {"files"} == {"decode_gap"}:
+        return "raise_decode_gap"
+    if refused - {"files"}:
+        return "raise_budget"
+    return "accept_files" if refused else "accept"

@@ -1,1 +1,0 @@
-"""What every kind of check shares: gate results, checks, thresholds and statistics."""
