@@ -14,7 +14,7 @@ from typing import Any
 from quantgate.checkpoints.cache import cached, file_digest, source_digest
 from quantgate.checkpoints.declared import declared_format, read_config
 from quantgate.checkpoints.fetch import fetch_gguf, fetch_weights
-from quantgate.checkpoints.gguf import is_gguf, read_gguf
+from quantgate.checkpoints.gguf import read_gguf
 from quantgate.config.variant import Recipe, Variant
 from quantgate.data.layouts import LeftOut, in_own_layout
 from quantgate.data.prompts import Prompt, prompt_from
@@ -42,7 +42,7 @@ def locate_weights(
     scheme = variant.scheme
     source = variant.checkpoint or variant.model
     revision = variant.checkpoint_revision if variant.checkpoint else variant.revision
-    if gguf or scheme.builder == "gguf" or is_gguf(Path(variant.checkpoint or "")):
+    if gguf or variant.is_gguf:
         ready = fetch_gguf(source, revision, str(scheme.gguf), progress)
         # Only an unquantized file of the model itself is quantized further.
         if ready and (variant.checkpoint or scheme.dtype or not read_gguf(ready).is_dense):

@@ -140,6 +140,11 @@ class Variant:
         return labelled(self.quantization)
 
     @property
+    def is_gguf(self) -> bool:
+        """Whether its quantization or its checkpoint is GGUF, whatever the engine."""
+        return self.scheme.builder == "gguf" or (self.checkpoint or "").lower().endswith(".gguf")
+
+    @property
     def model_name(self) -> str:
         """The Hub id, or a folder's own name, so that keys travel between machines."""
         return portable_name(self.model)

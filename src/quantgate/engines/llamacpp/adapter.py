@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from quantgate.checkpoints.gguf import is_gguf, read_gguf
+from quantgate.checkpoints.gguf import read_gguf
 from quantgate.config.sampling import Sampling
 from quantgate.config.variant import Variant
 from quantgate.engines import host
@@ -48,7 +48,7 @@ _OURS = ("--host", "--port", "-m", "--model", "--api-key", "-np", "--parallel", 
 class LlamaCppAdapter:
     @staticmethod
     def require(variant: Variant) -> None:
-        if variant.scheme.gguf is None and not is_gguf(Path(variant.checkpoint or "")):
+        if variant.scheme.gguf is None and not variant.is_gguf:
             raise Unsupported(
                 f"llama.cpp has no {variant.quantization}: use a GGUF type, such as q4_k_m"
             )

@@ -13,7 +13,6 @@ from transformers import AutoTokenizer, GenerationConfig, LogitsProcessorList, S
 
 from quantgate.checkpoints.builders import rounded
 from quantgate.checkpoints.declared import declared_format
-from quantgate.checkpoints.gguf import is_gguf
 from quantgate.config.sampling import Sampling
 from quantgate.config.variant import Variant
 from quantgate.engines import blocks, host, torch_facts
@@ -46,7 +45,7 @@ _CPU_BATCH_TOKENS = 4096
 class TransformersAdapter:
     @staticmethod
     def require(variant: Variant) -> None:
-        if variant.scheme.builder == "gguf" or is_gguf(Path(variant.checkpoint or "")):
+        if variant.is_gguf:
             raise Unsupported(f"{variant.build} is in GGUF: use the llamacpp engine")
 
     def __init__(self, launch: Launch) -> None:

@@ -11,7 +11,7 @@ PLUGINS = {"bitsandbytes": "vllm-bnb-plugin", "gguf": "vllm-gguf-plugin"}
 
 
 def plugin_method(variant: Variant) -> str | None:
-    if variant.scheme.builder == "gguf" or (variant.checkpoint or "").lower().endswith(".gguf"):
+    if variant.is_gguf:
         return "gguf"
     return "bitsandbytes" if variant.quantization in ("nf4", "int8") else None
 
