@@ -11,10 +11,10 @@ import traceback
 import zlib
 from array import array
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import repeat
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 
 from quantgate.config.formats import Format
 from quantgate.config.sampling import Sampling
@@ -23,6 +23,7 @@ from quantgate.errors import InputError
 from quantgate.process.child import rare_collections
 from quantgate.progress import Steps, ignore_steps
 
+T = TypeVar("T")
 Tokens = tuple[int, ...]
 # "dense": not quantized. "expanded": stored quantized, but computed on dense weights.
 Kernels = Literal["dense", "quantized", "sparse", "expanded"]
@@ -208,6 +209,18 @@ def samplings(
         found.append(replace(sampling, seed=seed, max_tokens=length))
         seen[prompt] += 1
     return found
+
+
+def fill_batches(items: Iterable[T], fits: Callable[[list[T]], bool]) -> Iterator[list[T]]:
+    """Split items, in order, into the largest batches that fit. A single item always fits."""
+    batch: list[T] = []
+    for item in items:
+        if batch and not fits([*batch, item]):
+            yield batch
+            batch = []
+        batch.append(item)
+    if batch:
+        yield batch
 
 
 @dataclass(frozen=True)

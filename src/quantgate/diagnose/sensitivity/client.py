@@ -14,6 +14,7 @@ from quantgate.checkpoints.cache import source_digest
 from quantgate.config.variant import Variant
 from quantgate.data.stored import compact
 from quantgate.diagnose.sensitivity.protocol import Effect, Form, Layout, Source, Text
+from quantgate.engines.protocol import fill_batches
 from quantgate.errors import EngineError, missing_extra
 from quantgate.files import cache_root, digest, write_atomic
 from quantgate.process.remote import Remote, Wait
@@ -120,11 +121,5 @@ def _cut(text: Text) -> Text:
 
 def _batches(texts: Sequence[Text]) -> Iterator[list[Text]]:
     """Texts of like length go together."""
-    batch: list[Text] = []
-    for text in sorted(sample(texts).values(), key=lambda text: len(text.tokens)):
-        if batch and (len(batch) + 1) * len(text.tokens) > _BATCH_TOKENS:
-            yield batch
-            batch = []
-        batch.append(text)
-    if batch:
-        yield batch
+    ordered = sorted(sample(texts).values(), key=lambda text: len(text.tokens))
+    return fill_batches(ordered, lambda batch: len(batch) * len(batch[-1].tokens) <= _BATCH_TOKENS)

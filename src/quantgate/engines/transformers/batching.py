@@ -9,7 +9,7 @@ import torch
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from quantgate.engines.protocol import Tokens
+from quantgate.engines.protocol import Tokens, fill_batches
 
 # A batch may outgrow its size while its padded length is at most this many times its real one.
 _MOST_PADDING = 1.5
@@ -30,14 +30,8 @@ class Batching:
 
     def split(self, lengths: Sequence[int]) -> Iterator[list[int]]:
         """The indices of each batch, from the shortest rows to the longest."""
-        batch: list[int] = []
-        for index in sorted(range(len(lengths)), key=lengths.__getitem__):
-            if not self.takes([lengths[at] for at in (*batch, index)]):
-                yield batch
-                batch = []
-            batch.append(index)
-        if batch:
-            yield batch
+        order = sorted(range(len(lengths)), key=lengths.__getitem__)
+        return fill_batches(order, lambda batch: self.takes([lengths[index] for index in batch]))
 
 
 @contextmanager

@@ -1,13 +1,13 @@
 """Teacher-forced scoring, in slices that bound the memory taken by logits."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
 import torch
 
-from quantgate.engines.protocol import Position, Tokens
+from quantgate.engines.protocol import Position, Tokens, fill_batches
 from quantgate.engines.transformers.batching import Batching, reporting_layers, sharing_prefixes
 from quantgate.engines.transformers.decoding import positions
 from quantgate.progress import Steps
@@ -41,9 +41,14 @@ def score(
     ]
     # By length, to pad little, and so that one prompt's answers meet.
     requests.sort(key=lambda r: (len(prompts[r.number]), prompts[r.number]))
+
+    def fits(batch: list[_Request]) -> bool:
+        has_room = sum(len(request.targets) for request in batch) <= limit
+        return has_room and batching.takes([len(request.context) for request in batch])
+
     scored: list[tuple[Position, ...]] = [() for _ in prompts]
     total, done, size = sum(len(request.context) for request in requests), 0, 0
-    for batch in _batches(requests, batching, limit):
+    for batch in fill_batches(requests, fits):
         size = sum(len(request.context) for request in batch)
         with reporting_layers(model, lambda share: progress(done + share * size, total)):  # noqa: B023
             logits, rest = _forward(model, batch, limit)
@@ -56,19 +61,6 @@ def score(
             scored[request.number] = tuple(islice(found, len(request.targets)))
         done += size
     return scored
-
-
-def _batches(requests: list[_Request], batching: Batching, limit: int) -> Iterator[list[_Request]]:
-    batch: list[_Request] = []
-    for request in requests:
-        grown = [*batch, request]
-        has_room = sum(len(r.targets) for r in grown) <= limit
-        if batch and not (has_room and batching.takes([len(r.context) for r in grown])):
-            yield batch
-            batch = []
-        batch.append(request)
-    if batch:
-        yield batch
 
 
 def _forward(
