@@ -10,7 +10,7 @@ from quantgate.engines.completions import Api
 from quantgate.engines.http import Client, Refused, expecting_shape
 from quantgate.engines.llamacpp.api import LlamaApi
 from quantgate.engines.openai import SCORING_ROUTES, Settings
-from quantgate.engines.openai.api import Choice, OpenAiApi, logprob_rows, stated_id
+from quantgate.engines.openai.api import ONE_TOKEN, Choice, OpenAiApi, logprob_rows, stated_id
 from quantgate.engines.protocol import (
     Completion,
     EngineInfo,
@@ -23,7 +23,6 @@ from quantgate.engines.protocol import (
 )
 from quantgate.errors import EngineError, InputError, Unsupported, nearest
 
-_ONE_TOKEN = Sampling(max_tokens=1)
 _BAD_REQUEST = (400, 422, 501)
 _OPENAI_LOGPROBS = 5
 _PROBED_FIELDS = (
@@ -141,7 +140,7 @@ def _probe(api: OpenAiApi, settings: Settings, prompt: Tokens) -> None:
     if first is None:
         can.extensions = False
         try:
-            first = api.post([prompt], _ONE_TOKEN, 0)
+            first = api.post([prompt], ONE_TOKEN)
         except Refused as error:
             raise EngineError(f"{error}. quantgate needs completions from token ids.") from None
     [choice], usage = first
@@ -189,7 +188,7 @@ def _applies(api: OpenAiApi, name: str, prompt: Tokens) -> bool:
 
     def text(sampling: Sampling, seed: int = 1) -> str:
         with expecting_shape(api.url):
-            return str(api.post([prompt], sampling, seed)[0][0]["text"])
+            return str(api.post([prompt], replace(sampling, seed=seed))[0][0]["text"])
 
     if name in ("top_k", "repetition_penalty") and not api.abilities.extensions:
         return False
@@ -213,7 +212,7 @@ def _try_post(
 ) -> tuple[list[Choice], dict[str, Any]] | None:
     """Ask for one token. None if the server rejects the request as malformed or unsupported."""
     try:
-        return api.post(prompts, _ONE_TOKEN, 0, **fields)
+        return api.post(prompts, ONE_TOKEN, **fields)
     except Refused as error:
         if error.status not in _BAD_REQUEST:
             raise

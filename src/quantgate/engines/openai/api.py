@@ -13,6 +13,7 @@ from quantgate.engines.http import Client, expecting_shape, json_float
 from quantgate.engines.protocol import Completion, Launch, Position, Tokens
 from quantgate.errors import EngineError, InputError
 
+ONE_TOKEN = Sampling(max_tokens=1)
 _ID_PREFIX = "token_id:"
 Choice = dict[str, Any]
 
@@ -53,13 +54,13 @@ class OpenAiApi(Api):
             return [answer for request in requests for answer in self._complete([request])]
         top = min(sampling.logprobs, self.abilities.top_logprobs) if self.abilities.has_ids else 0
         prompts = [request.prompt for request in requests]
-        choices, usage = self.post(prompts, sampling, sampling.seed, logprobs=top or None)
+        choices, usage = self.post(prompts, sampling, logprobs=top or None)
         with expecting_shape(self.url):
             # Usage covers the whole call, so it describes a prompt only if that was sent alone.
             return [self._completion(c, usage if len(choices) == 1 else {}) for c in choices]
 
     def _stream(self, prompt: Tokens, sampling: Sampling) -> Completion:
-        body = self._body([prompt], sampling, sampling.seed)
+        body = self._body([prompt], sampling)
         body |= {"stream": True, "stream_options": {"include_usage": True}}
         start = time.perf_counter()
         # When each came, and how many tokens it showed.
@@ -103,15 +104,15 @@ class OpenAiApi(Api):
             if route == "stepwise":
                 return [self._stepwise(prompt, answer, top) for prompt, answer in pairs]
             asked = {"echo": True, "logprobs": top} if route == "echo" else {"prompt_logprobs": top}
-            choices, _ = self.post([p + a for p, a in pairs], Sampling(max_tokens=1), 0, **asked)
+            choices, _ = self.post([p + a for p, a in pairs], ONE_TOKEN, **asked)
             return [self._forced(c, *pair) for c, pair in zip(choices, pairs, strict=True)]
 
     def post(
-        self, prompts: Sequence[Tokens], sampling: Sampling, seed: int, **more: object
+        self, prompts: Sequence[Tokens], sampling: Sampling, **more: object
     ) -> tuple[list[Choice], dict[str, Any]]:
         """The choices in the order of the prompts, and the usage."""
         fields = {name: value for name, value in more.items() if value is not None}
-        answer = self._client.json(self.url, self._body(prompts, sampling, seed) | fields)
+        answer = self._client.json(self.url, self._body(prompts, sampling) | fields)
         with expecting_shape(self.url):
             choices = sorted(answer["choices"], key=lambda choice: int(choice["index"]))
             indices = [choice["index"] for choice in choices]
@@ -144,7 +145,7 @@ class OpenAiApi(Api):
         for at in range(0, len(answer), self.batch_size):
             ends = range(at, min(at + self.batch_size, len(answer)))
             contexts = [prompt + answer[:end] for end in ends]
-            choices, _ = self.post(contexts, Sampling(max_tokens=1), 0, logprobs=top)
+            choices, _ = self.post(contexts, ONE_TOKEN, logprobs=top)
             for end, choice in zip(ends, choices, strict=True):
                 # Some servers give no row for half of a character.
                 rows = logprob_rows(choice) or [{"top_logprobs": []}]
@@ -166,7 +167,7 @@ class OpenAiApi(Api):
             cached_tokens=_cached(usage),
         )
 
-    def _body(self, prompts: Sequence[Tokens], sampling: Sampling, seed: int) -> dict[str, Any]:
+    def _body(self, prompts: Sequence[Tokens], sampling: Sampling) -> dict[str, Any]:
         # A field left out would be filled from the model's generation_config.json.
         body = {
             "model": self._model,
@@ -175,7 +176,7 @@ class OpenAiApi(Api):
             "max_tokens": sampling.max_tokens,
             "temperature": sampling.temperature,
             "top_p": sampling.top_p,
-            "seed": seed,
+            "seed": sampling.seed,
             "frequency_penalty": sampling.frequency_penalty,
             "presence_penalty": sampling.presence_penalty,
             "stop": sampling.stop or None,
