@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
 from typing import Any
@@ -18,7 +18,6 @@ from quantgate.masking import HIDDEN, mask, remember
 _MAX_WAIT = 60.0
 _BACKOFF = tenacity.wait_exponential(multiplier=0.5, max=_MAX_WAIT)
 _EXCERPT = 300
-_ITEMS = "[]"
 
 
 class Refused(EngineError):
@@ -60,32 +59,20 @@ class Client:
             trust_env=use_proxies,
         )
 
-    def json(
-        self, url: str, body: Mapping[str, Any] | None = None, may_be_list: bool = False
-    ) -> dict[str, Any]:
-        """GET, or POST `body`. 429, 5xx and broken connections are retried."""
-        retrying = tenacity.Retrying(
-            retry=tenacity.retry_if_exception(_is_transient),
-            stop=tenacity.stop_after_attempt(self.retries + 1),
-            wait=_wait,
-            reraise=True,
-        )
-        try:
-            return retrying(self._request, url, body, may_be_list)
-        except EngineError as error:
-            if _is_transient(error) and self.retries:
-                error.args = (f"{error} ({self.retries + 1} attempts)",)
-            raise
+    def json(self, url: str, body: Mapping[str, Any] | None = None) -> dict[str, Any]:
+        """GET a JSON object, or POST `body` for one."""
+        return self._object(self._request_with_retries(url, body), url)
 
     def json_each(self, url: str, body: Mapping[str, Any] | None = None) -> list[dict[str, Any]]:
-        """For an endpoint that answers with a list of objects, or with one alone."""
-        answer = self.json(url, body, may_be_list=True)
-        return list(answer.get(_ITEMS, [answer]))
+        """Like `json`, for an endpoint that answers with a list of objects or with one alone."""
+        text = self._request_with_retries(url, body)
+        items = self._decode(text) if text.lstrip().startswith("[") else None
+        return [self._object(text, url)] if items is None else items
 
     def optional_json(self, url: str) -> dict[str, Any]:
         """GET an endpoint that only some servers have. Empty if this one lacks it."""
         try:
-            return self._request(url, None)
+            return self._object(self._request(url, None), url)
         except EngineError:
             return {}
 
@@ -94,28 +81,40 @@ class Client:
         with self._open(url, body) as response:
             if "text/event-stream" not in response.headers.get("content-type", ""):
                 response.read()
-                self._parse(response.text, url)
+                self._object(response.text, url)
                 raise EngineError(f"{url} ignored `stream`, and answered in one piece")
             for event in EventSource(response).iter_sse():
                 if event.data.strip() not in ("", "[DONE]"):
-                    yield self._parse(event.data, url)
+                    yield self._object(event.data, url)
 
-    def _request(
-        self, url: str, body: Mapping[str, Any] | None, may_be_list: bool = False
-    ) -> dict[str, Any]:
+    def _request_with_retries(self, url: str, body: Mapping[str, Any] | None) -> str:
+        """429, 5xx and broken connections are retried."""
+        retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_exception(_is_transient),
+            stop=tenacity.stop_after_attempt(self.retries + 1),
+            wait=_wait,
+            reraise=True,
+        )
+        try:
+            return retrying(self._request, url, body)
+        except EngineError as error:
+            if _is_transient(error) and self.retries:
+                error.args = (f"{error} ({self.retries + 1} attempts)",)
+            raise
+
+    def _request(self, url: str, body: Mapping[str, Any] | None) -> str:
         with self._open(url, body) as response:
             response.read()
-            return self._parse(response.text, url, may_be_list)
+            return response.text
 
     @contextmanager
     def _open(self, url: str, body: Mapping[str, Any] | None) -> Iterator[httpx.Response]:
         # llama-server (b9222) closes the connection after a stream, unannounced. A request that
         # reused it at that moment would fail.
         once = {"Connection": "close"} if self._is_llama and body and body.get("stream") else {}
+        method = "GET" if body is None else "POST"
         try:
-            with self._http.stream(
-                "GET" if body is None else "POST", url, json=body, headers=once
-            ) as response:
+            with self._http.stream(method, url, json=body, headers=once) as response:
                 self._is_llama = response.headers.get("server") == "llama.cpp"
                 if response.status_code != 200:
                     response.read()
@@ -140,32 +139,32 @@ class Client:
             problem = "rejected the key in" if self._key else "wants a key: set"
             return Refused(f"{url} {problem} ${self._key_name} (HTTP {status})", status)
         wait = _seconds(response.headers.get("retry-after"))
-        return Refused(
-            f"{url} answered HTTP {status}: {self._excerpt(response.text)}", status, wait
-        )
+        return Refused(f"{url} answered HTTP {status}: {_excerpt(response.text)}", status, wait)
 
-    def _parse(self, text: str, url: str, may_be_list: bool = False) -> dict[str, Any]:
-        try:
-            # A short key, such as the customary "EMPTY", is no secret and may be part of the JSON.
-            key = self._key or ""
-            data = json.loads(text.replace(key, HIDDEN) if len(key) >= 12 else text)
-        except (ValueError, RecursionError):
-            data = None
-        if may_be_list and isinstance(data, list):
-            return {_ITEMS: data}
+    def _decode(self, text: str) -> Any:
+        """The JSON in `text`, without the key. None if it is not JSON."""
+        # A short key, such as the customary "EMPTY", is no secret and may be part of the JSON.
+        key = self._key or ""
+        with suppress(ValueError, RecursionError):
+            return json.loads(text.replace(key, HIDDEN) if len(key) >= 12 else text)
+        return None
+
+    def _object(self, text: str, url: str) -> dict[str, Any]:
+        data = self._decode(text)
         if not isinstance(data, dict):
             raise EngineError(
-                f"{url} did not answer with a JSON object, but with {self._excerpt(text)}. "
+                f"{url} did not answer with a JSON object, but with {_excerpt(text)}. "
                 "Is this the API's address?"
             )
         if data.get("error"):
-            raise EngineError(f"{url} answered with an error: {self._excerpt(str(data['error']))}")
+            raise EngineError(f"{url} answered with an error: {_excerpt(str(data['error']))}")
         return data
 
-    def _excerpt(self, text: str) -> str:
-        flat = " ".join(mask(text).split())
-        kind = "HTML: " if flat.startswith("<") else ""
-        return f"{kind}{flat[:_EXCERPT] or 'nothing'}"
+
+def _excerpt(text: str) -> str:
+    flat = " ".join(mask(text).split())
+    kind = "HTML: " if flat.startswith("<") else ""
+    return f"{kind}{flat[:_EXCERPT] or 'nothing'}"
 
 
 def _is_transient(error: BaseException) -> bool:
