@@ -7,7 +7,7 @@ import json
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from quantgate.config.formats import UNKNOWN, Format, Scheme
 from quantgate.errors import InputError, trying_to
@@ -39,17 +39,26 @@ def read_config(checkpoint: Path) -> dict[str, Any]:
     )
 
 
-def safetensors_header(file: Path) -> dict[str, Any]:
-    """By tensor: its `dtype`, its `shape`, and its `data_offsets` from the start of the file."""
+class StoredTensor(NamedTuple):
+    dtype: str
+    # In bytes. `start` is counted from the start of the file.
+    start: int
+    size: int
+
+
+def safetensors_header(file: Path) -> dict[str, StoredTensor]:
+    """List the tensors of a file by name, with the byte offsets that safetensors' API hides."""
     with file.open("rb") as stream:
         size = int.from_bytes(stream.read(8), "little")
         if size > min(file.stat().st_size, _MAX_HEADER_BYTES):
             raise ValueError("it has no safetensors header")
         header = dict(json.loads(stream.read(size)))
     header.pop("__metadata__", None)
-    for entry in header.values():
-        entry["data_offsets"] = [8 + size + offset for offset in entry["data_offsets"]]
-    return header
+    tensors = {}
+    for name, entry in header.items():
+        start, end = entry["data_offsets"]
+        tensors[name] = StoredTensor(entry["dtype"], 8 + size + start, end - start)
+    return tensors
 
 
 def declared_format(checkpoint: Path) -> Format:

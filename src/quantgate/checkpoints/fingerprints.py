@@ -171,11 +171,10 @@ def _read(file: Path) -> str:
 def _safetensors(file: Path) -> Iterator[_Tensor]:
     import ml_dtypes  # noqa: F401 (it teaches numpy the narrow types, and is slow to import)
 
-    for name, entry in safetensors_header(file).items():
-        start, end = entry["data_offsets"]
-        kind = np.dtype(_NUMBERS.get(entry["dtype"], "u1"))
-        decode = partial(np.ndarray.view, dtype=kind) if entry["dtype"] in _NUMBERS else None
-        yield _Tensor(name, start, end - start, _RUN * kind.itemsize, decode, decode is not None)
+    for name, (dtype, start, size) in safetensors_header(file).items():
+        kind = np.dtype(_NUMBERS.get(dtype, "u1"))
+        decode = partial(np.ndarray.view, dtype=kind) if dtype in _NUMBERS else None
+        yield _Tensor(name, start, size, _RUN * kind.itemsize, decode, decode is not None)
 
 
 def _gguf_tensors(file: Path) -> Iterator[_Tensor]:

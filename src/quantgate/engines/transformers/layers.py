@@ -62,9 +62,8 @@ def quantized_bytes(folder: Path) -> dict[Place, int]:
     for file in folder.glob("*.safetensors"):
         for name, tensor in safetensors_header(file).items():
             if found := _IN_BLOCK.fullmatch(name.rpartition(".")[0]):
-                start, end = tensor["data_offsets"]
-                sizes[found[1]][_place(found[0])] += end - start
-                if tensor["dtype"] not in _WIDE_TYPES:
+                sizes[found[1]][_place(found[0])] += tensor.size
+                if tensor.dtype not in _WIDE_TYPES:
                     narrow.add((found[1], _place(found[0])))
     # Towers and draft heads have blocks too, and are smaller.
     decoder = max(sizes, key=lambda root: sizes[root].total(), default="")
