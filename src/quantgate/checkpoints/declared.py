@@ -24,7 +24,7 @@ def read_json_object(file: Path) -> dict[str, Any]:
         return {}
     try:
         with trying_to(f"read {file}"):
-            found = json.loads(file.read_bytes())
+            found = json.loads(file.read_text("utf-8-sig"))
     except (ValueError, RecursionError) as error:
         raise InputError(f"{file} is not valid JSON: {error}") from None
     if not isinstance(found, dict):

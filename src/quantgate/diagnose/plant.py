@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from quantgate.checkpoints.builders import rounded
-from quantgate.checkpoints.declared import read_config
+from quantgate.checkpoints.declared import read_config, read_json_object
 from quantgate.errors import Unsupported, missing_extra
 
 _LAYER = re.compile(r"(.*?)\.(\d+)\.")
@@ -95,7 +95,7 @@ class ModelCopy:
         if file.exists():
             return self.write(file.name, file.read_text("utf-8") + space)
         file = self.folder / "tokenizer_config.json"
-        settings = json.loads(file.read_bytes()) if file.exists() else {}
+        settings = read_json_object(file)
         if not isinstance(settings.get("chat_template"), str):
             raise CannotPlant("it has no chat template")
         settings["chat_template"] += space
@@ -159,7 +159,7 @@ class ModelCopy:
         self.changed += [save_as] if save_as else names
         index = self.folder / "model.safetensors.index.json"
         if save_as and index.exists():
-            listing = json.loads(index.read_bytes())
+            listing = read_json_object(index)
             listing["weight_map"][save_as] = files[names[0]].name
             self.write(index.name, json.dumps(listing))
 
