@@ -237,16 +237,10 @@ def quantize_gguf(
 ) -> None:
     """`more` are options of `llama-quantize`, after the recipe's."""
     recipe = variant.recipe
-    words = [
-        _tool(recipe.quantizer, "quantizer"),
-        *recipe.quantizer_args,
-        *more,
-        whole,
-        target,
-        kind,
-    ]
+    quantizer = str(_tool(recipe.quantizer, "quantizer"))
+    words = [quantizer, *recipe.quantizer_args, *more, str(whole), str(target), kind]
     doing = f"{variant.id}: quantizing to {kind}"
-    run_command([*map(str, words)], doing, log, variant.env, recipe.timeout, progress)
+    run_command(words, doing, log, variant.env, recipe.timeout, progress)
 
 
 def _tool(name: str, key: str) -> Path:

@@ -184,11 +184,8 @@ def _listed_ends(folder: Path, tokenizer: Tokenizer) -> set[Any]:
         tables = [read_json_object(folder / _GENERATION)]
     listed = next((t["eos_token_id"] for t in tables if t.get("eos_token_id") is not None), None)
     listed = tokenizer.eos_id if listed is None else listed
-    return {*map(_as_id, listed if isinstance(listed, list) else [listed])} - {None}
-
-
-def _as_id(value: Any) -> Any:
-    return value if isinstance(value, int | None) else repr(value)
+    ids = listed if isinstance(listed, list) else [listed]
+    return {id_ if isinstance(id_, int) else repr(id_) for id_ in ids if id_ is not None}
 
 
 def _named(ids: set[Any], tokenizer: Tokenizer) -> str:

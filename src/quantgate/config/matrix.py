@@ -116,12 +116,11 @@ def load_matrix(path: Path | None, selection: Selection, detect: Detect | None =
         budgets = by_quantization(file.budget.items(), "[budget]")
         entries = list(_listed(file, budgets, path.parent, detect))
         listed = _with_references(entries, reference)
+        # A ready-made checkpoint may have any label.
         labels = {*(v.quantization for v in listed), *selection.own_labels}
-        for name in budgets:
-            if not names_a_format(name):
-                _require_known(name, labels)
-        if not names_a_format(reference):
-            _require_known(reference, labels)
+        for name in (*budgets, reference):
+            if name not in labels and not names_a_format(name):
+                quantization_named(name)  # Refuses a misspelling.
         _refuse_collisions(listed)
         all_drift = _drift_tables(file.drift, selection.presets)
         drift = _drift_workloads(all_drift, selection, path.parent)
@@ -131,7 +130,8 @@ def load_matrix(path: Path | None, selection: Selection, detect: Detect | None =
         overridden = " (with the options given)" if selection.drift or selection.throughput else ""
         raise InputError(f"{path}{overridden}: {error}") from None
     for name in selection.quantizations:
-        _require_known(name, labels)
+        if name not in labels:
+            quantization_named(name)
     variants = select(listed, selection, lambda name: _budget(name, budgets), reference)
     _refuse_collisions(variants)
     by_id = _in_running_order(variants)
@@ -183,12 +183,6 @@ def _in_running_order(variants: Sequence[Variant]) -> dict[str, Variant]:
         variants, key=lambda v: (groups.index((v.engine, v.model)), not v.is_reference)
     )
     return {variant.id: variant for variant in ordered}
-
-
-def _require_known(name: str, labels: set[str]) -> None:
-    """`labels` are those of the matrix's and the options' checkpoints, which may be any."""
-    if name not in labels:
-        quantization_named(name)
 
 
 def _listed(

@@ -53,9 +53,9 @@ def _preset(name: str, max_kl: float, preset: str, stored_as: str = "") -> Quant
 
 _WEIGHT_ONLY = r"w\da16"
 # The default budgets for KL by the bits of the weights, where they are 16 for the activations.
-_KL_BY_BITS = {8: 0.05, 5: 0.15, 4: 0.6, 3: 1.0, 0: 2.0}
+_KL_BY_BITS = {16: 0.005, 8: 0.05, 5: 0.15, 4: 0.6, 3: 1.0, 0: 2.0}
 # The least that they are where the activations or the KV cache are quantized too, by their bits.
-_KL_BY_ACTIVATION_BITS = {8: 0.15, 0: 1.5}
+_KL_BY_ACTIVATION_BITS = {16: 0.0, 8: 0.15, 0: 1.5}
 # The labels that name a scheme, and that the loaded weights must therefore have.
 _SCHEME_LABEL = re.compile(r"w\da(\d+|fp\d)|(nv|mx)?fp[468](a\d+)?")
 _LABEL = re.compile(r"\w[\w.-]{0,63}", re.ASCII)
@@ -67,9 +67,9 @@ _GGUF_BUDGETS = {
     2.0: "iq2_m iq2_s iq2_xs iq2_xxs iq1_m iq1_s",
 }
 _ROWS = (
-    Quantization("bf16", 0.005, dtype="bfloat16", gguf="BF16"),
-    Quantization("fp16", 0.005, dtype="float16", gguf="F16"),
-    Quantization("fp32", 0.005, dtype="float32", gguf="F32"),
+    Quantization("bf16", _KL_BY_BITS[16], dtype="bfloat16", gguf="BF16"),
+    Quantization("fp16", _KL_BY_BITS[16], dtype="float16", gguf="F16"),
+    Quantization("fp32", _KL_BY_BITS[16], dtype="float32", gguf="F32"),
     Quantization("nf4", 0.5),
     Quantization("int8", 0.15, weight_only=False),
     _preset("w8a8", 0.15, "W8A8"),
@@ -153,11 +153,9 @@ def default_kl(found: Format) -> float:
 
 def _kl_by_bits(weights: int | None, activations: int | None = 16) -> float:
     """Unknown weights are taken to have 4 bits, and unknown activations 8."""
-    by_weights = {16: QUANTIZATIONS["bf16"].max_kl, **_KL_BY_BITS}
-    by_activations = {16: 0.0, **_KL_BY_ACTIVATION_BITS}
     return max(
-        next(kl for least, kl in by_weights.items() if (weights or 4) >= least),
-        next(kl for least, kl in by_activations.items() if (activations or 8) >= least),
+        next(kl for least, kl in _KL_BY_BITS.items() if (weights or 4) >= least),
+        next(kl for least, kl in _KL_BY_ACTIVATION_BITS.items() if (activations or 8) >= least),
     )
 
 

@@ -10,9 +10,9 @@ from typing import Any
 
 from quantgate.checkpoints.builders import rounded
 from quantgate.checkpoints.declared import read_config, read_json_object
+from quantgate.diagnose.sensitivity.protocol import place_of
 from quantgate.errors import Unsupported, missing_extra
 
-_LAYER = re.compile(r"(.*?)\.(\d+)\.")
 # The last layer of an MLP or of an expert, in each family's terms, and then its kind of tensor.
 _DOWN = r"\.(down_proj|w2|fc2|dense_4h_to_h|mlp\.c_proj|output_linear)"
 _SCALE = r"\.(weight_scale|weight_scale_inv|scales|weight\.absmax)$"
@@ -118,17 +118,14 @@ class ModelCopy:
     def _in_layer(self, pattern: str) -> list[str]:
         """The tensors that match, in the chosen one of the decoder's layers that have any."""
         tensors = self._tensors()
-        places = {name: found for name in tensors if (found := _LAYER.match(name))}
         sizes: Counter[str] = Counter()
-        for name, place in places.items():
-            sizes[place[1]] += tensors[name][1]
+        for name, (_, size) in tensors.items():
+            sizes[place_of(name)[0]] += size
+        del sizes[""]  # The tensors that are in no block.
         # Towers and draft heads have blocks too, and are smaller.
-        decoder = max(sizes, key=sizes.__getitem__, default="")
-        blocks = {
-            name: int(place[2])
-            for name, place in places.items()
-            if place[1] == decoder and re.search(pattern, name)
-        }
+        decoder = max(sizes, key=sizes.__getitem__, default=None)
+        places = {name: place_of(name) for name in tensors if re.search(pattern, name)}
+        blocks = {name: number for name, (root, number, _) in places.items() if root == decoder}
         numbers = sorted(set(blocks.values()))
         chosen = numbers[int(self._depth * len(numbers))] if numbers else None
         return [name for name, block in blocks.items() if block == chosen]

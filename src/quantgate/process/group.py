@@ -74,23 +74,23 @@ class ProcessGroup:
         """Give the command `grace` seconds to exit, then kill whatever is left and wait for it."""
         if self._guard.returncode is not None:
             return
-        members = self._members()
+        workers = [member for member in self._members() if member.pid != self.process.pid]
         try:
             with suppress(subprocess.TimeoutExpired):
                 self.process.wait(grace)
         finally:
             self._end_group()
-            _signal(members, signal.SIGKILL)
+            _signal(workers, signal.SIGKILL)
             self._output.close()
         self.process.wait()
         # A device's memory is free only once the last worker has gone.
         for _ in range(600):
-            if not psutil.wait_procs([m for m in members if _alive(m)], timeout=0.05)[1]:
+            if not psutil.wait_procs(list(filter(_alive, workers)), timeout=0.05)[1]:
                 break
 
     def pauser(self) -> Callable[[], AbstractContextManager[None]]:
         """Gives contexts in which the command and its present workers are suspended."""
-        members = self._everyone()
+        members = self._members()
 
         @contextmanager
         def paused() -> Iterator[None]:
@@ -104,28 +104,23 @@ class ProcessGroup:
 
     def resident_bytes(self) -> int:
         total = 0
-        for process in self._everyone():
+        for process in self._members():
             with suppress(psutil.Error):
                 total += process.memory_info().rss
         return total
 
-    def _everyone(self) -> list[psutil.Process]:
-        found = dict.fromkeys(self._members())
-        with suppress(psutil.Error):
-            found[psutil.Process(self.process.pid)] = None
-        return [*found]
-
     def _members(self) -> list[psutil.Process]:
-        """Workers in the group, even if orphaned, and descendants that have left it."""
+        """The command, its group's workers even if orphaned, and descendants that have left it."""
         found = []
         for pid in psutil.pids():
             with suppress(OSError, psutil.Error):
-                if os.getpgid(pid) == self._guard.pid:
+                if os.getpgid(pid) == self._guard.pid and pid != self._guard.pid:
                     found.append(psutil.Process(pid))
         if self.process.poll() is None:
             with suppress(psutil.Error):
-                found += psutil.Process(self.process.pid).children(recursive=True)
-        return [p for p in found if p.pid not in (self._guard.pid, self.process.pid)]
+                command = psutil.Process(self.process.pid)
+                found += [command, *command.children(recursive=True)]
+        return list(dict.fromkeys(found))
 
     def _end_group(self) -> None:
         with suppress(ProcessLookupError, PermissionError):

@@ -30,13 +30,13 @@ _RETURN_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**20)}
 _BATCH_TOKENS, _ENOUGH_TOKENS = 2048, 8192
 
 
-def remember(key: object, kind: Any, work_out: Callable[[], T]) -> T:
+def remember(key: object, kind: type[T], work_out: Callable[[], T]) -> T:
     """A step's result, from the cache if it was finished before."""
     file = cache_root() / "sensitivity" / f"{digest([_VERSION, compact(key)])}.json"
     with suppress(OSError, msgspec.DecodeError):
-        found: T = msgspec.json.decode(file.read_bytes(), type=kind)
-        return found
-    write_atomic(file, compact(result := work_out()))
+        return msgspec.json.decode(file.read_bytes(), type=kind)
+    result = work_out()
+    write_atomic(file, compact(result))
     return result
 
 
@@ -63,8 +63,7 @@ class Sensitivities:
 
     @cached_property
     def layout(self) -> Layout:
-        found: Layout = remember([self.key], Layout, lambda: self._call("loading", "layout"))
-        return found
+        return remember([self.key], Layout, lambda: self._call("loading", "layout"))
 
     def measure(
         self, texts: Sequence[Text], sources: Callable[[], Sequence[Source]], key: object

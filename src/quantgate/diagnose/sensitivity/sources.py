@@ -6,8 +6,10 @@ from typing import Any, Protocol
 
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import AutoConfig
 
 from quantgate.checkpoints import structure
+from quantgate.checkpoints.gguf import shards
 from quantgate.diagnose.sensitivity.protocol import (
     Form,
     GgufFile,
@@ -17,6 +19,7 @@ from quantgate.diagnose.sensitivity.protocol import (
     place_of,
 )
 from quantgate.engines.protocol import Launch
+from quantgate.engines.transformers.loading import load_model
 
 # Quantized values that are further than this from the model's, relative to their size, are
 # another matrix: rotated, or in a layout that was not found. Two bits give about half as much.
@@ -93,8 +96,6 @@ class _Gguf:
     def __init__(self, path: Path) -> None:
         import gguf
 
-        from quantgate.checkpoints.gguf import shards
-
         files = [gguf.GGUFReader(file) for file in shards(path)]
         self._tensors = {tensor.name: tensor for file in files for tensor in file.tensors}
         name = files[0].fields["general.architecture"].contents()
@@ -170,10 +171,6 @@ class _Folder:
 
 def write_dequantized(launch: Launch, target: str) -> None:
     """Loads a build as transformers serves it, and writes each matrix as it then acts."""
-    from transformers import AutoConfig
-
-    from quantgate.engines.transformers.loading import load_model
-
     trust, (model, _) = launch.variant.trust_remote_code, load_model(launch)
     dense = structure.skeleton(
         AutoConfig.from_pretrained(launch.weights, trust_remote_code=trust), trust

@@ -9,7 +9,7 @@ import socket
 import subprocess
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -220,11 +220,9 @@ class _Server:
         self.api = LlamaApi(client, root, launch.progress, args.get("prefix_cache", False))
 
     def check_alive(self, wait: float = 0.0) -> None:
-        try:
+        with suppress(subprocess.TimeoutExpired):
             status = self.process.wait(wait)
-        except subprocess.TimeoutExpired:
-            return
-        raise EngineError(f"llama-server {exit_reason(status)}") from None
+            raise EngineError(f"llama-server {exit_reason(status)}") from None
 
     def stop(self) -> None:
         self.slots = 0  # No size is served any more, even if the next server fails to start.

@@ -2,11 +2,12 @@
 
 import platform
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from transformers import AutoTokenizer, GenerationConfig, LogitsProcessorList, StoppingCriteriaList
@@ -260,8 +261,7 @@ def _emulates_16_bits(device: torch.device) -> bool:
     return on_x86 and not torch.cpu._is_avx512_bf16_supported()
 
 
-@contextmanager
-def _upcast_linear_layers() -> Iterator[None]:
+def _upcast_linear_layers() -> AbstractContextManager[object]:
     """Run linear layers in fp32, which is faster on CPUs that emulate 16-bit arithmetic.
 
     The 16-bit kernels accumulate in fp32 too, so only the order of the sums changes.
@@ -274,8 +274,4 @@ def _upcast_linear_layers() -> Iterator[None]:
         wide_bias = None if bias is None else bias.float()
         return original(input.float(), weight.float(), wide_bias).to(input.dtype)
 
-    torch.nn.functional.linear = linear
-    try:
-        yield
-    finally:
-        torch.nn.functional.linear = original
+    return patch.object(torch.nn.functional, "linear", linear)

@@ -60,7 +60,7 @@ def sharing_prefixes(model: Any, texts: Sequence[Tokens], pad_left: bool) -> Ite
 
     with ExitStack() as hooks:
         if len(distinct) <= (1 - _LEAST_SAVING) * len(copies):
-            for layer in filter(_is_projection, _modules_of_layers(model)):
+            for layer in _projections(model):
                 hooks.enter_context(layer.register_forward_pre_hook(gather))
                 hooks.enter_context(layer.register_forward_hook(spread, prepend=True))
         yield
@@ -132,11 +132,9 @@ def _layers(model: Any) -> list[Any]:
     return [m for m in model.get_decoder().modules() if isinstance(m, GradientCheckpointingLayer)]
 
 
-def _modules_of_layers(model: Any) -> list[Any]:
-    return [*dict.fromkeys(module for layer in _layers(model) for module in layer.modules())]
-
-
-def _is_projection(module: Any) -> bool:
+def _projections(model: Any) -> Iterator[Any]:
     """A model's own subclass of `Linear` may be a router, which returns more than a projection."""
-    is_models_own = type(module).__module__.startswith(("transformers.models", "transformers_mod"))
-    return isinstance(module, torch.nn.Linear) and not is_models_own
+    for module in dict.fromkeys(inner for layer in _layers(model) for inner in layer.modules()):
+        is_own = type(module).__module__.startswith(("transformers.models", "transformers_mod"))
+        if isinstance(module, torch.nn.Linear) and not is_own:
+            yield module

@@ -54,7 +54,9 @@ def load_model(launch: Launch) -> tuple[Any, list[Layer]]:
     on_disk = {} if variant.scheme.dtype or not declared.quantized else quantized_bytes(folder)
     layers = list(survey(model, structure.block_weights(dense), declared, on_disk))
     filled = compressed.complete(model) if compressed else []
-    _require_whole(folder, {*report["missing_keys"]} - {*filled})
+    if missing := set(report["missing_keys"]) - set(filled):
+        # transformers fills these with random numbers, and only warns.
+        raise InputError(f"{folder} lacks {len(missing)} weights, such as {min(missing)}")
     _avoid_packing_odd_layers(model)
     return model.eval(), layers
 
@@ -91,12 +93,6 @@ def _require_loader(folder: Path, declared: Format) -> None:
             f"transformers cannot load {declared.method}'s {declared.label}: run it on the vllm "
             "engine"
         )
-
-
-def _require_whole(folder: Path, missing: set[str]) -> None:
-    if missing:
-        # transformers fills these with random numbers, and only warns.
-        raise InputError(f"{folder} lacks {len(missing)} weights, such as {min(missing)}")
 
 
 def _dtype(name: str) -> torch.dtype:
