@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from contextlib import closing, suppress
 from dataclasses import asdict
 from functools import partial
-from itertools import islice
+from itertools import islice, product
 from pathlib import Path
 from typing import Any
 
@@ -47,9 +47,8 @@ def locate_weights(
         # Only an unquantized file of the model itself is quantized further.
         if ready and (variant.checkpoint or scheme.dtype or not read_gguf(ready).is_dense):
             return ready
-        return gguf_checkpoint(
-            variant, ready or fetch_weights(source, revision, progress), log, progress
-        )
+        unquantized = ready or fetch_weights(source, revision, progress)
+        return gguf_checkpoint(variant, unquantized, log, progress)
     weights = fetch_weights(source, revision, progress)
     quantized = declared_format(weights).method or "quantization" in variant.args
     if variant.checkpoint or quantized or scheme.builder is None:
@@ -80,12 +79,11 @@ class Compressor:
     def build(
         self, source: Path, tokenizer: Tokenizer, target: Path, recipe: Path | None = None
     ) -> None:
-        variant = self._variant
-        samples = (
-            calibration_samples(variant.recipe, tokenizer) if variant.scheme.calibrated else []
-        )
-        given = variant, str(source), str(target), samples, recipe and str(recipe)
-        self._remote.call(f"{_BUILDERS}:build", *given, wait=self._wait)
+        variant, samples = self._variant, []
+        if variant.scheme.calibrated:
+            samples = calibration_samples(variant.recipe, tokenizer)
+        arguments = variant, str(source), str(target), samples, str(recipe) if recipe else None
+        self._remote.call(f"{_BUILDERS}:build", *arguments, wait=self._wait)
 
     def close(self) -> None:
         self._remote.close()
@@ -187,10 +185,9 @@ def gguf_checkpoint(variant: Variant, source: Path, log: Path, progress: Progres
     quantizer = _tool(recipe.quantizer, "quantizer")
     whole = converted_gguf(variant, source, "bf16", log, progress) if source.is_dir() else source
     # A shared build keeps the quantizer's logic in its libraries.
-    places = (quantizer.parent, quantizer.parent.parent / "lib")
-    libraries = {
-        f.resolve() for p in places for n in ("llama", "ggml-base") for f in p.glob(f"lib{n}.*")
-    }
+    folders = (quantizer.parent, quantizer.parent.parent / "lib")
+    searches = product(folders, ("libllama.*", "libggml-base.*"))
+    libraries = {file.resolve() for folder, pattern in searches for file in folder.glob(pattern)}
     inputs = [Path(word) for word in recipe.quantizer_args if Path(word).is_file()]
     key = {
         "source": source_digest(whole, progress),

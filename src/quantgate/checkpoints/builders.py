@@ -117,7 +117,9 @@ def _modifiers(model: Any, variant: Variant, ignored: list[str]) -> list[Any]:
     }
     if name == "gptq":
         return [GPTQModifier(**scheme)]
-    return [*([AWQModifier()] if name == "awq" else []), QuantizationModifier(**scheme)]
+    if name == "awq":
+        return [AWQModifier(), QuantizationModifier(**scheme)]
+    return [QuantizationModifier(**scheme)]
 
 
 def _linear_layers(model: Any, ignored: Sequence[str]) -> dict[str, Any]:
@@ -139,10 +141,8 @@ def _group_size(layers: dict[str, Any], chosen: int | None) -> int:
     fitting = [size for size in GROUP_SIZES if not any(width % size for width in widths)]
     size = chosen or next(iter(fitting), GROUP_SIZES[-1])
     if any(width % size for width in widths):
-        raise InputError(
-            f"group_size {size} does not divide the layer widths {widths}"
-            + (f": use {fitting[0]}" if fitting else ": put the odd ones in `ignore`")
-        )
+        advice = f"use {fitting[0]}" if fitting else "put the odd ones in `ignore`"
+        raise InputError(f"group_size {size} does not divide the layer widths {widths}: {advice}")
     return size
 
 

@@ -34,9 +34,8 @@ def read_json_object(file: Path) -> dict[str, Any]:
 
 def read_config(checkpoint: Path) -> dict[str, Any]:
     """transformers' config, or else Mistral's own."""
-    return read_json_object(checkpoint / "config.json") or read_json_object(
-        checkpoint / "params.json"
-    )
+    config = read_json_object(checkpoint / "config.json")
+    return config or read_json_object(checkpoint / "params.json")
 
 
 class StoredTensor(NamedTuple):
@@ -64,7 +63,7 @@ def safetensors_header(file: Path) -> dict[str, StoredTensor]:
 def declared_format(checkpoint: Path) -> Format:
     """Of a model folder. One that declares no quantization has its data type."""
     config = read_config(checkpoint)
-    tables = [config, *(t for t in [config.get("text_config")] if isinstance(t, dict))]
+    tables = [table for table in (config, config.get("text_config")) if isinstance(table, dict)]
     if found := _quantization_config(checkpoint, tables):
         return format_of_config(found)
     dtypes = (str(table.get(key)) for table in tables for key in ("dtype", "torch_dtype"))
@@ -113,8 +112,8 @@ def _unnamed_method(config: Config) -> str:
 
 def compressed_scheme(weights: Config, activations: Config | None) -> Scheme:
     """From the arguments of one group of compressed-tensors."""
-    inputs = activations and _compressed_type(activations).removesuffix("_block")
-    return Scheme(_compressed_type(weights), inputs or None)
+    inputs = _compressed_type(activations).removesuffix("_block") if activations else None
+    return Scheme(_compressed_type(weights), inputs)
 
 
 def _compressed_type(args: Config) -> str:
@@ -183,8 +182,8 @@ def _modelopt(config: Config) -> Iterator[Scheme]:
 
 def _auto_round(config: Config) -> Iterator[Scheme]:
     def data_type(name: str, bits: int) -> str:
-        family = re.match(r"nv_?fp|mx_?fp|fp|", name)
-        return f"{family[0].replace('_', '') if family and family[0] else 'int'}{bits}"
+        family = re.match(r"nv_?fp|mx_?fp|fp", name)
+        return f"{family[0].replace('_', '')}{bits}" if family else f"int{bits}"
 
     for override in (config, *(config.get("extra_config") or {}).values()):
         table = {**config, **override}
@@ -219,14 +218,15 @@ def torchao_scheme(name: str, settings: str = "") -> Scheme:
         text = text.lower().replace("float", "fp").removeprefix("u")
         if text in ("intx", "mx"):
             stated = re.search(r"(?:int|float)(\d)(?!\d)", settings)
-            return f"{'int' if text == 'intx' else 'mxfp'}{stated[1] if stated else 8}"
+            bits = stated[1] if stated else 8
+            return f"int{bits}" if text == "intx" else f"mxfp{bits}"
         return text
 
     kind = r"(U?Int[\dx]|Float\d|NVFP4|MX)"
     found = re.match(rf"(?:{kind}(?:Dynamic|Static)Activation)?{kind}Weight", name, re.IGNORECASE)
     if not found:
         return Scheme(UNKNOWN)
-    return Scheme(data_type(found[2]), found[1] and data_type(found[1]))
+    return Scheme(data_type(found[2]), data_type(found[1]) if found[1] else None)
 
 
 def _torchao(config: Config) -> Iterator[Scheme]:

@@ -92,12 +92,12 @@ def _fetch(source: str, revision: str | None, patterns: list[str], progress: Pro
     # The Hub draws its bars even for files that are cached. The user's own setting is kept.
     quiet = nullcontext if "HF_HUB_DISABLE_PROGRESS_BARS" in os.environ else disable_progress_bars
     # Subfolders repeat the weights for other runtimes.
-    ignored = ["*/*", *([] if patterns == [_CONSOLIDATED] else ["consolidated*"])]
-    ignored = [] if patterns[-1].endswith(".gguf") else ignored
+    others = ["*/*"] if patterns == [_CONSOLIDATED] else ["*/*", "consolidated*"]
+    ignored = None if patterns[-1].endswith(".gguf") else others
     try:
         with ticking(progress, f"fetching {source}"), quiet():
             folder = snapshot_download(
-                source, revision=revision, allow_patterns=patterns, ignore_patterns=ignored or None
+                source, revision=revision, allow_patterns=patterns, ignore_patterns=ignored
             )
     except Exception as error:  # The Hub's errors and its HTTP client's share no base class.
         cause = next(iter(str(error).strip().splitlines()), type(error).__name__)

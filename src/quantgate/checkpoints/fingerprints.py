@@ -107,12 +107,11 @@ def changed_tensors(before: Mapping[str, str], after: Mapping[str, str]) -> list
     for name in {**before, **after}:
         if before.get(name) == after.get(name) or name.endswith(".*"):
             continue
-        change = TensorChange(name, "added" if name in after else "removed")
         if name in before and name in after:
             with suppress(ValueError):  # A fingerprint that was edited says nothing.
                 found += _changes(name, before, after)
         else:
-            found.append(change)
+            found.append(TensorChange(name, "added" if name in after else "removed"))
     return sorted(found, key=lambda change: -change.size)
 
 
@@ -124,11 +123,10 @@ def _changes(name: str, before: Mapping[str, str], after: Mapping[str, str]) -> 
     experts: tuple[int, ...] = ()
     share = 1.0
     if is_pool:
-        sums = [
-            np.frombuffer(base64.b64decode(s.get(f"{bank}.*", "")), "<u2") for s in (before, after)
-        ]
-        experts = tuple(np.flatnonzero(sums[0] != sums[1]).tolist())
-        share = len(experts) / len(sums[0]) if experts else 1.0
+        old_sums = np.frombuffer(base64.b64decode(before.get(f"{bank}.*", "")), "<u2")
+        new_sums = np.frombuffer(base64.b64decode(after.get(f"{bank}.*", "")), "<u2")
+        experts = tuple(np.flatnonzero(old_sums != new_sums).tolist())
+        share = len(experts) / len(old_sums) if experts else 1.0
         if len(experts) == 1:
             name, experts = name.replace(".*.", f".{experts[0]}."), ()
     if math.isfinite(old.norm) and not math.isfinite(new.norm):
@@ -193,12 +191,14 @@ def _gguf_tensors(file: Path) -> Iterator[_Tensor]:
 
 def _fingerprint(tensor: _Tensor, stream: BinaryIO) -> Fingerprint:
     run = tensor.bytes_per_run
-    chosen, checksum, sample = _sampled_runs(-(-tensor.size // run)), 0, [np.zeros((0, run), "u1")]
-    squares = 0.0
+    chosen = _sampled_runs(math.ceil(tensor.size / run))
+    sample = [np.zeros((0, run), "u1")]
+    checksum, squares = 0, 0.0
     stream.seek(tensor.start)
     for at in range(0, tensor.size, run * _RUNS_PER_READ):
         wanted = min(run * _RUNS_PER_READ, tensor.size - at)
-        if len(data := stream.read(wanted)) < wanted:
+        data = stream.read(wanted)
+        if len(data) < wanted:
             raise ValueError(f"it ends within {tensor.name}")
         checksum = zlib.crc32(data, checksum)
         runs = np.frombuffer(data + bytes(-wanted % run), np.uint8).reshape(-1, run)

@@ -138,17 +138,16 @@ def _token_difference(
         if before and before != after:
             pairs = enumerate(zip_longest(before, after or ()))
             at = max(next(n for n, (ours, theirs) in pairs if ours != theirs) - 2, 0)
-            texts = [
-                repr(one.decode(ids[at:], special=True)[:_EXCERPT])
-                if ids is not None
-                else f"an error ({errors[0]})"
-                for one, ids in ((model, before), (own, after))
-            ]
-            if texts[0] == texts[1]:
-                texts = [f"ids {list(ids[at : at + 6])}" for ids in (before, after or ())]
+            old = repr(model.decode(before[at:], special=True)[:_EXCERPT])
+            if after is None:
+                new = f"an error ({errors[0]})"
+            else:
+                new = repr(own.decode(after[at:], special=True)[:_EXCERPT])
+                if old == new:
+                    old, new = f"ids {list(before[at : at + 6])}", f"ids {list(after[at : at + 6])}"
             state = digest([own.template.source, [encoded(own, probe) for probe in _PROBES]])
             where = prompt.id if prompt in _PROBES else f"prompt {prompt.id!r}"
-            return Difference(file, "prompt_tokens", texts[0], texts[1], where, state)
+            return Difference(file, "prompt_tokens", old, new, where, state)
     return None
 
 
@@ -156,7 +155,8 @@ def _generation_differences(
     model: Tokenizer, own: Tokenizer, checkpoint: Path
 ) -> Iterator[Difference]:
     try:
-        before, after = (read_json_object(f / _GENERATION) for f in (model.folder, checkpoint))
+        before = read_json_object(model.folder / _GENERATION)
+        after = read_json_object(checkpoint / _GENERATION)
     except InputError as error:
         yield Difference(_GENERATION, "unreadable", after=str(error), state="any")
         return
@@ -166,14 +166,15 @@ def _generation_differences(
     if served[0] != served[1] or ours - theirs:
         file = _GENERATION if ours != theirs else _TEMPLATES[1]
         if file == _GENERATION and not (checkpoint / file).exists():
-            file = "config.json" + f", with no {file} beside it," * (model.folder / file).exists()
+            is_lost = (model.folder / file).exists()
+            file = f"config.json, with no {file} beside it," if is_lost else "config.json"
         sides = (ours, theirs) if ours != theirs else served
         yield Difference(file, "end_tokens", _named(sides[0], model), _named(sides[1], own))
     for key in (*_STOP_KEYS, *_SAMPLING_KEYS):
         if before.get(key) != after.get(key):
-            values = (str(table.get(key, "unset")) for table in (before, after))
+            old, new = str(before.get(key, "unset")), str(after.get(key, "unset"))
             subject: Subject = "stopping" if key in _STOP_KEYS else "sampling"
-            yield Difference(_GENERATION, subject, next(values), next(values), key)
+            yield Difference(_GENERATION, subject, old, new, key)
 
 
 def _listed_ends(folder: Path, tokenizer: Tokenizer) -> set[Any]:

@@ -15,8 +15,10 @@ UNKNOWN = "unknown"
 
 def bits_of(data_type: str) -> int | None:
     """The width of a data type such as "int4", "fp8_block" or "q4_k", without its scales."""
+    if data_type == "sparse24":
+        return 16
     found = re.search(r"\d+", data_type)
-    return 16 if data_type == "sparse24" else found and int(found[0])
+    return int(found[0]) if found else None
 
 
 @dataclass(frozen=True)

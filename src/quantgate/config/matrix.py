@@ -135,15 +135,11 @@ def load_matrix(path: Path | None, selection: Selection, detect: Detect | None =
     variants = select(listed, selection, lambda name: _budget(name, budgets), reference)
     _refuse_collisions(variants)
     by_id = _in_running_order(variants)
-    unlabelled = {
-        *selection.unlabelled,
-        *(v.checkpoint for v, is_detected in entries if is_detected),
-    }
+    detected = [variant.checkpoint for variant, is_detected in entries if is_detected]
+    unlabelled = {*selection.unlabelled, *detected}
     # The shipped matrix is only a pattern for a model that is named as an option.
     listed = [] if is_pattern and selection.models else listed
-    history = selection.history or (
-        file.speed.history and resolve_path(file.speed.history, path.parent)
-    )
+    history = resolve_path(file.speed.history, path.parent) if file.speed.history else None
     warnings = [
         *_unused_budgets(budgets, listed, variants),
         *throughput.idle_gates([*speed.values()], file.speed.metrics),
@@ -154,7 +150,7 @@ def load_matrix(path: Path | None, selection: Selection, detect: Detect | None =
         throughput=speed,
         limits=file.limits,
         speed_metrics=file.speed.metrics,
-        history=Path(history) if history else None,
+        history=Path(selection.history) if selection.history else history,
         false_alarms=file.false_alarms,
         all_variants={v.id: adjusted(v, selection) for v in listed} | by_id,
         all_drift=all_drift,
@@ -168,11 +164,8 @@ def load_matrix(path: Path | None, selection: Selection, detect: Detect | None =
             raise InputError(f"{path}: {variant.id} cannot be timed against itself")
         if variant.speed_against:
             matrix.sibling(variant, variant.speed_against)
-    references = {
-        (reference_of := matrix.reference_of(variant)).id: reference_of
-        for variant in variants
-        if variant.checkpoint in unlabelled and variant.reference_id not in by_id
-    }
+    alone = [v for v in variants if v.checkpoint in unlabelled and v.reference_id not in by_id]
+    references = {found.id: found for found in map(matrix.reference_of, alone)}
     all_variants = {**references, **matrix.all_variants}
     return replace(matrix, standby=[*references.values()], all_variants=all_variants)
 
@@ -211,10 +204,14 @@ def _detected(entry: Entry, base: Path, detect: Detect | None) -> Entry:
 
 
 def _expand(entry: Entry, budgets: Mapping[str, BudgetTable], base: Path) -> Iterator[Variant]:
-    axes = (entry.engine or "transformers", entry.model, entry.quantization or [])
-    engines, models, names = map(as_list, axes)
+    engines = as_list(entry.engine or "transformers")
+    models, names = as_list(entry.model), as_list(entry.quantization or [])
     if entry.checkpoint and len(models) * len(names) > 1:
         raise InputError("a checkpoint is one model in one quantization: give it its own entry")
+
+    def source(text: str | None, key: str) -> str | None:
+        return resolve_source(text, base, key) if text else None
+
     for engine, model, name in product(engines, models, names):
         quantization = canonical(name)
         if not is_label(name):
@@ -227,10 +224,10 @@ def _expand(entry: Entry, budgets: Mapping[str, BudgetTable], base: Path) -> Ite
             quantization=quantization,
             name=entry.name or "",
             revision=entry.revision,
-            checkpoint=entry.checkpoint and resolve_source(entry.checkpoint, base, "checkpoint"),
+            checkpoint=source(entry.checkpoint, "checkpoint"),
             checkpoint_revision=entry.checkpoint_revision,
-            tokenizer=entry.tokenizer and resolve_source(entry.tokenizer, base, "tokenizer"),
-            python=entry.python and resolve_program(entry.python, base),
+            tokenizer=source(entry.tokenizer, "tokenizer"),
+            python=resolve_program(entry.python, base) if entry.python else None,
             trust_remote_code=entry.trust_remote_code,
             gpus=entry.gpus,
             timeout=entry.timeout,
@@ -240,7 +237,7 @@ def _expand(entry: Entry, budgets: Mapping[str, BudgetTable], base: Path) -> Ite
             chat_template_kwargs=entry.chat_template_kwargs,
             recipe=_resolved(entry.recipe, base),
             budget=_budget(quantization, budgets).with_limits(entry.budget.given()),
-            speed_against=entry.speed_against and _build_named(entry.speed_against),
+            speed_against=_build_named(entry.speed_against) if entry.speed_against else None,
             trace=entry.trace,
         )
 
@@ -251,10 +248,11 @@ def _build_named(text: str) -> str:
 
 
 def _resolved(recipe: Recipe, base: Path) -> Recipe:
+    text = recipe.calibration
     return replace(
         recipe,
-        calibration=recipe.calibration and resolve_source(recipe.calibration, base, "calibration"),
-        python=recipe.python and resolve_program(recipe.python, base),
+        calibration=resolve_source(text, base, "calibration") if text else text,
+        python=resolve_program(recipe.python, base) if recipe.python else None,
         converter=resolve_program(recipe.converter, base),
         quantizer=resolve_program(recipe.quantizer, base),
     )

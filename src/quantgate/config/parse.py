@@ -42,14 +42,13 @@ def convert(data: object, kind: type[T]) -> T:
         return msgspec.convert(data, kind)
     except msgspec.ValidationError as error:
         problem, _, place = str(error).partition(" - at `$.")
+        place = place.rstrip("`")
         problem = problem.replace(" | null", "")  # TOML has no way to write one.
         if "matching regex" in problem:
             problem = "use up to 64 letters, digits, dots, dashes and underscores"
-        elif place.rstrip("`").endswith(
-            ("_drop", "agreement", "alpha", "attainment", "false_alarms")
-        ):
+        elif place.endswith(("_drop", "agreement", "alpha", "attainment", "false_alarms")):
             problem += " (a fraction, so 0.02 is 2%)"
-        elif place.rstrip("`").endswith("put_len"):
+        elif place.endswith("put_len"):
             problem += ". Give one number, or a range such as { min = 64, max = 512 }"
         elif "request_rate" in place:
             problem += '. Give requests a second, a list of them, or "sweep". '
@@ -57,7 +56,7 @@ def convert(data: object, kind: type[T]) -> T:
         elif ".slo." in f".{place}":
             problem += ". Give a number of seconds, such as 0.5"
         place = re.sub(r"budget\[\.{3}]", "a [budget] table", place).replace("[...]", "")
-        place = re.sub(r"\[(\d+)]", lambda match: f" #{int(match[1]) + 1}", place.rstrip("`"))
+        place = re.sub(r"\[(\d+)]", lambda match: f" #{int(match[1]) + 1}", place)
         raise InputError(f"{place.replace('.', ', ')}: {problem}" if place else problem) from None
 
 
@@ -78,6 +77,7 @@ def _fields(kind: inspect.Type) -> dict[str, inspect.Type]:
 
 
 def _refuse_unknown_keys(data: object, kind: inspect.Type, place: str) -> None:
+    fields = _fields(kind)
     if isinstance(kind, inspect.UnionType):
         for member in kind.types:
             _refuse_unknown_keys(data, member, place)
@@ -90,7 +90,7 @@ def _refuse_unknown_keys(data: object, kind: inspect.Type, place: str) -> None:
                 known = map(str, kind.key_type.values)
                 raise InputError(f"unknown key {key!r} in {place}. {nearest(key, known)}")
             _refuse_unknown_keys(item, kind.value_type, f"{place}.{key}")
-    elif (fields := _fields(kind)) and isinstance(data, dict):
+    elif fields and isinstance(data, dict):
         for key, item in data.items():
             if key not in fields:
                 where = f" in {place}" if place else ""

@@ -145,9 +145,8 @@ def default_kl(found: Format) -> float:
         if scheme.label in QUANTIZATIONS or names_a_format(scheme.label):
             budgets.append(labelled(scheme.label).max_kl)
         else:
-            budgets.append(
-                _kl_by_bits(bits_of(scheme.weights), bits_of(scheme.activations or "16"))
-            )
+            activations = bits_of(scheme.activations or "16")
+            budgets.append(_kl_by_bits(bits_of(scheme.weights), activations))
     return max(budgets)
 
 

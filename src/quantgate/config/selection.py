@@ -91,7 +91,8 @@ def _ready_made(
     pool: Sequence[Variant], selection: Selection, derive: Callable[[Variant, str, str], Variant]
 ) -> Iterator[Variant]:
     """Each unlabelled checkpoint, on each engine, with the settings of the nearest variant."""
-    if selection.unlabelled and len(models := dict.fromkeys(v.model_name for v in pool)) > 1:
+    models = dict.fromkeys(variant.model_name for variant in pool)
+    if selection.unlabelled and len(models) > 1:
         raise InputError(
             f"a checkpoint is made from one model: name {' or '.join(models)} with the model option"
         )
@@ -168,9 +169,8 @@ def shard_of(variants: Sequence[Variant], index: int, count: int, recording: boo
     keys = [(v.folder, v.reference) if recording else v.id for v in variants]
     groups = list(dict.fromkeys(keys))
     if count > len(groups):
-        what = (
-            "references, and each variant is recorded beside its own" if recording else "variants"
-        )
+        references = "references, and each variant is recorded beside its own"
+        what = references if recording else "variants"
         raise InputError(
             f"{count} shards are too many: the matrix has {len(groups)} {what}. "
             f"Use at most {len(groups)}."

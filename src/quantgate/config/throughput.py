@@ -37,8 +37,11 @@ def table_name(level: ThroughputWorkload) -> str:
 
 def gated_metrics(workload: ThroughputWorkload, listed: Sequence[str]) -> list[str]:
     """Those of `[speed] metrics` that apply to the workload, or else its own leading figure."""
-    leading = MAX_RATE if workload.is_sweep else "latency_p50" if workload.rate else SPEED
-    return [metric for metric in listed if metric in _gateable(workload)] or [leading]
+    if chosen := [metric for metric in listed if metric in _gateable(workload)]:
+        return chosen
+    if workload.is_sweep:
+        return [MAX_RATE]
+    return ["latency_p50" if workload.rate else SPEED]
 
 
 def idle_gates(workloads: Sequence[ThroughputWorkload], listed: Sequence[str]) -> Iterator[str]:
@@ -72,13 +75,12 @@ def _levels(workload: ThroughputWorkload) -> Iterator[ThroughputWorkload]:
 
 
 def _suffix(level: ThroughputWorkload) -> str:
-    return (f"-r{level.rate:g}" if level.rate else "") + (
-        f"-c{level.streams}" if level.streams else ""
-    )
+    rate = f"-r{level.rate:g}" if level.rate else ""
+    return f"{rate}-c{level.streams}" if level.streams else rate
 
 
 def _check(workload: ThroughputWorkload) -> None:
-    _ = workload.sampling
+    _ = workload.sampling  # Building it checks the sampling keys.
     _check_lengths(workload)
     if not workload.is_served and (workload.slo or workload.max_seconds):
         key = "slo" if workload.slo else "max_seconds"

@@ -41,9 +41,9 @@ class ModelCopy:
         is_normed = bool(self._in_layer(r"\.post_(feedforward|mlp)_layernorm\."))
         # NVFP4's scales are in FP8, and would overflow. Its vendors' global ones are reciprocals.
         ways = {r"\.weight_global_scale$": 1 / factor, r"\.weight_scale_2$": factor, _SCALE: factor}
-        found = ((self._in_layer(_DOWN + ending), by) for ending, by in ways.items())
-        plain = self._in_layer(rf"{_DOWN}(\.weight)?$"), factor
-        names, multiplier = next(((names, by) for names, by in found if names), plain)
+        plain = r"(\.weight)?$"
+        ending = next((ending for ending in ways if self._in_layer(_DOWN + ending)), plain)
+        names, multiplier = self._in_layer(_DOWN + ending), ways.get(ending, factor)
 
         def scaled(tensor: Any) -> Any:
             if is_normed and tensor.numel() == 1:

@@ -94,12 +94,11 @@ class Estimator:
         def add(name: str, keys: Sequence[str], gradient: Any, inputs: Any) -> None:
             nonlocal done
             module = self._model.get_submodule(name)
-            call = (
-                inputs[: len(inputs) - len(keys)],
-                dict(zip(keys[::-1], inputs[::-1], strict=False)),
-            )
+            # The keyword arguments come last.
+            count = len(inputs) - len(keys)
+            args, kwargs = inputs[:count], dict(zip(keys, inputs[count:], strict=True))
             for weight in by_module[name]:
-                for form, error in self._output_errors(weight, module, *call):
+                for form, error in self._output_errors(weight, module, args, kwargs):
                     products = (gradient.float() * error.float()).sum(-1)
                     totals[weight.name, form] += 0.5 * products.square().sum().item()
             done += 1
@@ -114,9 +113,8 @@ class Estimator:
         with ExitStack() as hooks, torch.enable_grad():
             for name in by_module:
                 module = self._model.get_submodule(name)
-                hooks.enter_context(
-                    module.register_forward_hook(partial(tap, name), with_kwargs=True)
-                )
+                hook = module.register_forward_hook(partial(tap, name), with_kwargs=True)
+                hooks.enter_context(hook)
             hidden = self._final_hidden_states(texts)
             hidden.backward(self._probe_gradient(hidden.detach(), seed))
         return [Effect(name, form, kl) for (name, form), kl in totals.items()]
@@ -145,9 +143,8 @@ class Estimator:
     def _probe_gradient(self, hidden: Any, seed: int) -> Any:
         """Of the sum of ±2√p over the top tokens and one bucket for the rest, as KL is gated."""
         generator, parts = torch.Generator().manual_seed(seed), []
-        for some in hidden.split(
-            max(1, _LOGITS // self._model.config.get_text_config().vocab_size)
-        ):
+        rows = max(1, _LOGITS // self._model.config.get_text_config().vocab_size)
+        for some in hidden.split(rows):
             some = some.clone().requires_grad_()
             logprobs = logits_of(self._model, some).float().log_softmax(-1)
             top, ids = logprobs.topk(MAX_LOGPROBS)
@@ -165,7 +162,8 @@ class Estimator:
         exact = module(*args, **kwargs) if key != "weight" else None
         forms = {reader.form(weight): reader for reader in self._opened.values()}
         for form, reader in forms.items():
-            if form is None or (values := reader.values(weight, original)) is None:
+            values = None if form is None else reader.values(weight, original)
+            if form is None or values is None:
                 continue
             if exact is None:
                 yield form, args[0] @ (values - original).to(args[0].dtype).T

@@ -74,14 +74,10 @@ class _Rounder:
 
     def values(self, weight: Weight, original: Any) -> Any:
         """As llm-compressor's min-max observer sets the scales."""
-        groups, top = (
-            original.float().reshape(-1, self._rounding.group_size),
-            2**self._rounding.bits - 1,
-        )
-        low, high = (
-            groups.amin(1, keepdim=True).clamp(max=0),
-            groups.amax(1, keepdim=True).clamp(min=0),
-        )
+        groups = original.float().reshape(-1, self._rounding.group_size)
+        top = 2**self._rounding.bits - 1
+        low = groups.amin(1, keepdim=True).clamp(max=0)
+        high = groups.amax(1, keepdim=True).clamp(min=0)
         if self._rounding.symmetric:
             step = (torch.maximum(-low, high) * 2 / top).clamp(min=1e-12)
             zero = torch.full_like(step, (top + 1) // 2)
@@ -137,10 +133,8 @@ class _Gguf:
 
 def _row_order(values: Any, original: Any) -> Any:
     """For each row of `original`, the nearest of `values`. Converters reorder rows, as for RoPE."""
-    theirs, ours = (
-        side.reshape(-1, *side.shape[-2:])[0, :, :_MATCHED_COLUMNS].float()
-        for side in (values, original)
-    )
+    theirs = values.reshape(-1, *values.shape[-2:])[0, :, :_MATCHED_COLUMNS].float()
+    ours = original.reshape(-1, *original.shape[-2:])[0, :, :_MATCHED_COLUMNS].float()
     return torch.cat([torch.cdist(some, theirs).argmin(1) for some in ours.split(1024)])
 
 
@@ -162,19 +156,21 @@ class _Folder:
         values = values.to(original.device, torch.float32)
         if values.shape != original.shape:
             return None
-        for dimension in (-2, -1) * 4 * self._is_smoothed:
-            sizes = [side.float().norm(dim=dimension, keepdim=True) for side in (original, values)]
+        # Smoothing is undone by fitting a scale to the columns and to the rows, in turn.
+        passes = 4 if self._is_smoothed else 0
+        for dimension in (-2, -1) * passes:
+            norm = original.float().norm(dim=dimension, keepdim=True)
             overlap = (original * values).sum(dimension, keepdim=True)
-            values = values * torch.where(overlap != 0, sizes[0].square() / overlap, 1.0)
+            values = values * torch.where(overlap != 0, norm.square() / overlap, 1.0)
         return values if _is_near(values, original) else None
 
 
 def write_dequantized(launch: Launch, target: str) -> None:
     """Loads a build as transformers serves it, and writes each matrix as it then acts."""
-    trust, (model, _) = launch.variant.trust_remote_code, load_model(launch)
-    dense = structure.skeleton(
-        AutoConfig.from_pretrained(launch.weights, trust_remote_code=trust), trust
-    )
+    model, _ = load_model(launch)
+    trust = launch.variant.trust_remote_code
+    config = AutoConfig.from_pretrained(launch.weights, trust_remote_code=trust)
+    dense = structure.skeleton(config, trust)
     loaded = dict(model.named_modules())
     with torch.no_grad():
         # compressed-tensors expands its weights on first use.
@@ -182,15 +178,12 @@ def write_dequantized(launch: Launch, target: str) -> None:
         for name in structure.block_weights(dense).keys() & loaded.keys():
             module = dense.get_submodule(name)
             for key, shape in module.named_parameters(recurse=False):
-                found = (
-                    _acting(loaded[name], key, as_rows(module, shape))
-                    if is_matrix(module, key)
-                    else None
-                )
+                if not is_matrix(module, key):
+                    continue
+                found = _acting(loaded[name], key, as_rows(module, shape))
                 if found is not None:
-                    file = Path(
-                        target, f"{name if key == 'weight' else f'{name}.{key}'}.safetensors"
-                    )
+                    stem = name if key == "weight" else f"{name}.{key}"
+                    file = Path(target, f"{stem}.safetensors")
                     save_file({"values": found.contiguous().cpu()}, file)
     norms = {n: p.cpu() for n, p in model.named_parameters() if p.ndim == 1 and place_of(n)[0]}
     save_file({n: p for n, p in norms.items() if p.is_floating_point()}, Path(target, _NORMS))

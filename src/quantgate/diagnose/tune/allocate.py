@@ -71,7 +71,8 @@ class Problem:
             least = [min(getattr(o, name) for o in options) for options in self.options.values()]
             return np.array([getattr(o, name) - least[n] for n, _, o in flat], float), sum(least)
 
-        (costs, _), (uses, floor) = excess(minimized), excess(limited)
+        costs, _ = excess(minimized)
+        uses, floor = excess(limited)
         if limit <= floor:
             return None
         members = csr_array((np.ones(len(flat)), ([n for n, _, _ in flat], range(len(flat)))))

@@ -174,10 +174,9 @@ class Compressed(Target):
                     "weights": weights,
                 }
         scheme = {"config_groups": groups, "ignore": self.sensitivities.layout.left_alone}
-        modifiers: dict[str, Any] = (
-            {"AWQModifier": {}} if self.variant.quantization == "awq" else {}
-        )
-        name = "GPTQModifier" if self.variant.quantization == "gptq" else "QuantizationModifier"
+        method = self.variant.quantization
+        modifiers: dict[str, Any] = {"AWQModifier": {}} if method == "awq" else {}
+        name = "GPTQModifier" if method == "gptq" else "QuantizationModifier"
         stage = {"default_modifiers": modifiers | {name: scheme}}
         return msgspec.yaml.encode({"default_stage": stage}).decode()
 
@@ -196,9 +195,8 @@ def _targets(weights: Iterable[Weight]) -> list[str]:
         blocks, layer, rest = place_of(weight.bank or weight.name)
         ending = re.escape(rest)
         if weight.bank:
-            ending = (
-                rf"(.*\.)?{re.escape(rest.rpartition('.')[2])}\.\d+\.(\w*proj|w\d|(linear_)?fc\d)"
-            )
+            bank = re.escape(rest.rpartition(".")[2])
+            ending = rf"(.*\.)?{bank}\.\d+\.(\w*proj|w\d|(linear_)?fc\d)"
         layers[blocks.rpartition(".")[2], ending][layer] = None
     return [
         rf"re:(.*\.)?{re.escape(blocks)}\.({'|'.join(map(str, sorted(numbers)))})\.{ending}$"
@@ -220,9 +218,8 @@ class Gguf(Target):
     def problem(self, texts: Sequence[Text]) -> Problem:
         stock = build.gguf_checkpoint(self.variant, self.model, self.log, self.progress)
         tensors = layer_tensors(stock)
-        offered = {
-            name: found for name, t in tensors.items() if (found := self._types_for(t.width))
-        }
+        fitting = {name: self._types_for(tensor.width) for name, tensor in tensors.items()}
+        offered = {name: types for name, types in fitting.items() if types}
         # One trial file has each tensor in its first type, the next in its second, and so on.
         trials = [
             _type_lines((name, types[min(n, len(types) - 1)]) for name, types in offered.items())
@@ -238,9 +235,8 @@ class Gguf(Target):
                 # The stock file's hash stands for the quantizer and its arguments.
                 effects += self.sensitivities.measure(texts, files, [some, file_digest(stock)])
         self._tensors = {effect.weight: effect.form.tensors for effect in effects}
-        free = {
-            weight.name for weight in self.sensitivities.layout.weights if weight.is_quantizable
-        }
+        weights = self.sensitivities.layout.weights
+        free = {weight.name for weight in weights if weight.is_quantizable}
         forms: dict[str, dict[str, Option]] = {name: {} for name in self._tensors if name in free}
         for name, form, kl in effects:
             if name in forms and (bits_of(form.label) or 16) < 16:
@@ -260,8 +256,9 @@ class Gguf(Target):
         files: list[Source] = []
         for number, recipe in enumerate(recipes):
             write_atomic(folder / self.recipe_name, recipe)
+            file = folder / f"{number}.gguf"
             # The embeddings are not measured, and this type is the quickest to make.
-            self._quantize(folder / self.recipe_name, file := folder / f"{number}.gguf", "Q8_0")
+            self._quantize(folder / self.recipe_name, file, "Q8_0")
             files.append(GgufFile(str(file)))
         return files
 
@@ -278,7 +275,8 @@ class Gguf(Target):
         )
 
     def build(self, recipe: Path, folder: Path) -> None:
-        self._quantize(recipe, file := self.weights_in(folder), str(self.variant.scheme.gguf))
+        file = self.weights_in(folder)
+        self._quantize(recipe, file, str(self.variant.scheme.gguf))
         built = _type_lines((name, tensor.type) for name, tensor in layer_tensors(file).items())
         if lost := sorted({*recipe.read_text().split()} - {*built.split()}):
             raise EngineError(f"llama-quantize passed over {len(lost)} types, such as {lost[0]}")
