@@ -105,7 +105,8 @@ def _changing(change: Callable[[torch.Tensor], torch.Tensor]) -> Callable[..., A
     """A forward hook that changes a module's result, or the first of its results."""
 
     def hook(module: Any, args: Any, output: Any) -> Any:
-        if (tensor := _first(output)) is None:
+        tensor = _first(output)
+        if tensor is None:
             return None
         return (change(tensor), *output[1:]) if isinstance(output, tuple) else change(tensor)
 

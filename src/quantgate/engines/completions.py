@@ -83,9 +83,10 @@ class Api(ABC):
             futures: list[Future[list[Completion]]] = []
             for number, request in enumerate(requests):
                 due = start + traffic.arrivals[number] if traffic.arrivals else None
-                while (
-                    due and len(errors) < most_errors and (early := due - time.perf_counter()) > 0
-                ):
+                while due and len(errors) < most_errors:
+                    early = due - time.perf_counter()
+                    if early <= 0:
+                        break
                     time.sleep(min(early, _REPORT_SECONDS))
                     self._progress(float(sum(map(Future.done, futures))), len(prompts))
                 futures.append(submit(stream, request, due))
@@ -141,10 +142,13 @@ class Api(ABC):
             done, pending = wait(pending, _REPORT_SECONDS, FIRST_EXCEPTION)
             for future in done:
                 future.result()
-            partly = pending and (sum(self._shares.copy().values()) or self._share_under_way())
-            reached = min(size * (len(futures) - len(pending)) + (partly or 0.0), float(total))
+            reached: float = size * (len(futures) - len(pending))
+            if pending:
+                reached += sum(self._shares.copy().values()) or self._share_under_way()
+            reached = float(min(reached, total))
             if reached != reported:
-                self._progress(reported := reached, total)
+                reported = reached
+                self._progress(reached, total)
         return [result for future in futures for result in future.result()]
 
 

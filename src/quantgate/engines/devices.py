@@ -19,6 +19,7 @@ from quantgate.engines.registry import engine_spec
 
 # AMD's runtime reads both, and prefers the first. They index what ROCR_VISIBLE_DEVICES leaves.
 GPU_VARIABLES = ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
+_CGROUP = Path("/sys/fs/cgroup")
 # The limit and the use, in each version of Linux's control groups.
 _CONTAINER_MEMORY = (
     ("memory.max", "memory.current"),
@@ -43,10 +44,9 @@ def visible_devices() -> Devices:
 def free_host_memory() -> int:
     """In bytes, within a container's limit too. There, files that are cached count as used."""
     free = [int(psutil.virtual_memory().available)]
-    for names in _CONTAINER_MEMORY:
+    for limit, used in _CONTAINER_MEMORY:
         with suppress(OSError, ValueError):  # No such file, or "max".
-            limit, used = (int(Path("/sys/fs/cgroup", name).read_text()) for name in names)
-            free.append(limit - used)
+            free.append(int((_CGROUP / limit).read_text()) - int((_CGROUP / used).read_text()))
     return min(free)
 
 

@@ -103,7 +103,8 @@ class Engine:
         packed = self._call(doing, "score", encoded, answers, OWN_LOGPROB).value
         found = []
         for rows in self._logprobs(packed, answers, OWN_LOGPROB):
-            if (total := float(rows.chosen.sum())) == -math.inf:
+            total = float(rows.chosen.sum())
+            if total == -math.inf:
                 raise Unsupported(
                     "the engine gives the logprobs of its top tokens alone, so it cannot give a "
                     "log-likelihood"
@@ -310,7 +311,8 @@ class Engine:
         else:  # The server gave text alone, so it is encoded here.
             ended, raw = said_stop and not sampling.ignore_eos, ""
             tokens = tokenizer.encode_text(text)
-            tokens += tokenizer.end_ids[-1:] if (ended and not sampling.stop) or not tokens else ()
+            if (ended and not sampling.stop) or not tokens:
+                tokens += tokenizer.end_ids[-1:]
         cuts = [text.index(stop) for stop in sampling.stop if stop in text]
         ended = ended or bool(cuts) or any(stop in raw for stop in sampling.stop)
         count = answer.n_tokens

@@ -98,7 +98,8 @@ def _with_files(info: EngineInfo, variant: Variant, weights: Path | None) -> Eng
     if not info.format or not weights or not weights.is_dir():
         return info
     declared = declared_format(weights)
-    if not declared.method and isinstance(method := variant.args.get("quantization"), str):
+    method = variant.args.get("quantization")
+    if not declared.method and isinstance(method, str):
         declared = format_of_config({"quant_method": method})  # It is quantized as it loads.
     found = info.format.with_declared(declared)
     if declared.method and declared.label == UNKNOWN and not found.quantized:

@@ -29,9 +29,8 @@ def requirements_for(variants: Iterable[Variant], more_extras: Iterable[str] = (
     """The lines of a requirements file: the packages of those extras, and the engines' plugins."""
     variants = list(variants)
     extras = [*extras_for(variants), *more_extras]
-    declared = (
-        re.fullmatch(r"(.+?); extra == .([\w-]+).", r) for r in requires(DISTRIBUTION) or ()
-    )
+    of_an_extra = re.compile(r"(.+?); extra == .([\w-]+).")
+    declared = map(of_an_extra.fullmatch, requires(DISTRIBUTION) or ())
     lines = [found[1] for found in declared if found and found[2] in extras]
     for variant in (variant for variant in variants if not variant.python):
         lines += engine_spec(variant.engine).plugins(variant)

@@ -48,7 +48,9 @@ def dtype_name(dtype: torch.dtype) -> str:
 def narrow_type(dtype: object) -> str | None:
     """The name of an 8-bit torch data type, and None for any other."""
     name = str(dtype).removeprefix("torch.")
-    return "fp8" if name.startswith("float8") else name if name == "int8" else None
+    if name.startswith("float8"):
+        return "fp8"
+    return name if name == "int8" else None
 
 
 def tensor_bytes(tensors: Iterable[torch.Tensor]) -> int:
@@ -74,7 +76,8 @@ def wrapped_scheme(weight: Any) -> Scheme | None:
     inputs = getattr(weight, "act_quant_kwargs", None)
     stated = f"{name} {getattr(weight, 'target_dtype', '')} {getattr(weight, 'elem_dtype', '')}"
     found = re.search(r"nvfp4|int\d|float\d", stated.lower())
-    weights = "mx" * name.startswith("MX") + found[0].replace("float", "fp") if found else UNKNOWN
+    prefix = "mx" if name.startswith("MX") else ""
+    weights = prefix + found[0].replace("float", "fp") if found else UNKNOWN
     activations = weights if inputs else None
     if getattr(weight, "activation_quantization", None):
         activations = "int8"

@@ -73,7 +73,8 @@ class _Server:
 
     def _progress(self, done: float, total: int) -> None:
         with self._lock:
-            if (now := time.monotonic()) - self._reported >= 0.25:
+            now = time.monotonic()
+            if now - self._reported >= 0.25:
                 self._reported = now
                 send(self._channel, ("progress", (done, total)))
 

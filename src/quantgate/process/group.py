@@ -132,7 +132,8 @@ class ProcessGroup:
 def _link_packages(names: Sequence[str], folder: Path) -> None:
     folder.mkdir(exist_ok=True)
     for name in names:
-        if (spec := find_spec(name)) and spec.origin:
+        spec = find_spec(name)
+        if spec and spec.origin:
             (folder / name).symlink_to(Path(spec.origin).parent)
 
 

@@ -61,7 +61,8 @@ class LogWriter:
         while time.monotonic() < self._deadline:
             if not poll.poll(500):
                 continue
-            if not (chunk := os.read(self._source, 65_536)):
+            chunk = os.read(self._source, 65_536)
+            if not chunk:
                 break
             pending += chunk
             # Whole lines only, as a secret may arrive in two pieces.

@@ -40,7 +40,7 @@ _SPARE_TOKENS = 2
 # The server rounds each slot up to a multiple of this, and has this many slots by default.
 _CONTEXT_STEP, _SERVER_SLOTS = 256, 4
 # Positions to score: on a CPU, which maps the file, and on a GPU, to which it is copied again.
-_WORTH_A_RESTART = (128, 1000)
+_WORTH_A_RESTART_ON_CPU, _WORTH_A_RESTART_ON_GPU = 128, 1000
 # The flags that quantgate sets.
 _OURS = ("--host", "--port", "-m", "--model", "--api-key", "-np", "--parallel", "-c", "--ctx-size")
 
@@ -105,7 +105,8 @@ class LlamaCppAdapter:
         longest = max((len(p + a) for p, a in zip(prompts, answers, strict=True)), default=0)
         needed = _CONTEXT_STEP * math.ceil((longest + _SPARE_TOKENS) / _CONTEXT_STEP)
         lanes = min(MOST_LANES, len(prompts), slots * context // needed)
-        is_worth_it = sum(map(len, answers)) >= _WORTH_A_RESTART[bool(self._devices)]
+        least = _WORTH_A_RESTART_ON_GPU if self._devices else _WORTH_A_RESTART_ON_CPU
+        is_worth_it = sum(map(len, answers)) >= least
         if lanes > slots and is_worth_it and self._has_room_for_lanes and top != OWN_LOGPROB:
             try:
                 self._resize(lanes, needed)
@@ -172,13 +173,12 @@ def _accelerators(args: Mapping[str, Any]) -> list[_Device]:
     command = [_find_server(args), "--list-devices"]
     listing = subprocess.run(command, capture_output=True, text=True, check=False).stdout
     found = re.findall(r"^\s+([A-Za-z]+)\d*: (.+?) \((\d+) MiB(?:, (\d+))?", listing, re.MULTILINE)
-    return [
-        _Device(
-            kind.lower(), name, Memory((int(total) - int(free or 0)) << 20, int(free or 0) << 20)
-        )
-        for kind, name, total, free in found
-        if kind not in ("BLAS", "CPU")
-    ]
+    devices = []
+    for kind, name, total_mib, free_mib in found:
+        if kind not in ("BLAS", "CPU"):
+            total, free = int(total_mib) << 20, int(free_mib or 0) << 20
+            devices.append(_Device(kind.lower(), name, Memory(total - free, free)))
+    return devices
 
 
 class _Server:

@@ -74,7 +74,8 @@ class LlamaApi(Api):
                     if found.logprob is not None:
                         break
                 positions.append(replace(found, top=found.top[:1]))
-                self._progress(done := done + 1, total)
+                done += 1
+                self._progress(done, total)
             yield tuple(positions)
 
     def _complete(self, requests: Sequence[Request]) -> list[Completion]:
@@ -155,9 +156,8 @@ class LlamaApi(Api):
         with suppress(EngineError), expecting_shape(self.url):
             slots = self._client.json_each(f"{self._root}/slots")
             going = [slot["next_token"][0] for slot in slots if slot["is_processing"]]
-            return float(
-                sum(t["n_decoded"] / max(t["n_decoded"] + t["n_remain"], 1) for t in going)
-            )
+            shares = [t["n_decoded"] / max(t["n_decoded"] + t["n_remain"], 1) for t in going]
+            return float(sum(shares))
         return 0.0
 
 

@@ -136,9 +136,9 @@ class OpenAiApi(Api):
                 f"{self.url} gave {len(rows)} logprobs for {len(prompt) + len(answer)} tokens"
             )
         pairs = zip(answer, rows[len(prompt) :], strict=True)
-        return tuple(
-            self._position(t, r, True) if echoed else _prompt_position(t, r) for t, r in pairs
-        )
+        if echoed:
+            return tuple(self._position(token, row, True) for token, row in pairs)
+        return tuple(_prompt_position(token, row) for token, row in pairs)
 
     def _stepwise(self, prompt: Tokens, answer: Tokens, top: int) -> tuple[Position, ...]:
         positions = []

@@ -138,9 +138,8 @@ class TransformersAdapter:
         # A block that is shared among layers runs several times. Its last run has seen the most.
         whole = {name: runs[-1] for name, runs in found.items()}
         trace = {n: t[rows].tolist() for n, t in whole.items() if len(t) == length * len(texts)}
-        return trace | {
-            name: [] for name in blocks.find_blocks(*self._decoder()) if name not in trace
-        }
+        silent = [name for name in blocks.find_blocks(*self._decoder()) if name not in trace]
+        return trace | {name: [] for name in silent}
 
     def scale_block(self, name: str, factor: float) -> None:
         blocks.scale_block(*self._decoder(), name, factor)
@@ -159,7 +158,7 @@ class TransformersAdapter:
     def _batching(self) -> Batching:
         """A CPU has memory to spare, and may dequantize all the weights again at each step."""
         may_grow = self._devices[0].type == "cpu" and "batch_size" not in self._launch.variant.args
-        return Batching(self._batch_size, _CPU_BATCH_TOKENS * (may_grow and not self._timed))
+        return Batching(self._batch_size, _CPU_BATCH_TOKENS if may_grow and not self._timed else 0)
 
     @contextmanager
     def _kernels(self) -> Iterator[None]:

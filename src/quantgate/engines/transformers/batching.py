@@ -43,7 +43,7 @@ def sharing_prefixes(model: Any, texts: Sequence[Tokens], pad_left: bool) -> Ite
     and all other layers still see the whole batch.
     """
     shape = len(texts), max(map(len, texts))
-    distinct, copies = map(torch.tensor, _distinct_rows(texts, pad_left))
+    distinct, copies = _distinct_rows(texts, pad_left)
     gathered: set[Any] = set()
 
     def gather(layer: Any, inputs: tuple[Any, ...]) -> tuple[Any, ...] | None:
@@ -84,9 +84,8 @@ def grouping_queries() -> Iterator[None]:
         if length > 1 or is_by_head or rest:
             return original(module, query, key, value, attention_mask, *rest, **more)
         grouped = query.unflatten(1, (key.shape[1], -1))[:, :, :, 0]
-        output, _ = original(
-            None, grouped, key, value, attention_mask, **more | {"is_causal": False}
-        )
+        more["is_causal"] = False
+        output, _ = original(None, grouped, key, value, attention_mask, **more)
         return output.transpose(1, 2).reshape(rows, 1, heads, -1), None
 
     ALL_ATTENTION_FUNCTIONS["sdpa"] = attend
@@ -107,7 +106,7 @@ def reporting_layers(model: Any, report: Callable[[float], None]) -> Iterator[No
         yield
 
 
-def _distinct_rows(texts: Sequence[Tokens], pad_left: bool) -> tuple[list[int], list[int]]:
+def _distinct_rows(texts: Sequence[Tokens], pad_left: bool) -> tuple[torch.Tensor, torch.Tensor]:
     """Of the flattened batch: the first row with each prefix, and for every row, which is its own.
 
     All padding counts as one prefix.
@@ -125,7 +124,7 @@ def _distinct_rows(texts: Sequence[Tokens], pad_left: bool) -> tuple[list[int], 
                 distinct.append(len(copies))
             copies.append(found)
             prefix = prefix if token is None else found
-    return distinct, copies
+    return torch.tensor(distinct), torch.tensor(copies)
 
 
 def _layers(model: Any) -> list[Any]:

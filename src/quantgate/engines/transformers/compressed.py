@@ -154,7 +154,7 @@ def _slots(bank: Any, expert: int, kind: str) -> tuple[Any, Any]:
 def _pad_activation_groups(module: Any) -> None:
     """compressed-tensors 0.20 crashes on inputs whose last group is short, as in FP8_BLOCK."""
     scheme: Any = getattr(module, "quantization_scheme", None)
-    args = scheme and scheme.input_activations
+    args = scheme.input_activations if scheme else None
     if args and (args.group_size or 0) > 0 and getattr(module, "in_features", 0) % args.group_size:
         module.quantization_scheme = scheme.model_copy(update={"input_activations": None})
         module.register_forward_pre_hook(partial(_rounded_inputs, args))

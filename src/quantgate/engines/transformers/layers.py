@@ -37,7 +37,8 @@ def survey(
         # A quantizer may replace a layer with several, but a parent's size excludes its children.
         holders = [module] if name in parents else module.modules()
         layer = _layer(module, count, [t for one in holders for t in _tensors(one)], declared)
-        if layer.kernels == "dense" and (packed := on_disk.get(_place(name))):
+        packed = on_disk.get(_place(name))
+        if layer.kernels == "dense" and packed:
             scheme = _nearest(declared, 8 * packed / count)
             layer = Layer(Scheme(scheme.weights), "expanded", count, packed)
         yield layer
@@ -78,17 +79,18 @@ def is_two_of_four(weight: Any) -> bool:
     if weight.is_meta or weight.ndim != 2 or weight.shape[-1] % 4:
         return False
     # The first row settles it for a dense weight, without a pass over the rest.
-    return all(
-        bool((rows.reshape(-1, 4) != 0).sum(1).max() <= 2) for rows in (weight[:1], weight)
-    ) and bool(weight.any())
+    most_nonzero = ((rows.reshape(-1, 4) != 0).sum(1).max() for rows in (weight[:1], weight))
+    return all(count <= 2 for count in most_nonzero) and bool(weight.any())
 
 
 def _place(name: str) -> Place:
     """transformers renames the modules between a block and its layers, so those are left out."""
     found = _IN_BLOCK.fullmatch(name)
-    path = found[3].split(".") if found else [name]
+    block, path = (found[2], found[3].split(".")) if found else ("", [name])
+    if "experts" in path:
+        return block, "experts"
     is_shared = any("shared" in part for part in path)
-    return found[2] if found else "", "experts" if "experts" in path else path[-1] + "*" * is_shared
+    return block, f"{path[-1]}*" if is_shared else path[-1]
 
 
 def _nearest(declared: Format, bits: float) -> Scheme:
@@ -119,15 +121,14 @@ def _layer(module: Any, count: int, tensors: list[torch.Tensor], declared: Forma
         return quantized(Scheme("llm.int8", "int8"))
     if scheme := wrapped_scheme(weight):
         return quantized(scheme)
-    if (group := getattr(module, "quantization_scheme", None)) and group.weights:
+    group = getattr(module, "quantization_scheme", None)
+    if group and group.weights:
         # compressed-tensors turns them back into dense weights on the first forward pass.
-        inputs = group.input_activations and group.input_activations.model_dump()
-        return Layer(
-            compressed_scheme(group.weights.model_dump(), inputs), "expanded", count, stored
-        )
-    if hasattr(module, "qweight") and (
-        bits := getattr(module, "bits", getattr(module, "w_bit", 0))
-    ):
+        inputs = group.input_activations.model_dump() if group.input_activations else None
+        scheme = compressed_scheme(group.weights.model_dump(), inputs)
+        return Layer(scheme, "expanded", count, stored)
+    bits = getattr(module, "bits", getattr(module, "w_bit", 0)) if hasattr(module, "qweight") else 0
+    if bits:
         return quantized(Scheme(f"int{bits}"))
     largest = max(tensors, key=torch.numel, default=None)
     if largest is not None and largest.dtype in DTYPE_NAMES and stored >= 2 * count:

@@ -95,16 +95,14 @@ def _forward(
 def logits_of(model: Any, hidden: torch.Tensor) -> torch.Tensor:
     """A pass over one token, in which the head gets `hidden` instead."""
     with model.get_output_embeddings().register_forward_pre_hook(lambda *_: (hidden[None],)):
-        logits: torch.Tensor = model(
-            torch.tensor([[0]], device=model.device), use_cache=False
-        ).logits
+        token = torch.tensor([[0]], device=model.device)
+        logits: torch.Tensor = model(token, use_cache=False).logits
     return logits[0]
 
 
 def _positions(logits: torch.Tensor, targets: torch.Tensor, top: int) -> list[Position]:
     # On a CPU, a few rows at a time stay in its cache.
     size = _CPU_ROWS if logits.is_cpu else len(targets)
-    slices = zip(
-        torch.split(logits, size), torch.split(targets.to(logits.device), size), strict=True
-    )
+    targets = targets.to(logits.device)
+    slices = zip(torch.split(logits, size), torch.split(targets, size), strict=True)
     return [position for some, tokens in slices for position in positions(some, tokens, top)]

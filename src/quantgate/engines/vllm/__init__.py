@@ -17,8 +17,11 @@ def plugin_method(variant: Variant) -> str | None:
 
 
 def _plugins(variant: Variant) -> list[str]:
-    found = [PLUGINS[method]] if (method := plugin_method(variant)) else []
-    return [*found, *["ray"] * (variant.args.get("distributed_executor_backend") == "ray")]
+    method = plugin_method(variant)
+    packages = [PLUGINS[method]] if method else []
+    if variant.args.get("distributed_executor_backend") == "ray":
+        packages.append("ray")
+    return packages
 
 
 def _refuse_prefix_caching(variants: Sequence[Variant]) -> None:

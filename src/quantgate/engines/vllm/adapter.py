@@ -65,7 +65,8 @@ class VllmAdapter:
             raise Unsupported("vLLM has no 2:4 kernels: run sparse24 on the transformers engine")
         if variant.quantization == "int8" and not variant.checkpoint:
             raise Unsupported("vLLM cannot make int8 as it loads: give a `checkpoint`, or use w8a8")
-        if (method := plugin_method(variant)) and method not in _methods():
+        method = plugin_method(variant)
+        if method and method not in _methods():
             raise Unsupported(
                 f"this vLLM runs {method} through a plugin: pip install {PLUGINS[method]}"
             )
@@ -86,9 +87,8 @@ class VllmAdapter:
         workers = self._llm.collective_rpc("quantgate_survey") if self._has_probe else []
         rows = (row for worker in workers for row in worker["layers"])
         layers = [Layer(Scheme(*scheme), *rest) for scheme, *rest in rows]
-        caches = {str(config.cache_config.cache_dtype)}.union(
-            *(w["kv_cache_types"] for w in workers)
-        )
+        caches = {name for worker in workers for name in worker["kv_cache_types"]}
+        caches.add(str(config.cache_config.cache_dtype))
         quantized = sorted(name for name in caches if not re.fullmatch(r"auto|b?float\d\d", name))
         device = workers[0]["device"] if workers else current_platform.device_name
         return EngineInfo(
@@ -153,9 +153,8 @@ class VllmAdapter:
         finally:
             call("quantgate_stop_trace")
         trace = {name: rows for name, rows in found.items() if len(rows) == sum(map(len, places))}
-        return trace | {
-            n: [] for names in call("quantgate_blocks") for n in names if n not in trace
-        }
+        blocks = [name for names in call("quantgate_blocks") for name in names]
+        return trace | {name: [] for name in blocks if name not in trace}
 
     def scale_block(self, name: str, factor: float) -> None:
         if not self._traces:

@@ -32,7 +32,8 @@ _ACTIVATION_KEYS = {
 def survey(model: Any) -> Iterator[tuple[Any, Layer]]:
     """Each linear layer and each bank of experts, with what it holds."""
     for module in model.modules():
-        if hasattr(module, "quant_method") and (count := _weight_count(module)):
+        count = _weight_count(module) if hasattr(module, "quant_method") else 0
+        if count:
             yield module, _layer(module, count)
 
 
@@ -69,7 +70,9 @@ def _layer(module: Any, count: int) -> Layer:
 def _workers(method: Any, depth: int = 4) -> Iterator[Any]:
     """The method, and then whatever it delegates to."""
     yield method
-    for key, value in vars(method).items() if depth and not isinstance(method, type) else ():
+    if not depth or isinstance(method, type):
+        return
+    for key, value in vars(method).items():
         if _DELEGATES.fullmatch(key) and re.search("Kernel|Method|Scheme|Experts", _name(value)):
             yield from _workers(value, depth - 1)
 
@@ -135,7 +138,8 @@ def _activation_type(module: Any, workers: list[Any], kernel: Any, weights: str)
     """What the kernel really does to the inputs. A fallback leaves them at 16 bits."""
     from vllm.model_executor.layers.quantization.utils import quant_utils
 
-    if (given := _first(workers, "act_type")) is not None:
+    given = _first(workers, "act_type")
+    if given is not None:
         return narrow_type(given)
     names = " ".join(map(_name, workers))
     if "Marlin" in _name(kernel) or _first(workers, "use_a16") or re.search("A16|Wna16", names):
@@ -144,7 +148,8 @@ def _activation_type(module: Any, workers: list[Any], kernel: Any, weights: str)
         chosen = experts.quant_dtype
         return chosen if isinstance(chosen, str) else narrow_type(chosen)
     if weights == "int4":
-        return ("fp8" if "Fp8" in names else "int8") if "A8" in names else None
+        eight_bits = "fp8" if "Fp8" in names else "int8"
+        return eight_bits if "A8" in names else None
     family = weights.removesuffix("_block")
     usual = getattr(quant_utils, _ACTIVATION_KEYS.get(family, ""), None)
     asked = getattr(getattr(kernel, "config", None), "activation_quant_key", usual)

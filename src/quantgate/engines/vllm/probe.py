@@ -41,7 +41,7 @@ class Probe:
         peak = take_peak_memory([self.device])
         # From 0.35 the KV cache may be mapped outside torch's allocator, where it used to count.
         outside = getattr(self.model_runner, "extensible_kv_cache", None)
-        return peak and peak + getattr(outside, "physical_bytes", 0)
+        return peak + getattr(outside, "physical_bytes", 0) if peak else peak
 
     def quantgate_gpu_memory(self) -> list[list[int]]:
         return [[*memory] for memory in gpu_memory([self.device])]
