@@ -31,9 +31,9 @@ from quantgate.progress import Progress, ticking
 Fingerprints = dict[str, str]
 Decode = Callable[[NDArray[np.uint8]], NDArray[Any]]
 
-# The sample is so many runs of so many values. A run holds whole blocks of any GGUF type.
-_RUNS, _RUN, _PROJECTIONS = 1024, 256, 8
-_RUNS_PER_READ = 8192
+# The sample is `_SPANS` spans of `_SPAN` values each. A span holds whole blocks of any GGUF type.
+_SPANS, _SPAN, _PROJECTIONS = 1024, 256, 8
+_SPANS_PER_READ = 8192
 _STORED = np.dtype(
     [("checksum", "<u4"), ("norm", "<f4"), ("projections", "<f2", _PROJECTIONS), ("packed", "?")]
 )
@@ -52,7 +52,7 @@ _EXPERT = re.compile(r"(.*?\.\d+\..+?)\.(\d+)\.(.+)")
 _MOST_EXPERTS_UNPOOLED = 4
 
 
-class Fingerprint(NamedTuple):
+class TensorFingerprint(NamedTuple):
     checksum: int
     norm: float
     projections: NDArray[np.float64]
@@ -116,7 +116,7 @@ def changed_tensors(before: Mapping[str, str], after: Mapping[str, str]) -> list
 
 
 def _changes(name: str, before: Mapping[str, str], after: Mapping[str, str]) -> list[TensorChange]:
-    old, new = Fingerprint.decode(before[name]), Fingerprint.decode(after[name])
+    old, new = TensorFingerprint.decode(before[name]), TensorFingerprint.decode(after[name])
     if old.checksum == new.checksum:
         return []
     bank, is_pool, _ = name.partition(".*.")
@@ -150,8 +150,8 @@ class _Tensor(NamedTuple):
     name: str
     start: int
     size: int
-    bytes_per_run: int
-    # Turns runs of bytes into runs of values. None if they are packed.
+    bytes_per_span: int
+    # Turns spans of bytes into spans of values. None if they are packed.
     decode: Decode | None
     # Whether decoding is fast enough to take the norm of all the values, and not of the sample.
     has_whole_norm: bool = False
@@ -172,7 +172,7 @@ def _safetensors(file: Path) -> Iterator[_Tensor]:
     for name, (dtype, start, size) in safetensors_header(file).items():
         kind = np.dtype(_NUMBERS.get(dtype, "u1"))
         decode = partial(np.ndarray.view, dtype=kind) if dtype in _NUMBERS else None
-        yield _Tensor(name, start, size, _RUN * kind.itemsize, decode, decode is not None)
+        yield _Tensor(name, start, size, _SPAN * kind.itemsize, decode, decode is not None)
 
 
 def _gguf_tensors(file: Path) -> Iterator[_Tensor]:
@@ -180,47 +180,47 @@ def _gguf_tensors(file: Path) -> Iterator[_Tensor]:
 
     for tensor in GGUFReader(file).tensors:
         values, size = GGML_QUANT_SIZES[tensor.tensor_type]
-        run = max(_RUN // values, 1) * size
+        span = max(_SPAN // values, 1) * size
         decode: Decode | None = partial(dequantize, qtype=tensor.tensor_type)
         try:
-            dequantize(np.zeros((1, run), np.uint8), tensor.tensor_type)
+            dequantize(np.zeros((1, span), np.uint8), tensor.tensor_type)
         except NotImplementedError:
-            decode, run = None, _RUN
-        yield _Tensor(tensor.name, int(tensor.data_offset), int(tensor.n_bytes), run, decode)
+            decode, span = None, _SPAN
+        yield _Tensor(tensor.name, int(tensor.data_offset), int(tensor.n_bytes), span, decode)
 
 
-def _fingerprint(tensor: _Tensor, stream: BinaryIO) -> Fingerprint:
-    run = tensor.bytes_per_run
-    chosen = _sampled_runs(math.ceil(tensor.size / run))
-    sample = [np.zeros((0, run), "u1")]
+def _fingerprint(tensor: _Tensor, stream: BinaryIO) -> TensorFingerprint:
+    span = tensor.bytes_per_span
+    chosen = _sampled_spans(math.ceil(tensor.size / span))
+    sample = [np.zeros((0, span), "u1")]
     checksum, squares = 0, 0.0
     stream.seek(tensor.start)
-    for at in range(0, tensor.size, run * _RUNS_PER_READ):
-        wanted = min(run * _RUNS_PER_READ, tensor.size - at)
+    for at in range(0, tensor.size, span * _SPANS_PER_READ):
+        wanted = min(span * _SPANS_PER_READ, tensor.size - at)
         data = stream.read(wanted)
         if len(data) < wanted:
             raise ValueError(f"it ends within {tensor.name}")
         checksum = zlib.crc32(data, checksum)
-        runs = np.frombuffer(data + bytes(-wanted % run), np.uint8).reshape(-1, run)
+        spans = np.frombuffer(data + bytes(-wanted % span), np.uint8).reshape(-1, span)
         if tensor.decode and tensor.has_whole_norm:
-            squares += _squares(tensor.decode(runs).astype(np.float32))
-        here = chosen - at // run
-        sample.append(runs[here[(here >= 0) & (here < len(runs))]])
+            squares += _squares(tensor.decode(spans).astype(np.float32))
+        here = chosen - at // span
+        sample.append(spans[here[(here >= 0) & (here < len(spans))]])
     raw = np.concatenate(sample)
     with np.errstate(all="ignore"):
         if tensor.decode:
             values = tensor.decode(raw).astype(np.float32)
         else:
             values = _byte_values()[raw]
-            values.flat[tensor.size :] = 0  # The padding of the last run.
-        rows, columns = _signs("rows", _RUNS)[: len(values)], _signs("columns", values.shape[1])
+            values.flat[tensor.size :] = 0  # The padding of the last span.
+        rows, columns = _signs("rows", _SPANS)[: len(values)], _signs("columns", values.shape[1])
         projections = ((rows.T @ values) * columns.T).sum(1).astype(float)
         sampled = math.sqrt(_squares(values))
         norm = math.sqrt(squares) if tensor.has_whole_norm else sampled
         projections *= norm / (sampled or 1)
     if not math.isfinite(norm):
         norm, projections = math.inf, np.zeros(_PROJECTIONS)
-    return Fingerprint(checksum, norm, projections, tensor.decode is None)
+    return TensorFingerprint(checksum, norm, projections, tensor.decode is None)
 
 
 def _squares(values: NDArray[Any]) -> float:
@@ -243,13 +243,13 @@ def _pooled(found: Fingerprints) -> Fingerprints:
         count = len(experts)
         if count <= _MOST_EXPERTS_UNPOOLED or max(experts) >= count:
             continue
-        kinds: dict[str, dict[int, Fingerprint]] = defaultdict(dict)
+        kinds: dict[str, dict[int, TensorFingerprint]] = defaultdict(dict)
         sums = np.zeros(count, "<u2")
         for number in range(count):
             checksums = []
             for kind, text in sorted(experts[number].items()):
                 del kept[f"{bank}.{number}.{kind}"]
-                kinds[kind][number] = Fingerprint.decode(text)
+                kinds[kind][number] = TensorFingerprint.decode(text)
                 checksums.append(kinds[kind][number].checksum)
             sums[number] = _checksum(checksums) & 0xFFFF
         kept[f"{bank}.*"] = base64.b64encode(sums.tobytes()).decode()
@@ -258,9 +258,9 @@ def _pooled(found: Fingerprints) -> Fingerprints:
     return dict(sorted(kept.items()))
 
 
-def _together(members: Mapping[int, Fingerprint], count: int) -> Fingerprint:
+def _together(members: Mapping[int, TensorFingerprint], count: int) -> TensorFingerprint:
     signs = _signs("experts", count)
-    return Fingerprint(
+    return TensorFingerprint(
         _checksum([one.checksum for one in members.values()]),
         math.hypot(*(one.norm for one in members.values())),
         np.sum([signs[number] * one.projections for number, one in members.items()], 0),
@@ -278,12 +278,12 @@ def _random_bytes(seed: str, count: int) -> bytes:
 
 
 @lru_cache(maxsize=64)
-def _sampled_runs(count: int) -> NDArray[np.int64]:
-    """One at random from each of `_RUNS` equal parts. A fixed stride could miss some columns."""
-    if count <= _RUNS:
+def _sampled_spans(count: int) -> NDArray[np.int64]:
+    """One at random from each of `_SPANS` equal parts. A fixed stride could miss some columns."""
+    if count <= _SPANS:
         return np.arange(count)
-    starts = np.arange(_RUNS + 1) * count // _RUNS
-    draws = np.frombuffer(_random_bytes("runs", 4 * _RUNS), "<u4")
+    starts = np.arange(_SPANS + 1) * count // _SPANS
+    draws = np.frombuffer(_random_bytes("runs", 4 * _SPANS), "<u4")
     return np.asarray(starts[:-1] + draws % np.diff(starts))
 
 

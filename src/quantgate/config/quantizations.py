@@ -17,7 +17,7 @@ class Quantization:
     # The default budget for KL: a backstop, set to let a sound build of a 135M model through.
     max_kl: float
     # What an engine must find in the loaded weights, as a pattern. The name, if empty.
-    stored_as: str = ""
+    accepts: str = ""
     # The torch dtype, for the formats that are no more than a dtype.
     dtype: str | None = None
     # llama.cpp's name for it.
@@ -33,7 +33,7 @@ class Quantization:
     @property
     def takes_bits(self) -> bool:
         """Whether it is a method for any width, which `recipe.bits` sets."""
-        return self.stored_as == _WEIGHT_ONLY
+        return self.accepts == _WEIGHT_ONLY
 
     @property
     def is_tunable(self) -> bool:
@@ -41,13 +41,13 @@ class Quantization:
         return self.builder == "gguf" or (self.builder == "compressor" and not self.preset)
 
     def matches(self, found: str) -> bool:
-        return re.fullmatch(self.stored_as or self.name, found) is not None
+        return re.fullmatch(self.accepts or self.name, found) is not None
 
 
-def _preset(name: str, max_kl: float, preset: str, stored_as: str = "") -> Quantization:
+def _preset(name: str, max_kl: float, preset: str, accepts: str = "") -> Quantization:
     only = preset.endswith("A16")
     return Quantization(
-        name, max_kl, stored_as, builder="compressor", preset=preset, weight_only=only
+        name, max_kl, accepts, builder="compressor", preset=preset, weight_only=only
     )
 
 
@@ -132,8 +132,8 @@ def labelled(label: str) -> Quantization:
         return QUANTIZATIONS[label]
     if not _SCHEME_LABEL.fullmatch(label):
         # `mixed` must be quantized somehow. Any other word claims nothing.
-        stored_as = rf"(?!({'|'.join(DENSE_TYPES)})$).*" if label == "mixed" else ".*"
-        return Quantization(label, _kl_by_bits(None), stored_as)
+        accepts = rf"(?!({'|'.join(DENSE_TYPES)})$).*" if label == "mixed" else ".*"
+        return Quantization(label, _kl_by_bits(None), accepts)
     weights, *inputs = map(int, re.findall(r"\d+", label))
     return Quantization(label, _kl_by_bits(weights, inputs[0] if inputs else weights))
 

@@ -24,7 +24,7 @@ _REPORT_SECONDS = 1.0
 _MOST_ERRORS = 8
 
 
-class Request(NamedTuple):
+class ApiRequest(NamedTuple):
     prompt: Tokens
     sampling: Sampling
 
@@ -44,7 +44,7 @@ class Api(ABC):
     def generate(
         self, prompts: Sequence[Tokens], sampling: Sampling, lengths: Sequence[int], workers: int
     ) -> list[Completion]:
-        requests = [*map(Request, prompts, samplings(prompts, sampling, lengths))]
+        requests = [*map(ApiRequest, prompts, samplings(prompts, sampling, lengths))]
         if lengths:  # A call has only one length.
             return self._map(self._complete, requests, 1, workers * self.batch_size)
         return self._map(self._complete, requests, self.batch_size, workers)
@@ -55,11 +55,11 @@ class Api(ABC):
         In an open loop, a request's time starts when it was due, even if it went out later.
         """
         prompts, errors, lag = traffic.prompts, list[str](), 0.0
-        requests = map(Request, prompts, samplings(prompts, traffic.sampling, traffic.lengths))
+        requests = map(ApiRequest, prompts, samplings(prompts, traffic.sampling, traffic.lengths))
         # A dead server would cost a timeout for each remaining request.
         most_errors = traffic.concurrency or _MOST_ERRORS
 
-        def stream(request: Request, due: float | None) -> list[Completion]:
+        def stream(request: ApiRequest, due: float | None) -> list[Completion]:
             nonlocal lag
             if len(errors) >= most_errors:
                 return []  # Its thread took it up before it could be cancelled.
@@ -99,7 +99,7 @@ class Api(ABC):
     ) -> list[tuple[Position, ...]]: ...
 
     @abstractmethod
-    def _complete(self, requests: Sequence[Request]) -> list[Completion]: ...
+    def _complete(self, requests: Sequence[ApiRequest]) -> list[Completion]: ...
 
     @abstractmethod
     def _stream(self, prompt: Tokens, sampling: Sampling) -> Completion:

@@ -15,7 +15,7 @@ import psutil
 
 from quantgate.errors import EngineError, InputError
 from quantgate.process.child import FALLBACK_PATH
-from quantgate.process.logs import LogWriter, exit_reason, explain
+from quantgate.process.logs import LogWriter, exit_reason, quoting_log
 from quantgate.progress import Progress, ticking
 
 # Packages that a child under another interpreter imports from this one. All are pure Python.
@@ -165,8 +165,8 @@ def run_command(
             status = group.process.wait(timeout)
     except subprocess.TimeoutExpired:
         group.close()  # The log is whole only after this.
-        raise EngineError(explain(f"{doing} took over {timeout:g} s", log)) from None
+        raise EngineError(quoting_log(f"{doing} took over {timeout:g} s", log)) from None
     finally:
         group.close()
     if status:
-        raise EngineError(explain(f"{doing}: the tool {exit_reason(status)}", log))
+        raise EngineError(quoting_log(f"{doing}: the tool {exit_reason(status)}", log))

@@ -88,7 +88,7 @@ def exit_reason(status: int) -> str:
     return f"was killed by signal {-status} ({signal.strsignal(-status)})"
 
 
-def explain(headline: str, log: Path) -> str:
+def quoting_log(headline: str, log: Path) -> str:
     """`headline`, the likely cause, and the end of the log."""
     lines = _last_lines(log)
     recent = "\n".join([*lines[-200:], headline])

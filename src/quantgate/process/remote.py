@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from quantgate.errors import EngineError, QuantgateError
 from quantgate.process import child
 from quantgate.process.group import ProcessGroup
-from quantgate.process.logs import exit_reason, explain
+from quantgate.process.logs import exit_reason, quoting_log
 from quantgate.progress import Progress
 
 _SHUTDOWN_GRACE = 15.0
@@ -149,7 +149,7 @@ class Remote:
 
     def _fail(self, what: str) -> QuantgateError:
         self.close()
-        self._failure = EngineError(explain(f"{self._label} {what}", self._log))
+        self._failure = EngineError(quoting_log(f"{self._label} {what}", self._log))
         return self._failure
 
 

@@ -63,7 +63,7 @@ class LlamaCppAdapter:
         self._timed, self._has_room_for_lanes = False, True
         # One slot unless told otherwise: greedy output varies with what else is in the batch.
         self._untimed_size = (self._args.get("slots", 1), self._context)
-        self._server = _Server(launch, *self._untimed_size)
+        self._server = _LlamaServer(launch, *self._untimed_size)
         self._max_length = self._server.properties["default_generation_settings"]["n_ctx"]
 
     def describe(self) -> EngineInfo:
@@ -141,7 +141,7 @@ class LlamaCppAdapter:
     def _resize(self, slots: int, context: int) -> None:
         if slots != self._server.slots or context > self._server.context:
             self._server.stop()
-            self._server = _Server(self._launch, slots, context)
+            self._server = _LlamaServer(self._launch, slots, context)
 
 
 def _find_server(args: Mapping[str, Any]) -> str:
@@ -181,7 +181,7 @@ def _accelerators(args: Mapping[str, Any]) -> list[_Device]:
     return devices
 
 
-class _Server:
+class _LlamaServer:
     """A `llama-server` on a free loopback port. Its output goes to the variant's log."""
 
     def __init__(self, launch: Launch, slots: int, context: int) -> None:

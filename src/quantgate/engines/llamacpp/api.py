@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from quantgate.config.sampling import Sampling
-from quantgate.engines.completions import Api, Request
+from quantgate.engines.completions import Api, ApiRequest
 from quantgate.engines.http import Client, expecting_shape, json_float
 from quantgate.engines.protocol import OWN_LOGPROB, Completion, Position, Tokens
 from quantgate.errors import EngineError
@@ -78,7 +78,7 @@ class LlamaApi(Api):
                 self._progress(done, total)
             yield tuple(positions)
 
-    def _complete(self, requests: Sequence[Request]) -> list[Completion]:
+    def _complete(self, requests: Sequence[ApiRequest]) -> list[Completion]:
         [(prompt, sampling)] = requests
         body = _body(prompt, sampling) | {"cache_prompt": self._prefix_cache}
         answer = self._client.json(self.url, body)

@@ -14,7 +14,7 @@ SCORING_ROUTES = ("prompt_logprobs", "echo", "stepwise", "none")
 
 
 @dataclass(frozen=True)
-class Settings:
+class ServerSettings:
     base_url: str = ""
     served_model: str = ""
     api_key_env: str = "OPENAI_API_KEY"
@@ -39,7 +39,7 @@ class Settings:
 
     def key(self) -> str | None:
         key = os.environ.get(self.api_key_env, "").strip()
-        if not key and self.api_key_env != Settings.api_key_env:
+        if not key and self.api_key_env != ServerSettings.api_key_env:
             # Not quoted, in case the key itself was put there.
             raise InputError("the variable that `api_key_env` names is not set")
         if not (key.isascii() and key.isprintable()):
@@ -50,7 +50,7 @@ class Settings:
 def _check_servers(variants: Sequence[Variant]) -> None:
     served: dict[tuple[str, str], Variant] = {}
     for variant in variants:
-        settings = Settings(**variant.args)
+        settings = ServerSettings(**variant.args)
         try:
             url = urlsplit(settings.base_url)
             usable = url.scheme in ("http", "https") and url.hostname and url.port != 0
@@ -82,9 +82,9 @@ SPEC = EngineSpec(
     adapter="quantgate.engines.openai.adapter:OpenAiAdapter",
     weights=None,
     streams=True,
-    arguments={field.name: field.type for field in fields(Settings)},
+    arguments={field.name: field.type for field in fields(ServerSettings)},
     zero_allowed=("retries",),
-    server_url=lambda args: Settings(**args).api,
+    server_url=lambda args: ServerSettings(**args).api,
     check=_check_servers,
     serving_changes=lambda args: {"prefix_cache": True, "workers": max(args.get("workers", 0), 16)},
     harmless_changes={"batch": toggle("batch_size", 3, 8)},

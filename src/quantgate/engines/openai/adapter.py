@@ -9,7 +9,7 @@ from quantgate.config.sampling import MAX_LOGPROBS, Sampling
 from quantgate.engines.completions import Api
 from quantgate.engines.http import Client, Refused, expecting_shape
 from quantgate.engines.llamacpp.api import LlamaApi
-from quantgate.engines.openai import SCORING_ROUTES, Settings
+from quantgate.engines.openai import SCORING_ROUTES, ServerSettings
 from quantgate.engines.openai.api import ONE_TOKEN, Choice, OpenAiApi, logprob_rows, stated_id
 from quantgate.engines.protocol import (
     Completion,
@@ -38,7 +38,7 @@ _PROBED_FIELDS = (
 class OpenAiAdapter:
     def __init__(self, launch: Launch) -> None:
         self._launch = launch
-        self._settings = settings = Settings(**launch.variant.args)
+        self._settings = settings = ServerSettings(**launch.variant.args)
         self._client = client = Client(
             key=settings.key(),
             key_name=settings.api_key_env,
@@ -133,7 +133,7 @@ class OpenAiAdapter:
         return card
 
 
-def _probe(api: OpenAiApi, settings: Settings, prompt: Tokens) -> None:
+def _probe(api: OpenAiApi, settings: ServerSettings, prompt: Tokens) -> None:
     """Fill in `api.abilities` and `api.batch_size`. `prompt` is a few words of plain text."""
     can = api.abilities
     first = _try_post(api, [prompt])

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from quantgate.config.sampling import MAX_LOGPROBS, Sampling
-from quantgate.engines.completions import Api, Request
+from quantgate.engines.completions import Api, ApiRequest
 from quantgate.engines.http import Client, expecting_shape, json_float
 from quantgate.engines.protocol import Completion, Launch, Position, Tokens
 from quantgate.errors import EngineError, InputError
@@ -48,7 +48,7 @@ class OpenAiApi(Api):
         pairs = list(zip(prompts, answers, strict=True))
         return self._map(partial(self._score, top=top), pairs, self.batch_size, workers)
 
-    def _complete(self, requests: Sequence[Request]) -> list[Completion]:
+    def _complete(self, requests: Sequence[ApiRequest]) -> list[Completion]:
         sampling = requests[0].sampling
         if sampling.temperature and len(requests) > 1:  # A call has only one seed.
             return [answer for request in requests for answer in self._complete([request])]

@@ -53,13 +53,13 @@ def _weight_count(module: Any) -> int:
 
 
 def _layer(module: Any, count: int) -> Layer:
-    workers = list(_workers(getattr(module, "scheme", None) or module.quant_method))
+    delegates = list(_delegates(getattr(module, "scheme", None) or module.quant_method))
     stored = tensor_bytes(module.parameters())
-    if _name(workers[0]).startswith(_DENSE_METHODS):
+    if _name(delegates[0]).startswith(_DENSE_METHODS):
         dtype = getattr(module, "params_dtype", None) or next(module.parameters()).dtype
         scheme = Scheme(dtype_name(dtype))
     else:
-        scheme = wrapped_scheme(getattr(module, "weight", None)) or _scheme(module, workers)
+        scheme = wrapped_scheme(getattr(module, "weight", None)) or _scheme(module, delegates)
     least = count * (bits_of(scheme.weights) or 0) // 8
     if max((tensor_bytes([p]) for p in module.parameters()), default=0) * 4 < least:
         # oneDNN and Triton take the weights over, and leave the parameters empty.
@@ -67,59 +67,59 @@ def _layer(module: Any, count: int) -> Layer:
     return Layer(scheme, "dense" if scheme.is_dense else "quantized", count, stored)
 
 
-def _workers(method: Any, depth: int = 4) -> Iterator[Any]:
+def _delegates(method: Any, depth: int = 4) -> Iterator[Any]:
     """The method, and then whatever it delegates to."""
     yield method
     if not depth or isinstance(method, type):
         return
     for key, value in vars(method).items():
         if _DELEGATES.fullmatch(key) and re.search("Kernel|Method|Scheme|Experts", _name(value)):
-            yield from _workers(value, depth - 1)
+            yield from _delegates(value, depth - 1)
 
 
 def _name(thing: Any) -> str:
     return thing.__name__ if isinstance(thing, type) else type(thing).__name__
 
 
-def _first(workers: list[Any], *names: str) -> Any:
-    """An attribute of a worker or of its config, from the worker nearest the kernel."""
-    holders = [one for w in reversed(workers) for one in (getattr(w, "config", None), w)]
+def _first(delegates: list[Any], *names: str) -> Any:
+    """An attribute of a delegate or of its config, from the delegate nearest the kernel."""
+    holders = [one for w in reversed(delegates) for one in (getattr(w, "config", None), w)]
     values = (getattr(holder, name, None) for name in names for holder in holders)
     return next((value for value in values if value is not None), None)
 
 
-def _scheme(module: Any, workers: list[Any]) -> Scheme:
-    if "BitsAndBytes" in _name(workers[0]):
-        config = workers[0].quant_config
+def _scheme(module: Any, delegates: list[Any]) -> Scheme:
+    if "BitsAndBytes" in _name(delegates[0]):
+        config = delegates[0].quant_config
         if config.load_in_8bit:
             return Scheme("llm.int8", "int8")
         return Scheme("nf4")  # vLLM's config says fp4 even where its loader makes nf4.
-    weights = _weight_type(workers)
-    kernel = _first(workers, "experts_cls") or workers[-1]
-    inputs = None if weights == UNKNOWN else _activation_type(module, workers, kernel, weights)
+    weights = _weight_type(delegates)
+    kernel = _first(delegates, "experts_cls") or delegates[-1]
+    inputs = None if weights == UNKNOWN else _activation_type(module, delegates, kernel, weights)
     return Scheme(weights, inputs, kernel=_name(kernel))
 
 
-def _weight_type(workers: list[Any]) -> str:
-    scalar = _first(workers, "weight_type", "quant_type")
+def _weight_type(delegates: list[Any]) -> str:
+    scalar = _first(delegates, "weight_type", "quant_type")
     if hasattr(scalar, "size_bits") and scalar.is_integer():
         return f"int{scalar.size_bits}"
-    # The innermost worker is the most specific, and a kernel's family is its base class.
-    for worker in reversed([w for w in workers if not isinstance(w, type)]):
-        names = " ".join(kind.__name__ for kind in type(worker).__mro__).lower()
-        stated = f"{_key_type(getattr(worker, 'weight_quant_key', None))} {names}"
+    # The innermost delegate is the most specific, and a kernel's family is its base class.
+    for delegate in reversed([w for w in delegates if not isinstance(w, type)]):
+        names = " ".join(kind.__name__ for kind in type(delegate).__mro__).lower()
+        stated = f"{_key_type(getattr(delegate, 'weight_quant_key', None))} {names}"
         if found := re.search(r"nvfp4|mxfp[468]|w4a8|fp8|int[48]|gguf", stated):
-            if found[0] == "fp8" and _is_by_block(workers):
+            if found[0] == "fp8" and _is_by_block(delegates):
                 return "fp8_block"
             return "int4" if found[0] == "w4a8" else found[0]
-    config = _first(workers, "quant_config")
-    bits = _first(workers, "num_bits") or getattr(config, "weight_bits", None)
+    config = _first(delegates, "quant_config")
+    bits = _first(delegates, "num_bits") or getattr(config, "weight_bits", None)
     return f"int{bits}" if isinstance(bits, int) else UNKNOWN
 
 
-def _is_by_block(workers: list[Any]) -> bool:
-    key = _first(workers, "weight_quant_key")
-    return bool(_first(workers, "block_quant") or (key and min(key.scale.group_shape) > 1))
+def _is_by_block(delegates: list[Any]) -> bool:
+    key = _first(delegates, "weight_quant_key")
+    return bool(_first(delegates, "block_quant") or (key and min(key.scale.group_shape) > 1))
 
 
 def _key_type(key: Any) -> str | None:
@@ -134,16 +134,16 @@ def _key_type(key: Any) -> str | None:
     return "mxfp8" if group == 32 and narrow_type(name) == "fp8" else narrow_type(name)
 
 
-def _activation_type(module: Any, workers: list[Any], kernel: Any, weights: str) -> str | None:
+def _activation_type(module: Any, delegates: list[Any], kernel: Any, weights: str) -> str | None:
     """What the kernel really does to the inputs. A fallback leaves them at 16 bits."""
     from vllm.model_executor.layers.quantization.utils import quant_utils
 
-    given = _first(workers, "act_type")
+    given = _first(delegates, "act_type")
     if given is not None:
         return narrow_type(given)
-    names = " ".join(map(_name, workers))
-    if "Marlin" in _name(kernel) or _first(workers, "use_a16") or re.search("A16|Wna16", names):
-        return narrow_type(_first(workers, "input_dtype", "marlin_input_dtype"))
+    names = " ".join(map(_name, delegates))
+    if "Marlin" in _name(kernel) or _first(delegates, "use_a16") or re.search("A16|Wna16", names):
+        return narrow_type(_first(delegates, "input_dtype", "marlin_input_dtype"))
     if experts := getattr(module.quant_method, "moe_quant_config", None):
         chosen = experts.quant_dtype
         return chosen if isinstance(chosen, str) else narrow_type(chosen)
