@@ -162,14 +162,15 @@ def _generation_differences(
         return
     ours, theirs = _listed_ends(model.folder, model), _listed_ends(checkpoint, own)
     # transformers stops at the listed tokens alone. Servers stop at the tokenizer's too.
-    served = {*ours, model.eos_id} - {None}, {*theirs, own.eos_id} - {None}
-    if served[0] != served[1] or ours - theirs:
-        file = _GENERATION if ours != theirs else _TEMPLATES[1]
-        if file == _GENERATION and not (checkpoint / file).exists():
+    our_served, their_served = {*ours, model.eos_id} - {None}, {*theirs, own.eos_id} - {None}
+    if our_served != their_served or ours - theirs:
+        file = _GENERATION
+        if ours == theirs:
+            file, ours, theirs = "tokenizer_config.json", our_served, their_served
+        elif not (checkpoint / file).exists():
             is_lost = (model.folder / file).exists()
             file = f"config.json, with no {file} beside it," if is_lost else "config.json"
-        sides = (ours, theirs) if ours != theirs else served
-        yield Difference(file, "end_tokens", _named(sides[0], model), _named(sides[1], own))
+        yield Difference(file, "end_tokens", _named(ours, model), _named(theirs, own))
     for key in (*_STOP_KEYS, *_SAMPLING_KEYS):
         if before.get(key) != after.get(key):
             old, new = str(before.get(key, "unset")), str(after.get(key, "unset"))

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import combinations, takewhile
+from itertools import combinations, cycle, islice, takewhile
 from pathlib import Path
 
 import psutil
@@ -102,7 +102,8 @@ def _gpu_slices(gpus: tuple[str, ...], workers: int, needs: Sequence[int]) -> li
     if workers == 1:
         return [gpus]
     if workers > len(gpus):
-        return [(gpus * 2)[n * wanted[0] % len(gpus) :][: wanted[0]] for n in range(workers)]
+        ring = cycle(gpus)
+        return [tuple(islice(ring, wanted[0])) for _ in range(workers)]
     slices, at = [], 0
     for worker in range(workers):
         # Leave the later workers enough for the smallest variant, where possible.

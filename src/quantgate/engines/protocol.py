@@ -265,7 +265,8 @@ class AdapterHost:
 
     def gpu_memory(self) -> list[Memory]:
         """Empty if it uses no GPU, or cannot tell."""
-        return list(getattr(self._adapter, "gpu_memory", list)())
+        read = getattr(self._adapter, "gpu_memory", None)
+        return list(read()) if read else []
 
     def run_round(self, traffic: Traffic) -> Served:
         adapter: Any = self._adapter

@@ -93,14 +93,15 @@ def quoting_log(headline: str, log: Path) -> str:
     lines = _last_lines(log)
     recent = "\n".join([*lines[-200:], headline])
     advice = [text for pattern, text in _ADVICE.items() if re.search(pattern, recent)]
-    parts = [" ".join([headline.rstrip(".") + ".", *advice])]
+    sentences = [headline.rstrip(".") + ".", *advice]
     if _SECONDARY.search(headline):
         primary = (line for line in lines if not _SECONDARY.search(line))
-        errors = [match[0] for match in map(_EXCEPTION.search, primary) if match]
-        parts[0] += f" Root cause: {errors[-1][:400]}" if errors else ""
-    parts += [f"The end of {shown(log)}:"] if lines else []
-    parts += [f"  | {line[:400]}" for line in lines[-_TAIL_LINES:]]
-    return "\n".join(parts)
+        if errors := [match[0] for match in map(_EXCEPTION.search, primary) if match]:
+            sentences.append(f"Root cause: {errors[-1][:400]}")
+    if not lines:
+        return " ".join(sentences)
+    tail = [f"  | {line[:400]}" for line in lines[-_TAIL_LINES:]]
+    return "\n".join([" ".join(sentences), f"The end of {shown(log)}:", *tail])
 
 
 def _last_lines(log: Path) -> list[str]:
