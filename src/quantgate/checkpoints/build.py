@@ -38,7 +38,7 @@ _FILE = "model.gguf"
 def locate_weights(
     variant: Variant, tokenizer: Tokenizer, *, gguf: bool, log: Path, progress: Progress
 ) -> Path:
-    """`gguf` is set for an engine that loads nothing else."""
+    """Fetch or build the weights to load. `gguf` is set for an engine that loads nothing else."""
     scheme = variant.scheme
     source = variant.checkpoint or variant.model
     revision = variant.checkpoint_revision if variant.checkpoint else variant.revision
@@ -92,6 +92,7 @@ class Compressor:
 def compressed_checkpoint(
     variant: Variant, source: Path, tokenizer: Tokenizer, log: Path, progress: Progress
 ) -> Path:
+    """Quantize or prune `source` into the cache, unless that build is there already."""
     name, config = variant.quantization, read_config(source)
     if not (source / "config.json").is_file():
         raise InputError(
@@ -158,7 +159,7 @@ def calibration_samples(recipe: Recipe, tokenizer: Tokenizer) -> list[tuple[int,
 
 
 def _calibration_prompt(record: Record, columns: Sequence[str]) -> Prompt | None:
-    """With its answers, which the model's activations should cover too."""
+    """A row as a prompt, with its answers, which calibration should cover too."""
     place, fields = record
     column = next((name for name in columns if name in fields), None)
     if column is None:
@@ -205,6 +206,7 @@ def gguf_checkpoint(variant: Variant, source: Path, log: Path, progress: Progres
 def converted_gguf(
     variant: Variant, source: Path, outtype: str, log: Path, progress: Progress
 ) -> Path:
+    """Convert a model folder to an unquantized GGUF file of `outtype`, in the cache."""
     recipe, converter = variant.recipe, _tool(variant.recipe.converter, "converter")
     command = [recipe.python or sys.executable] if converter.suffix == ".py" else []
     command += [str(converter), str(source), "--outtype", outtype, "--outfile"]
@@ -232,7 +234,7 @@ def quantize_gguf(
     log: Path,
     progress: Progress,
 ) -> None:
-    """`more` are options of `llama-quantize`, after the recipe's."""
+    """Run `llama-quantize` on an unquantized file. `more` are options, after the recipe's."""
     recipe = variant.recipe
     quantizer = str(_tool(recipe.quantizer, "quantizer"))
     words = [quantizer, *recipe.quantizer_args, *more, str(whole), str(target), kind]

@@ -15,7 +15,7 @@ _ROUNDING_GROUP = 64
 
 
 def tool_versions(quantization: str) -> dict[str, str]:
-    """Read without importing the tools, which takes seconds that a cache hit can save."""
+    """The versions of a builder's packages, read without importing them, which takes seconds."""
     try:
         names = ["torch"] if quantization == "sparse24" else ["llmcompressor", "compressed-tensors"]
         return {name: metadata.version(name) for name in names}
@@ -26,7 +26,7 @@ def tool_versions(quantization: str) -> dict[str, str]:
 def build(
     variant: Variant, source: str, target: str, samples: Sequence[Sequence[int]], recipe: str | None
 ) -> None:
-    """`recipe` is a file for llm-compressor. Without one, the variant's scheme is used."""
+    """Quantize or prune a model. `recipe` is llm-compressor's file, or None for the variant's."""
     import torch
     from transformers import AutoConfig
 

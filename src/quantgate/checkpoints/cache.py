@@ -33,7 +33,7 @@ class _Manifest(msgspec.Struct, kw_only=True):
 def cached(
     label: str, key: Mapping[str, Any], build: Callable[[Path], None], progress: Progress
 ) -> Path:
-    """The folder for `key`. If it is missing or incomplete, `build` fills it under a lock."""
+    """The folder of the build with this key. If it is not whole, `build` fills it under a lock."""
     folder = cache_root() / "checkpoints" / f"{label}-{digest([VERSION, key])}"
     if _is_complete(folder):
         return folder
@@ -74,6 +74,7 @@ def _sizes(folder: Path) -> dict[str, int]:
 
 
 def weights_digest(checkpoint: Path, progress: Progress) -> str:
+    """A hash of the weight files of a model folder or a GGUF file."""
     files = weight_files(checkpoint) if checkpoint.is_dir() else shards(checkpoint)
     with ticking(progress, f"hashing the weights in {checkpoint.name}"):
         return digest([file_digest(file) for file in files])
@@ -87,7 +88,7 @@ def source_digest(checkpoint: Path, progress: Progress) -> str:
 
 
 def file_digest(file: Path) -> str:
-    """SHA-256, cached until the file changes: weights can take minutes to read."""
+    """The SHA-256 of a file, cached until the file changes: weights can take minutes to read."""
     real = file.resolve()
     if real.parent.name == "blobs" and _SHA256.fullmatch(real.name):
         return real.name  # The Hub's cache names large files by their hash.

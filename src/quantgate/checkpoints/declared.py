@@ -19,7 +19,7 @@ _DTYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
 
 
 def read_json_object(file: Path) -> dict[str, Any]:
-    """Empty if there is no such file."""
+    """Read a JSON file that holds an object. A missing file reads as empty."""
     if not file.is_file():
         return {}
     try:
@@ -33,7 +33,7 @@ def read_json_object(file: Path) -> dict[str, Any]:
 
 
 def read_config(checkpoint: Path) -> dict[str, Any]:
-    """transformers' config, or else Mistral's own."""
+    """Read a model's `config.json`, or else Mistral's `params.json`."""
     config = read_json_object(checkpoint / "config.json")
     return config or read_json_object(checkpoint / "params.json")
 
@@ -61,7 +61,7 @@ def safetensors_header(file: Path) -> dict[str, StoredTensor]:
 
 
 def declared_format(checkpoint: Path) -> Format:
-    """Of a model folder. One that declares no quantization has its data type."""
+    """The quantization that a model folder's config declares, or else its data type."""
     config = read_config(checkpoint)
     tables = [table for table in (config, config.get("text_config")) if isinstance(table, dict)]
     if found := _quantization_config(checkpoint, tables):
@@ -71,7 +71,7 @@ def declared_format(checkpoint: Path) -> Format:
 
 
 def format_of_config(config: Config) -> Format:
-    """From a `quantization_config`. A method or a layout that is new to us is `unknown`."""
+    """Parse a `quantization_config`. A method or layout that is not recognized is `unknown`."""
     method = str(config.get("quant_method") or _unnamed_method(config)).lower().replace("_", "-")
     method = next((name for name in _READERS if method.startswith(name)), method)
     try:
@@ -111,7 +111,7 @@ def _unnamed_method(config: Config) -> str:
 
 
 def compressed_scheme(weights: Config, activations: Config | None) -> Scheme:
-    """From the arguments of one group of compressed-tensors."""
+    """The scheme that one compressed-tensors group's quantization arguments describe."""
     inputs = _compressed_type(activations).removesuffix("_block") if activations else None
     return Scheme(_compressed_type(weights), inputs)
 
@@ -137,7 +137,7 @@ def _compressed_tensors(config: Config) -> Iterator[Scheme]:
 
 
 def _gptq(config: Config) -> Iterator[Scheme]:
-    """AWQ has the same keys."""
+    """Reads AWQ's config too, which has the same keys."""
     yield Scheme(f"int{int(config.get('bits') or config['w_bit'])}")
     for pattern, override in (config.get("dynamic") or {}).items():
         if not pattern.startswith("-:") and "bits" in override:
@@ -212,7 +212,7 @@ def _quark(config: Config) -> Iterator[Scheme]:
 
 
 def torchao_scheme(name: str, settings: str = "") -> Scheme:
-    """From the name of one of torchao's config classes. `settings` are its fields, as text."""
+    """The scheme that a torchao config class names. `settings` are its fields, as text."""
 
     def data_type(text: str) -> str:
         text = text.lower().replace("float", "fp").removeprefix("u")

@@ -27,6 +27,7 @@ _CONSOLIDATED = "consolidated*.safetensors"
 
 
 def load_tokenizer(variant: Variant, progress: Progress) -> Tokenizer:
+    """Load a variant's tokenizer and chat template, downloading them if need be."""
     source = variant.tokenizer or variant.model
     revision = None if variant.tokenizer else variant.revision
     if is_gguf(Path(source)):
@@ -40,6 +41,7 @@ def load_tokenizer(variant: Variant, progress: Progress) -> Tokenizer:
 
 
 def fetch_weights(source: str, revision: str | None, progress: Progress) -> Path:
+    """The local folder with a model's config and weights, downloaded if `source` is a Hub id."""
     for patterns in ([*_SMALL_FILES, "*.safetensors"], ["pytorch_model*.bin"], [_CONSOLIDATED]):
         folder = _fetch(source, revision, patterns, progress)
         if weight_files(folder):
@@ -50,7 +52,7 @@ def fetch_weights(source: str, revision: str | None, progress: Progress) -> Path
 
 
 def detect_label(source: str, revision: str | None) -> str:
-    """The label of a checkpoint that was given none. From the Hub, only its configs are fetched."""
+    """Detect a checkpoint's quantization label. From the Hub, only its configs are fetched."""
     if is_gguf(Path(source)):
         stated = None if Path(source).is_absolute() else type_in_name(source)
         return stated or read_gguf(fetch_gguf(source, revision, "", silent) or Path()).quantization
@@ -63,7 +65,7 @@ def detect_label(source: str, revision: str | None) -> str:
 
 
 def fetch_gguf(source: str, revision: str | None, kind: str, progress: Progress) -> Path | None:
-    """A ready-made GGUF file: given by name, or of type `kind` in a folder or repository."""
+    """Find or download a GGUF file: `source` itself, or the one of type `kind` in `source`."""
     if is_gguf(Path(source)):
         if Path(source).is_absolute():
             return Path(source)

@@ -84,7 +84,7 @@ class TensorChange(NamedTuple):
 
 
 def fingerprints(checkpoint: Path, progress: Progress) -> Fingerprints:
-    """Of a folder of safetensors files, or of a GGUF file. A damaged one raises `InputError`."""
+    """Fingerprint each tensor of a safetensors folder or GGUF file. Damage raises `InputError`."""
     found: Fingerprints = {}
     for file in _loaded_files(checkpoint) if checkpoint.is_dir() else shards(checkpoint):
         with ticking(progress, f"fingerprinting the tensors in {file.name}"):
@@ -93,7 +93,7 @@ def fingerprints(checkpoint: Path, progress: Progress) -> Fingerprints:
 
 
 def _loaded_files(folder: Path) -> list[Path]:
-    """Without any backup or other copy that lies beside them."""
+    """The weight files that an engine loads, without any backup that lies beside them."""
     if (folder / "model.safetensors").exists():
         return [folder / "model.safetensors"]
     listed = read_json_object(folder / "model.safetensors.index.json").get("weight_map")
@@ -102,7 +102,7 @@ def _loaded_files(folder: Path) -> list[Path]:
 
 
 def changed_tensors(before: Mapping[str, str], after: Mapping[str, str]) -> list[TensorChange]:
-    """The largest change first."""
+    """Compare the tensor fingerprints of two checkpoints. The largest change comes first."""
     found = []
     for name in {**before, **after}:
         if before.get(name) == after.get(name) or name.endswith(".*"):
@@ -273,13 +273,13 @@ def _checksum(checksums: list[int]) -> int:
 
 
 def _random_bytes(seed: str, count: int) -> bytes:
-    """From a hash, so that no release of NumPy can change them."""
+    """Pseudo-random bytes from a hash, so that no release of NumPy can change them."""
     return hashlib.shake_128(seed.encode()).digest(count)
 
 
 @lru_cache(maxsize=64)
 def _sampled_spans(count: int) -> NDArray[np.int64]:
-    """One at random from each of `_SPANS` equal parts. A fixed stride could miss some columns."""
+    """A stratified random sample of the spans. A fixed stride could miss some columns."""
     if count <= _SPANS:
         return np.arange(count)
     starts = np.arange(_SPANS + 1) * count // _SPANS

@@ -34,7 +34,7 @@ class GgufFacts:
         return ", ".join(f"{name} {size / total:.0%}" for name, size in self.sizes.items())
 
     def format(self, kv_cache: str | None = None) -> Format:
-        """llama.cpp rounds activations to 8 bits for its own types."""
+        """The file's tensor types as a `Format`. Quantized types run with 8-bit activations."""
         schemes = {
             Scheme(_PLAIN.get(name, name), None if name in _PLAIN else "int8"): size
             for name, size in self.sizes.items()
@@ -71,7 +71,7 @@ def pick_gguf(folder: Path, kind: str) -> Path | None:
 
 
 def type_in_name(name: str) -> str | None:
-    """The label of the type that a file's name ends in."""
+    """The quantization label that a GGUF file's name ends in, if any."""
     rows = (row for row in QUANTIZATIONS.values() if row.gguf and _named(row.gguf).search(name))
     return next((row.name for row in rows), None)
 
@@ -81,7 +81,7 @@ def _named(kind: str) -> re.Pattern[str]:
 
 
 def read_gguf(path: Path) -> GgufFacts:
-    """Cached on disk, because the reader takes seconds to parse a vocabulary."""
+    """Read a GGUF file's quantization and metadata. Cached, as a vocabulary is slow to parse."""
     facts = remembered("gguf-2", shards(path), lambda: json.dumps(asdict(_read(path))))
     return GgufFacts(**json.loads(facts))
 
@@ -94,7 +94,7 @@ class Tensor(NamedTuple):
 
 
 def layer_tensors(path: Path) -> dict[str, Tensor]:
-    """By name, those that `bits_per_weight` counts."""
+    """The weight matrices of the decoder's blocks by name, which `bits_per_weight` counts."""
     from gguf import GGUFReader
 
     tensors = filter(_is_in_layer, (t for file in shards(path) for t in GGUFReader(file).tensors))

@@ -61,6 +61,8 @@ Subject = Literal[
 
 @dataclass(frozen=True)
 class Difference:
+    """One way in which a checkpoint's serving files differ from its model's."""
+
     file: str
     subject: Subject
     # The model's value and the checkpoint's, and the key or the prompt that shows it.
@@ -82,7 +84,7 @@ class Difference:
 def compare_files(
     model: Tokenizer, checkpoint: Path, prompts: Sequence[Prompt]
 ) -> list[Difference]:
-    """`checkpoint` is a folder or a GGUF file. `prompts` are tried beside a few of our own."""
+    """Find where a checkpoint's tokenizer, template or generation config is not its model's."""
     if checkpoint.is_file():
         return list(_gguf_differences(model, checkpoint, prompts))
     changed = [n for n in TOKENIZER_FILES if _content(model.folder / n) != _content(checkpoint / n)]

@@ -42,7 +42,7 @@ def skeleton(config: Any, trust_remote_code: bool) -> Any:
 
 
 def block_weights(model: Any) -> dict[str, int]:
-    """By name, how many weights each module of the decoder's blocks has in its matrices."""
+    """Count the matrix weights of each module in the decoder's blocks, by the module's name."""
     found = {}
     for name, module in _block_modules(model):
         matrices = [
@@ -89,7 +89,7 @@ def matches(pattern: str, name: str) -> bool:
 
 
 def is_expert_bank(module: Any) -> bool:
-    """Whether it holds the experts of one layer, fused in tensors or as a list."""
+    """Whether a module holds the experts of one layer, as fused tensors or as a list."""
     if isinstance(module, torch.nn.ModuleList | torch.nn.ModuleDict):
         return len(module) > 1 and any(isinstance(m, torch.nn.Linear) for m in module.modules())
     is_convolution = hasattr(module, "kernel_size")
@@ -98,7 +98,7 @@ def is_expert_bank(module: Any) -> bool:
 
 
 def _block_modules(model: Any) -> Iterator[tuple[str, Any]]:
-    """The blocks are the items of the decoder's outermost lists."""
+    """The modules of the decoder's blocks, which are the items of its outermost lists."""
     decoder, head = model.get_decoder(), model.get_output_embeddings()
     root = next((name for name, module in model.named_modules() if module is decoder), "")
     lists: list[str] = []

@@ -73,7 +73,7 @@ class Format:
 
     @classmethod
     def of(cls, sizes: Iterable[tuple[Scheme, int]], kv_cache: str | None = None) -> "Format":
-        """From the scheme of each layer, and its number of weights."""
+        """Sum up a model's format from the scheme and the number of weights of each layer."""
         totals: Counter[Scheme] = Counter()
         for scheme, weights in sizes:
             totals[scheme] += weights
@@ -86,12 +86,12 @@ class Format:
 
     @property
     def main_label(self) -> str:
-        """That of the largest quantized scheme, since checkpoints leave some layers dense."""
+        """The label of the largest quantized scheme, since checkpoints leave some layers dense."""
         return next((scheme.label for scheme in (*self.quantized, *self.schemes)), UNKNOWN)
 
     @property
     def label(self) -> str:
-        """The label of a variant that was given none."""
+        """A quantization label for the whole model, such as "w4a16", "gptq" or "mixed"."""
         if len({scheme.label for scheme in self.quantized}) > 1:
             return "mixed"
         if self.kv_cache and not self.quantized:

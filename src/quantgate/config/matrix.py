@@ -72,11 +72,11 @@ class Matrix:
         return replace(self, variants=variants, standby=())
 
     def family(self, variant: Variant) -> list[Variant]:
-        """All the builds of its engine and model."""
+        """All the listed variants with the same engine and model as `variant`."""
         return [other for other in self.all_variants.values() if other.folder == variant.folder]
 
     def reference_of(self, variant: Variant, must_be_listed: bool = False) -> Variant:
-        """As the matrix lists it, or else the unquantized model on the same engine."""
+        """The variant's reference: the listed one, or else the unquantized model on its engine."""
         if must_be_listed or any(other.is_reference for other in self.family(variant)):
             return self.sibling(variant, variant.reference)
         return rebuilt(variant, variant.reference, _budget(variant.reference, {}))
@@ -330,7 +330,7 @@ def _workloads(listed: list[W], changes: Mapping[str, Any], base: Path, kind: st
 
 
 def _drift_tables(listed: list[DriftWorkload], presets: Sequence[str]) -> list[DriftWorkload]:
-    """With one for each preset that is named as an option, and that the file lacks."""
+    """The file's drift tables, and a new one for each preset option that the file lacks."""
     lacking = [preset for preset in presets if all(table.preset != preset for table in listed)]
     tables = [*listed, *(convert({"preset": preset}, DriftWorkload) for preset in lacking)]
     return [

@@ -22,6 +22,7 @@ _type_info: Callable[[type], inspect.Type] = cache(inspect.type_info)
 
 
 def parse_matrix(path: Path) -> MatrixFile:
+    """Read and validate a matrix file."""
     text = read_text(path, max_characters=1_000_000)
     try:
         data = tomllib.loads(text)
@@ -37,6 +38,7 @@ def parse_matrix(path: Path) -> MatrixFile:
 
 
 def convert(data: object, kind: type[T]) -> T:
+    """Validate plain data as `kind`. An error names the key, and suggests a correction."""
     _refuse_unknown_keys(data, _type_info(kind), "")
     try:
         return msgspec.convert(data, kind)
@@ -120,5 +122,5 @@ def resolve_source(text: str, base: Path, what: str) -> str:
 
 
 def resolve_program(text: str, base: Path) -> str:
-    """A bare name is looked up on PATH. Whether it exists is checked when it is started."""
+    """The path of a program, from PATH if `text` is a bare name. It need not exist yet."""
     return str(resolve_path(text, base)) if "/" in text else shutil.which(text) or text

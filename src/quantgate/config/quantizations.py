@@ -32,7 +32,7 @@ class Quantization:
 
     @property
     def takes_bits(self) -> bool:
-        """Whether it is a method for any width, which `recipe.bits` sets."""
+        """Whether `recipe.bits` sets the bit width, as for GPTQ and AWQ."""
         return self.accepts == _WEIGHT_ONLY
 
     @property
@@ -105,7 +105,7 @@ _ALIASES = {
 
 
 def quantization_named(name: str) -> Quantization:
-    """One that quantgate can build or make as it loads."""
+    """Look up a quantization that quantgate can make. An unknown name raises `InputError`."""
     row = QUANTIZATIONS.get(canonical(name))
     if row is None:
         raise InputError(f"unknown quantization {name!r}. {nearest(name, QUANTIZATIONS)}")
@@ -122,12 +122,12 @@ def is_label(text: str) -> bool:
 
 
 def names_a_format(label: str) -> bool:
-    """Whether it is one that detection could give, and so no misspelling."""
+    """Whether format detection could give this label, so that it is no misspelling."""
     return bool(_SCHEME_LABEL.fullmatch(label) or re.fullmatch(r"mixed|unknown|kv\d", label))
 
 
 def labelled(label: str) -> Quantization:
-    """The row of a canonical label. Ready-made weights may have one that is not in the table."""
+    """The quantization of a canonical label. One that is not in the table gets defaults."""
     if label in QUANTIZATIONS:
         return QUANTIZATIONS[label]
     if not _SCHEME_LABEL.fullmatch(label):
@@ -139,7 +139,7 @@ def labelled(label: str) -> Quantization:
 
 
 def default_kl(found: Format) -> float:
-    """The default budget for what was loaded: that of its coarsest part."""
+    """The default KL budget for a loaded format: the budget of its coarsest scheme."""
     budgets = [_kl_by_bits(16, bits_of(found.kv_cache or "16"))]
     for scheme in found.schemes:
         if scheme.label in QUANTIZATIONS or names_a_format(scheme.label):
@@ -151,7 +151,7 @@ def default_kl(found: Format) -> float:
 
 
 def _kl_by_bits(weights: int | None, activations: int | None = 16) -> float:
-    """Unknown weights are taken to have 4 bits, and unknown activations 8."""
+    """The default KL budget. Unknown weights count as 4 bits, and unknown activations as 8."""
     return max(
         next(kl for least, kl in _KL_BY_BITS.items() if (weights or 4) >= least),
         next(kl for least, kl in _KL_BY_ACTIVATION_BITS.items() if (activations or 8) >= least),

@@ -10,7 +10,7 @@ MAX_LOGPROBS = 20
 
 @dataclass(frozen=True, kw_only=True)
 class Sampling:
-    """Every field is sent to the engine, so a model's own defaults never apply."""
+    """Sampling parameters. All are sent to the engine, so a model's own defaults never apply."""
 
     max_tokens: int = 64
     temperature: float = 0.0

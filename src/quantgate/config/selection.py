@@ -22,7 +22,7 @@ class TaskOptions:
 
 @dataclass(frozen=True)
 class Selection:
-    """Options, with their paths resolved and their quantization names made canonical."""
+    """The options that narrow or override a matrix, with resolved paths and canonical names."""
 
     engines: Sequence[str] = ()
     models: Sequence[str] = ()
@@ -113,7 +113,7 @@ def _ready_made(
 
 
 def _nearest_listed(derived: Variant, listed: Sequence[Variant]) -> list[Variant]:
-    """Those whose budget `derived` takes: of its quantization, and of its model if it is listed."""
+    """The listed variants that `derived` takes its budget from: those most like it."""
     found = [v for v in listed if v.model == derived.model] or listed
     found = [v for v in found if v.quantization == derived.quantization]
     found = [v for v in found if v.engine == derived.engine] or found
@@ -152,6 +152,7 @@ def _along(
 
 
 def adjusted(variant: Variant, selection: Selection) -> Variant:
+    """Apply the options' checkpoint, engine arguments and other overrides to a variant."""
     if checkpoint := selection.checkpoints.get(variant.quantization):
         variant = replace(variant, checkpoint=checkpoint, checkpoint_revision=None)
     return replace(variant, args={**variant.args, **selection.args}, **selection.variant)

@@ -18,7 +18,7 @@ _SURELY_MILLISECONDS = {"ttft": 200, "tpot": 10, "itl": 10, "latency": 2000}
 
 
 def expand(workloads: Iterable[ThroughputWorkload]) -> dict[str, ThroughputWorkload]:
-    """One for each rate and concurrency. A level's name may be that of another workload."""
+    """Check the workloads, and expand each into one level for each rate and concurrency."""
     named: dict[str, ThroughputWorkload] = {}
     for level in (level for workload in workloads for level in _levels(workload)):
         if named.setdefault(level.name.casefold(), level) != level:
@@ -31,12 +31,12 @@ def expand(workloads: Iterable[ThroughputWorkload]) -> dict[str, ThroughputWorkl
 
 
 def table_name(level: ThroughputWorkload) -> str:
-    """The name of the table that a level was made from."""
+    """The name of the `[[throughput]]` table that a load level was expanded from."""
     return level.name.removesuffix(_suffix(level))
 
 
 def gated_metrics(workload: ThroughputWorkload, listed: Sequence[str]) -> list[str]:
-    """Those of `[speed] metrics` that apply to the workload, or else its own leading figure."""
+    """The metrics to gate: those of `[speed] metrics` that apply, or the workload's main one."""
     if chosen := [metric for metric in listed if metric in _gateable(workload)]:
         return chosen
     if workload.is_sweep:

@@ -86,7 +86,7 @@ class Budget:
         return replace(self, **limits, user_keys=self.user_keys.union(limits))
 
     def tightest(self, other: "Budget") -> "Budget":
-        """The stricter of the two on each key."""
+        """Merge two budgets, taking the stricter limit for each key that the user set."""
         limits = {}
         for key in self.user_keys | other.user_keys:
             stricter = max if key in ("top1_agreement", "min_speedup") else min
@@ -151,7 +151,7 @@ class Variant:
 
     @property
     def build(self) -> str:
-        """What tells this variant from the others of its engine and model."""
+        """The quantization and `name`, which tell apart the variants of one engine and model."""
         return f"{self.quantization}+{self.name}" if self.name else self.quantization
 
     @property

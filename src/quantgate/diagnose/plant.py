@@ -37,7 +37,7 @@ class ModelCopy:
             (folder / file.name).symlink_to(file.resolve())
 
     def scale_down_proj(self, factor: float) -> None:
-        """Where a norm follows it, which would undo that, only half of its outputs are scaled."""
+        """Scale one MLP's output. If a norm follows, which would undo that, scale only half."""
         is_normed = bool(self._in_layer(r"\.post_(feedforward|mlp)_layernorm\."))
         # NVFP4's scales are in FP8, and would overflow. Its vendors' global ones are reciprocals.
         ways = {r"\.weight_global_scale$": 1 / factor, r"\.weight_scale_2$": factor, _SCALE: factor}

@@ -21,7 +21,7 @@ _DITHER = 2**-8
 
 
 def find_blocks(decoder: Any, prefix: str = "") -> dict[str, Any]:
-    """By name, the parts of each decoder layer that are more than a norm."""
+    """Find the attention and MLP blocks by name: the parts of each layer that are not norms."""
     return {
         f"{name}.{part}": module
         for name, layer in _layers(decoder, prefix)
@@ -64,7 +64,7 @@ def recording(
 
 
 def scale_block(decoder: Any, prefix: str, name: str, factor: float) -> None:
-    """For the self-test: a fault that changes no file."""
+    """Multiply one block's output by `factor`: a self-test fault that changes no file."""
     blocks = find_blocks(decoder, prefix)
     if name not in blocks:
         raise Unsupported(f"the engine has no block {name}")

@@ -136,7 +136,7 @@ class Api(ABC):
             pool.shutdown(wait=False, cancel_futures=True)
 
     def _results(self, futures: Sequence["Future[list[R]]"], size: int, total: int) -> list[R]:
-        """Progress is reported only when there is some, so that a silent server still times out."""
+        """Wait for the results. Only real progress is reported, so a silent server times out."""
         pending, reported = set(futures), 0.0
         while pending:
             done, pending = wait(pending, _REPORT_SECONDS, FIRST_EXCEPTION)
@@ -153,7 +153,7 @@ class Api(ABC):
 
 
 def _allow_connections(count: int) -> None:
-    """The usual limit of 1,024 open files is less than an overloaded server may keep waiting."""
+    """Raise the limit on open files: an overloaded server may keep over 1,024 requests waiting."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(count + 1024, hard)), hard))

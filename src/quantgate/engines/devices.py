@@ -42,7 +42,7 @@ def visible_devices() -> Devices:
 
 
 def free_host_memory() -> int:
-    """In bytes, within a container's limit too. There, files that are cached count as used."""
+    """Free memory in bytes, within any container's limit, where cached files count as used."""
     free = [int(psutil.virtual_memory().available)]
     for limit, used in _CONTAINER_MEMORY:
         with suppress(OSError, ValueError):  # No such file, or "max".
@@ -51,7 +51,7 @@ def free_host_memory() -> int:
 
 
 def gpus_needed(variant: Variant) -> int:
-    """How many GPUs it needs, on a host that has any."""
+    """How many GPUs a variant needs, on a host that has any."""
     if variant.gpus is not None:
         return variant.gpus
     spec = engine_spec(variant.engine)
@@ -65,7 +65,7 @@ def confined_to(gpus: Sequence[str]) -> dict[str, str]:
 
 
 def share_out(workers: Sequence[Devices], needs: Sequence[int]) -> list[Devices]:
-    """The devices that each worker gets. `needs` are the variants' numbers of GPUs.
+    """Assign GPUs and cores to each worker. `needs` are the variants' numbers of GPUs.
 
     Workers that see the same devices divide them. If there are too few, some are shared.
     """
@@ -81,7 +81,7 @@ def share_out(workers: Sequence[Devices], needs: Sequence[int]) -> list[Devices]
 
 
 def contended(shares: Sequence[Devices], on_cpu: bool) -> str | None:
-    """A device that two workers would use. `on_cpu`: some variant computes on the cores."""
+    """Name a device that two workers share, if any. Cores count only if `on_cpu`."""
     for left, right in combinations(shares, 2):
         if left.host != right.host:
             continue
@@ -117,7 +117,7 @@ def _gpu_slices(gpus: tuple[str, ...], workers: int, needs: Sequence[int]) -> li
 
 
 def _core_slices(cores: tuple[int, ...], workers: int) -> list[tuple[int, ...]]:
-    """Equal in size, so that a timing does not depend on which worker made it."""
+    """Divide the cores equally, so that a timing does not depend on which worker made it."""
     size = len(cores) // workers
     return [cores[n * size : (n + 1) * size] or (cores[n % len(cores)],) for n in range(workers)]
 
@@ -133,7 +133,7 @@ def _visible_gpus() -> tuple[str, ...]:
 
 
 def _nvidia_gpus() -> tuple[str, ...]:
-    """By UUID, as CUDA and nvidia-smi number the same cards in different orders.
+    """List NVIDIA's GPUs by UUID, as CUDA and nvidia-smi number them in different orders.
 
     A card that is divided with MIG can be used only through its slices.
     """
@@ -145,7 +145,7 @@ def _nvidia_gpus() -> tuple[str, ...]:
 
 
 def _amd_gpus() -> tuple[str, ...]:
-    """By index. rocminfo, like HIP, sees only the cards in ROCR_VISIBLE_DEVICES."""
+    """List AMD's GPUs by index. rocminfo, like HIP, sees only those in ROCR_VISIBLE_DEVICES."""
     count = len(re.findall(r"Device Type:\s+GPU", _output_of("rocminfo")))
     if mask := os.environ.get("ROCR_VISIBLE_DEVICES"):
         count = count or len(mask.split(","))

@@ -75,7 +75,7 @@ class Engine:
     def score(
         self, prompts: Sequence[AnyPrompt], answers: Sequence[str | Sequence[int]]
     ) -> list[tuple[Position, ...]]:
-        """The model's top logprobs at each token of each answer."""
+        """Teacher-force each answer, and return the top logprobs at each of its tokens."""
         forced = [
             self.tokenizer.encode_text(a) if isinstance(a, str) else tuple(a) for a in answers
         ]
@@ -137,7 +137,7 @@ class Engine:
         return answers, seconds
 
     def run_round(self, traffic: Traffic, doing: str) -> tuple[Served, float]:
-        """The answers, and the engine's seconds. They are checked only if no request failed."""
+        """Run and time one round of requests. Answers are checked only if none failed."""
         lengths = traffic.answer_lengths
         prompts = self._encode(traffic.prompts, lengths)
         served, seconds = self._call(doing, "run_round", replace(traffic, prompts=prompts))
@@ -165,11 +165,11 @@ class Engine:
         self._call("waking up", "wake_up")
 
     def paused(self) -> AbstractContextManager[None]:
-        """Its processes are stopped for the body."""
+        """Suspend the engine's processes for the body of a `with` statement."""
         return self._loaded.remote.group.pauser()()
 
     def memory(self) -> tuple[Memory, list[Memory]]:
-        """Of the host, where its own processes count as used, and of each GPU that it reports."""
+        """The used and free memory of the host and of each GPU. Host use is the engine's own."""
         gpus = self._call("reading its memory use", "gpu_memory").value
         host = Memory(self._loaded.remote.group.resident_bytes(), free_host_memory())
         return host, [Memory(*gpu) for gpu in gpus]
@@ -218,7 +218,7 @@ class Engine:
         return self.weights, self.provenance
 
     def fingerprints(self) -> Fingerprints | InputError:
-        """Of its weights, or why they cannot be read."""
+        """The fingerprint of each weight tensor, or the error that stopped their reading."""
         weights, _ = self.known_setup()
         try:
             return fingerprints(weights, self._progress) if weights else {}

@@ -18,7 +18,7 @@ def cpu_name() -> str:
 
 
 def hardware(device: str) -> str:
-    """What makes two timings comparable: the device, and the processor that drives it.
+    """Describe the device and the CPU that drives it. Only timings on the same hardware compare.
 
     Histories are filed under this text, so it must not be reworded.
     """
@@ -32,7 +32,7 @@ def allotted_cores() -> int | None:
 
 
 def versions(*distributions: str) -> dict[str, str]:
-    """The versions of those that are installed."""
+    """The installed version of each distribution. Those that are missing are left out."""
     found = {}
     for name in distributions:
         with suppress(metadata.PackageNotFoundError):

@@ -77,7 +77,7 @@ class Client:
             return {}
 
     def events(self, url: str, body: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
-        """Server-sent events. Never retried: streams are for timing."""
+        """Stream the server-sent events of a POST. Never retried: streams are for timing."""
         with self._open(url, body) as response:
             if "text/event-stream" not in response.headers.get("content-type", ""):
                 response.read()

@@ -35,6 +35,7 @@ class Loaded:
 
 
 def load(variant: Variant, log: Path, progress: Progress, adapter: str) -> Loaded:
+    """Start the engine's process, load the variant in it, and check the weights' label."""
     spec = engine_spec(variant.engine)
 
     def on_missing(module: str) -> QuantgateError:
@@ -82,6 +83,7 @@ def load(variant: Variant, log: Path, progress: Progress, adapter: str) -> Loade
 def weights_for(
     variant: Variant, tokenizer: Tokenizer, log: Path, progress: Progress
 ) -> Path | None:
+    """Fetch or build a variant's weights. None for a server, which has its own."""
     form = engine_spec(variant.engine).weights
     if form is None:
         return None

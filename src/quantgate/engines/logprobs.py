@@ -61,7 +61,7 @@ class Logprobs:
         return type(self)(self.tokens, self.chosen, self.top_ids[:, :count], self.top[:, :count])
 
     def positions(self) -> tuple[Position, ...]:
-        """The tuples that the public API returns."""
+        """Convert to the `Position` tuples that the public API returns."""
         columns = (self.tokens, self.chosen, self.top_ids, self.top, self.counts)
         return tuple(
             Position(token, None if own == -np.inf else own, tuple(zip(ids[:n], top, strict=False)))

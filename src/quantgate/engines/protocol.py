@@ -102,7 +102,7 @@ class Traffic:
 
 
 class Memory(NamedTuple):
-    """Of one GPU or of the host, in bytes."""
+    """The used and free memory of one GPU or of the host, in bytes."""
 
     used: int
     free: int
@@ -192,7 +192,7 @@ class Adapter(Protocol):
     def score(
         self, prompts: Sequence[Tokens], answers: Sequence[Tokens], top: int
     ) -> list[tuple[Position, ...]]:
-        """For each prompt, one position for each token of its answer."""
+        """Teacher-force each answer: the `top` likeliest tokens at each of its positions."""
 
     def peak_memory(self) -> int | None:
         """Peak memory in bytes since the last call."""
@@ -201,7 +201,7 @@ class Adapter(Protocol):
 def samplings(
     prompts: Sequence[Tokens], sampling: Sampling, lengths: Sequence[int] = ()
 ) -> list[Sampling]:
-    """Each request's own: its length, and a seed that does not depend on its place in the batch."""
+    """The sampling parameters of each request, with a seed that does not depend on batching."""
     seen: Counter[Tokens] = Counter()
     found = []
     for prompt, length in zip(prompts, lengths or repeat(sampling.max_tokens), strict=False):
@@ -264,7 +264,7 @@ class AdapterHost:
             expect(load)
 
     def gpu_memory(self) -> list[Memory]:
-        """Empty if it uses no GPU, or cannot tell."""
+        """The memory of each GPU in use. Empty if the adapter uses none, or cannot tell."""
         read = getattr(self._adapter, "gpu_memory", None)
         return list(read()) if read else []
 
@@ -282,7 +282,7 @@ class AdapterHost:
     def trace(
         self, texts: Sequence[Tokens], places: Sequence[Sequence[int]], dither: int
     ) -> RawTrace | str:
-        """Returns an error's message: a model that cannot be traced is gated without a trace."""
+        """Take a layer trace, or return the error's message: the model is then gated without."""
         try:
             found: RawTrace = self._adapter.trace(texts, places, dither)  # type: ignore[attr-defined]
         except Exception as error:

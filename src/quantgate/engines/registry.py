@@ -107,6 +107,7 @@ class EngineSpec:
 
 
 def engine_spec(name: str) -> EngineSpec:
+    """Look up a built-in or installed engine by name."""
     if name in _BUILT_IN:
         return _import_spec(name, f"quantgate.engines.{name}:SPEC")
     return _installed_spec(name, tuple(sys.path))

@@ -13,7 +13,7 @@ _BUILDER_EXTRAS = {"compressor": "quantize", "sparse": "transformers", "gguf": "
 
 
 def extras_for(variants: Iterable[Variant]) -> list[str]:
-    """An engine or a builder that has an interpreter of its own needs nothing in this one."""
+    """The extras that these variants need. Whatever has its own interpreter needs none."""
     found = set()
     for variant in variants:
         spec = engine_spec(variant.engine)

@@ -54,7 +54,7 @@ def narrow_type(dtype: object) -> str | None:
 
 
 def tensor_bytes(tensors: Iterable[torch.Tensor]) -> int:
-    """Their total size. Tied weights count once."""
+    """The total size of these tensors in bytes. Tied weights count once."""
     plain = (inner for tensor in tensors for inner in _plain_tensors(tensor))
     sizes = {(t.device, t.data_ptr() or id(t)): t.numel() * t.element_size() for t in [*plain]}
     return sum(sizes.values())

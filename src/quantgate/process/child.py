@@ -29,7 +29,7 @@ def send(channel: Connection, message: object) -> None:
 
 @contextmanager
 def rare_collections() -> Iterator[None]:
-    """For importing torch or transformers, which garbage collection slows by a fifth."""
+    """Collect garbage less often. Collection slows importing torch or transformers by a fifth."""
     before = gc.get_threshold()
     gc.set_threshold(200_000)
     try:

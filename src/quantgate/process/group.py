@@ -89,7 +89,7 @@ class ProcessGroup:
                 break
 
     def pauser(self) -> Callable[[], AbstractContextManager[None]]:
-        """Gives contexts in which the command and its present workers are suspended."""
+        """Make a reusable context manager that suspends the command and its present workers."""
         members = self._members()
 
         @contextmanager

@@ -45,7 +45,7 @@ class LogWriter:
         self._thread.start()
 
     def close(self) -> None:
-        """Returns once all that was written is in the log."""
+        """Flush and close the log. Returns once all that was written is in the file."""
         # A process that has escaped its group may keep the pipe open for ever.
         self._deadline = time.monotonic() + 2
         os.close(self.pipe)
@@ -89,7 +89,7 @@ def exit_reason(status: int) -> str:
 
 
 def quoting_log(headline: str, log: Path) -> str:
-    """`headline`, the likely cause, and the end of the log."""
+    """Word an error: `headline`, the likely cause, and the end of the log."""
     lines = _last_lines(log)
     recent = "\n".join([*lines[-200:], headline])
     advice = [text for pattern, text in _ADVICE.items() if re.search(pattern, recent)]

@@ -31,7 +31,7 @@ _BATCH_TOKENS, _ENOUGH_TOKENS = 2048, 8192
 
 
 def remember(key: object, kind: type[T], work_out: Callable[[], T]) -> T:
-    """A step's result, from the cache if it was finished before."""
+    """Compute a step's result, or read it from the disk cache if the step has finished before."""
     file = cache_root() / "sensitivity" / f"{digest([_VERSION, compact(key)])}.json"
     with suppress(OSError, msgspec.DecodeError):
         return msgspec.json.decode(file.read_bytes(), type=kind)
@@ -41,7 +41,7 @@ def remember(key: object, kind: type[T], work_out: Callable[[], T]) -> T:
 
 
 def child_process(variant: Variant, log: Path, progress: Progress) -> Remote:
-    """Under an interpreter that has torch and transformers."""
+    """Start a child process under an interpreter that has torch and transformers."""
     python = variant.recipe.python or (variant.python if variant.engine == "transformers" else None)
     return Remote(
         variant.id,
@@ -54,7 +54,7 @@ def child_process(variant: Variant, log: Path, progress: Progress) -> Remote:
 
 
 class Sensitivities:
-    """Of the unquantized model in `folder`, which is loaded only if something must be measured."""
+    """Estimates the KL that quantizing each weight adds. The model loads only on a cache miss."""
 
     def __init__(self, variant: Variant, folder: Path, log: Path, progress: Progress) -> None:
         self._variant, self._folder, self._log, self._progress = variant, folder, log, progress
@@ -68,7 +68,7 @@ class Sensitivities:
     def measure(
         self, texts: Sequence[Text], sources: Callable[[], Sequence[Source]], key: object
     ) -> list[Effect]:
-        """Each effect as a mean over the scored tokens. `key` stands for the sources."""
+        """The KL per scored token of each weight in each form. `key` identifies the sources."""
         batches, totals = [*_batches(texts)], defaultdict[tuple[str, Form], float](float)
         tokens = sum(len(text.tokens) - text.start for batch in batches for text in batch)
         for number, batch in enumerate(batches, 1):
@@ -100,7 +100,7 @@ class Sensitivities:
 
 
 def sample(texts: Sequence[Text]) -> dict[int, Text]:
-    """By their places: as many of the texts as are needed, each cut to fit a batch."""
+    """Choose enough texts for the estimate, each truncated to fit a batch, keyed by index."""
     chosen, total = {}, 0
     for at, text in enumerate(texts):
         if 0 < text.start < len(text.tokens) and total < _ENOUGH_TOKENS:

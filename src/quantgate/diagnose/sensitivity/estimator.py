@@ -81,7 +81,7 @@ class Estimator:
         return self._layout
 
     def measure(self, texts: Sequence[Text], seed: int, given: Sequence[Source]) -> list[Effect]:
-        """Of each form that the sources have for each weight, summed over the scored tokens."""
+        """Estimate each weight's KL in each form of the sources, summed over the scored tokens."""
         self._opened = {
             one: self._opened.get(one) or sources.reader(one, self._model) for one in given
         }
@@ -120,7 +120,7 @@ class Estimator:
         return [Effect(name, form, kl) for (name, form), kl in totals.items()]
 
     def _final_hidden_states(self, texts: Sequence[Text]) -> Any:
-        """At the positions that predict the scored tokens."""
+        """The head's inputs at the positions that predict the scored tokens."""
         model, width = self._model, max(len(text.tokens) for text in texts) - 1
         # Padding on the right needs no mask, and gets no gradient.
         ids = [[*text.tokens[:-1], *[0] * (width + 1 - len(text.tokens))] for text in texts]
@@ -141,7 +141,7 @@ class Estimator:
         return found[0]
 
     def _probe_gradient(self, hidden: Any, seed: int) -> Any:
-        """Of the sum of ±2√p over the top tokens and one bucket for the rest, as KL is gated."""
+        """The gradient of a sum of ±2√p over the top tokens and one bucket for the rest."""
         generator, parts = torch.Generator().manual_seed(seed), []
         rows = max(1, _LOGITS // self._model.config.get_text_config().vocab_size)
         for some in hidden.split(rows):
@@ -173,7 +173,7 @@ class Estimator:
 
 
 def _load(variant: Variant, folder: str) -> Any:
-    """On the GPUs if it fits there. A CPU computes in fp32 if memory allows, which is faster."""
+    """Load the model, on the GPUs if it fits. A CPU uses fp32 if memory allows: it is faster."""
     trust = variant.trust_remote_code
     config = AutoConfig.from_pretrained(folder, trust_remote_code=trust)
     count = sum(p.numel() for p in structure.skeleton(config, trust).parameters())

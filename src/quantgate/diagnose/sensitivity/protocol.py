@@ -34,7 +34,7 @@ class Weight:
 
 
 def place_of(name: str) -> tuple[str, int, str]:
-    """The list of blocks that a module is in, the number of its block, and its name there."""
+    """Split a module's name into its list of blocks, its block's number, and the rest."""
     found = _IN_BLOCK.fullmatch(name)
     return (found[1], int(found[2]), found[3]) if found else ("", 0, name)
 
@@ -62,7 +62,7 @@ class Rounding:
         return f"int{self.bits}-g{self.group_size}"
 
     def bytes_of(self, weight: Weight) -> int:
-        """With a 16-bit scale for each group, any zero points, and the stored shape."""
+        """A weight's stored size, with its 16-bit scales, any zero points, and its shape."""
         per_group = 16 + (0 if self.symmetric else self.bits)
         return (weight.count * self.bits + weight.count // self.group_size * per_group) // 8 + 16
 
@@ -93,6 +93,8 @@ class Form(NamedTuple):
 
 
 class Effect(NamedTuple):
+    """The estimated KL that storing one weight in one form adds."""
+
     weight: str
     form: Form
     # In nats, summed over the scored tokens of a batch, or their mean over all batches.

@@ -31,10 +31,10 @@ _NORMS = "norms.safetensors"
 
 class Reader(Protocol):
     def form(self, weight: Weight) -> Form | None:
-        """None if it does not have this weight."""
+        """How the source stores this weight, or None if it does not have the weight."""
 
     def values(self, weight: Weight, original: Any) -> Any:
-        """In fp32, shaped as `original`. None if they are not a quantization of that."""
+        """The dequantized weight in fp32, or None if it is no quantization of `original`."""
 
 
 def reader(source: Source, model: Any) -> Reader:
@@ -55,7 +55,7 @@ def _is_gpt2_linear(module: Any) -> bool:
 
 
 def as_rows(module: Any, tensor: Any) -> Any:
-    """With the inputs along its last dimension, or back again."""
+    """View a module's weight as [..., outputs, inputs]. A second call undoes the first."""
     is_transposed = getattr(module, "is_transposed", False) or _is_gpt2_linear(module)
     return tensor.mT if is_transposed else tensor
 
@@ -73,7 +73,7 @@ class _Rounder:
         return Form(self._rounding.label, self._rounding.bytes_of(weight)) if fits else None
 
     def values(self, weight: Weight, original: Any) -> Any:
-        """As llm-compressor's min-max observer sets the scales."""
+        """Round to nearest, with the scales that llm-compressor's min-max observer would set."""
         groups = original.float().reshape(-1, self._rounding.group_size)
         top = 2**self._rounding.bits - 1
         low = groups.amin(1, keepdim=True).clamp(max=0)
@@ -166,7 +166,7 @@ class _Folder:
 
 
 def write_dequantized(launch: Launch, target: str) -> None:
-    """Loads a build as transformers serves it, and writes each matrix as it then acts."""
+    """Load a build with transformers, and save each of its weight matrices dequantized."""
     model, _ = load_model(launch)
     trust = launch.variant.trust_remote_code
     config = AutoConfig.from_pretrained(launch.weights, trust_remote_code=trust)

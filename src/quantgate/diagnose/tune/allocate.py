@@ -27,6 +27,8 @@ class Option(NamedTuple):
 
 @dataclass(frozen=True)
 class Plan:
+    """One allocation of precision, with its bits per weight and its estimated KL."""
+
     # By group, the label of its form.
     choices: dict[str, str]
     bits: float
@@ -36,6 +38,8 @@ class Plan:
 
 @dataclass(frozen=True)
 class Problem:
+    """The choice of one quantized form for each group of weights."""
+
     options: Mapping[str, Sequence[Option]]
     # The weights that bits are counted over, and the bytes of those for which there is no choice.
     count: int
@@ -50,11 +54,11 @@ class Problem:
         return self.plan({g: min(o, key=lambda x: (x.kl, x.size)) for g, o in self.options.items()})
 
     def within_bits(self, bits: float) -> Plan:
-        """The least KL in that size, or else the smallest plan."""
+        """The plan with the least KL within `bits` per weight, or else the smallest plan."""
         return self._solve("kl", "size", bits * self.count / 8 - self.fixed_size) or self.smallest
 
     def within_kl(self, kl: float) -> Plan:
-        """The smallest plan with that estimated KL, or else the closest."""
+        """The smallest plan whose estimated KL is within `kl`, or else the one with least KL."""
         return self._solve("size", "kl", kl) or self.closest
 
     def plan(self, chosen: Mapping[str, Option]) -> Plan:
@@ -63,7 +67,7 @@ class Problem:
         return Plan(labels, 8 * size / self.count, sum(option.kl for option in chosen.values()))
 
     def _solve(self, minimized: str, limited: str, limit: float) -> Plan | None:
-        """None if the limit leaves no room."""
+        """Minimize one field of `Option` under a limit on another. None if nothing fits."""
         flat = [(n, g, o) for n, (g, options) in enumerate(self.options.items()) for o in options]
 
         def excess(name: str) -> tuple[np.ndarray, float]:

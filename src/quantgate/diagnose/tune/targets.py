@@ -50,6 +50,8 @@ _GGUF_TYPES = {
 
 @dataclass
 class Target(ABC):
+    """A checkpoint format to tune: it poses the problem, and builds the chosen plan."""
+
     variant: Variant
     # The unquantized model's folder.
     model: Path
@@ -70,10 +72,10 @@ class Target(ABC):
 
     @abstractmethod
     def build(self, recipe: Path, folder: Path) -> None:
-        """Runs the recipe as a user would."""
+        """Build a checkpoint in `folder` from the recipe file, as a user would."""
 
     def least_bits(self) -> float:
-        """A bound that is known before anything is measured."""
+        """A lower bound on the bits per weight, known before anything is measured."""
         return 0.0
 
     def weights_in(self, folder: Path) -> Path:
@@ -85,6 +87,7 @@ class Target(ABC):
 
 
 def target_type(variant: Variant) -> type[Target]:
+    """Choose the tuning target for a variant, or refuse one that cannot be tuned."""
     if variant.scheme.is_tunable:
         is_gguf = variant.scheme.builder == "gguf"
         if engine_spec(variant.engine).weights != ("gguf" if is_gguf else "folder"):
@@ -101,7 +104,7 @@ def target_type(variant: Variant) -> type[Target]:
 
 
 class Compressed(Target):
-    """compressed-tensors. Round-to-nearest errors stand in for those of GPTQ and AWQ."""
+    """Tunes compressed-tensors builds. Round-to-nearest errors stand in for GPTQ's and AWQ's."""
 
     recipe_name = "recipe.yaml"
 
@@ -118,7 +121,7 @@ class Compressed(Target):
 
     @cached_property
     def _groups(self) -> dict[str, list[Weight]]:
-        """Those that can be quantized as a whole."""
+        """The groups of fused weights that can be quantized as a whole."""
         groups = defaultdict(list)
         for weight in self.sensitivities.layout.weights:
             groups[weight.group].append(weight)
@@ -205,7 +208,7 @@ def _targets(weights: Iterable[Weight]) -> list[str]:
 
 
 class Gguf(Target):
-    """llama.cpp fuses no tensors. The embeddings and the head keep the types of `--quant`."""
+    """Tunes GGUF files tensor by tensor. The embeddings and the head keep `--quant`'s types."""
 
     recipe_name = "tensor-types.txt"
     # By weight, the names of its tensors.

@@ -85,7 +85,7 @@ class LlamaCppAdapter:
         )
 
     def expect(self, load: Load | None) -> None:
-        """Timed rounds get a slot for each request in flight."""
+        """Resize the server for timed rounds, with a slot for each request in flight."""
         self._timed = load is not None
         if load:
             slots = load.concurrency or self._args.get("slots", _SERVER_SLOTS)
@@ -100,7 +100,7 @@ class LlamaCppAdapter:
     def score(
         self, prompts: Sequence[Tokens], answers: Sequence[Tokens], top: int
     ) -> list[tuple[Position, ...]]:
-        """Many answers are worth a restart, which divides the same KV cache among more slots."""
+        """Teacher-force the answers. For many, the server restarts with more, shorter slots."""
         slots, context = self._untimed_size
         longest = max((len(p + a) for p, a in zip(prompts, answers, strict=True)), default=0)
         needed = _CONTEXT_STEP * math.ceil((longest + _SPARE_TOKENS) / _CONTEXT_STEP)
@@ -129,7 +129,7 @@ class LlamaCppAdapter:
 
     @contextmanager
     def _running(self, slots: int, context: int) -> Iterator[LlamaApi]:
-        """With these slots, unless it is sized for timed rounds."""
+        """The API of a server with these slots, unless the server is sized for timed rounds."""
         if not self._timed:
             self._resize(slots, context)
         try:

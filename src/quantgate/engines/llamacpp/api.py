@@ -43,7 +43,7 @@ class LlamaApi(Api):
     def score(
         self, prompts: Sequence[Tokens], answers: Sequence[Tokens], top: int, workers: int
     ) -> list[tuple[Position, ...]]:
-        """The server has no prompt logprobs, so up to `workers` answers advance a token a step."""
+        """Teacher-force `workers` answers a token a step: the server has no prompt logprobs."""
         if top == OWN_LOGPROB:
             return [*self._own_logprobs(prompts, answers)]
         order = sorted(range(len(prompts)), key=lambda index: -len(answers[index]))

@@ -29,7 +29,7 @@ class ServerSettings:
 
     @property
     def api(self) -> str:
-        """A bare host gets the customary `/v1`."""
+        """The API's base URL. A bare host gets the customary `/v1`."""
         url = self.base_url.rstrip("/")
         return url if urlsplit(url).path else f"{url}/v1"
 

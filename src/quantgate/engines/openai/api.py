@@ -110,7 +110,7 @@ class OpenAiApi(Api):
     def post(
         self, prompts: Sequence[Tokens], sampling: Sampling, **more: object
     ) -> tuple[list[Choice], dict[str, Any]]:
-        """The choices in the order of the prompts, and the usage."""
+        """Request completions. Returns the choices, in the order of the prompts, and the usage."""
         fields = {name: value for name, value in more.items() if value is not None}
         answer = self._client.json(self.url, self._body(prompts, sampling) | fields)
         with expecting_shape(self.url):

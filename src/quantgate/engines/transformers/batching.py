@@ -36,7 +36,7 @@ class Batching:
 
 @contextmanager
 def sharing_prefixes(model: Any, texts: Sequence[Tokens], pad_left: bool) -> Iterator[None]:
-    """While this padded batch runs, each linear layer computes every distinct prefix once.
+    """While this padded batch runs, compute each distinct prefix once in each linear layer.
 
     In a causal model, two tokens that end the same prefix have the same hidden state. So padding, a
     common system prompt, and a prompt with two answers cost a linear layer nothing more. Attention
@@ -68,7 +68,7 @@ def sharing_prefixes(model: Any, texts: Sequence[Tokens], pad_left: bool) -> Ite
 
 @contextmanager
 def grouping_queries() -> Iterator[None]:
-    """In a decoding step, the query heads that share a key head go to SDPA as rows of one head.
+    """Speed up decoding: query heads that share a key head go to SDPA as rows of one head.
 
     The kernel and its sums are the same, but on a CPU it has a large cost for each head.
     """
@@ -132,7 +132,7 @@ def _layers(model: Any) -> list[Any]:
 
 
 def _projections(model: Any) -> Iterator[Any]:
-    """A model's own subclass of `Linear` may be a router, which returns more than a projection."""
+    """The plain linear layers. A model's own subclass may be a router, which returns more."""
     for module in dict.fromkeys(inner for layer in _layers(model) for inner in layer.modules()):
         is_own = type(module).__module__.startswith(("transformers.models", "transformers_mod"))
         if isinstance(module, torch.nn.Linear) and not is_own:

@@ -31,7 +31,7 @@ _ANY_LINEAR = torch.nn.Linear(1, 1, device="meta")
 
 
 class CompressedCheckpoint:
-    """Give `options` to `from_pretrained`, and then its model to `complete`."""
+    """Corrects a load: give `options` to `from_pretrained`, and then the model to `complete`."""
 
     def __init__(self, folder: Path, config: Any, dense: Any) -> None:
         """`dense` is the unquantized model, on the meta device."""
@@ -57,7 +57,7 @@ class CompressedCheckpoint:
             self.options["key_mapping"] = {r"\.experts\.(?=\d)": ".packed_"}
 
     def complete(self, model: Any) -> list[str]:
-        """Returns the names of the weights that it filled in."""
+        """Fill in the experts' weights, and pad activation groups. Returns the weights' names."""
         for module in model.modules():
             _pad_activation_groups(module)
         return [

@@ -16,7 +16,7 @@ from quantgate.engines.protocol import Completion, Position, Tokens
 
 
 def positions(logits: torch.Tensor, tokens: torch.Tensor, top: int) -> list[Position]:
-    """One position for each row of `logits`."""
+    """Turn each row of `logits` into its token's logprob and the `top` likeliest tokens."""
     logprobs = logits.float().log_softmax(-1)
     values, ids = logprobs.topk(min(top, logprobs.shape[-1]))
     own = logprobs.gather(-1, tokens[:, None])[:, 0]

@@ -27,7 +27,7 @@ _WIDE_TYPES = ("BF16", "F16", "F32", "F64", "I64", "BOOL")
 def survey(
     model: Any, sizes: dict[str, int], declared: Format, on_disk: dict[Place, int]
 ) -> Iterator[Layer]:
-    """`sizes` has the number of weights of each layer. `on_disk` is from `quantized_bytes`."""
+    """Detect each layer's scheme. `sizes` counts weights; `on_disk` is from `quantized_bytes`."""
     modules = dict(model.named_modules())
     parents = {name[: dot.start()] for name in sizes for dot in re.finditer(r"\.", name)}
     for name, count in sizes.items():
@@ -45,7 +45,7 @@ def survey(
 
 
 def kv_cache_type(model: Any) -> str | None:
-    """compressed-tensors rounds keys and values in a module that it adds to attention."""
+    """The data type of the KV cache, if compressed-tensors quantizes it."""
     for module in model.modules():
         scheme = getattr(module, "quantization_scheme", None)
         if scheme and scheme.input_activations and hasattr(module, "kv_cache"):

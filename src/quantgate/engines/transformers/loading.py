@@ -21,7 +21,7 @@ _LIBRARIES = {"bitsandbytes": "bitsandbytes", "compressed-tensors": "compressed_
 
 
 def load_model(launch: Launch) -> tuple[Any, list[Layer]]:
-    """The model, and what the layers of its decoder's blocks hold."""
+    """Load the model, and detect the quantization of the layers in its decoder's blocks."""
     variant, args, folder = launch.variant, launch.variant.args, Path(launch.weights)
     import_module("accelerate")
     trust, declared = variant.trust_remote_code, declared_format(folder)

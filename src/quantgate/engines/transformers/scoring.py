@@ -33,6 +33,7 @@ def score(
     batching: Batching,
     progress: Steps,
 ) -> list[tuple[Position, ...]]:
+    """Teacher-force each answer: the `top` likeliest tokens at each of its positions."""
     limit = max(1, MAX_LOGITS // model.config.get_text_config().vocab_size)
     requests = [
         _Request(number, (prompt + answer)[:-1], answer)
@@ -93,7 +94,7 @@ def _forward(
 
 
 def logits_of(model: Any, hidden: torch.Tensor) -> torch.Tensor:
-    """A pass over one token, in which the head gets `hidden` instead."""
+    """Turn final hidden states into logits, with any scaling or soft-capping of the model's."""
     with model.get_output_embeddings().register_forward_pre_hook(lambda *_: (hidden[None],)):
         token = torch.tensor([[0]], device=model.device)
         logits: torch.Tensor = model(token, use_cache=False).logits

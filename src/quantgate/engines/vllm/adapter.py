@@ -138,7 +138,7 @@ class VllmAdapter:
     def trace(
         self, texts: Sequence[Tokens], places: Sequence[Sequence[int]], dither: int
     ) -> RawTrace:
-        """One request at a time, so that a block's rows are the tokens of one text."""
+        """Take a layer trace, one request at a time, so that a block's rows are of one text."""
         call = self._llm.collective_rpc
         found: RawTrace = defaultdict(list)
         self._steps.begin(len(texts))
@@ -165,7 +165,7 @@ class VllmAdapter:
 
     @property
     def _traces(self) -> bool:
-        """Compiled graphs run past a module's hooks."""
+        """Whether a layer trace is possible. Compiled graphs bypass a module's hooks."""
         return self._has_probe and self._llm.llm_engine.vllm_config.model_config.enforce_eager
 
     def peak_memory(self) -> int | None:
@@ -177,7 +177,7 @@ class VllmAdapter:
         return [Memory(*memory) for worker in workers for memory in worker]
 
     def sleep(self) -> None:
-        """Level 1 keeps the weights in the host's memory, and drops the KV cache."""
+        """Free the GPU: level 1 moves the weights to the host, and drops the KV cache."""
         self._llm.sleep(level=1)
 
     def wake_up(self) -> None:

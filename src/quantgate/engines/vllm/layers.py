@@ -30,7 +30,7 @@ _ACTIVATION_KEYS = {
 
 
 def survey(model: Any) -> Iterator[tuple[Any, Layer]]:
-    """Each linear layer and each bank of experts, with what it holds."""
+    """Detect the quantization of each linear layer and each bank of experts."""
     for module in model.modules():
         count = _weight_count(module) if hasattr(module, "quant_method") else 0
         if count:

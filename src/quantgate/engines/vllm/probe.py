@@ -53,7 +53,7 @@ class Probe:
         self._quantgate_outputs = self._quantgate_hooks.enter_context(recording)
 
     def quantgate_take_trace(self, length: int, places: list[int]) -> RawTrace:
-        """Of the one request of `length` tokens that has run since the last call."""
+        """The layer trace of the one request, of `length` tokens, since the last call."""
         # A prompt may run in chunks, and a block that layers share runs several times.
         whole = {name: torch.cat(runs) for name, runs in self._quantgate_outputs.items()}
         self._quantgate_outputs.clear()
