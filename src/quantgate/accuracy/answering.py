@@ -88,8 +88,7 @@ class Answerer:
     ) -> tuple[str, Marks | None]:
         """The answer's text with its reasoning marks, and those marks if the model has any."""
         tokenizer, text = self.engine.tokenizer, answer.text
-        keeps_marks = self.task.keeps_marks and self.task.is_revised
-        marks = tokenizer.marks_after(prompt) if keeps_marks else None
+        marks = tokenizer.marks_after(prompt) if self.task.keeps_marks else None
         if marks and answer.token_count is None:
             text = tokenizer.decode_with_marks(
                 [t for t in answer.tokens if t not in tokenizer.end_ids]

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from quantgate.data.layouts import LeftOut, parsed_cell, text_parts
-from quantgate.data.prompts import Prompt, VerbatimPrompt
+from quantgate.data.prompts import Prompt
 from quantgate.errors import InputError
 from quantgate.files import digest
 from quantgate.text import read_text
@@ -51,10 +51,8 @@ class ChatTemplate:
         self.unused_kwargs.update(name for name in kwargs if not self._reads(name))
         if continues:
             kwargs |= {"continue_final_message": True, "add_generation_prompt": False}
-        messages = list(prompt.messages)
         try:
-            if not isinstance(prompt, VerbatimPrompt):
-                messages = [self._adapted(message) for message in messages]
+            messages = [self._adapted(message) for message in prompt.messages]
         except LeftOut:
             raise InputError(f"prompt {prompt.id!r} holds more than text") from None
         if not self.exists:

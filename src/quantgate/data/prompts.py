@@ -65,19 +65,6 @@ class LoggedPrompt(Prompt):
     answer: Sequence[Mapping[str, Any]]
 
 
-class VerbatimPrompt(Prompt):
-    """A prompt whose messages, with any last answer, reach the chat template unchanged.
-
-    The first release sent all prompts so, and its snapshots can be compared with no others.
-    """
-
-    @classmethod
-    def of(cls, prompt: Prompt) -> Self:
-        fields = dict(vars(prompt))
-        answer = fields.pop("answer", ())
-        return replace(cls(**fields), messages=[*prompt.messages, *answer])
-
-
 @dataclass(frozen=True)
 class PromptSample:
     """The prompts that were chosen from a file or a task."""

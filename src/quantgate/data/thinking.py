@@ -63,12 +63,6 @@ def _unreasoned(output: str, own: Marks | None) -> str:
     return "" if own and not own.start and not reasoning else start.split(text, maxsplit=1)[0]
 
 
-def first_release_reply(output: str) -> str:
-    """As the first release's graders read a reply. They knew `<think>` alone."""
-    text = re.split(r"(?i)</think(?:ing)?>", output)[-1]
-    return re.split(r"(?i)<think(?:ing)?>", text, maxsplit=1)[0]
-
-
 def after_reasoning(output: str, own: Marks | None) -> str:
     """As `reply_of`, but with the marks and any further messages, such as tool calls."""
     if not (own and own.end):

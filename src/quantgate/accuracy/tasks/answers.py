@@ -1,7 +1,6 @@
 """Extracts the final answer from a model's output, and grades numbers and choices.
 
-Every function takes time in proportion to its text, since a broken build loops. Where one takes
-`revised`, False gives the first release's reading, by which its snapshots are still judged.
+Every function takes time in proportion to its text, since a broken build loops.
 """
 
 import json
@@ -108,9 +107,9 @@ def boxes(text: str) -> Iterator[Box]:
             yield Box(start, end, content)
 
 
-def final_boxes(text: str, revised: bool = True) -> list[str]:
+def final_boxes(text: str) -> list[str]:
     """The last box, and those joined to it by a comma, "and" or "or". Each is given once."""
-    found = [*boxes(text)][-_MOST_BOXES if revised else -1 :]
+    found = [*boxes(text)][-_MOST_BOXES:]
     joined = found[-1:]
     for later, earlier in pairwise(reversed(found)):
         gap = text[earlier.end + 1 : later.start].rpartition("\\")[0]
@@ -136,12 +135,12 @@ def in_other_bases(left: str, right: str) -> bool:
     return len(set(bases)) == 2
 
 
-def stated_answers(text: str, revised: bool = True) -> Iterator[str]:
+def stated_answers(text: str) -> Iterator[str]:
     """What follows each "the answer is", up to the end of its line: the last one first."""
-    matches = [*_SAYS_ANSWER.finditer(text), *(_TAGS_ANSWER.finditer(text) if revised else ())]
+    matches = [*_SAYS_ANSWER.finditer(text), *_TAGS_ANSWER.finditer(text)]
     ends = sorted((match.end() for match in matches), reverse=True)
     for following in dict.fromkeys(text[end : end + 400] for end in ends):
-        lines = (following.partition("</answer>")[0] if revised else following).splitlines()
+        lines = following.partition("</answer>")[0].splitlines()
         # The answer may be displayed on a line of its own.
         yield next((line for line in lines if re.search(r"[^\W_]", line)), "").strip()
 
@@ -174,27 +173,25 @@ _AS_WORD = r"(?![AI] (?!(?:is|because|since|as|which)\b)[a-z])"
 _CHOOSES = r"\b(?:is|be|choose|select|pick|with|to|matches):? +(?:option |choice )?"
 
 
-def final_choice(reply: str, letters: str, revised: bool = True) -> Found | None:
+def final_choice(reply: str, letters: str) -> Found | None:
     """The chosen letter: from a box, a stated answer, the start of a line or the last sentence."""
     either_case = letters + letters.lower()
-    bracketed = rf"[(\[]([{either_case}])[)\]]"
-    # "(B. False, True)".
-    bracketed += rf"|[(\[]([{letters}])[.:] " if revised else ""
-    alone = rf"([{either_case}])[.)]?\s*$"
-    alone += rf"|'([{either_case}])'" if revised else ""
+    # "(b)", or the start of "(B. False, True)".
+    bracketed = rf"[(\[]([{either_case}])[)\]]|[(\[]([{letters}])[.:] "
+    alone = rf"([{either_case}])[.)]?\s*$|'([{either_case}])'"
     stated = re.compile(rf"{_LEAD}(?:{bracketed}|{alone}|{_AS_WORD}([{letters}])(?![\w'-]))")
     hedged = re.compile(rf"\s*(?:,|/|or|and)\s*\(?[{letters}]\b(?! [a-z])")
     boxed = [box.content for box in boxes(reply)][::-1]
-    joined = (stated.match(_MARKUP.sub("", text)) for text in final_boxes(reply, revised))
+    joined = (stated.match(_MARKUP.sub("", text)) for text in final_boxes(reply))
     if len({_letter(match, True) for match in joined if match}) > 1:
         return None
-    for text in dict.fromkeys([*boxed, *stated_answers(reply, revised)]):
+    for text in dict.fromkeys([*boxed, *stated_answers(reply)]):
         plain = _MARKUP.sub("", text)
         if match := stated.match(plain):
             return None if hedged.match(plain, match.end()) else _letter(match, marked=True)
     sentence, named = _last_sentence(reply, r"\w"), rf"(?:\(|\*\*\(?)([{letters}])(?:\)|\.?\*\*)"
     chosen = re.search(_CHOOSES + named, sentence)
-    if revised and chosen and len(set(re.findall(named, sentence))) == 1:
+    if chosen and len(set(re.findall(named, sentence))) == 1:
         is_denied = re.search(r"\b(?:not|never|cannot)\b|n't", sentence[: chosen.start()])
         return None if is_denied else _letter(chosen, marked=False)
     lines = [line for line in _MARKUP.sub("", reply).splitlines() if line.strip()]
@@ -244,24 +241,24 @@ def same_json(left: Any, right: Any) -> bool:
     return bool(left == right) and isinstance(left, bool) == isinstance(right, bool)
 
 
-def final_number(reply: str, revised: bool = True) -> Found | None:
+def final_number(reply: str) -> Found | None:
     """The numeric answer: from a box or `####`, else a stated answer, else the last sentence."""
     strong = [(box.start, box.content) for box in boxes(reply)]
     hashes = [(m.start(), m[1]) for m in _HASHES.finditer(reply) if not _HEADING.match(m[1])]
     if strong and strong[-1] > max(hashes, default=(-1, "")):
-        joined = [n for text in final_boxes(reply, revised) for n in _result_in(text)[:1]]
+        joined = [n for text in final_boxes(reply) for n in _result_in(text)[:1]]
         if len({frozenset(values_of(number)) for number in joined}) > 1:
             return Found(", ".join(joined), True)
     for text in dict.fromkeys(text for _, text in sorted(strong + hashes, reverse=True)):
         if numbers := _result_in(text):
             return Found(numbers[0], True)
-    for text in [*stated_answers(reply, revised), *reversed(_SHORT_A.findall(reply))]:
+    for text in [*stated_answers(reply), *reversed(_SHORT_A.findall(reply))]:
         while match := _SUM.match(text):  # "The answer is 3 + 4 = 7".
             text = text[match.end() :]
         if numbers := numbers_in(text):
-            is_sentence = revised and not re.match(r"[\W_]*\d", text)
+            is_sentence = not re.match(r"[\W_]*\d", text)
             return Found((is_sentence and _bold_number(text)) or numbers[0], True)
-    if revised and (bold := _bold_number(_last_sentence(reply, r"\d"))):
+    if bold := _bold_number(_last_sentence(reply, r"\d")):
         return Found(bold, False)
     numbers = numbers_in(reply)
     return Found(numbers[-1], False) if numbers else None
@@ -299,8 +296,8 @@ def values_of(number: str) -> set[Fraction]:
     return {value, value * _SCALES.get(match["scale"], 1)}
 
 
-def judge_number(text: str, gold: str, cut_off: bool, revised: bool) -> Row:
-    expected, found = gold_number(gold), final_number(own_reply(text), revised)
+def judge_number(text: str, gold: str, cut_off: bool) -> Row:
+    expected, found = gold_number(gold), final_number(own_reply(text))
     is_right = bool(found and values_of(found.text) & values_of(expected))
     return outcome_of(found, is_right, cut_off)
 
@@ -317,12 +314,12 @@ def gold_number(answer: str) -> str:
     return numbers[0]
 
 
-def judge_choice(text: str, gold: str, cut_off: bool, letters: str, revised: bool) -> Row:
+def judge_choice(text: str, gold: str, cut_off: bool, letters: str) -> Row:
     letter = gold.strip().strip("()").upper()
     if len(letter) != 1 or letter not in letters:
         raise InputError(
             f"'gold_answer' must be a letter from A to {letters[-1]}. A file that holds the "
             "answer's text is from a run whose model never saw the choices: generate it again."
         )
-    found = final_choice(own_reply(text), letters, revised)
+    found = final_choice(own_reply(text), letters)
     return outcome_of(found, bool(found and found.text == letter), cut_off)

@@ -7,14 +7,14 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from quantgate.accuracy.tasks.spec import TaskSpec
 from quantgate.config.sampling import Sampling
 from quantgate.data.layouts import parsed_cell
 from quantgate.data.prompts import Prompt, random_rank
 from quantgate.data.records import Record, is_file, located, read_records, read_source, text_of
-from quantgate.data.thinking import Marks, first_release_reply, reply_of
+from quantgate.data.thinking import Marks, reply_of
 from quantgate.errors import InputError
 from quantgate.progress import Progress, ticking
 
@@ -25,9 +25,8 @@ Row = dict[str, Any]
 Figures = dict[str, float | None]
 # In a file stem, stands for the time at which the run starts.
 TIME = "{time}"
-# The version of the grading rules. A snapshot is judged by the version that it was recorded with,
-# so when grading changes, raise this and keep the earlier rules.
-GRADER = 2
+# Raise this whenever grading changes. Scores from two versions are never compared.
+GRADER_VERSION = 2
 # The column with the marks around an output's reasoning. The first is empty if the prompt held it.
 MARKS = "reasoning_marks"
 
@@ -118,8 +117,6 @@ class Task(ABC):
     # For data that is loaded through `datasets`.
     default_config: ClassVar[str | None] = None
     default_split: ClassVar[str] = "test"
-    # The earliest version of the grading rules that it had.
-    first_grader: ClassVar[int] = 1
     # Whether it grades a reply, and so needs the marks that part it from the reasoning.
     keeps_marks: ClassVar[bool] = True
     # Whether the items with no gold answer are always scored against the reference's answer.
@@ -137,9 +134,8 @@ class Task(ABC):
     numbers_run_zero: ClassVar[bool] = False
     export: ClassVar[Export | None] = None
 
-    def __init__(self, spec: TaskSpec, grader: int = GRADER) -> None:
-        self.spec, self.grader = spec, grader
-        self._earlier: dict[int, Self] = {}
+    def __init__(self, spec: TaskSpec) -> None:
+        self.spec = spec
 
     @abstractmethod
     def read_items(self) -> Iterable[Item]: ...
@@ -158,9 +154,8 @@ class Task(ABC):
     def tally(self) -> Tally:
         return Tally()
 
-    def close(self) -> None:
-        for task in self._earlier.values():
-            task.close()
+    def close(self) -> None:  # noqa: B027 (most tasks hold nothing)
+        """Release what grading holds open, such as a child process."""
 
     def check_gateable(self) -> None:  # noqa: B027 (most tasks have a score)
         """Raise `InputError` if the task has no score to grade or gate on."""
@@ -202,20 +197,7 @@ class Task(ABC):
 
     @property
     def scorer_identity(self) -> str:
-        return f"{self.kind} {self.grader}"
-
-    @property
-    def is_revised(self) -> bool:
-        """Whether it grades with the corrections made since the first release."""
-        return self.grader > 1
-
-    def as_graded_in(self, scorer: object) -> Self:
-        """This task with the earlier rules that a snapshot's `scorer` names, if it names any."""
-        for version in range(self.first_grader, self.grader):
-            earlier = self._earlier.setdefault(version, type(self)(self.spec, version))
-            if earlier.scorer_identity == scorer:
-                return earlier
-        return self
+        return f"{self.kind} {GRADER_VERSION}"
 
     @cached_property
     def items(self) -> list[Item]:
@@ -251,7 +233,7 @@ class Task(ABC):
             text = "" if failed or row.get("skipped") else text_of(row, self.graded_columns[0])
             cut_off = row.get("finish_reason") == "length"
             graded = row | self.judge(self.reply(text, row), row, cut_off)
-        graded["grader"] = f"{self.spec.name} {self.grader}"
+        graded["grader"] = f"{self.spec.name} {GRADER_VERSION}"
         if row.get("skipped") or failed:
             graded["outcome"] = "skipped" if row.get("skipped") else "error"
         elif not text.strip():
@@ -260,8 +242,6 @@ class Task(ABC):
 
     def reply(self, output: str, row: Row) -> str:
         """`output` without its reasoning."""
-        if not self.is_revised:
-            return first_release_reply(output)
         match parsed_cell(row.get(MARKS) or None):
             case [str(start), str(reply)] if reply:
                 return reply_of(output, Marks(start, reply))

@@ -18,7 +18,7 @@ from typing import Any, ClassVar, Self
 
 from msgspec import structs
 
-from quantgate.accuracy.tasks.base import GRADER, Figures, Generation, Item, Row, Tally, Task
+from quantgate.accuracy.tasks.base import Figures, Generation, Item, Row, Tally, Task
 from quantgate.accuracy.tasks.metrics import figure
 from quantgate.accuracy.tasks.spec import Options, TaskSpec
 from quantgate.config.options import option
@@ -132,7 +132,6 @@ class LmEvalTask(Task):
     spec: LmEvalSpec
     spec_type = LmEvalSpec
     default_max_tokens = 256
-    first_grader = GRADER
     numbers_run_zero = True
     graded_columns = ("output", "metrics")
     gold_fields = ("gold_answer",)

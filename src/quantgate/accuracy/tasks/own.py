@@ -15,7 +15,7 @@ from msgspec import structs
 
 from quantgate.accuracy.tasks import answers
 from quantgate.accuracy.tasks.answers import Found, json_values, outcome_of, same_json
-from quantgate.accuracy.tasks.base import Item, Row
+from quantgate.accuracy.tasks.base import GRADER_VERSION, Item, Row
 from quantgate.accuracy.tasks.reasoning import QuestionTask
 from quantgate.accuracy.tasks.spec import TemplateSpec
 from quantgate.accuracy.tasks.translation import sentence_chrf
@@ -88,9 +88,9 @@ class OwnTask(QuestionTask):
         reply = text.strip()
         match str(self.spec.scorer).lower():
             case "numeric":
-                return answers.judge_number(text, gold, cut_off, self.is_revised)
+                return answers.judge_number(text, gold, cut_off)
             case "choice":
-                return answers.judge_choice(text, gold, cut_off, "ABCDEFGHIJ", self.is_revised)
+                return answers.judge_choice(text, gold, cut_off, "ABCDEFGHIJ")
             case "exact":
                 right = _normalized(reply) == _normalized(gold)
                 return outcome_of(Found(reply, right) if reply else None, right, cut_off)
@@ -103,12 +103,11 @@ class OwnTask(QuestionTask):
     @property
     def scorer_identity(self) -> str:
         if not self._is_function:
-            return f"{str(self.spec.scorer).lower()} {self.grader}"
+            return f"{str(self.spec.scorer).lower()} {GRADER_VERSION}"
         code = ""
         with suppress(OSError, TypeError):
             code = inspect.getsource(self._function)
-        identity = f"{str(self.spec.scorer).rpartition(':')[2]} {digest(code)}"
-        return f"{identity} {self.grader}" if self.is_revised else identity
+        return f"{str(self.spec.scorer).rpartition(':')[2]} {digest(code)} {GRADER_VERSION}"
 
     @property
     def _is_function(self) -> bool:

@@ -122,7 +122,7 @@ class Gsm8k(ReasoningTask):
         return Problem(record.required_text("question"), answer, _CALCULATOR_NOTE.sub("", answer))
 
     def judge(self, text: str, row: Row, cut_off: bool) -> Row:
-        return answers.judge_number(text, text_of(row, "gold_answer"), cut_off, self.is_revised)
+        return answers.judge_number(text, text_of(row, "gold_answer"), cut_off)
 
 
 class Math500(ReasoningTask):
@@ -143,13 +143,13 @@ class Math500(ReasoningTask):
         gold = text_of(row, "gold_answer").strip()
         if not gold:
             raise InputError("'gold_answer' is empty")
-        revised, reply = self.is_revised, answers.own_reply(text)
-        gold = ", ".join(answers.final_boxes(gold, revised)) or gold
-        boxed = answers.final_boxes(reply, revised)
+        reply = answers.own_reply(text)
+        gold = ", ".join(answers.final_boxes(gold)) or gold
+        boxed = answers.final_boxes(reply)
         if boxed:
             found = Found(", ".join(boxed), True)
             expression = f"\\boxed{{{found.text}}}"
-        elif stated := next(filter(None, answers.stated_answers(reply, revised)), None):
+        elif stated := next(filter(None, answers.stated_answers(reply)), None):
             found, expression = Found(stated.rstrip(". "), True), f"The final answer is {stated}"
         elif cut_off or not reply.strip():
             return outcome_of(None, False, cut_off)
@@ -157,7 +157,7 @@ class Math500(ReasoningTask):
             found, expression = None, reply.strip().rpartition("\n\n")[2][-2000:]
         if found and "".join(found.text.split()) == "".join(gold.split()):
             return outcome_of(found, True, cut_off)
-        if revised and found and answers.in_other_bases(gold, found.text.strip("$")):
+        if found and answers.in_other_bases(gold, found.text.strip("$")):
             return outcome_of(found, False, cut_off)
         checked = self._check(gold, expression)
         if checked is None:
@@ -172,12 +172,9 @@ class Math500(ReasoningTask):
         return outcome_of(found, equal, cut_off)
 
     def _check(self, gold: str, expression: str) -> tuple[str | None, bool] | None:
-        if self.is_revised:
-            gold, expression = map(answers.without_ordinal, (gold, expression))
-        return self._equivalence.check(gold, expression)
+        return self._equivalence.check(*map(answers.without_ordinal, (gold, expression)))
 
     def close(self) -> None:
-        super().close()
         self._equivalence.close()
 
     @cached_property
@@ -213,4 +210,4 @@ class Gpqa(ReasoningTask):
 
     def judge(self, text: str, row: Row, cut_off: bool) -> Row:
         gold = text_of(row, "gold_answer")
-        return answers.judge_choice(text, gold, cut_off, _LETTERS, self.is_revised)
+        return answers.judge_choice(text, gold, cut_off, _LETTERS)

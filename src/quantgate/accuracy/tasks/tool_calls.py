@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from quantgate.accuracy.tasks.answers import same_json
-from quantgate.accuracy.tasks.base import GRADER, Generation, Item, Row, Tally, Task
+from quantgate.accuracy.tasks.base import Generation, Item, Row, Tally, Task
 from quantgate.accuracy.tasks.metrics import RIGHT_CALL, SAME_CALL, SAME_RESTRAINT
 from quantgate.data.layouts import LeftOut, logged_answer, objects, parsed_cell
 from quantgate.data.prompts import COLUMNS, Prompt, prompt_from
@@ -41,7 +41,6 @@ class _CallTally(Tally):
 
 class ToolCalls(Task):
     kind = "tool_calls"
-    first_grader = GRADER
     falls_back_on_reference = True
     numbers_run_zero = True
     graded_columns = ("output", "calls", "schemas", "gold_calls")

@@ -197,15 +197,13 @@ class Translation(Task):
         spec, src, tgt = self.spec, str(self.spec.src), str(self.spec.tgt)
         text_columns = _candidates(spec.column, src, _SOURCE_COLUMNS)
         ref_columns = _candidates(spec.reference_column, tgt, _REFERENCE_COLUMNS)
-        if not self.is_revised:  # A snapshot made with no references goes on without them.
-            ref_columns = [c for c in ref_columns if spec.reference_column or "_" not in c]
         # A table with numbered columns has no header in which to find the references.
         if spec.references or (text_columns[0].isdecimal() and not spec.reference_column):
             ref_columns = []
         data = self._parallel(spec.data)
         records = data.rows(src, [*text_columns, *ref_columns, "translation"])
         texts = [_cell(record, text_columns, "column") for record in records]
-        if spec.references or (data.is_by_language and self.is_revised and data.has(tgt)):
+        if spec.references or (data.is_by_language and data.has(tgt)):
             found = aligned(records, self._reference_records())
             return texts, self._paired_references(records, found)
         key = "reference_column" if spec.reference_column else None
