@@ -22,8 +22,6 @@ from quantgate.engines.engine import Engine
 from quantgate.engines.registry import engine_spec
 from quantgate.errors import InputError
 from quantgate.files import digest, shown, write_atomic
-from quantgate.masking import hidden_text
-from quantgate.store.snapshots import changes
 
 _ANY_TIME = "[0-9]" * 8 + "_" + "[0-9]" * 6
 
@@ -103,9 +101,7 @@ def generate(run: PlannedRun, engine: Engine, raw_cells: bool, say: Callable[[st
     task, path, export = run.task, run.path, run.task.export
     answerer = answerer_for(engine, task)
     answerer.require_engine()
-    settings = (
-        run.settings | {"prompts": digest(answerer.requests)} | _engine_settings(engine, path)
-    )
+    settings = run.settings | {"prompts": digest(answerer.requests)} | _engine_settings(engine)
     _refuse_to_mix(run, settings)
     with outputs.locked(path):
         meta = check_resumable(path, settings) or Meta(
@@ -115,7 +111,6 @@ def generate(run: PlannedRun, engine: Engine, raw_cells: bool, say: Callable[[st
             settings=settings,
             provenance=engine.provenance,
         )
-        meta.provenance = {key: hidden_text(key, text) for key, text in meta.provenance.items()}
         if done := outputs.keep_whole_rows(path, list(answerer.requests)):
             say(f"{path.name}: {done} of {len(task.items)} rows are there already.")
         if done < len(task.items):
@@ -133,28 +128,18 @@ def generate(run: PlannedRun, engine: Engine, raw_cells: bool, say: Callable[[st
         meta.write(path)
 
 
-def _engine_settings(engine: Engine, path: Path) -> dict[str, str | None]:
+def _engine_settings(engine: Engine) -> dict[str, str | None]:
     """The weights, config and arguments that affect answers. Capacity arguments do not."""
     facts = engine.provenance
     capacity = engine_spec(engine.variant.engine).capacity_arguments
-
-    def relevant(provenance: dict[str, str]) -> dict[str, str]:
-        return {
-            key: value
-            for key, value in provenance.items()
-            if key.startswith(("arg.", "config.")) and key.removeprefix("arg.") not in capacity
-        }
-
-    name, hashed = "model config and engine arguments", digest(relevant(facts))
-    # The hash of an earlier release may cover a secret, which is no reason to refuse its rows.
-    for rows in [*sorted(path.parent.glob("*.jsonl")), path]:
-        with suppress(InputError, KeyError):
-            earlier = Meta.read(rows)
-            if not changes(relevant(earlier.provenance), relevant(facts)):
-                hashed = earlier.settings[name]
+    relevant = {
+        key: value
+        for key, value in facts.items()
+        if key.startswith(("arg.", "config.")) and key.removeprefix("arg.") not in capacity
+    }
     return {
         "weights": facts.get("weights") or facts.get("setting.served_model"),
-        name: hashed,
+        "model config and engine arguments": digest(relevant),
     }
 
 
