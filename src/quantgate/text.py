@@ -1,12 +1,11 @@
-"""Reads UTF-8, UTF-16 and UTF-32 text files, with limits on their size."""
+"""Reads UTF-8 text files, with limits on their size. A byte order mark is skipped."""
 
 import codecs
-import json
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from io import TextIOWrapper
 from pathlib import Path
+from typing import BinaryIO, TextIO
 
 from quantgate.errors import InputError, trying_to
 
@@ -15,21 +14,34 @@ _MAX_CHARACTER_BYTES = 4
 
 
 class NotUnicode(InputError):
-    """The file is in another encoding, such as Latin-1, or is not text."""
+    """The file is in another encoding than UTF-8, or is not text."""
 
 
 @contextmanager
-def open_text(path: Path) -> Iterator[TextIOWrapper]:
+def open_text(path: Path) -> Iterator[TextIO]:
     """Open a text file. Every kind of line end is read as a line feed."""
     try:
-        with trying_to(f"read {path}"), path.open("rb") as raw:
-            # charset-normalizer 3.5 and chardet 7.7 guess, and misread some short files silently.
-            encoding = json.detect_encoding(raw.peek(4))
-            with TextIOWrapper(raw, encoding) as file:
-                yield file
+        with trying_to(f"read {path}"), path.open(encoding="utf-8-sig") as file:
+            yield file
     except UnicodeError:
-        line = _first_bad_line(path, encoding)
-        raise NotUnicode(f"{path}, line {line}: not UTF-8 or UTF-16. Save it as UTF-8.") from None
+        raise _not_utf8(path) from None
+
+
+@contextmanager
+def open_utf8(path: Path) -> Iterator[BinaryIO]:
+    """Open a text file for a parser that takes bytes. Only its start is checked to be UTF-8."""
+    with open_text(path) as text:
+        text.read(1)
+    # Unbuffered, so that reading the whole file makes one copy of it.
+    with trying_to(f"read {path}"), path.open("rb", buffering=0) as file:
+        if file.read(len(codecs.BOM_UTF8)) != codecs.BOM_UTF8:
+            file.seek(0)
+        yield file
+
+
+def read_utf8(path: Path) -> bytes:
+    with open_utf8(path) as file:
+        return file.read()
 
 
 def read_text(path: Path, max_characters: int) -> str:
@@ -45,17 +57,6 @@ def read_text(path: Path, max_characters: int) -> str:
     if "\0" in text:
         raise _has_nul(path, text.count("\n", 0, text.index("\0")) + 1)
     return text
-
-
-def read_utf8(path: Path) -> bytes:
-    """Read a whole file as UTF-8 bytes. A file that is UTF-8 already is not decoded or checked."""
-    with open_text(path) as file:
-        if file.encoding not in ("utf-8", "utf-8-sig"):
-            return file.read().encode()
-        # Skip a byte order mark before reading, because cutting it off would copy the file.
-        with path.open("rb", buffering=0) as raw:
-            raw.seek(len(codecs.BOM_UTF8) if file.encoding == "utf-8-sig" else 0)
-            return raw.read()
 
 
 def read_lines(path: Path) -> Iterator[tuple[int, str]]:
@@ -80,17 +81,19 @@ def column_key(name: str) -> str:
     return re.sub(r"[\s_-]+", "", name).casefold()
 
 
-def _numbered_lines(file: TextIOWrapper) -> Iterator[tuple[int, str]]:
+def _numbered_lines(file: TextIO) -> Iterator[tuple[int, str]]:
     return enumerate(iter(lambda: file.readline(MAX_LINE + 1), ""), 1)
 
 
-def _first_bad_line(path: Path, encoding: str) -> int:
-    with path.open(encoding=encoding, errors="replace") as file:
-        return next((number for number, line in _numbered_lines(file) if "\ufffd" in line), 1)
+def _not_utf8(path: Path) -> NotUnicode:
+    with path.open(encoding="utf-8", errors="replace") as file:
+        line = next((number for number, text in _numbered_lines(file) if "\ufffd" in text), 1)
+    return NotUnicode(
+        f"{path}, line {line}: not UTF-8, but perhaps UTF-16 or Windows-1252. Save it as UTF-8."
+    )
 
 
 def _has_nul(path: Path, line: int) -> NotUnicode:
     return NotUnicode(
-        f"{path}, line {line}: a NUL byte, so this is not text, or is UTF-16 with no byte order "
-        "mark. Save it as UTF-8."
+        f"{path}, line {line}: a NUL byte, so this is UTF-16, or is not text. Save it as UTF-8."
     )

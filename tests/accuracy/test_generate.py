@@ -178,7 +178,7 @@ CELLS = st.text('ab ,;\t"\nन0', max_size=6).map(lambda text: f"x{text}x") | st
 @given(
     st.lists(st.tuples(CELLS, CELLS), min_size=1, max_size=5),
     st.sampled_from([(".csv", ","), (".csv", ";"), (".tsv", "\t")]),
-    st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
+    st.sampled_from(["utf-8", "utf-8-sig"]),
 )
 def test_any_table_that_a_csv_writer_made_reads_back(tmp_path_factory, rows, form, encoding):
     path = tmp_path_factory.getbasetemp() / f"table{form[0]}"

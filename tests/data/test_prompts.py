@@ -31,8 +31,6 @@ def test_the_shipped_workload_has_every_kind():
     [
         ("p.jsonl", JSONL),
         ("p.jsonl", JSONL.encode("utf-8-sig")),
-        ("p.jsonl", JSONL.encode("utf-16")),
-        ("p.jsonl", JSONL.encode("utf-16-be")),
         ("p.JSONL", JSONL.replace("\n", "\r\n\r\n").replace("prompt", " Prompt ")),
         ("p.jsonl", json.dumps([{"prompt": text} for text in TEXTS], indent=2)),
         ("p.json", json.dumps(TEXTS)),
@@ -64,6 +62,9 @@ def test_files_as_people_save_them(tmp_path, name, content):
         ("p.jsonl", '{"id": 1, "prompt": "a"}\n' * 2, "line 2: the id '1' is used twice"),
         ("p.jsonl", '{"prompt": "\\ud83d"}', "half of a character"),
         ("p.json", "[" * 100_000, "nested more than 64"),
+        ("p.jsonl", JSONL.encode("utf-16"), "line 1: not UTF-8, but perhaps UTF-16"),
+        ("p.jsonl", JSONL.encode("utf-16-be"), "line 1: a NUL byte, so this is UTF-16"),
+        ("p.tsv", "prompt\r\nHi\r\n".encode("utf-16"), "line 1: not UTF-8, but perhaps UTF-16"),
         ("p.txt", b"fine\ncaf\xe9\n", "line 2: not UTF-8"),
         ("p.csv", "prompt\nOne, two\n", "line 2: 2 cells under 1 columns"),
         ("p.csv", 'prompt\n"Open\nNext\n', "line 2: a quoted cell is malformed"),

@@ -1,9 +1,10 @@
 import pytest
 
 from quantgate import InputError
-from quantgate.text import read_lines, read_text
+from quantgate.text import read_lines, read_text, read_utf8
 
-UNMARKED = ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"]
+WIDE = ["utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"]
+TEXTS = ["a", "é 5€ “नमस्ते” 😀\n", "!!\x1b[0m ÿ的ж{}#\n", "नमस्ते दुनिया\n"]
 
 
 @pytest.fixture
@@ -16,16 +17,14 @@ def lines(path):
 
 
 @pytest.mark.parametrize("mark", ["", "\ufeff"])
-@pytest.mark.parametrize("encoding", UNMARKED)
-@pytest.mark.parametrize("text", ["a", "é 5€ “नमस्ते” 😀\n", "!!\x1b[0m ÿ的ж{}#\n"])
-def test_every_unicode_encoding_is_read(path, text, encoding, mark):
-    path.write_bytes((mark + text).encode(encoding))
-    assert lines(path) == [read_text(path, 100)] == [text]
+@pytest.mark.parametrize("text", TEXTS)
+def test_utf_8_is_read_with_or_without_a_byte_order_mark(path, text, mark):
+    path.write_bytes((mark + text).encode())
+    assert lines(path) == [read_text(path, 100)] == [read_utf8(path).decode()] == [text]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-32"])
-def test_joined_files_lose_their_byte_order_marks(path, encoding):
-    path.write_bytes("एक\r\n".encode(encoding) + "two\r".encode(encoding))
+def test_joined_files_lose_their_byte_order_marks(path):
+    path.write_bytes("एक\r\n".encode("utf-8-sig") + "two\r".encode("utf-8-sig"))
     assert lines(path) == ["एक\n", "two\n"]
 
 
@@ -37,9 +36,11 @@ def test_a_legacy_encoding_is_refused_at_its_line(path, text):
             read(path)
 
 
-@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
-def test_unmarked_utf_16_that_starts_in_another_script_is_never_misread(path, encoding):
-    path.write_bytes("नमस्ते दुनिया\n".encode(encoding))
+@pytest.mark.parametrize("mark", ["", "\ufeff"])
+@pytest.mark.parametrize("encoding", WIDE)
+@pytest.mark.parametrize("text", TEXTS)
+def test_utf_16_and_utf_32_are_refused_and_never_misread(path, text, encoding, mark):
+    path.write_bytes((mark + text).encode(encoding))
     for read in (lines, lambda path: read_text(path, 100)):
-        with pytest.raises(InputError, match="Save it as UTF-8"):
+        with pytest.raises(InputError, match=r"line 1: .*UTF-16.*Save it as UTF-8"):
             read(path)

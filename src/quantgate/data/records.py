@@ -1,6 +1,5 @@
 """Reads rows from JSON Lines, JSON, CSV, TSV and text files, and from `datasets`."""
 
-import codecs
 import json
 import re
 from collections.abc import Collection, Iterator
@@ -11,7 +10,7 @@ from typing import Any, NamedTuple
 
 from quantgate.data.tables import read_table
 from quantgate.errors import InputError, nearest
-from quantgate.text import column_key, file_size, open_text, read_lines, read_text
+from quantgate.text import column_key, file_size, open_text, open_utf8, read_lines, read_text
 
 MAX_JSON_DOCUMENT = 256_000_000
 MAX_NESTING = 64
@@ -101,8 +100,8 @@ def _renamed(keys: tuple[str, ...], columns: tuple[str, ...]) -> list[str]:
 def _json(path: Path) -> Iterator[tuple[str, Any]]:
     with open_text(path) as file:
         head = file.read(4096).lstrip()
-    if head.startswith("[") and file.encoding.startswith("utf-8") and file_size(path) > _STREAMED:
-        yield from _streamed_array(path, file.encoding)
+    if head.startswith("[") and file_size(path) > _STREAMED:
+        yield from _streamed_array(path)
         return
     if head.startswith("[") or re.match(r"\{\s*\n", head):
         document = parse_json(read_text(path, MAX_JSON_DOCUMENT), path)
@@ -114,12 +113,11 @@ def _json(path: Path) -> Iterator[tuple[str, Any]]:
             yield f"line {number}", parse_json(line.rstrip("\n"), path, number)
 
 
-def _streamed_array(path: Path, encoding: str) -> Iterator[tuple[str, Any]]:
+def _streamed_array(path: Path) -> Iterator[tuple[str, Any]]:
     import ijson
 
     number = 0
-    with path.open("rb") as file:
-        file.seek(len(codecs.BOM_UTF8) if encoding == "utf-8-sig" else 0)
+    with open_utf8(path) as file:
         try:
             for number, item in enumerate(ijson.items(file, "item", use_float=True), 1):
                 if _deeper_than(item, MAX_NESTING):

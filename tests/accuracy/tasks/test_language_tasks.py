@@ -56,7 +56,7 @@ def test_the_wrong_script_is_counted():
     ],
 )
 def test_translation_input_as_people_save_it(tmp_path, name, content, keys):
-    (tmp_path / name).write_bytes(content.encode("utf-16"))
+    (tmp_path / name).write_bytes(content.encode("utf-8-sig"))
     items = task("translation", data=str(tmp_path / name), src="en", tgt="hi", **keys).items
     assert [tuple(item.fields.values()) for item in items] == [
         ('"So', "क"),
