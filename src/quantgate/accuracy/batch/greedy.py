@@ -8,6 +8,7 @@ from quantgate.accuracy.batch.compare import NotComparable
 from quantgate.accuracy.tasks.translation import sentence_chrf
 from quantgate.core.statistics import common_prefix, mean_prefix_kept
 from quantgate.core.thresholds import Thresholds
+from quantgate.data.layouts import parsed_cell
 from quantgate.data.records import MAX_JSON_DOCUMENT, parse_json
 from quantgate.errors import InputError
 from quantgate.text import read_text
@@ -21,12 +22,10 @@ def read_greedy(path: Path) -> dict[str, str] | None:
     if path.suffix.lower() != ".json" or path.is_dir():
         return None
     text = read_text(path, MAX_JSON_DOCUMENT)
-    try:
-        document = parse_json(text, path)
-    except InputError as error:
-        if "Extra data" in str(error):  # JSON Lines under another name.
-            return None
-        raise
+    first_line, _, rest = text.strip().partition("\n")
+    if rest and parsed_cell(first_line) is not None:  # JSON Lines under another name.
+        return None
+    document = parse_json(text, path)
     if not isinstance(document, dict) or not all(isinstance(v, dict) for v in document.values()):
         return None
     for name, entry in document.items():

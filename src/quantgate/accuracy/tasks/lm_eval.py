@@ -11,6 +11,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import chdir, contextmanager, redirect_stderr, suppress
 from dataclasses import dataclass, field, replace
+from difflib import get_close_matches
 from functools import cache, cached_property, partial
 from io import StringIO
 from pathlib import Path
@@ -329,9 +330,11 @@ def _manager_for(spec: LmEvalSpec) -> Any:
     if not _is_within(spec.target, index):
         index.update({**_shipped_index(), **index})
     if spec.target not in index:
-        hint = nearest(spec.target, index).partition("Choose from")[0]
+        # There are too many tasks to list, so there is a hint only if a name is close.
+        close = get_close_matches(spec.target.lower(), index, n=1)
+        hint = f" {nearest(spec.target, close)}" if close else ""
         own = "For one of your own, set `include_path`."
-        raise InputError(f"lm-eval has no task {spec.target!r}. {own} {hint}".strip())
+        raise InputError(f"lm-eval has no task {spec.target!r}. {own}{hint}")
     return manager
 
 

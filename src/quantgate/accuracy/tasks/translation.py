@@ -23,6 +23,7 @@ from quantgate.data.prompts import fill, require_placeholder
 from quantgate.data.records import Record, is_file, read_records, text_of
 from quantgate.data.tables import guarded, unguarded
 from quantgate.errors import InputError
+from quantgate.text import read_lines
 
 _TEMPLATE = (
     "Translate this {source_lang} text into {target_lang}. "
@@ -254,9 +255,7 @@ class Translation(Task):
                 f"{spec.references or spec.data} has {len(found)} references for "
                 f"{len(records)} texts"
             )
-        lines = [[record.place.rpartition(" ")[2] for record in side] for side in (records, found)]
-        plain = all(Path(str(f)).suffix.lower() == ".txt" for f in (spec.data, spec.references))
-        if plain and found and lines[0][-1] == lines[1][-1] and lines[0] != lines[1]:
+        if found and _blank_lines_differ(str(spec.data), str(spec.references)):
             raise InputError(f"{spec.references} has its blank lines elsewhere than the texts have")
         for record, other in zip(records, found, strict=True):
             ours, theirs = record.fields.get("input"), other.fields.get("input")
@@ -293,6 +292,14 @@ class Translation(Task):
     def _reference_columns(self) -> list[str]:
         usual = ("output", *_REFERENCE_COLUMNS, "text", "sentence")
         return _candidates(self.spec.reference_column, str(self.spec.tgt), usual)
+
+
+def _blank_lines_differ(*sources: str) -> bool:
+    """Whether two text files end on the same line, and have blank lines in different places."""
+    if not all(is_file(source) and source.lower().endswith(".txt") for source in sources):
+        return False
+    ours, theirs = ([n for n, line in read_lines(Path(s)) if line.strip()] for s in sources)
+    return ours[-1] == theirs[-1] and ours != theirs
 
 
 def _candidates(chosen: str | int | None, code: str, usual: tuple[str, ...]) -> list[str]:
