@@ -53,13 +53,12 @@ class Answerer:
         return {id_: f"the prompt {problem}" for id_, problem in found.items() if problem}
 
     def _answer(self, items: Sequence[Item], sampling: Sampling, status: str) -> list[Row]:
-        errors, tokenizer = self.errors(sampling, items), self.engine.tokenizer
+        errors = self.errors(sampling, items)
         asked = [item for item in items if item.prompt and item.id not in errors]
         prompts = [self._prompts[item.id] for item in asked]
         answers, seconds = self.engine.generate_timed(prompts, sampling, status)
         answered = dict(zip((item.id for item in asked), answers, strict=True))
-        model, label = self.engine.variant.model, self._label()
-        blank = Generation(model=model, quantization=label, sampling=sampling, tokenizer=tokenizer)
+        blank = self._blank_generation(sampling)
         rows = []
         for item in items:
             made = replace(blank, prompt_tokens=len(self._prompts[item.id]))
@@ -93,13 +92,20 @@ class Answerer:
             text = tokenizer.decode_with_marks(
                 [t for t in answer.tokens if t not in tokenizer.end_ids]
             )
-            text = text[: min((text.index(s) for s in sampling.stop if s in text), default=None)]
+            text = before_stop(text, sampling.stop)
         return text, marks
 
-    def _label(self) -> str:
-        """The `quantization` column. Calibrated methods get their bit width, as in `awq_w4`."""
-        variant = self.engine.variant
-        if not variant.scheme.takes_bits:
-            return variant.quantization
-        found = self.engine.info.quantization or f"w{variant.recipe.bits}"
-        return f"{variant.quantization}_{found.partition('a')[0]}"
+    def _blank_generation(self, sampling: Sampling) -> Generation:
+        variant, tokenizer = self.engine.variant, self.engine.tokenizer
+        label = variant.quantization
+        if variant.scheme.takes_bits:  # Calibrated methods get their bit width, as in `awq_w4`.
+            scheme = self.engine.info.quantization or f"w{variant.recipe.bits}"
+            label += f"_{scheme.partition('a')[0]}"
+        return Generation(
+            model=variant.model, quantization=label, sampling=sampling, tokenizer=tokenizer
+        )
+
+
+def before_stop(text: str, stops: Sequence[str]) -> str:
+    """`text` up to the first stop string in it."""
+    return text[: min((text.index(stop) for stop in stops if stop in text), default=None)]

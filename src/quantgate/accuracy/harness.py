@@ -13,8 +13,8 @@ from functools import cached_property, lru_cache
 from itertools import islice
 from typing import Any, NamedTuple
 
-from quantgate.accuracy.answering import Answerer
-from quantgate.accuracy.tasks.base import Generation, Item, Row
+from quantgate.accuracy.answering import Answerer, before_stop
+from quantgate.accuracy.tasks.base import Item, Row
 from quantgate.accuracy.tasks.lm_eval import LmEvalTask, harness_code
 from quantgate.accuracy.tasks.metrics import (
     GOLD_PROBABILITY,
@@ -66,12 +66,8 @@ class HarnessAnswerer(Answerer):
         return self.task.instances(self._chat if self.task.spec.chat else None)
 
     @cached_property
-    def _hashes(self) -> dict[str, str]:
-        return {id_: self._hash(id_, instances) for id_, instances in self._instances.items()}
-
-    @property
     def requests(self) -> Mapping[str, object]:
-        return self._hashes
+        return {id_: self._hash(id_, instances) for id_, instances in self._instances.items()}
 
     def require_engine(self) -> None:
         if any(task.OUTPUT_TYPE != "generate_until" for task in self.task.subtasks.values()):
@@ -134,10 +130,7 @@ class HarnessAnswerer(Answerer):
         self._score([one for one in instances if one.request_type != "generate_until"], status)
         asking = [one for one in instances if one.request_type == "generate_until"]
         generated = self._generate(asking, sampling.seed, status)
-        model, tokenizer = self.engine.variant.model, self.engine.tokenizer
-        made = Generation(
-            model=model, quantization=self._label(), sampling=sampling, tokenizer=tokenizer
-        )
+        made = self._blank_generation(sampling)
         rows = []
         for item in items:
             own = self._instances[item.id]
@@ -208,9 +201,9 @@ class HarnessAnswerer(Answerer):
                 output, marks = self._marked_text(prompt, answer, sent)
                 reply = reply_of(output, marks) if marks else output
                 reply = reply if reply == output else reply.lstrip()
-                cuts = [reply.index(stop) for stop in sampling.stop if stop in reply]
-                instance.resps.append(reply[: min(cuts, default=None)])
-                is_cut_off = answer.finish_reason == "length" and not cuts
+                response = before_stop(reply, sampling.stop)
+                instance.resps.append(response)
+                is_cut_off = answer.finish_reason == "length" and response == reply
                 found[id(instance)].append(_Generated(output, reply, answer.n_tokens, is_cut_off))
         return found
 

@@ -73,10 +73,11 @@ class ChatTemplate:
         messages = [*map(self._adapted, [{"role": "user", "content": _MARKER}, *answer])]
         with suppress(Exception):
             kwargs = {**self._kwargs, "add_generation_prompt": not answer}
-            found = self._render(messages, tools, kwargs)
-            text = found if isinstance(found, str) else self._tokenizer.decode(list(found))
-            return text.rpartition(_MARKER)[2]
+            return self._as_text(self._render(messages, tools, kwargs)).rpartition(_MARKER)[2]
         return ""
+
+    def _as_text(self, rendered: Rendered) -> str:
+        return rendered if isinstance(rendered, str) else self._tokenizer.decode(list(rendered))
 
     def _ignores_tools(self, text: Rendered, messages: Messages, kwargs: Mapping[str, Any]) -> bool:
         with suppress(Exception):
@@ -128,8 +129,7 @@ class ChatTemplate:
             content = [{"type": "text", "text": text}] if is_parts else text
             messages.append({"role": one, "content": content})
         with suppress(Exception):
-            found = self._apply(messages, (), self._kwargs)
-            text = found if isinstance(found, str) else self._tokenizer.decode(list(found))
+            text = self._as_text(self._apply(messages, (), self._kwargs))
             return _MARKER in text and not re.search(f"""text['"]: ['"]{_MARKER}""", text)
         return False
 

@@ -1,13 +1,11 @@
 """Reads the token counts of requests from a serving log or a trace."""
 
-import heapq
 from collections.abc import Iterator
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from quantgate.data.layouts import BODIES, parsed_cell
-from quantgate.data.prompts import random_rank
+from quantgate.data.prompts import take_subset
 from quantgate.data.records import Record, located, read_records
 from quantgate.errors import InputError
 
@@ -33,14 +31,10 @@ def sample_lengths(path: str, count: int, seed: int | None) -> list[tuple[int, i
 
     A request with an error or no output has failed, and is passed over.
     """
-    rows = enumerate(_lengths(Path(path)))
-    if seed is None:
-        chosen = list(islice(rows, count))
-    else:
-        chosen = sorted(heapq.nsmallest(count, rows, key=lambda row: random_rank(seed, row[0])))
+    chosen = take_subset(_lengths(Path(path)), count, seed)
     if not chosen:
         raise InputError(f"{path} holds no request with both input and output tokens")
-    return [lengths for _, lengths in chosen]
+    return chosen
 
 
 def _lengths(path: Path) -> Iterator[tuple[int, int]]:

@@ -4,12 +4,12 @@ import heapq
 import random
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from quantgate.config.variant import check_template_kwargs
 from quantgate.data.layouts import BODIES, LeftOut, in_own_layout, objects, parsed_cell, text_parts
@@ -25,6 +25,7 @@ COLUMNS = (
     *("instruction", "input", "output", "conversations"),
 )
 _PLACEHOLDER = re.compile(r"\{(\w[\w -]*)\}")
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,10 +79,7 @@ class PromptSample:
 
     @classmethod
     def of(cls, prompts: Sequence[Prompt], count: int, seed: int | None) -> Self:
-        order = sorted(
-            range(len(prompts)), key=lambda n: n if seed is None else random_rank(seed, n)
-        )
-        return cls([prompts[index] for index in sorted(order[:count])], len(prompts))
+        return cls(take_subset(prompts, count, seed), len(prompts))
 
 
 def read_prompts(path: str | None) -> list[Prompt]:
@@ -103,7 +101,7 @@ def sample_prompts(
     chosen: list[tuple[float, int, str, Prompt]] = []
     rows = 0
     for rows, record in records:
-        rank = rows if seed is None else random_rank(seed, rows - 1)
+        rank = rows if seed is None else _random_rank(seed, rows - 1)
         is_full = len(chosen) == count
         if is_full and rank >= -chosen[0][0]:
             continue
@@ -120,22 +118,26 @@ def sample_prompts(
     if not chosen:
         why = "".join(f": its rows {reason}" for reason, _ in left_out.most_common(1))
         raise InputError(f"{file} holds no prompts{why}")
-    in_order = [(place, prompt) for _, _, place, prompt in sorted(chosen, key=lambda c: c[1])]
-    return PromptSample([*_distinct(in_order)], rows, next(records, None) is not None, left_out)
+    by_id: dict[str, Prompt] = {}
+    for _, _, place, prompt in sorted(chosen, key=lambda entry: entry[1]):
+        if prompt.id in by_id:
+            raise InputError(f"{place}: the id {prompt.id!r} is used twice")
+        by_id[prompt.id] = prompt
+    has_more = next(records, None) is not None
+    return PromptSample(list(by_id.values()), rows, has_more, left_out)
 
 
-def random_rank(seed: int, index: int) -> float:
+def take_subset(rows: Iterable[T], count: int | None, seed: int | None) -> list[T]:
+    """The first `count` rows, or with `seed`, as many at random. They keep their order."""
+    if seed is None or count is None:
+        return list(islice(rows, count))
+    chosen = heapq.nsmallest(count, enumerate(rows), key=lambda row: _random_rank(seed, row[0]))
+    return [row for _, row in sorted(chosen)]
+
+
+def _random_rank(seed: int, index: int) -> float:
     """Orders rows for a random subset, so that a larger one keeps the rows of a smaller one."""
     return random.Random(f"{seed}/{index}").random()
-
-
-def _distinct(prompts: Sequence[tuple[str, Prompt]]) -> Iterator[Prompt]:
-    ids = set()
-    for place, prompt in prompts:
-        if prompt.id in ids:
-            raise InputError(f"{place}: the id {prompt.id!r} is used twice")
-        ids.add(prompt.id)
-        yield prompt
 
 
 def _without_answer(prompt: Prompt) -> Prompt:

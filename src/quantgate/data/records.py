@@ -175,10 +175,7 @@ def read_source(
     stream: bool = False,
 ) -> Iterator[Record]:
     """Yield the rows of a file, a folder or a Hub data set. A local path must be absolute."""
-    path = Path(source)
-    if path.is_absolute() and path.is_dir() and config and (path / f"{config}.csv").is_file():
-        # Through `datasets`, a cell that says "None" or "NA" would be lost.
-        path /= f"{config}.csv"
+    path = _config_table(source, config) or Path(source)
     if is_file(str(path)) and path.suffix.lower() not in _DATASETS_ONLY:
         yield from read_records(path, columns)
         return
@@ -197,12 +194,18 @@ def configs_of(source: str) -> list[str]:
 
 
 def splits_of(source: str, config: str | None) -> list[str]:
-    if config and Path(source).is_absolute() and Path(source, f"{config}.csv").is_file():
+    if _config_table(source, config):
         return []
     arguments = _load_arguments(source, config, "")
+    name, folder = arguments.get("name"), arguments.get("data_dir")
     with _using_datasets(source) as datasets:
-        more = {"data_dir": arguments["data_dir"]} if "data_dir" in arguments else {}
-        return list(datasets.get_dataset_split_names(source, arguments.get("name"), **more))
+        return list(datasets.get_dataset_split_names(source, name, data_dir=folder))
+
+
+def _config_table(source: str, config: str | None) -> Path | None:
+    """A folder's `CONFIG.csv`. Through `datasets`, a cell that says "None" or "NA" is lost."""
+    table = Path(source, f"{config}.csv")
+    return table if config and table.is_absolute() and table.is_file() else None
 
 
 @contextmanager

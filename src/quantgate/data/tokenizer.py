@@ -30,15 +30,15 @@ class Tokenizer:
     ) -> None:
         from transformers import AutoTokenizer
 
-        self.folder, self._trust, self._kwargs = (
-            folder,
-            trust_remote_code,
-            chat_template_kwargs or {},
-        )
+        self.folder = folder
+        self._trust = trust_remote_code
+        self._kwargs = chat_template_kwargs or {}
         try:
             self._inner = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
         except Exception as error:  # Its loaders raise anything from KeyError to ImportError.
             raise InputError(f"cannot load the tokenizer in {folder}: {error}") from None
+        self.bos_id: int | None = self._inner.bos_token_id
+        self.eos_id: int | None = self._inner.eos_token_id
         self.template = ChatTemplate(self._inner, folder, self._kwargs)
         if len(self.ordinary_ids) < 2:
             # transformers 5 builds an empty tokenizer from a config with no vocabulary files.
@@ -60,11 +60,6 @@ class Tokenizer:
     @property
     def vocabulary(self) -> dict[str, int]:
         return dict(self._inner.get_vocab())
-
-    @property
-    def eos_id(self) -> int | None:
-        found: int | None = self._inner.eos_token_id
-        return found
 
     @cached_property
     def fingerprint(self) -> str:
@@ -108,11 +103,6 @@ class Tokenizer:
                     raise InputError(f"{self.folder / name} is not valid JSON: {error}") from None
                 found.update(listed if isinstance(listed, list) else [listed])
         return tuple(sorted(token for token in found if token is not None))
-
-    @property
-    def bos_id(self) -> int | None:
-        found: int | None = self._inner.bos_token_id
-        return found
 
     @cached_property
     def marks(self) -> Marks | None:

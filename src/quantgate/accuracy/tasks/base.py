@@ -4,15 +4,14 @@ from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
-from itertools import islice
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from quantgate.accuracy.tasks.spec import TaskSpec
 from quantgate.config.sampling import Sampling
 from quantgate.data.layouts import parsed_cell
-from quantgate.data.prompts import Prompt, random_rank
+from quantgate.data.prompts import Prompt, take_subset
 from quantgate.data.records import Record, is_file, located, read_records, read_source, text_of
 from quantgate.data.thinking import Marks, reply_of
 from quantgate.errors import InputError
@@ -203,11 +202,7 @@ class Task(ABC):
     def items(self) -> list[Item]:
         """The chosen subset, in the order of the input."""
         spec = self.spec
-        first = spec.limit if spec.subset == "first" else None
-        items = list(islice(self.read_items(), first))
-        if spec.limit and len(items) > spec.limit:
-            order = sorted(range(len(items)), key=partial(random_rank, spec.subset_seed))
-            items = [items[index] for index in sorted(order[: spec.limit])]
+        items = take_subset(self.read_items(), spec.limit, spec.random_seed)
         if not any(item.prompt for item in items):
             why = f" that can be used ({items[0].fields['skipped']})" if items else ""
             raise InputError(f"{spec.data or spec.name} holds no rows{why}")

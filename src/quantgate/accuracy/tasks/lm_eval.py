@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import chdir, contextmanager, redirect_stderr, suppress
 from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
-from functools import cache, cached_property, partial
+from functools import cache, cached_property
 from io import StringIO
 from pathlib import Path
 from typing import Any, ClassVar, Self
@@ -26,7 +26,7 @@ from quantgate.config.options import option
 from quantgate.config.parse import resolve_path
 from quantgate.config.sampling import Sampling
 from quantgate.config.schema import Count, Index, Text, Texts
-from quantgate.data.prompts import Prompt, random_rank
+from quantgate.data.prompts import Prompt, take_subset
 from quantgate.data.records import Record
 from quantgate.errors import InputError, QuantgateError, missing_extra, nearest
 from quantgate.files import digest
@@ -174,10 +174,7 @@ class LmEvalTask(Task):
             with harness_code(f"read {name}"):
                 # Some tasks process their documents anew each time that they are asked for.
                 docs = task.eval_docs
-                order = range(len(docs))
-                if spec.subset == "random":
-                    order = sorted(order, key=partial(random_rank, spec.subset_seed))  # type: ignore[assignment]
-                for index in sorted(order[: spec.limit]):
+                for index in take_subset(range(len(docs)), spec.limit, spec.random_seed):
                     text, gold = task.doc_to_text(docs[index]), task.doc_to_target(docs[index])
                     fields = {"subtask": name, "doc_id": index, "gold_answer": digest(str(gold))}
                     prompt = Prompt(id=f"{name}/{index}", text=str(text or gold) or name)

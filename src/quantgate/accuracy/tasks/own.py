@@ -21,6 +21,7 @@ from quantgate.accuracy.tasks.spec import TemplateSpec
 from quantgate.accuracy.tasks.translation import sentence_chrf
 from quantgate.config.parse import resolve_path
 from quantgate.config.schema import Text
+from quantgate.data.layouts import parsed_cell
 from quantgate.data.prompts import fill, placeholders
 from quantgate.data.records import located, text_of
 from quantgate.errors import InputError, nearest
@@ -148,10 +149,7 @@ def _scored(reply: str, score: float, cut_off: bool) -> Row:
 
 
 def _judge_json(text: str, gold: str, cut_off: bool) -> Row:
-    try:
-        expected = json.loads(gold)
-    except (ValueError, RecursionError):
-        expected = None
+    expected = parsed_cell(gold)
     if not isinstance(expected, dict | list):
         raise InputError(f"the gold answer {gold[:60]!r} is not a JSON object or array")
     values = [value for value in json_values(text) if type(value) is type(expected)]

@@ -4,7 +4,6 @@ import hashlib
 import re
 from abc import abstractmethod
 from collections.abc import Iterator
-from functools import cached_property
 from itertools import islice, permutations
 from typing import ClassVar, NamedTuple
 
@@ -134,6 +133,10 @@ class Math500(ReasoningTask):
     instruction = "Work it out step by step, and put the final answer in \\boxed{}."
     default_max_tokens = 2048
 
+    def __init__(self, spec: TaskSpec) -> None:
+        super().__init__(spec)
+        self._equivalence = Equivalence()
+
     def problem(self, record: Record) -> Problem:
         answer = record.required_text("answer")
         worked = record.fields.get("solution") or f"\\boxed{{{answer}}}"
@@ -177,10 +180,6 @@ class Math500(ReasoningTask):
     def close(self) -> None:
         self._equivalence.close()
 
-    @cached_property
-    def _equivalence(self) -> Equivalence:
-        return Equivalence()
-
 
 class Gpqa(ReasoningTask):
     """Graduate science questions with four choices. Its authors ask that they stay unpublished."""
@@ -192,10 +191,7 @@ class Gpqa(ReasoningTask):
     columns = ("Question", *_CHOICES)
     instruction = 'Work it out step by step. End with "Answer: " and the letter of your choice.'
     default_max_tokens = 2048
-
-    @property
-    def private(self) -> bool:
-        return True
+    private = True
 
     def problem(self, record: Record) -> Problem:
         question = record.required_text("Question")
