@@ -12,20 +12,20 @@ from quantgate.engines.protocol import Completion, Tokens
 
 
 class Answerer:
-    """For a task that asks one prompt for each item."""
+    """Generates the answers of a task that has one prompt for each item."""
 
     def __init__(self, engine: Engine, task: Task) -> None:
         self.engine, self.task = engine, task
 
     @cached_property
     def _prompts(self) -> dict[str, Tokens]:
-        """Empty for an item that is skipped."""
+        """The token ids of each item's prompt, by the item's id. A skipped item has none."""
         encode = self.engine.tokenizer.encode
         return {item.id: encode(item.prompt) if item.prompt else () for item in self.task.items}
 
     @property
     def requests(self) -> Mapping[str, object]:
-        """By item, plain data that changes if the model is asked anything else."""
+        """What the model is asked, by item, as plain data that can be hashed."""
         return self._prompts
 
     def require_engine(self) -> None:
@@ -46,11 +46,11 @@ class Answerer:
 
     def errors(self, sampling: Sampling, items: Sequence[Item]) -> dict[str, str]:
         """An error message for each item whose prompt does not fit in the context."""
-        asked = (item.id for item in items if item.prompt)
-        found = {
-            id_: self.engine.overflow(self._prompts[id_], sampling.max_tokens) for id_ in asked
-        }
-        return {id_: f"the prompt {problem}" for id_, problem in found.items() if problem}
+        found = {}
+        for id_ in (item.id for item in items if item.prompt):
+            if problem := self.engine.overflow(self._prompts[id_], sampling.max_tokens):
+                found[id_] = f"the prompt {problem}"
+        return found
 
     def _answer(self, items: Sequence[Item], sampling: Sampling, status: str) -> list[Row]:
         errors = self.errors(sampling, items)
@@ -68,7 +68,8 @@ class Answerer:
             elif answer := answered.get(item.id):
                 text, marks = self._marked_text(self._prompts[item.id], answer, sampling)
                 ending = {"finish_reason": answer.finish_reason}
-                ending |= {MARKS: [marks.start, marks.reply]} if marks else {}
+                if marks:
+                    ending[MARKS] = [marks.start, marks.reply]
                 made = replace(
                     made,
                     text=text,

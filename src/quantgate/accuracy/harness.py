@@ -54,10 +54,11 @@ class HarnessAnswerer(Answerer):
 
     def __init__(self, engine: Engine, task: LmEvalTask) -> None:
         super().__init__(engine, task)
-        limits = task.spec.max_length, engine.info.max_length
-        self._length = min(filter(None, limits), default=_DEFAULT_LENGTH)
+        engine_limit = engine.info.max_length
+        limits = [limit for limit in (task.spec.max_length, engine_limit) if limit]
+        self._length = min(limits, default=_DEFAULT_LENGTH)
         # lm-eval's length is of the input, which lacks the last token that is scored.
-        self._scored_length = min(self._length + 1, limits[1] or self._length + 1)
+        self._scored_length = min(self._length + 1, engine_limit or self._length + 1)
         self._encode = lru_cache(maxsize=8)(self._encoded)
         self._shortened: set[str] = set()
 
@@ -87,16 +88,17 @@ class HarnessAnswerer(Answerer):
         ]
 
     def _hash(self, id_: str, instances: Sequence[Any]) -> str:
-        """Of the texts, and of the context length where it changes what the model sees."""
+        """Hash an item's texts, and the context length if that changes what the model sees."""
         texts = [[part for part in one.args if isinstance(part, str)] for one in instances]
         first = instances[0]
-        room = self._scored_length - (first.request_type == "loglikelihood_rolling")
+        is_rolling = first.request_type == "loglikelihood_rolling"
+        room = self._scored_length - 1 if is_rolling else self._scored_length
         if first.request_type == "generate_until":
             room = self._length - self.task.sampling_for(first.args[1], 0).max_tokens
         longest = max(map("".join, texts), key=len)
         # A token is at least a byte, so most texts need not be encoded.
         is_cut = len(longest.encode()) >= room and len(self._encode(longest)) > room
-        if is_cut and first.request_type != "loglikelihood_rolling":
+        if is_cut and not is_rolling:
             self._shortened.add(id_)
         return digest([texts, self.engine.tokenizer.start_ids, room if is_cut else None])
 
@@ -170,12 +172,12 @@ class HarnessAnswerer(Answerer):
         encode_alone = self.engine.tokenizer.encode_text
         if isinstance(context, _Tokenized):
             return context.tokens, encode_alone(continuation)
-        # Spaces at the end of the context belong to the continuation's first token.
-        own = self._encode(context.rstrip())
         if not context.strip():
             tokens = encode_alone(context + continuation)
-            return self._start, tokens[tokens[:1] == self._start :]
-        return own, self._encode(context + continuation)[len(own) :]
+            return self._start, tokens[1:] if tokens[:1] == self._start else tokens
+        # Spaces at the end of the context belong to the continuation's first token.
+        prefix = self._encode(context.rstrip())
+        return prefix, self._encode(context + continuation)[len(prefix) :]
 
     def _generate(
         self, instances: Sequence[Any], seed: int, status: str
@@ -211,25 +213,28 @@ class HarnessAnswerer(Answerer):
         task._instances = instances  # The filters work on these, and have no argument for them.
         task.apply_filters()
         row: Row = {"metrics": {}, "weights": {}, "logged": {}, "lower_is_better": []}
-        # Some metrics reward silence, as a rule against commas does.
-        never_replied = answers and all(a.output.strip() and not a.reply.strip() for a in answers)
+        only_reasoned = [a for a in answers if a.output.strip() and not a.reply.strip()]
+        never_replied = 0 < len(only_reasoned) == len(answers)
         for name, logged in self._logged(task, instances).items():
             metric = name.partition(",")[0]
             reading = read_metric(name, logged)
-            is_mean = isinstance(logged, int | float) or (reading and reading.weight != 1)
-            is_mean = is_mean or (reading and (is_usually_lower_better(name) and metric != "ter"))
-            if not is_mean and not (reading and all(isinstance(x, bool) for x in logged)):
+            if not _is_mean_over_items(metric, logged, reading):
                 row["logged"][name] = logged
-            if reading := reading or _aggregated_alone(task, metric, logged):
-                if not math.isfinite(reading.value):
-                    raise InputError(f"{name} is {reading.value}, which cannot be compared")
-                higher = task.higher_is_better().get(metric)
-                is_lower = is_usually_lower_better(name) if higher is None else not higher
-                is_void = never_replied and not is_lower
-                row["metrics"][name] = min(reading.value, 0.0) if is_void else reading.value
-                row["weights"] |= {name: reading.weight} if reading.weight != 1 else {}
-                row["labels"] = row.get("labels") or reading.labels
-                row["lower_is_better"] += [name] if is_lower else []
+            reading = reading or _aggregated_alone(task, metric, logged)
+            if reading is None:
+                continue
+            if not math.isfinite(reading.value):
+                raise InputError(f"{name} is {reading.value}, which cannot be compared")
+            row["metrics"][name] = reading.value
+            higher = task.higher_is_better().get(metric)
+            is_lower = is_usually_lower_better(name) if higher is None else not higher
+            if is_lower:
+                row["lower_is_better"].append(name)
+            elif never_replied:  # Some metrics reward silence, as a rule against commas does.
+                row["metrics"][name] = min(reading.value, 0.0)
+            if reading.weight != 1:
+                row["weights"][name] = reading.weight
+            row["labels"] = row.get("labels") or reading.labels
         if not row["metrics"]:
             raise InputError(
                 f"no metric gives an item a score: {', '.join(row['logged']) or 'none'}"
@@ -256,14 +261,28 @@ class HarnessAnswerer(Answerer):
         return chosen or found
 
 
+def _is_mean_over_items(metric: str, logged: Any, reading: Reading | None) -> bool:
+    """Whether the items' readings give the task's figure, with no need for lm-eval's own code."""
+    if reading is None:
+        return False
+    if isinstance(logged, int | float) or reading.weight != 1:
+        return True
+    if is_usually_lower_better(metric) and metric != "ter":
+        return True
+    return all(isinstance(one, bool) for one in logged)
+
+
 def _gold_probability(task: Any, instances: Sequence[Any]) -> float:
-    """The right choices are those that the task would grade right if they were the likeliest."""
+    """The share of the probability on the choices that the task grades as right."""
     likelihoods = [instance.resps[0][0] for instance in instances]
     chances = [math.exp(one - max(likelihoods)) for one in likelihoods]
-    as_if = ([(-1.0 - (n != at), False) for n in range(len(chances))] for at in range(len(chances)))
-    grades = (task.process_results(instances[0].doc, responses)["acc"] for responses in as_if)
-    right = math.fsum(chance for chance, grade in zip(chances, grades, strict=True) if grade == 1)
-    return right / math.fsum(chances)
+    right = []
+    for choice, chance in enumerate(chances):
+        # Grade the item as if this choice were the likeliest.
+        responses = [(-1.0 if n == choice else -2.0, False) for n in range(len(chances))]
+        if task.process_results(instances[0].doc, responses)["acc"] == 1:
+            right.append(chance)
+    return math.fsum(right) / math.fsum(chances)
 
 
 def _listed(value: Any) -> Any:
@@ -280,10 +299,8 @@ def _aggregated_alone(task: Any, metric: str, logged: Any) -> Reading | None:
 
 def _described(instances: Sequence[Any], answers: Sequence[_Generated]) -> Row:
     if not answers:
-        scores = [
-            one.resps[0] if isinstance(one.resps[0], float) else one.resps[0][0]
-            for one in instances
-        ]
+        responses = [instance.resps[0] for instance in instances]
+        scores = [one if isinstance(one, float) else one[0] for one in responses]
         return {"loglikelihoods": scores, "outcome": "scored"}
     first, outcome = answers[0], "scored"
     if first.is_cut_off:

@@ -56,7 +56,8 @@ def main(parser: ArgumentParser, argv: list[str]) -> int:
     check_engines(matrix)
     tasks = list(matrix_tasks(matrix).selected.values())
     variant = _only_variant(matrix, parsed)
-    out, name = parsed.out.absolute(), parsed.name and parsed.name.removesuffix(".jsonl")
+    out = parsed.out.absolute()
+    name = parsed.name.removesuffix(".jsonl") if parsed.name else None
     runs = [run for task in tasks for run in plan_runs(task, variant, out, name, parsed.run_offset)]
     if len({run.path for run in runs}) < len(runs):
         raise InputError("two of these tasks would write one file: give each a command of its own")

@@ -57,7 +57,7 @@ def main(parser: ArgumentParser, argv: list[str]) -> int:
 
 
 def _extras(folder: Path) -> list[str]:
-    """Those that the project's matrix needs, or else those of the one that is being written."""
+    """The extras that the project's matrix needs, or else the matrix that is being written."""
     with suppress(InputError):
         matrix = Settings.at({"config": CONFIG_NAME}, folder.absolute()).matrix_offline()
         return [*extras_for(matrix.variants.values()), *extras_for_tasks(matrix.task_tables)]
@@ -65,7 +65,7 @@ def _extras(folder: Path) -> list[str]:
 
 
 def _requirement(extras: list[str]) -> str:
-    """This very release, from where it was installed."""
+    """A pip requirement for the installed quantgate, from where it was installed."""
     installed = distribution(DISTRIBUTION)
     name = f"{DISTRIBUTION}[{','.join(extras)}]" if extras else DISTRIBUTION
     origin = json.loads(installed.read_text("direct_url.json") or "{}")
@@ -73,5 +73,6 @@ def _requirement(extras: list[str]) -> str:
         return f"{name}=={installed.version}"
     vcs = origin.get("vcs_info")
     url = f"{vcs['vcs']}+{origin['url']}@{vcs['commit_id']}" if vcs else origin["url"]
-    local = "# It was installed from a local path: put a URL here that your runners can reach.\n"
-    return f"{local * (urlsplit(origin['url']).scheme == 'file')}{name} @ {url}"
+    note = "# It was installed from a local path: put a URL here that your runners can reach.\n"
+    is_local = urlsplit(origin["url"]).scheme == "file"
+    return f"{note}{name} @ {url}" if is_local else f"{name} @ {url}"

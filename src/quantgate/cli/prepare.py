@@ -26,9 +26,8 @@ def main(parser: ArgumentParser, argv: list[str]) -> int:
     settings = Settings.of(parsed)
     if parsed.requirements:
         matrix = settings.matrix_offline()
-        for line in requirements_for(
-            matrix.variants.values(), extras_for_tasks(matrix.task_tables)
-        ):
+        extras = extras_for_tasks(matrix.task_tables)
+        for line in requirements_for(matrix.variants.values(), extras):
             print(line)
         return 0
     matrix = settings.matrix(detect_label)
@@ -42,7 +41,8 @@ def main(parser: ArgumentParser, argv: list[str]) -> int:
             weights = weights_for(variant, load_tokenizer(variant, status), log, status)
         except QuantgateError as error:
             skipped = isinstance(error, Unsupported)
-            failed += not skipped or bool(parsed.qg_strict)
+            if not skipped or parsed.qg_strict:
+                failed += 1
             status.clear()
             say(f"{'skipped' if skipped else 'failed'}: {variant.id}: {error}")
         else:

@@ -58,7 +58,9 @@ def summarize(task: Task, files: Sequence[Path], print_rows: bool = False) -> in
         status.clear()
         sys.stdout.flush()
         runs.append(tally.figures())
-        notes = [*tally.notes(), *filter(None, [unfinished(file, tally.outcomes.total())])]
+        notes = tally.notes()
+        if warning := unfinished(file, tally.outcomes.total()):
+            notes.append(warning)
         say("\n".join(summary_lines(f"{task.spec.name}: {shown(file)}", runs[-1], notes)))
     if problem := why_mixed(models):
         say(printable(f"No mean is given. {problem}."))

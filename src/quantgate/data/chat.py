@@ -33,8 +33,9 @@ _MARKER = "quantgate probe"
 
 
 class ChatTemplate:
+    """A tokenizer's chat template. `kwargs` are its variables, unless a prompt sets its own."""
+
     def __init__(self, tokenizer: Any, folder: Path | None, kwargs: Mapping[str, Any]) -> None:
-        """`kwargs` are the variant's. A prompt's own take precedence."""
         self._tokenizer, self._kwargs = tokenizer, kwargs
         self._is_jinja = type(tokenizer).__name__ != "MistralCommonBackend"
         if self._is_jinja and folder and not tokenizer.chat_template:
@@ -46,7 +47,7 @@ class ChatTemplate:
         self._takes = cache(self._probe)
 
     def render(self, prompt: Prompt, continues: bool = False) -> Rendered:
-        """With `continues`, the last message is the start of the answer."""
+        """Apply the template. With `continues`, the last message is the start of the answer."""
         kwargs = {**self._kwargs, **prompt.chat_template_kwargs}
         self.unused_kwargs.update(name for name in kwargs if not self._reads(name))
         if continues:
@@ -66,9 +67,9 @@ class ChatTemplate:
         return text
 
     def turn(self, answer: Messages, tools: Tools = ()) -> str:
-        """The text that the template writes after a question, for `answer`. Empty if it refuses.
+        """Render the assistant's turn alone. Empty if the template rejects `answer`.
 
-        With no `answer`, it is the text that prompts one.
+        With no `answer`, the result is the generation prompt.
         """
         messages = [*map(self._adapted, [{"role": "user", "content": _MARKER}, *answer])]
         with suppress(Exception):
@@ -106,7 +107,7 @@ class ChatTemplate:
         tried = role if role in ("system", "developer", "assistant") else "user"
         if isinstance(content, str):
             needs_parts = not self._takes(tried, False) and self._takes(tried, True)
-            return [{"type": "text", "text": content}] if needs_parts else content
+            return _as_parts(content) if needs_parts else content
         is_parts = isinstance(content, list) and (
             role != "tool" or all(isinstance(part, dict) and "type" in part for part in content)
         )
@@ -114,7 +115,7 @@ class ChatTemplate:
             return content
         texts = text_parts(content)
         if self._takes(tried, True) and (role != "tool" or not self._takes(tried, False)):
-            return [{"type": "text", "text": text} for text in texts]
+            return _as_parts(*texts)
         return "\n".join(texts)
 
     def _probe(self, role: str, as_parts: bool) -> bool:
@@ -126,8 +127,7 @@ class ChatTemplate:
         for one in [*roles, "user"]:
             text = _MARKER if one == role else "Hello"
             is_parts = as_parts if one == role else not self._takes("user", False)
-            content = [{"type": "text", "text": text}] if is_parts else text
-            messages.append({"role": one, "content": content})
+            messages.append({"role": one, "content": _as_parts(text) if is_parts else text})
         with suppress(Exception):
             text = self._as_text(self._apply(messages, (), self._kwargs))
             return _MARKER in text and not re.search(f"""text['"]: ['"]{_MARKER}""", text)
@@ -174,7 +174,7 @@ def _with_fixed_day(template: str) -> str:
 
 
 def _as_transcript(messages: Messages) -> str:
-    """For a base model, which has no template."""
+    """Write the messages as plain text, for a base model, which has no template."""
     lines = [
         f"{m['role'].capitalize()}: {m.get('content') or m.get('tool_calls')}" for m in messages
     ]
@@ -189,8 +189,7 @@ def _with_tools(messages: Messages, tools: Tools) -> Messages:
     first = messages[0]
     if first["role"] == "system":
         return [{**first, "content": _joined(first["content"], note)}, *messages[1:]]
-    as_parts = isinstance(first.get("content"), list)
-    content = [{"type": "text", "text": note}] if as_parts else note
+    content = _as_parts(note) if isinstance(first.get("content"), list) else note
     return [{"role": "system", "content": content}, *messages]
 
 
@@ -198,13 +197,18 @@ def _joined(*contents: Any) -> Any:
     """As paragraphs of one content, which is a list of parts if any of them is."""
     texts = ("\n".join(text_parts(c)) if isinstance(c, list) else str(c) for c in contents)
     text = "\n\n".join(texts)
-    return [{"type": "text", "text": text}] if list in map(type, contents) else text
+    return _as_parts(text) if list in map(type, contents) else text
+
+
+def _as_parts(*texts: str) -> list[dict[str, str]]:
+    return [{"type": "text", "text": text} for text in texts]
 
 
 def _with_arguments(message: Message, convert: Callable[[Any], Any]) -> list[Any]:
     calls = []
     for call in parsed_cell(message["tool_calls"]):
-        if isinstance(function := call.get("function"), dict) and "arguments" in function:
+        function = call.get("function")
+        if isinstance(function, dict) and "arguments" in function:
             call = {**call, "function": {**function, "arguments": convert(function["arguments"])}}
         calls.append(call)
     return calls

@@ -5,6 +5,7 @@ quantgate's own is an OpenAI chat request, with `prompt` and `text` as short for
 
 import json
 from collections.abc import Iterator, Mapping
+from itertools import groupby
 from typing import Any
 
 from quantgate.errors import InputError
@@ -18,19 +19,15 @@ _OWN_PARTS = ("thinking", "refusal")
 # The keys under which batch files and proxies keep the request.
 _ENVELOPES = ("body", "request")
 _IDS = ("id", "custom_id", "prompt_id", "request_id", "conversation_id")
-_SHAREGPT_ROLES = {
-    **dict.fromkeys(("human", "user"), "user"),
-    **dict.fromkeys(("observation", "tool"), "tool"),
-    "system": "system",
-}
+_SHAREGPT_ROLES = {"human": "user", "observation": "tool"}
 
 
 class LeftOut(InputError):
-    """A sound row that holds no text prompt. The message completes "N rows that ..."."""
+    """A valid row that holds no text prompt. The message completes "N rows that ..."."""
 
 
 def in_own_layout(row: Row) -> Row:
-    """`row` has no blank values. One in no known layout comes back as it is."""
+    """Convert a row with no blank values to quantgate's layout. An unknown layout is kept."""
     bodies = [name for name in BODIES if name in row]
     # The original Alpaca has a `text` too: the instruction and its answer, joined.
     is_answered_text = bodies == ["text"] and str(row["text"]).endswith(str(row.get("output")))
@@ -44,16 +41,17 @@ def in_own_layout(row: Row) -> Row:
         found = {"messages": row["prompt"]}
     elif bodies:
         return row
-    elif envelope := next((key for key in _ENVELOPES if isinstance(row.get(key), dict)), None):
-        found = _request(row[envelope], str(row.get("url", "")))
-    elif turns := next((key for key in ("conversations", "conversation") if key in row), None):
-        found = {"messages": _sharegpt(objects(row, turns))}
+    elif envelopes := [row[key] for key in _ENVELOPES if isinstance(row.get(key), dict)]:
+        found = _request(envelopes[0], str(row.get("url", "")))
+    elif turn_keys := [key for key in ("conversations", "conversation") if key in row]:
+        found = {"messages": _sharegpt(objects(row, turn_keys[0]))}
     elif "input" in row:
         found = _responses(row)
     else:
         return row
-    ids = [{"id": row[key]} for key in _IDS if key in row]
-    return {k: v for k, v in row.items() if k not in BODIES} | found | next(iter(ids), {})
+    if ids := [row[key] for key in _IDS if key in row]:
+        found = {**found, "id": ids[0]}
+    return {key: value for key, value in row.items() if key not in BODIES} | found
 
 
 def logged_answer(row: Row) -> list[Row]:
@@ -67,7 +65,7 @@ def logged_answer(row: Row) -> list[Row]:
         message = objects(response, "choices")[0].get("message")
         return [{**message, "role": "assistant"}] if isinstance(message, dict) else []
     if isinstance(response.get("output"), list):
-        return [{"role": "assistant", **m} for m in _response_items(objects(response, "output"))]
+        return [{"role": "assistant", **m} for m in _response_messages(objects(response, "output"))]
     return []
 
 
@@ -79,7 +77,7 @@ def objects(row: Mapping[str, Any], name: str) -> list[Row]:
 
 
 def parsed_cell(value: Any) -> Any:
-    """A table's cell holds a list or an object as JSON. None if it is other text."""
+    """Parse a value that a table's cell may hold as JSON text. None if the text is not JSON."""
     try:
         return json.loads(value) if isinstance(value, str) else value
     except (ValueError, RecursionError):
@@ -118,7 +116,8 @@ def _alpaca(row: Row) -> Row:
         raise InputError("`history` must be a list of [question, answer] pairs")
     turns = [turn for pair in history for turn in zip(("user", "assistant"), pair, strict=False)]
     turns.append(("user", question))
-    turns += [("assistant", str(row["output"]))] if "output" in row else []
+    if "output" in row:
+        turns.append(("assistant", str(row["output"])))
     return {"messages": [{"role": role, "content": text} for role, text in turns]}
 
 
@@ -128,8 +127,10 @@ def _sharegpt(turns: list[Row]) -> list[Row]:
         if "role" not in turn:
             if "from" not in turn or "value" not in turn:
                 raise InputError("each turn of a conversation needs `from` and `value`")
-            # Answers are filed under the name of whichever model gave them.
-            role = _SHAREGPT_ROLES.get(str(turn["from"]).lower(), "assistant")
+            speaker = str(turn["from"]).lower()
+            role = _SHAREGPT_ROLES.get(speaker, speaker)
+            if role not in ("system", "user", "tool"):
+                role = "assistant"  # Answers are filed under the name of the model that gave them.
             turn = {"role": role, "content": turn["value"]}
         # Long conversations are split, so a row may open with the answer to a lost question.
         if turn["role"] != "assistant" or any(m["role"] != "system" for m in messages):
@@ -144,7 +145,7 @@ def _responses(row: Row) -> Row:
     if "previous_response_id" in row:
         raise LeftOut("continue a conversation that only the server has")
     if isinstance(row["input"], list):
-        found: Row = {"messages": list(_response_items(objects(row, "input")))}
+        found: Row = {"messages": list(_response_messages(objects(row, "input")))}
     else:
         found = {"prompt": row["input"]}
     if "instructions" in row:
@@ -157,22 +158,20 @@ def _responses(row: Row) -> Row:
     return found
 
 
-def _response_items(items: list[Row]) -> Iterator[Row]:
-    calls: list[Row] = []
-    for item in [*items, {"type": "end"}]:
-        kind = item.get("type", "message")
+def _response_messages(items: list[Row]) -> Iterator[Row]:
+    """The Responses API's items as chat messages. Calls in a row make one message."""
+    for kind, group in groupby(items, lambda item: item.get("type", "message")):
         if kind == "function_call":
-            function = {"name": item.get("name"), "arguments": item.get("arguments")}
-            calls.append({"id": item.get("call_id"), "type": "function", "function": function})
-            continue
-        if calls:
-            yield {"role": "assistant", "content": "", "tool_calls": calls}
-            calls = []
-        if kind == "function_call_output":
-            yield {
-                "role": "tool",
-                "tool_call_id": item.get("call_id"),
-                "content": item.get("output"),
-            }
+            yield {"role": "assistant", "content": "", "tool_calls": [*map(_tool_call, group)]}
+        elif kind == "function_call_output":
+            for item in group:
+                id_, output = item.get("call_id"), item.get("output")
+                yield {"role": "tool", "tool_call_id": id_, "content": output}
         elif kind == "message":
-            yield {key: item[key] for key in ("role", "content") if key in item}
+            for item in group:
+                yield {key: item[key] for key in ("role", "content") if key in item}
+
+
+def _tool_call(item: Row) -> Row:
+    function = {"name": item.get("name"), "arguments": item.get("arguments")}
+    return {"id": item.get("call_id"), "type": "function", "function": function}

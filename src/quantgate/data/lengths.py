@@ -50,24 +50,27 @@ def _counts(record: Record) -> list[tuple[int, int]]:
     fields = {name.rpartition("usage.")[2]: value for name, value in record.fields.items()}
     for key in _ENVELOPES:
         inner = parsed_cell(fields.get(key))
-        fields |= inner if isinstance(inner, dict) else {}
+        if isinstance(inner, dict):
+            fields |= inner
     if fields.get("error") or fields.get("usage", True) is None:
         return []
     # Anthropic's API counts these apart from `input_tokens`.
     cached = sum(_count(name, fields.get(name)) for name in _CACHED)
-    for given, made in _COLUMNS:
-        if given in fields and made in fields:
-            are_lists = isinstance(fields[given], list) and isinstance(fields[made], list)
-            columns = (fields[name] if are_lists else [fields[name]] for name in (given, made))
-            rows = zip(*columns, strict=False)
-            return [(_count(given, one) + cached, _count(made, other)) for one, other in rows]
+    for input_column, output_column in _COLUMNS:
+        if input_column in fields and output_column in fields:
+            inputs, outputs = fields[input_column], fields[output_column]
+            if not (isinstance(inputs, list) and isinstance(outputs, list)):
+                inputs, outputs = [inputs], [outputs]
+            return [
+                (_count(input_column, read) + cached, _count(output_column, written))
+                for read, written in zip(inputs, outputs, strict=False)
+            ]
     if fields.get("usage") == "":
         return []
-    is_text = bool(fields.keys() & {*BODIES, "conversations"})
-    raise InputError(
-        "it needs two counts, such as `prompt_tokens` and `completion_tokens`."
-        + ' For a log of texts, use `prompts` with output_len = "logged".' * is_text
-    )
+    problem = "it needs two counts, such as `prompt_tokens` and `completion_tokens`."
+    if fields.keys() & {*BODIES, "conversations"}:
+        problem += ' For a log of texts, use `prompts` with output_len = "logged".'
+    raise InputError(problem)
 
 
 def _count(name: str, value: Any) -> int:

@@ -21,16 +21,16 @@ from quantgate.text import read_text
 # Past the prompts that are used, a file is read no further than this, to count its rows.
 COUNTED_ROWS = 10_000
 COLUMNS = (
-    *(*BODIES, "id", "tags", "system", "tools", "chat_template_kwargs"),
-    *("instruction", "input", "output", "conversations"),
-)
+    *BODIES, "id", "tags", "system", "tools", "chat_template_kwargs",
+    "instruction", "input", "output", "conversations",
+)  # fmt: skip
 _PLACEHOLDER = re.compile(r"\{(\w[\w -]*)\}")
 T = TypeVar("T")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Prompt:
-    """Either `messages`, which go through the chat template, or `text` to be continued as it is."""
+    """A model's input: `messages` for the chat template, or `text` to be continued as it is."""
 
     messages: Sequence[Mapping[str, Any]] = ()
     text: str | None = None
@@ -54,7 +54,7 @@ class Prompt:
         return str(content)
 
     def with_defaults(self, chat_template_kwargs: Mapping[str, Any]) -> Self:
-        """With a workload's or a task's template variables, where it sets none of its own."""
+        """Add a workload's or a task's template variables. The prompt's own take precedence."""
         merged = {**chat_template_kwargs, **self.chat_template_kwargs}
         return replace(self, chat_template_kwargs=merged) if chat_template_kwargs else self
 
@@ -150,7 +150,7 @@ def _without_answer(prompt: Prompt) -> Prompt:
 
 
 def prompt_from(record: Record, number: int = 1) -> Prompt:
-    """The whole conversation in one row. `number` makes the default id. May raise `LeftOut`."""
+    """Read a row's whole conversation. `number` makes the default id. May raise `LeftOut`."""
     with located(record.place, LeftOut):
         fields = in_own_layout({k: v for k, v in record.fields.items() if not _blank(v)})
         if not any(name in fields for name in BODIES):
@@ -187,14 +187,14 @@ def _prompt(fields: dict[str, Any], number: int) -> Prompt:
     if "system" in fields:
         messages = [{"role": "system", "content": fields["system"]}, *messages]
     tags = fields.get("tags", [])
+    if not isinstance(tags, list):
+        tags = str(tags).split(",")
     return Prompt(
         messages=messages,
         text=fields.get("text"),
         tools=objects(fields, "tools"),
         id=str(fields.get("id", f"prompt-{number}")).strip(),
-        tags=[
-            str(tag).strip() for tag in (tags if isinstance(tags, list) else str(tags).split(","))
-        ],
+        tags=[str(tag).strip() for tag in tags],
         chat_template_kwargs=_template_kwargs(fields),
     )
 
@@ -212,8 +212,8 @@ def _check_message(message: Mapping[str, Any]) -> None:
 
 def _template_kwargs(fields: Mapping[str, Any]) -> dict[str, Any]:
     # OpenAI's client takes the fields that are not its own under `extra_body`.
-    extra = fields.get("extra_body")
-    fields = {**(extra if isinstance(extra, dict) else {}), **fields}
+    if isinstance(fields.get("extra_body"), dict):
+        fields = {**fields["extra_body"], **fields}
     given = parsed_cell(fields.get("chat_template_kwargs") or {})
     if not isinstance(given, dict):
         raise InputError("`chat_template_kwargs` must be an object")

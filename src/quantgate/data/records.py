@@ -38,11 +38,11 @@ class Record(NamedTuple):
 
 
 @contextmanager
-def located(place: str, *but: type[InputError]) -> Iterator[None]:
-    """Put `place` before the message of any `InputError`, but for those of the given types."""
+def located(place: str, *unless: type[InputError]) -> Iterator[None]:
+    """Put `place` before the message of an `InputError`, unless it is of one of the given types."""
     try:
         yield
-    except but:
+    except unless:
         raise
     except InputError as error:
         raise InputError(f"{place}: {error}") from None

@@ -59,7 +59,7 @@ def read_table(path: Path, columns: Collection[str]) -> Iterator[tuple[int, dict
         rows = _unquoted_rows(path, header.last_line)
     else:
         # A header typed as "id, prompt" shows that a space belongs to each delimiter.
-        spaced = all(cell.startswith(" ") for cell in header.cells[1:] or [""])
+        spaced = len(names) > 1 and all(cell.startswith(" ") for cell in header.cells[1:])
         rows = _quoted_rows(path, header.last_line, header.delimiter, spaced)
     for number, delimiter, cells, _ in rows:
         stripped = [cell.strip() for cell in cells]
@@ -68,7 +68,7 @@ def read_table(path: Path, columns: Collection[str]) -> Iterator[tuple[int, dict
                 f"{path}, line {number}: {len(cells)} cells under {len(names)} columns. "
                 f"Put quotes around a cell that holds {delimiter!r}."
             )
-        repeats_header = header.source and len(names) > 1 and stripped == names
+        repeats_header = bool(header.source) and len(names) > 1 and stripped == names
         if any(stripped) and not repeats_header:
             padded = cells + [""] * (len(names) - len(cells))
             yield number, {name: cell for name, cell in zip(names, padded, strict=False) if name}
@@ -181,7 +181,9 @@ def _uses_quoting(path: Path, header: _Row) -> bool:
             text, at = "".join(source), 0
             for cell in cells:
                 quoted = text.startswith('"', at)
-                at += len(cell) + 1 + (cell.count('"') + 2 if quoted else 0)
+                at += len(cell) + 1
+                if quoted:  # Its two quotes, and each inner one is doubled.
+                    at += 2 + cell.count('"')
                 if '"' in cell and not quoted:
                     return False
                 if "," in cell:

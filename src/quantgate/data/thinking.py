@@ -1,7 +1,7 @@
 """Tells a reasoning model's reply from its reasoning, and finds the marks that part the two."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from functools import cache
 from typing import NamedTuple
 
@@ -15,7 +15,7 @@ _CHANNEL_TOKEN = re.compile(r"<\|\w{1,30}\|>")
 
 
 class Marks(NamedTuple):
-    """What comes before the reasoning, and before the reply."""
+    """The delimiters that open a model's reasoning, and its reply."""
 
     # Empty where the prompt has opened the reasoning.
     start: str
@@ -49,7 +49,7 @@ def _patterns(own: Marks | None) -> tuple[re.Pattern[str], re.Pattern[str]]:
 
 
 def reply_of(output: str, own: Marks | None = None) -> str:
-    """`output` without its reasoning, by the usual marks and the model's `own`.
+    """Remove the reasoning from `output`, by the usual marks and the model's `own`.
 
     Empty if the reasoning never ended.
     """
@@ -60,11 +60,13 @@ def reply_of(output: str, own: Marks | None = None) -> str:
 def _unreasoned(output: str, own: Marks | None) -> str:
     start, reply = _patterns(own)
     *reasoning, text = reply.split(output)
-    return "" if own and not own.start and not reasoning else start.split(text, maxsplit=1)[0]
+    if own and not own.start and not reasoning:  # The prompt opened it, and it never ended.
+        return ""
+    return start.split(text, maxsplit=1)[0]
 
 
 def after_reasoning(output: str, own: Marks | None) -> str:
-    """As `reply_of`, but with the marks and any further messages, such as tool calls."""
+    """Remove the reasoning, and keep the marks and any further messages, such as tool calls."""
     if not (own and own.end):
         return _unreasoned(output, own)
     first, *rest = output.split(own.start) if own.start else ("", output)
@@ -72,15 +74,16 @@ def after_reasoning(output: str, own: Marks | None) -> str:
 
 
 def unopened_mark(output: str) -> str | None:
-    """The mark with which `output` ends reasoning that it never began, as its prompt had."""
+    """Find a closing mark with no opening one, a sign that the prompt opened the reasoning."""
     start, reply = _patterns(None)
     found = reply.search(output)
-    is_channel = found and "final" in found[0]  # A channel may be the first.
-    return found[0] if found and not is_channel and not start.search(output) else None
+    if not found or "final" in found[0]:  # An output may begin with its final channel.
+        return None
+    return None if start.search(output) else found[0]
 
 
 def marks_around(before: str, between: str) -> Marks | None:
-    """From a rendered turn: the text `before` its reasoning, and `between` that and its reply."""
+    """Infer the marks from a turn's text `before` its reasoning, and `between` that and a reply."""
     start, reply = _own_ending(before, between), _own_ending(between, before)
     if not (start and reply):
         return None
@@ -99,12 +102,13 @@ def _own_ending(text: str, other: str) -> str | None:
 
 def marks_among(texts: Iterable[str]) -> Marks | None:
     """A pair of reasoning marks among a tokenizer's special tokens and its template's source."""
-    found: Sequence[str] = sorted({mark for text in texts for mark in re.findall(MARK, text)})
+    found = sorted({mark for text in texts for mark in re.findall(MARK, text)})
     for marks in USUAL:
         if marks.start in found or marks.reply in found:
             return marks
     for start in filter(_ABOUT_THINKING.search, found):
         for opening, closing in _PAIRINGS:
-            if (reply := re.sub(opening, closing, start)) != start and reply in found:
+            reply = re.sub(opening, closing, start)
+            if reply != start and reply in found:
                 return Marks(start, reply)
     return None

@@ -45,12 +45,12 @@ class Tokenizer:
             raise InputError(f"{folder} has no tokenizer files. Add them, or set `tokenizer`.")
 
     def from_folder(self, folder: Path) -> "Tokenizer":
-        """Another model's tokenizer, with the settings of this one."""
+        """Load another model's tokenizer with the same settings."""
         return Tokenizer(folder, self._trust, self._kwargs)
 
     def with_template(self, template: str | None) -> "Tokenizer":
         other = copy(self)
-        for learnt in ("marks", "call_format", "_unmarking_ids"):
+        for learnt in ("marks", "call_format", "_dropped_ids"):
             vars(other).pop(learnt, None)
         other._inner = copy(self._inner)
         other._inner.chat_template = template
@@ -87,7 +87,7 @@ class Tokenizer:
 
     @cached_property
     def start_ids(self) -> tuple[int, ...]:
-        """BOS, for a model that puts one before plain text."""
+        """The tokens that the model puts before plain text: BOS, or none."""
         bos = self.bos_id
         return (bos,) if bos is not None and self._inner.encode("a")[:1] == [bos] else ()
 
@@ -106,13 +106,12 @@ class Tokenizer:
 
     @cached_property
     def marks(self) -> Marks | None:
-        """What parts the model's reasoning from its reply, if it has such marks."""
+        """The delimiters of the model's reasoning, such as `<think>` and `</think>`, if any."""
         thought = dict.fromkeys(("reasoning_content", "reasoning", "thinking"), "THOUGHT")
         turn = self.template.turn([{"role": "assistant", "content": "REPLY", **thought}])
         found = re.match(r"(.*)THOUGHT(.*)REPLY", turn, re.DOTALL)
-        return (found and marks_around(*found.groups())) or marks_among(
-            [str(self.template.source), *self._special_texts.values()]
-        )
+        rendered = marks_around(*found.groups()) if found else None
+        return rendered or marks_among([str(self.template.source), *self._special_texts.values()])
 
     @cached_property
     def call_format(self) -> CallFormat:
@@ -129,22 +128,22 @@ class Tokenizer:
         return format_of(render)
 
     def marks_after(self, prompt: Sequence[int]) -> Marks | None:
-        """`marks`, with no `start` if this prompt has opened the reasoning itself."""
+        """The reasoning marks to expect in an answer. `start` is empty if `prompt` ends in it."""
         marks = self.marks
         if marks and self.decode(prompt[-64:], special=True).rstrip().endswith(marks.start):
             return marks._replace(start="")
         return marks
 
     def decode_with_marks(self, tokens: Sequence[int]) -> str:
-        """As `decode`, but reasoning marks stay even where they are special tokens."""
-        return self.decode([t for t in tokens if t not in self._unmarking_ids], special=True)
+        """Decode without special tokens, except those of the reasoning marks."""
+        return self.decode([t for t in tokens if t not in self._dropped_ids], special=True)
 
     @cached_property
     def _special_texts(self) -> dict[int, str]:
         return {id_: self.decode([id_], special=True) for id_ in self.special_ids}
 
     @cached_property
-    def _unmarking_ids(self) -> set[int]:
+    def _dropped_ids(self) -> set[int]:
         """The tokens that `decode` leaves out, but for those in the reasoning marks."""
         kept = re.findall(MARK, "".join(self.marks or ()))
         texts = self._special_texts

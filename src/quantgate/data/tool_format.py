@@ -46,16 +46,18 @@ class CallFormat(ABC):
             return None
         names = "|".join(map(re.escape, schemas))
         attempt = rf"""name\W{{1,5}}(?:{names})["']|\b(?:{names})[({{]|=(?:\w+\.)?(?:{names})\b"""
-        return calls or (None if names and re.search(attempt, reply) else [])
+        if not calls and names and re.search(attempt, reply):
+            return None
+        return calls
 
     @abstractmethod
     def _calls(self, reply: str, schemas: Schemas) -> Iterator[Call]:
-        """May raise any of `_BAD_SYNTAX`."""
+        """Yield each call in `reply`. May raise any of `_BAD_SYNTAX`."""
 
 
-def _after(opener: str, reply: str) -> Iterator[str]:
+def _after(opener: str, reply: str) -> list[str]:
     """The text that follows each `opener`, up to the next one."""
-    return iter(reply.split(opener)[1:])
+    return reply.split(opener)[1:]
 
 
 def _json_at(text: str, at: int) -> tuple[Any, int]:
@@ -200,7 +202,7 @@ _SCHEMA = {
 
 
 def format_of(render: Callable[[Call, Mapping[str, Any]], str]) -> CallFormat:
-    """`render` gives the template's text for a turn that makes one call, of a tool's schema."""
+    """Infer a template's tool-call format. `render` writes a turn with one call of a tool."""
     simple = render(_SIMPLE, _SCHEMA)
     if _SIMPLE.arguments["alpha"] not in simple:
         return PLAIN_JSON
@@ -218,12 +220,13 @@ def _candidates(text: str) -> Iterator[CallFormat]:
     to_value, _, after = text[text.index("alpha") + len("alpha") :].partition("first_value")
     to_next_key, ending = after.partition("beta")[0], after.partition("second_value")[2]
     marks, closers = re.findall(MARK, before), re.findall(MARK, ending)
-    tail = before.rpartition(marks[-1])[2] if marks else before
-    opener = tail.strip() or (marks[-1] if marks else "")
+    last_mark = marks[-1] if marks else ""
+    tail = before.rpartition(last_mark)[2] if marks else before
+    opener = tail.strip() or last_mark
     if enclosing := re.search(rf"({MARK})?\s*\[?\s*\{{[^{{}}]*\Z", before):
         yield _JsonObjects(enclosing[1] or "")
     elif rest.strip() == "(" and marks and closers:
-        yield _Pythonic(marks[-1], closers[0])
+        yield _Pythonic(last_mark, closers[0])
     elif rest.strip() == "{":
         yield _BareKeys(marks[-1] + tail, to_value.lstrip(": "))
     elif rest.rstrip().endswith('"') and "{" in rest:

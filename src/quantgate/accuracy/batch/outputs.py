@@ -22,7 +22,7 @@ ELSEWHERE = "Choose another --out."
 
 
 class Meta(msgspec.Struct, kw_only=True):
-    """`NAME_meta.json`, beside the rows."""
+    """How a run was made. It is stored as `NAME_meta.json`, beside the rows."""
 
     format: str = FORMAT
     version: int = VERSION
@@ -65,7 +65,7 @@ def check_resumable(path: Path, settings: dict[str, Any]) -> Meta | None:
 
 
 def setting_changes(stored: Mapping[str, Any], settings: Mapping[str, Any]) -> list[str]:
-    """Each of `settings` that has another value in a meta file."""
+    """Describe each of `settings` that has another value in a meta file."""
     # Through JSON, so that a tuple equals the list that it was stored as.
     now = msgspec.json.decode(msgspec.json.encode(settings))
     return changes({key: stored.get(key) for key in now}, now)
@@ -118,26 +118,27 @@ def keep_whole_rows(path: Path, ids: Sequence[str]) -> int:
 def graded_rows(
     task: Task, path: Path, peers: Sequence[Path] = (), references: Mapping[str, str] | None = None
 ) -> Iterator[Row]:
-    """`peers` are other outputs of the same prompts. `references` are by `problem_id`."""
+    """Grade an output file. `peers` answer the same prompts. `references` are by `problem_id`."""
     opened = cache(lambda: _mark_left_open(task, [*dict.fromkeys([*peers, path])]))
     empty = True
     for record in task.read_outputs(path):
         empty, row = False, record.fields
         if row.get("finish_reason") == "length" and not row.get(MARKS) and opened():
             row[MARKS] = ["", opened()]
-        if references and (id_ := str(row.get("problem_id"))) in references:
+        id_ = str(row.get("problem_id"))
+        if references and id_ in references:
             row["reference"] = references[id_]
-        count = record.fields.get("n_tokens", record.fields.get("output_token_length"))
+        count = row.get("n_tokens", row.get("output_token_length"))
         # In a CSV or TSV file, the token count is text.
         if isinstance(count, str) and count.strip().isdecimal() and len(count) < 12:
-            record.fields["n_tokens"] = int(count)
+            row["n_tokens"] = int(count)
         yield task.grade(record)
     if empty:
         raise InputError(f"{path} holds no rows")
 
 
 def reference_answers(task: Task, path: Path) -> dict[str, str]:
-    """From the reference's outputs, what is expected of the items that have no gold answer."""
+    """Read the reference's answers to the items that have no gold answer, by `problem_id`."""
     rows = graded_rows(task, path) if task.falls_back_on_reference else ()
     found = ((row, task.reference_answer(row)) for row in rows if row["outcome"] != "error")
     return {str(row["problem_id"]): answer for row, answer in found if answer is not None}
@@ -160,6 +161,7 @@ def _mark_left_open(task: Task, paths: Sequence[Path]) -> str | None:
 def unfinished(path: Path, rows: int) -> str | None:
     """A warning, if the run that wrote `path` meant it to have more rows."""
     with suppress(InputError):  # There is no meta file, or it is another tool's.
-        if rows < (planned := Meta.read(path).rows):
+        planned = Meta.read(path).rows
+        if rows < planned:
             return f"{path} has {rows} of its {planned} rows: its run did not finish."
     return None

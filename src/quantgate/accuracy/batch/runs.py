@@ -15,7 +15,7 @@ _OWN_TO_A_RUN = ("run", "seed")
 
 
 def stored_settings(rows: Path) -> dict[str, Any]:
-    """What a file was made with. Empty if it has no meta file, or another tool's."""
+    """The settings in an output file's meta file. Empty if there is none, or another tool's."""
     with suppress(InputError):
         return Meta.read(rows).settings
     return {}

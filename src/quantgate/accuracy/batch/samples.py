@@ -22,7 +22,7 @@ _COLUMNS = ("doc_id",)
 
 
 class Choice(NamedTuple):
-    """`--metric` and `--filter`."""
+    """The metrics that `--metric` and `--filter` select."""
 
     metric: str | None = None
     filter: str | None = None
@@ -40,7 +40,7 @@ def is_samples(path: Path) -> bool:
 
 
 def read_samples(path: Path, choice: Choice, warn: Callable[[str], None]) -> Scores:
-    """In a folder, each task is a part of one table."""
+    """Read the items' scores from a file or a folder. A folder's tasks make one table."""
     scores, offered = Scores(), set[str]()
     for task, file in (_newest_files(path, warn) if path.is_dir() else {"": path}).items():
         directions = _directions(file)
@@ -50,14 +50,15 @@ def read_samples(path: Path, choice: Choice, warn: Callable[[str], None]) -> Sco
                 raise InputError(f"{place} has no doc_id, so it is not one of lm-eval's samples")
             filter_name = str(row.get("filter", "none"))
             listed = [*map(str, row.get("metrics") or (m for m in _USUAL_METRICS if m in row))]
-            listed += [choice.metric] if choice.metric in row.keys() - listed else []
+            if choice.metric and choice.metric in row and choice.metric not in listed:
+                listed.append(choice.metric)
             for metric in listed:
                 name = metric_name(metric, filter_name)
                 offered.add(name)
                 if choice.includes(name):
                     _add(scores, place, task, row, name)
-                    is_higher = directions.get(metric, not is_usually_lower_better(metric))
-                    scores.table.lower_is_better.update(() if is_higher else [name])
+                    if not directions.get(metric, not is_usually_lower_better(metric)):
+                        scores.table.lower_is_better.add(name)
         if not rows:
             raise NotComparable(f"{file} holds no rows")
     if not scores.table.metrics and scores.unjudged:
@@ -75,9 +76,8 @@ def _add(scores: Scores, place: str, task: str, row: Row, name: str) -> None:
     metric = name.partition(",")[0]
     if metric not in row:
         raise InputError(f"{place} lists the metric {metric!r}, and has no value for it")
-    logged = (
-        _as_numbers(row[metric]) if metric not in ("bleu", "chrf", "chrf++", "ter") else row[metric]
-    )
+    is_text = metric in ("bleu", "chrf", "chrf++", "ter")
+    logged = row[metric] if is_text else _as_numbers(row[metric])
     if logged is None:
         raise NotComparable(f"{place}: {metric} is null, which is no score")
     reading = read_metric(name, logged)
@@ -92,13 +92,8 @@ def _add(scores: Scores, place: str, task: str, row: Row, name: str) -> None:
     elif row.get("filtered_resps") == ["[invalid]"]:
         outcome = "unparsed"
     id_ = f"{task}/{row['doc_id']}" if task else row["doc_id"]
-    scores.add(
-        place,
-        id_,
-        {name: named_score(reading.value, outcome, reading.weight, reading.labels)},
-        row,
-        task,
-    )
+    score = named_score(reading.value, outcome, reading.weight, reading.labels)
+    scores.add(place, id_, {name: score}, row, task)
 
 
 def _as_numbers(logged: object) -> object:
@@ -112,13 +107,14 @@ def _as_numbers(logged: object) -> object:
 
 
 def _newest_files(folder: Path, warn: Callable[[str], None]) -> dict[str, Path]:
-    """By task. lm-eval adds each run's files to those that are there."""
+    """The newest file of each task. lm-eval adds each run's files to those that are there."""
     found: dict[str, list[Path]] = {}
     for file in sorted(folder.rglob("samples_*.jsonl"), key=lambda file: file.name):
         if match := _FILE.fullmatch(file.name):
             found.setdefault(match[1], []).append(file)
     for task, files in found.items():
-        if len(places := sorted({file.parent for file in files})) > 1:
+        places = sorted({file.parent for file in files})
+        if len(places) > 1:
             raise InputError(f"{task} is in both {places[0]} and {places[1]}: name one of them")
         if len(files) > 1:
             warn(f"{folder} has {len(files)} runs of {task}. The last is used: {files[-1].name}")
@@ -128,8 +124,10 @@ def _newest_files(folder: Path, warn: Callable[[str], None]) -> dict[str, Path]:
 def _directions(samples: Path) -> dict[str, bool]:
     """`higher_is_better` by metric, from the results file of the same run if it is there."""
     match = _FILE.fullmatch(samples.name)
-    results = match and samples.with_name(f"results_{match[2]}.json")
-    if not (match and results and results.is_file()):
+    if not match:
+        return {}
+    results = samples.with_name(f"results_{match[2]}.json")
+    if not results.is_file():
         return {}
     document = parse_json(read_text(results, MAX_JSON_DOCUMENT), results)
     try:

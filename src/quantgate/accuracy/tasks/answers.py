@@ -74,10 +74,9 @@ def own_reply(text: str) -> str:
     concluded = _CONCLUDED.search(text)
     for match in _NEW_QUESTION.finditer(text):
         last_line = text[max(0, match.start() - 300) : match.start()].rstrip().rpartition("\n")[2]
-        ends_on_figure = re.search(r"\d", last_line) and last_line[-1] in ".!0123456789"
-        if (concluded and concluded.end() <= match.start()) or (
-            ends_on_figure and not last_line.startswith("#")
-        ):
+        ends_on_figure = bool(re.search(r"\d", last_line)) and last_line[-1] in ".!0123456789"
+        has_concluded = concluded is not None and concluded.end() <= match.start()
+        if has_concluded or (ends_on_figure and not last_line.startswith("#")):
             return text[: match.start()]
     return text
 
@@ -98,10 +97,12 @@ def boxes(text: str) -> Iterator[Box]:
     for brace in _BRACE.finditer(text):
         if brace[0] == "{":
             stack.append(brace.start())
-        elif brace[0] == "}" and stack and (start := stack.pop()) in opens:
-            while found and found[-1][0] > start:
-                found.pop()
-            found.append((start, brace.start()))
+        elif brace[0] == "}" and stack:
+            start = stack.pop()
+            if start in opens:
+                while found and found[-1][0] > start:
+                    found.pop()
+                found.append((start, brace.start()))
     for start, end in found:
         if content := text[start + 1 : end].strip():
             yield Box(start, end, content)
@@ -120,7 +121,7 @@ def final_boxes(text: str) -> list[str]:
 
 
 def without_ordinal(answer: str) -> str:
-    """`15^{\\text{th}}` is 15."""
+    """Remove ordinal suffixes, so that `15^{\\text{th}}` is 15."""
 
     def unbalanced(match: re.Match[str]) -> str:
         return "}" * (match[0].count("}") - match[0].count("{"))
@@ -131,8 +132,8 @@ def without_ordinal(answer: str) -> str:
 def in_other_bases(left: str, right: str) -> bool:
     """Whether both are numerals with a base, as in `41_7`, and the bases differ."""
     plain = (re.sub(r"\\text\w{0,2}|[\s{}()]", "", text) for text in (left, right))
-    bases = [found[1] for text in plain if (found := _IN_BASE.fullmatch(text))]
-    return len(set(bases)) == 2
+    bases = {match[1] for match in map(_IN_BASE.fullmatch, plain) if match}
+    return len(bases) == 2
 
 
 def stated_answers(text: str) -> Iterator[str]:
@@ -157,19 +158,14 @@ def outcome_of(found: Found | None, is_right: bool, cut_off: bool) -> Row:
         return {"extracted": None, "correct": False, "outcome": "truncated"}
     if found is None:
         return {"extracted": None, "correct": False, "outcome": "unparsed"}
-    return {
-        "extracted": found.text,
-        "correct": is_right,
-        "outcome": "correct" if is_right else "wrong",
-    }
+    outcome = "correct" if is_right else "wrong"
+    return {"extracted": found.text, "correct": is_right, "outcome": outcome}
 
 
 _MARKUP = re.compile(r"\\(?:text|textbf|mathbf|mathrm)|\\[()\[\]]|[*_$`{}\"]")
 _LEAD = r"\s*(?:(?i:option|choice|letter)\s+)?"
 # "A" and "I" before an ordinary word are English, not choices.
 _AS_WORD = r"(?![AI] (?!(?:is|because|since|as|which)\b)[a-z])"
-
-
 _CHOOSES = r"\b(?:is|be|choose|select|pick|with|to|matches):? +(?:option |choice )?"
 
 
@@ -189,7 +185,8 @@ def final_choice(reply: str, letters: str) -> Found | None:
         plain = _MARKUP.sub("", text)
         if match := stated.match(plain):
             return None if hedged.match(plain, match.end()) else _letter(match, marked=True)
-    sentence, named = _last_sentence(reply, r"\w"), rf"(?:\(|\*\*\(?)([{letters}])(?:\)|\.?\*\*)"
+    sentence = _last_sentence(reply, r"\w")
+    named = rf"(?:\(|\*\*\(?)([{letters}])(?:\)|\.?\*\*)"
     chosen = re.search(_CHOOSES + named, sentence)
     if chosen and len(set(re.findall(named, sentence))) == 1:
         is_denied = re.search(r"\b(?:not|never|cannot)\b|n't", sentence[: chosen.start()])
@@ -197,7 +194,7 @@ def final_choice(reply: str, letters: str) -> Found | None:
     lines = [line for line in _MARKUP.sub("", reply).splitlines() if line.strip()]
     opening = re.compile(rf"\s*+(?:{bracketed}|{alone}|([{letters}])[.):]\s)")
     # A reply that goes through the choices one by one has not chosen.
-    matches = [match for line in lines if (match := opening.match(line))]
+    matches = [match for match in map(opening.match, lines) if match]
     if len(matches) == 1 and matches[0].string in (lines[0], lines[-1]):
         return _letter(matches[0], marked=False)
     return None
@@ -233,7 +230,7 @@ def json_values(text: str) -> Iterator[Any]:
 
 
 def same_json(left: Any, right: Any) -> bool:
-    """As `==`, but true is not 1."""
+    """Whether two JSON values are equal. Unlike in Python, true is not 1."""
     if isinstance(left, dict) and isinstance(right, dict):
         return left.keys() == right.keys() and all(same_json(left[k], right[k]) for k in left)
     if isinstance(left, list) and isinstance(right, list):
@@ -256,8 +253,8 @@ def final_number(reply: str) -> Found | None:
         while match := _SUM.match(text):  # "The answer is 3 + 4 = 7".
             text = text[match.end() :]
         if numbers := numbers_in(text):
-            is_sentence = not re.match(r"[\W_]*\d", text)
-            return Found((is_sentence and _bold_number(text)) or numbers[0], True)
+            bold = None if re.match(r"[\W_]*\d", text) else _bold_number(text)
+            return Found(bold or numbers[0], True)
     if bold := _bold_number(_last_sentence(reply, r"\d")):
         return Found(bold, False)
     numbers = numbers_in(reply)
@@ -273,8 +270,9 @@ def _bold_number(sentence: str) -> str | None:
     for bold in reversed([*_BOLD.finditer(sentence)]):
         rest = sentence[bold.end() :]
         is_label = (bold[1] + rest[:1]).rstrip().endswith(":") or bold[1].startswith("Step")
+        numbers = _result_in(bold[1])
         # In "**6** x 9 = 54" it is a term.
-        if len(numbers := _result_in(bold[1])) == 1 and not is_label and "=" not in rest:
+        if len(numbers) == 1 and not is_label and "=" not in rest:
             return numbers[0]
     return None
 

@@ -107,7 +107,7 @@ class Export(NamedTuple):
 
 
 class Task(ABC):
-    """A subclass implements `read_items`, `row` and `judge`, and is listed in the registry."""
+    """A data set and its grader. Subclasses implement `read_items`, `row` and `judge`."""
 
     # Its name in the matrix file and on the command line.
     kind: ClassVar[str]
@@ -164,7 +164,7 @@ class Task(ABC):
         return False
 
     def reference_answer(self, row: Row) -> str | None:
-        """What other builds are scored against, from the reference's row, if it has no gold."""
+        """The answer in the reference's row, which stands in for a gold answer that is missing."""
         return None
 
     def holds_subset(self) -> bool:
@@ -176,7 +176,7 @@ class Task(ABC):
         return counts.total() + sum(not item.prompt for item in self.items)
 
     def file_stem(self, name: str | None, model: str) -> str:
-        """Its output file under `--out`, with no run number or suffix. `name` is `--name`."""
+        """The output file under `--out`, with no run number or suffix. `name` is `--name`."""
         return name or self.spec.name
 
     def read_outputs(self, path: Path) -> Iterator[Record]:
@@ -210,7 +210,7 @@ class Task(ABC):
         if times > 1:
             raise InputError(f"{spec.data}: the id {id_!r} is used {times} times")
         kwargs = spec.chat_template_kwargs
-        return [replace(i, prompt=i.prompt and i.prompt.with_defaults(kwargs)) for i in items]
+        return [replace(i, prompt=i.prompt.with_defaults(kwargs)) if i.prompt else i for i in items]
 
     def prompts(self, progress: Progress) -> list[Prompt]:
         with ticking(progress, f"loading {self.spec.name}"):
@@ -229,8 +229,10 @@ class Task(ABC):
             cut_off = row.get("finish_reason") == "length"
             graded = row | self.judge(self.reply(text, row), row, cut_off)
         graded["grader"] = f"{self.spec.name} {GRADER_VERSION}"
-        if row.get("skipped") or failed:
-            graded["outcome"] = "skipped" if row.get("skipped") else "error"
+        if row.get("skipped"):
+            graded["outcome"] = "skipped"
+        elif failed:
+            graded["outcome"] = "error"
         elif not text.strip():
             graded["outcome"] = "empty"
         return graded
@@ -246,14 +248,15 @@ class Task(ABC):
 
     def ask(self, id_: str, question: str, shots: Sequence[tuple[str, str]] = ()) -> Prompt:
         """Build the prompt for a question. `shots` are few-shot examples, as earlier turns."""
-        system = self.spec.system
+        system = [self.spec.system] if self.spec.system else []
         if not self.spec.chat:
-            parts = [*([system] if system else []), *(f"{q}\n{a}" for q, a in shots), question]
-            return Prompt(id=id_, text="\n\n".join(parts) + ("\n" if shots else ""))
-        turns = [("system", system)] if system else []
-        turns += [turn for q, a in shots for turn in (("user", q), ("assistant", a))]
-        messages = [{"role": role, "content": text} for role, text in [*turns, ("user", question)]]
-        return Prompt(id=id_, messages=messages)
+            text = "\n\n".join([*system, *map("\n".join, shots), question])
+            return Prompt(id=id_, text=f"{text}\n" if shots else text)
+        turns = [("system", text) for text in system]
+        for example, answer in shots:
+            turns += [("user", example), ("assistant", answer)]
+        turns.append(("user", question))
+        return Prompt(id=id_, messages=[{"role": role, "content": text} for role, text in turns])
 
     def records(self, source: str, columns: Collection[str], split: str = "") -> Iterator[Record]:
         """Read input rows, from the task's own configuration and split unless `split` is given."""
@@ -263,7 +266,7 @@ class Task(ABC):
 
 
 def score_of(graded: Mapping[str, Any]) -> Any:
-    """What the gate compares: the continuous score where a task has one."""
+    """A graded row's score: the continuous one where the task has one, and else `correct`."""
     return graded["score"] if "score" in graded else graded.get("correct")
 
 

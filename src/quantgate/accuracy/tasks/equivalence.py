@@ -35,7 +35,7 @@ def _check_in_child(gold: str, answer: str) -> tuple[str | None, bool]:
 
 
 class Equivalence:
-    """Starts the child process on first use, and again after a timeout."""
+    """Compares expressions in a child process, started on first use and after each timeout."""
 
     def __init__(self) -> None:
         self._open = ExitStack()

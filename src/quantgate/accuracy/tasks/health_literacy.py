@@ -131,7 +131,10 @@ class HealthLiteracy(Task):
         covered = coverage(claims, rewrite or "")
         english = str(row.get("source_lang") or "English").lower() in ("english", "en")
         grade = reading_grade(rewrite) if rewrite and english else None
-        failure = "truncated" if cut_off else "unparsed"
+        if rewrite is None:
+            outcome = "truncated" if cut_off else "unparsed"
+        else:
+            outcome = "scored" if rewrite else "empty"
         return {
             "generated_text": rewrite or "",
             "valid_json": rewrite is not None,
@@ -140,7 +143,7 @@ class HealthLiteracy(Task):
             "unsupported_numbers": unsupported_numbers(rewrite or "", f"{source}\n{summary}"),
             # With no summary to cover, only the JSON format can be scored.
             "score": float(bool(rewrite)) if covered is None else covered,
-            "outcome": failure if rewrite is None else "scored" if rewrite else "empty",
+            "outcome": outcome,
         }
 
     def tally(self) -> Tally:
@@ -167,16 +170,15 @@ class HealthLiteracy(Task):
 
 def extract_rewrite(reply: str, label: str) -> str | None:
     """The text under `label` in the last JSON object that has it, or None."""
-    accepted = (column_key(label), "label")
-    found = [
-        text
-        for value in json_values(reply)
-        if isinstance(value, dict)
-        for key, text in value.items()
-        # Models copy the literal key "LABEL". Beside other keys, its value is the label instead.
-        if isinstance(text, str) and column_key(key) in accepted[: 2 if len(value) == 1 else 1]
-    ]
-    return found[-1].strip() if found else None
+    found = None
+    for value in json_values(reply):
+        if isinstance(value, dict):
+            # Models copy the literal key "LABEL". Beside other keys, its value is the label.
+            keys = (column_key(label), "label") if len(value) == 1 else (column_key(label),)
+            for key, text in value.items():
+                if isinstance(text, str) and column_key(key) in keys:
+                    found = text.strip()
+    return found
 
 
 def sentences(text: str) -> list[str]:
@@ -207,7 +209,7 @@ def reading_grade(text: str) -> float | None:
 
 
 def syllables(word: str) -> int:
-    """Estimate from the spelling: vowel groups, minus silent endings, plus pairs such as "ia"."""
+    """Estimate a word's syllables: vowel groups, minus silent endings, plus pairs like "ia"."""
     word = word.lower()
     count = len(re.findall(r"[aeiouy]+", word))
     count -= bool(_SILENT_ENDING.search(word))

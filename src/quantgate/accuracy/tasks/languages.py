@@ -58,5 +58,5 @@ def _script(character: str) -> str | None:
 
 def is_mostly(text: str, script: str) -> bool | None:
     """Whether at least half of the letters are of `script`. None if there are no letters."""
-    scripts = [found for character in text if (found := _script(character))]
+    scripts = [found for found in map(_script, text) if found]
     return 2 * scripts.count(script) >= len(scripts) if scripts else None

@@ -10,7 +10,7 @@ import random
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import chdir, contextmanager, redirect_stderr, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from difflib import get_close_matches
 from functools import cache, cached_property
 from io import StringIO
@@ -25,7 +25,7 @@ from quantgate.accuracy.tasks.spec import Options, TaskSpec
 from quantgate.config.options import option
 from quantgate.config.parse import resolve_path
 from quantgate.config.sampling import Sampling
-from quantgate.config.schema import Count, Index, Text, Texts
+from quantgate.config.schema import Count, Index, Text, Texts, as_list
 from quantgate.data.prompts import Prompt, take_subset
 from quantgate.data.records import Record
 from quantgate.errors import InputError, QuantgateError, missing_extra, nearest
@@ -36,14 +36,13 @@ PREFIX = "lm_eval:"
 _SEED, _FEWSHOT_SEED = 0, 1234
 # The parts of a task's config that decide a score. Those that shape a prompt show in its hash.
 _SCORING_KEYS = (
-    *("output_type", "metric_list", "filter_list", "process_results", "generation_kwargs"),
-    *("repeats", "num_fewshot", "doc_to_target", "doc_to_choice"),
-)
+    "output_type", "metric_list", "filter_list", "process_results", "generation_kwargs",
+    "repeats", "num_fewshot", "doc_to_target", "doc_to_choice",
+)  # fmt: skip
 _LENGTH_KEYS = ("max_gen_toks", "max_new_tokens", "max_tokens", "max_completion_tokens")
 _SAMPLING_KEYS = (
-    *("temperature", "top_p", "top_k"),
-    *("repetition_penalty", "frequency_penalty", "presence_penalty"),
-)
+    "temperature", "top_p", "top_k", "repetition_penalty", "frequency_penalty", "presence_penalty",
+)  # fmt: skip
 
 
 class LmEvalSpec(TaskSpec, frozen=True, kw_only=True):
@@ -92,9 +91,8 @@ class LmEvalSpec(TaskSpec, frozen=True, kw_only=True):
 class _MetricTally(Tally):
     # lm-eval's own, by metric, for those that are not a mean over the items.
     aggregations: Mapping[str, Callable[[list[Any]], float]] = field(default_factory=dict)
-    _totals: defaultdict[str, list[float]] = field(
-        default_factory=lambda: defaultdict(lambda: [0, 0])
-    )
+    _weighted_sums: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
+    _weights: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
     _logged: defaultdict[str, list[Any]] = field(default_factory=lambda: defaultdict(list))
     _unjudged: set[str] = field(default_factory=set)
 
@@ -102,8 +100,8 @@ class _MetricTally(Tally):
         super().add(row)
         for name, value in row["metrics"].items():
             weight = row.get("weights", {}).get(name, 1)
-            self._totals[name][0] += weight * value
-            self._totals[name][1] += weight
+            self._weighted_sums[name] += weight * value
+            self._weights[name] += weight
         for name, logged in row.get("logged", {}).items():
             self._logged[name].append(logged)
         self._unjudged.update(row.get("logged", {}).keys() - row["metrics"].keys())
@@ -112,7 +110,7 @@ class _MetricTally(Tally):
         return super().measures(row) if "output" in row else iter(())
 
     def figures(self) -> Figures:
-        found = {name: figure(name, *sums) for name, sums in self._totals.items()}
+        found = {n: figure(n, total, self._weights[n]) for n, total in self._weighted_sums.items()}
         for name, logged in self._logged.items():
             found.pop(name, None)
             with suppress(Exception):  # The task's own code, which no verdict rests on.
@@ -120,14 +118,14 @@ class _MetricTally(Tally):
         return super().figures() | {PREFIX + name: value for name, value in found.items()}
 
     def notes(self) -> list[str]:
-        names = ", ".join(sorted(self._unjudged))
-        return super().notes() + [
-            f"Not gated, as an item has no score of its own: {names}."
-        ] * bool(names)
+        notes = super().notes()
+        if names := ", ".join(sorted(self._unjudged)):
+            notes.append(f"Not gated, as an item has no score of its own: {names}.")
+        return notes
 
 
 class LmEvalTask(Task):
-    """Its rows are graded as they are made, by `accuracy.harness`."""
+    """A task or group of lm-eval. `accuracy.harness` grades its rows as they are generated."""
 
     kind = "lm_eval"
     spec: LmEvalSpec
@@ -182,7 +180,7 @@ class LmEvalTask(Task):
 
     @cached_property
     def items(self) -> list[Item]:
-        """As in lm-eval, `limit` is for each subtask."""
+        """The chosen items of every subtask. As in lm-eval, `limit` is for each subtask."""
         if items := [*self.read_items()]:
             return items
         raise InputError(f"lm-eval's {self.spec.target} has no documents")
@@ -208,35 +206,31 @@ class LmEvalTask(Task):
         return found
 
     def sampling(self, run: int = 0) -> Sampling:
-        """That of the first subtask that generates. Each request has its own."""
+        """The sampling settings of the first subtask that generates. Each request has its own."""
         configs = (task.get_config("generation_kwargs") for task in self.subtasks.values())
         return self.sampling_for(next(filter(None, configs), {}), self.spec.seed + run)
 
     def sampling_for(self, settings: Mapping[str, Any], seed: int) -> Sampling:
-        """From lm-eval's `generation_kwargs`, under the keys that the user set."""
+        """Convert lm-eval's `generation_kwargs`. The keys that the user set take precedence."""
         spec, plain = self.spec, Sampling()
         known = (*_LENGTH_KEYS, *_SAMPLING_KEYS, "until", "do_sample")
-        # The rest change nothing when they are off, as is one beam.
-        odd = [
-            k for k, v in settings.items() if k not in known and v and (k, v) != ("num_beams", 1)
-        ]
-        if odd:
-            raise InputError(
-                f"{spec.target} sets `{odd[0]}`, which quantgate's engines do not take"
-            )
+        for key, value in settings.items():
+            # The rest change nothing when they are off, as is one beam.
+            if key not in known and value and (key, value) != ("num_beams", 1):
+                raise InputError(
+                    f"{spec.target} sets `{key}`, which quantgate's engines do not take"
+                )
         fields = {key: settings[key] for key in _SAMPLING_KEYS if settings.get(key) is not None}
         if settings.get("do_sample") is not None:
             fields["temperature"] = fields.get("temperature", 1.0) if settings["do_sample"] else 0.0
         fields["top_k"] = max(fields.get("top_k", 0), 0)
-        fields |= {
-            k: getattr(spec, k) for k in _SAMPLING_KEYS if getattr(spec, k) != getattr(plain, k)
-        }
+        for key in _SAMPLING_KEYS:
+            if getattr(spec, key) != getattr(plain, key):
+                fields[key] = getattr(spec, key)
         lengths = (spec.max_tokens, *map(settings.get, _LENGTH_KEYS), self.default_max_tokens)
-        until = settings.get("until") or []
-        stop = filter(None, [*([until] if isinstance(until, str) else until), *spec.stop])
-        return replace(
-            plain, max_tokens=int(next(filter(None, lengths))), stop=(*stop,), seed=seed, **fields
-        )
+        max_tokens = int(next(filter(None, lengths)))
+        stop = tuple(filter(None, [*as_list(settings.get("until") or []), *spec.stop]))
+        return Sampling(max_tokens=max_tokens, stop=stop, seed=seed, **fields)
 
     def row(self, item: Item, made: Generation) -> Row:
         return {**item.fields, "model": made.model, "quantization": made.quantization}
@@ -288,7 +282,7 @@ def _plain(value: Any) -> Any:
 
 @contextmanager
 def harness_code(action: str) -> Iterator[None]:
-    """Around lm-eval's and a task's code: seeded, without progress bars, and with plain errors."""
+    """Run lm-eval's or a task's code seeded, without progress bars, and with plain errors."""
     import numpy as np
 
     logging.getLogger("lm_eval").setLevel(logging.ERROR)
@@ -321,7 +315,8 @@ def _manager_for(spec: LmEvalSpec) -> Any:
     manager = TaskManager(None, spec.include_path, False, spec.metadata or None)
     index, file = manager.task_index, Path(spec.target)
     if file.suffix in (".yaml", ".yml"):
-        if not (entry := file.is_file() and TaskIndex.entry_from_path(file)):
+        entry = TaskIndex.entry_from_path(file) if file.is_file() else None
+        if not entry:
             raise InputError(f"{file} is not the YAML file of a task or a group")
         index[spec.target] = entry
     if not _is_within(spec.target, index):
@@ -341,9 +336,10 @@ def _is_within(member: Any, index: Mapping[str, Any]) -> bool:
         return all(_is_within(one, index) for one in member)
     if isinstance(member, dict):
         return _is_within(member.get("task", member.get("group")), index)
-    config = (index[member].cfg or {}) if member in index else {}
-    members = config.get("task") if isinstance(config.get("task"), list) else []
-    return member in index and _is_within(members, index)
+    if member not in index:
+        return False
+    members = (index[member].cfg or {}).get("task")
+    return not isinstance(members, list) or _is_within(members, index)
 
 
 @cache

@@ -26,12 +26,12 @@ class Reading(NamedTuple):
 
 
 def metric_name(metric: str, filter_name: str) -> str:
-    """As lm-eval's results name it, but with no ",none"."""
+    """A metric's name under a filter, as in lm-eval's results, but with no ",none"."""
     return metric if filter_name == "none" else f"{metric},{filter_name}"
 
 
 def is_perplexity(name: str) -> bool:
-    """The values of such a metric are kept as logarithms."""
+    """Whether a metric is a perplexity. Its items' values are kept as logarithms."""
     return "perplexity" in name.partition(",")[0]
 
 
@@ -40,7 +40,7 @@ def is_usually_lower_better(name: str) -> bool:
 
 
 def is_of_classes(name: str) -> bool:
-    """Whether it is taken from the confusion matrix, and so is no mean over items."""
+    """Whether a metric comes from the confusion matrix, and so is not a mean over items."""
     metric = name.partition(",")[0]
     return "f1" in metric or metric == "mcc"
 
@@ -50,11 +50,11 @@ def class_figure(name: str, cells: Mapping[tuple[int, ...], int], is_binary: boo
 
     `cells` counts the items by their gold and their chosen class.
     """
-    gold, chosen, right = Counter[int](), Counter[int](), Counter[int]()
-    for (one, other), count in cells.items():
-        gold[one] += count
-        chosen[other] += count
-        right[one] += count * (one == other)
+    gold, chosen = Counter[int](), Counter[int]()
+    for (gold_class, chosen_class), count in cells.items():
+        gold[gold_class] += count
+        chosen[chosen_class] += count
+    right = Counter({label: cells.get((label, label), 0) for label in gold})
     if "f1" in name:
         classes = [1] if is_binary else [*(gold + chosen)]
         return sum(2 * right[c] / (gold[c] + chosen[c] or 1) for c in classes) / (len(classes) or 1)
@@ -70,7 +70,7 @@ def figure(name: str, total: float, weight: float) -> float:
 
 
 def read_metric(name: str, logged: Any) -> Reading | None:
-    """From what lm-eval logs for one item. None if only the task's own code can read it."""
+    """An item's score, from what lm-eval logs. None if only the task's own code can read it."""
     metric = name.partition(",")[0]
     match logged:
         case bool() | int() | float() if is_perplexity(metric):
@@ -94,7 +94,7 @@ def read_metric(name: str, logged: Any) -> Reading | None:
 
 
 def _sentence_score(metric: str, output: str, references: Sequence[str]) -> Reading | None:
-    """From 0 to 1, for a metric that lm-eval takes over the whole corpus."""
+    """One sentence's score, from 0 to 1, on a metric that lm-eval takes over the corpus."""
     import sacrebleu
 
     if metric == "ter":

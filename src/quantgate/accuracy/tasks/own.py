@@ -62,10 +62,11 @@ class OwnTask(QuestionTask):
         template = spec.template_text() or ""
         names = placeholders(template)
         answer = spec.answer_column or "answer"
-        columns = [*names, answer, *([spec.id_column] if spec.id_column else [])]
+        columns = [*names, answer, spec.id_column] if spec.id_column else [*names, answer]
+        # A function may grade with no gold answer.
+        needed = names if self._is_function and not spec.answer_column else [*names, answer]
         for index, record in enumerate(self.records(str(spec.data), columns)):
             place, row = record
-            needed = [*names, *([] if self._is_function and not spec.answer_column else [answer])]
             if missing := [name for name in needed if name not in row]:
                 raise InputError(f"{place}: no column {missing[0]!r}. {nearest(missing[0], row)}")
             if not names:

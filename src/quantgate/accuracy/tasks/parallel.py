@@ -53,7 +53,7 @@ class ParallelSet:
         return [record for record in found if _language_of(record) == code]
 
     def _file_of(self, code: str) -> Path | None:
-        """In a download of FLORES: `SPLIT/CODE.jsonl`, or the like."""
+        """A language's file in a download of FLORES, such as `SPLIT/CODE.jsonl`."""
         folder, name = Path(self._source), f"{LANGUAGES[code].flores}.*"
         if not (folder.is_absolute() and folder.is_dir()):
             return None
@@ -61,28 +61,27 @@ class ParallelSet:
         return next((f for place in [*places, folder] for f in sorted(place.glob(name))), None)
 
     def _config_of(self, code: str) -> str | None:
-        """The user's, unless that is one language's: the other side then has its own."""
+        """The configuration that holds a language: the user's, unless that is another's."""
         if is_file(self._source) or (self._config and not find_language(self._config)):
             return self._config
         own = [name for name in self._configs if find_language(name) == code]
         if self._config:
             # A set of pairs with English may file each under its other language.
-            is_paired = not {*map(find_language, self._configs)} >= {
-                *map(find_language, self._pair)
-            }
-            return own[0] if own and not is_paired else self._config
+            languages = {find_language(name) for name in self._configs}
+            has_each = all(find_language(name) in languages for name in self._pair)
+            return own[0] if own and has_each else self._config
         shared = [name for name in ("-".join(self._pair), "all") if name in self._configs]
-        has_both = {*self._pair} <= {*self._configs}
-        return next(iter(shared or (own if has_both else [])), None)
+        if shared:
+            return shared[0]
+        return own[0] if all(name in self._configs for name in self._pair) else None
 
     def _split_of(self, config: str | None) -> str:
         if self._split or is_file(self._source):
             return self._split or _SPLITS[0]
         splits = splits_of(self._source, config)
-        return next(
-            (split for split in _SPLITS if split in splits),
-            splits[0] if len(splits) == 1 else _SPLITS[0],
-        )
+        if len(splits) == 1:
+            return splits[0]
+        return next((split for split in _SPLITS if split in splits), _SPLITS[0])
 
     @cached_property
     def _configs(self) -> list[str]:
@@ -90,7 +89,7 @@ class ParallelSet:
 
 
 def _language_of(record: Record) -> str | None:
-    """FLORES+ names it in each row."""
+    """A row's language, if the row names it, as those of FLORES+ do."""
     parts = [record.fields.get(key) for key in ("iso_639_3", "iso_15924")]
     code = "_".join(map(str, parts))
     return (find_language(code) or code) if all(parts) else None

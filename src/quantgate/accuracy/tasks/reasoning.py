@@ -169,7 +169,7 @@ class Math500(ReasoningTask):
         read, equal = checked
         if len(boxed) > 1 and not equal:  # They may be one value in several forms.
             each = (self._check(gold, f"\\boxed{{{box}}}") for box in boxed)
-            equal = all(one and one[1] for one in each)
+            equal = all(one is not None and one[1] for one in each)
         if not boxed:  # Prose counts as an answer only if it holds some mathematics.
             found = Found(read, found is not None) if read else None
         return outcome_of(found, equal, cut_off)

@@ -23,10 +23,7 @@ from quantgate.data.records import located
 from quantgate.errors import InputError, nearest
 
 # List a new task here. Its module must import heavy libraries only where it uses them.
-_CLASSES: tuple[type[Task], ...] = (
-    *(Gsm8k, Math500, Gpqa),
-    *(Translation, HealthLiteracy, ToolCalls, Greedy),
-)
+_CLASSES: list[type[Task]] = [Gsm8k, Math500, Gpqa, Translation, HealthLiteracy, ToolCalls, Greedy]
 BUILT_IN = {task.kind: task for task in _CLASSES}
 SPEC_TYPES: list[type[TaskSpec]] = [OwnTask.spec_type, LmEvalTask.spec_type]
 SPEC_TYPES += [task.spec_type for task in _CLASSES]
@@ -67,7 +64,8 @@ class TaskTables:
     """
 
     def __init__(self, tables: Sequence[Table], path: Path) -> None:
-        self._path, tables = path, [*map(_with_name, tables)]
+        self._path = path
+        tables = [_with_name(table) for table in tables]
         specs = [_parse(table, number, path) for number, table in enumerate(tables, 1)]
         if len({spec.name.casefold() for spec in specs}) < len(specs):
             raise InputError(f"{path}: two tasks have one name. Rename one, and set `task` on it.")
@@ -132,17 +130,17 @@ class TaskTables:
         return table
 
     def _construct(self, table: Table) -> dict[str, Task]:
-        name, task = table["name"], _class_of(table)
+        name, task_type = table["name"], _class_of(table)
         where = f"{self._path}: " if name in self._listed else ""
         with located(f"{where}task {name!r}"):
             spec = _spec_of(table)
-            if task is OwnTask:
+            if task_type is OwnTask:
                 _check_not_a_typo(table)
             for key, value in table.items():
                 if value and key not in spec.__struct_fields__:
                     raise InputError(f"`{key}` does not apply to it")
             spec.check()
-            return {s.name: task(s.resolve_paths(self._path.parent)) for s in spec.expand()}
+            return {s.name: task_type(s.resolve_paths(self._path.parent)) for s in spec.expand()}
 
 
 def _with_name(table: Table) -> Table:
@@ -161,7 +159,7 @@ def _with_name(table: Table) -> Table:
 
 def extras_for_tasks(tables: Sequence[Table]) -> list[str]:
     """The extras of quantgate that these tasks need."""
-    return ["lm-eval"] if LmEvalTask in (_class_of(_with_name(t)) for t in tables) else []
+    return ["lm-eval"] if any(_class_of(_with_name(t)) is LmEvalTask for t in tables) else []
 
 
 def _class_of(table: Table) -> type[Task]:

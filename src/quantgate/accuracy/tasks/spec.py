@@ -55,7 +55,7 @@ class TaskSpec(Sampled, frozen=True, kw_only=True):
 
     @property
     def task_count(self) -> int:
-        """The length of `expand()`, even if the table has not been checked."""
+        """How many tasks `expand` gives. This works on a table that has not been checked."""
         return 1
 
     def resolve_paths(self, base: Path) -> Self:
@@ -83,7 +83,7 @@ class TaskSpec(Sampled, frozen=True, kw_only=True):
 
 
 class TemplateSpec(TaskSpec, frozen=True, kw_only=True):
-    """For tasks whose prompt the user can write."""
+    """The keys of a task whose prompt template the user can write."""
 
     template: Text | None = None
     template_file: Text | None = None

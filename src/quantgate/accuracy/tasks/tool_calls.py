@@ -47,11 +47,11 @@ class ToolCalls(Task):
     gold_fields = ("gold_calls",)
 
     def read_items(self) -> Iterator[Item]:
-        """Each request of a conversation repeats the ones before it, and brings their answers."""
+        """Yield each distinct turn once. A log's later requests repeat and answer earlier ones."""
         seen: set[str] = set()
         unanswered: dict[str, Item] = {}
         for item in self._every_turn():
-            key = digest(repr(item.prompt and (item.prompt.messages, item.prompt.tools)))
+            key = digest(repr((item.prompt.messages, item.prompt.tools) if item.prompt else None))
             if key in seen:
                 continue
             if item.fields["gold_calls"] is None:
@@ -119,7 +119,7 @@ class ToolCalls(Task):
         outcome = fault or ("scored" if expected is None else _against(expected, row))
         if row.get("gold_calls") is not None:
             is_right = outcome == "correct"
-            names = ["correct", *[RIGHT_CALL] * bool(expected)]
+            names = ["correct", RIGHT_CALL] if expected else ["correct"]
             metrics = dict.fromkeys(names, float(is_right))
             return {"outcome": outcome, "correct": is_right, "metrics": metrics}
         metric = SAME_CALL if expected else SAME_RESTRAINT
@@ -127,7 +127,7 @@ class ToolCalls(Task):
         return {"outcome": outcome, "metrics": {"valid": float(not fault), **agreement}}
 
     def reference_answer(self, row: Row) -> str | None:
-        """An answer that is not valid is nothing to agree with."""
+        """The reference's calls as JSON, for an item with no gold. None if they are not valid."""
         text, cut_off = self.reply(row["output"], row), row.get("finish_reason") == "length"
         if row.get("gold_calls") is not None or _fault(row, text, cut_off):
             return None
@@ -138,7 +138,7 @@ class ToolCalls(Task):
 
 
 def _shipped() -> Iterator[Record]:
-    """Its requests name their tools, which are defined once."""
+    """Read the shipped requests. They name their tools, which are defined once."""
     folder: Path = shipped_root() / "fixtures" / "tool_calls"
     tools = {r.fields["name"]: r.fields for r in read_records(folder / "tools.jsonl", ["name"])}
     for place, row in read_records(folder / "requests.jsonl", ["prompt"]):
@@ -193,7 +193,9 @@ def _gold_calls(answer: Sequence[Mapping[str, Any]]) -> list[Row]:
             break
         for call in objects(message, "tool_calls") if message.get("tool_calls") else ():
             function = call.get("function", call)
-            given = isinstance(function, dict) and parsed_cell(function.get("arguments") or {})
+            if not isinstance(function, dict):
+                function = {}
+            given = parsed_cell(function.get("arguments") or {})
             if not isinstance(given, dict) or not isinstance(function.get("name"), str):
                 raise InputError("a logged call needs a `name`, and `arguments` that are an object")
             found.append(Call(function["name"], given)._asdict())
@@ -212,7 +214,9 @@ def _fault(row: Row, reply: str, cut_off: bool) -> str | None:
 
     calls, schemas = row["calls"], row["schemas"]
     if calls is None or not (calls or reply.strip()):
-        return "truncated" if cut_off else "unparsed" if row["output"].strip() else "empty"
+        if cut_off:
+            return "truncated"
+        return "unparsed" if row["output"].strip() else "empty"
     if any(call["name"] not in schemas for call in calls):
         return "unknown_tool"
     try:
@@ -227,8 +231,10 @@ def _fault(row: Row, reply: str, cut_off: bool) -> str | None:
 def _against(expected: Sequence[Row], row: Row) -> str:
     """The outcome of a valid answer. Calls may come in any order."""
     calls, schemas = row["calls"], row["schemas"]
-    if not (calls and expected):
-        return "needless_call" if calls else "no_call" if expected else "correct"
+    if not expected:
+        return "needless_call" if calls else "correct"
+    if not calls:
+        return "no_call"
     if sorted(call["name"] for call in calls) != sorted(call["name"] for call in expected):
         return "wrong_tool"
     left = [_essential(call, schemas) for call in expected]
@@ -241,7 +247,7 @@ def _against(expected: Sequence[Row], row: Row) -> str:
 
 
 def _essential(call: Row, schemas: Schemas) -> list[Any]:
-    """Without the arguments that are null or at their default."""
+    """A call's name and arguments, without those that are null or at their default."""
     about = schemas[call["name"]].get("properties", {})
     defaults = {key: one.get("default") for key, one in about.items() if isinstance(one, dict)}
     given = {k: v for k, v in call["arguments"].items() if v is not None}

@@ -84,7 +84,7 @@ class TranslationSpec(TemplateSpec, frozen=True, kw_only=True):
 
     @classmethod
     def keys_for_grading(cls, file: Path, given: Mapping[str, Any]) -> Keys:
-        """The languages default to those in the name of the file's folder."""
+        """The keys with which to grade a file. Its folder's name gives the default languages."""
         keys = super().keys_for_grading(file, given)
         pair = file.absolute().parent.name.lower().split("-")
         if len(pair) == 2 and set(pair) <= LANGUAGES.keys():
@@ -98,9 +98,9 @@ class TranslationSpec(TemplateSpec, frozen=True, kw_only=True):
 
     def _for_pair(self, src: str, tgt: str) -> Self:
         filled = {
-            key: fill(text, {"src": src, "tgt": tgt})
+            key: fill(getattr(self, key), {"src": src, "tgt": tgt})
             for key in ("data", "references", "data_config", "column", "reference_column")
-            if isinstance(text := getattr(self, key), str)
+            if isinstance(getattr(self, key), str)
         }
         return structs.replace(self, name=f"{self.name}-{src}-{tgt}", src=src, tgt=tgt, **filled)
 
@@ -190,9 +190,11 @@ class Translation(Task):
         names = {"source_lang": LANGUAGES[src].name, "target_lang": LANGUAGES[tgt].name}
         for index, (text, reference) in enumerate(zip(texts, references, strict=True)):
             id_ = f"{src}-{tgt}_{index}"
-            fields = {"input": text, **({"reference": reference} if reference else {})}
-            prompt = self.ask(id_, fill(template, {**names, "text": text})) if text else None
-            yield Item(id_, prompt, fields if text else {**fields, "skipped": "no text"})
+            fields = {"input": text, "reference": reference} if reference else {"input": text}
+            if text:
+                yield Item(id_, self.ask(id_, fill(template, {**names, "text": text})), fields)
+            else:
+                yield Item(id_, None, {**fields, "skipped": "no text"})
 
     def _texts_and_references(self) -> tuple[list[str], list[str]]:
         spec, src, tgt = self.spec, str(self.spec.src), str(self.spec.tgt)
@@ -278,11 +280,12 @@ class Translation(Task):
     def judge(self, text: str, row: Row, cut_off: bool) -> Row:
         translation = text.strip()
         reference = text_of(row, "reference") if "reference" in row else ""
+        outcome = "scored" if translation else "empty"
         return {
             "extracted": translation,
             "score": sentence_chrf(translation, reference) if reference else None,
             "wrong_script": is_mostly(translation, LANGUAGES[str(self.spec.tgt)].script) is False,
-            "outcome": "truncated" if cut_off else "scored" if translation else "empty",
+            "outcome": "truncated" if cut_off else outcome,
         }
 
     def tally(self) -> Tally:
