@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from quantgate.accuracy.tasks.spec import TaskSpec
 from quantgate.config.sampling import Sampling
@@ -14,11 +14,9 @@ from quantgate.data.layouts import parsed_cell
 from quantgate.data.prompts import Prompt, take_subset
 from quantgate.data.records import Record, is_file, located, read_records, read_source, text_of
 from quantgate.data.thinking import Marks, reply_of
+from quantgate.data.tokenizer import Tokenizer
 from quantgate.errors import InputError
 from quantgate.progress import Progress, ticking
-
-if TYPE_CHECKING:
-    from quantgate.data.tokenizer import Tokenizer
 
 Row = dict[str, Any]
 Figures = dict[str, float | None]
@@ -46,7 +44,7 @@ class Generation:
     model: str
     quantization: str
     sampling: Sampling
-    tokenizer: "Tokenizer"
+    tokenizer: Tokenizer
     text: str = ""
     marks: Marks | None = None
     token_ids: Sequence[int] | None = None

@@ -10,6 +10,7 @@ import tempfile
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
+from quantgate.accuracy.tasks.answers import without_ordinal
 from quantgate.errors import EngineError, Unsupported
 from quantgate.process.remote import Remote, Wait
 from quantgate.progress import silent
@@ -44,6 +45,7 @@ class Equivalence:
     def check(self, gold: str, answer: str) -> tuple[str | None, bool] | None:
         """What was read from `answer`, and whether it equals `gold`. None if time ran out."""
         child = self._child = self._child or self._start()
+        gold, answer = without_ordinal(gold), without_ordinal(answer)
         wait = Wait("grading", TIME_LIMIT, "")
         try:
             reply = child.call(f"{__name__}:_check_in_child", gold, answer, wait=wait)

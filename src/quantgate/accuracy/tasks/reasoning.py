@@ -162,20 +162,17 @@ class Math500(ReasoningTask):
             return outcome_of(found, True, cut_off)
         if found and answers.in_other_bases(gold, found.text.strip("$")):
             return outcome_of(found, False, cut_off)
-        checked = self._check(gold, expression)
+        checked = self._equivalence.check(gold, expression)
         if checked is None:
             note = {"note": f"not shown to be equal within {TIME_LIMIT:g} s"}
             return outcome_of(found or Found(expression, False), False, cut_off) | note
         read, equal = checked
         if len(boxed) > 1 and not equal:  # They may be one value in several forms.
-            each = (self._check(gold, f"\\boxed{{{box}}}") for box in boxed)
+            each = (self._equivalence.check(gold, f"\\boxed{{{box}}}") for box in boxed)
             equal = all(one is not None and one[1] for one in each)
         if not boxed:  # Prose counts as an answer only if it holds some mathematics.
             found = Found(read, found is not None) if read else None
         return outcome_of(found, equal, cut_off)
-
-    def _check(self, gold: str, expression: str) -> tuple[str | None, bool] | None:
-        return self._equivalence.check(*map(answers.without_ordinal, (gold, expression)))
 
     def close(self) -> None:
         self._equivalence.close()
