@@ -110,3 +110,10 @@ def test_a_tasks_template_variables_are_on_its_prompts(tmp_path):
     data, kwargs = str(write_rows(tmp_path / "sums.jsonl", sums(2))), {"enable_thinking": False}
     items = task("gsm8k", data=data, chat_template_kwargs=kwargs).items
     assert [item.prompt.chat_template_kwargs for item in items] == [kwargs] * 2
+
+
+@pytest.mark.parametrize("cell", ["#DIV/0!", "Err:502", "#N/A"])
+def test_a_spreadsheets_error_is_not_a_gold_number(tmp_path, cell):
+    (tmp_path / "sums.csv").write_text(f"question,answer\nWhat is 6/2?,{cell}\n")
+    with pytest.raises(InputError, match=r"line 2: the gold answer .* must be one number"):
+        _ = task("gsm8k", data=str(tmp_path / "sums.csv")).items

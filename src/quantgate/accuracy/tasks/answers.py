@@ -60,6 +60,8 @@ _HEADING = re.compile(r"\W{0,4}\d{1,2}[.):]\W{1,4}[^\W\d]")
 _SHORT_A = re.compile(r"^A:([^\w\n]{0,4}\d[\d,./]*[^\d\n]{0,20})$", re.MULTILINE)
 # A trailing minus, or a dash for a minus. `_NUMBER` would read either as positive.
 _UNREAD_MINUS = re.compile(r"[\d.,]*\d-|[–—][\d.,]+")
+# The errors of Excel and LibreOffice that hold a digit.
+_SPREADSHEET_ERROR = re.compile(r"#DIV/0!|Err:\d+")
 _SUM = re.compile(r"^[\d\s$.,()*/+×÷x\\-]*\d[\s)]*=")
 
 
@@ -305,7 +307,7 @@ def gold_number(answer: str) -> str:
     if _UNREAD_MINUS.fullmatch(text):
         raise InputError(f"the gold answer {text!r} looks negative: write it with '-' in front")
     numbers = numbers_in(text)
-    if len(numbers) != 1:
+    if len(numbers) != 1 or _SPREADSHEET_ERROR.fullmatch(text):
         raise InputError(
             f"the gold answer {answer[-60:]!r} must be one number, or end in '#### NUMBER'"
         )
