@@ -265,9 +265,8 @@ def _is_mean_over_items(metric: str, logged: Any, reading: Reading | None) -> bo
     """Whether the items' readings give the task's figure, with no need for lm-eval's own code."""
     if reading is None:
         return False
-    if isinstance(logged, int | float) or reading.weight != 1:
-        return True
-    if is_usually_lower_better(metric) and metric != "ter":
+    is_loss = is_usually_lower_better(metric) and metric != "ter"
+    if isinstance(logged, int | float) or reading.weight != 1 or is_loss:
         return True
     return all(isinstance(one, bool) for one in logged)
 

@@ -120,9 +120,9 @@ def graded_rows(
 ) -> Iterator[Row]:
     """Grade an output file. `peers` answer the same prompts. `references` are by `problem_id`."""
     opened = cache(lambda: _mark_left_open(task, [*dict.fromkeys([*peers, path])]))
-    empty = True
+    row = None
     for record in task.read_outputs(path):
-        empty, row = False, record.fields
+        row = record.fields
         if row.get("finish_reason") == "length" and not row.get(MARKS) and opened():
             row[MARKS] = ["", opened()]
         id_ = str(row.get("problem_id"))
@@ -133,7 +133,7 @@ def graded_rows(
         if isinstance(count, str) and count.strip().isdecimal() and len(count) < 12:
             row["n_tokens"] = int(count)
         yield task.grade(record)
-    if empty:
+    if row is None:
         raise InputError(f"{path} holds no rows")
 
 

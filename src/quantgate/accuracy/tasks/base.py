@@ -105,11 +105,12 @@ class Export(NamedTuple):
 
 
 class Task(ABC):
-    """A data set and its grader. Subclasses implement `read_items`, `row` and `judge`."""
+    """A data set and its grader. Subclasses implement `read_items` and `judge`."""
 
     # Its name in the matrix file and on the command line.
     kind: ClassVar[str]
     spec_type: ClassVar[type[TaskSpec]] = TaskSpec
+    tally_type: ClassVar[type[Tally]] = Tally
     default_max_tokens: ClassVar[int] = 1024
     # For data that is loaded through `datasets`.
     default_config: ClassVar[str | None] = None
@@ -138,18 +139,18 @@ class Task(ABC):
     def read_items(self) -> Iterable[Item]: ...
 
     @abstractmethod
-    def row(self, item: Item, made: Generation) -> Row:
-        """The task's own columns of an output row."""
-
-    @abstractmethod
     def judge(self, text: str, row: Row, cut_off: bool) -> Row:
         """The columns that grading adds, `outcome` among them.
 
         `text` is the reply, without any reasoning. It may be empty.
         """
 
+    def row(self, item: Item, made: Generation) -> Row:
+        """The task's own columns of an output row."""
+        return {**item.fields, "model": made.model, "quantization": made.quantization}
+
     def tally(self) -> Tally:
-        return Tally()
+        return self.tally_type()
 
     def close(self) -> None:  # noqa: B027 (most tasks hold nothing)
         """Release what grading holds open, such as a child process."""

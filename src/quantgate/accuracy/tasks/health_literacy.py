@@ -93,6 +93,7 @@ class HealthLiteracy(Task):
     kind = "health_literacy"
     spec: HealthLiteracySpec
     spec_type = HealthLiteracySpec
+    tally_type = _RewriteTally
     graded_columns = ("prediction", "gold_label", "summary_text", "input_text", "source_lang")
 
     def read_items(self) -> Iterator[Item]:
@@ -145,9 +146,6 @@ class HealthLiteracy(Task):
             "score": float(bool(rewrite)) if covered is None else covered,
             "outcome": outcome,
         }
-
-    def tally(self) -> Tally:
-        return _RewriteTally()
 
     def file_stem(self, name: str | None, model: str) -> str:
         model_and_data = f"{Path(model).name}_{Path(str(self.spec.data)).stem}"

@@ -19,7 +19,7 @@ from typing import Any, ClassVar, Self
 
 from msgspec import structs
 
-from quantgate.accuracy.tasks.base import Figures, Generation, Item, Row, Tally, Task
+from quantgate.accuracy.tasks.base import Figures, Item, Row, Tally, Task
 from quantgate.accuracy.tasks.metrics import figure
 from quantgate.accuracy.tasks.spec import Options, TaskSpec
 from quantgate.config.options import option
@@ -231,9 +231,6 @@ class LmEvalTask(Task):
         max_tokens = int(next(filter(None, lengths)))
         stop = tuple(filter(None, [*as_list(settings.get("until") or []), *spec.stop]))
         return Sampling(max_tokens=max_tokens, stop=stop, seed=seed, **fields)
-
-    def row(self, item: Item, made: Generation) -> Row:
-        return {**item.fields, "model": made.model, "quantization": made.quantization}
 
     def judge(self, text: str, row: Row, cut_off: bool) -> Row:
         if not isinstance(row.get("metrics"), dict) or "outcome" not in row:

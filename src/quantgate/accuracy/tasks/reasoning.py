@@ -29,10 +29,7 @@ class QuestionTask(Task):
     numbers_run_zero = True
 
     def row(self, item: Item, made: Generation) -> Row:
-        return {
-            **item.fields,
-            "model": made.model,
-            "quantization": made.quantization,
+        return super().row(item, made) | {
             "output": made.text,
             "n_tokens": made.n_tokens,
             "time_seconds": round(made.seconds, 6),

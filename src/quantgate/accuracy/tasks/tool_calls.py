@@ -33,7 +33,8 @@ class _CallTally(Tally):
             yield "parse_rate", calls is not None
         if calls:
             yield "schema_rate", row["outcome"] not in _INVALID
-        if (expected := _expected(row)) is not None:
+        expected = _expected(row)
+        if expected is not None:
             yield "right_decision_rate", bool(expected) == (calls != [])
             if expected:
                 yield "same_call_rate", row["outcome"] == "correct"
@@ -41,6 +42,7 @@ class _CallTally(Tally):
 
 class ToolCalls(Task):
     kind = "tool_calls"
+    tally_type = _CallTally
     falls_back_on_reference = True
     numbers_run_zero = True
     graded_columns = ("output", "calls", "schemas", "gold_calls")
@@ -94,9 +96,9 @@ class ToolCalls(Task):
         for at in asked:
             id_ = whole.id if at == asked[-1] else f"{whole.id}/{at}"
             gold = _gold_calls(messages[at:]) if at < len(messages) else None
-            fields = {"question": replace(whole, messages=messages[:at]).gist, "schemas": schemas}
             prompt = replace(whole, id=id_, messages=messages[:at])
-            yield Item(id_, prompt, {**fields, "gold_calls": gold})
+            fields = {"question": prompt.gist, "schemas": schemas, "gold_calls": gold}
+            yield Item(id_, prompt, fields)
 
     def row(self, item: Item, made: Generation) -> Row:
         tokenizer, text = made.tokenizer, made.text
@@ -104,10 +106,7 @@ class ToolCalls(Task):
             text = tokenizer.decode([t for t in made.token_ids if t not in tokenizer.end_ids], True)
         reply = after_reasoning(text, made.marks)
         calls = tokenizer.call_format.parse(reply, item.fields["schemas"])
-        return {
-            **item.fields,
-            "model": made.model,
-            "quantization": made.quantization,
+        return super().row(item, made) | {
             "output": text,
             "calls": None if calls is None else [call._asdict() for call in calls],
         }
@@ -132,9 +131,6 @@ class ToolCalls(Task):
         if row.get("gold_calls") is not None or _fault(row, text, cut_off):
             return None
         return json.dumps(row["calls"], ensure_ascii=False)
-
-    def tally(self) -> Tally:
-        return _CallTally()
 
 
 def _shipped() -> Iterator[Record]:
