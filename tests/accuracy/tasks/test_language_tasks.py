@@ -122,3 +122,13 @@ def test_bad_rows_are_kept_and_counted_and_own_templates_keep_their_braces(tmp_p
     assert items[0].prompt.gist == 'English|Sum|Text {gold_summary}|{"a": {b}}'
     assert [item.fields.get("skipped") for item in items] == [None, "bad label", "no text", None]
     assert items[3].fields["source_lang"] == "Unknown"
+
+
+def test_references_with_their_blank_line_in_another_place_are_refused(tmp_path):
+    (tmp_path / "en.txt").write_text("one\n\ntwo\nthree\n")
+    (tmp_path / "hi.txt").write_text("एक\nदो\n\nतीन\n")
+    files = {"data": str(tmp_path / "en.txt"), "references": str(tmp_path / "hi.txt")}
+    with pytest.raises(InputError, match="blank lines elsewhere"):
+        _ = task("translation", src="en", tgt="hi", **files).items
+    (tmp_path / "hi.txt").write_text("एक\nदो\nतीन\n")
+    assert len(task("translation", src="en", tgt="hi", **files).items) == 3
