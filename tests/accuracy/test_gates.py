@@ -6,8 +6,8 @@ from scipy import optimize, stats
 
 from quantgate.accuracy.drop import DropTest, compare_scores
 from quantgate.accuracy.scores import Score
-from quantgate.verdicts.statistics import mcnemar, paired, tango_interval
-from quantgate.verdicts.thresholds import Thresholds, share_false_alarms
+from quantgate.core.statistics import mcnemar, paired, tango_interval
+from quantgate.core.thresholds import Thresholds, share_false_alarms
 
 
 @pytest.mark.parametrize(("down", "up"), [(0, 3), (7, 0), (34, 30), (171, 9)])

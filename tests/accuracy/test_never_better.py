@@ -15,8 +15,8 @@ from quantgate.accuracy.gates import Baseline, Measurement, judge
 from quantgate.accuracy.snapshot import ItemScores, TaskScores
 from quantgate.cli.main import main
 from quantgate.store.snapshots import Fingerprint
-from quantgate.verdicts.check import overall
-from quantgate.verdicts.thresholds import Thresholds
+from quantgate.core.results import overall
+from quantgate.core.thresholds import Thresholds
 
 
 def items(values):

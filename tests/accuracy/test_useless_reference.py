@@ -11,7 +11,7 @@ from quantgate.accuracy.gates import Baseline, Measurement, judge
 from quantgate.accuracy.snapshot import ItemScores, TaskScores
 from quantgate.cli.main import main
 from quantgate.store.snapshots import Fingerprint
-from quantgate.verdicts.thresholds import Thresholds
+from quantgate.core.thresholds import Thresholds
 
 
 @pytest.fixture

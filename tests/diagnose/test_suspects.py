@@ -6,8 +6,9 @@ from msgspec import structs
 
 from quantgate.checkpoints.fingerprints import TensorChange
 from quantgate.cli.main import main
-from quantgate.verdicts.check import BlockShift, Check
-from quantgate.verdicts.suspects import Tensors, rank_suspects
+from quantgate.core.payloads import BlockShift
+from quantgate.core.results import Check
+from quantgate.runner.suspects import Tensors, rank_suspects
 
 QUIET = BlockShift(name="", distance=0.01, gain=1, jumps=0, noise=0.01, noise_jumps=0)
 

@@ -13,8 +13,9 @@ from quantgate.drift.limits import Baseline
 from quantgate.drift.metrics import Divergence, PromptDrift
 from quantgate.drift.noise import Noise
 from quantgate.drift.snapshot import Accepted, Evidence
-from quantgate.verdicts.check import ACCEPTABLE, overall
-from quantgate.verdicts.thresholds import Thresholds
+from quantgate.core.rule import ACCEPTABLE
+from quantgate.core.results import overall
+from quantgate.core.thresholds import Thresholds
 
 TOKENS = 32
 ANSWER = Completion(tokens=(5,) * TOKENS, finish_reason="length", text="an answer")

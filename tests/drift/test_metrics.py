@@ -10,7 +10,7 @@ from quantgate.drift.metrics import is_looping
 from quantgate.drift.snapshot import as_stored
 from quantgate.engines.logprobs import Logprobs
 from quantgate.engines.protocol import PackedPositions
-from quantgate.verdicts.statistics import mean_prefix_kept
+from quantgate.core.statistics import mean_prefix_kept
 
 
 def one_position(token, own, top):

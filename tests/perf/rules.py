@@ -6,20 +6,22 @@ from support.timings import interleaved
 from quantgate import Completion
 from quantgate.accuracy.drop import DropTest, compare_scores
 from quantgate.accuracy.scores import Score
-from quantgate.drift.gates import judge
-from quantgate.drift.limits import Baseline
-from quantgate.drift.metrics import Divergence, PromptDrift
-from quantgate.drift.noise import Noise
-from quantgate.drift.snapshot import Accepted, AcceptedPrompt
-from quantgate.speed.history_gates import Run, yardstick_gates
-from quantgate.speed.paired_gates import Costs, slowdown_gate
-from quantgate.verdicts.check import overall, worst
-from quantgate.verdicts.thresholds import (
+from quantgate.config.variant import Budget
+from quantgate.core.rule import decide, worst
+from quantgate.core.thresholds import (
     POOLED_WEIGHT,
     SINGLE_TEST_LEVELS,
     Thresholds,
     share_false_alarms,
 )
+from quantgate.drift.gates import compare
+from quantgate.drift.limits import Baseline
+from quantgate.drift.metrics import Divergence, PromptDrift
+from quantgate.drift.noise import Noise
+from quantgate.drift.snapshot import Accepted, AcceptedPrompt
+from quantgate.speed.history_gates import history_gates
+from quantgate.speed.machine import MachineFit, RunCosts
+from quantgate.speed.paired_gates import PairTest
 
 __all__ = ["interleaved", "worst"]
 
@@ -28,6 +30,10 @@ ALONE = SINGLE_TEST_LEVELS
 NIGHT = share_false_alarms(
     {"drift": 20 * 3, "speed": 20 * 2, "accuracy": 2 * (5 + POOLED_WEIGHT) * 2}, 0.01
 )
+
+
+def overall(gates):
+    return worst(decide(gate).verdict for gate in gates)
 
 
 def drift(rows, noise, is_weight_only, levels):
@@ -41,7 +47,7 @@ def drift(rows, noise, is_weight_only, levels):
             PromptDrift(str(number), (), answer, answer, forced, shift * even, gaps, gaps, 20)
         )
         accepted.append(
-            AcceptedPrompt(str(number), accepted_kl / tokens, 1, None, "", [0.0] * len(even))
+            AcceptedPrompt(str(number), accepted_kl / tokens, 1, None, "", [0.0] * len(even), 20)
         )
     baseline = Baseline(
         accepted=Accepted("", {}, noise["decode_gap"], accepted),
@@ -49,9 +55,8 @@ def drift(rows, noise, is_weight_only, levels):
         decode_gaps={"": noise["decode_gap"]},
         is_weight_only=is_weight_only,
     )
-    return overall(
-        judge(prompts, baseline, Thresholds(kl=0.5 if is_weight_only else 0.15, levels=levels))
-    )
+    budget = Budget(kl=0.5 if is_weight_only else 0.15)
+    return overall(compare(prompts, baseline, Thresholds(budget=budget, levels=levels)).gates)
 
 
 def accuracy(items, down, up, step, tolerated, level):
@@ -60,15 +65,16 @@ def accuracy(items, down, up, step, tolerated, level):
     before += [0] * (items - len(before))
     now = [step] * up + [1 - step] * down + before[up + down :]
     sides = ({str(at): Score(one, "") for at, one in enumerate(side)} for side in (before, now))
-    test = DropTest(Thresholds(levels={"accuracy": level}), tolerated)
-    return compare_scores(*sides, test).gate.verdict
+    test = DropTest(Thresholds(levels={"accuracy": level}), tolerated=tolerated)
+    return compare_scores(*sides, test).verdict
 
 
 def pairs(costs):
-    return slowdown_gate(Costs(costs), Thresholds(max_pairs=max(40, *map(len, costs)))).verdict
+    return overall([PairTest(costs, Thresholds(), max(40, *map(len, costs)), True).slowdown()])
 
 
 def history(past, tonight, levels):
     """Each run is the cost of a round, followed by those of the yardstick's parts."""
-    past, tonight = ([Run(run[0], tuple(run[1:])) for run in runs] for runs in (past, tonight))
-    return overall(yardstick_gates([past], tonight, True, Thresholds(levels=levels)))
+    past, tonight = ([RunCosts(run[0], tuple(run[1:])) for run in runs] for runs in (past, tonight))
+    fit = MachineFit([past], on_cpu=True, window=20)
+    return overall(history_gates([past], tonight, Thresholds(levels=levels), fit))

@@ -21,9 +21,10 @@ from quantgate.accuracy.scores import Score
 from quantgate.drift.gates import bounded_verdict
 from quantgate.drift.limits import Baseline, Limits
 from quantgate.drift.noise import Noise
-from quantgate.verdicts.check import Check, worst
-from quantgate.verdicts.statistics import Ratio, mcnemar, paired
-from quantgate.verdicts.thresholds import (
+from quantgate.core.results import Check
+from quantgate.core.rule import worst
+from quantgate.core.statistics import Ratio, mcnemar, paired
+from quantgate.core.thresholds import (
     POOLED_WEIGHT,
     SINGLE_TEST_LEVELS,
     Thresholds,

@@ -29,8 +29,9 @@ from quantgate.speed.history_gates import Run, history_gates, yardstick_gates
 from quantgate.store.history import add_to_history
 from quantgate.store.results import Results
 from quantgate.store.snapshots import Store
-from quantgate.verdicts.check import Check, overall
-from quantgate.verdicts.thresholds import SINGLE_TEST_LEVELS, Thresholds
+from quantgate.core.results import Check
+from quantgate.core.results import overall
+from quantgate.core.thresholds import SINGLE_TEST_LEVELS, Thresholds
 
 MEASURED = Path(__file__).parent / "measured"
 # llama.cpp loads in a second or two, and the measurements take hundreds of loads.

@@ -10,7 +10,7 @@ from support.data import read_rows
 from quantgate.accuracy.gates import Baseline, Measurement, judge
 from quantgate.accuracy.snapshot import ItemScores, TaskScores
 from quantgate.cli.main import main
-from quantgate.verdicts.thresholds import Thresholds
+from quantgate.core.thresholds import Thresholds
 
 pytest.importorskip("lm_eval")
 NUMBER = [{"function": "regex", "regex_pattern": "(\\d+)"}, {"function": "take_first"}]

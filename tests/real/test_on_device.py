@@ -23,7 +23,7 @@ from quantgate.config.settings import Settings
 from quantgate.engines.devices import visible_devices
 from quantgate.session import Session
 from quantgate.store.snapshots import Store
-from quantgate.verdicts.check import Check
+from quantgate.core.results import Check
 
 ON_CUDA = [
     pytest.mark.gpu,

@@ -16,7 +16,8 @@ from quantgate.report.overview import overview
 from quantgate.report.speed import SENTENCES
 from quantgate.report.tradeoff import tradeoffs
 from quantgate.store.history import read_runs
-from quantgate.verdicts.check import GateResult, Timing
+from quantgate.core.rule import GateResult
+from quantgate.core.results import Timing
 
 SPEED = "output_tokens_per_second"
 

@@ -9,8 +9,8 @@ from support.timings import as_runs, interleaved
 
 from quantgate.speed.history_gates import Run, history_gates, yardstick_gates
 from quantgate.speed.paired_gates import Costs, slowdown_gate, speedup_gate
-from quantgate.verdicts.check import overall
-from quantgate.verdicts.thresholds import Thresholds
+from quantgate.core.results import overall
+from quantgate.core.thresholds import Thresholds
 
 LIMITS = Thresholds()
 STEADY = [0.01, -0.01, 0.0, 0.02, -0.02] * 2

@@ -11,8 +11,9 @@ from quantgate.config.throughput import SPEED
 from quantgate.speed.gates import Baseline, Measurement, judge
 from quantgate.speed.history_gates import history_gates
 from quantgate.speed.paired_gates import Comparison, Costs, slowdown_gate, speedup_gate
-from quantgate.verdicts.check import Timing, overall
-from quantgate.verdicts.thresholds import Thresholds
+from quantgate.core.results import Timing
+from quantgate.core.results import overall
+from quantgate.core.thresholds import Thresholds
 
 LIMITS = Thresholds(max_pairs=16)
 # On a log scale: from a trifle to 150 times as slow.

@@ -6,9 +6,11 @@ import re
 from datetime import UTC, datetime, timedelta
 
 from quantgate import EngineInfo
+from quantgate.core.payloads import WorstPrompt
+from quantgate.core.results import Check
+from quantgate.core.rule import GateResult
 from quantgate.report.tradeoff import Candidate, Tradeoff
 from quantgate.store.results import Results
-from quantgate.verdicts.check import Check, GateResult, WorstPrompt
 
 HOSTILE = "<script>alert(1)</script> | `a` ``` **b** [c](http://127.0.0.1/) @d $x^2$ &amp; =1+1"
 BUILDS = {

@@ -18,9 +18,8 @@ from quantgate.config.matrix import load_matrix
 from quantgate.config.selection import Selection
 from quantgate.engines.logprobs import Logprobs
 from quantgate.progress import silent
-from quantgate.session import Session
+from quantgate.runner.runner import Runner
 from quantgate.store.snapshots import Store
-from quantgate.verdicts.check import Check
 from support.tiny import write_scripted_model
 
 FIRST_TOKEN, VOCABULARY, TOP = 3, 48, 20
@@ -116,16 +115,13 @@ class NoisyProject:
         (folder / "matrix.toml").write_text(tomli_w.dumps({"variants": [entry], **tables}))
         matrix = load_matrix(folder / "matrix.toml", Selection())
         store = Store(folder / "snapshots", folder / "out")
-        self.session = Session(matrix, store, engine_factory=self._engine)
+        self.runner = Runner(matrix, store, engine_factory=self._engine)
 
     def run(self, update=False):
         """The checks of the reference and of the quantized build."""
-        checks = []
-        for variant in self.session.matrix.variants.values():
-            checks.append(Check.planned("", "drift", variant, "default"))
-            with self.session.load(variant, ["default"] * update) as engine:
-                self.session.run_check(checks[-1], engine, update)
-        return checks
+        runner, variants = self.runner, self.runner.matrix.variants.values()
+        builds = (runner.run_build(one, runner.plan(one, ["drift"]), update) for one in variants)
+        return [check for checks in builds for check in checks]
 
     def _engine(self, variant, logs, progress):
         engine = NoisyEngine(self.gpu, variant, logs)

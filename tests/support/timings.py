@@ -7,28 +7,39 @@ from dataclasses import replace
 from types import SimpleNamespace
 
 from quantgate import Completion
+from quantgate.core.rule import decide
+from quantgate.core.thresholds import Thresholds
 from quantgate.engines.protocol import Served
-from quantgate.speed.paired_gates import Costs, slowdown_gate
-from quantgate.verdicts.thresholds import Thresholds
+from quantgate.speed.paired_gates import PairTest
 
 
-def as_runs(costs):
+def pair_test(costs, shares_loads=True, thresholds=None):
+    """`costs` has, for each pair of loads, the logarithms of its ratios of times."""
+    thresholds = thresholds or Thresholds()
+    return PairTest(costs, thresholds, thresholds.repeats.max_pairs, shares_loads)
+
+
+def as_runs(costs, thresholds=None):
     """Each pair on loads of its own."""
-    return Costs([[cost] for cost in costs], are_runs=True)
+    return pair_test([[cost] for cost in costs], False, thresholds)
 
 
 def interleaved(rng, slowdown, round_noise, load_noise):
     """One comparison of resident builds. The noises are those of a single round and load."""
-    costs, luck, are_runs = [], 0.0, False
-    while needs := (gate := slowdown_gate(Costs(costs, are_runs), Thresholds())).details["needs"]:
-        if needs == "reloading":
-            costs, are_runs = [], True
+    costs, luck, shares_loads = [], 0.0, True
+    while True:
+        test = pair_test(costs, shares_loads)
+        gate = test.slowdown()
+        need = test.need(gate)
+        if need is None:
+            return decide(gate)
+        if need == "reloading":
+            costs, shares_loads = [], False
             continue
-        if needs == "loads":
+        if need == "loads":
             costs.append([])
             luck = rng.normal(0, load_noise * math.sqrt(2))
         costs[-1].append(math.log1p(slowdown) + luck + rng.normal(0, round_noise * math.sqrt(2)))
-    return gate
 
 
 def simulated_engine(answer, stamps=lambda times: times):

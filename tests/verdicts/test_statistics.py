@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from quantgate.verdicts.statistics import Ratio
+from quantgate.core.statistics import Ratio
 
 
 def test_with_equal_denominators_it_is_the_t_bound():

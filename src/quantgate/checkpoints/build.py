@@ -1,6 +1,5 @@
 """The weights that a variant loads: ready-made, or built into the cache if they are missing."""
 
-import re
 import shutil
 import sys
 from collections.abc import Sequence
@@ -12,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from quantgate.checkpoints.cache import cached, file_digest, source_digest
-from quantgate.checkpoints.declared import declared_format, read_config
+from quantgate.checkpoints.declared import declared_format
 from quantgate.checkpoints.fetch import fetch_gguf, fetch_weights
 from quantgate.checkpoints.gguf import read_gguf
 from quantgate.config.variant import Recipe, Variant
@@ -28,8 +27,6 @@ from quantgate.progress import Progress
 
 # Raise this when a change to the builders changes what they build.
 _BUILDERS_VERSION = 2
-# Models whose config has none of these words build as in version 1, so their builds are kept.
-_CHANGED_SINCE_1 = re.compile(r"vision|audio|expert|mamba|conv_kernel|state_size")
 _BUILDERS = "quantgate.checkpoints.builders"
 _CALIBRATION_COLUMNS = ("text", "messages", "prompt")
 _FILE = "model.gguf"
@@ -93,7 +90,7 @@ def compressed_checkpoint(
     variant: Variant, source: Path, tokenizer: Tokenizer, log: Path, progress: Progress
 ) -> Path:
     """Quantize or prune `source` into the cache, unless that build is there already."""
-    name, config = variant.quantization, read_config(source)
+    name = variant.quantization
     if not (source / "config.json").is_file():
         raise InputError(
             f"{variant.model} is in Mistral's own layout, which llm-compressor cannot load: give "
@@ -105,7 +102,7 @@ def compressed_checkpoint(
             "quantization": name,
             "recipe": _recipe_key(variant, tokenizer),
             "tools": compressor.versions(),
-            "builders": _BUILDERS_VERSION if _CHANGED_SINCE_1.search(str(config)) else 1,
+            "builders": _BUILDERS_VERSION,
         }
         build = partial(compressor.build, source, tokenizer)
         return cached(f"{variant.folder.name}-{name}", key, build, progress)

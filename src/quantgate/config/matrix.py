@@ -50,7 +50,7 @@ class Matrix:
     drift: Mapping[str, DriftWorkload]
     throughput: Mapping[str, ThroughputWorkload]
     # The limits that the user set for every variant, by key.
-    limits: Mapping[str, Any]
+    limits: Mapping[str, float]
     # What the user has the speed gates compare, and the folder of earlier runs.
     speed_metrics: Sequence[str]
     history: Path | None
@@ -66,6 +66,24 @@ class Matrix:
     warnings: Sequence[str] = ()
     # The references of unlabelled checkpoints. They run only when they have to be recorded.
     standby: Sequence[Variant] = ()
+
+    @classmethod
+    def of_drift(cls, variant: Variant, table: DriftWorkload) -> "Matrix":
+        """A matrix of one variant and one drift workload, with the default limits."""
+        return cls(
+            variants={variant.id: variant},
+            drift={table.name: table},
+            throughput={},
+            limits={},
+            speed_metrics=(),
+            history=None,
+            false_alarms=1.0,
+            all_variants={variant.id: variant},
+            all_drift=[table],
+            path=Path(),
+            task_tables=(),
+            task_options=TaskOptions(),
+        )
 
     def joined_by(self, references: Iterable[Variant]) -> "Matrix":
         variants = _in_running_order([*self.variants.values(), *references])

@@ -10,7 +10,7 @@ import msgspec
 
 from quantgate.errors import InputError
 from quantgate.files import shown
-from quantgate.text import NotUnicode, file_size, read_utf8
+from quantgate.text import file_size, read_utf8
 
 MAX_STORED_BYTES = 2_000_000_000
 T = TypeVar("T")
@@ -58,7 +58,7 @@ def read_stored(
         if migrate and header.version < version:
             data = _migrated(path, data, migrate)
         return msgspec.json.decode(data, type=kind)
-    except (NotUnicode, UnicodeError):
+    except UnicodeError:
         raise damaged(path, "it is not UTF-8 text") from None
     except (msgspec.DecodeError, RecursionError) as error:
         if data.startswith(b"version https://git-lfs"):

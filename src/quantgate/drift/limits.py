@@ -95,9 +95,8 @@ class DriftLimits:
             tolerance = max(tolerance, default)
         if tolerance == math.inf:
             return None
-        return self._limits(
-            tolerance, self._source("own_logprob", tolerance, thresholds.own_logprob)
-        )
+        source = self._source("own_logprob", tolerance, thresholds.own_logprob)
+        return Limits(tolerance, thresholds.noise_margin * tolerance, source)
 
     @property
     def decode_gap(self) -> Limits:

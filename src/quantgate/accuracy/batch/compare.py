@@ -108,7 +108,7 @@ def graded_scores(records: Iterable[Record]) -> Scores:
                 outcome = "empty"
             found = {"": Score(value, outcome) if outcome else named_score(value, "scored")}
         scores.add(
-            place, str(id_).strip(), found, row, str(row.get("subtask", "")) * bool(is_named)
+            place, str(id_).strip(), found, row, str(row.get("subtask", "")) if is_named else ""
         )
     return scores
 
