@@ -1,0 +1,131 @@
+"""The table of drift gates in docs/gates.md is worked by hand, and must agree with the gates."""
+
+import math
+import random
+import re
+from collections import defaultdict
+
+import numpy as np
+import pytest
+from support.project import CHECKOUT
+
+from quantgate import Completion
+from quantgate.config.variant import Budget
+from quantgate.core.rule import decide
+from quantgate.core.thresholds import Thresholds
+from quantgate.drift.gates import compare
+from quantgate.drift.limits import Baseline
+from quantgate.drift.metrics import Divergence, PromptDrift
+from quantgate.drift.noise import Noise
+from quantgate.drift.snapshot import Accepted, AcceptedPrompt
+
+PAGE = (CHECKOUT / "docs" / "gates.md").read_text()
+TOKENS = 4
+
+
+def table(heading):
+    """The rows under a line of column headings, as lists of cells."""
+    lines = PAGE[PAGE.index(heading) :].partition("\n\n")[0].splitlines()[2:]
+    return [[cell.strip(" `") for cell in line.split("|")[1:-1]] for line in lines]
+
+
+RULES = table("| Gate | Figure | Condition |")
+EXAMPLES = table("| Gate | Given |")
+SWING = re.search(r"\| `swing` \| `(.*?)`", PAGE)[1]
+
+
+def by_hand(gate, given, prompts, figure):
+    """The interval, the limits and the verdict, from the page alone. None if no row applies."""
+    names = defaultdict(float, given, max=max, min=min, exp=math.exp, z=1.6449)
+    names["swing"] = eval(SWING, {}, names)
+    for name, _, condition, noise, tolerance, largest in RULES:
+        if name == gate and eval(condition or "True", {}, names):
+            names["T"] = tolerance = eval(tolerance, {}, names)
+            noise, largest = eval(noise, {}, names), eval(largest, {}, names)
+            low, high = figure - noise, figure + noise
+            if prompts < 5 and gate != "kl_budget":
+                low = -math.inf
+            verdict = "pass" if high <= largest else "inconclusive"
+            return (low, high), (tolerance, largest), "fail" if low > tolerance else verdict
+    return None
+
+
+def by_the_gates(gate, given, prompts, figure):
+    """The same from the product, on prompts that all have this figure."""
+    given = defaultdict(float, given)
+    kl = given["accepted_kl"] * (0.5 if given["has_improved"] else 1)
+    kl = {"kl_budget": figure, "kl_regression": figure * given["accepted_kl"]}.get(gate, kl)
+    shift, gap = (figure if gate == name else 0.0 for name in ("own_logprobs", "decode_gap"))
+    answer, ones = Completion(tokens=(5,), finish_reason="length", text="text"), np.ones(TOKENS)
+    forced = Divergence(kl * ones, ones, ones > 0)
+    drifts = [
+        PromptDrift(str(id_), (), answer, answer, forced, shift * ones, ones, gap * ones, 20)
+        for id_ in range(prompts)
+    ]
+    rows = [
+        AcceptedPrompt(p.id, given["accepted_kl"], 1, None, "", [0] * TOKENS, 20) for p in drifts
+    ]
+    noise = Noise(
+        covers_kernels=bool(given["is_calibrated"]),
+        kl=given["noise_kl"],
+        logprob_shift=given["noise_shift"],
+        kl_error=given["kl_error"],
+        kl_swing=given["kl_swing"],
+    )
+    has_snapshot = given["is_accepted"] or given["is_reference"]
+    baseline = Baseline(
+        is_reference=bool(given["is_reference"]),
+        accepted=Accepted("", {}, given["accepted_gap"], rows) if given["is_accepted"] else None,
+        noise={"": noise},
+        reference_noise={"": Noise(kl=given["reference_noise"])},
+        decode_gaps={"": given["accepted_gap"]} if has_snapshot else {},
+        is_weight_only=bool(given["is_weight_only"] or given["is_reference"]),
+    )
+    gates = compare(drifts, baseline, Thresholds(budget=Budget(kl=given["budget"]))).gates
+    for found in (decide(one) for one in gates if one.name == gate):
+        low, high = found.interval
+        return (
+            (-math.inf if low is None else low, high),
+            (found.limit, found.max_loss),
+            found.verdict,
+        )
+    return None
+
+
+def assert_same(found, expected, tolerance):
+    assert (found is None) == (expected is None)
+    if found:
+        assert [*found[0], *found[1]] == pytest.approx(
+            [*expected[0], *expected[1]], tolerance, 1e-5
+        )
+        assert found[2] == expected[2]
+
+
+@pytest.mark.parametrize("example", EXAMPLES, ids=lambda example: " ".join(example[:2]))
+def test_each_example_follows_from_the_table_and_from_the_gates(example):
+    gate, given, prompts, figure, interval, limits, verdict = example
+    given = eval(f"dict({given})")
+    case = gate, {"is_accepted": "is_reference" not in given, **given}, int(prompts), float(figure)
+    printed = [*map(float, interval.split(" to "))], [*map(float, limits.split(","))], verdict
+    assert_same(by_hand(*case), printed, 0.005)
+    assert_same(by_the_gates(*case), printed, 0.005)
+
+
+@pytest.mark.parametrize("gate", ["kl_budget", "kl_regression", "own_logprobs", "decode_gap"])
+def test_the_table_gives_the_verdict_of_any_build(gate):
+    rng, verdicts = random.Random(gate), set()
+    for _ in range(100):
+        role = rng.choice(["is_accepted", "is_accepted", "is_reference", "is_recording"])
+        sizes = ("budget", "accepted_kl", "accepted_gap", "noise_kl", "noise_shift")
+        given = {name: 10 ** rng.uniform(-3, -1) for name in (*sizes, "reference_noise")}
+        given |= {name: rng.choice([0, 0.01, 0.3]) for name in ("kl_swing", "kl_error")}
+        given |= {name: rng.random() < 0.5 for name in ("is_calibrated", "is_weight_only")}
+        prompts = rng.choice([3, 8])
+        given |= {role: True, "has_improved": prompts > 4 and rng.random() < 0.2}
+        figure = (
+            10 ** rng.uniform(-0.3, 0.7) if gate == "kl_regression" else 10 ** rng.uniform(-3, -0.7)
+        )
+        expected = by_hand(gate, given, prompts, figure)
+        assert_same(by_the_gates(gate, given, prompts, figure), expected, 1e-3)
+        verdicts.add(expected and expected[2])
+    assert verdicts >= {"pass", "fail", "inconclusive"}
