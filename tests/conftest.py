@@ -62,8 +62,18 @@ for name in ("entry_points", "files", "metadata"):
 gc.set_threshold(50_000)
 
 
+# These start engines, servers or other processes.
+_SLOW_FOLDERS = {"real", "process", "engines"}
+_SLOW_FIXTURES = {"pytester", "random_model"}
+
+
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """The slowest go first, so that no worker is left alone with one at the end."""
+    """Marks the quick tier. The slowest go first, so that no worker is left alone with one."""
+    for item in items:
+        is_slow = item.path.parent.name in _SLOW_FOLDERS or _SLOW_FIXTURES & {*item.fixturenames}
+        if not is_slow and not item.get_closest_marker("tools"):
+            item.add_marker("quick")
     items.sort(key=lambda item: item.path.parent.name != "real")
 
 

@@ -34,9 +34,10 @@ def test_an_entry_is_a_product_with_each_reference_first(load):
     assert not matrix.variants["vllm-m-nf4"].trust_remote_code
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_a_file_saved_on_windows(load, encoding):
-    assert load(entry().replace("\n", "\r\n"), encoding) == load(entry())
+def test_a_file_saved_on_windows(load):
+    assert load(entry().replace("\n", "\r\n"), "utf-8-sig") == load(entry())
+    with pytest.raises(InputError, match=r"UTF-16.*Save it as UTF-8"):
+        load(entry(), "utf-16")
 
 
 @pytest.mark.parametrize(

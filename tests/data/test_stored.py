@@ -36,21 +36,27 @@ def allocating_under(limit):
         tracemalloc.stop()
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 @pytest.mark.parametrize("line_end", ["\n", "\r\n"])
 def test_a_copy_saved_by_another_program_opens(path, encoding, line_end):
     path.write_bytes(STORED.replace("\n", line_end).encode(encoding))
     assert read(path) == Note("नदी")
 
 
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-32", "latin-1"])
+def test_a_copy_in_another_encoding_is_refused_and_not_taken_for_damaged(path, encoding):
+    path.write_bytes(STORED.replace("नदी", "café").encode(encoding))
+    with pytest.raises(InputError, match="Save it as UTF-8") as raised:
+        read(path)
+    assert not isinstance(raised.value, Damaged)
+
+
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
         (b"", "truncated"),
-        (STORED.replace("नदी", "café").encode("latin-1"), "UTF-8"),
-        (STORED.encode("utf-16")[:-1], "not UTF-8"),
         (b"<<<<<<< HEAD\n" + STORED.encode(), "merge conflict"),
-        (STORED.replace("\n", "\r\n<<<<<<< HEAD\r\n", 1).encode("utf-16"), "merge conflict"),
+        (STORED.replace("\n", "\r\n<<<<<<< HEAD\r\n", 1).encode(), "merge conflict"),
     ],
 )
 def test_damage_is_named(path, content, cause):

@@ -5,7 +5,7 @@ import json
 from contextlib import redirect_stdout
 
 import pytest
-from support.data import installed, public, write_rows
+from support.data import installed, write_rows
 from support.tiny import TEMPLATE, write_tokenizer
 
 from quantgate import Prompt
@@ -70,16 +70,15 @@ def generate(project, tokenizer, row, *options, **args):
 
 
 def test_marks_that_are_special_tokens_stay_in_the_output(project):
-    case = json.loads(public("..", "cases", "field", "thinking_tokens.json").read_text())
     row = generate(
         project,
         {"special": ["[THINK]", "[/THINK]"]},
-        {"question": case["question"], "answer": f"#### {case['gold']}"},
-        thinking=f"[THINK]{case['inside_special_THINK_tokens']}[/THINK]",
-        reply=case["reply"],
+        {"question": "What is 9+9?", "answer": "#### 18"},
+        thinking="[THINK]The answer is 9. Or not[/THINK]",
+        reply="That makes 18.",
     )
-    assert row["outcome"] == case["expected_outcome"]
-    assert row["output"].endswith(f"[/THINK]{case['reply']}")
+    assert row["outcome"] == "correct"
+    assert row["output"].endswith("[/THINK]That makes 18.")
 
 
 @pytest.mark.parametrize(

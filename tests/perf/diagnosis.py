@@ -22,7 +22,7 @@ from quantgate.checkpoints.fingerprints import fingerprints
 from quantgate.cli.main import main
 from quantgate.diagnose.plant import ModelCopy
 from quantgate.progress import silent
-from quantgate.session import Session
+from quantgate.runner.runner import Runner
 
 IN_ONE_LAYER = "down-x1.25,down-x2,layer-3bit,head,attention-x1.25,mlp-x1.25"
 
@@ -46,7 +46,7 @@ def trace_time(scratch):
         traces, checks = [], []
         with (
             mock.patch.object(Engine, "trace", _timing(Engine.trace, traces)),
-            mock.patch.object(Session, "run_check", _timing(Session.run_check, checks)),
+            mock.patch.object(Runner, "run", _timing(Runner.run, checks)),
         ):
             for _ in range(3):
                 assert quantgate.run(kinds=["drift"], quant=name, **options).ok

@@ -16,7 +16,7 @@ from quantgate.config.matrix import load_matrix
 from quantgate.config.selection import Selection
 from quantgate.diagnose.selftest import SelfTest
 from quantgate.diagnose.trials import TRIALS
-from quantgate.drift import steps
+from quantgate.drift import gates
 from quantgate.files import write_atomic
 from quantgate.progress import silent
 
@@ -46,7 +46,7 @@ def fails_top5(left, right):
 def watching():
     """Keeps the logprobs of each greedy pass, and the prompts that were last judged."""
     seen = SimpleNamespace(decoded=[], prompts=[], baseline=None)
-    generate, judge = Engine.generate_with_logprobs, steps.judge
+    generate, judge = Engine.generate_with_logprobs, gates.compare
 
     def generating(*arguments):
         answers, logprobs = generate(*arguments)
@@ -59,7 +59,7 @@ def watching():
 
     with (
         mock.patch.object(Engine, "generate_with_logprobs", generating),
-        mock.patch.object(steps, "judge", judging),
+        mock.patch.object(gates, "compare", judging),
     ):
         yield seen
 

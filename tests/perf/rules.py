@@ -27,9 +27,8 @@ __all__ = ["interleaved", "worst"]
 
 ALONE = SINGLE_TEST_LEVELS
 # 20 drift checks, 20 timings against history and five tasks on two builds, all of them quantized.
-NIGHT = share_false_alarms(
-    {"drift": 20 * 3, "speed": 20 * 2, "accuracy": 2 * (5 + POOLED_WEIGHT) * 2}, 0.01
-)
+TESTS = {"drift": 20 * 3, "speed": 20 * 2, "accuracy": 2 * (5 + POOLED_WEIGHT) * 2}
+NIGHT = share_false_alarms(TESTS, 0.01)
 
 
 def overall(gates):

@@ -45,7 +45,7 @@ BENCHMARKS = {
 }
 # These are slow or need public data, and run only when named.
 ON_REQUEST = {
-    "verdict-time": verdict.against_release,
+    "verdict-time": verdict.seconds,
     "score": files.score,
     "lm-eval": tasks.parity,
     "gold-logprob": tasks.gold_logprob,

@@ -6,86 +6,74 @@ from collections import Counter
 from functools import cache
 from itertools import product
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
-from msgspec import to_builtins
-from perf import speed_rules
+from msgspec import structs
+from perf import replay, rules, speed_rules
 from support.nights import named_fastest
 from support.noisy import Gpu, NoisyProject
 
 from quantgate import Variant
 from quantgate.accuracy.drop import DropTest, compare_scores
-from quantgate.accuracy.pooled import EVIDENCE, Evidence, Falls, pooled_checks
+from quantgate.accuracy.pooled import pooled_check
 from quantgate.accuracy.scores import Score
-from quantgate.drift.gates import bounded_verdict
-from quantgate.drift.limits import Baseline, Limits
-from quantgate.drift.noise import Noise
-from quantgate.core.results import Check
+from quantgate.core.payloads import AccuracyPayload
+from quantgate.core.results import Check, CheckSpec
 from quantgate.core.rule import worst
-from quantgate.core.statistics import Ratio, mcnemar, paired
-from quantgate.core.thresholds import (
-    POOLED_WEIGHT,
-    SINGLE_TEST_LEVELS,
-    Thresholds,
-    share_false_alarms,
-)
+from quantgate.core.statistics import Flipped
+from quantgate.core.thresholds import POOLED_WEIGHT, Thresholds
 
 ITEMS, ACCURACY, LIMITS = 1319, 0.75, Thresholds()
-# 20 drift checks, 20 timings against history and five tasks on two builds, all of them quantized.
-TESTS = {"drift": 20 * 3, "speed": 20 * 2, "accuracy": 2 * (5 + POOLED_WEIGHT) * 2}
-NIGHT = share_false_alarms(TESTS, 0.01)
+NIGHT = rules.NIGHT
 
 
 def flips(rng, drop, size):
     return rng.multinomial(ITEMS, [0.05 + drop / 2, 0.05 - drop / 2, 0.9], size)[:, :2]
 
 
-def fails(down, up, alpha):
-    found = SimpleNamespace(p_value=mcnemar(down, up), drop=(down - up) / ITEMS)
-    return DropTest(LIMITS).rejects(found, alpha)
+def fails(down, up, alpha, items=ITEMS):
+    """The accuracy gate's failures, from the counts alone. The replay runs the gate itself."""
+    return Flipped(down, up, items).p_value() < alpha and (down - up) / items >= LIMITS.min_drop
 
 
 def five_tasks_fail(rng, drops, alpha):
     """Whether a task fails alone, and whether they fail pooled."""
     tasks = np.array([flips(rng, drop, 1)[0] for drop in drops])
-    down, up = tasks.sum(0)
-    found = SimpleNamespace(p_value=mcnemar(down, up), drop=(down - up) / (ITEMS * len(drops)))
-    together = DropTest(LIMITS).rejects(found, min(POOLED_WEIGHT * alpha, LIMITS.alpha))
+    together = fails(*tasks.sum(0), min(POOLED_WEIGHT * alpha, LIMITS.alpha), ITEMS * len(drops))
     return any(fails(*pair, alpha) for pair in tasks), together
+
+
+def compared(before, now, alpha):
+    sides = ({str(at): Score(one, "") for at, one in enumerate(side)} for side in (before, now))
+    return compare_scores(*sides, DropTest(Thresholds(levels={"accuracy": alpha})))
 
 
 def pooled(scratch, nights=2000):
     """One build's five tasks in the night of 50 checks, from item scores through the real gates."""
-    rng, thresholds = np.random.default_rng(0), Thresholds(levels=NIGHT)
-    test, ids = DropTest(thresholds), [*map(str, range(ITEMS))]
+    rng, nights = np.random.default_rng(0), int(nights)
     variant = Variant(engine="vllm", model="org/model", quantization="w4a16")
 
     @cache
     def judged(down, up):
         before = [0] * up + [1] * (round(ITEMS * ACCURACY))
         before += [0] * (ITEMS - len(before))
-        now = [1] * up + [0] * down + before[up + down :]
-        sides = (
-            dict(zip(ids, (Score(v, "") for v in side), strict=True)) for side in (before, now)
-        )
-        return compare_scores(*sides, test)
+        return compared(before, [1] * up + [0] * down + before[up + down :], NIGHT["accuracy"])
+
+    def as_check(number, found):
+        check = Check.begin(CheckSpec.of("accuracy", variant, str(number)))
+        return structs.replace(check, payload=AccuracyPayload(against_reference=found.falls))
 
     for drops in ([0] * 5, [0.01] * 5, [0.015] * 5, [0.02] * 5, [0.03, 0, 0, 0, 0]):
         alone = either = 0
-        for _ in range(int(nights)):
-            checks = []
-            for number, drop in enumerate(drops):
-                found = judged(*flips(rng, drop, 1)[0].tolist())
-                checks.append(Check.planned("", "accuracy", variant, str(number)))
-                checks[-1].set_gates([found.gate])
-                evidence = Evidence(tasks=5, reference=Falls.of(found)).with_limits(thresholds)
-                checks[-1].details[EVIDENCE] = to_builtins(evidence)
-            alone += any(check.verdict == "fail" for check in checks)
-            either += any(check.verdict == "fail" for check in [*checks, *pooled_checks(checks)])
+        for _ in range(nights):
+            tasks = [judged(*flips(rng, drop, 1)[0].tolist()) for drop in drops]
+            checks = [as_check(number, found) for number, found in enumerate(tasks)]
+            has_failed = any(found.verdict == "fail" for found in tasks)
+            alone += has_failed
+            either += has_failed or pooled_check(checks, Thresholds(levels=NIGHT)).verdict == "fail"
         yield (
-            f"drops of {drops}: {either / int(nights):.1%} of {nights} nights are red, and "
-            f"{alone / int(nights):.1%} by a task alone"
+            f"drops of {drops}: {either / nights:.1%} of {nights} nights are red, and "
+            f"{alone / nights:.1%} by a task alone"
         )
 
 
@@ -93,7 +81,7 @@ def accuracy(scratch):
     """10% of the items flip, at true drops of 0, 1, 2, 3 and 5 points."""
     # Two independent samples, at a one-sided 5%.
     unpaired = 1.645 * math.sqrt(2 * 0.25 / ITEMS)
-    rules = {
+    compared_rules = {
         "quantgate": lambda down, up: fails(down, up, LIMITS.alpha),
         "a fixed 8 points": lambda down, up: (down - up) / ITEMS > 0.08,
         f"unpaired z ({100 * unpaired:.1f} points)": lambda down, up: (
@@ -101,7 +89,7 @@ def accuracy(scratch):
         ),
     }
     draws = [flips(np.random.default_rng(0), drop, 100_000) for drop in (0, 0.01, 0.02, 0.03, 0.05)]
-    for name, rule in rules.items():
+    for name, rule in compared_rules.items():
         yield f"{name}: " + " / ".join(
             f"{np.mean([rule(*row) for row in rows]):.1%}" for rows in draws
         )
@@ -116,50 +104,34 @@ def sampled_fails(rng, drop, alpha):
     down, up = int((reference > runs[0]).sum()), int((reference < runs[0]).sum())
     if not fails(down, up, LIMITS.alpha) or fails(down, up, alpha / 10):
         return fails(down, up, alpha)
-    return DropTest(LIMITS).rejects(paired(reference.tolist(), runs.mean(0).tolist()), alpha)
-
-
-def drift_fails(rng, measured, level):
-    """One harmless change, on prompts drawn with replacement from those that it was measured on."""
-    rows = measured["prompts"]
-    lengths, accepted, kl, shifts, decoded, gaps = rng.choice(rows, len(rows)).T
-    noise, thresholds = Noise(**measured["noise"]), Thresholds(kl=0.15, levels={"drift": level})
-    baseline = Baseline(noise={"": noise}, decode_gaps={"": noise.decode_gap})
-    limits = Limits(baseline, "", accepted.sum() / lengths.sum(), thresholds)
-    figures = [
-        (Ratio.of(kl, accepted), limits.ratio),
-        (Ratio.of(gaps, decoded), limits.decode_gap),
-        (Ratio.of(shifts, lengths), limits.own_logprobs),
-    ]
-    return any(bounded_verdict(*figure, thresholds) == "fail" for figure in figures)
+    return compared(reference.tolist(), runs.mean(0).tolist(), alpha).verdict == "fail"
 
 
 def night(scratch, nights=1000):
     """Every night, every variant gets a harmless change: the worst case for false alarms."""
     rng, runs, nights = np.random.default_rng(0), speed_rules.unchanged_runs(), int(nights)
     harmless = [
-        row
-        for file in sorted(Path(__file__).parent.glob("measured/drift-360M-*.json"))
-        for row in json.loads(file.read_text()).values()
-        if row.get("prompts")
+        (rows, noise, "w8a8" not in build)
+        for build, name, rows, noise in replay.drift_changes()
+        if name in replay.HARMLESS_CHANGES and "360M" in build
     ]
 
-    def speed_fails(slowdown, level):
-        """Nights drawn at random: a history of 20, then a run and two to confirm it."""
-        drawn = [runs[at] for at in rng.choice(len(runs), 23, replace=False)]
-        return speed_rules.history_fails(drawn[:20], drawn[20:], slowdown, level)
+    def drift_fails(levels):
+        """One harmless change, on prompts drawn with replacement from those it was measured on."""
+        rows, noise, is_weight_only = harmless[rng.integers(len(harmless))]
+        return rules.drift(rng.choice(rows, len(rows)), noise, is_weight_only, levels) == "fail"
 
-    for name, level in (
-        ("each check alone", SINGLE_TEST_LEVELS | {"accuracy": 0.01}),
-        ("shared", NIGHT),
-    ):
+    def speed_fails(slowdown, levels):
+        """Nights drawn at random: a history of 20, then a run and two to confirm it."""
+        drawn = rng.choice(runs, 23, replace=False)
+        drawn[20:, 0] += math.log1p(slowdown)
+        return rules.history(drawn[:20], drawn[20:], levels) == "fail"
+
+    for name, level in (("each check alone", rules.ALONE | {"accuracy": 0.01}), ("shared", NIGHT)):
         red = np.zeros((nights, 3), bool)
         for row in red:
-            row[0] = any(
-                drift_fails(rng, harmless[rng.integers(len(harmless))], level["drift"])
-                for _ in range(20)
-            )
-            row[1] = any(speed_fails(0, level["speed"]) for _ in range(20))
+            row[0] = any(drift_fails(level) for _ in range(20))
+            row[1] = any(speed_fails(0, level) for _ in range(20))
             # Two builds, each against the reference and its accepted scores.
             row[2] = any(any(five_tasks_fail(rng, [0] * 5, level["accuracy"])) for _ in range(4))
         drift, speed, tasks = red.mean(0)
@@ -168,14 +140,16 @@ def night(scratch, nights=1000):
             f"(drift {drift:.2%}, speed {speed:.2%}, accuracy {tasks:.2%})"
         )
         greedy = np.mean([fails(*pair, level["accuracy"]) for pair in flips(rng, 0.03, 20_000)])
-        slow = np.mean([speed_fails(0.2, level["speed"]) for _ in range(1000)])
+        slow = np.mean([speed_fails(0.2, level) for _ in range(1000)])
         yield f"{name}: a 3-point drop fails {greedy:.0%}, and a 20% slowdown {slow:.0%}"
     for drop in (0, 0.03):
         rate = np.mean(
             [sampled_fails(rng, drop, NIGHT["accuracy"]) for _ in range(4000 if drop else 40_000)]
         )
         yield f"shared, with a sampled task: a drop of {drop:.0%} fails {rate:.2%}"
-    even = np.mean([fails(*pair, 0.01 / sum(TESTS.values())) for pair in flips(rng, 0.03, 20_000)])
+    even = np.mean(
+        [fails(*pair, 0.01 / sum(rules.TESTS.values())) for pair in flips(rng, 0.03, 20_000)]
+    )
     yield f"split evenly among all the tests, a 3-point drop would fail {even:.0%}"
 
 
@@ -201,7 +175,7 @@ def gpu_noise(scratch, recordings=20, runs=10):
             project = NoisyProject(
                 scratch / f"{quantization}-{swings_by}-{seed}", gpu, quantization
             )
-            assert all(check.details["update"] == "stored" for check in project.run(update=True))
+            assert all(check.update == "stored" for check in project.run(update=True))
             for gpu.worse in [1] * runs + [2] * (runs // 2):
                 checks = project.run()
                 verdicts[gpu.worse][worst(check.verdict for check in checks)] += 1

@@ -14,6 +14,7 @@ from unittest.mock import patch
 
 import numpy as np
 import tomli_w
+from perf import rules
 from support import real
 from support.project import CHECKOUT
 from support.timings import interleaved
@@ -22,16 +23,15 @@ from quantgate import Engine
 from quantgate.config.matrix import load_matrix
 from quantgate.config.selection import Selection
 from quantgate.config.throughput import SPEED
+from quantgate.core.thresholds import Thresholds
 from quantgate.engines import loading
-from quantgate.session import Session
+from quantgate.runner.runner import Runner
 from quantgate.speed import yardstick
-from quantgate.speed.history_gates import Run, history_gates, yardstick_gates
+from quantgate.speed.history_gates import history_gates
+from quantgate.speed.machine import RunCosts
 from quantgate.store.history import add_to_history
 from quantgate.store.results import Results
 from quantgate.store.snapshots import Store
-from quantgate.core.results import Check
-from quantgate.core.results import overall
-from quantgate.core.thresholds import SINGLE_TEST_LEVELS, Thresholds
 
 MEASURED = Path(__file__).parent / "measured"
 # llama.cpp loads in a second or two, and the measurements take hundreds of loads.
@@ -74,10 +74,9 @@ def speed_check(scratch, variants, slowdown, **speed):
         env = {"SLOWDOWN": str(slowdown), "PYTHONPATH": str(CHECKOUT / "tests")}
         return Slow(replace(loaded, env=env), logs, progress)
 
-    check = Check.planned("", "speed", variant, "default")
     store = Store(scratch, scratch / "out", matrix.history)
-    with Session(matrix, store, engine_factory=start) as session, session.load(variant) as engine:
-        session.run_check(check, engine)
+    with Runner(matrix, store, engine_factory=start) as runner:
+        [check] = runner.run_build(variant, runner.plan(variant, ["speed"]))
     assert check.verdict != "invalid", check.gates
     return check, len(loads)
 
@@ -118,7 +117,7 @@ def measure_pairs(scratch, count=40):
         for number in range(int(count)):
             slowdown = 0.1 * (number % 4 == 3)
             check, loads = speed_check(scratch, variants, slowdown)
-            speeds = check.details["interleaved"]["q8_0"]["loads"]
+            speeds = check.payload.interleaved["q8_0"].loads
             costs = [[round(math.log(old / new), 4) for old, new in pairs] for pairs in speeds]
             add({"slowdown": slowdown, "verdict": check.verdict, "loads": loads, "costs": costs})
             seen = check.gates[0].value
@@ -135,7 +134,7 @@ def measure_history(scratch, count=100):
     with storing("nights.json") as add:
         for number in range(int(count)):
             share = round(rng.uniform(0.3, 1), 2) * (rng.random() < 1 / 3)
-            slowdown = 0.2 * (number >= LIMITS.window and number % 4 == 3)
+            slowdown = 0.2 * (number >= LIMITS.repeats.window and number % 4 == 3)
             with neighbour(share):
                 check, _ = speed_check(scratch, [ENTRY], slowdown, history="nights")
             if not slowdown:
@@ -147,7 +146,7 @@ def measure_history(scratch, count=100):
             row["costs"] = [round(math.log(check.metrics[name]), 4) for name in figures]
             add(row)
             step = check.gates[0]
-            yield f"{row}: {step.value or 0:+.1%}, where the limit is {step.limit or 0:.1%}"
+            yield f"{row}: {step.value or 0:+.1%}, within {step.interval}"
 
 
 def measured(name):
@@ -155,16 +154,7 @@ def measured(name):
 
 
 def unchanged_runs():
-    nights = (night for night in measured("nights.json") if not night["slowdown"])
-    return [Run(night["costs"][0], night["costs"][1:]) for night in nights]
-
-
-def history_fails(past, tonight, slowdown, level=SINGLE_TEST_LEVELS["speed"]):
-    """`tonight` is a run and those that confirm it."""
-    runs = [run._replace(own=run.own + math.log1p(slowdown)) for run in tonight]
-    return (
-        overall(yardstick_gates([past], runs, True, Thresholds(levels={"speed": level}))) == "fail"
-    )
+    return np.array([night["costs"] for night in measured("nights.json") if not night["slowdown"]])
 
 
 def table(scratch):
@@ -197,10 +187,12 @@ def history_table():
     past, found = [], {}
     for night in measured("nights.json"):
         cost = -math.log(night["speed"])
-        if len(past) >= LIMITS.window:
+        if len(past) >= LIMITS.repeats.window:
             verdicts = {
                 "quantgate": night["verdict"],
-                "with no yardstick": overall(history_gates([past], [cost], LIMITS)),
+                "with no yardstick": rules.overall(
+                    history_gates([[*map(RunCosts, past)]], [RunCosts(cost)], LIMITS)
+                ),
                 "median:10%": "fail" if cost - past[-1] > math.log(1.1) else "pass",
             }
             for rule, verdict in verdicts.items():

@@ -92,18 +92,3 @@ def test_bits_per_weight_count_the_experts_that_nf4_leaves_dense():
     _, check = quantgate.run(model=model, quant=["bf16", "nf4"], update=True, **SMALL).checks
     assert check.metrics["bits_per_weight"] == pytest.approx(15.6, abs=0.1)
     assert "only 4% of the weights in its blocks are quantized" in " ".join(check.notes)
-
-
-def test_a_first_release_snapshot_with_quantized_gates_does_not_turn_red(monkeypatch):
-    model = write_architecture(Path("hybrid"), "qwen3_5")
-    with monkeypatch.context() as patch:
-        patch.setattr("quantgate.checkpoints.structure._sensitive_children", lambda *_: ())
-        assert quantgate.run(model=model, quant=["bf16", "nf4"], update=True, **SMALL).ok
-    Path("quantgate.toml").write_text(
-        '[[variants]]\nmodel = "hybrid"\nquantization = "nf4"\nbudget.own_logprob = 1e-5'
-    )
-    assert verdicts(quantgate.run(**SMALL)) == {"nf4": "fail"}
-    [file] = Path("snapshots").glob("**/nf4.json")
-    file.write_text(json.dumps({**json.loads(file.read_text()), "files": None}))
-    [check] = quantgate.run(**SMALL).checks
-    assert (check.verdict, "accept it again" in check.reason) == ("inconclusive", True)

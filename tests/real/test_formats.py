@@ -27,7 +27,7 @@ def gate(model, checkpoint, **options):
         model=model, checkpoint=checkpoint, update=True, **SMALL | options
     ).checks[-1]
 
-    print(check.reason, check.details.get("error"))
+    print(check.reason, check.problem)
     return check
 
 

@@ -21,9 +21,8 @@ from quantgate.checkpoints.fetch import detect_label
 from quantgate.cli.main import main
 from quantgate.config.settings import Settings
 from quantgate.engines.devices import visible_devices
-from quantgate.session import Session
+from quantgate.runner.runner import Runner
 from quantgate.store.snapshots import Store
-from quantgate.core.results import Check
 
 ON_CUDA = [
     pytest.mark.gpu,
@@ -136,7 +135,7 @@ def test_vllm_records_and_times(configure, device, capsys):
     configure("llama", on_vllm(device, ["bf16", "w8a8"]))
     checks = passing(update=True)
     drift, speed = checks["w8a8", "drift"], checks["w8a8", "speed"].metrics
-    show(capsys, device, f"vLLM, w8a8: noise {drift.details['noise']}")
+    show(capsys, device, f"vLLM, w8a8: logprob noise {drift.payload.logprob_noise}")
     assert (drift.ran.device_type, drift.ran.kernels) == (device, "quantized")
     assert drift.ran.format.schemes[0].run_as == "w8a8"
     # Up to two 32-bit numbers for each row, which weigh much in rows of 64.
@@ -160,17 +159,18 @@ def test_tensor_parallelism_agrees_with_one_worker_and_a_bad_block_is_named(conf
     matrix = settings.matrix(detect_label)
     [variant] = matrix.variants.values()
     with (
-        Session(matrix, Store(settings.snapshots, settings.out)) as session,
-        session.load(replace(variant, args=variant.args | two)) as engine,
+        Runner(matrix, Store(settings.snapshots, settings.out)) as runner,
+        runner.load(replace(variant, args=variant.args | two)) as build,
     ):
-        session.run_check(split := Check.planned("", "drift", variant, "default"), engine)
+        [spec] = runner.plan(variant, ["drift"])
+        split = runner.run(spec, build)
         assert (split.verdict, len(split.blocks)) == ("pass", 4)
         assert split.ran.device.startswith("2 x ")
         assert split.ran.bits_per_weight == pytest.approx(one.ran.bits_per_weight, abs=0.05)
 
-        engine._call("planting a fault", "scale_block", "model.layers.1.mlp", 1.25)
-        session._cache.clear()
-        session.run_check(faulty := Check.planned("", "drift", variant, "default"), engine)
+        build.engine._call("planting a fault", "scale_block", "model.layers.1.mlp", 1.25)
+        build._drift.clear()
+        faulty = runner.run(spec, build)
         assert (faulty.verdict, faulty.suspects[0].where) == ("fail", "model.layers.1.mlp")
 
 
@@ -180,6 +180,6 @@ def test_two_builds_on_vllm_are_timed_in_few_loads(configure, device, share, mod
     entry = on_vllm(device, "bf16", gpu_memory_utilization=share, enforce_eager=True)
     configure("llama", entry, entry | {"name": "new", "speed_against": "bf16"})
     _, check = quantgate.run(kinds=["speed"]).checks
-    how = check.details["interleaved"]["bf16"]
-    assert (how["mode"], how["fell_back"]) == (mode, None)
+    how = check.payload.interleaved["bf16"]
+    assert (how.mode, how.fell_back) == (mode, None)
     assert check.verdict in ("pass", "inconclusive")

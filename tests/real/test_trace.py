@@ -202,7 +202,7 @@ def test_a_copy_of_the_reference_may_move_by_its_noise(tmp_path, monkeypatch):
     options = {"model": "model", "checkpoint": "copy", "max_prompts": 6, "max_tokens": 6}
     assert quantgate.run(kinds=["drift"], update=True, **options).ok
     [same] = quantgate.run(kinds=["drift"], **options).checks
-    assert (same.metrics["kl"], same.details["improved"]) == (pytest.approx(0, abs=1e-6), False)
+    assert (same.metrics["kl"], same.payload.has_improved) == (pytest.approx(0, abs=1e-6), False)
     [moved] = quantgate.run(kinds=["drift"], arg="attn_implementation=eager", **options).checks
     assert (moved.verdict, moved.metrics["kl"] > 0.001) == ("pass", True)
 

@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from support.data import public, task, write_rows
+from support.data import task, write_rows
 
 from quantgate import InputError
 
@@ -40,8 +40,13 @@ def plus_rows(code, mark=""):
     ]
 
 
-def test_in22s_source_column_is_where_a_sentence_came_from():
-    file = public("..", "cases", "field", "in22_layout.csv")
+def test_in22s_source_column_is_where_a_sentence_came_from(tmp_path):
+    file = tmp_path / "in22.csv"
+    file.write_text(
+        "id,context,source,url,domain,eng_Latn,hin_Deva\n"
+        "1,,a notice,,daily life,The shop is open.,दुकान खुली है।\n"
+        "2,,a newspaper,,weather,It rained all night.,पूरी रात बारिश हुई।\n"
+    )
     found = pairs(file)
     assert found[1] == ("It rained all night.", "पूरी रात बारिश हुई।")
     assert pairs(file, "hi", "en") == [pair[::-1] for pair in found]

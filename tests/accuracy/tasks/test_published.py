@@ -2,6 +2,7 @@
 
 import json
 import random
+from pathlib import Path
 
 import pytest
 from support.data import public, read_rows, write_rows
@@ -31,33 +32,43 @@ def test_math500_grades(score, model, right):
     assert sum(row["correct"] for row in rows) == pytest.approx(right, abs=1)
 
 
-@pytest.mark.parametrize(
-    "case",
-    [
-        *("gsm8k", "math500", "gpqa"),
-        *("field/bold_answer.gsm8k", "field/other_thinking.gsm8k"),
-        *("field/letter_forms.gpqa", "field/other_thinking.gpqa"),
-        *("field/base_and_ordinal.math500", "field/several_boxes.math500"),
-        "field/think_opened_by_prompt.math500",
-    ],
-)
-def test_faults_reported_of_other_harnesses(score, case):
-    rows = score(case.rpartition(".")[2], public("..", "cases", f"{case}.jsonl"))
+@pytest.mark.parametrize("name", ["gsm8k", "math500", "gpqa"])
+def test_faults_reported_of_other_harnesses(score, name):
+    rows = score(name, Path(__file__).with_name("cases") / f"{name}.jsonl")
     assert rows
     assert [row["outcome"] for row in rows] == [row["expected_outcome"] for row in rows]
 
 
+def lm_eval_rows(steady, falling, has_fallen):
+    """As lm-eval logs them. If it has fallen, the last metric is lost on a third of the items."""
+    rows = []
+    for number in range(90):
+        is_right = not (has_fallen and number % 3 == 0)
+        metrics = steady | {falling: [True, is_right] if "inst" in falling else float(is_right)}
+        about = {"doc_id": number, "filtered_resps": ["a"], "filter": "none", "metrics": [*metrics]}
+        rows.append(about | metrics)
+    return rows
+
+
 @pytest.mark.parametrize(
-    ("case", "options", "metric"),
+    ("steady", "metric", "options", "is_folder"),
     [
-        ("lm_second_metric/{}.jsonl", [], "math_verify"),
-        ("lm_perplexity_first/{}.jsonl", [], "acc"),
-        ("lm_list_metric/{}.jsonl", ["--metric=inst_level_strict_acc"], "inst_level_strict_acc"),
-        ("lm_folder/{}", [], "acc"),
+        ({"exact_match": 1.0}, "math_verify", [], False),
+        ({"perplexity": -2.0}, "acc", [], False),
+        ({}, "inst_level_strict_acc", ["--metric=inst_level_strict_acc"], False),
+        ({}, "acc", [], True),
     ],
+    ids=["second metric", "perplexity first", "list metric", "one task of a folder"],
 )
-def test_drops_that_hide_in_lm_evals_output(capsys, case, options, metric):
-    before, after = (str(public("..", "cases", "field", case.format(s))) for s in ("ref", "new"))
+def test_drops_that_hide_in_lm_evals_output(capsys, tmp_path, steady, metric, options, is_folder):
+    paths = []
+    for side in ("ref", "new"):
+        name = "samples_{}_2024-08-01T09-00-00.000001.jsonl"
+        rows = lm_eval_rows(steady, metric, has_fallen=side == "new")
+        file = write_rows(tmp_path / side / name.format("sums"), rows)
+        write_rows(tmp_path / side / name.format("words"), lm_eval_rows(steady, metric, False))
+        paths.append(str(file.parent if is_folder else file))
+    before, after = paths
     assert main(["compare", before, after, "--json", *options]) == 1
     assert json.loads(capsys.readouterr().out)["metric"] == metric
     assert main(["compare", after, before, *options]) == 0

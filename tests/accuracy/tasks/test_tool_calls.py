@@ -1,7 +1,7 @@
 import json
 
 import pytest
-from support.data import public, read_rows, task, write_rows
+from support.data import read_rows, task, write_rows
 
 from quantgate import InputError
 from quantgate.accuracy.tasks.tool_calls import _fault
@@ -56,8 +56,18 @@ def test_the_shipped_gold_calls_fit_their_schemas_and_some_requests_need_none():
     assert {min(len(row["calls"]), 2) for row in rows} == {0, 1, 2}
 
 
-def test_each_turn_of_a_log_is_an_item():
-    items = task("tool_calls", data=str(public("../cases/field/tool_log.prompts.jsonl"))).items
+def test_each_turn_of_a_log_is_an_item(tmp_path):
+    function = {"name": "stock", "arguments": json.dumps(LAMP["arguments"])}
+    messages = [
+        {"role": "user", "content": "Are there any lamps?"},
+        {
+            "role": "assistant",
+            "tool_calls": [{"id": "1", "type": "function", "function": function}],
+        },
+        {"role": "tool", "tool_call_id": "1", "content": "4"},
+    ]
+    log = write_rows(tmp_path / "log.jsonl", [{"messages": messages, "tools": TOOLS}])
+    items = task("tool_calls", data=str(log)).items
     assert [item.fields["gold_calls"] for item in items] == [[LAMP], None]
     assert [item.prompt.messages[-1]["role"] for item in items] == ["user", "tool"]
 
@@ -95,7 +105,7 @@ def test_with_no_gold_a_build_is_held_to_the_references_calls(project, reply, ve
     project.configure(variants, tasks=[{"task": "tool_calls", "data": "log.jsonl"}])
     project.run("benchmarks/test_accuracy.py", "--snapshot-update")
     check = project.check("nf4", "accuracy")
-    assert (check["verdict"], check["details"]["metric"]) == (verdict, metric)
+    assert (check["verdict"], check["payload"].get("group", "")) == (verdict, metric)
     for name in ("bf16", "nf4"):
         assert main(["generate", "--task=tool_calls", f"--quant={name}", f"--out={name}"]) == 0
     assert read_rows("bf16/tool_calls_run0.jsonl")[0]["calls"] == [LAMP]
@@ -143,4 +153,4 @@ def test_nothing_passes_against_a_reference_that_never_calls(project, has_gold):
     project.run("benchmarks/test_accuracy.py", "--snapshot-update")
     check = project.check("nf4", "accuracy")
     assert check["verdict"] == "inconclusive"
-    assert "the reference scores 0.0%" in check["reason"]
+    assert "so this task cannot" in check["reason"]
