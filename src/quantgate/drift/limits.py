@@ -115,7 +115,7 @@ class DriftLimits:
         candidates: list[tuple[float, LimitSource]] = [
             (key, thresholds.source("decode_gap")),
             (thresholds.budget.kl, thresholds.source("kl")),
-            (self._with_margin(noise), "calibrated"),
+            (thresholds.noise_margin**2 * noise, "calibrated"),
         ]
         return self._limits(*max(candidates))
 
