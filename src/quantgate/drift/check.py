@@ -286,10 +286,10 @@ class VariantDrift(_DriftSteps):
         return self._traces(found, snapshots.accepted.trace, snapshots.provenance)
 
     def _has_improved(self, found: Measurement, snapshots: DriftSnapshots) -> bool:
-        if self.context.update or not found.has_logprobs:
+        baseline = self._baseline(found, snapshots, self.context.update)
+        if baseline.accepted is None or gates.lost_coverage(found.prompts, baseline):
             return False
-        accepted = self._baseline(found, snapshots, update=False).accepted
-        return accepted is not None and gates.has_improved(found.prompts, accepted)
+        return gates.has_improved(found.prompts, baseline.accepted)
 
     def _failing_files(self, found: Measurement, snapshots: DriftSnapshots) -> list[Difference]:
         """The differences in the checkpoint's own files that matter, and are not accepted."""
