@@ -213,9 +213,10 @@ class VariantDrift(_DriftSteps):
 
     def compare(self, measurement: Measurement, baseline: DriftSnapshots) -> Comparison:
         found = self._compare(measurement, baseline, self.context.update)
-        if not self._has_improved(measurement, baseline):
-            found = found.joined(self._accepted_traces(measurement, baseline).compare())
-        return found.joined(Comparison([], baseline.problem))
+        traces = self._accepted_traces(measurement, baseline).compare()
+        if self._has_improved(measurement, baseline):  # Its blocks are expected to have moved.
+            traces = Comparison([], traces.problem)
+        return found.joined(traces).joined(Comparison([], baseline.problem))
 
     def describe(self, check: Check, measurement: Measurement, baseline: DriftSnapshots) -> Check:
         context, accepted = self.context, baseline.accepted
