@@ -57,18 +57,20 @@ def file_difference(one: Difference) -> str:
 
 
 def _kl_budget(gate: GateResult, check: Check) -> Wording:
-    side = "within" if gate.verdict == "pass" else "over"
-    limit = "noise limit" if check.is_reference else "budget"
-    text = (
-        f"KL {gate.value:.4f} is {side} {_SOURCES[gate.limit_source]} {limit} of {gate.limit:.3g}"
-    )
+    could_see = f"KL over {gate.min_detectable:.3g}"
     if gate.verdict == "inconclusive":
-        text = (
+        return Wording(
             f"the reference is so noisy that a KL of {gate.max_loss:.3g} from its own snapshot is "
             "not ruled out: make the engine deterministic and record it again, or set your own "
-            "`kl` budget"
+            "`kl` budget",
+            could_see,
         )
-    return Wording(text, f"KL over {gate.min_detectable:.3g}")
+    side = "over" if gate.verdict == "fail" else "within"
+    if gate.verdict == "pass" and (gate.value or 0) > (gate.limit or 0):
+        side = "not surely over"
+    name = "noise limit" if check.is_reference else "budget"
+    limit = f"{_SOURCES[gate.limit_source]} {name} of {gate.limit:.3g}"
+    return Wording(f"KL {gate.value:.4f} is {side} {limit}", could_see)
 
 
 def _top1_budget(gate: GateResult, check: Check) -> Wording:
