@@ -5,12 +5,12 @@ import pytest
 from scipy.special import log_softmax, rel_entr
 
 from quantgate import Position
+from quantgate.core.statistics import mean_prefix_kept
 from quantgate.drift import metrics
 from quantgate.drift.metrics import is_looping
 from quantgate.drift.snapshot import as_stored
 from quantgate.engines.logprobs import Logprobs
 from quantgate.engines.protocol import PackedPositions
-from quantgate.core.statistics import mean_prefix_kept
 
 
 def one_position(token, own, top):

@@ -6,27 +6,19 @@ import math
 import pytest
 from support.noisy import Gpu, NoisyProject
 
-import quantgate
 from quantgate import EngineError
-from quantgate.report.advice import describe
-from quantgate.report.commands import Command
 
 QUIET = {"kl": (0.05, 0.05), "jitter": 0.0005}
 
 
 def recorded(folder, gpu, *arguments, **tables):
     project = NoisyProject(folder, gpu, *arguments, **tables)
-    assert [check.details["update"] for check in project.run(update=True)] == ["stored"] * 2
+    assert [check.update for check in project.run(update=True)] == ["stored"] * 2
     return project
 
 
 def gate(check, name):
     return next((found for found in check.gates if found.name == name), None)
-
-
-def described(check):
-    describe(check, Command(["pytest"]))
-    return check
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -44,7 +36,7 @@ def test_the_default_limits_would_fail_on_that_noise_and_an_update_adds_it(tmp_p
         stored = json.loads(file.read_bytes())
         del stored["noise"]
         file.write_text(json.dumps(stored))
-    checks = [described(check) for check in project.run()]
+    checks = project.run()
     assert [check.verdict for check in checks] == ["fail", "fail"]
     assert all("no measured noise" in check.notes[-1] for check in checks)
     before = json.loads(files[0].read_bytes())["hash"]
@@ -71,7 +63,7 @@ def test_a_quiet_build_gets_a_tighter_limit_on_its_own_hardware_alone(tmp_path, 
     own = gate(project.run()[1], "own_logprobs")
     assert (own.verdict, own.limit_source, own.limit < 0.03) == ("pass", "calibrated", True)
     project.gpu.device = "B200"
-    check = described(project.run()[1])
+    check = project.run()[1]
     own = gate(check, "own_logprobs")
     assert (own and (own.limit, own.limit_source)) == {"w4a16": (0.045, "default")}.get(
         quantization
@@ -79,10 +71,11 @@ def test_a_quiet_build_gets_a_tighter_limit_on_its_own_hardware_alone(tmp_path, 
     assert "measured on other hardware" in check.notes[-1]
 
 
-def test_a_noise_of_zero_is_no_calibration(tmp_path):
+def test_a_harmless_change_that_alters_nothing_sets_no_limit(tmp_path):
     check = recorded(tmp_path, Gpu(kl=(0.05, 0.05), jitter=0)).run()[1]
     assert {found.limit_source for found in check.gates} == {"default"}
-    assert check.details["noise"][""]["sources"] == []
+    [accepted] = tmp_path.glob("snapshots/**/w4a16.json")
+    assert json.loads(accepted.read_bytes())["noise"][""]["sources"] == []
 
 
 def test_without_other_kernels_no_limit_is_tightened_and_a_note_says_why(tmp_path):
@@ -91,39 +84,45 @@ def test_without_other_kernels_no_limit_is_tightened_and_a_note_says_why(tmp_pat
             raise EngineError("out of memory\nand its log")
 
     project = NoisyProject(tmp_path, Gpu(**QUIET, on_load=fail_when_eager))
-    check = described(project.run(update=True)[1])
+    check = project.run(update=True)[1]
     assert check.verdict == "pass"
     assert any(note.endswith("may stay at their defaults: out of memory") for note in check.notes)
     assert gate(project.run()[1], "own_logprobs").limit == 0.045
 
 
 def test_the_users_limits_win(tmp_path):
-    limits = {"regression": {"ratio": 1.02}, "budget": {"w4a16": {"own_logprob": 0.01, "kl": 0.2}}}
-    check = described(recorded(tmp_path, Gpu(), **limits).run()[1])
+    limits = {
+        "regression": {"ratio": 1.02, "min_rise": 0},
+        "budget": {"w4a16": {"own_logprob": 0.01, "kl": 0.2}},
+    }
+    check = recorded(tmp_path, Gpu(), **limits).run()[1]
     found = {g.name: g.limit for g in check.gates if g.limit_source == "user"}
     assert found == {"kl_budget": 0.2, "kl_regression": 1.02, "own_logprobs": 0.01}
-    assert "(your limit is 0.01)" in check.reason
+    assert "your limit is 0.01)" in check.reason
 
 
-def test_a_build_whose_noise_blinds_the_gates_says_so(tmp_path):
-    project = recorded(tmp_path, Gpu(kl=(0.3, 0.3), jitter=0.15))
-    for check in map(described, project.run()):
-        assert check.verdict == "inconclusive"
-        assert "so noisy that a rise in KL of up to 0." in check.reason
+def test_a_reference_whose_noise_blinds_its_gate_says_so(tmp_path):
+    """The quantized build's KL is a mean over many tokens, which still shows a doubling."""
+    project = recorded(tmp_path, Gpu(kl=(0.2, 0.2), jitter=0.15))
+    reference, quantized = project.run()
+    assert (reference.verdict, quantized.verdict) == ("inconclusive", "pass")
+    assert "so noisy that a KL of 0.04 from its own snapshot is not ruled out" in reference.reason
+    project.gpu.worse = 2
+    assert "kl_regression" in project.run()[1].failed_gates
 
 
-def test_a_decode_gap_that_noise_does_not_explain_is_noted_on_recording(project):
+def test_a_decode_gap_that_noise_does_not_explain_is_noted_on_recording(project, record, run):
     project.configure({"bf16": {}, "nf4": {"decode_noise": 0.6}, "int8": {}})
-    _, faulty, sound = quantgate.run(kinds=["drift"], update=True).checks
+    _, faulty, sound = record().values()
     assert ("which its noise does not explain" in faulty.notes[0], sound.notes) == (True, [])
-    check = quantgate.run(kinds=["drift"], quant="nf4").checks[-1]
+    check = run(quant="nf4")["nf4"]
     assert check.could_see.endswith("(calibrated)")
 
 
-def test_a_rise_under_min_rise_is_not_called_no_worse(project):
+def test_a_rise_under_min_rise_is_not_called_no_worse(project, record, run):
     tables = {"regression": {"min_rise": 1.0}, "budget": {"nf4": {"own_logprob": math.inf}}}
     project.configure(**tables)
-    assert quantgate.run(kinds=["drift"], update=True).ok
+    record()
     project.configure({"bf16": {}, "nf4": {"noise": 0.8}}, **tables)
-    check = quantgate.run(kinds=["drift"], quant="nf4").checks[-1]
-    assert (check.verdict, check.reason.endswith("by less than `min_rise`")) == ("pass", True)
+    check = run(quant="nf4")["nf4"]
+    assert (check.verdict, "up from the accepted" in check.reason) == ("pass", True)

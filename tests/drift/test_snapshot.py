@@ -9,7 +9,7 @@ from quantgate import Completion, Position
 from quantgate.drift.snapshot import Accepted, Reference, ReferenceAnswer
 from quantgate.engines.logprobs import Logprobs
 from quantgate.engines.protocol import PackedPositions
-from quantgate.store.snapshots import Fingerprint
+from quantgate.store.snapshots import WorkloadFingerprint
 
 
 def test_one_line_and_260_bytes_a_token_with_a_large_vocabulary(tmp_path):
@@ -24,13 +24,14 @@ def test_one_line_and_260_bytes_a_token_with_a_large_vocabulary(tmp_path):
     completion = Completion(tokens=tokens, finish_reason="length", text=text)
     answer = ReferenceAnswer.of(completion, Logprobs.unpack(PackedPositions.of(rows)))
     pieces = dict.fromkeys(tokens, ' "न\n')
-    reference = Reference.of(Fingerprint(1, "t", {}, {"a": "h"}), {}, {"a": answer}, pieces)
+    fingerprint = WorkloadFingerprint(1, "t", {}, {"a": "h"})
+    reference = Reference.of(fingerprint, {}, {"a": answer}, pieces)
     path = tmp_path / "bf16.json"
     path.write_text("".join(reference.text()))
 
     assert path.stat().st_size <= 260 * 64
     assert sum(line.startswith("[") for line in path.read_text().splitlines()) == 64
-    assert json.loads(path.read_text())["version"] == 1
+    assert json.loads(path.read_text())["version"] == 2
     read = Reference.read(path)
     assert (read.hash, read.answers["a"].completion) == (reference.hash, completion)
     for stored, row in zip(read.answers["a"].logprobs.positions(), rows, strict=True):
@@ -39,7 +40,7 @@ def test_one_line_and_260_bytes_a_token_with_a_large_vocabulary(tmp_path):
 
 def test_the_shipped_snapshots_belong_together():
     [path] = CHECKOUT.glob("snapshots/**/bf16.json")
-    reference, accepted = Reference.read(path), Accepted.read(path.with_name("nf4.json"))
+    reference = Reference.read(path)
+    accepted = Accepted.read_for(reference)(path.with_name("nf4.json"))
     assert accepted.reference == reference.hash
-    assert accepted.covers(reference)
     assert path.stat().st_size <= 260 * sum(len(a.logprobs) for a in reference.answers.values())

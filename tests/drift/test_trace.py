@@ -2,11 +2,16 @@ import msgspec
 import numpy as np
 import pytest
 
+from quantgate.core.rule import decide
+from quantgate.core.thresholds import Thresholds
 from quantgate.drift.trace import Sample, Trace, Traced
+from quantgate.drift.tracing import TracePair
 from quantgate.files import digest
+from quantgate.report.drift import block_change
 
 NAMES = [f"model.layers.{layer}.{part}" for layer in range(3) for part in ("self_attn", "mlp")]
 BLOCK = NAMES[3]
+LIMIT = Thresholds.layer_trace
 
 
 def outputs(seed=0, noise=0.0, flips=0.0):
@@ -28,11 +33,11 @@ def stored(noise=0.01, flips=0.0):
 
 
 def beyond(values, trace):
-    return [block.name for block in Traced("s", values).shifts(trace) if block.is_beyond]
+    return [block.name for block in Traced("s", values).shifts(trace, LIMIT) if block.is_beyond]
 
 
 def test_a_repeat_has_not_moved_and_noise_stays_within_the_limit():
-    assert not any(block.has_moved for block in Traced("s", outputs()).shifts(stored()))
+    assert not any(block.has_moved for block in Traced("s", outputs()).shifts(stored(), LIMIT))
     assert [beyond(outputs(seed, 0.01), stored()) for seed in range(3, 30)] == [[]] * 27
 
 
@@ -41,7 +46,7 @@ def test_a_scaled_block_is_the_only_one_to_leave_its_noise(factor):
     values = outputs(7, 0.04)
     values[BLOCK] *= factor
     assert beyond(values, stored(noise=0.04)) == [BLOCK]
-    assert b"null" not in msgspec.json.encode(Traced("s", values).shifts(stored()))
+    assert b"null" not in msgspec.json.encode(Traced("s", values).shifts(stored(), LIMIT))
 
 
 def test_a_block_with_one_output_everywhere_may_have_one_large_error():
@@ -58,8 +63,8 @@ def test_routing_flips_are_noise_unless_their_rate_changes():
     trace = stored(flips=0.08)
     assert beyond(outputs(9, 0.01, flips=0.12), trace) == []
     values = outputs(9, 0.01, flips=0.08) | {BLOCK: outputs(9, 0.005, flips=0.4)[BLOCK]}
-    [block] = [b for b in Traced("s", values).shifts(trace) if b.is_beyond]
-    assert (block.name, "routing" in block.words) == (BLOCK, True)
+    [block] = [b for b in Traced("s", values).shifts(trace, LIMIT) if b.is_beyond]
+    assert (block.name, "routing" in block_change(block)) == (BLOCK, True)
 
 
 def test_blocks_are_paired_by_place_and_only_on_the_same_tokens():
@@ -67,9 +72,9 @@ def test_blocks_are_paired_by_place_and_only_on_the_same_tokens():
         f"language_model.{name.replace('mlp', 'feed_forward')}": values
         for name, values in outputs().items()
     }
-    shifts = Traced("s", renamed).shifts(stored())
+    shifts = Traced("s", renamed).shifts(stored(), LIMIT)
     assert [(block.name, block.has_moved) for block in shifts] == [(n, False) for n in renamed]
-    assert Traced("other tokens", outputs()).shifts(stored()) == []
+    assert Traced("other tokens", outputs()).shifts(stored(), LIMIT) == []
 
 
 @pytest.mark.parametrize("values", ["", "AAAA", "not base64!"])
@@ -86,3 +91,46 @@ def test_the_sample_is_bounded_and_never_changes():
     assert (len(sample.texts), max(map(len, sample.texts))) == (8, 128)
     assert sum(map(len, sample.places)) == 96
     assert digest(sample) == "97b8cae72baf120c"
+
+
+THEN = {"device": "H100", "dtype": "bf16"}
+
+
+def compared(traced, now=None, limits=None):
+    """The verdicts of the trace's gates, and the cause of any problem."""
+    pair = TracePair(traced, THEN | (now or {}), stored(), THEN, Thresholds.of(limits or {}))
+    gates, problem = pair.compare()
+    return [decide(gate).verdict for gate in gates], problem and problem.cause
+
+
+@pytest.mark.parametrize(
+    ("now", "limits", "expected"),
+    [
+        ({}, {}, ["fail"]),
+        ({}, {"layer_trace": 3}, ["pass"]),
+        ({}, {"layer_trace": np.inf}, []),
+        ({"device": "B200"}, {}, ["pass"]),
+        ({"device": "B200"}, {"layer_trace": 1.5}, ["fail"]),
+        ({}, {"own_logprob": 1}, []),
+        ({}, {"own_logprob": 1, "layer_trace": 1.5}, ["fail"]),
+        ({"dtype": "fp32"}, {}, []),
+        ({"dtype": "fp32", "config.dtype": "bfloat16"}, {}, ["fail"]),
+    ],
+)
+def test_when_a_block_that_moves_by_twice_its_noise_fails(now, limits, expected):
+    values = outputs()
+    values[BLOCK] *= 1.01
+    assert compared(Traced("s", values), now, limits) == (expected, None)
+
+
+@pytest.mark.parametrize(
+    "traced",
+    [
+        Traced(error="out of memory"),
+        Traced("other tokens", outputs()),
+        Traced("s", {name: values for name, values in outputs().items() if name != BLOCK}),
+    ],
+    ids=["error", "other tokens", "a block less"],
+)
+def test_a_lost_trace_is_a_problem(traced):
+    assert compared(traced)[1] == "lost_trace"

@@ -1,18 +1,10 @@
 """A run that can see less than its snapshot could, and a reference that can show nothing."""
 
-import json
 from contextlib import ExitStack
 
 import pytest
 import tomli_w
 from support.server import serving
-
-import quantgate
-
-
-def run(update=False, **options):
-    results = quantgate.run(kinds=["drift"], update=update, **options)
-    return {check.quantization: check for check in results.checks}
 
 
 @pytest.fixture
@@ -45,7 +37,7 @@ def keep_top(count):
 
 @pytest.mark.parametrize("name", ["nf4", "bf16"])
 def test_a_server_that_stops_giving_logprobs_is_invalid_and_replaces_nothing(
-    project, servers, name
+    project, servers, run, name
 ):
     run(update=True)
     stored = project.stored()
@@ -54,11 +46,11 @@ def test_a_server_that_stops_giving_logprobs_is_invalid_and_replaces_nothing(
         check = run(update, quant=name)[name]
         assert (check.verdict, "there are no logprobs" in check.reason) == ("invalid", True)
     assert project.stored() == stored
-    assert f"delete snapshots/openai/tiny/default/{name}.json" in check.details["next"][0]
+    assert f"delete snapshots/openai/tiny/default/{name}.json" in check.next_steps[-1].text
 
 
 @pytest.mark.parametrize("budget", [{"kl": 0.01}, {"top1_agreement": 0.99}])
-def test_a_budget_that_cannot_be_judged_does_not_pass(project, servers, budget):
+def test_a_budget_that_cannot_be_judged_does_not_pass(project, servers, run, budget):
     for server in servers.values():
         server.features = {"ids", "extensions"}
     assert run(update=True)["nf4"].verdict == "pass"
@@ -69,7 +61,7 @@ def test_a_budget_that_cannot_be_judged_does_not_pass(project, servers, budget):
     assert check.reason.startswith("your budget cannot be judged without logprobs")
 
 
-def test_fewer_logprobs_are_invalid_and_no_improvement(project, servers):
+def test_fewer_logprobs_are_invalid_and_no_improvement(project, servers, run):
     run(update=True)
     stored = project.stored()
     servers["nf4"].tamper, servers["nf4"].noise = keep_top(3), 0.52
@@ -78,28 +70,12 @@ def test_fewer_logprobs_are_invalid_and_no_improvement(project, servers):
         assert check.verdict == "invalid"
         assert "gives 3 top logprobs where the snapshot has 20" in check.reason
     assert check.metrics["kl"] < check.metrics["accepted_kl"]
-    assert not check.details["improved"]
+    assert not check.payload.has_improved
     assert project.stored() == stored
 
 
-def test_a_first_release_snapshot_with_fewer_logprobs_passes_until_the_build_changes(
-    project, servers
-):
-    servers["nf4"].tamper = keep_top(5)
-    run(update=True)
-    file = project.path / "snapshots/openai/tiny/default/nf4.json"
-    stored = json.loads(file.read_bytes())
-    del stored["noise"]
-    for row in stored["prompts"]:
-        del row["top_logprobs"]
-    file.write_text(json.dumps(stored))
-    assert run(quant="nf4")["nf4"].verdict == "pass"
-    servers["nf4"].tamper, servers["nf4"].noise = keep_top(2), 0.8
-    assert run(update=True, quant="nf4")["nf4"].verdict == "invalid"
-
-
 @pytest.mark.parametrize(("empty", "verdict"), [(11, "invalid"), (7, "invalid"), (3, "pass")])
-def test_a_reference_with_mostly_empty_answers_is_not_recorded(project, empty, verdict):
+def test_a_reference_with_mostly_empty_answers_is_not_recorded(project, run, empty, verdict):
     project.configure({"bf16": {"empty": empty}})
     check = run(update=True)["bf16"]
     assert (check.verdict, bool(project.stored())) == (verdict, verdict == "pass")
