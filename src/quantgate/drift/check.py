@@ -15,7 +15,6 @@ from quantgate.drift.measure import Measurement
 from quantgate.drift.noise import Noise, noise_by_group
 from quantgate.drift.probe import DriftProbe
 from quantgate.drift.snapshot import Accepted, Reference, read_setup, under_another_label
-from quantgate.drift.trace import Trace
 from quantgate.drift.tracing import TracePair
 from quantgate.errors import InputError
 from quantgate.files import shown
@@ -63,16 +62,20 @@ class _DriftSteps(Steps[DriftSnapshots, Measurement]):
         super().__init__(context)
         self._probe, self._groups = probe, probe.workload.groups
 
-    def _logprob_gates(self, measurement: Measurement, baseline: Baseline) -> Comparison:
-        return gates.compare(measurement.prompts, baseline, self.context.thresholds, self._groups)
+    def _compare(self, found: Measurement, baseline: Baseline) -> Comparison:
+        return gates.compare(found.prompts, baseline, self.context.thresholds, self._groups)
 
-    def _traces(
-        self, found: Measurement, stored: Trace | None, then: Mapping[str, str]
-    ) -> TracePair:
-        stored = None if self._is_shipped_from_other_device(then) else stored
-        return TracePair(
-            found.traced, self.engine.provenance, stored, then, self.context.thresholds
-        )
+    def _traces(self, found: Measurement, snapshots: DriftSnapshots) -> TracePair:
+        """This run's trace and that of the build's own snapshot, unless the run replaces it."""
+        own: Reference | Accepted | None = None
+        if self.variant.is_reference and not found.is_new_reference:
+            own = snapshots.reference
+        elif not self.context.update:
+            own = snapshots.accepted
+        then = own.provenance if own else {}
+        stored = own.trace if own and not self._is_shipped_from_other_device(then) else None
+        now, thresholds = self.engine.provenance, self.context.thresholds
+        return TracePair(found.traced, now, stored, then, thresholds)
 
     def _is_shipped_from_other_device(self, recorded: Mapping[str, str]) -> bool:
         """A shipped snapshot from another type of device is too different to be a baseline."""
@@ -105,7 +108,7 @@ class ReferenceDrift(_DriftSteps):
             return self._record()
         # An update adds the noise and the trace to a snapshot that lacks them.
         found = self._probe.measure(stored, calibrate=update and not stored.noise)
-        if update or self._traces(found, stored.trace, stored.provenance).stored:
+        if update or self._traces(found, baseline).stored:
             traced = self._probe.trace(stored, calibrate=update and not stored.trace)
             found = replace(found, traced=traced)
         if not update:
@@ -115,8 +118,8 @@ class ReferenceDrift(_DriftSteps):
         return replace(found, reference=replace(stored, noise=noise, trace=trace))
 
     def compare(self, measurement: Measurement, baseline: DriftSnapshots) -> Comparison:
-        found = self._logprob_gates(measurement, self._baseline(measurement, baseline.reference))
-        return found.joined(self._own_traces(measurement, baseline).compare())
+        found = self._compare(measurement, self._baseline(measurement, baseline.reference))
+        return found.joined(self._traces(measurement, baseline).compare())
 
     def measure_more(
         self, check: Check, measurement: Measurement, baseline: DriftSnapshots
@@ -131,8 +134,8 @@ class ReferenceDrift(_DriftSteps):
 
     def describe(self, check: Check, measurement: Measurement, baseline: DriftSnapshots) -> Check:
         stored, new = baseline.reference, measurement.reference
-        traces = self._own_traces(measurement, baseline)
-        check = described(check, self.context, self._probe, measurement, traces, new.noise)
+        traces, gated = self._traces(measurement, baseline), self._baseline(measurement, stored)
+        check = described(check, self.context, self._probe, measurement.prompts, traces, gated)
         if not measurement.is_new_reference:
             return structs.replace(check, remedy=snapshot_remedy(check, set()))
         if stored and stored.hash != new.hash:
@@ -152,19 +155,13 @@ class ReferenceDrift(_DriftSteps):
         gaps = {group: one.decode_gap for group, one in noise.items()}
         if measurement.is_new_reference or (stored and noise != stored.noise):
             gaps = self._control_gaps(noise)
-        coverage = stored.coverage if stored else None
         return Baseline(
             is_reference=True,
-            coverage=coverage,
+            coverage=stored.coverage if stored else None,
             noise=noise,
             reference_noise=noise,
             decode_gaps=gaps,
         )
-
-    def _own_traces(self, measurement: Measurement, baseline: DriftSnapshots) -> TracePair:
-        if measurement.is_new_reference or baseline.reference is None:
-            return self._traces(measurement, None, {})
-        return self._traces(measurement, baseline.reference.trace, baseline.provenance)
 
     def _may_keep(self, stored: Reference) -> bool:
         """An update keeps a snapshot that still passes on the same setup.
@@ -207,36 +204,35 @@ class VariantDrift(_DriftSteps):
         assert baseline.reference
         update = self.context.update
         found = self._probe.measure(baseline.reference, calibrate=update)
-        if update or self._accepted_traces(found, baseline).stored:
+        if update or self._traces(found, baseline).stored:
             return replace(found, traced=self._probe.trace(baseline.reference, calibrate=update))
         return found
 
     def compare(self, measurement: Measurement, baseline: DriftSnapshots) -> Comparison:
-        found = self._compare(measurement, baseline, self.context.update)
-        traces = self._accepted_traces(measurement, baseline).compare()
-        if self._has_improved(measurement, baseline):  # Its blocks are expected to have moved.
+        gated = self._baseline(measurement, baseline, self.context.update)
+        traces = self._traces(measurement, baseline).compare()
+        if _has_improved(measurement, gated):  # Its blocks are expected to have moved.
             traces = Comparison([], traces.problem)
+        failing = len(self._failing_files(measurement, baseline))
+        files = Gate("files", Estimate.exact(failing), Limits.budget(0, "default"))
+        found = Comparison([files] if failing else []).joined(self._compare(measurement, gated))
         return found.joined(traces).joined(Comparison([], baseline.problem))
 
     def describe(self, check: Check, measurement: Measurement, baseline: DriftSnapshots) -> Check:
-        context, accepted = self.context, baseline.accepted
+        context, prompts = self.context, measurement.prompts
         gated = self._baseline(measurement, baseline, context.update)
-        traces = self._accepted_traces(measurement, baseline)
-        noise = accepted.noise if accepted and not context.update else gated.noise
-        check = described(check, context, self._probe, measurement, traces, noise, accepted)
+        traces = self._traces(measurement, baseline)
+        check = described(check, context, self._probe, prompts, traces, gated, baseline.accepted)
         failing = self._failing_files(measurement, baseline)
         check = check.with_payload(
             failing_files=failing,
             passing_files=[one for one in measurement.differences if one not in failing],
-            has_improved=self._has_improved(measurement, baseline),
+            has_improved=_has_improved(measurement, gated),
         )
-        metrics = dict(check.metrics)
-        if gated.accepted and gated.accepted.kl is not None and measurement.has_logprobs:
-            shift = gates.own_logprob_shift(measurement.prompts, gated.accepted)
-            metrics["own_logprob_shift"] = shift.value
-        if_updating = map(decide, self._compare(measurement, baseline, update=True).gates)
-        refused = {gate.name for gate in if_updating if gate.verdict == "fail"}
-        return structs.replace(check, metrics=metrics, remedy=snapshot_remedy(check, refused))
+        on_update = self._compare(measurement, self._baseline(measurement, baseline, update=True))
+        refused = {gate.name for gate in map(decide, on_update.gates) if gate.verdict == "fail"}
+        refused |= check.failed_gates & {"files"}
+        return structs.replace(check, remedy=snapshot_remedy(check, refused))
 
     def snapshot(self, measurement: Measurement, baseline: DriftSnapshots) -> Iterable[str]:
         files = [one.key for one in measurement.differences if not one.is_harmless]
@@ -245,26 +241,15 @@ class VariantDrift(_DriftSteps):
         trace = measurement.traced.stored()
         return structs.replace(accepted, trace=trace, tensors=self._tensors()).text()
 
-    def _compare(self, found: Measurement, snapshots: DriftSnapshots, update: bool) -> Comparison:
-        """The gates that need no layer trace."""
-        comparison = self._logprob_gates(found, self._baseline(found, snapshots, update))
-        failing = self._failing_files(found, snapshots)
-        if not failing:
-            return comparison
-        files = Gate("files", Estimate.exact(len(failing)), Limits.budget(0, "default"))
-        return Comparison([files]).joined(comparison)
-
     def _baseline(self, found: Measurement, snapshots: DriftSnapshots, update: bool) -> Baseline:
         info, scheme, accepted = self.engine.info, self.variant.scheme, snapshots.accepted
         has_dense_cache = "8" not in info.settings.get("kv_cache_dtype", "auto")
-        has_dense_activations = scheme.weight_only and (
-            not info.format or info.format.is_weight_only
-        )
+        is_weight_only = scheme.weight_only and (not info.format or info.format.is_weight_only)
         earlier = snapshots.replaced or accepted
         baseline = Baseline(
             coverage=earlier.coverage if earlier else None,
             reference_noise=found.reference.noise,
-            is_weight_only=has_dense_activations and has_dense_cache,
+            is_weight_only=is_weight_only and has_dense_cache,
             is_unverified=info.quantization is None and not scheme.dtype,
         )
         if update:
@@ -272,25 +257,9 @@ class VariantDrift(_DriftSteps):
             return replace(baseline, noise=noise, decode_gaps=self._control_gaps(noise))
         if accepted is None or self._is_shipped_from_other_device(accepted.provenance):
             return baseline
-        return replace(
-            baseline,
-            accepted=accepted,
-            noise=accepted.noise,
-            is_same_device=accepted.provenance.get("device")
-            == self.engine.provenance.get("device"),
-            decode_gaps=accepted.decode_gaps,
-        )
-
-    def _accepted_traces(self, found: Measurement, snapshots: DriftSnapshots) -> TracePair:
-        if self.context.update or snapshots.accepted is None:
-            return self._traces(found, None, {})
-        return self._traces(found, snapshots.accepted.trace, snapshots.provenance)
-
-    def _has_improved(self, found: Measurement, snapshots: DriftSnapshots) -> bool:
-        baseline = self._baseline(found, snapshots, self.context.update)
-        if baseline.accepted is None or gates.lost_coverage(found.prompts, baseline):
-            return False
-        return gates.has_improved(found.prompts, baseline.accepted)
+        is_same_device = accepted.provenance.get("device") == self.engine.provenance.get("device")
+        baseline = replace(baseline, accepted=accepted, is_same_device=is_same_device)
+        return replace(baseline, noise=accepted.noise, decode_gaps=accepted.decode_gaps)
 
     def _failing_files(self, found: Measurement, snapshots: DriftSnapshots) -> list[Difference]:
         """The differences in the checkpoint's own files that matter, and are not accepted."""
@@ -299,3 +268,10 @@ class VariantDrift(_DriftSteps):
         earlier = snapshots.replaced or snapshots.accepted
         accepted = earlier.files if earlier else []
         return [one for one in found.differences if not one.is_harmless and one.key not in accepted]
+
+
+def _has_improved(found: Measurement, baseline: Baseline) -> bool:
+    """Whether KL has fallen, and not because there are fewer logprobs."""
+    if baseline.accepted is None or gates.lost_coverage(found.prompts, baseline):
+        return False
+    return gates.has_improved(found.prompts, baseline.accepted)

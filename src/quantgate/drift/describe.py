@@ -1,47 +1,51 @@
-"""Fills in the metrics and the payload of a drift check."""
+"""Fills in a drift check's metrics, its payload and its worst prompts."""
 
 from collections.abc import Mapping, Sequence
 
 from msgspec import structs
 
-from quantgate.core.payloads import DriftPayload, Metrics, TraceGap, first_beyond
+from quantgate.core.payloads import DriftPayload, TraceGap, WorstPrompt, first_beyond
 from quantgate.core.results import Check
-from quantgate.drift.measure import Measurement
-from quantgate.drift.metrics import PromptDrift, drift_metrics, kl_by_tag
+from quantgate.data.tokenizer import Tokenizer
+from quantgate.drift.gates import own_logprob_shift
+from quantgate.drift.limits import Baseline
+from quantgate.drift.metrics import PromptDrift, drift_metrics, kl_by_tag, token_mean
 from quantgate.drift.noise import Noise
 from quantgate.drift.probe import DriftProbe
 from quantgate.drift.snapshot import Accepted
 from quantgate.drift.tracing import TracePair
 from quantgate.drift.workload import Workload
-from quantgate.drift.worst import worst_prompts
 from quantgate.engines.registry import engine_spec
 from quantgate.files import shown
 from quantgate.steps import Context
 from quantgate.store.snapshots import changes
+
+_WORST_PROMPTS = 5
+_GIST_CHARACTERS = 300
 
 
 def described(
     check: Check,
     context: Context,
     probe: DriftProbe,
-    measurement: Measurement,
+    prompts: Sequence[PromptDrift],
     traces: TracePair,
-    noise: Mapping[str, Noise],
+    baseline: Baseline,
     accepted: Accepted | None = None,
 ) -> Check:
-    """`check`, with all that was measured. `noise` is that of the snapshot which applies."""
-    prompts, workload, blocks = measurement.prompts, probe.workload, traces.blocks
-    metrics = drift_metrics(prompts)
-    metrics["own_logprob_shift"] = None
+    """`check`, with all that was measured. `accepted` is shown even if it is not the baseline."""
+    workload, noise, blocks = probe.workload, baseline.noise, traces.blocks
+    metrics = drift_metrics(prompts) | {"own_logprob_shift": None}
     metrics["layer_trace"] = max((block.excess for block in blocks), default=None)
     if accepted:
         metrics["accepted_kl"] = accepted.kl
-    accepted_kl = {row.id: row.kl for row in accepted.prompts} if accepted else {}
+    if baseline.accepted and None not in (baseline.accepted.kl, metrics["kl"]):
+        metrics["own_logprob_shift"] = own_logprob_shift(prompts, baseline.accepted).value
     trace_gap, trace_gap_cause = _trace_gap(context, probe, traces)
     payload = DriftPayload(
         snapshot=shown(context.file.own),
         is_quick=workload.is_quick,
-        kl_by_tag=_kl_by_part(prompts, workload),
+        kl_by_tag=kl_by_tag(prompts),
         forgotten=_forgotten_groups(prompts, workload),
         logprob_noise=max((one.logprob_shift for one in noise.values()), default=0.0),
         calibration_error=probe.harmless.error,
@@ -50,15 +54,9 @@ def described(
         trace_gap=trace_gap,
         trace_gap_cause=trace_gap_cause,
     )
+    worst = _worst_prompts(prompts, accepted, check, probe)
     check = structs.replace(
-        check,
-        metrics=metrics,
-        payload=payload,
-        blocks=blocks,
-        worst_prompts=worst_prompts(
-            prompts, accepted_kl, check, workload, context.engine.tokenizer
-        ),
-        changes=changes(traces.then, traces.now) if traces.then else None,
+        check, metrics=metrics, payload=payload, blocks=blocks, worst_prompts=worst
     )
     if sample := workload.sample:
         check = check.with_payload(
@@ -66,14 +64,15 @@ def described(
             more_listed=sample.has_more,
             left_out=dict(sample.left_out),
         )
-    return _with_origin(check, context, traces, noise) if traces.then else check
+    return _with_origin(check, context, traces.then, noise) if traces.then else check
 
 
 def _with_origin(
-    check: Check, context: Context, traces: TracePair, noise: Mapping[str, Noise]
+    check: Check, context: Context, then: Mapping[str, str], noise: Mapping[str, Noise]
 ) -> Check:
     """Adds what follows from where, and how, the snapshot was recorded."""
-    then, now, is_shipped = traces.then, traces.now, context.file.is_shipped
+    now, is_shipped = context.engine.provenance, context.file.is_shipped
+    check = structs.replace(check, changes=changes(then, now))
     if is_shipped and then.get("device_type") != now.get("device_type"):
         return check.with_payload(shipped_from=then.get("device_type"))
     if not noise and check.metrics["kl"] is not None and not is_shipped:
@@ -81,12 +80,6 @@ def _with_origin(
     if any(one.sources for one in noise.values()) and then.get("device") != now.get("device"):
         return check.with_payload(calibration_gap="other_device")
     return check
-
-
-def _kl_by_part(prompts: Sequence[PromptDrift], workload: Workload) -> Metrics:
-    bands = [group for group in workload.groups if group.stop]
-    by_band = {band.name: drift_metrics(band.select(prompts))["kl"] for band in bands}
-    return by_band or kl_by_tag(prompts)
 
 
 def _forgotten_groups(prompts: Sequence[PromptDrift], workload: Workload) -> list[str]:
@@ -125,12 +118,65 @@ def _trace_gap(
     if traced.error:
         return ("error", traced.error) if is_recording else (None, None)
     can_reload = engine_spec(variant.engine).tracing_changes is not None
-    gap: TraceGap
-    if context.engine.info.traces or (can_reload and variant.trace):
-        gap = "missing"
-        applies = traces.then and not (traces.stored or is_recording or context.file.is_shipped)
-    elif can_reload:
-        gap, applies = "needs_load", bool(is_recording or traces.stored)
-    else:
-        gap, applies = "unavailable", bool(variant.trace or traces.stored)
-    return (gap if applies else None), None
+    gap: TraceGap | None = None
+    if probe.can_trace:
+        if traces.then and not (traces.stored or is_recording or context.file.is_shipped):
+            gap = "missing"
+    elif can_reload and (is_recording or traces.stored):
+        gap = "needs_load"
+    elif not can_reload and (variant.trace or traces.stored):
+        gap = "unavailable"
+    return gap, None
+
+
+def _worst_prompts(
+    prompts: Sequence[PromptDrift], accepted: Accepted | None, check: Check, probe: DriftProbe
+) -> list[WorstPrompt]:
+    """The prompts that drifted most, from the groups that failed or else from all.
+
+    They are ranked by their decode gap if nothing else failed. Otherwise, they are ranked by their
+    rise in KL where that is over a tenth, and then by their KL.
+    """
+    accepted_kl = {row.id: row.kl for row in accepted.prompts} if accepted else {}
+    failed = {gate.group for gate in check.gates if gate.verdict == "fail"}
+    if groups := [group for group in probe.workload.groups if group.name in failed]:
+        prompts = [prompt for prompt in prompts if any(g.includes(prompt.id) for g in groups)]
+
+    def rank(prompt: PromptDrift) -> tuple[float, float, bool]:
+        rise = prompt.kl - accepted_kl.get(prompt.id, 0.0)
+        first = rise if rise > 0.1 * prompt.kl else 0.0
+        if check.failed_gates == {"decode_gap"}:
+            first = token_mean([prompt.decode_gaps]) or 0.0
+        return -first, -prompt.kl, prompt.first_divergence is None
+
+    gists = {prompt.id: prompt.gist for prompt in probe.workload.prompts}
+    return [
+        _as_text(prompt, gists[prompt.id], accepted_kl.get(prompt.id), probe.engine.tokenizer)
+        for prompt in sorted(prompts, key=rank)[:_WORST_PROMPTS]
+    ]
+
+
+def _as_text(
+    drift: PromptDrift, gist: str, accepted_kl: float | None, tokenizer: Tokenizer
+) -> WorstPrompt:
+    def token_at_divergence(tokens: Sequence[int]) -> str | None:
+        at = drift.first_divergence
+        if at is None or at >= len(tokens):
+            return None
+        return tokenizer.decode([tokens[at]], special=True)
+
+    pieces = tokenizer.pieces(drift.reference.tokens)
+    return WorstPrompt(
+        id=drift.id,
+        tags=list(drift.tags),
+        prompt=gist if len(gist) <= _GIST_CHARACTERS else f"...{gist[-_GIST_CHARACTERS:]}",
+        kl=drift.kl if drift.positions else None,
+        accepted_kl=accepted_kl,
+        decode_gap=token_mean([drift.decode_gaps]),
+        reference_text=drift.reference.text,
+        text=drift.answer.text if drift.is_decoded else "",
+        first_divergence=drift.first_divergence,
+        reference_token=token_at_divergence(drift.reference.tokens),
+        token=token_at_divergence(drift.answer.tokens),
+        positions=list(zip(pieces, drift.forced.kl.round(4).tolist(), strict=False)),
+    )

@@ -33,10 +33,6 @@ class Measurement:
     # Whether the reference has just been recorded, from this build's own answers.
     is_new_reference: bool = False
 
-    @property
-    def has_logprobs(self) -> bool:
-        return any(prompt.positions for prompt in self.prompts)
-
 
 def measure(
     engine: Engine, workload: Workload, reference: Reference, calibrate: OtherLoads | None = None

@@ -1,7 +1,6 @@
 """Takes the measurements of one drift workload on one build, with any further loads they need."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 
 from quantgate.checkpoints.served_files import compare_files
@@ -59,7 +58,7 @@ class DriftProbe:
         harmless: HarmlessLoad | None = None,
     ) -> None:
         self.engine, self.workload, self.harmless = engine, workload, harmless or HarmlessLoad()
-        self._reload = reload
+        self._reload, self._spec = reload, engine_spec(engine.variant.engine)
         # By the reference's hash, and whether the noise was measured too.
         self._measured: dict[tuple[str, bool], Measurement] = {}
         self._traced: dict[tuple[str, bool], Traced] = {}
@@ -67,6 +66,12 @@ class DriftProbe:
     @property
     def wants_trace(self) -> bool:
         return self.workload.is_traced and self.engine.variant.trace is not False
+
+    @property
+    def can_trace(self) -> bool:
+        """Whether the engine gives a trace, or the user has asked for a further load that does."""
+        may_reload = self._spec.tracing_changes and self.engine.variant.trace
+        return self.engine.info.traces or bool(may_reload)
 
     def measure(self, reference: Reference, calibrate: bool) -> Measurement:
         """The build's drift from `reference`. With `calibrate`, its noise too."""
@@ -93,13 +98,11 @@ class DriftProbe:
 
     def trace(self, reference: Reference, calibrate: bool) -> Traced:
         """The layer trace on the reference's answers. It is empty if none is wanted or possible."""
-        engine = self.engine
-        change = None if engine.info.traces else engine_spec(engine.variant.engine).tracing_changes
-        is_possible = engine.info.traces or (change and engine.variant.trace)
-        if not (self.wants_trace and is_possible):
+        if not (self.wants_trace and self.can_trace):
             return Traced()
         if (reference.hash, calibrate) not in self._traced:
-            sample = trace_sample(engine, self.workload, reference)
+            sample = trace_sample(self.engine, self.workload, reference)
+            change = None if self.engine.info.traces else self._spec.tracing_changes
             with self._changed(change) as loaded:
                 traced = Traced.of(loaded, sample, calibrate)
             repeats = [*traced.repeats, self.harmless.traced.values]
@@ -121,21 +124,13 @@ class DriftProbe:
             return replace(load, error=error.headline)
         return load
 
-    @contextmanager
-    def _running(self) -> Iterator[Engine]:
+    def _running(self) -> AbstractContextManager[Engine]:
         """The engine, or for a workload that needs it, a fresh load of it as it is served."""
-        change = engine_spec(self.engine.variant.engine).serving_changes
-        with self._changed(change if self.workload.is_served else None) as engine:
-            yield engine
+        return self._changed(self._spec.serving_changes if self.workload.is_served else None)
 
-    @contextmanager
-    def _changed(self, change: ArgsChange | None) -> Iterator[Engine]:
+    def _changed(self, change: ArgsChange | None) -> AbstractContextManager[Engine]:
         if change is None:
-            yield self.engine
-            return
+            return nullcontext(self.engine)
         self.engine.unload()
         variant = self.engine.variant
-        with self._reload(
-            replace(variant, args={**variant.args, **change(variant.args)})
-        ) as engine:
-            yield engine
+        return self._reload(replace(variant, args={**variant.args, **change(variant.args)}))
