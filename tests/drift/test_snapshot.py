@@ -41,6 +41,6 @@ def test_one_line_and_260_bytes_a_token_with_a_large_vocabulary(tmp_path):
 def test_the_shipped_snapshots_belong_together():
     [path] = CHECKOUT.glob("snapshots/**/bf16.json")
     reference = Reference.read(path)
-    accepted = Accepted.read_for(reference)(path.with_name("nf4.json"))
+    accepted = Accepted.read(path.with_name("nf4.json"), against=reference)
     assert accepted.reference == reference.hash
     assert path.stat().st_size <= 260 * sum(len(a.logprobs) for a in reference.answers.values())

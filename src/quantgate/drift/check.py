@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from functools import partial
 
 from msgspec import structs
 
@@ -187,7 +188,8 @@ class VariantDrift(_DriftSteps):
 
     def load(self) -> DriftSnapshots:
         context, reference = self.context, read_reference(self.context, self._probe)
-        found = context.file.read_accepted(reference, Accepted.read_for(reference), context.update)
+        read = partial(Accepted.read, against=reference)
+        found = context.file.read_accepted(reference, read, context.update)
         if context.update or context.file.existing:
             return found
         earlier = under_another_label(context.store, self.variant, context.workload)

@@ -2,15 +2,16 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
 import msgspec
 import numpy as np
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, structs
+from numpy.typing import NDArray
 
 from quantgate.checkpoints.fingerprints import Fingerprints
 from quantgate.config.variant import Variant, portable_name
@@ -45,9 +46,8 @@ def as_stored(logprobs: Logprobs) -> Logprobs:
     """Round logprobs as the reference file does, so that equal distributions have a KL of 0."""
     best, falls = _best_and_falls(logprobs)
     top = np.where(logprobs.top_ids == NO_TOKEN, -np.inf, best.round(6)[:, None] - falls / 1000)
-    chosen = _look_up(logprobs.tokens[:, None] == logprobs.top_ids, top)
-    chosen = np.where(chosen > -np.inf, chosen, logprobs.chosen)
-    return Logprobs(logprobs.tokens, chosen, logprobs.top_ids, top)
+    listed = _from_top(logprobs.tokens, logprobs.top_ids, top)
+    return replace(listed, chosen=np.where(listed.chosen > -np.inf, listed.chosen, logprobs.chosen))
 
 
 def _best_and_falls(logprobs: Logprobs) -> tuple[Floats, Floats]:
@@ -56,8 +56,9 @@ def _best_and_falls(logprobs: Logprobs) -> tuple[Floats, Floats]:
     return top[:, 0], ((top[:, :1] - top) * 1000).round()
 
 
-def _look_up(matches: np.ndarray, top: Floats) -> Floats:
-    return np.asarray(np.where(matches, top, -np.inf).max(1))
+def _from_top(tokens: NDArray[np.int32], top_ids: NDArray[np.int32], top: Floats) -> Logprobs:
+    """Logprobs in which a token's own is known only if it is among the top."""
+    return Logprobs(tokens, np.where(tokens[:, None] == top_ids, top, -np.inf).max(1), top_ids, top)
 
 
 class _TokenRow(Struct, array_like=True, frozen=True):
@@ -93,6 +94,7 @@ class _ReferenceFile(Struct):
 
 
 def read_setup(path: Path, is_reference: bool) -> Setup:
+    """What a snapshot was recorded on."""
     return read_migrated(path, Setup, REFERENCE_FORMAT if is_reference else ACCEPTED_FORMAT)
 
 
@@ -116,8 +118,7 @@ class ReferenceAnswer:
     def of(cls, completion: Completion, logprobs: Logprobs) -> Self:
         """An answer as the file holds it, which leaves out the logprob of an unlisted token."""
         stored = as_stored(logprobs)
-        chosen = _look_up(stored.tokens[:, None] == stored.top_ids, stored.top)
-        return cls(completion, Logprobs(stored.tokens, chosen, stored.top_ids, stored.top))
+        return cls(completion, _from_top(stored.tokens, stored.top_ids, stored.top))
 
     @classmethod
     def decode(cls, stored: _StoredAnswer) -> Self:
@@ -133,7 +134,7 @@ class ReferenceAnswer:
         completion = Completion(
             tokens=tuple(tokens.tolist()), finish_reason=stored.finish_reason, text=stored.text
         )
-        return cls(completion, Logprobs(tokens, _look_up(tokens[:, None] == ids, top), ids, top))
+        return cls(completion, _from_top(tokens, ids, top))
 
     def encode(self, id_: str, pieces: Mapping[int, str]) -> _StoredAnswer:
         logprobs = self.logprobs
@@ -220,7 +221,7 @@ class Reference:
 
 def _lines(answer: _StoredAnswer) -> str:
     """One line for each token, so that a diff shows which ones changed."""
-    opening = compact(msgspec.structs.replace(answer, tokens=[])).removesuffix("]}")
+    opening = compact(structs.replace(answer, tokens=[])).removesuffix("]}")
     return f"{opening}\n" + ",\n".join(map(compact, answer.tokens)) + "\n]}"
 
 
@@ -264,11 +265,6 @@ class AcceptedPrompt(Struct, frozen=True, omit_defaults=True):
             bands={g.name: round(prompt.between(g.start, g.stop).kl, 6) for g in groups if g.stop},
         )
 
-    def select(self, group: Group) -> Self:
-        logprobs = self.logprobs[group.start : group.stop]
-        kl = self.bands.get(group.name, self.kl)
-        return msgspec.structs.replace(self, kl=kl, logprobs=logprobs)
-
 
 class Accepted(Struct, frozen=True, omit_defaults=True):
     """A variant's drift when it was last accepted: the baseline for later runs."""
@@ -306,30 +302,26 @@ class Accepted(Struct, frozen=True, omit_defaults=True):
         )
 
     @classmethod
-    def read(cls, path: Path) -> Self:
-        return read_migrated(path, cls, ACCEPTED_FORMAT)
-
-    @classmethod
-    def read_for(cls, reference: Reference) -> Callable[[Path], "Accepted"]:
-        """A reader that also refuses a file which names `reference` and does not fit it."""
-
-        def read(path: Path) -> Accepted:
-            accepted = cls.read(path)
+    def read(cls, path: Path, against: Reference | None = None) -> Self:
+        """Read the file. It is damaged if it names the reference `against`, and does not fit it."""
+        accepted = read_migrated(path, cls, ACCEPTED_FORMAT)
+        if against and accepted.reference == against.hash:
             is_scored = accepted.kl is not None
-            expected = [
-                (id_, len(answer.logprobs) if is_scored else 0)
-                for id_, answer in reference.answers.items()
-            ]
+            lengths = [len(one.logprobs) if is_scored else 0 for one in against.answers.values()]
             found = [(prompt.id, len(prompt.logprobs)) for prompt in accepted.prompts]
-            if accepted.reference == reference.hash and found != expected:
+            if found != [*zip(against.answers, lengths, strict=True)]:
                 raise damaged(path, "it does not cover the reference's tokens")
-            return accepted
-
-        return read
+        return accepted
 
     def select(self, group: Group) -> Self:
-        rows = [row.select(group) for row in self.prompts if group.includes(row.id)]
-        return msgspec.structs.replace(self, prompts=rows)
+        """With the prompts and the positions of this group alone."""
+        part = slice(group.start, group.stop)
+        rows = [
+            structs.replace(row, kl=row.bands.get(group.name, row.kl), logprobs=row.logprobs[part])
+            for row in self.prompts
+            if group.includes(row.id)
+        ]
+        return structs.replace(self, prompts=rows)
 
     @property
     def coverage(self) -> Coverage:
@@ -339,8 +331,9 @@ class Accepted(Struct, frozen=True, omit_defaults=True):
     @property
     def decode_gaps(self) -> dict[str, float | None]:
         """The accepted decode gap of each group. Empty without logprobs."""
-        by_group = {name: noise.decode_gap for name, noise in self.noise.items()}
-        return {} if self.kl is None else by_group or {"": self.decode_gap}
+        if self.kl is None:
+            return {}
+        return {name: one.decode_gap for name, one in self.noise.items()} or {"": self.decode_gap}
 
     @property
     def kl(self) -> float | None:
@@ -349,6 +342,6 @@ class Accepted(Struct, frozen=True, omit_defaults=True):
         return sum(p.kl * len(p.logprobs) for p in self.prompts) / positions if positions else None
 
     def text(self) -> Iterator[str]:
-        head = msgspec.to_builtins(msgspec.structs.replace(self, prompts=[]))
+        head = msgspec.to_builtins(structs.replace(self, prompts=[]))
         del head["prompts"]
         return document(ACCEPTED_FORMAT, head, "prompts", map(compact, self.prompts))
