@@ -12,17 +12,16 @@ from quantgate.core.payloads import KlBasis
 from quantgate.core.results import Problem
 from quantgate.core.rule import Estimate, Gate, GateName, Limits
 from quantgate.core.statistics import Ratio, fewest_units
-from quantgate.core.thresholds import SINGLE_TEST_LEVELS, Thresholds
+from quantgate.core.thresholds import Thresholds
 from quantgate.drift.limits import LEAST_KL, Baseline, DriftLimits
 from quantgate.drift.metrics import PromptDrift, is_empty, token_mean
+from quantgate.drift.noise import ALPHA
 from quantgate.drift.snapshot import Accepted
 from quantgate.drift.workload import Group
 from quantgate.files import digest
 from quantgate.steps import Comparison
 
-# Each bound over the prompts is one-sided, at this level.
-_ALPHA = SINGLE_TEST_LEVELS["drift"]
-MIN_PROMPTS = fewest_units(_ALPHA)
+MIN_PROMPTS = fewest_units(ALPHA)
 # The share of its snapshot's top logprobs that each prompt must still have.
 _KEPT = 0.96
 # A server that names tokens by their text leaves out the ambiguous ones, which vary from run to
@@ -45,7 +44,11 @@ def compare(
         return Comparison([], problem or Problem("input", message))
     gates: list[Gate] = []
     if kl is None:
-        gates += _unmeasured_budgets(thresholds)
+        # A budget that the user set has no figure, and so cannot pass.
+        if thresholds.source("kl") == "user":
+            limits = Limits.budget(thresholds.budget.kl, "user")
+            gates.append(Gate("kl_budget", Estimate(None), limits))
+        gates += _top1_budget(prompts, thresholds)
     else:
         for group in groups:
             found = _group_gates(group.select(prompts), group, baseline, thresholds)
@@ -67,9 +70,8 @@ def _group_gates(
     kl = token_mean(prompt.forced.kl for prompt in prompts) or 0.0
     accepted = baseline.accepted.select(group) if baseline.accepted else None
     accepted_kl = accepted.kl if accepted else None
-    limits = DriftLimits(
-        baseline, group.name, kl if accepted_kl is None else accepted_kl, thresholds
-    )
+    usual_kl = kl if accepted_kl is None else accepted_kl
+    limits = DriftLimits(baseline, group.name, usual_kl, thresholds)
 
     def statistical(name: GateName, figure: Ratio, own: Limits, key: str) -> Gate:
         # A limit that the user set is not widened by the noise.
@@ -79,9 +81,7 @@ def _group_gates(
     noise = limits.reference_noise if baseline.is_reference else 0.0
     estimate = Estimate(kl, kl, kl, len(prompts), noise_below=noise, noise_above=noise)
     yield Gate("kl_budget", estimate, limits.kl)
-    if thresholds.budget.top1_agreement:
-        top1 = token_mean(prompt.forced.same_top for prompt in prompts) or 0.0
-        yield Gate("top1_budget", Estimate.exact(top1, len(prompts)), _top1_limits(thresholds))
+    yield from _top1_budget(prompts, thresholds)
     if accepted and accepted_kl is not None:
         gate = statistical("kl_regression", kl_ratio(prompts, accepted), limits.ratio, "ratio")
         yield replace(gate, basis=KlBasis(kl, accepted_kl))
@@ -106,8 +106,8 @@ def estimate_of(figure: Ratio, limits: Limits, swing: float, ruined_nats: float)
         ruined = int((figure.numerators > 2 * allowed).sum())
     return Estimate(
         figure.value,
-        low=figure.lower_bound(_ALPHA),
-        high=min(figure.upper_bound(_ALPHA), worst_prompt),
+        low=figure.lower_bound(ALPHA),
+        high=min(figure.upper_bound(ALPHA), worst_prompt),
         sample_size=figure.units,
         min_sample_size=MIN_PROMPTS,
         standard_error=figure.standard_error,
@@ -147,16 +147,11 @@ def lost_coverage(prompts: Sequence[PromptDrift], baseline: Baseline) -> Problem
     return None
 
 
-def _top1_limits(thresholds: Thresholds) -> Limits:
-    return Limits.budget(thresholds.budget.top1_agreement, "user", higher_is_better=True)
-
-
-def _unmeasured_budgets(thresholds: Thresholds) -> Iterator[Gate]:
-    """Without logprobs, a budget that the user set has no figure, and so cannot pass."""
-    if thresholds.source("kl") == "user":
-        yield Gate("kl_budget", Estimate(None), Limits.budget(thresholds.budget.kl, "user"))
-    if thresholds.budget.top1_agreement:
-        yield Gate("top1_budget", Estimate(None), _top1_limits(thresholds))
+def _top1_budget(prompts: Sequence[PromptDrift], thresholds: Thresholds) -> Iterator[Gate]:
+    if least := thresholds.budget.top1_agreement:
+        top1 = token_mean(prompt.forced.same_top for prompt in prompts)
+        estimate = Estimate(None) if top1 is None else Estimate.exact(top1, len(prompts))
+        yield Gate("top1_budget", estimate, Limits.budget(least, "user", higher_is_better=True))
 
 
 def _empty_answers(prompts: Sequence[PromptDrift], thresholds: Thresholds) -> Gate:
@@ -195,4 +190,4 @@ def has_improved(prompts: Sequence[PromptDrift], accepted: Accepted) -> bool:
     """Whether KL has surely fallen by as much as it may rise by default."""
     if (accepted.kl or 0.0) <= LEAST_KL:
         return False
-    return kl_ratio(prompts, accepted).upper_bound(_ALPHA) < 2 - Thresholds.ratio
+    return kl_ratio(prompts, accepted).upper_bound(ALPHA) < 2 - Thresholds.ratio

@@ -126,9 +126,8 @@ class DriftLimits:
         # Two or three passes show only a part of the swing, so a small one is scaled up tenfold.
         scaled_up = min(10 * noise.kl_swing, thresholds.swing_cap)
         by_chance = float(ndtri(1 - thresholds.levels["drift"])) * noise.kl_error
-        return math.expm1(
-            min(max(scaled_up, thresholds.noise_margin * noise.kl_swing, by_chance), 5)
-        )
+        largest = max(scaled_up, thresholds.noise_margin * noise.kl_swing, by_chance)
+        return math.expm1(min(largest, 5))
 
     @property
     def ruined_nats(self) -> float:

@@ -41,10 +41,10 @@ def measure(
 
     With `calibrate`, even an empty one, the scoring is also repeated to measure its noise.
     """
-    found: dict[str, PromptDrift] = {}
-    is_scored = reference.has_logprobs
     if workload.is_quick:
         return _measure_quickly(engine, workload, reference)
+    found: dict[str, PromptDrift] = {}
+    is_scored = reference.has_logprobs
     for prompts in workload.chunks(engine):
         expected = [reference.answers[prompt.id] for prompt in prompts]
         found |= _Chunk(engine, workload, prompts).drift_from(expected, is_scored, calibrate)
@@ -113,7 +113,7 @@ class _Chunk:
         self._decoded = [as_stored(rows) for rows in decoded] or [_NO_LOGPROBS] * len(prompts)
 
     def as_reference(self) -> list[ReferenceAnswer]:
-        """With teacher-forced logprobs, since that is how variants will be scored."""
+        """The engine's answers, with teacher-forced logprobs: that is how variants are scored."""
         return [
             ReferenceAnswer.of(answer, scored or Logprobs.unknown(answer.tokens))
             for answer, scored in zip(self._answers, self._score(self._answers), strict=True)
@@ -122,7 +122,7 @@ class _Chunk:
     def drift_from(
         self, expected: Sequence[ReferenceAnswer], is_scored: bool, calibrate: OtherLoads | None
     ) -> dict[str, PromptDrift]:
-        """`is_scored` says whether the reference has logprobs."""
+        """Each prompt's drift, by its id. `is_scored` says whether the reference has logprobs."""
         forced = [_NO_LOGPROBS] * len(expected)
         if is_scored:
             # In one call, so that the engine can compute what the two answers share once.
@@ -172,16 +172,11 @@ class _Chunk:
         """Compare `forced` with the other loads, and with this load's scores in another order."""
         found: list[dict[str, Repeat]] = [{} for _ in expected]
         for name, scored in others.items():
-            for at, prompt in enumerate(self._prompts):
-                if prompt.id in scored:
-                    found[at][name] = Repeat.of(
-                        expected[at].logprobs, forced[at], scored[prompt.id]
-                    )
+            for at, id_ in enumerate(prompt.id for prompt in self._prompts):
+                if id_ in scored:
+                    found[at][name] = Repeat.of(expected[at].logprobs, forced[at], scored[id_])
         order = range(len(expected))
-        for name, places in {
-            "reversed": order[::-1],
-            "shuffled": [*order[1::2], *order[::2]],
-        }.items():
+        for name, places in ("reversed", order[::-1]), ("shuffled", [*order[1::2], *order[::2]]):
             again = self._engine.score_tokens(
                 [self._encoded[at] for at in places],
                 [expected[at].completion.tokens for at in places],
@@ -196,11 +191,12 @@ class _Chunk:
     def _score(
         self, answers: Sequence[Completion], also: Sequence[Completion] = ()
     ) -> list[Logprobs]:
-        """Of `answers`. Those in `also` are scored with them, and kept for a later call."""
+        """Score `answers`. Those in `also` are scored with them, and kept for a later call."""
         if self._engine.info.logprobs == "none":
             return [_NO_LOGPROBS] * len(answers)
         pairs = [(p, a.tokens) for p, a in zip(self._encoded * 2, [*answers, *also], strict=False)]
-        if new := [pair for pair in dict.fromkeys(pairs) if pair not in self._scored]:
+        new = [pair for pair in dict.fromkeys(pairs) if pair not in self._scored]
+        if new:
             scored = self._engine.score_tokens(*zip(*new, strict=True))
             self._scored.update(zip(new, map(as_stored, scored), strict=True))
         return [self._scored[pair] for pair in pairs[: len(answers)]]

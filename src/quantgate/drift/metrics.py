@@ -22,7 +22,7 @@ _LOOP_REPEATS = 3
 
 
 class Divergence(NamedTuple):
-    """One value for each position."""
+    """How far two models' distributions differ, with one value for each position."""
 
     # KL(reference || other) in nats. A lower bound on the KL over the whole vocabulary.
     kl: Floats
@@ -102,8 +102,9 @@ def decode_gaps(rescored: Logprobs, decoded: Logprobs, is_greedy: bool = True) -
     That is the KL between the two, plus a greedy token's logprob gap to the top token.
     """
     rescored = rescored[: len(decoded)]
-    behind = (rescored.top[:, 0] - chosen_logprobs(rescored)) * is_greedy
-    return np.asarray(divergence(rescored, decoded).kl + (behind - _NEAR_TIE).clip(0))
+    kl = divergence(rescored, decoded).kl
+    behind = rescored.top[:, 0] - chosen_logprobs(rescored)
+    return kl + (behind - _NEAR_TIE).clip(0) if is_greedy else kl
 
 
 class Repeat(NamedTuple):
@@ -157,7 +158,7 @@ class PromptDrift:
         rescored: Logprobs,
         is_greedy: bool = True,
     ) -> Self:
-        """`rescored` is the variant's teacher-forced scoring of its own answer."""
+        """Compare the passes. `rescored` is the variant's scoring of its own answer."""
         same_context = common_prefix(answers[0].tokens, answers[1].tokens) + 1 if forced else 0
         return cls(
             id,
@@ -199,7 +200,7 @@ class PromptDrift:
 
 
 def drift_metrics(prompts: Sequence[PromptDrift]) -> Metrics:
-    """Teacher-forced figures are means over all positions; those of greedy text, over prompts."""
+    """A check's metrics: teacher-forced means over positions, and those of text over prompts."""
     positions = sum(p.positions for p in prompts)
     partings = [p.first_divergence for p in prompts if p.first_divergence is not None]
     forced: Metrics = {

@@ -20,7 +20,8 @@ CALIBRATING_CHANGES = ("batch", "kernel")
 _UNMOVED, _LEAST_SHIFT = 1e-4, 0.002
 # A change of kernel that took effect moves at least this share of the prompts.
 _NEARLY_ALL = 0.9
-_ALPHA = SINGLE_TEST_LEVELS["drift"]
+# Each bound over the prompts is one-sided, at this level.
+ALPHA = SINGLE_TEST_LEVELS["drift"]
 _Size = Annotated[float, Meta(ge=0, le=1e9)]
 
 
@@ -45,8 +46,9 @@ class Noise(Struct, frozen=True, kw_only=True):
 
     @classmethod
     def of(cls, prompts: Sequence[PromptDrift]) -> Self:
+        """The noise that the repeated passes over these prompts show."""
         names = dict.fromkeys(name for prompt in prompts for name in prompt.repeats)
-        found = [noise for name in names if (noise := cls._of_change(name, prompts))]
+        found = [*filter(None, (cls._of_change(name, prompts) for name in names))]
         sizes = ("kl", "logprob_shift", "kl_error", "kl_swing", "worst_prompt")
         gap = token_mean(prompt.decode_gaps for prompt in prompts)
         return cls(
@@ -61,7 +63,7 @@ class Noise(Struct, frozen=True, kw_only=True):
         """The effect of one change. None if it hardly altered the output, and so sets no limit."""
         pairs = [(prompt, prompt.repeats[name]) for prompt in prompts if name in prompt.repeats]
         moved = [repeat for _, repeat in pairs if has_moved(repeat)]
-        if len(moved) < fewest_units(_ALPHA):
+        if len(moved) < fewest_units(ALPHA):
             return None
         shift = Ratio.of([r.shifts.sum() for r in moved], [len(r.shifts) for r in moved])
         if shift.value < _LEAST_SHIFT:
@@ -74,12 +76,12 @@ class Noise(Struct, frozen=True, kw_only=True):
             error = kls.standard_error / kls.value
             swing = max(abs(math.log(kls.value)) - 2 * error, 0.0)
         totals = [*abs(kls.numerators - kls.denominators), *(r.kl.sum() for r in moved)]
+        margin = float(stdtrit(shift.units - 1, 1 - ALPHA)) * shift.standard_error
         return cls(
             sources=[name],
             covers_kernels="kernel" in name and len(moved) >= _NEARLY_ALL * len(prompts),
             kl=token_mean(repeat.kl for repeat in moved) or 0.0,
-            logprob_shift=shift.value
-            + float(stdtrit(shift.units - 1, 1 - _ALPHA)) * shift.standard_error,
+            logprob_shift=shift.value + margin,
             kl_error=error,
             kl_swing=swing,
             worst_prompt=float(max(totals)),

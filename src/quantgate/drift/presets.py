@@ -40,7 +40,7 @@ _FILLER_PHRASES = (
 
 
 def build_workload(table: DriftWorkload, sample: PromptSample, engine: Engine) -> Workload:
-    """`sample` is from the table's file or task, or else from the shipped prompts."""
+    """The workload of a table. `sample` is from its file or task, or else the shipped prompts."""
     if table.preset == "long-context":
         return _long_context(table, engine)
     if table.preset == "under-load":
@@ -50,6 +50,7 @@ def build_workload(table: DriftWorkload, sample: PromptSample, engine: Engine) -
 
 
 def plain_workload(table: DriftWorkload, sample: PromptSample) -> Workload:
+    """The sampled prompts as they are, with greedy answers."""
     prompts = [prompt.with_defaults(table.chat_template_kwargs) for prompt in sample.prompts]
     # The shipped prompts are only a source for a preset, so leaving some out deserves no note.
     is_chosen = table.prompts or table.task or not table.preset
@@ -110,10 +111,11 @@ def _long_answers(workload: Workload, table: DriftWorkload, engine: Engine) -> W
 
 
 def _bands(tokens: int) -> list[Group]:
-    """The last band takes in a remainder that is too short to be judged apart."""
-    starts = [0]
-    while 1.5 * (start := max(starts[-1] * _STEP, _FIRST_BAND)) <= tokens:
+    """Bands of positions. The last takes in a remainder that is too short to be judged apart."""
+    starts, start = [0], _FIRST_BAND
+    while 1.5 * start <= tokens:
         starts.append(start)
+        start *= _STEP
     return [
         Group(f"tokens {start + 1:,} to {stop:,}", start=start, stop=stop)
         for start, stop in zip(starts, [*starts[1:], tokens], strict=True)

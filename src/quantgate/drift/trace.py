@@ -18,7 +18,7 @@ from msgspec import Meta, Struct
 from quantgate.core.payloads import BlockShift
 from quantgate.engines.engine import Engine
 from quantgate.engines.logprobs import Floats
-from quantgate.engines.protocol import TRACE_DIRECTIONS, RawTrace, Tokens
+from quantgate.engines.protocol import TRACE_DIRECTIONS, Tokens
 from quantgate.files import digest
 
 _TEXTS, _POSITIONS = 8, 96
@@ -31,7 +31,8 @@ _LEAST_NOISE = 2**-9
 _JUMP = 5
 # Stands in for a distance that is not finite.
 _FARTHEST = 1e6
-_LAYER = re.compile(r"\.(\d+)\.[^.]+$")
+# Matches the name of a block in a layer, and captures the layer's number.
+_IN_LAYER = re.compile(r".*\.(\d+)\.[^.]+$")
 _Size = Annotated[float, Meta(ge=0, le=1e38)]
 
 
@@ -43,7 +44,7 @@ class Sample(NamedTuple):
 
     @classmethod
     def of(cls, texts: Sequence[Tokens]) -> Self:
-        """Spread over `texts`. A position in a start that texts share is taken once at most."""
+        """A sample spread over `texts`. A position in a start that they share is taken once."""
         cut = (t[:_START_TOKENS] + t[_START_TOKENS:][_START_TOKENS - _TEXT_TOKENS :] for t in texts)
         distinct = list(dict.fromkeys(cut))
         chosen = [distinct[at] for at in _spread(len(distinct), _TEXTS)]
@@ -124,7 +125,7 @@ class Trace(Struct, frozen=True):
 
 @dataclass(frozen=True)
 class Traced:
-    """What one engine gave, or why it gave nothing."""
+    """The layer trace that one engine gave, or why it gave none."""
 
     sample: str = ""
     values: Mapping[str, Floats] = field(default_factory=dict)
@@ -139,12 +140,12 @@ class Traced:
         if not engine.info.traces:
             return cls(error="the engine gives none with these arguments")
         passes = []
-        for dither in (0, *_DITHER_SEEDS * calibrate):
+        for dither in (0, *_DITHER_SEEDS) if calibrate else (0,):
             raw = engine.trace(*sample, dither)
             if isinstance(raw, str):
                 engine.unload()  # The error may have ended its workers.
                 return cls(error=raw)
-            passes.append(_arrays(raw))
+            passes.append({name: np.array(rows, float) for name, rows in raw.items() if rows})
             silent = [name for name, rows in raw.items() if not rows]
         if not passes[0]:
             return cls(error="no block of the model gave an output")
@@ -190,13 +191,9 @@ class Traced:
 
 def _places(names: Mapping[str, object]) -> list[tuple[str, int, int]]:
     """For each block: its layer's number, its turn in that layer, and the layer's count of them."""
-    layers = [found[1] if (found := _LAYER.search(name)) else name for name in names]
+    layers = [_IN_LAYER.sub(r"\1", name) for name in names]
     counts = Counter(layers)
     return [(layer, layers[:at].count(layer), counts[layer]) for at, layer in enumerate(layers)]
-
-
-def _arrays(raw: RawTrace) -> dict[str, Floats]:
-    return {name: np.array(rows, float) for name, rows in raw.items() if rows}
 
 
 def _norms(values: Floats) -> Floats:
