@@ -93,21 +93,15 @@ def _kl_regression(gate: GateResult, check: Check) -> Wording:
 
 
 def _own_logprobs(gate: GateResult, check: Check) -> Wording:
-    text = (
-        f"its logprobs moved by {gate.value:.3f} a token from its own accepted ones "
-        f"({_bounds(gate, '.3g')})"
-    )
+    text = f"its logprobs moved by {gate.value:.3f} a token from its own accepted ones"
     seen = f"its own logprobs moving by {gate.min_detectable:.3f}" if gate.min_detectable else ""
-    return Wording(_with_outcome(text, gate), seen)
+    return Wording(_with_outcome(f"{text} ({_bounds(gate, '.3g')})", gate), seen)
 
 
 def _decode_gap(gate: GateResult, check: Check) -> Wording:
-    text = (
-        f"decoding differs from teacher-forced scoring of the same tokens by {gate.value:.4f} a "
-        f"token ({_bounds(gate, '.4f')})"
-    )
+    text = f"decoding differs from teacher-forced scoring of the same tokens by {gate.value:.4f}"
     seen = f"a decode gap of {gate.min_detectable:.4f}" if gate.min_detectable else ""
-    return Wording(_with_outcome(text, gate), seen)
+    return Wording(_with_outcome(f"{text} a token ({_bounds(gate, '.4f')})", gate), seen)
 
 
 def _bounds(gate: GateResult, form: str) -> str:
