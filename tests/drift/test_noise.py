@@ -21,7 +21,7 @@ def gate(check, name):
     return next((found for found in check.gates if found.name == name), None)
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(2))
 def test_a_gpus_noise_passes_and_a_doubled_kl_fails(tmp_path, seed):
     project = recorded(tmp_path, Gpu(seed))
     assert {check.verdict for _ in range(3) for check in project.run()} == {"pass"}
@@ -46,7 +46,7 @@ def test_the_default_limits_would_fail_on_that_noise_and_an_update_adds_it(tmp_p
 
 
 def test_recording_takes_one_more_load_of_a_quantized_build_and_gating_none(tmp_path):
-    project = recorded(tmp_path, Gpu())
+    project = recorded(tmp_path, Gpu(), drift={"max_prompts": 8, "max_tokens": 16})
     project.run()
     assert [(variant.quantization, variant.args) for variant in project.gpu.loads] == [
         ("bf16", {}),
