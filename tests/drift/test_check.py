@@ -120,6 +120,16 @@ def test_an_improvement_excuses_a_moved_trace_but_not_a_lost_one(
     assert (check.verdict, check.cause) == ("invalid", "lost_trace")
 
 
+def test_an_engine_that_stops_giving_a_trace_is_invalid(record, run, monkeypatch):
+    traced = Traced("sample", {"layers.0.mlp": np.random.default_rng(0).normal(size=(96, 8))})
+    with monkeypatch.context() as patch:
+        patch.setattr(DriftProbe, "trace", lambda *_, **__: traced)
+        record()
+    for check in run().values():
+        assert (check.verdict, check.cause) == ("invalid", "lost_trace")
+        assert "its engine gives none" in check.reason
+
+
 def test_the_cap_on_prompts_is_reported(record):
     assert "used 5 of 12 prompts" in " ".join(record(max_prompts=5)["nf4"].notes)
 

@@ -14,7 +14,7 @@ Metrics = dict[str, float | None]
 # Both builds stay on the device; they take turns on it; or each timing has a load of its own.
 Mode = Literal["resident", "asleep", "reloaded"]
 # Why the layer trace is not gated, or not in full.
-TraceGap = Literal["missing", "needs_load", "unavailable", "error", "partial", "waived"]
+TraceGap = Literal["missing", "error", "partial", "waived"]
 LAYER_NUMBER = re.compile(r"\.(\d+)\.")
 
 

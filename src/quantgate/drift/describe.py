@@ -15,7 +15,6 @@ from quantgate.drift.probe import DriftProbe
 from quantgate.drift.snapshot import Accepted
 from quantgate.drift.tracing import TracePair
 from quantgate.drift.workload import Workload
-from quantgate.engines.registry import engine_spec
 from quantgate.files import shown
 from quantgate.steps import Context
 from quantgate.store.snapshots import changes
@@ -108,25 +107,15 @@ def _trace_gap(
     context: Context, probe: DriftProbe, traces: TracePair
 ) -> tuple[TraceGap | None, str | None]:
     """Why the layer trace is not gated in full, where the user may expect it to be."""
-    traced, variant, is_recording = traces.traced, context.engine.variant, context.update
+    traced, is_recording = traces.traced, context.update
     if is_recording and traced.silent:
         return "partial", f"{len(traced.silent)} of its blocks, such as {traced.silent[0]}"
     if first_beyond(traces.blocks) and traces.waiver:
         return "waived", traces.waiver
-    if traces.blocks or not probe.wants_trace:
-        return None, None
-    if traced.error:
-        return ("error", traced.error) if is_recording else (None, None)
-    can_reload = engine_spec(variant.engine).tracing_changes is not None
-    gap: TraceGap | None = None
-    if probe.can_trace:
-        if traces.then and not (traces.stored or is_recording or context.file.is_shipped):
-            gap = "missing"
-    elif can_reload and (is_recording or traces.stored):
-        gap = "needs_load"
-    elif not can_reload and (variant.trace or traces.stored):
-        gap = "unavailable"
-    return gap, None
+    if is_recording:
+        return ("error", traced.error) if traced.error else (None, None)
+    could_have = probe.wants_trace and probe.can_trace and not context.file.is_shipped
+    return "missing" if could_have and traces.then and not traces.stored else None, None
 
 
 def _worst_prompts(

@@ -22,6 +22,11 @@ from quantgate.engines.registry import ArgsChange, engine_spec
 from quantgate.errors import QuantgateError
 from quantgate.steps import Reload
 
+_NEEDS_LOAD = (
+    "on this engine it takes one more load, in eager mode. Set `trace = true` on the variant to "
+    "ask for that, or `trace = false` to do without"
+)
+
 
 def with_harmless_changes(variant: Variant) -> tuple[str, Variant] | None:
     """The build as it is loaded to measure its noise, and a name for what differs."""
@@ -65,6 +70,7 @@ class DriftProbe:
 
     @property
     def wants_trace(self) -> bool:
+        """Whether the workload has a layer trace, and the user has not turned it off."""
         return self.workload.is_traced and self.engine.variant.trace is not False
 
     @property
@@ -97,9 +103,14 @@ class DriftProbe:
         return replace(recorded, is_new_reference=True)
 
     def trace(self, reference: Reference, calibrate: bool) -> Traced:
-        """The layer trace on the reference's answers. It is empty if none is wanted or possible."""
-        if not (self.wants_trace and self.can_trace):
+        """The layer trace on the reference's answers. It is empty if none is wanted."""
+        if not self.wants_trace:
             return Traced()
+        if not self.can_trace and self._spec.tracing_changes:
+            return Traced(error=_NEEDS_LOAD)
+        if not self.can_trace:
+            is_expected = self.engine.variant.trace or not calibrate
+            return Traced(error="its engine gives none" if is_expected else None)
         if (reference.hash, calibrate) not in self._traced:
             sample = trace_sample(self.engine, self.workload, reference)
             change = None if self.engine.info.traces else self._spec.tracing_changes

@@ -17,9 +17,6 @@ _NOTABLE_LENGTH = 1.1
 _TRACE_GAPS: dict[TraceGap, str] = {
     "missing": "Drift snapshots with no layer trace are judged without one. Recording them again "
     "with --snapshot-update adds it.",
-    "needs_load": "No layer trace was taken on {engine}: that takes one more load, in eager mode. "
-    "To ask for it, set `trace = true` on the variant.",
-    "unavailable": "{variant} is judged without a layer trace: its engine gives none.",
     "error": "{variant} is judged without a layer trace: {cause}",
     "partial": "The layer trace of {variant} leaves out {cause}, which gave no output. A fault in "
     "one of them shows in the next block.",
@@ -76,7 +73,7 @@ def _workload_notes(check: Check, payload: DriftPayload) -> Iterator[str]:
 
 def _recording_notes(check: Check, payload: DriftPayload) -> Iterator[str]:
     if check.is_reference and (check.metrics["prompts"] or 0) < MIN_PROMPTS:
-        yield f"With under {MIN_PROMPTS} prompts, only gross faults can fail."
+        yield f"With under {MIN_PROMPTS} prompts, only a budget or a ruined prompt can fail."
     if check.update == "stored" and payload.replaced is not None:
         yield (
             f"The reference snapshot of {check.variant} was replaced "
