@@ -7,7 +7,7 @@ from contextlib import contextmanager
 # Called often with a line of status. It decides for itself how often to show one.
 Progress = Callable[[str], None]
 # Called with how much of a job is done, and its total. Whole numbers count prompts.
-Steps = Callable[[float, int], None]
+StepProgress = Callable[[float, int], None]
 
 
 def silent(status: str) -> None:

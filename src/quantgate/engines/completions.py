@@ -14,7 +14,7 @@ from quantgate.config.sampling import Sampling
 from quantgate.engines.http import Client
 from quantgate.engines.protocol import Completion, Position, Served, Tokens, Traffic, samplings
 from quantgate.errors import EngineError
-from quantgate.progress import Steps
+from quantgate.progress import StepProgress
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -35,7 +35,7 @@ class Api(ABC):
     # How many prompts one call may carry.
     batch_size = 1
 
-    def __init__(self, client: Client, url: str, progress: Steps) -> None:
+    def __init__(self, client: Client, url: str, progress: StepProgress) -> None:
         self.url = url
         self._client, self._progress = client, progress
         # By thread, how much of its request is done.

@@ -21,7 +21,7 @@ from quantgate.config.sampling import Sampling
 from quantgate.config.variant import Variant
 from quantgate.errors import InputError
 from quantgate.process.child import rare_collections
-from quantgate.progress import Steps, ignore_steps
+from quantgate.progress import StepProgress, ignore_steps
 
 T = TypeVar("T")
 Tokens = tuple[int, ...]
@@ -168,7 +168,7 @@ class Launch:
     # A few words of plain text, to warm up or probe with.
     sample: Tokens
     # To be called with (done, total) as work proceeds. An engine that stays silent times out.
-    progress: Steps = ignore_steps
+    progress: StepProgress = ignore_steps
 
 
 class Adapter(Protocol):
@@ -248,7 +248,7 @@ class PackedPositions:
 class AdapterHost:
     """Wraps an adapter in its process: calls its optional methods, and packs its logprobs."""
 
-    def __init__(self, adapter: str, variant: Variant, progress: Steps) -> None:
+    def __init__(self, adapter: str, variant: Variant, progress: StepProgress) -> None:
         with rare_collections():
             self._factory = pkgutil.resolve_name(adapter)
         self._progress = progress

@@ -30,7 +30,7 @@ _RETURN_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**20)}
 _BATCH_TOKENS, _ENOUGH_TOKENS = 2048, 8192
 
 
-def remember(key: object, kind: type[T], work_out: Callable[[], T]) -> T:
+def cached_step(key: object, kind: type[T], work_out: Callable[[], T]) -> T:
     """Compute a step's result, or read it from the disk cache if the step has finished before."""
     file = cache_root() / "sensitivity" / f"{digest([_VERSION, compact(key)])}.json"
     with suppress(OSError, msgspec.DecodeError):
@@ -63,7 +63,7 @@ class Sensitivities:
 
     @cached_property
     def layout(self) -> Layout:
-        return remember([self.key], Layout, lambda: self._call("loading", "layout"))
+        return cached_step([self.key], Layout, lambda: self._call("loading", "layout"))
 
     def measure(
         self, texts: Sequence[Text], sources: Callable[[], Sequence[Source]], key: object
@@ -80,7 +80,7 @@ class Sensitivities:
                     raise EngineError(f"the model's gradient at {odd[0]} is not finite")
                 return found
 
-            for effect in remember([self.key, key, batch, number], list[Effect], measure):
+            for effect in cached_step([self.key, key, batch, number], list[Effect], measure):
                 totals[effect.weight, effect.form] += effect.kl / tokens
         return [Effect(name, form, kl) for (name, form), kl in totals.items()]
 

@@ -32,7 +32,7 @@ from quantgate.diagnose.sensitivity.protocol import (
 )
 from quantgate.engines.transformers.scoring import logits_of
 from quantgate.errors import InputError
-from quantgate.progress import Steps
+from quantgate.progress import StepProgress
 
 # The logits that are held at a time: 32 MiB in fp32, and a few times that for their gradient.
 _LOGITS = 8 * 1024 * 1024
@@ -57,7 +57,7 @@ class _Tap(torch.autograd.Function):
 
 
 class Estimator:
-    def __init__(self, variant: Variant, folder: str, progress: Steps) -> None:
+    def __init__(self, variant: Variant, folder: str, progress: StepProgress) -> None:
         self._progress = progress
         self._model = model = _load(variant, folder)
         sizes, modules = structure.block_weights(model), dict(model.named_modules())

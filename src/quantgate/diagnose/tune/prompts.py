@@ -15,7 +15,7 @@ from quantgate.core.results import CheckSpec
 from quantgate.data.prompts import sample_prompts
 from quantgate.data.stored import compact
 from quantgate.data.tokenizer import Tokenizer
-from quantgate.diagnose.sensitivity.client import remember
+from quantgate.diagnose.sensitivity.client import cached_step
 from quantgate.diagnose.sensitivity.protocol import Text
 from quantgate.engines.protocol import Tokens
 from quantgate.errors import InputError
@@ -80,7 +80,7 @@ class HeldOut:
         self._store = Store(cache_root() / "sensitivity" / digest(compact(self._key)), out)
         is_recorded = self._store.snapshot(reference, _WORKLOAD, reference.build).existing
         recorded = None if is_recorded else self._record()
-        self._answers = remember(
+        self._answers = cached_step(
             self._key, list[Tokens], lambda: self._record() if recorded is None else recorded
         )
 
@@ -100,7 +100,7 @@ class HeldOut:
                 metrics = runner.observe(CheckSpec.of("drift", built, _WORKLOAD), build).metrics
             return Measured(metrics["kl"] or 0.0, metrics["bits_per_weight"] or 0.0)
 
-        return remember([self._key, weights_key, str(variant.args)], Measured, measure)
+        return cached_step([self._key, weights_key, str(variant.args)], Measured, measure)
 
     def _record(self) -> list[Tokens]:
         """Record the reference, and return its answers to the tuning prompts."""

@@ -11,7 +11,7 @@ from quantgate.engines.completions import Api, ApiRequest
 from quantgate.engines.http import Client, expecting_shape, json_float
 from quantgate.engines.protocol import OWN_LOGPROB, Completion, Position, Tokens
 from quantgate.errors import EngineError
-from quantgate.progress import Steps
+from quantgate.progress import StepProgress
 
 _FIELDS = [
     "index",
@@ -34,7 +34,9 @@ MOST_LANES = 8
 
 
 class LlamaApi(Api):
-    def __init__(self, client: Client, root: str, progress: Steps, prefix_cache: bool) -> None:
+    def __init__(
+        self, client: Client, root: str, progress: StepProgress, prefix_cache: bool
+    ) -> None:
         super().__init__(client, f"{root}/completion", progress)
         self._root, self._prefix_cache = root, prefix_cache
         with expecting_shape(f"{root}/tokenize"):

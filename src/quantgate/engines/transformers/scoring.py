@@ -10,7 +10,7 @@ import torch
 from quantgate.engines.protocol import Position, Tokens, fill_batches
 from quantgate.engines.transformers.batching import Batching, reporting_layers, sharing_prefixes
 from quantgate.engines.transformers.decoding import positions
-from quantgate.progress import Steps
+from quantgate.progress import StepProgress
 
 # 128 MiB in fp32: 223 positions of a 150,000-token vocabulary.
 MAX_LOGITS = 32 * 1024 * 1024
@@ -31,7 +31,7 @@ def score(
     answers: Sequence[Tokens],
     top: int,
     batching: Batching,
-    progress: Steps,
+    progress: StepProgress,
 ) -> list[tuple[Position, ...]]:
     """Teacher-force each answer: the `top` likeliest tokens at each of its positions."""
     limit = max(1, MAX_LOGITS // model.config.get_text_config().vocab_size)

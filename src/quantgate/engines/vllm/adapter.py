@@ -30,7 +30,7 @@ from quantgate.engines.protocol import (
 from quantgate.engines.torch_facts import Layer, dtype_name, summarize
 from quantgate.engines.vllm import PLUGINS, plugin_method
 from quantgate.errors import InputError, Unsupported, nearest
-from quantgate.progress import Steps
+from quantgate.progress import StepProgress
 
 _PROBE = "quantgate.engines.vllm.probe.Probe"
 _OLDEST_RELEASE = (0, 32)
@@ -76,7 +76,7 @@ class VllmAdapter:
         arguments = _llm_arguments(launch)
         self._has_probe = arguments.get("worker_extension_cls") == _PROBE
         self._llm = vllm.LLM(**arguments)
-        self._steps = _Steps(self._llm.llm_engine.engine_core, launch.progress)
+        self._steps = _StepWatcher(self._llm.llm_engine.engine_core, launch.progress)
         # Kernels are compiled on first use. That is load time, not part of a round.
         self.generate([launch.sample], Sampling(max_tokens=2, ignore_eos=True))
 
@@ -210,10 +210,10 @@ class VllmAdapter:
         )
 
 
-class _Steps:
+class _StepWatcher:
     """Watches the engine's steps: for progress in tokens, and for the time of each token."""
 
-    def __init__(self, core: Any, progress: Steps) -> None:
+    def __init__(self, core: Any, progress: StepProgress) -> None:
         self._next_step, self._progress = core.get_output, progress
         self.begin(0)
         core.get_output = self._watched_step
