@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from typing import NamedTuple, TypeVar
+from typing import Literal, NamedTuple, TypeVar
 
 from quantgate.config.sampling import Sampling
 from quantgate.engines.http import Client
@@ -34,26 +34,35 @@ class Api(ABC):
 
     # How many prompts one call may carry.
     batch_size = 1
+    # How it scores, in words, and the fields of `EngineInfo` that follow from that.
+    scoring: str
+    logprobs: Literal["full", "partial", "none"] = "full"
+    scores_by_decoding = False
 
-    def __init__(self, client: Client, url: str, progress: StepProgress) -> None:
-        self.url = url
+    def __init__(self, client: Client, url: str, workers: int, progress: StepProgress) -> None:
+        self.url, self._workers = url, workers
         self._client, self._progress = client, progress
         # By thread, how much of its request is done.
         self._shares: dict[int, float] = {}
 
+    def require(self, sampling: Sampling) -> None:  # noqa: B027
+        """Raise `InputError` if the server would ignore one of these sampling fields."""
+
     def generate(
-        self, prompts: Sequence[Tokens], sampling: Sampling, lengths: Sequence[int], workers: int
+        self, prompts: Sequence[Tokens], sampling: Sampling, lengths: Sequence[int] = ()
     ) -> list[Completion]:
+        self.require(sampling)
         requests = [*map(ApiRequest, prompts, samplings(prompts, sampling, lengths))]
         if lengths:  # A call has only one length.
-            return self._map(self._complete, requests, 1, workers * self.batch_size)
-        return self._map(self._complete, requests, self.batch_size, workers)
+            return self._map(self._complete, requests, 1, self._workers * self.batch_size)
+        return self._map(self._complete, requests, self.batch_size, self._workers)
 
     def serve(self, traffic: Traffic) -> Served:
         """Stream each request when it is due. A failed one is counted, and not retried.
 
         In an open loop, a request's time starts when it was due, even if it went out later.
         """
+        self.require(traffic.sampling)
         prompts, errors, lag = traffic.prompts, list[str](), 0.0
         requests = map(ApiRequest, prompts, samplings(prompts, traffic.sampling, traffic.lengths))
         # A dead server would cost a timeout for each remaining request.
@@ -95,7 +104,7 @@ class Api(ABC):
 
     @abstractmethod
     def score(
-        self, prompts: Sequence[Tokens], answers: Sequence[Tokens], top: int, workers: int
+        self, prompts: Sequence[Tokens], answers: Sequence[Tokens], top: int
     ) -> list[tuple[Position, ...]]: ...
 
     @abstractmethod

@@ -95,7 +95,7 @@ class LlamaCppAdapter:
         self, prompts: Sequence[Tokens], sampling: Sampling, lengths: Sequence[int] = ()
     ) -> list[Completion]:
         with self._running(*self._untimed_size) as api:
-            return api.generate(prompts, sampling, lengths, self._server.slots)
+            return api.generate(prompts, sampling, lengths)
 
     def score(
         self, prompts: Sequence[Tokens], answers: Sequence[Tokens], top: int
@@ -114,7 +114,7 @@ class LlamaCppAdapter:
             except EngineError:  # Recurrent state and sliding windows take memory for each slot.
                 self._has_room_for_lanes = False
         with self._running(slots, context) as api:
-            return api.score(prompts, answers, top, self._server.slots)
+            return api.score(prompts, answers, top)
 
     def serve(self, traffic: Traffic) -> Served:
         with self._running(*self._untimed_size) as api:
@@ -217,7 +217,7 @@ class _LlamaServer:
             self.check_alive()
             time.sleep(0.02)
         self.properties = client.json(f"{root}/props")
-        self.api = LlamaApi(client, root, launch.progress, args.get("prefix_cache", False))
+        self.api = LlamaApi(client, root, launch, workers=slots, slots=slots)
 
     def check_alive(self, wait: float = 0.0) -> None:
         with suppress(subprocess.TimeoutExpired):

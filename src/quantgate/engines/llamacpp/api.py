@@ -9,9 +9,8 @@ from typing import Any
 from quantgate.config.sampling import Sampling
 from quantgate.engines.completions import Api, ApiRequest
 from quantgate.engines.http import Client, expecting_shape, json_float
-from quantgate.engines.protocol import OWN_LOGPROB, Completion, Position, Tokens
+from quantgate.engines.protocol import OWN_LOGPROB, Completion, Launch, Position, Tokens
 from quantgate.errors import EngineError
-from quantgate.progress import StepProgress
 
 _FIELDS = [
     "index",
@@ -34,26 +33,28 @@ MOST_LANES = 8
 
 
 class LlamaApi(Api):
-    def __init__(
-        self, client: Client, root: str, progress: StepProgress, prefix_cache: bool
-    ) -> None:
-        super().__init__(client, f"{root}/completion", progress)
-        self._root, self._prefix_cache = root, prefix_cache
+    scoring = "stepwise (llama.cpp)"
+    scores_by_decoding = True
+
+    def __init__(self, client: Client, root: str, launch: Launch, workers: int, slots: int) -> None:
+        super().__init__(client, f"{root}/completion", workers, launch.progress)
+        self._root, self._prefix_cache = root, launch.variant.args.get("prefix_cache", False)
+        # More answers than slots would evict each other's prompts.
+        self._lanes = min(workers, slots, MOST_LANES)
         with expecting_shape(f"{root}/tokenize"):
             self._plain_token: int = client.json(f"{root}/tokenize", {"content": "a"})["tokens"][-1]
 
     def score(
-        self, prompts: Sequence[Tokens], answers: Sequence[Tokens], top: int, workers: int
+        self, prompts: Sequence[Tokens], answers: Sequence[Tokens], top: int
     ) -> list[tuple[Position, ...]]:
-        """Teacher-force `workers` answers a token a step: the server has no prompt logprobs."""
+        """Teacher-force several answers a token a step: the server has no prompt logprobs."""
         if top == OWN_LOGPROB:
             return [*self._own_logprobs(prompts, answers)]
         order = sorted(range(len(prompts)), key=lambda index: -len(answers[index]))
-        size, total = min(workers, MOST_LANES), sum(map(len, answers))
         scored: list[list[Position]] = [[] for _ in prompts]
-        done = 0.0
-        for at in range(0, len(order), size):
-            lanes = order[at : at + size]
+        done, total = 0.0, sum(map(len, answers))
+        for at in range(0, len(order), self._lanes):
+            lanes = order[at : at + self._lanes]
             for step in self._steps([(prompts[n], answers[n]) for n in lanes], top, has_slots=True):
                 for index, position in zip(lanes, step, strict=False):
                     scored[index].append(position)

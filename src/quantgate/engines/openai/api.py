@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 from quantgate.config.sampling import MAX_LOGPROBS, Sampling
 from quantgate.engines.completions import Api, ApiRequest
 from quantgate.engines.http import Client, expecting_shape, json_float
+from quantgate.engines.openai import ServerSettings
 from quantgate.engines.protocol import Completion, Launch, Position, Tokens
 from quantgate.errors import EngineError, InputError
 
@@ -18,41 +18,32 @@ _ID_PREFIX = "token_id:"
 Choice = dict[str, Any]
 
 
-@dataclass
-class Abilities:
-    """What the server supports, as found by probing it."""
-
-    # Whether it accepts fields beyond OpenAI's own.
-    extensions: bool = True
-    token_ids: bool = False
-    top_logprobs: int = MAX_LOGPROBS
-    scoring: str = "none"
-    # Whether its logprobs name tokens by id rather than by text.
-    logprob_ids: bool = False
-
-    @property
-    def has_ids(self) -> bool:
-        """Whether it gives token ids both for its output and in its logprobs."""
-        return self.token_ids and self.logprob_ids
-
-
 class OpenAiApi(Api):
-    def __init__(self, client: Client, api: str, model: str, launch: Launch) -> None:
-        super().__init__(client, f"{api}/completions", launch.progress)
-        self.abilities = Abilities()
+    # What the server supports, which a subclass finds by probing it.
+    # Whether it accepts fields beyond OpenAI's own.
+    _extensions = True
+    _token_ids = False
+    _top_logprobs = MAX_LOGPROBS
+    # One of `SCORING_ROUTES`.
+    _route = "none"
+
+    def __init__(
+        self, client: Client, settings: ServerSettings, model: str, launch: Launch
+    ) -> None:
+        super().__init__(client, f"{settings.api}/completions", settings.workers, launch.progress)
         self._model, self._launch = model, launch
 
     def score(
-        self, prompts: Sequence[Tokens], answers: Sequence[Tokens], top: int, workers: int
+        self, prompts: Sequence[Tokens], answers: Sequence[Tokens], top: int
     ) -> list[tuple[Position, ...]]:
         pairs = list(zip(prompts, answers, strict=True))
-        return self._map(partial(self._score, top=top), pairs, self.batch_size, workers)
+        return self._map(partial(self._score, top=top), pairs, self.batch_size, self._workers)
 
     def _complete(self, requests: Sequence[ApiRequest]) -> list[Completion]:
         sampling = requests[0].sampling
         if sampling.temperature and len(requests) > 1:  # A call has only one seed.
             return [answer for request in requests for answer in self._complete([request])]
-        top = min(sampling.logprobs, self.abilities.top_logprobs) if self.abilities.has_ids else 0
+        top = min(sampling.logprobs, self._top_logprobs) if self.logprobs == "full" else 0
         prompts = [request.prompt for request in requests]
         choices, usage = self.post(prompts, sampling, logprobs=top or None)
         with expecting_shape(self.url):
@@ -97,7 +88,7 @@ class OpenAiApi(Api):
     def _score(
         self, pairs: Sequence[tuple[Tokens, Tokens]], top: int
     ) -> list[tuple[Position, ...]]:
-        route, top = self.abilities.scoring, min(top, self.abilities.top_logprobs)
+        route, top = self._route, min(top, self._top_logprobs)
         if route == "none":
             raise InputError(f"{self.url} gives no logprobs, so it cannot score")
         with expecting_shape(self.url):
@@ -128,7 +119,7 @@ class OpenAiApi(Api):
             return choices, dict(answer.get("usage") or {})
 
     def _forced(self, choice: Choice, prompt: Tokens, answer: Tokens) -> tuple[Position, ...]:
-        echoed = self.abilities.scoring == "echo"
+        echoed = self._route == "echo"
         # An echo ends with the row of the token that was generated.
         rows = logprob_rows(choice)[:-1] if echoed else choice["prompt_logprobs"]
         if len(rows) != len(prompt) + len(answer):
@@ -156,12 +147,12 @@ class OpenAiApi(Api):
     def _completion(self, choice: Choice, usage: Mapping[str, Any]) -> Completion:
         if choice["finish_reason"] not in ("stop", "length"):
             raise EngineError(f"{self.url} ended an answer with {choice['finish_reason']!r}")
-        tokens = tuple(choice["token_ids"]) if self.abilities.token_ids else ()
+        tokens = tuple(choice["token_ids"]) if self._token_ids else ()
         rows = zip(tokens, logprob_rows(choice), strict=False)
         return Completion(
             tokens=tokens,
             text=choice["text"],
-            token_count=None if self.abilities.token_ids else int(usage["completion_tokens"]),
+            token_count=None if self._token_ids else int(usage["completion_tokens"]),
             finish_reason=choice["finish_reason"],
             logprobs=tuple(self._position(token, row, True) for token, row in rows),
             cached_tokens=_cached(usage),
@@ -190,7 +181,7 @@ class OpenAiApi(Api):
             "return_token_ids": True,
             "return_tokens_as_token_ids": True,
         }
-        return body | extensions if self.abilities.extensions else body
+        return body | extensions if self._extensions else body
 
     def _position(self, token: int, row: Mapping[str, Any], is_own: bool) -> Position:
         """`is_own`: whether the row's own `logprob` is that of `token`."""
