@@ -2,7 +2,7 @@
 
 import shutil
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from dataclasses import asdict
 from functools import partial
@@ -45,7 +45,7 @@ def locate_weights(
         if ready and (variant.checkpoint or scheme.dtype or not read_gguf(ready).is_dense):
             return ready
         unquantized = ready or fetch_weights(source, revision, progress)
-        return gguf_checkpoint(variant, unquantized, log, progress)
+        return GgufBuilder(variant, log, progress).checkpoint(unquantized)
     weights = fetch_weights(source, revision, progress)
     quantized = declared_format(weights).method or "quantization" in variant.args
     if variant.checkpoint or quantized or scheme.builder is None:
@@ -175,68 +175,62 @@ def _calibration_prompt(record: Record, columns: Sequence[str]) -> Prompt | None
     return prompt_from(Record(place, {kind: value}))
 
 
-def gguf_checkpoint(variant: Variant, source: Path, log: Path, progress: Progress) -> Path:
-    """Convert and quantize with llama.cpp. `source` is a folder, or an unquantized GGUF file."""
-    kind, recipe = str(variant.scheme.gguf), variant.recipe
-    if source.is_dir() and variant.scheme.dtype:
-        return converted_gguf(variant, source, kind.lower(), log, progress)
-    quantizer = _tool(recipe.quantizer, "quantizer")
-    whole = converted_gguf(variant, source, "bf16", log, progress) if source.is_dir() else source
-    # A shared build keeps the quantizer's logic in its libraries.
-    folders = (quantizer.parent, quantizer.parent.parent / "lib")
-    searches = product(folders, ("libllama.*", "libggml-base.*"))
-    libraries = {file.resolve() for folder, pattern in searches for file in folder.glob(pattern)}
-    inputs = [Path(word) for word in recipe.quantizer_args if Path(word).is_file()]
-    key = {
-        "source": source_digest(whole, progress),
-        "type": kind,
-        "arguments": [*recipe.quantizer_args, *map(file_digest, inputs)],
-        "quantizer": sorted(map(file_digest, [quantizer, *libraries])),
-    }
+class GgufBuilder:
+    """Converts and quantizes with llama.cpp's tools."""
 
-    def build(target: Path) -> None:
-        quantize_gguf(variant, whole, target / _FILE, kind, [], log, progress)
+    def __init__(self, variant: Variant, log: Path, progress: Progress) -> None:
+        self._variant, self._log, self._progress = variant, log, progress
 
-    return cached(f"{variant.folder.name}-{variant.quantization}", key, build, progress) / _FILE
+    def checkpoint(self, source: Path) -> Path:
+        """The variant's file, in the cache. `source` is a folder, or an unquantized GGUF file."""
+        variant, recipe = self._variant, self._variant.recipe
+        kind = str(variant.scheme.gguf)
+        if source.is_dir() and variant.scheme.dtype:
+            return self.converted(source, kind.lower())
+        quantizer = _tool(recipe.quantizer, "quantizer")
+        whole = self.converted(source, "bf16") if source.is_dir() else source
+        # A shared build keeps the quantizer's logic in its libraries.
+        folders = (quantizer.parent, quantizer.parent.parent / "lib")
+        searches = product(folders, ("libllama.*", "libggml-base.*"))
+        libraries = {file.resolve() for folder, name in searches for file in folder.glob(name)}
+        inputs = [Path(word) for word in recipe.quantizer_args if Path(word).is_file()]
+        key = {
+            "source": source_digest(whole, self._progress),
+            "type": kind,
+            "arguments": [*recipe.quantizer_args, *map(file_digest, inputs)],
+            "quantizer": sorted(map(file_digest, [quantizer, *libraries])),
+        }
+        return self._cached(variant.quantization, key, partial(self.quantize, whole, kind))
 
+    def converted(self, source: Path, outtype: str) -> Path:
+        """Convert a model folder to an unquantized GGUF file of `outtype`, in the cache."""
+        recipe = self._variant.recipe
+        converter = _tool(recipe.converter, "converter")
+        command = [recipe.python or sys.executable] if converter.suffix == ".py" else []
+        command += [str(converter), str(source), "--outtype", outtype, "--outfile"]
+        # Newer converters are a short script over the package beside it.
+        code = [converter, *sorted(converter.parent.glob("conversion/*.py"))]
+        key = {
+            "source": source_digest(source, self._progress),
+            "type": outtype,
+            "converter": [file_digest(file) for file in code],
+        }
+        return self._cached(f"{outtype}-gguf", key, partial(self._run, "converting", *command))
 
-def converted_gguf(
-    variant: Variant, source: Path, outtype: str, log: Path, progress: Progress
-) -> Path:
-    """Convert a model folder to an unquantized GGUF file of `outtype`, in the cache."""
-    recipe, converter = variant.recipe, _tool(variant.recipe.converter, "converter")
-    command = [recipe.python or sys.executable] if converter.suffix == ".py" else []
-    command += [str(converter), str(source), "--outtype", outtype, "--outfile"]
-    # Newer converters are a short script over the package beside it.
-    code = [converter, *sorted(converter.parent.glob("conversion/*.py"))]
-    key = {
-        "source": source_digest(source, progress),
-        "type": outtype,
-        "converter": [file_digest(file) for file in code],
-    }
+    def quantize(self, whole: Path, kind: str, target: Path, *more: object) -> None:
+        """Run `llama-quantize` on an unquantized file. `more` are options, after the recipe's."""
+        recipe = self._variant.recipe
+        command = [_tool(recipe.quantizer, "quantizer"), *recipe.quantizer_args, *more]
+        self._run(f"quantizing to {kind}", *command, whole, target, kind)
 
-    def build(target: Path) -> None:
-        words, doing = [*command, str(target / _FILE)], f"{variant.id}: converting"
-        run_command(words, doing, log, variant.env, recipe.timeout, progress)
+    def _cached(self, name: str, key: dict[str, Any], write: Callable[[Path], None]) -> Path:
+        label = f"{self._variant.folder.name}-{name}"
+        return cached(label, key, lambda folder: write(folder / _FILE), self._progress) / _FILE
 
-    return cached(f"{variant.folder.name}-{outtype}-gguf", key, build, progress) / _FILE
-
-
-def quantize_gguf(
-    variant: Variant,
-    whole: Path,
-    target: Path,
-    kind: str,
-    more: Sequence[str],
-    log: Path,
-    progress: Progress,
-) -> None:
-    """Run `llama-quantize` on an unquantized file. `more` are options, after the recipe's."""
-    recipe = variant.recipe
-    quantizer = str(_tool(recipe.quantizer, "quantizer"))
-    words = [quantizer, *recipe.quantizer_args, *more, str(whole), str(target), kind]
-    doing = f"{variant.id}: quantizing to {kind}"
-    run_command(words, doing, log, variant.env, recipe.timeout, progress)
+    def _run(self, doing: str, *words: object) -> None:
+        variant, command = self._variant, [*map(str, words)]
+        status = f"{variant.id}: {doing}"
+        run_command(command, status, self._log, variant.env, variant.recipe.timeout, self._progress)
 
 
 def _tool(name: str, key: str) -> Path:

@@ -214,12 +214,16 @@ class Gguf(Target):
     # By weight, the names of its tensors.
     _tensors: Mapping[str, Sequence[str]]
 
+    @property
+    def _builder(self) -> build.GgufBuilder:
+        return build.GgufBuilder(self.variant, self.log, self.progress)
+
     @cached_property
     def _whole(self) -> Path:
-        return build.converted_gguf(self.variant, self.model, "bf16", self.log, self.progress)
+        return self._builder.converted(self.model, "bf16")
 
     def problem(self, texts: Sequence[Text]) -> Problem:
-        stock = build.gguf_checkpoint(self.variant, self.model, self.log, self.progress)
+        stock = self._builder.checkpoint(self.model)
         tensors = layer_tensors(stock)
         fitting = {name: self._types_for(tensor.width) for name, tensor in tensors.items()}
         offered = {name: types for name, types in fitting.items() if types}
@@ -266,8 +270,7 @@ class Gguf(Target):
         return files
 
     def _quantize(self, recipe: Path, file: Path, kind: str) -> None:
-        words = ["--tensor-type-file", str(recipe)]
-        build.quantize_gguf(self.variant, self._whole, file, kind, words, self.log, self.progress)
+        self._builder.quantize(self._whole, kind, file, "--tensor-type-file", recipe)
 
     def recipe(self, plan: Plan) -> str:
         # A bank's gate and up projections are one weight, and two tensors.
