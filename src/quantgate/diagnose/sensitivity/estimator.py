@@ -30,7 +30,7 @@ from quantgate.diagnose.sensitivity.protocol import (
     Weight,
     place_of,
 )
-from quantgate.engines.transformers.scoring import logits_of
+from quantgate.engines.transformers.scoring import final_states, logits_of
 from quantgate.errors import InputError
 from quantgate.progress import StepProgress
 
@@ -121,24 +121,12 @@ class Estimator:
 
     def _final_hidden_states(self, texts: Sequence[Text]) -> Any:
         """The head's inputs at the positions that predict the scored tokens."""
-        model, width = self._model, max(len(text.tokens) for text in texts) - 1
-        # Padding on the right needs no mask, and gets no gradient.
-        ids = [[*text.tokens[:-1], *[0] * (width + 1 - len(text.tokens))] for text in texts]
-        places = [(n, at - 1) for n, t in enumerate(texts) for at in range(t.start, len(t.tokens))]
-        found = []
-
-        def keep(_: Any, inputs: tuple[Any, ...]) -> tuple[Any]:
-            found.append(inputs[0][tuple(map(list, zip(*places, strict=True)))])
-            return (inputs[0][:1, :1].detach(),)
-
-        with (
-            model.get_input_embeddings().register_forward_hook(
-                lambda _, __, output: output.requires_grad_().clone()
-            ),
-            model.get_output_embeddings().register_forward_pre_hook(keep),
+        contexts = [text.tokens[:-1] for text in texts]
+        counts = [len(text.tokens) - text.start for text in texts]
+        with self._model.get_input_embeddings().register_forward_hook(
+            lambda _, __, output: output.requires_grad_().clone()
         ):
-            model(torch.tensor(ids, device=model.device), use_cache=False)
-        return found[0]
+            return final_states(self._model, contexts, counts, limit=1)[0]
 
     def _probe_gradient(self, hidden: Any, seed: int) -> Any:
         """The gradient of a sum of ±2√p over the top tokens and one bucket for the rest."""

@@ -124,7 +124,6 @@ class TransformersAdapter:
         self, texts: Sequence[Tokens], places: Sequence[Sequence[int]], dither: int
     ) -> RawTrace:
         model, length = self._model, max(map(len, texts))
-        padded = [[*text, *[0] * (length - len(text))] for text in texts]
         rows = [at * length + place for at, some in enumerate(places) for place in some]
         width = model.config.get_text_config().hidden_size
         head = model.get_output_embeddings()
@@ -134,7 +133,7 @@ class TransformersAdapter:
             blocks.recording(*self._decoder(), width, dither) as found,
             head.register_forward_pre_hook(lambda _, inputs: (inputs[0][:, :1],)),
         ):
-            model(torch.tensor(padded, device=model.device), use_cache=False)
+            model(scoring.padded(model, texts), use_cache=False)
         # A block that is shared among layers runs several times. Its last run has seen the most.
         whole = {name: runs[-1] for name, runs in found.items()}
         trace = {n: t[rows].tolist() for n, t in whole.items() if len(t) == length * len(texts)}

@@ -51,10 +51,15 @@ def score(
     total, done, size = sum(len(request.context) for request in requests), 0, 0
     for batch in fill_batches(requests, fits):
         size = sum(len(request.context) for request in batch)
-        with reporting_layers(model, lambda share: progress(done + share * size, total)):  # noqa: B023
-            logits, rest = _forward(model, batch, limit)
+        contexts = [request.context for request in batch]
+        counts = [len(request.targets) for request in batch]
+        with (
+            reporting_layers(model, lambda share: progress(done + share * size, total)),  # noqa: B023
+            sharing_prefixes(model, contexts, pad_left=False),
+        ):
+            hidden, logits = final_states(model, contexts, counts, limit)
         targets = torch.tensor([token for request in batch for token in request.targets])
-        slices = chain([logits], (logits_of(model, hidden) for hidden in rest))
+        slices = chain([logits], map(partial(logits_of, model), torch.split(hidden, limit)[1:]))
         found = chain.from_iterable(
             map(partial(_positions, top=top), slices, torch.split(targets, limit))
         )
@@ -64,33 +69,34 @@ def score(
     return scored
 
 
-def _forward(
-    model: Any, batch: list[_Request], limit: int
-) -> tuple[torch.Tensor, list[torch.Tensor]]:
-    """The logits of the first `limit` targets, and the rest's last hidden states, in slices."""
-    width = max(len(request.context) for request in batch)
-    # Padding on the right needs no mask: a causal model never looks ahead.
-    input_ids = [[*request.context, *[0] * (width - len(request.context))] for request in batch]
-    rows = [row for row, request in enumerate(batch) for _ in request.targets]
+def padded(model: Any, texts: Sequence[Tokens]) -> torch.Tensor:
+    """Input ids. Padding on the right needs no mask: a causal model never looks ahead."""
+    width = max(map(len, texts))
+    ids = [[*text, *[0] * (width - len(text))] for text in texts]
+    return torch.tensor(ids, device=model.device)
+
+
+def final_states(
+    model: Any, texts: Sequence[Tokens], counts: Sequence[int], limit: int
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The head's inputs at each text's last `counts` positions, and the first `limit` logits."""
+    rows = [row for row, count in enumerate(counts) for _ in range(count)]
     columns = [
         column
-        for request in batch
-        for column in range(len(request.context) - len(request.targets), len(request.context))
+        for text, count in zip(texts, counts, strict=True)
+        for column in range(len(text) - count, len(text))
     ]
-    slices: list[torch.Tensor] = []
+    found: list[torch.Tensor] = []
 
     def first_slice(_: Any, inputs: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor]:
-        slices.extend(torch.split(inputs[0][rows, columns], limit))
-        return (slices.pop(0)[None],)
+        found.append(inputs[0][rows, columns])
+        return (found[0][None, :limit].detach(),)
 
     # Only the wanted hidden states reach the head. Unlike calling the head by hand, this keeps
     # whatever the model does to its logits afterwards, such as scaling or soft-capping.
-    with (
-        model.get_output_embeddings().register_forward_pre_hook(first_slice),
-        sharing_prefixes(model, [request.context for request in batch], pad_left=False),
-    ):
-        logits = model(torch.tensor(input_ids, device=model.device), use_cache=False).logits[0]
-    return logits, slices
+    with model.get_output_embeddings().register_forward_pre_hook(first_slice):
+        logits = model(padded(model, texts), use_cache=False).logits[0]
+    return found[0], logits
 
 
 def logits_of(model: Any, hidden: torch.Tensor) -> torch.Tensor:
