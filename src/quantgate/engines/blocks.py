@@ -20,59 +20,57 @@ from quantgate.errors import Unsupported
 _DITHER = 2**-8
 
 
-def find_blocks(decoder: Any, prefix: str = "") -> dict[str, Any]:
-    """Find the attention and MLP blocks by name: the parts of each layer that are not norms."""
-    return {
-        f"{name}.{part}": module
-        for name, layer in _layers(decoder, prefix)
-        for part, module in layer.named_children()
-        if [*module.children()] or any(p.ndim > 1 for p in module.parameters())
-    }
+class Blocks:
+    """A decoder's attention and MLP blocks: the parts of each layer that are not norms."""
 
+    def __init__(self, model: Any, decoder: Any) -> None:
+        self.decoder = decoder
+        self._prefix = next((name for name, part in model.named_modules() if part is decoder), "")
 
-@contextmanager
-def recording(
-    decoder: Any, prefix: str, width: int, dither: int = 0
-) -> Iterator[dict[str, list[torch.Tensor]]]:
-    """Collects each block's output at every token, projected on a few fixed directions.
+    @property
+    def by_name(self) -> dict[str, Any]:
+        return {
+            f"{name}.{part}": module
+            for name, layer in _layers(self.decoder, self._prefix)
+            for part, module in layer.named_children()
+            if [*module.children()] or any(p.ndim > 1 for p in module.parameters())
+        }
 
-    The blocks come in their order of execution. Only outputs of the hidden size, `width`, count,
-    since the others are divided among tensor-parallel workers.
+    @contextmanager
+    def recording(self, width: int, dither: int) -> Iterator[dict[str, list[torch.Tensor]]]:
+        """Collects each block's output at every token, projected on a few fixed directions.
 
-    A `dither` other than 0 seeds a random re-rounding of every operation's result. That is the
-    noise which any other kernel would make, at no further load.
-    """
-    found: dict[str, list[torch.Tensor]] = defaultdict(list)
+        The blocks come in their order of execution. Only outputs of the hidden size, `width`,
+        count, since the others are divided among tensor-parallel workers.
 
-    def record(name: str, module: Any, args: Any, kwargs: dict[str, Any], output: Any) -> None:
-        # Some of vLLM's mixers write into an argument.
-        buffer = kwargs.get("output", args[-1] if len(args) > 1 else None)
-        tensor = _first(buffer if output is None else output)
-        if tensor is not None and tensor.shape[-1] == width:
-            rows = tensor.reshape(-1, width).float()
-            found[name].append(rows @ _directions(width).to(rows.device))
+        A `dither` other than 0 seeds a random re-rounding of every operation's result. That is
+        the noise which any other kernel would make, at no further load.
+        """
+        found: dict[str, list[torch.Tensor]] = defaultdict(list)
 
-    with ExitStack() as hooks:
-        if dither:
-            rounding = partial(_rounded_again, seed=dither, generators={})
-            for module in _operations(decoder):
-                hooks.enter_context(module.register_forward_hook(_changing(rounding)))
-        for name, module in find_blocks(decoder, prefix).items():
-            hook = module.register_forward_hook(partial(record, name), with_kwargs=True)
-            hooks.enter_context(hook)
-        yield found
+        def record(name: str, module: Any, args: Any, kwargs: dict[str, Any], output: Any) -> None:
+            # Some of vLLM's mixers write into an argument.
+            buffer = kwargs.get("output", args[-1] if len(args) > 1 else None)
+            tensor = _first(buffer if output is None else output)
+            if tensor is not None and tensor.shape[-1] == width:
+                rows = tensor.reshape(-1, width).float()
+                found[name].append(rows @ _directions(width).to(rows.device))
 
+        with ExitStack() as hooks:
+            if dither:
+                rounding = partial(_rounded_again, seed=dither, generators={})
+                for module in _operations(self.decoder):
+                    hooks.enter_context(module.register_forward_hook(_changing(rounding)))
+            for name, module in self.by_name.items():
+                hook = module.register_forward_hook(partial(record, name), with_kwargs=True)
+                hooks.enter_context(hook)
+            yield found
 
-def scale_block(decoder: Any, prefix: str, name: str, factor: float) -> None:
-    """Multiply one block's output by `factor`: a self-test fault that changes no file."""
-    blocks = find_blocks(decoder, prefix)
-    if name not in blocks:
-        raise Unsupported(f"the engine has no block {name}")
-    blocks[name].register_forward_hook(_changing(lambda tensor: tensor * factor))
-
-
-def name_of(part: Any, model: Any) -> str:
-    return next((name for name, module in model.named_modules() if module is part), "")
+    def scale(self, name: str, factor: float) -> None:
+        """Multiply one block's output by `factor`: a self-test fault that changes no file."""
+        if name not in self.by_name:
+            raise Unsupported(f"the engine has no block {name}")
+        self.by_name[name].register_forward_hook(_changing(lambda tensor: tensor * factor))
 
 
 def _layers(decoder: Any, prefix: str) -> Iterator[tuple[str, Any]]:

@@ -16,7 +16,8 @@ from quantgate.checkpoints.builders import rounded
 from quantgate.checkpoints.declared import declared_format
 from quantgate.config.sampling import Sampling
 from quantgate.config.variant import Variant
-from quantgate.engines import blocks, host, torch_facts
+from quantgate.engines import host, torch_facts
+from quantgate.engines.blocks import Blocks
 from quantgate.engines.protocol import (
     Completion,
     EngineInfo,
@@ -130,18 +131,18 @@ class TransformersAdapter:
         with (
             torch.no_grad(),
             self._kernels(),
-            blocks.recording(*self._decoder(), width, dither) as found,
+            self._blocks.recording(width, dither) as found,
             head.register_forward_pre_hook(lambda _, inputs: (inputs[0][:, :1],)),
         ):
             model(scoring.padded(model, texts), use_cache=False)
         # A block that is shared among layers runs several times. Its last run has seen the most.
         whole = {name: runs[-1] for name, runs in found.items()}
         trace = {n: t[rows].tolist() for n, t in whole.items() if len(t) == length * len(texts)}
-        silent = [name for name in blocks.find_blocks(*self._decoder()) if name not in trace]
+        silent = [name for name in self._blocks.by_name if name not in trace]
         return trace | {name: [] for name in silent}
 
     def scale_block(self, name: str, factor: float) -> None:
-        blocks.scale_block(*self._decoder(), name, factor)
+        self._blocks.scale(name, factor)
 
     def peak_memory(self) -> int | None:
         return torch_facts.take_peak_memory(self._devices)
@@ -149,9 +150,9 @@ class TransformersAdapter:
     def gpu_memory(self) -> list[Memory]:
         return torch_facts.gpu_memory(self._devices)
 
-    def _decoder(self) -> tuple[Any, str]:
-        decoder = self._model.get_decoder()
-        return decoder, blocks.name_of(decoder, self._model)
+    @property
+    def _blocks(self) -> Blocks:
+        return Blocks(self._model, self._model.get_decoder())
 
     @property
     def _batching(self) -> Batching:

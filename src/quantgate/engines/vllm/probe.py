@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from quantgate.engines import blocks
+from quantgate.engines.blocks import Blocks
 from quantgate.engines.protocol import RawTrace
 from quantgate.engines.torch_facts import device_name, gpu_memory, take_peak_memory, tensor_bytes
 from quantgate.engines.vllm.layers import survey
@@ -25,7 +25,7 @@ class Probe:
 
     def quantgate_survey(self) -> dict[str, Any]:
         model = self.get_model()
-        decoder, _ = _decoder(model)
+        decoder = _blocks(model).decoder
         layers = list(survey(decoder))
         surveyed = {id(p) for module, _ in layers for p in module.parameters()}
         others = tensor_bytes(p for p in model.parameters() if id(p) not in surveyed)
@@ -49,7 +49,7 @@ class Probe:
     def quantgate_start_trace(self, dither: int) -> None:
         width = self.vllm_config.model_config.get_hidden_size()
         self._quantgate_hooks = ExitStack()
-        recording = blocks.recording(*_decoder(self.get_model()), width, dither)
+        recording = _blocks(self.get_model()).recording(width, dither)
         self._quantgate_outputs = self._quantgate_hooks.enter_context(recording)
 
     def quantgate_take_trace(self, length: int, places: list[int]) -> RawTrace:
@@ -63,14 +63,13 @@ class Probe:
         self._quantgate_hooks.close()
 
     def quantgate_blocks(self) -> list[str]:
-        return [*blocks.find_blocks(*_decoder(self.get_model()))]
+        return [*_blocks(self.get_model()).by_name]
 
     def quantgate_scale_block(self, name: str, factor: float) -> None:
         if name in self.quantgate_blocks():  # It may be in another pipeline stage.
-            blocks.scale_block(*_decoder(self.get_model()), name, factor)
+            _blocks(self.get_model()).scale(name, factor)
 
 
-def _decoder(model: Any) -> tuple[Any, str]:
-    """The language model, and its name within the whole."""
+def _blocks(model: Any) -> Blocks:
     decoder = model.get_language_model() if hasattr(model, "get_language_model") else model
-    return decoder, blocks.name_of(decoder, model)
+    return Blocks(model, decoder)
