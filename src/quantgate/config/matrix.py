@@ -236,28 +236,20 @@ def _expand(entry: Entry, budgets: Mapping[str, BudgetTable], base: Path) -> Ite
             raise InputError(f"the label {name!r} takes up to 64 letters, digits and ._-")
         if not entry.checkpoint and not names_a_format(quantization):
             quantization_named(name)
-        yield Variant(
-            engine=engine.lower(),
-            model=resolve_source(model, base, "model"),
-            quantization=quantization,
-            name=entry.name or "",
-            revision=entry.revision,
-            checkpoint=source(entry.checkpoint, "checkpoint"),
-            checkpoint_revision=entry.checkpoint_revision,
-            tokenizer=source(entry.tokenizer, "tokenizer"),
-            python=resolve_program(entry.python, base) if entry.python else None,
-            trust_remote_code=entry.trust_remote_code,
-            gpus=entry.gpus,
-            timeout=entry.timeout,
-            load_timeout=entry.load_timeout,
-            args=entry.args,
-            env=entry.env,
-            chat_template_kwargs=entry.chat_template_kwargs,
-            recipe=_resolved(entry.recipe, base),
-            budget=_budget(quantization, budgets).with_limits(entry.budget.given()),
-            speed_against=_build_named(entry.speed_against) if entry.speed_against else None,
-            trace=entry.trace,
-        )
+        resolved: dict[str, Any] = {
+            "engine": engine.lower(),
+            "model": resolve_source(model, base, "model"),
+            "quantization": quantization,
+            "name": entry.name or "",
+            "checkpoint": source(entry.checkpoint, "checkpoint"),
+            "tokenizer": source(entry.tokenizer, "tokenizer"),
+            "python": resolve_program(entry.python, base) if entry.python else None,
+            "recipe": _resolved(entry.recipe, base),
+            "budget": _budget(quantization, budgets).with_limits(entry.budget.given()),
+            "speed_against": _build_named(entry.speed_against) if entry.speed_against else None,
+        }
+        # Each key of an entry is a field of the variant.
+        yield Variant(**structs.asdict(entry) | resolved)
 
 
 def _build_named(text: str) -> str:
