@@ -1,7 +1,7 @@
 """From a matrix file and options to the variants and workloads of a run."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import product
 from pathlib import Path
 from typing import Any, TypeVar
@@ -42,26 +42,26 @@ Detect = Callable[[str, str | None], str]
 W = TypeVar("W", DriftWorkload, ThroughputWorkload)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Matrix:
     """Variants by id in running order (each reference first), and workloads by name."""
 
     variants: Mapping[str, Variant]
     drift: Mapping[str, DriftWorkload]
-    throughput: Mapping[str, ThroughputWorkload]
+    throughput: Mapping[str, ThroughputWorkload] = field(default_factory=dict)
     # The limits that the user set for every variant, by key.
-    limits: Mapping[str, float]
+    limits: Mapping[str, float] = field(default_factory=dict)
     # What the user has the speed gates compare, and the folder of earlier runs.
-    speed_metrics: Sequence[str]
-    history: Path | None
-    false_alarms: float
+    speed_metrics: Sequence[str] = ()
+    history: Path | None = None
+    false_alarms: float = 1.0
     # With those that the options left out. Error rates are shared among these, whatever runs.
     all_variants: Mapping[str, Variant]
     all_drift: Sequence[DriftWorkload]
     # What `accuracy.tasks.registry.matrix_tasks` resolves the tasks from.
-    path: Path
-    task_tables: Sequence[Mapping[str, Any]]
-    task_options: TaskOptions
+    path: Path = Path()
+    task_tables: Sequence[Mapping[str, Any]] = ()
+    task_options: TaskOptions = field(default_factory=TaskOptions)
     # What the user should know, though it stops nothing.
     warnings: Sequence[str] = ()
     # The references of unlabelled checkpoints. They run only when they have to be recorded.
@@ -70,20 +70,8 @@ class Matrix:
     @classmethod
     def of_drift(cls, variant: Variant, table: DriftWorkload) -> "Matrix":
         """A matrix of one variant and one drift workload, with the default limits."""
-        return cls(
-            variants={variant.id: variant},
-            drift={table.name: table},
-            throughput={},
-            limits={},
-            speed_metrics=(),
-            history=None,
-            false_alarms=1.0,
-            all_variants={variant.id: variant},
-            all_drift=[table],
-            path=Path(),
-            task_tables=(),
-            task_options=TaskOptions(),
-        )
+        variants, drift = {variant.id: variant}, {table.name: table}
+        return cls(variants=variants, drift=drift, all_variants=variants, all_drift=[table])
 
     def joined_by(self, references: Iterable[Variant]) -> "Matrix":
         variants = _in_running_order([*self.variants.values(), *references])
