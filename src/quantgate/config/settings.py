@@ -237,9 +237,10 @@ def _throughput_keys(given: Mapping[str, Any], cwd: Path) -> dict[str, Any]:
         replaced = dict.fromkeys(("prompts", "input_len", "output_len"))
         keys = {**replaced, **keys, "lengths": str(resolve_path(file, cwd))}
     for key in ("input_len", "output_len"):
-        if (text := keys.get(key)) is not None:
-            ends = re.fullmatch(r"(\d+) *[-,] *(\d+)", str(text))
-            keys[key] = {"min": int(ends[1]), "max": int(ends[2])} if ends else _number(str(text))
+        if keys.get(key) is not None:
+            text = str(keys[key])
+            ends = re.fullmatch(r"(\d+) *[-,] *(\d+)", text)
+            keys[key] = {"min": int(ends[1]), "max": int(ends[2])} if ends else parse_value(text)
     for key in ("concurrency", "request_rate"):
         if keys.get(key, "sweep") != "sweep":
             keys[key] = [parse_value(level) for level in _split([keys[key]])]
@@ -247,13 +248,6 @@ def _throughput_keys(given: Mapping[str, Any], cwd: Path) -> dict[str, Any]:
         pairs = _pairs({"slo": _split(keys["slo"])}, "slo")
         keys["slo"] = {key: parse_value(text) for key, text in pairs}
     return keys
-
-
-def _number(text: str) -> int | str:
-    try:
-        return int(text)
-    except ValueError:
-        return text
 
 
 def _checkpoint(text: str, cwd: Path) -> tuple[str, str]:
