@@ -47,7 +47,7 @@ def start(tmp_path):
             on_missing=Unsupported,
         )
         stack.enter_context(closing(remote))
-        remote.build("test_child:Child", wait=PATIENT)
+        remote.call("build", "test_child:Child", wait=PATIENT)
         return remote
 
     with ExitStack() as stack:

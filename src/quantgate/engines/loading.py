@@ -57,7 +57,7 @@ def load(variant: Variant, log: Path, progress: Progress, adapter: str) -> Loade
         # This checks the variant first, so that nothing is built for one that cannot run. Both
         # processes spend seconds on imports, so they do it side by side.
         own_tokenizer = cache(lambda: load_tokenizer(variant, progress))
-        remote.build(_HOST, adapter, variant, wait=wait, meanwhile=own_tokenizer)
+        remote.call("build", _HOST, adapter, variant, wait=wait, meanwhile=own_tokenizer)
         tokenizer = own_tokenizer()
         weights = weights_for(variant, tokenizer, log, progress)
         launch = Launch(

@@ -159,14 +159,10 @@ def run_command(
     progress: Progress,
 ) -> None:
     """Run a tool to its end. A failure or a timeout is an error that quotes its log."""
-    group = ProcessGroup(command, log, env)
     try:
-        with ticking(progress, doing):
+        with closing(ProcessGroup(command, log, env)) as group, ticking(progress, doing):
             status = group.process.wait(timeout)
-    except subprocess.TimeoutExpired:
-        group.close()  # The log is whole only after this.
+    except subprocess.TimeoutExpired:  # The group is closed by now, so its log is whole.
         raise EngineError(quoting_log(f"{doing} took over {timeout:g} s", log)) from None
-    finally:
-        group.close()
     if status:
         raise EngineError(quoting_log(f"{doing}: the tool {exit_reason(status)}", log))

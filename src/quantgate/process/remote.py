@@ -69,17 +69,12 @@ class Remote:
             raise
         self._channel = Connection(os.dup(self._socket.fileno()))
 
-    def build(
-        self, target: str, *arguments: object, wait: Wait, meanwhile: Callable[[], object] = tuple
-    ) -> Reply:
-        """Construct "module:Class" from `arguments` and a callback for (done, total)."""
-        return self.call("build", target, *arguments, wait=wait, meanwhile=meanwhile)
-
     def call(
         self, name: str, *arguments: object, wait: Wait, meanwhile: Callable[[], object] = tuple
     ) -> Reply:
         """Call "module:function", or a method of the object that was built.
 
+        The call "build" makes that object from "module:Class", arguments and a `StepProgress`.
         `meanwhile` runs in this process while the child works.
         """
         if self._failure:

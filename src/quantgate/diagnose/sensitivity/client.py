@@ -94,7 +94,7 @@ class Sensitivities:
         if not self._remote:
             self._remote = child_process(variant, self._log, self._progress)
             wait = Wait("loading the model", variant.load_timeout, "load_timeout")
-            self._remote.build(_ESTIMATOR, variant, str(self._folder), wait=wait)
+            self._remote.call("build", _ESTIMATOR, variant, str(self._folder), wait=wait)
         wait = Wait(doing, variant.load_timeout, "load_timeout")
         return self._remote.call(method, *arguments, wait=wait).value
 
