@@ -15,6 +15,7 @@ from support.tiny import ARCHITECTURES, write_architecture, write_random_experts
 import quantgate
 from quantgate.cli.main import main
 from quantgate.diagnose.plant import ModelCopy
+from quantgate.engines.provenance import NOT_RECORDED
 from quantgate.engines.transformers import SPEC
 from quantgate.engines.transformers.adapter import TransformersAdapter
 
@@ -88,7 +89,8 @@ def test_the_gate_can_be_switched_off_and_a_changed_tensor_alone_passes(model, e
 def test_a_snapshot_with_no_trace_is_judged_as_before_and_an_update_adds_it(model):
     for file in Path("snapshots").rglob("*.json"):
         stored = json.loads(file.read_text())
-        kept = {k: v for k, v in stored["provenance"].items() if not k.startswith(("rec", "file"))}
+        kept = {k: v for k, v in stored["provenance"].items() if not k.startswith("file")}
+        kept["file"] = NOT_RECORDED
         del stored["trace"], stored["tensors"]
         file.write_text(json.dumps({**stored, "provenance": kept}))
     check = gate()
@@ -117,10 +119,10 @@ def test_a_trace_that_needs_other_arguments_is_a_load_that_is_asked_for(model, m
     assert (check.verdict, batches, check.ran.batch_size) == ("fail", [8, 8, 3], 8)
 
 
-def test_a_trace_that_cannot_be_taken_is_never_red_and_never_silent(model, monkeypatch):
+def test_a_trace_that_cannot_be_taken_is_invalid_until_it_is_accepted(model, monkeypatch):
     monkeypatch.setattr(TransformersAdapter, "trace", lambda *_: 1 / 0)
     check = gate()
-    assert (check.verdict, "ZeroDivisionError" in check.reason) == ("inconclusive", True)
+    assert (check.verdict, "ZeroDivisionError" in check.reason) == ("invalid", True)
     check = gate(update=True)
     assert check.verdict == "pass"
     assert any("without a layer trace: ZeroDivisionError" in note for note in check.notes)
@@ -130,10 +132,7 @@ def test_a_block_that_is_no_longer_traced_is_named_and_hides_no_other(model, mon
     trace, lost = TransformersAdapter.trace, {"model.layers.2.self_attn": []}
     monkeypatch.setattr(TransformersAdapter, "trace", lambda *given: trace(*given) | lost)
     check = gate()
-    assert (check.verdict, "such as model.layers.2.self_attn" in check.reason) == (
-        "inconclusive",
-        True,
-    )
+    assert (check.verdict, "such as model.layers.2.self_attn" in check.reason) == ("invalid", True)
     model.scale_down_proj(1.04)
     assert gate().suspects[1].where == "model.layers.2.mlp"
     assert any("leaves out 1 of its blocks" in note for note in gate(update=True).notes)
