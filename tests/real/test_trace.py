@@ -113,10 +113,12 @@ def test_a_trace_that_needs_other_arguments_is_a_load_that_is_asked_for(model, m
     monkeypatch.setattr("quantgate.engines.transformers.SPEC", spec)
     model.scale_down_proj(1.04)
     check = gate("bf16")
-    assert (check.verdict, batches) == ("pass", [8])
-    assert any("set `trace = true`" in note for note in check.notes)
+    assert (check.verdict, check.cause, batches) == ("invalid", "lost_trace", [8])
+    assert "Set `trace = true`" in check.reason
     check = gate("bf16", trace=True)
     assert (check.verdict, batches, check.ran.batch_size) == ("fail", [8, 8, 3], 8)
+    configure(trace=False)
+    assert gate("bf16").verdict == "pass"
 
 
 def test_a_trace_that_cannot_be_taken_is_invalid_until_it_is_accepted(model, monkeypatch):
