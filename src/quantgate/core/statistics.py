@@ -152,7 +152,7 @@ def t_p_value(values: Floats) -> float:
 
 
 def monotone_t(values: Floats) -> float:
-    """A one-sample t statistic that cannot fall when one of the values rises.
+    """A one-sample t statistic that, once positive, cannot fall when one of the values rises.
 
     The plain statistic does: one large value adds more to the variance than to the mean. This is
     the largest statistic of any sample that is nowhere above `values`, which is always `values`
@@ -168,6 +168,21 @@ def monotone_t(values: Floats) -> float:
     sums, squares = sums + capped * caps, squares + capped * caps**2
     spread = np.sqrt(np.maximum(n * squares - sums**2, 1e-300) / (n - 1))
     return float(np.where(squares > 0, sums / spread, -np.inf).max())
+
+
+def mean_lower_bound(values: Floats, alpha: float) -> float:
+    """The highest mean that `monotone_t` rejects: the best t bound of the values under any cap."""
+    ordered, n = np.sort(values), len(values)
+    scale = stdtrit(n - 1, 1 - alpha) / math.sqrt(n * (n - 1))
+    # For each number of values that stay as they are, how far above their mean the best cap lies.
+    kept = np.arange(1, n)
+    means, weights = ordered[:-1].cumsum() / kept, kept * (n - kept) / n
+    squares = np.maximum((ordered[:-1] ** 2).cumsum() - kept * means**2, 0)
+    best = np.sqrt((squares + 1e-100) / np.maximum((scale * kept) ** 2 - weights, 1e-200))
+    above = np.minimum(np.maximum(best, ordered[:-1] - means), ordered[1:] - means)
+    return float(
+        (means + weights / kept * above - scale * np.sqrt(squares + weights * above**2)).max()
+    )
 
 
 @dataclass(frozen=True, eq=False)
@@ -198,21 +213,19 @@ class Ratio:
         return standard_error(residuals) / float(self.denominators.mean())
 
     def lower_bound(self, alpha: float) -> float:
-        """The one-sided confidence bound at level `alpha`. With too few units there is none."""
-        return self.t_bound(alpha) if self.units >= fewest_units(alpha) else -math.inf
-
-    def upper_bound(self, alpha: float) -> float:
-        """The same bound, from above."""
-        return -Ratio(-self.numerators, self.denominators).lower_bound(alpha)
-
-    def t_bound(self, alpha: float) -> float:
-        """The highest ratio that `monotone_t` rejects. It is never below every unit's own."""
+        """The highest ratio that `monotone_t` rejects at level `alpha`, if there are enough units."""
+        if self.units < fewest_units(alpha):
+            return -math.inf
         ratios, needed = self.numerators / self.denominators, stdtrit(self.units - 1, 1 - alpha)
 
         def is_rejected(ratio: float) -> bool:
             return bool(monotone_t(self.numerators - ratio * self.denominators) >= needed)
 
         return _last_true(is_rejected, float(ratios.min()), float(ratios.max()))
+
+    def upper_bound(self, alpha: float) -> float:
+        """The same bound, from above."""
+        return -Ratio(-self.numerators, self.denominators).lower_bound(alpha)
 
 
 def _last_true(holds: Callable[[float], bool], low: float, high: float) -> float:

@@ -7,6 +7,7 @@ import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal
 
 import numpy as np
@@ -14,7 +15,7 @@ from scipy.special import ndtri, stdtrit
 
 from quantgate.core.payloads import Metrics, Mode
 from quantgate.core.rule import Estimate, Gate, Limits, verdict_of
-from quantgate.core.statistics import TWO_SIDED, Floats, Ratio, standard_error
+from quantgate.core.statistics import TWO_SIDED, Floats, mean_lower_bound, standard_error
 from quantgate.core.thresholds import Thresholds
 from quantgate.speed.metrics import cost
 
@@ -121,11 +122,11 @@ class PairTest:
         counted = self.costs[-1] if self.shares_loads and self.costs else self.costs
         return len(counted) >= self.thresholds.repeats.pairs
 
-    @property
+    @cached_property
     def _means(self) -> Floats:
         return np.array([statistics.fmean(pairs) for pairs in self.costs])
 
-    @property
+    @cached_property
     def _errors(self) -> Floats:
         return np.array([standard_error(np.array(pairs)) for pairs in self.costs])
 
@@ -182,7 +183,7 @@ class PairTest:
 
 def _lower_bound(costs: Floats, level: float) -> float:
     """The bound on the mean cost. A slower pair cannot lower it."""
-    return Ratio.of(costs, np.ones(len(costs))).t_bound(level) - _by_chance(len(costs), level)
+    return mean_lower_bound(costs, level) - _by_chance(len(costs), level)
 
 
 def _by_chance(pairs: int, level: float) -> float:
