@@ -95,10 +95,9 @@ class Flipped:
         return cls(int((falls > 0).sum()), int((falls < 0).sum()), len(falls))
 
     def p_value(self, tolerated: float = 0.0) -> float:
-        """One-sided, by McNemar's exact test. That cannot tolerate a drop, so Tango's then does."""
-        if tolerated:
-            return float(ndtr(-self._tango_score(tolerated)))
-        return float(betainc(self.down, self.up + 1, 0.5)) if self.down else 1.0
+        """One-sided, by McNemar's exact test. Beyond a tolerated drop, Tango's must reject too."""
+        exact = float(betainc(self.down, self.up + 1, 0.5)) if self.down else 1.0
+        return max(exact, float(ndtr(-self._tango_score(tolerated)))) if tolerated else exact
 
     def lower_bound(self, alpha: float) -> float:
         """Tango's one-sided bound on the drop. It is above 0 just when McNemar's test rejects."""
