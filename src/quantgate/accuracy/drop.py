@@ -14,9 +14,11 @@ from quantgate.accuracy.tasks.metrics import class_figure, figure, is_perplexity
 from quantgate.core.payloads import Falls, Flips, ScoreBasis
 from quantgate.core.rule import Estimate, Gate, GateName, Limits, Verdict, finite, verdict_of
 from quantgate.core.statistics import (
+    POWER,
     TWO_SIDED,
     PairedTest,
     Ratio,
+    fewest_steady_items,
     fewest_units,
     paired_test,
     t_p_value,
@@ -42,22 +44,31 @@ class DropTest:
         """The significance level, within the test's share of the matrix's false alarms."""
         return min(self.thresholds.alpha, self.share * self.thresholds.levels["accuracy"])
 
+    @property
+    def usual_max_loss(self) -> float:
+        """The largest acceptable loss, unless the baseline scores too little for it."""
+        return self.tolerated + self.thresholds.max_drop
+
     def gate(self, found: PairedTest) -> Gate:
         """The gate on a drop in points."""
         thresholds, tolerated = self.thresholds, self.tolerated
+        # On a low baseline, a dead model would lose less than `max_drop`, and must not pass.
+        baseline = max(found.baseline, 0.0)
+        max_loss = min(self.usual_max_loss, (min(tolerated, baseline) + baseline) / 2)
+        # The standard error is 0 if nothing flipped, but a failure still takes several flips.
+        by_noise = float(ndtri(1 - self.alpha) + ndtri(POWER)) * found.standard_error
+        by_count = fewest_units(self.alpha) / found.items
+        is_steady = max_loss and not (found.right_to_wrong or found.wrong_to_right)
         estimate = Estimate(
             found.drop,
             low=found.lower_bound,
             high=found.interval[1],
             sample_size=found.items,
-            standard_error=found.standard_error,
+            min_sample_size=fewest_steady_items(max_loss) if is_steady else 0,
             noise_below=thresholds.min_drop - _ROUNDING,
+            min_detectable=min(tolerated + max(thresholds.min_drop, by_noise, by_count), 1.0),
         )
-        # On a low baseline, a dead model would lose less than `max_drop`, and must not pass.
-        usual, baseline = tolerated + thresholds.max_drop, max(found.baseline, 0.0)
-        halfway_to_dead = (min(tolerated, baseline) + baseline) / 2
-        is_users = thresholds.source("min_drop") == "user" or tolerated
-        limits = Limits(tolerated, min(usual, halfway_to_dead), "user" if is_users else "default")
+        limits = Limits(tolerated, max_loss, "user" if tolerated else thresholds.source("min_drop"))
         return Gate(self.name, estimate, limits, basis=_basis(found))
 
 
@@ -95,7 +106,7 @@ class MetricComparison:
     @property
     def has_weak_baseline(self) -> bool:
         """Whether it cannot pass because the baseline scores too little."""
-        is_lowered = self.gate.limits.max_loss < self.test.tolerated + self.test.thresholds.max_drop
+        is_lowered = self.gate.limits.max_loss < self.test.usual_max_loss
         return is_lowered and self.verdict == "inconclusive"
 
     def with_basis(self, **fields: object) -> "MetricComparison":
@@ -179,7 +190,7 @@ def compare_relative(
         is_binary=False,
     )
     key = "relative_loss" if test.name == "accuracy_drop" else "min_drop"
-    limits = Limits(test.tolerated, test.tolerated + thresholds.max_drop, thresholds.source(key))
+    limits = Limits(test.tolerated, test.usual_max_loss, thresholds.source(key))
     # A few long texts are too few for a test, but no noise multiplies their perplexity.
     is_ruined = is_log and 1 + found.drop > thresholds.max_loss_factor * (1 + limits.max_loss)
     estimate = Estimate(

@@ -58,7 +58,7 @@ class Estimate:
     noise_above: float = 0.0
     # How many prompts are ruined. A few of them hardly move a mean, and fail the gate all the same.
     ruined: int = 0
-    # Set by a sequential test, which can detect more than its sample so far shows.
+    # Set where the interval and the standard error do not show it, as in a sequential test.
     min_detectable: float | None = None
 
     @classmethod

@@ -16,6 +16,8 @@ from scipy.special import betainc, ndtr, ndtri, stdtr, stdtrit
 Floats = NDArray[np.float64]
 # The level of each end of a two-sided 95% interval.
 TWO_SIDED = 0.025
+# A minimum detectable effect fails this often.
+POWER = 0.8
 _BISECTIONS = 32
 
 
@@ -141,6 +143,11 @@ def standard_error(values: Floats) -> float:
 def fewest_units(alpha: float) -> int:
     """The smallest sample that can be significant. Chance puts n values on one side once in 2^n."""
     return max(math.floor(-math.log2(alpha)) + 1, 2)
+
+
+def fewest_steady_items(drop: float) -> int:
+    """The fewest items on which Tango's interval rules out `drop`, if none of them flips."""
+    return math.ceil(float(ndtri(1 - TWO_SIDED)) ** 2 * (1 / drop - 1))
 
 
 def t_p_value(values: Floats) -> float:

@@ -24,9 +24,10 @@ def wording(gate: GateResult) -> Wording:
         return Wording(_weak_baseline(gate, basis))
     against = "against its accepted scores, " if gate.name == "accuracy_regression" else ""
     if basis.is_share:
-        seen = f"a drop of {100 * min(detectable, 1):.1f} points"
+        seen = f"a drop of {100 * detectable:.1f} points"
         return Wording(against + _drop(gate, basis), seen)
-    return Wording(against + _relative(gate, basis), f"a loss of {detectable:.1%}")
+    seen = f"a loss of {detectable:.1%}" if detectable else ""
+    return Wording(against + _relative(gate, basis), seen)
 
 
 def _weak_baseline(gate: GateResult, basis: ScoreBasis) -> str:
