@@ -73,11 +73,7 @@ def compare_task(
         return TaskComparison([likeness, *regressions], None, main_accepted)
     main, drops = _with_second_look(reference, measurement, DropTest(thresholds), is_reference)
     # A build that passes against the reference need not rule out a fall from its own scores too.
-    suspected = [
-        one
-        for one in regressions
-        if one.verdict == "fail" or (one.is_borderline and not measurement.confirmation)
-    ]
+    suspected = [one for one in regressions if one.verdict == "fail" or one.is_borderline]
     return TaskComparison([*drops, *suspected], main, main_accepted)
 
 
