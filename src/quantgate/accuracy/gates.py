@@ -203,7 +203,10 @@ def _counts(one: MetricComparison) -> bool:
         return one.fails_alone and one.statistics.score <= one.statistics.baseline / 2
     if one.metric == SAME_RESTRAINT and one.verdict == "inconclusive":
         return one.fails_alone  # A log may have few such replies.
-    return one.metric in _OF_CALLS or not one.has_weak_baseline
+    # A further metric may score next to nothing, as a strict match often does.
+    could_lose = min(one.statistics.interval[1], one.statistics.baseline)
+    is_negligible = one.has_weak_baseline and could_lose <= one.test.usual_max_loss
+    return one.metric in _OF_CALLS or not is_negligible
 
 
 def _likeness(
