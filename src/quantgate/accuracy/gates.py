@@ -69,7 +69,8 @@ def compare_task(
         test = DropTest(thresholds, "accuracy_regression")
         main_accepted, regressions = _with_second_look(accepted, measurement, test, is_own=True)
     if measurement.is_likeness:
-        likeness = _likeness(measurement, reference, thresholds, is_reference)
+        is_only_gate = is_reference or bool(accepted and not regressions)
+        likeness = _likeness(measurement, reference, thresholds, is_only_gate)
         return TaskComparison([likeness, *regressions], None, main_accepted)
     main, drops = _with_second_look(reference, measurement, DropTest(thresholds), is_reference)
     # A build that passes against the reference need not rule out a fall from its own scores too.
@@ -210,12 +211,12 @@ def _counts(one: MetricComparison) -> bool:
 
 
 def _likeness(
-    measurement: TaskMeasurement, reference: TaskScores, thresholds: Thresholds, is_reference: bool
+    measurement: TaskMeasurement, reference: TaskScores, thresholds: Thresholds, is_only_gate: bool
 ) -> MetricComparison:
-    """The reference scores 100 against itself, and harmless noise is enough to lower that.
+    """The gate on chrF++ against the reference's outputs, which harmless noise lowers too.
 
-    So only a collapse fails here. A quantized build's lesser losses are left to its accepted
-    scores. The reference has none, so it passes only if it stays close to its snapshot.
+    So only a collapse fails here, and lesser losses are left to the accepted scores. With none of
+    those for these items, a pass has to rule out `max_drop`.
     """
     before = ScoreTable.of(reference.items).metrics[""]
     now = ScoreTable.of(measurement.scores).metrics[""]
@@ -223,9 +224,11 @@ def _likeness(
     full = found.statistics.baseline
     if not full:
         return found
-    least = thresholds.min_likeness * full
-    required = max(least, full - thresholds.max_drop) if is_reference else least
+    least = required = thresholds.min_likeness * full
     estimate = Estimate.exact(found.statistics.score, len(now))
+    if is_only_gate:
+        required = max(least, full - thresholds.max_drop)
+        estimate = replace(estimate, low=full - found.statistics.interval[1])
     gate = Gate("likeness", estimate, Limits(least, required, higher_is_better=True))
     return replace(found, gate=gate, falls=None)
 
