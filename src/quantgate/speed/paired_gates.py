@@ -15,7 +15,7 @@ from scipy.special import ndtri, stdtrit
 
 from quantgate.core.payloads import Metrics, Mode
 from quantgate.core.rule import Estimate, Gate, Limits, verdict_of
-from quantgate.core.statistics import TWO_SIDED, Floats, mean_lower_bound, standard_error
+from quantgate.core.statistics import POWER, TWO_SIDED, Floats, mean_lower_bound, standard_error
 from quantgate.core.thresholds import Thresholds
 from quantgate.speed.metrics import cost
 
@@ -25,7 +25,6 @@ Pair = tuple[Metrics, Metrics]
 # load for each timing.
 Need = Literal["rounds", "loads", "reloading"]
 
-_POWER = 0.8
 # The standard deviation of one pair's cost on a very noisy machine.
 _WORST_NOISE = 0.5
 # The standard deviation that is allowed for between one pair of loads and the next.
@@ -102,14 +101,12 @@ class PairTest:
             limit = math.log1p(self.thresholds.min_slowdown)
         else:
             limit = -math.log(gate.limits.tolerance)
-        verdict, loads = verdict_of(gate.estimate, gate.limits), len(self.costs)
-        if verdict == "fail" and (not self.shares_loads or loads >= _LOADS_TO_FAIL):
-            return None
+        verdict = verdict_of(gate.estimate, gate.limits)
         # A slowdown that is large enough to fail gets all its pairs before it may pass.
-        if verdict == "pass" and self._means.mean() < limit and loads >= _LOADS_TO_PASS:
+        if verdict == "fail" or (verdict == "pass" and self._means.mean() < limit):
             return None
         if not self.shares_loads:
-            return "loads" if loads < self.max_pairs else None
+            return "loads" if len(self.costs) < self.max_pairs else None
         return self._next_on_shared_loads(limit)
 
     @property
@@ -151,12 +148,16 @@ class PairTest:
             # A mean plus one standard error cannot fall when one of its values rises.
             low = min(low, float((means + errors).min()) - least)
             high = max(high + _LOAD_NOISE / math.sqrt(loads), float(means.max()))
+            if loads < _LOADS_TO_FAIL:
+                low = min(low, tolerance - least)
+            if loads < _LOADS_TO_PASS:
+                high = math.inf
             error = max(math.hypot(*errors) / loads, standard_error(means) if loads > 1 else 0.0)
-            in_each = float(ndtri(_POWER ** (1 / _LOADS_TO_FAIL)))
+            in_each = float(ndtri(POWER ** (1 / _LOADS_TO_FAIL)))
             to_fail += in_each * math.hypot(_LOAD_NOISE, errors.mean()) - float(errors.mean())
             most_pairs *= _LOADS_TO_FAIL
         by_noise = float(stdtrit(len(costs) - 1, 1 - level)) * error
-        by_power = float(stdtrit(len(costs) - 1, _POWER)) * error
+        by_power = float(stdtrit(len(costs) - 1, POWER)) * error
         detectable = max(to_fail, max(least, by_noise, _by_chance(most_pairs, level)) + by_power)
         return Estimate(
             float(means.mean()),
