@@ -7,7 +7,7 @@ from quantgate.core.payloads import HistoryBasis, PairBasis, SavedTimingBasis, S
 from quantgate.core.results import Check
 from quantgate.core.rule import GateResult
 from quantgate.report.figures import Wording, count, rate
-from quantgate.speed.metrics import is_rate
+from quantgate.speed.metrics import SLO_RATES, is_rate
 
 _NAMES = {
     SPEED: "speed",
@@ -148,6 +148,8 @@ def _speed_step(gate: GateResult, check: Check) -> Wording:
             parts.append(f"{history.other_work} earlier runs did other work")
         if history and history.other_hardware:
             parts.append(f"{history.other_hardware} earlier runs ran on other hardware")
+        if gate.metric in SLO_RATES:
+            parts.append("only runs with the same `slo` count")
         return Wording(f"{_metric(gate)} has {'; '.join(parts)}")
     runs, agreeing = gate.basis.runs, gate.basis.agreeing
     agreement = _best_of(runs) if agreeing == runs else f", in {agreeing} of {runs} runs"
