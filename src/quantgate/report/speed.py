@@ -1,6 +1,6 @@
 """Puts the speed gates into words, and adds the caveats of a timing."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from quantgate.config.throughput import MAX_RATE, SPEED
 from quantgate.core.payloads import HistoryBasis, PairBasis, SavedTimingBasis, SpeedPayload
@@ -99,14 +99,15 @@ def wording(gate: GateResult, check: Check) -> Wording:
     """Why a speed gate got its verdict, and what it could have detected."""
     if isinstance(gate.basis, SavedTimingBasis):
         return Wording(f"slower than the saved timing: {gate.basis.failure}")
-    if (
-        gate.verdict == "inconclusive"
-        and gate.value is not None
-        and check.metrics.get(gate.metric) == 0
-    ):
+    is_zero = gate.value is not None and check.metrics.get(gate.metric) == 0
+    if is_zero and gate.verdict == "inconclusive":
         advice = "lower the load, or relax the `slo`"
         return Wording(f"{_metric(gate)} is 0, so it cannot get worse: {advice}")
-    return _WORDINGS[gate.name](gate, check)
+    if isinstance(gate.basis, PairBasis):
+        return (_speedup if gate.name == "speedup" else _slowdown)(gate, gate.basis)
+    if isinstance(gate.basis, HistoryBasis):
+        return (_speed_creep if gate.name == "speed_creep" else _speed_step)(gate, gate.basis)
+    return _speed_limit(gate, check) if gate.name == "speed_limit" else _too_few_runs(gate, check)
 
 
 def _speed_limit(gate: GateResult, check: Check) -> Wording:
@@ -140,35 +141,36 @@ def _amount(metric: str, value: float) -> str:
     return f"{rate(value)} tokens/s" if "tokens" in metric else f"{value:.3g} requests/s"
 
 
-def _speed_step(gate: GateResult, check: Check) -> Wording:
-    if not isinstance(gate.basis, HistoryBasis):
-        parts = [f"too little history: {count(gate.more_needed or 0, 'more run')} would decide it"]
-        history = (check.payload_as(SpeedPayload) or SpeedPayload()).history
-        if history and history.other_work:
-            parts.append(f"{history.other_work} earlier runs did other work")
-        if history and history.other_hardware:
-            parts.append(f"{history.other_hardware} earlier runs ran on other hardware")
-        if gate.metric in SLO_RATES:
-            parts.append("only runs with the same `slo` count")
-        return Wording(f"{_metric(gate)} has {'; '.join(parts)}")
-    runs, agreeing = gate.basis.runs, gate.basis.agreeing
+def _too_few_runs(gate: GateResult, check: Check) -> Wording:
+    parts = [f"too little history: {count(gate.more_needed or 0, 'more run')} would decide it"]
+    history = (check.payload_as(SpeedPayload) or SpeedPayload()).history
+    if history and history.other_work:
+        parts.append(f"{history.other_work} earlier runs did other work")
+    if history and history.other_hardware:
+        parts.append(f"{history.other_hardware} earlier runs ran on other hardware")
+    if gate.metric in SLO_RATES:
+        parts.append("only runs with the same `slo` count")
+    return Wording(f"{_metric(gate)} has {'; '.join(parts)}")
+
+
+def _speed_step(gate: GateResult, basis: HistoryBasis) -> Wording:
+    runs, agreeing = basis.runs, basis.agreeing
     agreement = _best_of(runs) if agreeing == runs else f", in {agreeing} of {runs} runs"
     return Wording(
         f"{_metric(gate)} is {_ratio(gate, gate.value)} that of the last {gate.sample_size} runs "
-        f"{_interval(gate)}{agreement}{_on_this_machine(gate, gate.basis)}",
+        f"{_interval(gate)}{agreement}{_on_this_machine(gate, basis)}",
         f"{_metric(gate)} at {_ratio(gate, gate.min_detectable)} its history's",
     )
 
 
-def _speed_creep(gate: GateResult, check: Check) -> Wording:
-    assert isinstance(gate.basis, HistoryBasis)
+def _speed_creep(gate: GateResult, basis: HistoryBasis) -> Wording:
     if gate.verdict == "pass":
         return Wording("")
     verb = "shows" if gate.verdict == "fail" else "may show"
     return Wording(
         f"{_metric(gate)} {verb} a slow creep: in the last {gate.sample_size} runs it is "
         f"{_ratio(gate, gate.value)} that of the first ones {_interval(gate)}"
-        f"{_on_this_machine(gate, gate.basis)}"
+        f"{_on_this_machine(gate, basis)}"
     )
 
 
@@ -185,26 +187,24 @@ def _on_this_machine(gate: GateResult, basis: HistoryBasis) -> str:
     return text
 
 
-def _slowdown(gate: GateResult, check: Check) -> Wording:
-    assert isinstance(gate.basis, PairBasis)
-    other, metric = gate.basis.against, _metric(gate)
+def _slowdown(gate: GateResult, basis: PairBasis) -> Wording:
+    other, metric = basis.against, _metric(gate)
     if gate.value is None:
         return Wording(f"against {other}, {metric}: too few pairs were timed")
     return Wording(
         f"{metric} is {_ratio(gate, gate.value)} that of {other}, in {gate.sample_size} pairs "
-        f"{_interval(gate)}{_if_undecided(gate, gate.basis)}",
+        f"{_interval(gate)}{_if_undecided(gate, basis)}",
         f"{metric} at {_ratio(gate, gate.min_detectable)} that of {other}, in pairs",
     )
 
 
-def _speedup(gate: GateResult, check: Check) -> Wording:
-    assert isinstance(gate.basis, PairBasis)
+def _speedup(gate: GateResult, basis: PairBasis) -> Wording:
     if gate.value is None:
         return Wording("too few pairs were timed against the reference")
     pairs = f" in {gate.sample_size} pairs" if gate.sample_size else ""
     return Wording(
         f"{gate.value:.2f}x the reference's speed{pairs}, where {gate.limit:g}x is required"
-        + _if_undecided(gate, gate.basis),
+        + _if_undecided(gate, basis),
         f"a speed-up under {gate.min_detectable:.2f}x",
     )
 
@@ -241,12 +241,3 @@ def _interval(gate: GateResult) -> str:
 
 def _best_of(runs: int) -> str:
     return f", in the best of {runs} runs" if runs > 1 else ""
-
-
-_WORDINGS: dict[str, Callable[[GateResult, Check], Wording]] = {
-    "speed_limit": _speed_limit,
-    "speed_step": _speed_step,
-    "speed_creep": _speed_creep,
-    "slowdown": _slowdown,
-    "speedup": _speedup,
-}

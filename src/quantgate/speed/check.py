@@ -6,7 +6,6 @@ from msgspec import structs
 
 from quantgate.config.matrix import Matrix
 from quantgate.config.throughput import MAX_RATE, SPEED, gated_metrics, table_name
-from quantgate.config.variant import Variant
 from quantgate.core.payloads import HistoryUse, Level, PairedSpeeds, SpeedPayload
 from quantgate.core.results import Check, Timing
 from quantgate.core.rule import ACCEPTABLE, worst
@@ -102,10 +101,8 @@ class SpeedSteps(Steps[SpeedBaseline, SpeedMeasurement]):
         if wanted is None:
             return None
         other, need = wanted
-        interleaving = self._interleaver_for(other, baseline).provide(need)
-        return replace(
-            measurement, interleavings={**measurement.interleavings, other: interleaving}
-        )
+        pairs = {other: self._interleaver_for(other, baseline).provide(need)}
+        return replace(measurement, interleavings={**measurement.interleavings, **pairs})
 
     def close(self) -> None:
         if self._interleaver:
@@ -132,19 +129,18 @@ class SpeedSteps(Steps[SpeedBaseline, SpeedMeasurement]):
                 )
                 for build, one in measurement.interleavings.items()
             },
-            yardstick=[tuple(reading) for reading in probe.readings],
             outputs=self._outputs() if self._shows_outputs else [],
         )
         # The results file is what joins the history, so accepting only marks the timing.
         is_accepted = self.context.update and check.verdict in ACCEPTABLE
         timing = structs.replace(measurement.timing, accepted=is_accepted)
         check = structs.replace(check, metrics=first, timing=timing, payload=payload)
-        return (
-            self._with_history(check, timing, baseline) if baseline.history is not None else check
-        )
+        return self._with_history(check, timing, baseline)
 
     def _with_history(self, check: Check, timing: Timing, baseline: SpeedBaseline) -> Check:
-        history = baseline.history or ()
+        history = baseline.history
+        if history is None:
+            return check
         other_work = sum(past.timing.work != timing.work for past in history)
         other_hardware = len(history) - other_work - len(comparable(history, timing))
         problems = self.context.store.history.problems
@@ -169,18 +165,16 @@ class SpeedSteps(Steps[SpeedBaseline, SpeedMeasurement]):
         return ThroughputProbe(engine, self._workload, yardstick)
 
     def _interleaver_for(self, build: str, baseline: SpeedBaseline) -> Interleaver:
-        if self._interleaver is None or self._interleaver[0] != build:
-            self.close()
-            metrics = baseline.metrics if build == baseline.against else ()
-            keep_loaded = self.context.thresholds.repeats.keep_loaded
-            interleaver = Interleaver(
-                self.engine, self._other(build), self._reload, self._workload, metrics, keep_loaded
-            )
-            self._interleaver = build, interleaver
-        return self._interleaver[1]
-
-    def _other(self, build: str) -> Variant:
-        if build != self.variant.reference:
-            return self._matrix.sibling(self.variant, build)
-        is_server = engine_spec(self.variant.engine).weights is None
-        return self._matrix.reference_of(self.variant, must_be_listed=is_server)
+        if self._interleaver and self._interleaver[0] == build:
+            return self._interleaver[1]
+        self.close()
+        if build == self.variant.reference:
+            is_server = engine_spec(self.variant.engine).weights is None
+            other = self._matrix.reference_of(self.variant, must_be_listed=is_server)
+        else:
+            other = self._matrix.sibling(self.variant, build)
+        metrics = baseline.metrics if build == baseline.against else ()
+        keep_loaded = self.context.thresholds.repeats.keep_loaded
+        turns = Interleaver(self.engine, other, self._reload, self._workload, metrics, keep_loaded)
+        self._interleaver = build, turns
+        return turns

@@ -1,12 +1,13 @@
 """Compares a timing with its limits, its history and other builds. Pure functions."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from typing import get_args
 
 from quantgate.config.throughput import MAX_RATE, SPEED, THROUGHPUTS
-from quantgate.core.payloads import Metrics, PairBasis
+from quantgate.core.payloads import Metrics
 from quantgate.core.results import Problem, Timing
 from quantgate.core.rule import Estimate, Gate, Limits, verdict_of
 from quantgate.core.thresholds import Thresholds
@@ -20,6 +21,9 @@ from quantgate.store.history import Past
 
 # Two single runs, of two builds, give their ratio of speeds to within this factor.
 _SINGLE_RUN_NOISE = 1.5
+# Short rounds are cheap, so by default a pair of loads gets a minute of them, up to this many.
+_SECONDS_A_LOAD, _MOST_SHORT_PAIRS = 60, 150
+_NO_PAIRS = Interleaving("reloaded")
 
 
 @dataclass(frozen=True)
@@ -32,9 +36,6 @@ class SpeedMeasurement:
     # By the other build's name.
     interleavings: Mapping[str, Interleaving] = field(default_factory=dict)
     on_cpu: bool = True
-
-    def against(self, build: str) -> Interleaving:
-        return self.interleavings.get(build) or Interleaving("reloaded")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,11 +66,10 @@ def compare(
         at_most["peak_memory_bytes"] = thresholds.budget.peak_memory_gib * 2**30
     is_compared = baseline.history is not None or baseline.against
     compared = baseline.metrics if is_compared else ()
-    paired_runs = [
-        run for pair in measurement.against(baseline.against or "").pairs for run in pair
-    ]
+    pairs = chain(*measurement.interleavings.get(baseline.against or "", _NO_PAIRS).loads)
+    with_pairs = [*runs, *chain(*pairs)]
     unreported = [name for name in (*at_most, *baseline.at_least) if _lacks(name, runs)]
-    unreported += [name for name in compared if _lacks(name, [*runs, *paired_runs])]
+    unreported += [name for name in compared if _lacks(name, with_pairs)]
 
     gates = [
         _limit_gate(metric, limit, higher_is_better, runs)
@@ -79,10 +79,7 @@ def compare(
     ]
     for metric in compared:
         if metric not in unreported:
-            found = _compared(metric, measurement, baseline, thresholds)
-            # A goodput of 0 is no worse than another of 0, and can never get worse.
-            is_zero = not any(run[metric] for run in runs)
-            gates += [_for_metric(gate, metric, is_zero) for gate in found]
+            gates += _compared(metric, measurement, baseline, thresholds)
     if baseline.reference and thresholds.budget.min_speedup:
         gates.append(_speedup_gate(measurement, baseline, thresholds))
     if not unreported:
@@ -99,19 +96,17 @@ def next_pair(
     """The build to time another pair against, and how. None if every paired verdict is final."""
     gates = compare(measurement, baseline, thresholds).gates
     for name, other in (("slowdown", baseline.against), ("speedup", baseline.reference)):
-        needs = []
-        for gate in gates:
-            is_from_single_runs = gate.estimate.sample_size is None
-            if other and gate.name == name and not is_from_single_runs:
-                test = _pair_test(measurement, baseline, thresholds, other, gate.metric or SPEED)
-                needs.append(test.need(gate))
-                if needs[-1] is None and verdict_of(gate.estimate, gate.limits) == "fail":
-                    needs = []  # One metric's failure settles the comparison.
-                    break
-        # The least step that any of its metrics needs.
-        for need in get_args(Need):
-            if other and need in needs:
-                return other, need
+        # A speed-up that single runs show has no sample size.
+        paired = [g for g in gates if g.name == name and g.estimate.sample_size is not None]
+        # One metric's failure settles the comparison.
+        if not other or any(verdict_of(g.estimate, g.limits) == "fail" for g in paired):
+            continue
+        needs = [
+            _pair_test(measurement, baseline, thresholds, other, gate.metric or SPEED).need(gate)
+            for gate in paired
+        ]
+        if any(needs):
+            return other, next(need for need in get_args(Need) if need in needs)  # The cheapest.
     return None
 
 
@@ -123,9 +118,17 @@ def _pair_test(
     metric: str,
 ) -> PairTest:
     """The test of one metric on the pairs that have been timed against another build."""
+    interleaving = measurement.interleavings.get(against, _NO_PAIRS)
+    costs = [
+        [(cost(new, metric) or 0.0) - (cost(old, metric) or 0.0) for old, new in pairs]
+        for pairs in interleaving.loads
+    ]
+    max_pairs, shares_loads = thresholds.repeats.max_pairs, interleaving.mode != "reloaded"
     # One timing in a pair is one round, but for a sweep, where it is many.
     seconds = None if MAX_RATE in baseline.metrics else measurement.runs[0].get("round_seconds")
-    return measurement.against(against).test(metric, thresholds, seconds or math.inf)
+    if seconds and shares_loads and thresholds.source("max_pairs") != "user":
+        max_pairs = max(max_pairs, min(int(_SECONDS_A_LOAD / seconds), _MOST_SHORT_PAIRS))
+    return PairTest(costs, thresholds, max_pairs, shares_loads, against)
 
 
 def comparable(history: Sequence[Past], now: Timing) -> list[Past]:
@@ -145,20 +148,21 @@ def _limit_gate(metric: str, limit: float, higher_is_better: bool, runs: Sequenc
     return Gate("speed_limit", Estimate.exact(best, len(runs)), limits, metric=metric)
 
 
-def _for_metric(gate: Gate, metric: str, is_zero: bool) -> Gate:
-    estimate = replace(gate.estimate, high=math.inf) if is_zero else gate.estimate
-    return replace(gate, metric=metric, estimate=estimate)
-
-
 def _compared(
     metric: str, measurement: SpeedMeasurement, baseline: SpeedBaseline, thresholds: Thresholds
-) -> Iterator[Gate]:
+) -> list[Gate]:
+    gates = []
     if baseline.history is not None:
         history = comparable(baseline.history, measurement.timing)
-        yield from _against_history(metric, measurement, history, thresholds)
+        gates += _against_history(metric, measurement, history, thresholds)
     if baseline.against:
-        test = _pair_test(measurement, baseline, thresholds, baseline.against, metric)
-        yield replace(test.slowdown(), basis=PairBasis(baseline.against, test.by_loads))
+        gates.append(
+            _pair_test(measurement, baseline, thresholds, baseline.against, metric).slowdown()
+        )
+    if not any(run[metric] for run in measurement.runs):
+        # A goodput of 0 is no worse than another of 0, and can never get worse.
+        gates = [replace(gate, estimate=replace(gate.estimate, high=math.inf)) for gate in gates]
+    return [replace(gate, metric=metric) for gate in gates]
 
 
 def _against_history(
@@ -205,8 +209,9 @@ def _speedup_gate(
     """One run of each build is enough to pass an ample speed-up. Otherwise, pairs decide."""
     assert baseline.reference
     required, seen = thresholds.budget.min_speedup or 0.0, measurement.runs[0].get("relative_speed")
-    test = _pair_test(measurement, baseline, thresholds, baseline.reference, SPEED)
-    gate = replace(test.speedup(required), basis=PairBasis(baseline.reference, test.by_loads))
+    gate = _pair_test(measurement, baseline, thresholds, baseline.reference, SPEED).speedup(
+        required
+    )
     if seen is None or seen / _SINGLE_RUN_NOISE < required:
         return gate
     low, high = seen / _SINGLE_RUN_NOISE, seen * _SINGLE_RUN_NOISE

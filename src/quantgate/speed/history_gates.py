@@ -13,6 +13,7 @@ from scipy.special import stdtrit
 
 from quantgate.core.payloads import HistoryBasis
 from quantgate.core.rule import Estimate, Gate, Limits
+from quantgate.core.statistics import POWER
 from quantgate.core.thresholds import Thresholds
 from quantgate.speed.machine import Adjusted, MachineFit, RunCosts
 
@@ -105,7 +106,7 @@ def _step(
         low=now.at_best - usual - below,
         high=now.at_worst - usual + float(stdtrit(freedom, 1 - _PASS_LEVEL)) * spread,
         sample_size=len(blocks[-1]),
-        min_detectable=below + float(stdtrit(freedom, 0.8)) * spread,
+        min_detectable=below + float(stdtrit(freedom, POWER)) * spread,
     )
 
 

@@ -61,7 +61,7 @@ class Interleaver:
         self._mode, self._loads, self._fell_back = mode, [], why
 
     def _have_loaded(self) -> bool:
-        """An error up to the warm-up may be for want of room. A later one is the build's own."""
+        """Load both builds, or fall back: an error up to the warm-up may be for want of room."""
         try:
             self._load_both()
         except (EngineError, Unsupported) as error:
@@ -75,6 +75,7 @@ class Interleaver:
         """The check's own engine serves as the first load. The two take turns to load first."""
         self.close()
         loads, is_asleep = self._loads, self._mode == "asleep"
+        device_type = self._engine.info.device_type
         is_own = not loads and not is_asleep
         if not is_own:
             self._engine.unload()
@@ -82,9 +83,7 @@ class Interleaver:
             self._make_awake(None)
             variant = self._variants[side]
             if is_asleep:
-                changes = engine_spec(variant.engine).sleeping_changes(
-                    self._engine.info.device_type
-                )
+                changes = engine_spec(variant.engine).sleeping_changes(device_type)
                 variant = replace(variant, args={**variant.args, **(changes or {})})
             is_loaded = is_own and side == 1
             engine = self._engine if is_loaded else self._open.enter_context(self._reload(variant))
@@ -133,7 +132,7 @@ def _order(turn: int) -> tuple[int, int]:
 
 
 def _cheaper_modes(engine: Engine, other: Variant) -> Iterator[Mode]:
-    """By the memory that is free. An engine that is short of it may run slowly and not say so."""
+    """The modes that fit in free memory. An engine that is short of it may run slowly."""
     info = engine.info
     if info.device_type == "server":
         yield "resident"

@@ -72,8 +72,9 @@ class ThroughputProbe:
 
         def timed_round() -> float:
             done = len(self.rounds)
-            label = f"round {done + 1}" + f" of {workload.rounds}" * (done < workload.rounds)
-            self.rounds.append(self._round(label, has_phases=done < workload.rounds))
+            is_planned = done < workload.rounds
+            label = f"round {done + 1} of {workload.rounds}" if is_planned else f"round {done + 1}"
+            self.rounds.append(self._round(label, has_phases=is_planned))
             self._read_yardstick()
             return self.rounds[-1].seconds
 
@@ -154,9 +155,8 @@ class ThroughputProbe:
 
     def _read_yardstick(self) -> None:
         if self._yardstick:
-            self.readings.append(
-                self._yardstick.read(self.rounds[-1].seconds if self.rounds else 0)
-            )
+            last_round = self.rounds[-1].seconds if self.rounds else 0
+            self.readings.append(self._yardstick.read(last_round))
 
     def _needs_another_round(self) -> bool:
         seconds = [one.seconds for one in self.rounds]
@@ -173,11 +173,11 @@ class ThroughputProbe:
         return self.requests.for_round(next(self._numbers), rate)
 
     def _run(self, traffic: Traffic, label: str) -> Round:
-        """EOS is ignored, so the engine's answers are checked to be of full length."""
+        """Time one round. A failed request or a hit in the prefix cache is an error."""
         start = time.perf_counter()
         served, seconds = self.engine.run_round(traffic, f"in {label}")
-        if failed := len(served.errors):
-            requests = len(traffic.prompts)
+        if served.errors:
+            failed, requests = len(served.errors), len(traffic.prompts)
             reason = f"{failed} of {requests} requests failed in {label}: {served.errors[0]}"
             if self.workload.request_rate and not self.workload.streams:
                 reason += " If the server turns away what it has no room for, set `concurrency`."

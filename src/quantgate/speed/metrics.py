@@ -50,7 +50,7 @@ class Round:
 
     @property
     def decode_rate(self) -> float | None:
-        """From its steps, or else from the time that decoding adds to prefill alone."""
+        """Tokens a second: from its steps, or else from the time that decoding adds to prefill."""
         if rate := self.phases.decode_rate:
             return rate
         seconds = self.phases.decode_only_seconds
@@ -62,9 +62,10 @@ class Round:
 
 
 def speed_metrics(rounds: Sequence[Round]) -> Metrics:
-    """Rates are over the median round. Every round has done the same work."""
+    """The throughput of the median round. Every round has done the same work."""
     requests, given, made = len(rounds[0].prompts), rounds[0].input_tokens, rounds[0].output_tokens
     seconds = statistics.median(r.seconds for r in rounds)
+    wall_seconds = sum(r.wall_seconds for r in rounds)
     return {
         "output_tokens_per_second": made / seconds,
         "total_tokens_per_second": (given + made) / seconds,
@@ -75,8 +76,7 @@ def speed_metrics(rounds: Sequence[Round]) -> Metrics:
         "requests": requests,
         "input_tokens": given,
         "output_tokens": made,
-        "harness_overhead": sum(r.wall_seconds for r in rounds) / sum(r.seconds for r in rounds)
-        - 1,
+        "harness_overhead": wall_seconds / sum(r.seconds for r in rounds) - 1,
     }
 
 
@@ -88,7 +88,7 @@ def phase_metrics(rounds: Sequence[Round]) -> Metrics:
 
 
 def serving_metrics(rounds: Sequence[Round], slo: Slo | None) -> Metrics:
-    """Over the streamed requests of all rounds. Percentiles are in seconds."""
+    """Percentiles of latency in seconds, and goodput, over the requests of all rounds."""
     answers = [answer for r in rounds for answer in r.served.completions]
     each, seconds = [*map(_latencies, answers)], sum(r.seconds for r in rounds)
     samples = {n: [one[n] for one in each if n in one] for n in ("ttft", "tpot", "latency")}

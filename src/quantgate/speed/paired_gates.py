@@ -13,11 +13,10 @@ from typing import Literal
 import numpy as np
 from scipy.special import ndtri, stdtrit
 
-from quantgate.core.payloads import Metrics, Mode
+from quantgate.core.payloads import Metrics, Mode, PairBasis
 from quantgate.core.rule import Estimate, Gate, Limits, verdict_of
 from quantgate.core.statistics import POWER, TWO_SIDED, Floats, mean_lower_bound, standard_error
 from quantgate.core.thresholds import Thresholds
-from quantgate.speed.metrics import cost
 
 # The other build's metrics and this variant's, timed one after the other.
 Pair = tuple[Metrics, Metrics]
@@ -35,7 +34,6 @@ _LOADS_TO_PASS, _LOADS_TO_FAIL = 2, 3
 _UNLIKE_LOADS = 0.15
 # A pair of loads has had enough rounds at this standard error.
 _PRECISION = 0.015
-_SECONDS_A_LOAD, _MOST_SHORT_PAIRS = 60, 150
 
 
 @dataclass(frozen=True)
@@ -47,21 +45,6 @@ class Interleaving:
     loads: Sequence[Sequence[Pair]] = ()
     # What ended a cheaper mode.
     fell_back: str | None = None
-
-    @property
-    def pairs(self) -> list[Pair]:
-        return [pair for pairs in self.loads for pair in pairs]
-
-    def test(self, metric: str, thresholds: Thresholds, round_seconds: float) -> "PairTest":
-        """The test of one metric. Short rounds are cheap, so by default more are allowed."""
-        costs = [
-            [(cost(new, metric) or 0.0) - (cost(old, metric) or 0.0) for old, new in pairs]
-            for pairs in self.loads
-        ]
-        max_pairs = thresholds.repeats.max_pairs
-        if self.mode != "reloaded" and thresholds.source("max_pairs") != "user":
-            max_pairs = max(max_pairs, min(int(_SECONDS_A_LOAD / round_seconds), _MOST_SHORT_PAIRS))
-        return PairTest(costs, thresholds, max_pairs, shares_loads=self.mode != "reloaded")
 
 
 @dataclass(frozen=True)
@@ -78,19 +61,24 @@ class PairTest:
     # The most pairs, counted for each pair of loads if they share any.
     max_pairs: int
     shares_loads: bool
+    # The other build's name.
+    against: str = ""
 
     def slowdown(self) -> Gate:
-        """Its figure is the rise in time."""
+        """The gate on the rise in time."""
         thresholds = self.thresholds
         estimate = self._estimate(math.log1p(thresholds.min_slowdown), TWO_SIDED, tolerance=0.0)
         limits = Limits(0.0, thresholds.max_slowdown, thresholds.source("min_slowdown"))
-        return Gate("slowdown", estimate.converted(math.expm1), limits)
+        return Gate("slowdown", estimate.converted(math.expm1), limits, basis=self._basis)
 
     def speedup(self, required: float) -> Gate:
-        """Its figure is this build's speed over the other's."""
-        estimate = self._estimate(self._load_noise, 2 * TWO_SIDED, -math.log(required))
+        """The gate on this build's speed over the other's."""
+        # With a load for each timing, the loads' luck is already a part of each pair's noise.
+        load_noise = _LOAD_NOISE if self.shares_loads else 0.0
+        estimate = self._estimate(load_noise, 2 * TWO_SIDED, -math.log(required))
         limits = Limits.budget(required, "user", higher_is_better=True)
-        return Gate("speedup", estimate.converted(lambda cost: math.exp(-cost)), limits)
+        as_speed = estimate.converted(lambda cost: math.exp(-cost))
+        return Gate("speedup", as_speed, limits, basis=self._basis)
 
     def need(self, gate: Gate) -> Need | None:
         """What to time next for one of its own gates. None if the verdict is final."""
@@ -110,9 +98,9 @@ class PairTest:
         return self._next_on_shared_loads(limit)
 
     @property
-    def by_loads(self) -> list[float]:
-        """The rise in time on each pair of loads, if the pairs share any."""
-        return np.expm1(self._means).tolist() if self.shares_loads and self._has_enough else []
+    def _basis(self) -> PairBasis:
+        has_loads = self.shares_loads and self._has_enough
+        return PairBasis(self.against, np.expm1(self._means).tolist() if has_loads else [])
 
     @property
     def _has_enough(self) -> bool:
@@ -126,11 +114,6 @@ class PairTest:
     @cached_property
     def _errors(self) -> Floats:
         return np.array([standard_error(np.array(pairs)) for pairs in self.costs])
-
-    @property
-    def _load_noise(self) -> float:
-        """With a load for each timing, the loads' luck is already a part of each pair's noise."""
-        return _LOAD_NOISE if self.shares_loads else 0.0
 
     def _estimate(self, least: float, pass_level: float, tolerance: float) -> Estimate:
         """The mean cost. It has to be `least` over the tolerance to fail."""

@@ -15,7 +15,7 @@ _APART = 0.01
 
 
 class Phases:
-    """From each request's timestamps. An engine that gives none has no time in either phase."""
+    """A round's time in prefill and in decoding. With no timestamps, it has none in either."""
 
     def __init__(self, completions: Sequence[Completion]) -> None:
         timed = [(np.array(c.times), c.n_tokens) for c in completions if c.times]
@@ -30,7 +30,7 @@ class Phases:
 
     @property
     def prefill_seconds(self) -> float | None:
-        """None if requests were decoding meanwhile, as it would then include their work."""
+        """The time in prefill. None if requests were decoding meanwhile."""
         whole = self._seconds(self._prefilling > 0)
         shared = self._seconds((self._prefilling > 0) & (self._decoding > 0))
         return whole if whole and shared <= _APART * whole else None
@@ -69,9 +69,8 @@ class Phases:
         # Two tokens may arrive together. They count as long as the batch around them does.
         batch = np.where(seconds > 0, batch, np.interp(begins, self._edges[:-1], self._decoding))
         chosen = is_pure & (batch >= _NEARLY_FULL * self._decoding.max())
-        if not (time := seconds[chosen].sum()):
-            return None
-        return float((batch * tokens)[chosen].sum() / time)
+        time = seconds[chosen].sum()
+        return float((batch * tokens)[chosen].sum() / time) if time else None
 
     def _seconds(self, where: NDArray[np.bool_]) -> float:
         return float(np.diff(self._edges)[where].sum())

@@ -45,7 +45,7 @@ class _Shape(NamedTuple):
 
 
 class Requests:
-    """Those of each round: always the same work on the same schedule, and never the same tokens."""
+    """Makes each round's requests: the same work on the same schedule, with other tokens."""
 
     def __init__(self, workload: ThroughputWorkload, tokenizer: Tokenizer, salt: str = "") -> None:
         self._workload, self._seed = workload, f"{workload.seed}{salt}"
@@ -85,7 +85,8 @@ class Requests:
         ]
         workload = self._workload
         arrivals = [0.0] * len(prompts) if workload.is_sweep else []
-        if rate := rate or workload.rate:
+        rate = rate or workload.rate
+        if rate:
             arrivals = poisson_arrivals(len(prompts), rate, workload.seed)
         return Traffic(prompts, self._sampling, self._lengths, workload.streams, arrivals)
 

@@ -45,13 +45,12 @@ METRICS = tuple(f"yardstick_{name}" for name in Reading._fields)
 
 
 def as_metrics(readings: Sequence[Reading]) -> Metrics:
-    return dict(
-        zip(METRICS, map(statistics.geometric_mean, zip(*readings, strict=True)), strict=True)
-    )
+    means = map(statistics.geometric_mean, zip(*readings, strict=True))
+    return dict(zip(METRICS, means, strict=True))
 
 
 class Yardstick:
-    """It has as many threads as an engine on the CPU. An engine on a GPU is driven by one."""
+    """Times the machine, on as many threads as a CPU engine has, or on one beside a GPU."""
 
     def __init__(self, engine: Engine) -> None:
         self._engine, info = engine, engine.info
@@ -65,7 +64,7 @@ class Yardstick:
         return _NAME.format(numpy=np.__version__.rsplit(".", 1)[0], threads=self._threads)
 
     def read(self, round_seconds: float) -> Reading:
-        """The engine is stopped meanwhile, since one that spins while idle would slow it."""
+        """Take a reading. The engine is stopped meanwhile, as it may spin while idle."""
         matrix, seconds = self._matrix, min(max(_SHARE * round_seconds, _SHORTEST), _LONGEST)
         with self._engine.paused(), ThreadPoolExecutor(self._threads) as pool:
             each = [*pool.map(lambda _: _work(matrix, seconds), range(self._threads))]
@@ -81,7 +80,7 @@ def _work(matrix: NDArray[np.float32], seconds: float) -> Reading:
     corner = matrix[:_CORNER, :_CORNER]
     scratch = corner.copy()
     passes, memory, arithmetic, start = 0, 0.0, 0.0, time.perf_counter()
-    while (elapsed := time.perf_counter() - start) < seconds or not passes:
+    while not passes or time.perf_counter() - start < seconds:
         began = time.thread_time()
         np.einsum("ij,j->i", matrix, matrix[0])
         halfway = time.thread_time()
@@ -90,6 +89,7 @@ def _work(matrix: NDArray[np.float32], seconds: float) -> Reading:
             np.exp(corner, out=scratch)
         passes, memory = passes + 1, memory + halfway - began
         arithmetic += time.thread_time() - halfway
+    elapsed = time.perf_counter() - start
     # Some sandboxes count processor time in coarse ticks.
     memory, arithmetic = max(memory, 1e-3), max(arithmetic, 1e-3)
     return Reading(elapsed / (memory + arithmetic), memory / passes, arithmetic / passes)
