@@ -15,7 +15,6 @@ from quantgate.accuracy.gates import (
     compare_task,
     length_gate,
     length_metrics,
-    length_ratio,
 )
 from quantgate.accuracy.measure import AccuracyProbe
 from quantgate.accuracy.pooled import drop_metrics, recovery
@@ -24,7 +23,6 @@ from quantgate.accuracy.snapshot import ACCEPTED, REFERENCE, ItemScores, TaskSco
 from quantgate.core.payloads import AccuracyPayload
 from quantgate.core.results import Check, Problem
 from quantgate.core.rule import worst
-from quantgate.core.statistics import Ratio
 from quantgate.data.stored import compact
 from quantgate.errors import EngineError, InputError, ReferenceUnusable, Unsupported
 from quantgate.files import shown, write_atomic
@@ -131,12 +129,10 @@ class RecordScores(_AccuracySteps):
         self, check: Check, measurement: TaskMeasurement, baseline: TaskSnapshots
     ) -> Check:
         check = self._with_figures(check)
-        if check.metrics["score"] is not None:
-            return check
         falls = self._against_itself(measurement.scores).falls
-        return structs.replace(
-            check, metrics=check.metrics | {"score": falls.score if falls else None}
-        )
+        if falls and check.metrics["score"] is None:
+            return structs.replace(check, metrics=check.metrics | {"score": falls.score})
+        return check
 
     def snapshot(self, measurement: TaskMeasurement, baseline: TaskSnapshots) -> Iterable[str]:
         fingerprint, provenance = self._probe.fingerprint, self.engine.provenance
@@ -155,7 +151,8 @@ class CompareScores(_AccuracySteps):
     def load(self) -> TaskSnapshots:
         context, read = self.context, partial(TaskScores.read, name=REFERENCE)
         path, reference = context.reference_file.read_reference(read)
-        if differences := self._differences(reference) or self._lost_items_or_runs(reference):
+        differences = self._differences(reference) or self._lost_items_or_runs(reference)
+        if differences:
             raise NotComparable(path, differences)
         if problem := mostly_empty(run_scores(reference.items)):
             raise ReferenceUnusable(f"{problem} in {shown(path)}, so it shows too little.")
@@ -163,10 +160,12 @@ class CompareScores(_AccuracySteps):
             return Snapshots(reference, provenance=reference.provenance)
         read = partial(TaskScores.read, name=ACCEPTED)
         found = context.file.read_accepted(reference, read, context.update)
-        if found.accepted and context.update:
+        if not found.accepted:
+            return found
+        if context.update:
             self._refuse_to_shrink(found.accepted)
             return Snapshots(reference)
-        if found.accepted and (lost := found.accepted.lost_runs(self._probe.task.spec.runs)):
+        if lost := found.accepted.lost_runs(self._probe.task.spec.runs):
             message = f"{shown(context.file.own)} was accepted on more runs ({lost})."
             return Snapshots(reference, problem=Problem("not_accepted", message))
         return found
@@ -177,11 +176,10 @@ class CompareScores(_AccuracySteps):
         return TaskMeasurement(scores, None, probe.lacks_references, probe.lower_is_better)
 
     def compare(self, measurement: TaskMeasurement, baseline: TaskSnapshots) -> Comparison:
-        thresholds = self.context.thresholds
-        gates = [one.gate for one in self._compared(measurement, baseline).deciding]
-        lengths, limit = self._lengths(measurement, baseline), thresholds.budget.length_ratio
-        if lengths and limit:
-            gates.append(length_gate(lengths, limit, thresholds))
+        compared, thresholds = self._compared(measurement, baseline), self.context.thresholds
+        gates = [one.gate for one in compared.deciding]
+        if compared.length and thresholds.budget.length_ratio:
+            gates.append(length_gate(compared.length, thresholds.budget.length_ratio, thresholds))
         return Comparison(gates, baseline.problem)
 
     def measure_more(
@@ -202,7 +200,7 @@ class CompareScores(_AccuracySteps):
         self, check: Check, measurement: TaskMeasurement, baseline: TaskSnapshots
     ) -> Check:
         assert baseline.reference
-        deciding, to_reference, to_accepted = self._compared(measurement, baseline)
+        deciding, to_reference, to_accepted, length = self._compared(measurement, baseline)
         shown_one, accepted = _to_show(deciding), baseline.accepted
         mains = [main for main in (to_reference, to_accepted) if main]
         fallen = {id_ for main in mains for id_ in main.flips.fallen}
@@ -219,8 +217,8 @@ class CompareScores(_AccuracySteps):
         metrics = check.metrics | drop_metrics(shown_one.statistics, is_share)
         if to_reference and to_reference.falls:
             metrics |= recovery([to_reference.falls])
-        if lengths := self._lengths(measurement, baseline):
-            metrics |= length_metrics(lengths)
+        if length:
+            metrics |= length_metrics(length)
         then = baseline.provenance
         return structs.replace(
             check,
@@ -236,19 +234,13 @@ class CompareScores(_AccuracySteps):
         return scores.text(ACCEPTED)
 
     def _compared(self, measurement: TaskMeasurement, baseline: TaskSnapshots) -> TaskComparison:
-        """Worked out once for each measurement: a group may have hundreds of comparisons."""
+        """The comparisons, made once for each measurement: a group may have hundreds."""
         assert baseline.reference
         if self._last is None or self._last[0] is not measurement:
             thresholds, is_reference = self.context.thresholds, self.variant.is_reference
             sides = baseline.reference, baseline.accepted
             self._last = measurement, compare_task(measurement, *sides, thresholds, is_reference)
         return self._last[1]
-
-    def _lengths(self, measurement: TaskMeasurement, baseline: TaskSnapshots) -> Ratio | None:
-        assert baseline.reference
-        return length_ratio(
-            ScoreTable.of(baseline.reference.items), ScoreTable.of(measurement.scores)
-        )
 
     def _lost_items_or_runs(self, reference: TaskScores) -> list[str]:
         """What the reference has and this run lacks. Only `limit` may leave items out."""
@@ -262,9 +254,7 @@ class CompareScores(_AccuracySteps):
 
     def _score(self, probe: AccuracyProbe, baseline: TaskSnapshots) -> list[ItemScores]:
         assert baseline.reference
-        gold = {
-            item.id: item.output for item in baseline.reference.items if item.output is not None
-        }
+        gold = {one.id: one.output for one in baseline.reference.items if one.output is not None}
         return probe.scores(gold, keep_outputs=False)
 
 

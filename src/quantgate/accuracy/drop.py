@@ -49,8 +49,8 @@ class DropTest:
         """The largest acceptable loss, unless the baseline scores too little for it."""
         return self.tolerated + self.thresholds.max_drop
 
-    def gate(self, found: PairedTest) -> Gate:
-        """The gate on a drop in points."""
+    def gate(self, found: PairedTest, tasks: int = 0) -> Gate:
+        """The gate on a drop in points. `tasks` is their number, if several are pooled."""
         thresholds, tolerated = self.thresholds, self.tolerated
         # On a low baseline, a dead model would lose less than `max_drop`, and must not pass.
         baseline = max(found.baseline, 0.0)
@@ -69,7 +69,7 @@ class DropTest:
             min_detectable=min(tolerated + max(thresholds.min_drop, by_noise, by_count), 1.0),
         )
         limits = Limits(tolerated, max_loss, "user" if tolerated else thresholds.source("min_drop"))
-        return Gate(self.name, estimate, limits, basis=_basis(found))
+        return Gate(self.name, estimate, limits, basis=_basis(found, tasks=tasks))
 
 
 @dataclass(frozen=True)
@@ -116,7 +116,7 @@ class MetricComparison:
 
 
 def compare_scores(baseline: Column, new: Column, test: DropTest) -> MetricComparison:
-    """For a metric from 0 to 1, over the items of `new`, all of which `baseline` must have."""
+    """Compare a metric from 0 to 1 on the items of `new`, all of which `baseline` must have."""
     ids = sorted(new)
     before, now = [baseline[id_].value for id_ in ids], [new[id_].value for id_ in ids]
     found = paired_test(before, now, test.alpha, test.tolerated)
@@ -124,7 +124,7 @@ def compare_scores(baseline: Column, new: Column, test: DropTest) -> MetricCompa
 
 
 def compare_classes(baseline: Column, new: Column, test: DropTest, metric: str) -> MetricComparison:
-    """For F1 and MCC. The drop's standard error is the jackknife's, over the items."""
+    """Compare F1 or MCC. The drop's standard error is the jackknife's, over the items."""
     items = Counter((baseline[id_].labels, new[id_].labels) for id_ in new)
     is_binary = all({*old, *now} <= {0, 1} for old, now in items)
     old_cells = Counter(baseline[id_].labels for id_ in new)
@@ -160,7 +160,7 @@ def compare_classes(baseline: Column, new: Column, test: DropTest, metric: str) 
 def compare_relative(
     baseline: Column, new: Column, test: DropTest, metric: str, is_lower_better: bool
 ) -> MetricComparison:
-    """For a metric that is not a share, such as perplexity. Its loss is relative."""
+    """Compare a metric that is not a share, such as perplexity. Its loss is relative."""
     ids, thresholds = sorted(new), test.thresholds
     weights = np.array([max(baseline[id_].weight, 1e-9) for id_ in ids])
     before = weights * [baseline[id_].value for id_ in ids]
@@ -202,7 +202,7 @@ def compare_relative(
         standard_error=found.standard_error,
         ruined=found.right_to_wrong if is_ruined else 0,
     )
-    gate = Gate(test.name, estimate, limits, basis=structs.replace(_basis(found), is_share=False))
+    gate = Gate(test.name, estimate, limits, basis=_basis(found, is_share=False))
     flips = _flips(dict(zip(ids, worse.tolist(), strict=True)), baseline, new, is_binary=False)
     return MetricComparison(gate, found, flips, test, falls=None)
 
@@ -221,13 +221,15 @@ def _in_points(
     return compared.with_basis(zero_outcomes=dict(outcomes))
 
 
-def _basis(found: PairedTest) -> ScoreBasis:
+def _basis(found: PairedTest, is_share: bool = True, tasks: int = 0) -> ScoreBasis:
     low, high = found.interval
     return ScoreBasis(
         score=found.score,
         baseline=found.baseline,
         p_value=found.p_value,
         interval=(finite(low), finite(high)),
+        is_share=is_share,
+        tasks=tasks,
     )
 
 

@@ -1,7 +1,7 @@
 """Compares one task's scores with its baselines: on each metric and subtask, and on length."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from quantgate.accuracy.drop import (
@@ -11,7 +11,7 @@ from quantgate.accuracy.drop import (
     compare_relative,
     compare_scores,
 )
-from quantgate.accuracy.scores import Column, ScoreTable
+from quantgate.accuracy.scores import ScoreTable
 from quantgate.accuracy.snapshot import ItemScores, TaskScores
 from quantgate.accuracy.tasks.metrics import (
     AGREEMENTS,
@@ -42,7 +42,7 @@ class TaskMeasurement:
     confirmation: list[ItemScores] | None = None
     # Whether the task has no gold answers, so that scores are likeness to the reference's outputs.
     is_likeness: bool = False
-    lower_is_better: frozenset[str] = field(default_factory=frozenset)
+    lower_is_better: frozenset[str] = frozenset()
 
 
 class TaskComparison(NamedTuple):
@@ -53,6 +53,8 @@ class TaskComparison(NamedTuple):
     # The main ones before any second look, for the verdict across tasks.
     against_reference: MetricComparison | None
     against_accepted: MetricComparison | None
+    # The tokens in its answers over the reference's, if they were counted.
+    length: Ratio | None
 
 
 def compare_task(
@@ -62,7 +64,8 @@ def compare_task(
     thresholds: Thresholds,
     is_reference: bool = False,
 ) -> TaskComparison:
-    """Against the reference, and then against the accepted scores where those add anything."""
+    """Compare a task with the reference, and with the accepted scores where those add anything."""
+    length = length_ratio(ScoreTable.of(reference.items), ScoreTable.of(measurement.scores))
     main_accepted = None
     regressions: list[MetricComparison] = []
     if accepted and {item.id for item in accepted.items} & {s.id for s in measurement.scores}:
@@ -71,11 +74,11 @@ def compare_task(
     if measurement.is_likeness:
         is_only_gate = is_reference or bool(accepted and not regressions)
         likeness = _likeness(measurement, reference, thresholds, is_only_gate)
-        return TaskComparison([likeness, *regressions], None, main_accepted)
+        return TaskComparison([likeness, *regressions], None, main_accepted, length)
     main, drops = _with_second_look(reference, measurement, DropTest(thresholds), is_reference)
     # A build that passes against the reference need not rule out a fall from its own scores too.
     suspected = [one for one in regressions if one.verdict == "fail" or one.is_borderline]
-    return TaskComparison([*drops, *suspected], main, main_accepted)
+    return TaskComparison([*drops, *suspected], main, main_accepted, length)
 
 
 def _with_second_look(
@@ -122,12 +125,14 @@ def compare_tables(
             raise InputError(f"{len(lost)} items no longer have {metric}, such as {min(lost)!r}")
     shares = [one for one in baseline.metrics if baseline.is_share(one) and new.is_share(one)]
     columns = [
-        column
-        for column in _columns(baseline, new, shares)
-        if is_own or column.metric != GOLD_PROBABILITY
+        (metric, part, cells)
+        for metric, part, cells in _cells(baseline, shares)
+        if is_own or metric != GOLD_PROBABILITY
     ]
     found = []
-    for number, (metric, part, before, now) in enumerate(columns):
+    for number, (metric, part, cells) in enumerate(columns):
+        before = {id_: baseline.metrics[source][id_] for id_, source in cells.items()}
+        now = {id_: new.metrics[source][id_] for id_, source in cells.items()}
         share = 0.5 / (len(columns) - 1) if number else 0.5
         is_share = metric in shares or metric == _MIXED
         tolerated = _tolerated(metric, is_share, thresholds, name, is_own)
@@ -161,32 +166,22 @@ def _tolerated(
     return thresholds.relative_loss
 
 
-class _Columns(NamedTuple):
-    """Both sides' scores for one comparison."""
-
-    metric: str
-    part: str
-    before: Column
-    now: Column
-
-
-def _columns(baseline: ScoreTable, new: ScoreTable, shares: Sequence[str]) -> Iterator[_Columns]:
-    def columns(metric: str, part: str, cells: Sequence[tuple[str, str]]) -> _Columns:
-        before = {id_: baseline.metrics[name][id_] for name, id_ in cells}
-        return _Columns(metric, part, before, {id_: new.metrics[name][id_] for name, id_ in cells})
-
+def _cells(
+    baseline: ScoreTable, shares: Sequence[str]
+) -> Iterator[tuple[str, str, dict[str, str]]]:
+    """For each comparison: its metric, its subtask, and by item the metric to read."""
     leading = baseline.leading_metrics(shares)
     names = set(leading.values())
     if len(names) > 1:
-        cells = [(m, id_) for part, m in leading.items() for id_ in baseline.ids_by_part(m)[part]]
-        yield columns(_MIXED, "", cells)
+        cells = {id_: m for part, m in leading.items() for id_ in baseline.ids_by_part(m)[part]}
+        yield _MIXED, "", cells
     metrics = sorted(baseline.metrics, key=lambda name: name not in names)
     for metric in metrics:
-        yield columns(metric, "", [(metric, id_) for id_ in baseline.metrics[metric]])
+        yield metric, "", dict.fromkeys(baseline.metrics[metric], metric)
     if len(set(baseline.parts.values())) > 1:
         for metric in metrics:
             for part, ids in baseline.ids_by_part(metric).items():
-                yield columns(metric, part, [(metric, id_) for id_ in ids])
+                yield metric, part, dict.fromkeys(ids, metric)
 
 
 def deciding(comparisons: Sequence[MetricComparison]) -> list[MetricComparison]:
@@ -250,7 +245,7 @@ def length_metrics(ratio: Ratio) -> Metrics:
 
 
 def length_gate(ratio: Ratio, limit: float, thresholds: Thresholds) -> Gate:
-    """A pass rules out twice the growth that the `length_ratio` budget allows."""
+    """The gate on the `length_ratio` budget. A pass rules out twice the growth that it allows."""
     estimate = Estimate(
         ratio.value,
         low=ratio.lower_bound(DropTest(thresholds).alpha),

@@ -59,10 +59,8 @@ class AccuracyProbe:
 
     @cached_property
     def fingerprint(self) -> WorkloadFingerprint:
-        tokenizer = self.engine.tokenizer.fingerprint
-        return WorkloadFingerprint.of(
-            self.task.scorer_identity, tokenizer, self.task.sampling(), {}
-        )
+        task, tokenizer = self.task, self.engine.tokenizer.fingerprint
+        return WorkloadFingerprint.of(task.scorer_identity, tokenizer, task.sampling(), {})
 
     @cached_property
     def hashes(self) -> dict[str, str]:
@@ -77,10 +75,8 @@ class AccuracyProbe:
         They are of the first items, and of those that fell, which are what must not count twice.
         """
         asked, sampling = self.answerer.requests, self.fingerprint.sampling
-        first, worse = (
-            sorted(digest([asked[id_], sampling]) for id_ in ids)
-            for ids in ([item.id for item in self._asked[:4]], fallen)
-        )
+        first = sorted(digest([asked[item.id], sampling]) for item in self._asked[:4])
+        worse = sorted(digest([asked[id_], sampling]) for id_ in fallen)
         return [*first, *worse[:_FALLEN_HASHES]]
 
     @property
@@ -95,10 +91,9 @@ class AccuracyProbe:
     def scores(self, fallbacks: Mapping[str, str], keep_outputs: bool) -> list[ItemScores]:
         """Grade every run. `fallbacks` are the references for items whose data has none."""
         self.graded = [[self._grade(row, fallbacks) for row in rows] for rows in self._runs]
+        outputs = fallbacks if keep_outputs else {}
         return [
-            _item_scores(
-                rows, self.hashes[item.id], fallbacks.get(item.id) if keep_outputs else None
-            )
+            _item_scores(rows, self.hashes[item.id], outputs.get(item.id))
             for item, *rows in zip(self.task.items, *self.graded, strict=True)
             if item.prompt
         ]

@@ -14,7 +14,7 @@ from msgspec import structs
 from quantgate.accuracy.drop import DropTest
 from quantgate.core.payloads import AccuracyPayload, Falls, Metrics, PooledPayload
 from quantgate.core.results import ALL_TASKS, Check
-from quantgate.core.rule import Gate, GateResult, decide, finite
+from quantgate.core.rule import GateResult, decide, finite
 from quantgate.core.statistics import PairedTest, paired_test
 from quantgate.core.thresholds import POOLED_WEIGHT, Thresholds
 from quantgate.steps import snapshot_remedy
@@ -55,7 +55,7 @@ def pooled_check(
     for test, falls in ((drop, reference), (regression, accepted)):
         if len(falls) > 1:
             found = _as_one_sample([*falls.values()], test)
-            gate = decide(_gate(found, test, len(falls)))
+            gate = decide(test.gate(found, len(falls)))
             # As for a single task, a fall from the accepted scores counts only if it fails.
             if test is drop or gate.verdict == "fail":
                 sides.append((gate, found, falls))
@@ -109,12 +109,6 @@ def _as_one_sample(tasks: Sequence[Falls], test: DropTest) -> PairedTest:
     )
 
 
-def _gate(found: PairedTest, test: DropTest, tasks: int) -> Gate:
-    gate = test.gate(found)
-    assert gate.basis
-    return replace(gate, basis=structs.replace(gate.basis, tasks=tasks))
-
-
 def drop_metrics(found: PairedTest, is_share: bool = True) -> Metrics:
     """The figures of a paired test, by their names in `results.json`."""
     name = "drop" if is_share else "relative_loss"
@@ -133,7 +127,7 @@ def drop_metrics(found: PairedTest, is_share: bool = True) -> Metrics:
 
 
 def recovery(tasks: Sequence[Falls]) -> Metrics:
-    """As on model cards: the mean of the tasks' scores over the reference's, with a 95% interval.
+    """The mean of the tasks' scores over the reference's, as on model cards, with a 95% interval.
 
     The interval is that of the drop, with the tasks' margins added in quadrature.
     """

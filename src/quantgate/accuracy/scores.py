@@ -1,7 +1,7 @@
 """The scores that the accuracy gates compare: one for each item, on each of a task's metrics."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
@@ -40,7 +40,7 @@ def run_scores(items: Sequence[ItemScores]) -> list[Score]:
 
 def mostly_empty(answers: Iterable[Score]) -> str | None:
     """Why these answers cannot be a reference, if over half are empty and wrong for it."""
-    empty = [answer[:2] == (0, "empty") for answer in answers]
+    empty = [answer.outcome == "empty" and not answer.value for answer in answers]
     if 2 * sum(empty) <= len(empty):
         return None
     return f"{sum(empty)} of the reference's {len(empty)} answers are empty"
@@ -49,7 +49,7 @@ def mostly_empty(answers: Iterable[Score]) -> str | None:
 def named_score(
     value: float, outcome: str, weight: float = 1.0, labels: Sequence[int] = ()
 ) -> Score:
-    """An answer that is right on one metric may be wrong on another."""
+    """An answer's score on one metric, with its outcome on that metric alone."""
     if outcome in ("correct", "scored"):
         outcome = {0.0: "wrong", 1.0: "correct"}.get(value, "scored")
     return Score(value, outcome, weight, tuple(labels))
@@ -103,8 +103,7 @@ class ScoreTable:
             for part, ids in self.ids_by_part(metric).items():
                 values = [self.metrics[metric][id_].value for id_ in ids]
                 means.setdefault(part, {})[metric] = math.fsum(values) / len(values)
-        return {part: _first_near_best(found) for part, found in means.items()}
-
-
-def _first_near_best(means: Mapping[str, float]) -> str:
-    return next(name for name, mean in means.items() if 2 * mean >= max(means.values()))
+        return {
+            part: next(name for name, mean in found.items() if 2 * mean >= max(found.values()))
+            for part, found in means.items()
+        }

@@ -63,11 +63,8 @@ class TaskScores(Struct, frozen=True):
         return f"runs: {stored} -> {runs}" if is_sampled and runs < stored else None
 
     def text(self, name: Format) -> Iterator[str]:
-        head = {
-            "fingerprint": self.fingerprint,
-            "reference": self.reference,
-            "provenance": self.provenance,
-        }
+        head = structs.asdict(self)
+        del head["items"]
         return document(name, head, "items", map(compact, self.items))
 
     def differences(self, fingerprint: WorkloadFingerprint, hashes: dict[str, str]) -> list[str]:

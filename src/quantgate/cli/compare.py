@@ -32,16 +32,13 @@ from quantgate.files import write_atomic
 from quantgate.report.comparison import paired_report
 from quantgate.report.figures import percent, printable
 
-_EXIT = {"fail": 1, "invalid": 2}
 # The JSON result, and the lines for the terminal.
 _Report = tuple[dict[str, Any], list[str]]
 
 
 def main(parser: ArgumentParser, argv: list[str]) -> int:
     parser.epilog = "Exits with 1 on fail, and 2 on invalid or bad input."
-    kinds = (
-        "graded rows, a folder of runs, greedy outputs, or a file or folder of lm-eval's samples"
-    )
+    kinds = "graded rows, a folder of runs, greedy outputs, or a file or folder of lm-eval samples"
     parser.add_argument("reference", type=Path, metavar="REF", help=kinds)
     parser.add_argument("new", type=Path, metavar="NEW", help="the same kind as REF")
     parser.add_argument("--json", action="store_true", help="print JSON")
@@ -49,9 +46,7 @@ def main(parser: ArgumentParser, argv: list[str]) -> int:
     parser.add_argument("--label", help="names the comparison (default: NEW's name)")
     parser.add_argument("--strict", action="store_true", help="exit with 1 on inconclusive too")
     parser.add_argument("--task", metavar="NAME", help="grade the outputs as this task first")
-    parser.add_argument(
-        "--config", metavar="FILE", help="the matrix file, for [accuracy] and tasks"
-    )
+    parser.add_argument("--config", metavar="FILE", help="the matrix, for [accuracy] and tasks")
     parser.add_argument("--filter", help="lm-eval: only this filter (default: each)")
     parser.add_argument("--metric", help="lm-eval: only this metric (default: each)")
     task_options.add_for_grading(parser)
@@ -71,7 +66,7 @@ def main(parser: ArgumentParser, argv: list[str]) -> int:
         write_atomic(parsed.out, text + "\n")
     print(text if parsed.json else "\n".join(lines))
     verdict = result.get("verdict", "pass")
-    return _EXIT.get(verdict, int(parsed.strict and verdict == "inconclusive"))
+    return {"fail": 1, "invalid": 2, "inconclusive": int(parsed.strict)}.get(verdict, 0)
 
 
 def _greedy(parsed: Namespace, label: str) -> _Report | None:
@@ -95,9 +90,8 @@ def _paired(parsed: Namespace, label: str) -> _Report:
     matrix = task_options.matrix_file(parsed)[0]
     thresholds = Thresholds.of(matrix.limits)
     if len({*reference.table.parts.values()}) > 1:  # Many tasks are many chances of a false alarm.
-        thresholds = replace(
-            thresholds, levels={"accuracy": max(matrix.false_alarms, thresholds.alpha)}
-        )
+        level = max(matrix.false_alarms, thresholds.alpha)
+        thresholds = replace(thresholds, levels={"accuracy": level})
     for table in (reference.table, new.table):
         table.lower_is_better = reference.table.lower_is_better | new.table.lower_is_better
     if unjudged := sorted(reference.unjudged):
@@ -141,11 +135,10 @@ def _own_scores(parsed: Namespace, notes: list[str]) -> Sequence[Scores]:
     if parsed.task or any(map(Path.is_dir, paths)):
         return _graded_now(parsed, parsed.task, notes)
     sides = [*map(read_graded, paths)]
-    if len(graders := sides[0].graders | sides[1].graders) == 1:
+    graders = sides[0].graders | sides[1].graders
+    if len(graders) == 1:
         return sides
-    named = " and ".join(
-        sorted(f"{grader!r}" if grader else "one that is not named" for grader in graders)
-    )
+    named = " and ".join(sorted(repr(one) if one else "one that is not named" for one in graders))
     with suppress(InputError):  # The rows may lack their outputs.
         again = _graded_now(parsed, max(graders).rpartition(" ")[0], notes)
         notes.append(f"The files were graded by {named}, so both were graded again.")

@@ -23,7 +23,9 @@ def paired_report(
         where = one.gate.group + (", lower is better" if one.metric in lower_is_better else "")
         verdict = one.verdict.upper() if one in counted else "Not counted"
         reason, could_see = wording(decide(one.gate))
-        lines.append(printable(f"{verdict}{where and f' ({where})'}: {reason}"))
+        lines.append(
+            printable(f"{verdict} ({where}): {reason}" if where else f"{verdict}: {reason}")
+        )
         if one in counted:
             lines += flip_lines(one.flips)
             lines += [f"  could have seen: {could_see}"] if could_see else []
@@ -35,17 +37,15 @@ def paired_report(
         lines.append(f"The verdict above pools {len(tasks)} tasks. Alone, each gives:")
         lines += [printable(f"  {one.gate.group}: {_figures(one)}") for one in tasks.values()]
     leading = [one for one in tasks.values() if one.metric == main.metric]
-    falls = [one.falls for one in (leading if len(leading) == len(tasks) > 0 else [main])]
-    if recovered := recovery([*filter(None, falls)]):
+    averaged = leading if tasks and len(leading) == len(tasks) else [main]
+    if recovered := recovery([one.falls for one in averaged if one.falls]):
         result |= recovered
         lines.append(f"Recovery: {with_interval(recovered, 'recovery', 100, 1)}%")
     if length:
         found = length_metrics(length)
         bounds = found["length_ratio_low"], found["length_ratio_high"]
-        result |= {
-            "length_ratio": length.value,
-            "length_interval": None if None in bounds else bounds,
-        }
+        result["length_ratio"] = length.value
+        result["length_interval"] = None if None in bounds else bounds
         times = with_interval(found, "length_ratio", 1, 2)
         lines.append(f"Length: its answers are x{times} as long as the reference's")
     return result, lines
@@ -85,7 +85,7 @@ def _figures(comparison: MetricComparison) -> str:
 
 
 def _as_json(found: MetricComparison) -> dict[str, Any]:
-    statistics = found.statistics
+    statistics, flips = found.statistics, found.flips
     reason, could_see = wording(decide(found.gate))
     return {
         "verdict": found.verdict,
@@ -102,9 +102,6 @@ def _as_json(found: MetricComparison) -> dict[str, Any]:
         "test": statistics.name,
         "right_to_wrong": statistics.right_to_wrong,
         "wrong_to_right": statistics.wrong_to_right,
-        "causes": {
-            "right_to_wrong": found.flips.right_to_wrong,
-            "wrong_to_right": found.flips.wrong_to_right,
-        },
-        "fallen": found.flips.fallen,
+        "causes": {"right_to_wrong": flips.right_to_wrong, "wrong_to_right": flips.wrong_to_right},
+        "fallen": flips.fallen,
     }

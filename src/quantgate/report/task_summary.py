@@ -11,6 +11,8 @@ Figures = Mapping[str, float | None]
 _LABELS = {"chrf": "chrF++", "bleu": "BLEU", "valid_json_rate": "valid JSON rate"}
 _HEADLINES = ("accuracy", "chrf", "mean_score")
 _SHARES = ("accuracy", "coverage", "mean_score")
+# These metrics keep their names, and the four digits of lm-eval's own tables.
+_LM_EVAL = "lm_eval:"
 
 
 def summary_lines(title: str, figures: Figures, notes: Sequence[str]) -> list[str]:
@@ -51,17 +53,14 @@ def flip_lines(flips: Flips) -> list[str]:
 
 
 def _label(name: str) -> str:
-    return name if _is_lm_evals(name) else _LABELS.get(name, name.replace("_", " "))
-
-
-def _is_lm_evals(name: str) -> bool:
-    """Those keep their names, and the four digits of lm-eval's own tables."""
-    return name.startswith("lm_eval:")
+    return name if name.startswith(_LM_EVAL) else _LABELS.get(name, name.replace("_", " "))
 
 
 def _figure(name: str, value: float | None) -> str:
-    if _is_lm_evals(name) and value is not None:
+    if value is None:
+        return "-"
+    if name.startswith(_LM_EVAL):
         return f"{value:.4f}"
     if name in _SHARES or name.endswith("_rate"):
         return percent(value)
-    return "-" if value is None else f"{value:,}" if isinstance(value, int) else f"{value:.1f}"
+    return f"{value:,}" if isinstance(value, int) else f"{value:.1f}"
