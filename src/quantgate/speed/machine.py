@@ -16,6 +16,8 @@ from quantgate.engines.logprobs import Floats
 _ASSUMED_WEIGHT = 0.02
 # Those slopes, and their standard error: on a CPU, and where the host only drives a GPU.
 _ON_CPU, _ELSEWHERE = ((1.0, 0.6, 0.4), 0.3), ((0.0, 0.0, 0.0), 1.0)
+# The standard errors in the one-sided 95% bound that a pass rests on.
+_UPPER_DEVIATIONS = 1.645
 
 
 class RunCosts(NamedTuple):
@@ -78,8 +80,9 @@ class MachineFit:
         # At best, a faster machine did not speed the engine up at all.
         at_best = cost + float(self._slopes @ faster) - self._standard_error(slower)
         # At worst, a slower machine slowed the engine less than the fit says, or not at all.
-        unfelt = min(self._standard_error(slower), float(self._slopes @ slower))
-        return Adjusted(cost, at_best, cost + unfelt + self._standard_error(faster))
+        unfelt = min(_UPPER_DEVIATIONS * self._standard_error(slower), float(self._slopes @ slower))
+        at_worst = cost + unfelt + _UPPER_DEVIATIONS * self._standard_error(faster)
+        return Adjusted(cost, at_best, at_worst)
 
     def _standard_error(self, offset: Floats) -> float:
         return math.sqrt(offset @ self._covariance @ offset)
