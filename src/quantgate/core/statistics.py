@@ -219,7 +219,7 @@ class Ratio:
         return standard_error(residuals) / float(self.denominators.mean())
 
     def lower_bound(self, alpha: float) -> float:
-        """The highest ratio that `monotone_t` rejects at level `alpha`, if there are enough units."""
+        """The highest ratio that `monotone_t` rejects. With too few units there is none."""
         if self.units < fewest_units(alpha):
             return -math.inf
         ratios, needed = self.numerators / self.denominators, stdtrit(self.units - 1, 1 - alpha)
