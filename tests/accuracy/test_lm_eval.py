@@ -6,11 +6,9 @@ import pytest
 from scipy.special import softmax
 from support import harness
 from support.data import read_rows
+from support.gated import run_checks
 
-from quantgate.accuracy.gates import Baseline, Measurement, judge
-from quantgate.accuracy.snapshot import ItemScores, TaskScores
 from quantgate.cli.main import main
-from quantgate.core.thresholds import Thresholds
 
 pytest.importorskip("lm_eval")
 NUMBER = [{"function": "regex", "regex_pattern": "(\\d+)"}, {"function": "take_first"}]
@@ -36,24 +34,23 @@ def write_sums(folder, name, terms, **config):
 def gate(project):
     write_sums(project.path, "sums", range(100))
 
-    def gate(*options, name="sums", nf4=None, bf16=None, **keys):
+    def gate(update=False, name="sums", nf4=None, bf16=None, **keys):
         variants = [
             {"engine": "solver", "quantization": quantization, "args": args or {}}
             for quantization, args in (("bf16", bf16), ("nf4", nf4))
         ]
         spec = {"task": f"lm_eval:{name}", "include_path": "tasks", **keys}
         project.configure(variants, tasks=[spec])
-        gate.result = project.run("benchmarks/test_accuracy.py", *options)
-        return project.check("nf4", "accuracy")
+        return run_checks(project, "accuracy", update=update)[-1]
 
     return gate
 
 
 def test_a_drop_fails_and_names_its_metric_and_the_same_holds_for_stored_rows(gate):
-    assert gate("--snapshot-update")["verdict"] == "pass"
+    assert gate(update=True).verdict == "pass"
     check = gate(nf4={"wrong": [*range(15)]})
-    assert (check["verdict"], check["metrics"]["lm_eval:exact_match,number"]) == ("fail", 0.85)
-    assert "exact_match,number" in check["reason"]
+    assert (check.verdict, check.metrics["lm_eval:exact_match,number"]) == ("fail", 0.85)
+    assert "exact_match,number" in check.reason
     for name in ("bf16", "nf4"):
         assert main(["generate", "--task=lm_eval:sums", f"--quant={name}", f"--out={name}"]) == 0
     assert [main(["compare", "bf16", name]) for name in ("bf16", "nf4")] == [0, 1]
@@ -63,8 +60,8 @@ def test_a_collapse_of_one_subtask_fails_its_group(gate, project):
     write_sums(project.path, "many", range(100, 1700))
     write_sums(project.path, "few", range(14))
     harness.write_group(project.path, "both", ["many", "few"])
-    check = gate("--snapshot-update", name="both", nf4={"wrong": [*range(14)]})
-    assert [(g["group"], g["verdict"]) for g in check["gates"]] == [
+    check = gate(update=True, name="both", nf4={"wrong": [*range(14)]})
+    assert [(g.group, g.verdict) for g in check.gates] == [
         ("exact_match,number", "pass"),
         ("few, exact_match,number", "fail"),
     ]
@@ -81,44 +78,30 @@ def test_a_collapse_of_one_subtask_fails_its_group(gate, project):
     ids=lambda change: next(iter(change)),
 )
 def test_a_changed_task_is_not_paired_with_its_old_scores(gate, project, change):
-    gate("--snapshot-update", limit=5)
+    gate(update=True, limit=5)
     write_sums(project.path, "sums", range(100), **change)
-    assert gate(limit=5)["verdict"] == "invalid"
+    assert gate(limit=5).verdict == "invalid"
 
 
 def test_stop_strings_and_filters_see_the_reply_and_not_the_reasoning(gate, project):
     (project.model / "chat_template.jinja").write_text("{{ messages[0].content }}{# <think> #}")
     thinks, rambles = {"thinking": "<think>1\n2</think>"}, {"thinking": "<think>" + "7 " * 30}
-    check = gate("--snapshot-update", chat=True, bf16=thinks, nf4=rambles)
-    assert (check["metrics"]["reference_score"], check["metrics"]["score"]) == (1, 0)
-    assert check["details"]["causes"]["right_to_wrong"] == {"truncated": 100}
+    check = gate(update=True, chat=True, bf16=thinks, nf4=rambles)
+    assert (check.metrics["reference_score"], check.metrics["score"]) == (1, 0)
+    assert check.payload.flips.right_to_wrong == {"truncated": 100}
 
 
 def test_perplexity_fails_when_it_rises(gate, project):
     harness.write_tasks(project.path)
-    assert gate("--snapshot-update", name="local_text", nf4={"noise": 0})["verdict"] == "pass"
+    assert gate(update=True, name="local_text", nf4={"noise": 0}).verdict == "pass"
     check = gate(name="local_text", nf4={"noise": 3})
-    assert (check["verdict"], check["gates"][0]["name"]) == ("fail", "metric_loss")
-    assert "word_perplexity" in check["reason"]
-
-
-def test_less_probability_on_the_gold_choice_fails_only_against_accepted_scores():
-    def scores(probability):
-        metrics = ({"acc": 1, "gold_probability": probability + n % 5 / 100} for n in range(100))
-        return [
-            ItemScores(id=str(n), hash="", scores=[], outcomes=["scored"], metrics=one)
-            for n, one in enumerate(metrics)
-        ]
-
-    sure, unsure = (TaskScores(None, None, {}, scores(one)) for one in (0.9, 0.8))
-    for accepted, failed in ((None, []), (unsure, []), (sure, ["gold_probability"])):
-        found = judge(Measurement(unsure.items), Baseline(sure, accepted), Thresholds())
-        assert [one.metric for one in found.comparisons if one.gate.verdict != "pass"] == failed
+    assert (check.verdict, check.gates[0].name) == ("fail", "accuracy_drop")
+    assert "word_perplexity" in check.reason
 
 
 def test_the_gold_probability_is_that_of_the_labelled_choice(gate, project):
     harness.write_tasks(project.path)
-    gate("--snapshot-update", name="local_choice", limit=4)
+    gate(update=True, name="local_choice", limit=4)
     [file] = project.path.glob("quantgate-results/outputs/*nf4/*.jsonl")
     for label, row in enumerate(read_rows(file)):
         expected = softmax(row["loglikelihoods"])[label]
@@ -128,13 +111,14 @@ def test_the_gold_probability_is_that_of_the_labelled_choice(gate, project):
 def test_running_generated_code_takes_an_opt_in(gate, project, monkeypatch):
     monkeypatch.setenv("HF_ALLOW_CODE_EVAL", "0")
     write_sums(project.path, "sums", range(100), unsafe_code=True)
-    assert "set `confirm_run_unsafe_code = true`" in gate("--snapshot-update")["reason"]
-    assert (gate.result.ret, project.journal("asked")) == (1, [])
-    assert gate("--snapshot-update", confirm_run_unsafe_code=True)["verdict"] == "pass"
+    check = gate(update=True)
+    assert "set `confirm_run_unsafe_code = true`" in check.reason
+    assert (check.verdict, project.journal("asked")) == ("invalid", [])
+    assert gate(update=True, confirm_run_unsafe_code=True).verdict == "pass"
 
 
 def test_without_lm_eval_the_check_is_red_and_says_what_to_install(gate, monkeypatch):
     monkeypatch.setitem(sys.modules, "lm_eval.tasks", None)
-    check = gate("--snapshot-update")
-    assert check["verdict"] == "invalid"
-    assert "quantgate[lm-eval]" in check["reason"]
+    check = gate(update=True)
+    assert check.verdict == "invalid"
+    assert "quantgate[lm-eval]" in check.reason

@@ -40,7 +40,7 @@ def test_generate_adds_only_runs_of_the_same_setup(project, capsys):
 
 
 def add_run(folder, number, row=None, **settings):
-    """A copy of a run that the first release wrote."""
+    """A copy of a run that `quantgate generate` wrote."""
     file = folder / f"gsm8k_run{number}.jsonl"
     write_rows(file, [stored | (row or {}) for stored in read_rows(RELEASED)])
     meta = json.loads(RELEASED.with_name("gsm8k_run0_meta.json").read_text())

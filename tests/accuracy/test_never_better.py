@@ -8,26 +8,18 @@ import pytest
 from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
 from support.data import sums, write_rows
+from support.gated import items, task_gates
 
 import quantgate
 from quantgate.accuracy.batch.outputs import Meta
-from quantgate.accuracy.gates import Baseline, Measurement, judge
-from quantgate.accuracy.snapshot import ItemScores, TaskScores
 from quantgate.cli.main import main
-from quantgate.store.snapshots import Fingerprint
-from quantgate.core.results import overall
+from quantgate.config.variant import Budget
 from quantgate.core.thresholds import Thresholds
 
 
-def items(values):
-    return [ItemScores(f"i{n}", "", [value], ["scored"]) for n, value in enumerate(values)]
-
-
 def gates(before, now, tolerated=0.0, is_likeness=False):
-    stored = TaskScores(Fingerprint(1, "", {}, {}), None, {}, items(before))
-    measurement = Measurement(items(now), is_likeness=is_likeness)
-    found = judge(measurement, Baseline(stored, stored), Thresholds(accuracy_drop=tolerated))
-    return [comparison.gate for comparison in found.comparisons]
+    thresholds = Thresholds(budget=Budget(kl=0.0, accuracy_drop=tolerated))
+    return task_gates(items(before), items(now), items(before), thresholds, is_likeness=is_likeness)
 
 
 @st.composite
@@ -69,7 +61,7 @@ def test_one_partly_right_answer_never_lifts_a_failure(count, wrong, score):
 @given(st.integers(1, 99))
 def test_a_smaller_limit_is_labelled_and_passes_only_on_enough_items(limit):
     now = [1.0] * 100 + [0.0] * 20
-    assert overall(gates([1.0] * 120, now)) == "fail"
+    assert gates([1.0] * 120, now)[0].verdict == "fail"
     [gate] = gates([1.0] * 120, now[:limit])
     assert (gate.sample_size, gate.verdict) == (limit, "pass" if limit > 72 else "inconclusive")
 

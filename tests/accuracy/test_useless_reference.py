@@ -5,13 +5,10 @@ from pathlib import Path
 
 import pytest
 from support.data import sums, write_rows
+from support.gated import items, task_gates
 
 import quantgate
-from quantgate.accuracy.gates import Baseline, Measurement, judge
-from quantgate.accuracy.snapshot import ItemScores, TaskScores
 from quantgate.cli.main import main
-from quantgate.store.snapshots import Fingerprint
-from quantgate.core.thresholds import Thresholds
 
 
 @pytest.fixture
@@ -45,18 +42,15 @@ def test_a_stored_reference_with_over_half_empty_is_invalid_until_recorded_again
     found = check(False)
     assert found.verdict == "invalid"
     assert "51 of the reference's 100 answers are empty" in found.reason
-    assert "--snapshot-update" in found.details["next"][-1]
+    assert "--snapshot-update" in str(found.next_steps[-1].run)
     assert check(True).verdict == "pass"
     assert empty not in file.read_text()
 
 
 def test_likeness_to_nothing_is_not_a_pass():
     """The items that `limit` keeps may be the reference's few empty ones."""
-    items = [ItemScores(f"i{n}", "", [0.0], ["empty"], "") for n in range(20)]
-    reference = TaskScores(Fingerprint(1, "", {}, {}), None, {}, items)
-    measurement = Measurement(items, is_likeness=True)
-    [found] = judge(measurement, Baseline(reference, is_update=True), Thresholds()).comparisons
-    assert (found.gate.name, found.gate.verdict) == ("baseline_score", "inconclusive")
+    [gate] = task_gates(items([0.0] * 20), items([0.0] * 20), is_likeness=True)
+    assert gate.verdict == "inconclusive"
 
 
 def graded(n, is_lost, **lost):

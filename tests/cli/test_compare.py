@@ -26,7 +26,13 @@ def compare(tmp_path, capsys):
         (graded(200), graded(200, range(20)), 1, "fail", "a drop of 10.0 points"),
         (graded(200, range(20)), graded(200), 0, "pass", "a drop of -10.0 points"),
         (graded(10), graded(10), 0, "inconclusive", "63 more items"),
-        (graded(200, range(200)), graded(200, range(200)), 0, "inconclusive", "a dead model"),
+        (
+            graded(200, range(200)),
+            graded(200, range(200)),
+            0,
+            "inconclusive",
+            "the baseline scores only 0.0%",
+        ),
         (graded(200), graded(50), 2, "invalid", "150 are only in"),
         (graded(9), graded(9) + graded(1), 2, "invalid", "'p0' is there twice"),
         (graded(9), graded(9, outcome="error"), 2, "invalid", "an error is no answer"),
@@ -116,6 +122,12 @@ def test_each_of_lm_evals_metrics_is_judged_in_its_direction(compare, metric, go
     status, found = compare(better, worse)
     assert (status, found["metric"]) == (1, metric)
     assert compare(worse, better)[0] == compare(better, worse, "--metric=acc")[0] == 0
+
+
+def test_a_metric_on_too_few_items_for_a_bound_claims_to_see_nothing(compare):
+    rows = samples(3, bits_per_byte=lambda n: [-40.0 - n, 90])
+    found = compare(rows, rows)[1]
+    assert (found["verdict"], found["could_see"]) == ("inconclusive", "")
 
 
 def test_folders_are_paired_by_task_with_the_directions_that_lm_eval_states(tmp_path, capsys):
