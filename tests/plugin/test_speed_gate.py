@@ -1,245 +1,33 @@
-"""The speed gates. The scripted engine's clock is set by the test, so nothing here is timed."""
+"""The speed check from end to end. `tests/speed` has its rules and its steps."""
 
-import json
-import re
 import shlex
-import time
 from xml.etree import ElementTree
 
-import psutil
-import pytest
+from msgspec import convert
 
-from quantgate import Engine
-from quantgate.engines.registry import EngineSpec
-from quantgate.speed import interleave
-from quantgate.speed.yardstick import Reading, Yardstick
+import quantgate
+from quantgate.core.results import NextStep
 
 
-def paced(seconds, **entry):
-    return {"quantization": "bf16", "args": {"seconds": seconds}, **entry}
-
-
-class TestHistory:
-    @pytest.fixture
-    def night(self, project, monkeypatch):
-        def night(seconds, *options, machine=1.0, feels_it=True, **args):
-            monkeypatch.setattr(Yardstick, "read", lambda *_: Reading(machine, 0.1, 0.1))
-            monkeypatch.setenv("SCRIPTED_MACHINE", str(machine if feels_it else 1))
-            variants = [{"quantization": "bf16", "args": {"seconds": seconds, **args}}]
-            project.configure(
-                variants,
-                speed={
-                    "history": "nights",
-                    "min_runs": 3,
-                    "metrics": ["output_tokens_per_second", "peak_memory_bytes"],
-                },
-            )
-            night.result = project.speed(*options)
-            return project.check("bf16", "speed")
-
-        assert [night(s)["verdict"] for s in (1.0, 1.01, 0.99)] == ["inconclusive"] * 3
-        return night
-
-    def test_a_slowdown_fails_in_junit_until_it_is_accepted(self, night, project):
-        assert "speed at 0.90x" in night(1.0)["could_see"]
-        for _ in range(4):  # However often it fails, it never becomes the baseline.
-            check = night(1.5, "--junitxml=junit.xml", version="2")
-            assert (check["verdict"], len(project.journal("load"))) == ("fail", 3)
-        [failure] = ElementTree.parse(project.path / "junit.xml").iter("failure")
-        assert "FAIL: speed is 0.67x that of the last 4 runs" in failure.get("message")
-        assert "version.scripted: 1 -> 2" in check["changes"]
-        project.run(*shlex.split(check["details"]["next"][-1])[1:]).assert_outcomes(passed=1)
-        assert [night(s)["verdict"] for s in (1.5, 2.5)] == ["pass", "fail"]
-
-    def test_a_slow_run_that_a_fresh_one_does_not_confirm_passes(self, night):
-        check = night([1.5, 1.0])
-        assert (check["verdict"], check["details"]["confirmations"]) == ("pass", [8.0])
-
-    def test_a_slow_night_is_told_from_a_slow_build(self, night):
-        first = night(0.99, machine=2)
-        assert first["verdict"] == "inconclusive"
-        assert "a machine that ran at 0.50x its usual speed; but" in first["reason"]
-        assert night(0.99, machine=2)["verdict"] == "pass"
-        check = night(1.25, machine=2)
-        assert check["verdict"] == "fail"
-        assert re.match(r"speed is 0.(79|80)x .* after allowing for a machine", check["reason"])
-
-    def test_a_change_on_the_first_slow_night_is_not_learned_as_the_machine(self, night):
-        changed = {"version": "2", "feels_it": False}
-        verdicts = [night(1.5, machine=m, **changed)["verdict"] for m in (1.5, 1.5, 1)]
-        assert verdicts == ["inconclusive", "inconclusive", "fail"]
-
-    def test_runs_with_no_yardstick_still_gate(self, night, project):
-        self.as_first_release(project)
-        assert [night(s)["verdict"] for s in (1.0, 1.5)] == ["pass", "fail"]
-
-    def test_a_corrected_metric_is_not_compared_with_its_old_figures(self, night, project):
-        self.as_first_release(project)
-        matrix = project.path / "quantgate.toml"
-        matrix.write_text(
-            matrix.read_text().replace("peak_memory_bytes", "decode_tokens_per_second")
+def test_a_slowdown_fails_in_junit_until_the_suggested_command_accepts_it(project):
+    def configure(seconds):
+        project.configure(
+            {"bf16": {"seconds": seconds}}, speed={"history": "nights", "min_runs": 3}
         )
-        project.speed()
-        check = project.check("bf16", "speed")
-        assert [gate["verdict"] for gate in check["gates"]] == ["pass", "inconclusive"]
-        assert check["reason"].endswith("3 earlier runs defined it otherwise")
 
-    def as_first_release(self, project):
-        for file in (project.path / "nights").iterdir():
-            results = json.loads(file.read_text())
-            [check] = results["checks"]
-            del check["timing"]["revisions"], check["timing"]["yardstick"]
-            check["metrics"] = {k: v for k, v in check["metrics"].items() if "yardstick" not in k}
-            check["metrics"]["decode_tokens_per_second"] = 1e9
-            file.write_text(json.dumps(results))
-
-    def test_memory_is_held_to_its_history_too(self, night):
-        assert night(1.0, memory=2**22)["reason"].startswith("peak memory is 2.00x")
-
-    def test_other_hardware_or_work_is_inconclusive(self, night):
-        assert night(9.0, device="slide rule")["reason"].endswith(
-            "3 earlier runs ran on other hardware"
-        )
-        assert night(9.0, "--qg-output-len=2")["reason"].endswith("4 earlier runs did other work")
-
-    def test_what_histories_are_filed_under_never_changes(self, night):
-        timing = night(1.0)["timing"]
-        assert timing["work"] == "3e7a1eb4ac043bbd"
-        assert re.fullmatch(r"abacus; \d+ cores of .+", timing["hardware"])
-
-    def test_a_damaged_file_is_named_and_a_copy_counts_once(self, night, project):
-        first, second, _ = sorted((project.path / "nights").iterdir())
-        (project.path / "nights" / "results.json").write_bytes(first.read_bytes())
-        (project.path / "nights" / "other.json").write_text(json.dumps({"benchmarks": []}))
-        second.write_text("")
-        check = night(1.0)
-        assert "1 more run would" in check["reason"]
-        [note] = check["notes"]
-        assert f"{second.name} is damaged" in note
-
-
-class TestPairs:
-    def run(self, project, seconds, args=None, **tables):
-        variants = [paced(1.0), paced(seconds, name="new", speed_against="BF16")]
-        for variant in variants:
-            variant["args"] |= args or {}
-        project.configure(variants, **tables)
-        project.speed("-k", "new")
-        return project.check("bf16", "speed")
-
-    def order(self, project, event="load"):
-        return "".join("B" if name.endswith("new") else "A" for name in project.journal(event))
-
-    def test_both_stay_loaded_and_six_loads_decide(self, project, child_processes):
-        check = self.run(project, 1.1)
-        assert check["reason"].startswith("speed is 0.91x that of bf16, in 15 pairs")
-        assert (check["verdict"], self.order(project), check["notes"]) == ("fail", "BAABBA", [])
-        # After the check's own four rounds and two warm-ups, a pair shares its prompts.
-        pairs = project.journal("generate")[6:16]
-        assert pairs[::2] == pairs[1::2]
-        assert len(set(pairs)) == 5
-
-    def test_the_same_speed_passes_in_four_loads(self, project):
-        assert (self.run(project, 1.0)["verdict"], self.order(project)) == ("pass", "BAAB")
-
-    def test_loads_that_disagree_a_little_are_named(self, project):
-        check = self.run(project, [1.14, 1.02, 1.14], speed={"max_pairs": 6})
-        assert (check["verdict"], len(project.journal("load"))) == ("inconclusive", 6)
-        assert "differed by +14%, +2%, +14% on the pairs of loads" in check["reason"]
-
-    def test_a_build_that_is_slow_on_most_loads_fails(self, project):
-        check = self.run(project, [1.6, 1.6, 1.0, 1.6])
-        assert check["verdict"] == "fail"
-        assert "one load differed too much from the next" in check["notes"][0]
-
-    def test_an_error_in_a_later_round_is_not_put_down_to_memory(self, project):
-        check = self.run(project, 1.0, {"sound_calls": 7})
-        assert (check["verdict"], len(project.journal("load"))) == ("invalid", 2)
-
-    def test_the_build_that_waits_is_stopped(self, project, child_processes, monkeypatch):
-        stopped, run_round = [], Engine.run_round
-
-        def watched(engine, traffic, doing):
-            pids = map(int, project.journal("pid")[-2:])
-            if "pair" in doing:
-                # A signal takes a moment to arrive.
-                time.sleep(0.02)
-                stopped.append(sum(psutil.Process(pid).status() == "stopped" for pid in pids))
-            return run_round(engine, traffic, doing)
-
-        monkeypatch.setattr(Engine, "run_round", watched)
-        self.run(project, 1.0)
-        assert max(stopped) == 1
-
-    @pytest.mark.parametrize("gpus", [[], [[60, 20]], [[10, 70], [41, 39]]])
-    def test_with_no_room_each_timing_has_its_own_load(self, project, gpus):
-        check = self.run(project, 1.6, {"device_type": "cuda", "gpus": gpus})
-        assert (check["verdict"], self.order(project)) == ("fail", "B" + "ABBAABBAAB")
-        assert "no room was found for bf16" in check["notes"][0]
-
-    def test_a_gpu_with_room_holds_both(self, project):
-        self.run(project, 1.6, {"device_type": "cuda", "gpus": [[30, 50]]})
-        assert len(project.journal("load")) == 6
-
-    def test_builds_that_can_sleep_take_turns_on_the_gpu(self, project, monkeypatch):
-        spec = EngineSpec(adapter="", sleeping_changes=lambda _: {"sleeps": True})
-        monkeypatch.setattr(interleave, "engine_spec", lambda _: spec)
-        check = self.run(project, 1.1, {"device_type": "cuda", "gpus": [[72, 8]]})
-        assert (check["verdict"], self.order(project)) == ("fail", "B" + "BAABBA")
-        assert self.order(project, "sleep").startswith("BA" + "BABA")
-        assert self.order(project, "wake").startswith("BABAB")
-
-    def test_a_second_load_that_fails_falls_back_and_says_so(self, project):
-        variants = [paced(1.0), paced(1.6, name="new", speed_against="bf16")]
-        variants[0]["args"]["failing_loads"] = [2]
-        project.configure(variants)
-        project.speed("-k", "new")
-        check = project.check("bf16", "speed")
-        assert check["reason"].startswith("speed is 0.62x that of bf16, in 5 pairs")
-        assert "the abacus is full" in check["notes"][0]
-
-    def test_reloading_on_request_adds_pairs_up_to_the_cap(self, project):
-        speed = {"max_pairs": 7, "keep_loaded": False}
-        check = self.run(project, [1, *[0.7, 1.5] * 4], speed=speed)
-        assert (check["verdict"], check["notes"]) == ("inconclusive", [])
-        assert len(project.journal("load")) == 1 + 2 * 7
-
-    def test_an_unknown_baseline_is_a_usage_error(self, project):
-        project.configure([paced(1), paced(1, name="new", speed_against="bf16+old")])
-        assert "is compared with 'bf16+old', which the matrix" in project.speed().stderr.str()
-
-
-@pytest.mark.parametrize(
-    ("seconds", "verdict", "loads"), [(0.4, "pass", 2), (0.6, "pass", 5), (1.1, "fail", 7)]
-)
-def test_a_required_speedup_takes_pairs_unless_it_is_ample(project, seconds, verdict, loads):
-    variants = [paced(1.0), paced(seconds, quantization="nf4")]
-    project.configure(variants, budget={"nf4": {"min_speedup": 1.5}})
-    project.speed()
-    assert (project.verdicts("speed")["nf4"], len(project.journal("load"))) == (verdict, loads)
-
-
-@pytest.mark.parametrize(("memory", "verdict"), [(2**29, "pass"), (2**31, "fail"), (0, "invalid")])
-def test_a_limit_on_memory(project, memory, verdict):
-    project.configure({"bf16": {"memory": memory}}, budget={"bf16": {"peak_memory_gib": 1}})
-    project.speed()
-    assert project.verdicts("speed") == {"bf16": verdict}
+    for seconds in (1.0, 1.01, 0.99):
+        configure(seconds)
+        quantgate.run(kinds=["speed"])
+    configure(1.5)
+    project.speed("--junitxml=junit.xml").assert_outcomes(failed=1)
+    [failure] = ElementTree.parse(project.path / "junit.xml").iter("failure")
+    assert "FAIL: speed is 0.67x that of the last 3 runs" in failure.get("message")
+    accept = convert(project.check("bf16", "speed")["next_steps"][-1], NextStep).run
+    project.run(*shlex.split(str(accept))[1:]).assert_outcomes(passed=1)
+    assert quantgate.run(kinds=["speed"]).checks[0].verdict == "pass"
 
 
 def test_the_engine_is_there_again_for_a_later_test(project):
     project.configure({"bf16": {}}, budget={"bf16": {"peak_memory_gib": 1e-6}})
     project.pytester.makepyfile(test_z="def test_it(engine): assert engine.generate(['Hi'])")
     project.run("benchmarks/test_throughput.py", "test_z.py").assert_outcomes(passed=1, failed=1)
-
-
-def test_a_baseline_that_cannot_run_neither_hides_a_failure_nor_skips(project):
-    old = {"quantization": "bf16", "args": {"fault": "unsupported@load"}}
-    for budget, verdict in (({}, "invalid"), ({"peak_memory_gib": 1e-6}, "fail")):
-        project.configure([old, paced(1, name="new", speed_against="bf16", budget=budget)])
-        project.speed("-k", "new")
-        assert project.verdicts("speed") == {"bf16": verdict}
-
-
-def test_a_limit_that_no_workload_would_test_is_a_usage_error(project):
-    project.configure(budget={"nf4": {"min_speedup": 2}}, throughput={"concurrency": 2})
-    assert "no throughput workload runs on it" in project.speed().stderr.str()

@@ -5,17 +5,19 @@ import math
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
-from support.timings import as_runs
+from support.gated import overall
+from support.timings import as_runs, pair_test
 
 from quantgate.config.throughput import SPEED
-from quantgate.speed.gates import Baseline, Measurement, judge
-from quantgate.speed.history_gates import history_gates
-from quantgate.speed.paired_gates import Comparison, Costs, slowdown_gate, speedup_gate
 from quantgate.core.results import Timing
-from quantgate.core.results import overall
-from quantgate.core.thresholds import Thresholds
+from quantgate.core.rule import decide
+from quantgate.core.thresholds import Repeats, Thresholds
+from quantgate.speed.gates import SpeedBaseline, SpeedMeasurement, compare
+from quantgate.speed.history_gates import history_gates
+from quantgate.speed.machine import RunCosts
+from quantgate.speed.paired_gates import Interleaving
 
-LIMITS = Thresholds(max_pairs=16)
+LIMITS = Thresholds(repeats=Repeats(max_pairs=16))
 # On a log scale: from a trifle to 150 times as slow.
 DELAYS = st.sampled_from([0.02, 0.1, 0.5, 5.0])
 NOISE = st.lists(st.floats(-1, 1), min_size=16, max_size=16)
@@ -31,10 +33,11 @@ NOISE = st.lists(st.floats(-1, 1), min_size=16, max_size=16)
 @example([0.1, -0.1] * 8, 0.1, 0.2, {0: 5.0})
 def test_slowing_a_pair_never_lifts_a_failure(noise, scale, slowdown, delays):
     def fails(costs):
+        on_three_loads = pair_test([costs[:5], costs[5:10], costs[10:]], True, LIMITS)
         return {
-            (gate.name, loads.are_runs)
-            for loads in (as_runs(costs), Costs([costs[:5], costs[5:10], costs[10:]]))
-            for gate in (slowdown_gate(loads, LIMITS), speedup_gate(loads, 1.0, LIMITS))
+            (gate.name, test.shares_loads)
+            for test in (as_runs(costs, LIMITS), on_three_loads)
+            for gate in map(decide, (test.slowdown(), test.speedup(1.0)))
             if gate.verdict == "fail"
         }
 
@@ -43,7 +46,13 @@ def test_slowing_a_pair_never_lifts_a_failure(noise, scale, slowdown, delays):
 
 
 def test_a_steady_slowdown_between_the_two_limits_fails_before_it_can_pass():
-    assert slowdown_gate(as_runs([math.log(1.07)] * 16), LIMITS).verdict == "fail"
+    tests = [as_runs([math.log(1.07)] * count, LIMITS) for count in range(5, 17)]
+    final = next(test for test in tests if test.need(test.slowdown()) is None)
+    assert overall([final.slowdown()]) == "fail"
+
+
+def against_history(history, now):
+    return map(decide, history_gates([[*map(RunCosts, history)]], [RunCosts(now)], LIMITS))
 
 
 @settings(max_examples=80)
@@ -52,7 +61,7 @@ def test_slowing_a_run_never_lifts_a_failure_against_history(noise, scale, creep
     history = [creep * (n >= 8) + scale * value for n, value in enumerate(noise)]
 
     def fails(cost):
-        return {g.name for g in history_gates([history], [cost], LIMITS) if g.verdict == "fail"}
+        return {g.name for g in against_history(history, cost) if g.verdict == "fail"}
 
     assert fails(now) <= fails(now + delay)
 
@@ -60,7 +69,7 @@ def test_slowing_a_run_never_lifts_a_failure_against_history(noise, scale, creep
 @pytest.mark.parametrize("now", [0.25, 0.45, 5.0])
 def test_a_creep_still_fails_when_this_run_is_slower_yet(now):
     history = [-0.08, 0.13, -0.15, 0.17, -0.07, 0.27, 0.27, 0.22, 0.05]
-    _, creep = history_gates([history], [now], LIMITS)
+    _, creep = against_history(history, now)
     assert (creep.name, creep.verdict) == ("speed_creep", "fail")
 
 
@@ -68,9 +77,12 @@ def test_a_creep_still_fails_when_this_run_is_slower_yet(now):
 @pytest.mark.parametrize("at", [0, 1, 16])
 def test_a_timing_with_no_figure_never_lifts_a_failure(at, lost):
     def verdict(runs):
-        pairs = {"old": Comparison("reloaded", [[({SPEED: 100.0}, run)] for run in runs[1:]])}
-        baseline = Baseline(metrics=[SPEED], against="old")
-        return overall(judge(Measurement(runs[:1], Timing("", ""), pairs), baseline, LIMITS))
+        pairs = {"old": Interleaving("reloaded", [[({SPEED: 100.0}, run)] for run in runs[1:]])}
+        baseline = SpeedBaseline(metrics=[SPEED], against="old")
+        gates, problem = compare(
+            SpeedMeasurement(runs[:1], Timing("", ""), pairs), baseline, LIMITS
+        )
+        return problem.verdict if problem else overall(gates)
 
     runs = [{SPEED: 80.0} for _ in range(17)]
     assert verdict(runs) == "fail"

@@ -6,6 +6,7 @@ import time
 from pathlib import Path
 
 import pytest
+from support.gated import run_checks
 from support.server import serving
 from support.timings import simulated_engine
 
@@ -26,12 +27,11 @@ def server():
 
 @pytest.fixture
 def serve(project, server, forked_python):
-    def serve(*options, speed=None, **workload):
+    def serve(options=None, speed=None, **workload):
         variant = {"engine": "openai", "quantization": "bf16", "args": {"base_url": server.url}}
         shape = {"requests": 6, "output_len": 3, "warmup": 0, "rounds": 1}
         project.configure([variant], throughput=shape | workload, speed=speed or {})
-        serve.result = project.speed(*options)
-        return project.results()["checks"]
+        return run_checks(project, "speed", **options or {})
 
     return serve
 
@@ -72,29 +72,28 @@ def test_an_open_loop_does_not_wait_for_answers(serve, server):
     everyone = threading.Barrier(6, timeout=20)
     server.fault = lambda handler, body: body.get("stream") and everyone.wait() is None
     [check] = serve(request_rate=500)
-    assert (check["workload"], check["verdict"]) == ("default-r500", "pass")
-    assert check["metrics"]["relative_speed"] is None
+    assert (check.workload, check.verdict) == ("default-r500", "pass")
+    assert check.metrics["relative_speed"] is None
 
 
 def test_a_dead_server_is_not_sent_the_rest_of_the_round(serve, server):
     server.fault = lambda handler, body: body.get("stream") and handler.reply("", 503)
     [check] = serve(request_rate=100, requests=6000)
-    assert (check["verdict"], "HTTP 503" in check["reason"]) == ("invalid", True)
-    assert 8 <= check["metrics"]["errors"] < 3000
+    assert (check.verdict, "HTTP 503" in check.reason) == ("invalid", True)
+    assert 8 <= check.metrics["errors"] < 3000
 
 
 @pytest.mark.parametrize("keys", [{}, {"concurrency": 2}])
 def test_each_request_gets_its_own_length(serve, server, keys):
-    [check] = serve("--qg-output-len=2-9", **keys)
+    [check] = serve({"output_len": "2-9"}, **keys)
     asked = [body["max_tokens"] for body in server.requests if body["ignore_eos"]]
     asked = [tokens for tokens in asked if tokens > 1]
-    assert (len(asked), sum(asked)) == (6, check["metrics"]["output_tokens"])
+    assert (len(asked), sum(asked)) == (6, check.metrics["output_tokens"])
     assert len(set(asked)) > 2
 
 
 def test_an_engine_that_takes_one_length_says_so(project):
-    project.speed("--qg-output-len=2-9")
-    assert "takes one `output_len`" in project.check("nf4", "speed")["reason"]
+    assert "takes one `output_len`" in run_checks(project, "speed", output_len="2-9")[-1].reason
 
 
 @pytest.mark.parametrize(
@@ -118,15 +117,15 @@ def test_an_engine_that_takes_one_length_says_so(project):
 )
 def test_goodput_and_sweeps_are_gated(serve, keys, verdict, words):
     [check] = serve(speed={"confirmations": 0}, **{"request_rate": 200} | keys)
-    assert check["verdict"] == verdict
-    assert words in " ".join([check["reason"], *check["notes"]])
+    assert check.verdict == verdict
+    assert words in " ".join([check.reason, *check.notes])
 
 
 def test_an_option_changes_one_limit_of_the_slo_and_keeps_the_rest(serve):
     slo = {"ttft": 99, "attainment": 0.9}
-    [check] = serve("--qg-slo=tpot=1e-9", "--qg-slo=latency=9", request_rate=200, slo=slo)
-    assert check["verdict"] == "fail"
-    assert check["timing"]["slo"] == {**slo, "tpot": 1e-9, "latency": 9}
+    [check] = serve({"slo": ["tpot=1e-9", "latency=9"]}, request_rate=200, slo=slo)
+    assert check.verdict == "fail"
+    assert check.timing.slo == {**slo, "tpot": 1e-9, "latency": 9}
 
 
 def test_a_limit_that_looks_like_milliseconds_gets_a_warning(serve, project):
@@ -149,31 +148,32 @@ def test_an_empty_chunk_that_opens_the_stream_is_no_token(serve, server):
 
     server.fault = open_at_once
     [check] = serve(request_rate=200)
-    assert check["metrics"]["ttft_p50"] >= 0.1
+    assert check.metrics["ttft_p50"] >= 0.1
 
 
 def test_a_logged_request_that_is_too_long_is_traced_to_its_file(project):
     Path("log.csv").write_text("input_len,output_len\n5,2\n5000,2\n")
-    project.speed("--qg-lengths=log.csv")
-    assert "log.csv has 5000 tokens" in project.check("nf4", "speed")["reason"]
+    assert "log.csv has 5000 tokens" in run_checks(project, "speed", lengths="log.csv")[-1].reason
 
 
 def test_goodput_under_another_slo_or_of_nothing_is_no_baseline(serve):
     def night(ttft):
         speed = {"history": "nights", "min_runs": 3, "metrics": ["goodput"], "confirmations": 0}
         [check] = serve(speed=speed, request_rate=200, slo={"ttft": ttft})
-        return check["verdict"], check["reason"]
+        return check.verdict, check.reason
 
     night(99)
-    assert night(1e-9)[1].endswith("1 earlier runs defined it otherwise")
+    assert night(1e-9)[1].endswith("only runs with the same `slo` count")
     *_, (verdict, reason) = (night(1e-9) for _ in range(3))
     assert (verdict, reason.partition(",")[0]) == ("inconclusive", "goodput is 0")
 
 
-def test_the_report_plots_latency_against_throughput(serve):
-    checks = serve("--qg-request-rate=100,400", "--qg-slo=ttft=9, tpot=9")
-    assert [check["workload"] for check in checks] == ["default-r100", "default-r400"]
-    serve.result.stdout.fnmatch_lines(["*whole request: p50 / p90 / p99  good req/s  in SLO*"])
+def test_the_report_plots_latency_against_throughput(serve, project):
+    checks = serve({"request_rate": "100,400", "slo": "ttft=9, tpot=9"})
+    assert [check.workload for check in checks] == ["default-r100", "default-r400"]
+    project.speed("--qg-request-rate=100,400", "--qg-slo=ttft=9").stdout.fnmatch_lines(
+        ["*whole request: p50 / p90 / p99  good req/s  in SLO*"]
+    )
     assert main(["report", "quantgate-results", "--html", "report.html"]) == 0
     section = (
         Path("report.html").read_text().partition('id="latency"')[2].partition("</section>")[0]
