@@ -67,9 +67,6 @@ class _AccuracySteps(Steps[TaskSnapshots, TaskMeasurement]):
         )
         return structs.replace(check, metrics=metrics, payload=payload)
 
-    def _differences(self, stored: TaskScores) -> list[str]:
-        return stored.differences(self._probe.fingerprint, self._probe.hashes)
-
     def _refuse_to_shrink(self, stored: TaskScores) -> None:
         if len(stored.items) > len(self._probe.hashes):
             raise InputError(
@@ -99,8 +96,8 @@ class RecordScores(_AccuracySteps):
         if stored is None:
             return Snapshots(None)
         # A corrected grader is no reason to lose items.
-        regraded = structs.replace(stored.fingerprint, scorer=self._probe.fingerprint.scorer)
-        if self._differences(structs.replace(stored, fingerprint=regraded)):
+        regraded = structs.replace(self._probe.fingerprint, scorer=stored.fingerprint.scorer)
+        if stored.differences(regraded, self._probe.hashes):
             return Snapshots(None)
         self._refuse_to_shrink(stored)
         return Snapshots(stored)
@@ -151,7 +148,8 @@ class CompareScores(_AccuracySteps):
     def load(self) -> TaskSnapshots:
         context, read = self.context, partial(TaskScores.read, name=REFERENCE)
         path, reference = context.reference_file.read_reference(read)
-        differences = self._differences(reference) or self._lost_items_or_runs(reference)
+        differences = reference.differences(self._probe.fingerprint, self._probe.hashes)
+        differences = differences or self._lost_items_or_runs(reference)
         if differences:
             raise NotComparable(path, differences)
         if problem := mostly_empty(run_scores(reference.items)):
@@ -202,8 +200,7 @@ class CompareScores(_AccuracySteps):
         assert baseline.reference
         deciding, to_reference, to_accepted, length = self._compared(measurement, baseline)
         shown_one, accepted = _to_show(deciding), baseline.accepted
-        mains = [main for main in (to_reference, to_accepted) if main]
-        fallen = {id_ for main in mains for id_ in main.flips.fallen}
+        fallen = {id_ for one in (to_reference, to_accepted) if one for id_ in one.flips.fallen}
         check = self._with_figures(check).with_payload(
             reference_items=len(baseline.reference.items),
             accepted_items=accepted and sum(i.id in self._probe.hashes for i in accepted.items),

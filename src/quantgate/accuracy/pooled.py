@@ -86,12 +86,10 @@ def pooled_check(
 def _distinct(tasks: Mapping[str, AccuracyPayload]) -> dict[str, AccuracyPayload]:
     """Of tasks that grade the same answers, the largest. Counted twice, noise would look real."""
 
-    def items(name: str) -> int:
-        falls = tasks[name].against_reference or tasks[name].against_accepted
-        return falls.items if falls else 0
-
+    falls = {name: task.against_reference or task.against_accepted for name, task in tasks.items()}
+    sizes = {name: one.items if one else 0 for name, one in falls.items()}
     kept: set[str] = set()
-    for name in sorted(tasks, key=items, reverse=True):
+    for name in sorted(tasks, key=lambda name: -sizes[name]):
         if all(set(tasks[name].requests).isdisjoint(tasks[other].requests) for other in kept):
             kept.add(name)
     return {name: task for name, task in tasks.items() if name in kept}

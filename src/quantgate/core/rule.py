@@ -164,14 +164,13 @@ def decide(gate: Gate) -> GateResult:
     estimate, limits = gate.estimate, gate.limits
     verdict = verdict_of(estimate, limits)
     low, high = estimate.interval
-    has_interval = estimate.value is not None
     return GateResult(
         name=gate.name,
         verdict=verdict,
         group=gate.group,
         metric=gate.metric,
         value=estimate.value,
-        interval=(finite(low), finite(high)) if has_interval else None,
+        interval=None if estimate.value is None else (finite(low), finite(high)),
         limit=finite(limits.tolerance),
         max_loss=finite(limits.max_loss),
         limit_source=limits.source,

@@ -8,7 +8,7 @@ from quantgate.config.matrix import Matrix
 from quantgate.config.throughput import MAX_RATE, SPEED, gated_metrics, table_name
 from quantgate.core.payloads import HistoryUse, Level, PairedSpeeds, SpeedPayload
 from quantgate.core.results import Check, Timing
-from quantgate.core.rule import ACCEPTABLE, worst
+from quantgate.core.rule import ACCEPTABLE
 from quantgate.engines import host
 from quantgate.engines.engine import Engine
 from quantgate.engines.registry import engine_spec
@@ -111,7 +111,6 @@ class SpeedSteps(Steps[SpeedBaseline, SpeedMeasurement]):
     def describe(
         self, check: Check, measurement: SpeedMeasurement, baseline: SpeedBaseline
     ) -> Check:
-        first, *confirmations = measurement.runs
         probe, workload = self._probe, self._workload
         level = Level(table_name(workload), workload.streams or 0, workload.rate or 0)
         payload = SpeedPayload(
@@ -119,7 +118,6 @@ class SpeedSteps(Steps[SpeedBaseline, SpeedMeasurement]):
             level=level if workload.is_served else None,
             slo_share=workload.slo.share if workload.slo else None,
             sweep=[{"request_rate": rate, **probe.swept[rate]} for rate in sorted(probe.swept)],
-            confirmations=[run[SPEED] for run in confirmations],
             interleaved={
                 build: PairedSpeeds(
                     one.mode,
@@ -134,7 +132,7 @@ class SpeedSteps(Steps[SpeedBaseline, SpeedMeasurement]):
         # The results file is what joins the history, so accepting only marks the timing.
         is_accepted = self.context.update and check.verdict in ACCEPTABLE
         timing = structs.replace(measurement.timing, accepted=is_accepted)
-        check = structs.replace(check, metrics=first, timing=timing, payload=payload)
+        check = structs.replace(check, metrics=measurement.runs[0], timing=timing, payload=payload)
         return self._with_history(check, timing, baseline)
 
     def _with_history(self, check: Check, timing: Timing, baseline: SpeedBaseline) -> Check:
@@ -147,7 +145,7 @@ class SpeedSteps(Steps[SpeedBaseline, SpeedMeasurement]):
         check = check.with_payload(history=HistoryUse(problems, other_work, other_hardware))
         gates = [gate for gate in check.gates if gate.name in _HISTORY_GATES]
         changed = changes(baseline.provenance, self.engine.provenance)
-        if worst(gate.verdict for gate in gates) == "fail":
+        if any(gate.verdict == "fail" for gate in gates):
             return structs.replace(check, changes=changed, remedy="accept_speed")
         # The history would learn a slower build as the effect of a slow machine.
         is_in_doubt = any(g.verdict == "inconclusive" and g.value is not None for g in gates)

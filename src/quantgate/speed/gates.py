@@ -153,8 +153,7 @@ def _compared(
 ) -> list[Gate]:
     gates = []
     if baseline.history is not None:
-        history = comparable(baseline.history, measurement.timing)
-        gates += _against_history(metric, measurement, history, thresholds)
+        gates += _against_history(metric, measurement, baseline.history, thresholds)
     if baseline.against:
         gates.append(
             _pair_test(measurement, baseline, thresholds, baseline.against, metric).slowdown()
@@ -173,7 +172,7 @@ def _against_history(
 
     def epochs(needs_yardstick: bool) -> list[list[Metrics]]:
         found: list[list[Metrics]] = [[]]
-        for past in history:
+        for past in comparable(history, now):
             if past.timing.accepted:
                 found.append([])
             has_same_slo = metric not in SLO_RATES or past.timing.slo == now.slo
@@ -182,25 +181,19 @@ def _against_history(
                 found[-1].append(past.metrics)
         return found
 
-    timed = epochs(needs_yardstick=True)
-    follows_machine = now.yardstick and not metric.endswith("_bytes")
-    if follows_machine and runs_known(timed) >= thresholds.repeats.min_runs:
-        past = [[_with_yardstick(run, metric) for run in epoch] for epoch in timed]
-        fit = MachineFit(past, measurement.on_cpu, thresholds.repeats.window)
-        runs = [_with_yardstick(run, metric) for run in measurement.runs]
-        return history_gates(past, runs, thresholds, fit)
-    past = [[RunCosts(cost(run, metric) or 0.0) for run in epoch] for epoch in epochs(False)]
-    runs = [RunCosts(cost(run, metric) or 0.0) for run in measurement.runs]
-    return history_gates(past, runs, thresholds)
+    def costs(run: Metrics) -> RunCosts:
+        own = cost(run, metric) or 0.0
+        if is_fitted and metric in THROUGHPUTS:
+            # By the mean round, as the yardstick is. On a machine that is now fast and now slow,
+            # the median lands on one side or the other.
+            own += (cost(run, "mean_round_seconds") or 0) - (cost(run, "round_seconds") or 0)
+        return RunCosts(own, tuple(cost(run, name) or 0.0 for name in yardstick.METRICS))
 
-
-def _with_yardstick(run: Metrics, metric: str) -> RunCosts:
-    own = cost(run, metric) or 0.0
-    if metric in THROUGHPUTS:
-        # By the mean round, as the yardstick is. On a machine that is now fast and now slow, the
-        # median lands on one side or the other.
-        own += (cost(run, "mean_round_seconds") or 0) - (cost(run, "round_seconds") or 0)
-    return RunCosts(own, tuple(cost(run, name) or 0.0 for name in yardstick.METRICS))
+    has_enough = runs_known(epochs(needs_yardstick=True)) >= thresholds.repeats.min_runs
+    is_fitted = has_enough and bool(now.yardstick) and not metric.endswith("_bytes")
+    past = [[*map(costs, epoch)] for epoch in epochs(is_fitted)]
+    fit = MachineFit(past, measurement.on_cpu, thresholds.repeats.window) if is_fitted else None
+    return history_gates(past, [*map(costs, measurement.runs)], thresholds, fit)
 
 
 def _speedup_gate(

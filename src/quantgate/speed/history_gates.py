@@ -7,7 +7,6 @@ since one accepted change, oldest first.
 import math
 import statistics
 from collections.abc import Sequence
-from dataclasses import replace
 
 from scipy.special import stdtrit
 
@@ -54,15 +53,14 @@ def history_gates(
     level, agreeing = _agreement(are_independent, thresholds)
     by_bound = zip(*map(adjusted, runs), strict=True)
     now = Adjusted._make(_confirmed(costs, are_independent, thresholds) for costs in by_bound)
-    basis = HistoryBasis(len(runs), min(agreeing, len(runs)))
-    if fit:
-        best = min(runs, key=adjusted)
-        allowed_for = math.expm1(best.own - adjusted(best).cost)
-        basis = HistoryBasis(basis.runs, basis.agreeing, fit.machine_slowdown(best), allowed_for)
+    best = min(runs, key=adjusted)
+    machine = fit.machine_slowdown(best) if fit else 0.0
+    allowed_for = math.expm1(best.own - adjusted(best).cost)
+    basis = HistoryBasis(len(runs), min(agreeing, len(runs)), machine, allowed_for)
     step = _step(past, now, level, fit.optimism if fit else 1.0, thresholds)
     gates = [Gate("speed_step", step.converted(math.expm1), limits, basis=basis)]
     if creep := _creep(past[-1], now, thresholds):
-        gates.append(replace(gates[0], name="speed_creep", estimate=creep.converted(math.expm1)))
+        gates.append(Gate("speed_creep", creep.converted(math.expm1), limits, basis=basis))
     return gates
 
 

@@ -15,7 +15,7 @@ from quantgate.core.payloads import Metrics
 from quantgate.engines.engine import Engine
 from quantgate.engines.protocol import Traffic
 from quantgate.errors import EngineError, InputError
-from quantgate.speed.metrics import Round, phase_metrics, serving_metrics, speed_metrics
+from quantgate.speed.metrics import Round, median_rate, serving_metrics, speed_metrics
 from quantgate.speed.requests import Requests
 from quantgate.speed.yardstick import Reading, Yardstick, as_metrics
 
@@ -113,7 +113,8 @@ class ThroughputProbe:
     def _metrics(self, rounds: list[Round], has_sweep: bool) -> Metrics:
         workload, metrics = self.workload, speed_metrics(rounds)
         if not workload.request_rate:
-            metrics |= phase_metrics(rounds)
+            metrics["prefill_tokens_per_second"] = median_rate(one.prefill_rate for one in rounds)
+            metrics["decode_tokens_per_second"] = median_rate(one.decode_rate for one in rounds)
         if workload.is_sweep and has_sweep:
             # Its throughput stays that of the saturated rounds.
             metrics = self._sweep(metrics["requests_per_second"] or 0.0) | metrics

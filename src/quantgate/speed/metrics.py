@@ -80,13 +80,6 @@ def speed_metrics(rounds: Sequence[Round]) -> Metrics:
     }
 
 
-def phase_metrics(rounds: Sequence[Round]) -> Metrics:
-    return {
-        "prefill_tokens_per_second": _median(r.prefill_rate for r in rounds),
-        "decode_tokens_per_second": _median(r.decode_rate for r in rounds),
-    }
-
-
 def serving_metrics(rounds: Sequence[Round], slo: Slo | None) -> Metrics:
     """Percentiles of latency in seconds, and goodput, over the requests of all rounds."""
     answers = [answer for r in rounds for answer in r.served.completions]
@@ -130,6 +123,6 @@ def _latencies(answer: Completion) -> dict[str, float]:
     return found | ({"tpot": (last - first) / (answer.n_tokens - 1)} if answer.n_tokens > 1 else {})
 
 
-def _median(rates: Iterable[float | None]) -> float | None:
+def median_rate(rates: Iterable[float | None]) -> float | None:
     known = [rate for rate in rates if rate]
     return statistics.median(known) if known else None
