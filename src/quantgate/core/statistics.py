@@ -59,7 +59,7 @@ def paired_test(
     else:
         name = "paired t"
         p_value = t_p_value(falls - tolerated)
-        bound = max(Ratio.of(falls, np.ones(items)).lower_bound(alpha), -1.0)
+        bound = max(mean_lower_bound(falls, alpha), -1.0) if items >= fewest_units(alpha) else -1.0
         interval = _t_interval(drop, error, items)
     if not is_binary and {*baseline} <= {0, 1}:
         # Kept between the results for the scores rounded down and up. Otherwise lowering one score
