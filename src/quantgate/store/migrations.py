@@ -4,6 +4,8 @@ No other code knows which release wrote a file. Releases 0.1 and 0.2 both wrote 
 0.2 added optional fields to it.
 """
 
+import re
+import shlex
 from collections.abc import Callable
 from functools import partial
 from itertools import pairwise
@@ -51,10 +53,10 @@ def _from_version_1(name: Format, data: bytes) -> bytes:
 
 def _provenance(old: dict[str, str]) -> dict[str, str]:
     """Release 0.1 hid fewer secrets, and recorded neither variables nor files."""
-    new = {key: hidden_text(key, value) for key, value in old.items() if key != "records"}
-    if old and "records" not in old:
-        new |= {"env": NOT_RECORDED, "file": NOT_RECORDED}
-    return new
+    if not old or old.pop("records", None):
+        return old
+    unknown = {"env": NOT_RECORDED, "file": NOT_RECORDED}
+    return {key: hidden_text(key, value) for key, value in old.items()} | unknown
 
 
 def _accepted_prompt(old: Json) -> Json:
@@ -63,12 +65,7 @@ def _accepted_prompt(old: Json) -> Json:
 
 
 # The gates of version 1 that are now preconditions, and those that have been merged.
-_PRECONDITIONS = {
-    "error": "input",
-    "evidence": "lost_logprobs",
-    "quantized": "input",
-    "reported": "input",
-}
+_PRECONDITIONS = ("error", "evidence", "quantized", "reported")
 _MERGED_GATES = {
     "noise": "kl_regression",
     "baseline_score": "accuracy_drop",
@@ -83,21 +80,24 @@ _REDEFINED_METRICS = ("prefill_tokens_per_second", "decode_tokens_per_second")
 
 def _check(old: Json) -> Json:
     """Version 1 kept in an untyped `details` what now has fields and a payload."""
-    details, gates = old.get("details", {}), old.get("gates", [])
-    payloads = {"drift": _drift_payload, "accuracy": _accuracy_payload, "speed": _speed_payload}
+    details, gates = old["details"], old.get("gates", [])
     new = old | {
         "gates": [_gate(gate) for gate in gates if gate["name"] not in _PRECONDITIONS],
-        "problem": _problem(old, details),
-        "payload": payloads[old["kind"]](details),
-        "provenance": _provenance(old.get("provenance", {})),
-        "remedy": details.get("remedy"),
+        "problem": _problem(old, [gate for gate in gates if gate["name"] in _PRECONDITIONS]),
+        "payload": _payload(old["kind"], details) if old["metrics"] else None,
+        "provenance": _provenance(old["provenance"]),
+        "remedy": "restore_logprobs" if "snapshot" in details else details.get("remedy"),
         "update": details.get("update"),
-        "next_steps": _next_steps(details.get("next", [])),
+        # Each indented command followed its sentence.
+        "next_steps": [
+            {"text": text, "run": _invocation(command.strip())}
+            for text, command in pairwise(details.get("next", []))
+            if command.startswith(" ")
+        ],
+        "diagnosis": details if details.keys() & {"changed", "changed_tensors"} else None,
         "unused_template_kwargs": details.get("unused_template_kwargs", []),
     }
-    if "changed" in details:
-        new["diagnosis"] = {"changed": details["changed"], "is_damaged": details["is_damaged"]}
-    if old.get("timing") and "revisions" not in old["timing"]:
+    if old["timing"] and not old["timing"].get("revisions"):
         new["metrics"] = {
             f"{name}_v1" if name in _REDEFINED_METRICS else name: value
             for name, value in old["metrics"].items()
@@ -105,87 +105,56 @@ def _check(old: Json) -> Json:
     return new
 
 
-def _problem(old: Json, details: Json) -> Json | None:
-    names = [gate["name"] for gate in old.get("gates", []) if gate["name"] in _PRECONDITIONS]
-    if not names and old["verdict"] not in ("invalid", "skipped"):
+def _problem(old: Json, unmet: list[Json]) -> Json | None:
+    details, first = old["details"], unmet[0]["details"] if unmet else {}
+    if not unmet and old["verdict"] not in ("invalid", "skipped"):
         return None
-    cause = _PRECONDITIONS[names[0]] if names else "input"
-    if old["verdict"] == "skipped":
-        cause = "skipped"
-    elif details.get("is_engine_error"):
-        cause = "engine"
-    elif details.get("remedy") == "record_reference":
-        cause = "reference"
-    messages = (g["details"].get("message") for g in old.get("gates", []) if g["name"] == "error")
-    message = next(messages, None) or old["reason"]
-    return {"cause": cause, "message": message, "log": details.get("error", [])}
+    causes = {
+        "skipped": old["verdict"] == "skipped",
+        "engine": details.get("is_engine_error"),
+        "lost_logprobs": "snapshot" in details,
+        "reference": details.get("remedy") == "record_reference",
+        "not_accepted": details.get("remedy") == "accept" and "message" in first,
+    }
+    return {
+        "cause": next(filter(causes.get, causes), "input"),
+        "message": first.get("message", old["reason"]),
+        "log": details.get("error", []),
+    }
 
 
 def _gate(old: Json) -> Json:
-    details = old.get("details", {})
-    basis = None
+    details, name = old["details"], old["name"]
+    new = old | {"name": _MERGED_GATES.get(name, name), "metric": details.get("metric", "")}
     if "score" in details:
-        basis = {
+        new["basis"] = details | {
             "type": "score",
-            "score": details["score"],
             "baseline": details["baseline_score"],
-            "p_value": details["p_value"],
             "interval": old["interval"] or [None, None],
-            "is_share": not old["name"].startswith("metric_"),
+            "is_share": not name.startswith("metric_"),
         }
-    elif "accepted_kl" in details:
-        basis = {"type": "kl", "kl": details["kl"], "accepted_kl": details["accepted_kl"]}
-    elif "against" in details:
-        basis = {"type": "pairs", "against": details["against"]}
-    return old | {
-        "name": _MERGED_GATES.get(old["name"], old["name"]),
-        "metric": details.get("metric", ""),
-        "ruined": details.get("broken_prompts", 0),
-        "basis": basis,
-    }
+    elif name == "baseline_score":  # Its value was a score, which would now read as a drop.
+        scores = {"score": old["value"], "baseline": old["value"], "p_value": 1.0}
+        new |= {"value": None, "basis": details | scores | {"type": "score"}}
+    return new
 
 
-def _next_steps(lines: list[str]) -> list[Json]:
-    """Each indented command followed its sentence."""
-    return [
-        {"text": text, "run": {"command": command.strip()}}
-        for text, command in pairwise(lines)
-        if command.startswith(" ")
-    ]
+def _invocation(command: str) -> Json:
+    found = re.fullmatch(r"(.*) -k ('[^']*'|\w+)", command)
+    if not found:
+        return {"command": command}
+    return {"command": found[1], "tests": shlex.split(found[2])[0].split(" or ")}
 
 
-def _kept(details: Json, *keys: str) -> Json:
-    return {key: details[key] for key in keys if details.get(key) is not None}
-
-
-def _drift_payload(details: Json) -> Json:
-    return {
-        "type": "drift",
-        "is_quick": details.get("quick", False),
-        **_kept(details, "kl_by_tag", "prompts_listed", "more_listed", "left_out", "forgotten"),
-    }
-
-
-def _accuracy_payload(details: Json) -> Json:
-    if "drops" in details:
-        return {"type": "pooled", "drops": details["drops"], "members": details["members"]}
-    payload = {
-        "type": "accuracy",
-        "group": details.get("metric") or "",
-        **_kept(details, "outputs_in", "task_notes", "runs", "reference_items", "accepted_items"),
-    }
+def _payload(kind: str, details: Json) -> Json:
+    """Most of the details have kept their names. Decoding ignores those that are left over."""
+    payload = details | {"type": "pooled" if "drops" in details else kind}
+    payload |= {"is_quick": "quick" in details, "group": details.get("metric") or ""}
     if "causes" in details:
         flips = {"fallen": details["fallen"], "is_binary": details["binary"]}
         payload["flips"] = details["causes"] | flips
-    return payload
-
-
-def _speed_payload(details: Json) -> Json:
-    payload = {
-        "type": "speed",
-        "outputs": [[pair["prompt"], pair["output"]] for pair in details.get("outputs", [])],
-        **_kept(details, "round_seconds", "slo_share", "sweep", "confirmations", "yardstick"),
-    }
+    if "outputs" in details:
+        payload["outputs"] = [[pair["prompt"], pair["output"]] for pair in details["outputs"]]
     if "level" in details:
         keys = ("table", "concurrency", "request_rate")
         payload["level"] = dict(zip(keys, details["level"], strict=True))
