@@ -142,7 +142,9 @@ class Outcomes:
         self, checks: ChecksOfTest, excinfo: pytest.ExceptionInfo[BaseException]
     ) -> None:
         """Give a verdict to the checks of a test that ended in an exception."""
-        if any(check.verdict != "pass" for check in checks.judged.values()):
+        ending = self._run.settings.failing_verdicts | {"skipped"}
+        is_by_verdict = any(check.verdict in ending for check in checks.judged.values())
+        if is_by_verdict or excinfo.errisinstance(InconclusiveWarning):
             for check in checks.open:
                 self._stop(checks, check, Problem("input", "the test ended before this check"))
             return
