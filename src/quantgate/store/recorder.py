@@ -70,16 +70,17 @@ class Recorder:
         results = self.results
         if results.exit_status is not None:  # It was refused.
             return results.exit_status
-        made = set(map(_key, results.checks))
+        made = {_key(check) for check in results.checks if check.update != "pending"}
         missing = [id_ for id_, kind in self._planned if (id_, kind) not in made]
         # Whether shards judged anything is decided when they are merged.
         if all_skipped and not results.shard:
             results.problems.append("Nothing was judged: every quantgate test was skipped.")
         if missing:
             names = [id_.rpartition("::")[2] for id_ in missing[:_IDS_SHOWN]]
+            some = ", ".join(names) + (", ..." if missing[_IDS_SHOWN:] else ".")
             results.problems.append(
                 f"The run stopped early, and {len(missing)} of {len(self._planned)} checks were "
-                f"never made: {', '.join(names)}{', ...' if missing[_IDS_SHOWN:] else '.'}"
+                f"never finished: {some}"
             )
         results.exit_status = exit_status or (FAILED if results.problems else 0)
         if problem := self._try_to_write():
