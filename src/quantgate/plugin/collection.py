@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from quantgate.config.settings import matrix_above
+from quantgate.data.stored import compact
 from quantgate.errors import InputError
 from quantgate.plugin.benchmark_shim import Benchmarks, has_benchmark
 from quantgate.plugin.outcomes import Outcomes
@@ -93,7 +94,7 @@ class Collector:
         others_time = any("benchmark" in getattr(item, "fixturenames", ()) for item in others)
         if self._benchmarks and not others_time:
             self._benchmarks.hide_xdist_warning()
-        run.worker.announce(make_plan(run, session, warnings))
+        run.worker.ask("plan", compact(make_plan(run, session, warnings)))
 
     def _overlooked_matrix(self, test: pytest.Item) -> InputError | None:
         """The shipped matrix must not stand in for one that lies beside the tests."""

@@ -116,6 +116,7 @@ class Run:
         """Pool and store after a variant's last test. Returns the results that this changed."""
         tests = [checks for item, checks in self._checks.items() if variant_id(item) == variant]
         made = [check for test in tests for check in test.judged.values()]
+        made += self.worker.crashed_checks(variant) if self.worker else []
         excused = {check.id for test in tests if test.is_excused for check in test.judged.values()}
         finished = self.runner.finish(self.matrix.variants[variant], made, excused)
         while self.after_build:

@@ -15,7 +15,7 @@ import pytest
 
 from quantgate.config.settings import Settings
 from quantgate.config.variant import Variant
-from quantgate.data.stored import compact
+from quantgate.core.results import Check
 from quantgate.engines.devices import Devices, confined_to, gpus_needed
 from quantgate.engines.engine import Engine
 from quantgate.errors import InputError
@@ -43,8 +43,9 @@ class Worker:
             raise InputError(problem)
         return value
 
-    def announce(self, plan: object) -> None:
-        self.ask("plan", compact(plan))
+    def crashed_checks(self, variant: str) -> list[Check]:
+        """The variant's checks that an earlier worker crashed in. They make its build red."""
+        return msgspec.json.decode(self.ask("crashed", variant), type=list[Check])
 
     def engine(self, variant: Variant, logs: Path, progress: Progress) -> Engine:
         """An engine that is confined to this worker's devices."""

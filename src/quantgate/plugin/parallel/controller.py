@@ -28,6 +28,8 @@ class Controller:
         self._plans: dict[Node, WorkerPlan] = {}
         self._scheduler: VariantScheduling | None = None
         self._history = History()
+        # The checks of the tests that a worker crashed in.
+        self._crashed: list[Check] = []
 
     def answer(self, node: Node, verb: str, *arguments: Any) -> tuple[str | None, Any]:
         """A problem or None, and the value."""
@@ -54,6 +56,9 @@ class Controller:
         if is_stopping(self._config):
             raise InputError(f"the run is stopping, and {reference} has not been recorded")
         return False
+
+    def _on_crashed(self, node: Node, variant: str) -> str:
+        return compact([check for check in self._crashed if check.variant == variant])
 
     def _on_history(self, node: Node) -> str:
         return compact(self._history)
@@ -85,6 +90,7 @@ class Controller:
         if specs is not None:
             message = f"the worker {worker_name(report.node)} crashed in this test"
             checks = [Check.begin(spec).stopped_by(Problem("input", message)) for spec in specs]
+            self._crashed += checks
             report.quantgate = compact([structs.replace(c, reason=message) for c in checks])
 
     @property
