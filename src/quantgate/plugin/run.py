@@ -54,6 +54,8 @@ class ChecksOfTest:
     # Those that the test has measured for its own assertions, and those that have a verdict.
     observed: dict[Kind, Check] = field(default_factory=dict)
     judged: dict[Kind, Check] = field(default_factory=dict)
+    # For a snapshot that waits for the end of its build: told whether it was stored.
+    on_finish: dict[Kind, Callable[[bool], None]] = field(default_factory=dict)
     # Whether the test is expected to fail.
     is_excused: bool = False
 
@@ -86,8 +88,6 @@ class Run:
         config.add_cleanup(self.runner.close)
         self.shard, self.variant_ids = self.runner.shard(is_recording)
         self.matrix = self.runner.matrix
-        # Called once the current build has finished.
-        self.after_build: list[Callable[[], None]] = []
         self._checks: dict[pytest.Item, ChecksOfTest] = {}
 
     def to_record(self, variant: Variant, items: Sequence[pytest.Item]) -> list[str]:
@@ -119,11 +119,12 @@ class Run:
         made += self.worker.crashed_checks(variant) if self.worker else []
         excused = {check.id for test in tests if test.is_excused for check in test.judged.values()}
         finished = self.runner.finish(self.matrix.variants[variant], made, excused)
-        while self.after_build:
-            self.after_build.pop(0)()
         final = {(check.id, check.kind): check for check in finished}
         for test in tests:  # A test that is run again finishes its build again.
             test.judged = {kind: final[check.id, kind] for kind, check in test.judged.items()}
+            while test.on_finish:
+                kind, tell = test.on_finish.popitem()
+                tell(test.judged[kind].update == "stored")
         return [check for check in finished if check not in made]
 
     def reset_checks(self, item: pytest.Item) -> None:

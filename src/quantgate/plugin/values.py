@@ -1,6 +1,5 @@
 """The values of the `drift`, `accuracy` and `throughput` fixtures. Each runs one check."""
 
-from functools import partial
 from typing import Any
 
 import pytest
@@ -45,7 +44,7 @@ class SnapshotGate(_FixtureValue):
         )
         check = runner.run(spec, self._build, snapshot.wants_update)
         if check.update == "pending":  # Whether it is written is known once the build has finished.
-            self._run.after_build.append(partial(snapshot.report, passed=True))
+            self._checks.on_finish[spec.kind] = snapshot.report
         elif check.metrics:
             snapshot.report(passed=check.verdict in ACCEPTABLE)
         conclude(self._item, check)
