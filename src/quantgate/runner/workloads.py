@@ -2,7 +2,9 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import partial
 
+from quantgate.accuracy.snapshot import REFERENCE, TaskScores
 from quantgate.accuracy.tasks.registry import matrix_tasks
 from quantgate.checkpoints.fetch import load_tokenizer
 from quantgate.config.matrix import Matrix
@@ -50,20 +52,22 @@ class Workloads:
         return replace(workload, is_quick=self._options.quick)
 
     def needs_recording(self, reference: Variant, store: Store) -> bool:
-        """Whether a snapshot of `reference` is missing, or is of other prompts than this run's."""
-        names = [*self._matrix.drift, *self.tasks.selected]
-        files = {name: store.snapshot(reference, name, reference.build) for name in names}
-        if not all(file.existing for file in files.values()):
-            return True
+        """Whether a snapshot of `reference` is missing, or is of other prompts or graders."""
         try:
-            tokenizer = load_tokenizer(reference, self._progress)
+            for name, task in self.tasks.selected.items():
+                file = store.snapshot(reference, name, reference.build)
+                _, scores = file.read_reference(partial(TaskScores.read, name=REFERENCE))
+                if scores.fingerprint.scorer != task.scorer_identity:
+                    return True
             for name, table in self._matrix.drift.items():
-                # A preset's lengths follow the engine, which is not loaded yet.
-                if not table.preset:
-                    now = plain_workload(table, self._drift_prompts(name)).fingerprint(tokenizer)
-                    _, stored = files[name].read_reference(Reference.read)
-                    if stored.fingerprint != now:
-                        return True
+                file = store.snapshot(reference, name, reference.build)
+                _, stored = file.read_reference(Reference.read)
+                if table.preset:  # Its lengths follow the engine, which is not loaded yet.
+                    continue
+                workload = plain_workload(table, self._drift_prompts(name))
+                tokenizer = load_tokenizer(reference, self._progress)
+                if stored.fingerprint != workload.fingerprint(tokenizer):
+                    return True
         except InputError:
             return True
         return False
