@@ -43,10 +43,8 @@ def _remedy(check: Check, command: Command) -> Iterator[NextStep]:
     record, accept = command.to_record(check), command.to_accept(check)
     match check.remedy:
         case "record_reference":
-            text = (
-                f"To record the reference from {check.reference}, and accept the rest against it:"
-            )
-            yield NextStep(text, record)
+            text = f"To record the reference from {check.reference}"
+            yield NextStep(f"{text}, and accept the rest against it:", record)
         case "record_all":
             text = "Only if the change is intended, record the reference and accept the rest again:"
             yield NextStep(text, record)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple
 
-from quantgate.core.results import Check, Invocation
+from quantgate.core.results import Check, Invocation, NextStep
 from quantgate.core.rule import RED, WORST_FIRST, Verdict
 from quantgate.report.failure import no_suspects, not_seen
 from quantgate.report.figures import count, some, when
@@ -18,11 +18,6 @@ _LAST_JUDGED = {
     "pass": "It last passed",
     "inconclusive": "Before that it was inconclusive,",
 }
-
-
-class Step(NamedTuple):
-    text: str
-    commands: list[str]
 
 
 @dataclass(frozen=True)
@@ -70,18 +65,15 @@ class Alert:
         return next((c.problem.log for c in self.checks if c.problem and c.problem.log), [])
 
     @property
-    def steps(self) -> list[Step]:
-        """The checks' next steps. Commands that differ only in their tests become one."""
-        found: dict[str, dict[str, list[str]]] = {}
+    def steps(self) -> list[NextStep]:
+        """The checks' next steps. Those that differ only in their tests become one."""
+        found: dict[tuple[str, str], list[str]] = {}
         # An engine that is down fails all its checks alike, and one shows whether it is back.
         checks = self.checks[:1] if self.checks[0].cause == "engine" else self.checks
         for step in (step for check in checks for step in check.next_steps):
-            tests = found.setdefault(step.text, {}).setdefault(step.run.command, [])
+            tests = found.setdefault((step.text, step.run.command), [])
             tests += [test for test in step.run.tests if test not in tests]
-        return [
-            Step(text, [str(Invocation(command, tests)) for command, tests in commands.items()])
-            for text, commands in found.items()
-        ]
+        return [NextStep(text, Invocation(run, tests)) for (text, run), tests in found.items()]
 
 
 def alerts(checks: Sequence[Check], nights: Sequence[Night]) -> list[Alert]:
@@ -105,7 +97,7 @@ def alerts(checks: Sequence[Check], nights: Sequence[Night]) -> list[Alert]:
 
 
 def _cause(check: Check) -> object:
-    """Worse outputs show in drift and in tasks alike. Speed fails for reasons of its own."""
+    """What groups a build's checks. Worse outputs show in drift and tasks alike, but not speed."""
     if check.verdict == "fail":
         return check.kind == "speed"
     return check.verdict == "invalid" and check.cause
@@ -117,7 +109,7 @@ class _NightsCheck(NamedTuple):
 
 
 class _Onset(NamedTuple):
-    """The least is the earliest, and then the most telling."""
+    """How an alert began. The least is the earliest, and then the most telling."""
 
     started: str
     rank: int
@@ -126,7 +118,7 @@ class _Onset(NamedTuple):
 
 
 def _onset(runs: Sequence[_NightsCheck]) -> _Onset:
-    """Of a check that failed in its last run, or was not judged there.
+    """When a check began to fail, or ceased to be judged, as it is in its last run.
 
     A run in which it was not judged neither ends a failure nor begins one.
     """
@@ -157,6 +149,6 @@ def _onset(runs: Sequence[_NightsCheck]) -> _Onset:
 
 
 def _changes(old: _NightsCheck, new: _NightsCheck) -> list[str]:
-    """A check that ended early has no provenance."""
+    """What changed between two runs of a check. One that ended early has no provenance."""
     before, after = old.check.provenance, new.check.provenance
     return changes(before, after) if before and after else []

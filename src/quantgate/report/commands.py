@@ -1,8 +1,8 @@
 """The commands that a check suggests, made from the command line of its run."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import zip_longest
+from typing import NamedTuple
 
 from quantgate.config import options
 from quantgate.core.payloads import PooledPayload
@@ -10,15 +10,17 @@ from quantgate.core.results import Check, Invocation
 from quantgate.masking import shell_command
 
 # Flags that a suggested command drops: they change what is stored, or hide the checks to run.
-_DROPPED_FLAGS = (
-    "snapshot-update",
-    "snapshot-update-new-only",
-    "accept-speed",
-    "accept-files",
-    "quick",
-    "lf",
-    "last-failed",
-)
+_DROPPED_FLAGS = {"snapshot-update", "snapshot-update-new-only", "lf", "last-failed"}
+_DROPPED_FLAGS |= {"accept-speed", "accept-files", "quick"}
+
+
+class _Argument(NamedTuple):
+    """A word of a command line, with the next one if that is its value."""
+
+    # The option that it names, without any `qg-`. Empty if it names none.
+    name: str
+    words: list[str]
+    is_ours: bool
 
 
 @dataclass(frozen=True)
@@ -30,15 +32,15 @@ class Command:
     variants: Sequence[str] = ()
 
     def to_record(self, check: Check) -> Invocation:
-        """Records the reference, and accepts every variant against it."""
+        """The command that records the reference, and accepts every variant against it."""
         more = []
         own = check.build.replace("+", "-")
         if check.variant.removesuffix(own) + check.reference.replace("+", "-") not in self.variants:
             more.append(self._option(f"quant={check.reference.partition('+')[0]}"))
-            if not self._has("quant") and not self._has_unlabelled_checkpoint:
+            if not self._values("quant") and all("=" in one for one in self._values("checkpoint")):
                 more.append(self._option(f"quant={check.quantization}"))
         function = _tests(check)[0].partition("[")[0]
-        return self._updating(more, [function] if self._has("k") else [])
+        return self._updating(more, [function] if self._values("k") else [])
 
     def to_accept(self, check: Check) -> Invocation:
         if check.kind == "speed":
@@ -49,20 +51,16 @@ class Command:
         return self._updating([self._option("accept-files")], _tests(check))
 
     def to_rerun(self, check: Check) -> Invocation:
-        """Makes the check again. Only a timing keeps the history, which a rerun would join."""
+        """The command that makes the check again. Only a timing keeps the history, to join it."""
         return self._with([], _tests(check), keeps_history=check.kind == "speed")
 
     def to_explain(self, check: Check) -> Invocation:
-        """Runs `quantgate explain`, with quantgate's own options and none of pytest's."""
-        kept, words = [], iter(self.words)
-        for word in words:
-            name, is_ours = _name(word), word.startswith("--qg-") or self.words[0] != "pytest"
-            if is_ours and word.startswith("--") and name in options.ALL:
-                given = [word.replace("--qg-", "--", 1)]
-                if "=" not in word and options.ALL[name]["action"] != "store_true":
-                    given.append(next(words, ""))
-                kept += given if name not in options.NOT_FOR_EXPLAIN else []
-        return Invocation(shell_command(["quantgate", "explain", *kept]), [check.label])
+        """`quantgate explain`, with quantgate's own options and none of pytest's."""
+        kept = ["quantgate", "explain"]
+        for name, (option, *value), is_ours in self._arguments():
+            if is_ours and name not in options.NOT_FOR_EXPLAIN:
+                kept += [option.replace("--qg-", "--", 1), *value]
+        return Invocation(shell_command(kept), [check.label])
 
     def _updating(self, more: list[str], tests: list[str]) -> Invocation:
         # Recording is not a night of the speed history.
@@ -71,25 +69,25 @@ class Command:
     def _with(self, more: list[str], tests: list[str], keeps_history: bool = True) -> Invocation:
         # A shard would record too little, and adds nothing to the history.
         dropped = {"shard", "k"} if keeps_history else {"shard", "k", "history"}
-        kept, words = [], iter(self.words)
-        for word in words:
-            if _name(word) in dropped:
-                if "=" not in word and (word.startswith("--") or word == "-k"):
-                    next(words, None)
-            elif _name(word) not in _DROPPED_FLAGS:
+        kept = []
+        for name, (word, *value), _ in self._arguments():
+            if name not in dropped | _DROPPED_FLAGS:
                 # A node id with parameters would leave the reference out.
-                kept.append(word.partition("[")[0] if "::" in word and word[0] != "-" else word)
+                kept += [word.partition("[")[0] if "::" in word and not name else word, *value]
         return Invocation(shell_command([*kept, *more]), tests)
 
-    @property
-    def _has_unlabelled_checkpoint(self) -> bool:
-        return any(
-            _name(word) == "checkpoint" and "=" not in (word.partition("=")[2] or following)
-            for word, following in zip_longest(self.words, self.words[1:], fillvalue="")
-        )
+    def _arguments(self) -> Iterator[_Argument]:
+        words = iter(self.words)
+        for word in words:
+            name = _name(word)
+            is_ours = name in options.ALL and word.startswith(self._option(""))
+            takes_value = word == "-k" or (is_ours and options.ALL[name]["action"] != "store_true")
+            value = [next(words, "")] if takes_value and "=" not in word else []
+            yield _Argument(name, [word, *value], is_ours)
 
-    def _has(self, option: str) -> bool:
-        return option in map(_name, self.words)
+    def _values(self, option: str) -> list[str]:
+        given = (one.words for one in self._arguments() if one.name == option)
+        return ["=".join(words).partition("=")[2] for words in given]
 
     def _option(self, text: str) -> str:
         return f"--qg-{text}" if self.words[0] == "pytest" else f"--{text}"

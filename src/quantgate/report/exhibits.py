@@ -72,7 +72,7 @@ def _exhibit(prompt: WorstPrompt, check: Check) -> Exhibit:
 
 
 def _split(tokens: list[Token], at: int) -> tuple[list[Token], list[Token]]:
-    """At a character, which may be inside a token."""
+    """Cut the tokens in two at a character, which may be inside a token."""
     before, after = [], []
     for token in tokens:
         cut, at = max(at, 0), at - len(token.text)

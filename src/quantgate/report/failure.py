@@ -34,8 +34,8 @@ def failure_note(check: Check) -> str:
     if check.suspects:
         lines += ["", "Suspects, the likeliest first:"]
         lines += [f"  {printable(str(one))}" for one in check.suspects[:_SUSPECTS_SHOWN]]
-        if (more := len(check.suspects) - _SUSPECTS_SHOWN) > 0:
-            lines.append(f"  and {more} more, in results.json")
+        if more := check.suspects[_SUSPECTS_SHOWN:]:
+            lines.append(f"  and {len(more)} more, in results.json")
     elif nobody := no_suspects(check):
         lines += ["", nobody]
     lines += check.problem.log if check.problem else []
@@ -100,17 +100,10 @@ def _drift_lines(check: Check) -> list[str]:
 
 
 def _prompt_lines(prompt: WorstPrompt, check: Check) -> list[str]:
-    labels = (
-        ("snapshot", "now") if check.build == check.reference else (check.reference, check.build)
-    )
-    rows = {
-        "prompt": quoted(prompt.prompt),
-        labels[0]: quoted(prompt.reference_text),
-        labels[1]: quoted(prompt.text),
-    }
-    is_quick = check.is_quick
-    if is_quick:
-        del rows[labels[1]]
+    then, now = ("snapshot", "now") if check.is_reference else (check.reference, check.build)
+    rows = {"prompt": quoted(prompt.prompt), then: quoted(prompt.reference_text)}
+    if not check.is_quick:
+        rows[now] = quoted(prompt.text)
     width = max(map(len, rows))
     tags = f" [{', '.join(prompt.tags)}]" if prompt.tags else ""
     was = "" if prompt.accepted_kl is None else f", accepted {nats(prompt.accepted_kl)}"
@@ -119,7 +112,7 @@ def _prompt_lines(prompt: WorstPrompt, check: Check) -> list[str]:
     lines = [f"  {printable(prompt.id + tags)}: KL {nats(prompt.kl)}{was}{gap}"]
     lines += [f"    {label:<{width}}  {text}" for label, text in rows.items()]
     if prompt.first_divergence is None:
-        parting = "Nothing was decoded" if is_quick else "The texts are the same"
+        parting = "Nothing was decoded" if check.is_quick else "The texts are the same"
     else:
         old, new = (
             "the end" if t is None else quoted(t) for t in (prompt.reference_token, prompt.token)

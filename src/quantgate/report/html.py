@@ -39,8 +39,9 @@ class _Anchors:
 
 
 def as_html(runs: Runs) -> str:
-    nights, evidence = runs.nights, _Anchors()
-    checks = sorted(runs.latest.checks, key=lambda check: WORST_FIRST.index(check.verdict))
+    """The report on the latest run, with trends over all of them."""
+    nights, in_order, evidence = runs.nights, runs.latest.checks, _Anchors()
+    checks = sorted(in_order, key=lambda check: WORST_FIRST.index(check.verdict))
     marks, days = trends.version_marks(nights), trends.run_labels(nights)
     traced = sorted(
         (check for check in checks if any(block.has_moved for block in check.blocks)),
@@ -56,7 +57,6 @@ def as_html(runs: Runs) -> str:
     environment.filters.update(
         when=figures.when, typed=_typed, text_of=exhibits.text_of, block_change=block_change
     )
-    in_order = runs.latest.checks
     return environment.get_template("report.html").render(
         runs=runs,
         overview=overview(runs),
@@ -108,5 +108,5 @@ def as_html(runs: Runs) -> str:
 
 
 def _typed(text: str) -> str:
-    """A browser would drop or act on control characters, so they are spelled out."""
+    """`text` with its control characters spelled out, which a browser would drop or act on."""
     return "".join(c if c in "\n\t" else figures.printable(c) for c in text)

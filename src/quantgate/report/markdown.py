@@ -22,6 +22,7 @@ _LONGEST_TEXT = 1000
 
 
 def as_markdown(runs: Runs, limit: int = COMMENT_BYTES) -> str:
+    """The report on the latest run, in at most `limit` bytes."""
     kept: list[str] = []
     room = limit - len(_CUT.encode())
     for block in _blocks(runs):
@@ -42,7 +43,7 @@ def text(raw: str) -> str:
 
 
 def _blocks(runs: Runs) -> Iterator[str]:
-    """Each may be the last: none leaves a fence or a tag open."""
+    """The report's parts. Each may be the last: none leaves a fence or a tag open."""
     seen, checks = overview(runs), runs.latest.checks
     yield f"## {_ICONS[seen.verdict]} quantgate: {seen.verdict}\n"
     against = f", against that of {when(runs.previous.started)}" if runs.previous else ""
@@ -70,9 +71,8 @@ def _title(alert: Alert) -> str:
 def _in_brief(alert: Alert) -> str:
     reasons = some([f"{subjects}: {reason}" for subjects, reason in alert.reasons], "; ", 2)
     cut = reasons if len(reasons) <= _BRIEF else f"{reasons[:_BRIEF]}.."
-    return (
-        f"{_title(alert)}. {text(cut.removesuffix('.') + '. ' + alert.onset.partition('. ')[0])}\n"
-    )
+    summary = f"{cut.removesuffix('.')}. {alert.onset.partition('. ')[0]}"
+    return f"{_title(alert)}. {text(summary)}\n"
 
 
 def _alert(alert: Alert) -> str:
@@ -85,7 +85,7 @@ def _alert(alert: Alert) -> str:
     if shown := next((c for c in alert.checks if c.worst_prompts and c.verdict == "fail"), None):
         lines += _fenced("text", _worst_prompt(shown))
     for step in alert.steps:
-        lines += [text(step.text), "", *_fenced("sh", [*map(printable, step.commands)])]
+        lines += [text(step.text), "", *_fenced("sh", [printable(str(step.run))])]
     return "\n".join(lines)
 
 
@@ -93,7 +93,8 @@ def _worst_prompt(check: Check) -> list[str]:
     one = exhibits(check)[0]
     rows = {"prompt": quoted(one.prompt.prompt[-_BRIEF:])}
     if one.lead or one.own is None:
-        rows["answer"] = quoted("..." * bool(one.earlier) + text_of(one.lead)[:_BRIEF])
+        lead = text_of(one.lead)[:_BRIEF]
+        rows["answer"] = quoted(f"...{lead}" if one.earlier else lead)
     if one.own is not None:
         for label, rest in (("reference", text_of(one.rest)), ("now", one.own)):
             rows[label] = f"goes on {quoted(rest[:_BRIEF])}" if rest else "ends there"
@@ -116,13 +117,9 @@ def _bullets(title: str, lines: Sequence[str]) -> Iterator[str]:
 def _table(table: Table) -> Iterator[str]:
     alignments = [":--", *["--:"] * (len(table.heads) - 2), ":--"]
     yield f"### {text(table.title)}\n\n{_row([*map(text, table.heads)])}\n{_row(alignments)}"
-    for name, cells, verdict, caveat in table.rows:
-        figures = [
-            one.text + f" ({', '.join(one.evidence)})" * bool(one.text and one.evidence)
-            for one in cells
-        ]
-        told = f"{_ICONS[verdict]} {verdict}" + f": {text(caveat)}" * bool(caveat)
-        yield _row([*map(text, [name, *figures]), told])
+    for row in table.rows:
+        texts = map(text, [row.name, *map(str, row.cells)])
+        yield _row([*texts, f"{_ICONS[row.verdict]} {text(row.outcome)}"])
     yield ""
 
 

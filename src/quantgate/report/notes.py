@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from quantgate.config.formats import Format
 from quantgate.core.payloads import AccuracyPayload, DriftPayload, SpeedPayload, TraceGap
 from quantgate.core.results import Check
 from quantgate.core.rule import ACCEPTABLE
@@ -9,9 +10,10 @@ from quantgate.drift.gates import MIN_PROMPTS
 from quantgate.report import speed
 from quantgate.report.commands import Command
 from quantgate.report.drift import file_difference
-from quantgate.report.formats import format_notes
 from quantgate.report.task_summary import spread_line
 
+# With less of its weights quantized than this, a build saves much less than its label suggests.
+_MOSTLY = 0.8
 # With no budget, answers that are surely this many times as long are worth a note.
 _NOTABLE_LENGTH = 1.1
 _TRACE_GAPS: dict[TraceGap, str] = {
@@ -33,7 +35,7 @@ def notes(check: Check, command: Command) -> list[str]:
             f"The chat template of {check.model} has no variable {' or '.join(unused)}, so that "
             "part of `chat_template_kwargs` changes nothing."
         )
-    found += format_notes(check)
+    found += _format_notes(check)
     match check.payload:
         case DriftPayload() as payload:
             found += _workload_notes(check, payload)
@@ -44,6 +46,50 @@ def notes(check: Check, command: Command) -> list[str]:
         case SpeedPayload() as payload:
             found += speed.notes(check, payload)
     return found
+
+
+def _format_notes(check: Check) -> Iterator[str]:
+    """Where the weights were found to be other than their label implies."""
+    ran, name = check.ran, check.variant
+    if ran is None:
+        return
+    if ran.quantization is None and ran.format:
+        method = f" ({ran.format.method})" if ran.format.method else ""
+        yield (
+            f"{name} is in a format that quantgate does not know{method}. It is judged on its "
+            "outputs, and its label is unverified."
+        )
+    elif ran.quantization is None:
+        yield f"{name}: the weights cannot be seen, so its label is unverified."
+    if ran.kernels == "expanded":
+        yield (
+            f"{name} ran on weights expanded to dense {ran.dtype}: its drift is the "
+            "quantization's, but its speed and memory are not."
+        )
+    if ran.format:
+        yield from _scheme_notes(name, ran.format, ran.bits_per_weight)
+
+
+def _scheme_notes(name: str, found: Format, bits: float | None) -> Iterator[str]:
+    for scheme in found.schemes:
+        if scheme.stored_as:
+            by = f", by {scheme.kernel}" if scheme.kernel else ""
+            yield (
+                f"{name}: {scheme.share:.0%} of its weights are {scheme.stored_as}, but ran as "
+                f"{scheme.run_as}{by}. With {scheme.stored_as} kernels, its speed and its drift "
+                "will differ."
+            )
+    if found.unused_kv_cache:
+        yield (
+            f"{name} has scales for a KV cache in {found.unused_kv_cache}, but this engine kept "
+            "the cache unquantized, so what that costs is unchecked."
+        )
+    share = sum(scheme.share or 1.0 for scheme in found.quantized)
+    if 0 < share < _MOSTLY:
+        yield (
+            f"{name}: only {share:.0%} of the weights in its blocks are quantized, so it takes "
+            f"{bits:g} bits a weight."
+        )
 
 
 def _workload_notes(check: Check, payload: DriftPayload) -> Iterator[str]:

@@ -43,30 +43,31 @@ class Overview:
 
 
 def overview(runs: Runs) -> Overview:
+    """Sum up the latest run, against the one before it."""
     latest, previous = runs.latest, runs.previous
     earlier = {check.key: check for check in previous.checks} if previous else {}
     pairs = [(earlier[c.key], c) for c in latest.checks if c.key in earlier]
-    moved = []
-    for old, new in pairs:
-        found = [f"{old.verdict} -> pass"] * (old.verdict != "pass") + [*_movements(old, new)]
-        if new.verdict == "pass" and found:
-            moved.append(f"{new.variant}, {new.subject}: {'; '.join(found)}")
-    problems = [*latest.all_problems(), *runs.problems]
+    moved = [
+        f"{new.variant}, {new.subject}: {'; '.join(_movements(old, new))}"
+        for old, new in pairs
+        if new.verdict == "pass" and any(_movements(old, new))
+    ]
+    verdict, headline = latest.verdict, [*_headline(latest)]
     # A rerun of one check must not pass for the whole night.
     left = earlier.keys() - {check.key for check in latest.checks}
-    red = [
-        *dict.fromkeys(c.variant for c in earlier.values() if c.key in left and c.verdict in RED)
-    ]
-    unanswered = [f"Red in the run before, and not run again: {some(red, most=5)}."] * bool(red)
-    is_green = latest.verdict == "pass"
+    red = dict.fromkeys(c.variant for c in earlier.values() if c.key in left and c.verdict in RED)
+    unanswered = f"Red in the run before, and not run again: {some([*red], most=5)}."
+    if red and verdict == "pass":
+        verdict, headline = "inconclusive", [unanswered, *headline]
+    elif red:
+        headline.append(unanswered)
+    warnings = [f"Warning: {warning}" for warning in latest.warnings]
     return Overview(
-        verdict="inconclusive" if red and is_green else latest.verdict,
-        headline=[*unanswered, *_headline(latest)]
-        if is_green
-        else [*_headline(latest), *unanswered],
-        problems=problems + [f"Warning: {warning}" for warning in latest.warnings],
+        verdict=verdict,
+        headline=headline,
+        problems=[*latest.all_problems(), *runs.problems, *warnings],
         alerts=alerts(latest.checks, runs.nights),
-        changed=[*_membership(latest, previous), *_provenance(pairs)],
+        changed=[*_membership(latest, previous), *_provenance(pairs)] if previous else [],
         not_compared=[*_not_compared(pairs)],
         moved=moved,
     )
@@ -88,6 +89,8 @@ def _headline(results: Results) -> Iterator[str]:
 
 
 def _movements(old: Check, new: Check) -> Iterator[str]:
+    if old.verdict != new.verdict:
+        yield f"{old.verdict} -> {new.verdict}"
     for name, (label, shown, least) in FOLLOWED[new.kind].items():
         was, now = old.metrics.get(name), new.metrics.get(name)
         if was is None or now is None or shown(was) == shown(now):
@@ -97,13 +100,12 @@ def _movements(old: Check, new: Check) -> Iterator[str]:
             yield f"{label} {shown(was)} -> {shown(now)}{ratio}"
 
 
-def _membership(latest: Results, previous: Results | None) -> Iterator[str]:
-    """A check that has quietly gone is a change too."""
-    if previous:
-        for words, ours, theirs in (("No longer run", previous, latest), ("New", latest, previous)):
-            known = {check.key for check in theirs.checks}
-            if only := [f"{c.variant}, {c.subject}" for c in ours.checks if c.key not in known]:
-                yield f"{words}: {some(only, '; ')}"
+def _membership(latest: Results, previous: Results) -> Iterator[str]:
+    """The checks that have come or gone."""
+    for words, ours, theirs in (("No longer run", previous, latest), ("New", latest, previous)):
+        known = {check.key for check in theirs.checks}
+        if only := [f"{c.variant}, {c.subject}" for c in ours.checks if c.key not in known]:
+            yield f"{words}: {some(only, '; ')}"
 
 
 def _provenance(pairs: Sequence[tuple[Check, Check]]) -> Iterator[str]:

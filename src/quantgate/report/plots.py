@@ -63,7 +63,7 @@ def as_svg(axes: Any) -> str:
 
 @styled
 def tradeoff_plot(tradeoff: Tradeoff) -> str:
-    """Variants are numbered, as the list beside the plot is."""
+    """Plot speed against KL. Variants are numbered, as the list beside the plot is."""
     points, front = tradeoff.candidates, tradeoff.front
     largest = max(point.memory or 0 for point in points) or 1
     axes = new_axes(3.6)
@@ -71,7 +71,8 @@ def tradeoff_plot(tradeoff: Tradeoff) -> str:
     axes.step(*steps, "--", where="post", color=INK, linewidth=1, alpha=0.6)
     for number, point in enumerate(points, 1):
         speed, bounds, _ = point.speed
-        colour = FAIL if point.verdict in RED else PALETTE[0] if point in front else PALETTE[-1]
+        colour = PALETTE[0] if point in front else PALETTE[-1]
+        colour = FAIL if point.verdict in RED else colour
         area = max(1100 * (point.memory or 0) / largest, 120)
         axes.scatter(point.kl, speed, area, color=colour, alpha=0.45, zorder=3, clip_on=False)
         axes.text(point.kl, speed, str(number), ha="center", va="center", zorder=4)
@@ -112,7 +113,7 @@ def trace_plot(blocks: Sequence[BlockShift]) -> str:
 
 @styled
 def heat_map(found: Attribution) -> str:
-    """The colours follow the square root of a share, so that one large module hides no other."""
+    """Plot each module's share of the KL, on a root scale so that no large one hides the rest."""
     shares = found.shares(lambda module: (module.kind, module.layer))
     kinds = [*dict.fromkeys(kind for kind, _ in shares)]
     layers = range(max(layer for _, layer in shares) + 1)
@@ -142,7 +143,7 @@ class LoadCurves:
 
 
 def load_curves(checks: Sequence[Check]) -> Iterator[LoadCurves]:
-    """For each model and serving workload, over its levels or the rates of its sweep."""
+    """The curves of each model and serving workload, over its levels or the rates of its sweep."""
     groups: dict[tuple[str, str], list[tuple[Level, list[Metrics], Check]]] = defaultdict(list)
     for check in checks:
         payload = check.payload_as(SpeedPayload)
@@ -156,8 +157,9 @@ def load_curves(checks: Sequence[Check]) -> Iterator[LoadCurves]:
                 if seconds := point.get(f"{span}_p90"):
                     lines[check.variant].append((point[SPEED] or 0.0, 1000 * seconds))
         slo = check.timing.slo.get(span) if check.timing else None
-        # A single dot says less than the table does.
-        for at in range(0, len(lines) if sum(map(len, lines.values())) > 1 else 0, len(PALETTE)):
+        if sum(map(len, lines.values())) < 2:  # A single dot says less than the table does.
+            continue
+        for at in range(0, len(lines), len(PALETTE)):
             some = dict([*lines.items()][at : at + len(PALETTE)])
             yield LoadCurves(f"{model}: {name}", label, some, 1000 * slo if slo else None)
 

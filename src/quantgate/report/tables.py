@@ -57,6 +57,10 @@ class Cell(NamedTuple):
     # Its budget and its sample size.
     evidence: Sequence[str] = ()
 
+    def __str__(self) -> str:
+        has_evidence = self.text and self.evidence
+        return f"{self.text} ({', '.join(self.evidence)})" if has_evidence else self.text
+
 
 class Row(NamedTuple):
     name: str
@@ -64,6 +68,10 @@ class Row(NamedTuple):
     verdict: Verdict
     # For a build's verdict, the checks that keep it from a pass.
     caveat: str = ""
+
+    @property
+    def outcome(self) -> str:
+        return f"{self.verdict}: {self.caveat}" if self.caveat else self.verdict
 
 
 @dataclass(frozen=True)
@@ -75,7 +83,7 @@ class Table:
 
     @classmethod
     def of(cls, title: str, heads: Sequence[str], rows: Sequence[Row]) -> "Table":
-        """Without the columns that hold no figure."""
+        """A table of these rows, without the columns that hold no figure."""
         kept = [at for at in range(len(heads) - 2) if any(row.cells[at].text for row in rows)]
         trimmed = [row._replace(cells=[row.cells[at] for at in kept]) for row in rows]
         return cls(title, [heads[0], *(heads[at + 1] for at in kept), heads[-1]], trimmed)
@@ -95,19 +103,18 @@ def evidence(metric: str, checks: Sequence[Check]) -> list[str]:
         for check in checks
         for gate in check.gates
         if metric == (gate.metric if gate.name == "speed_limit" else _BUDGETS.get(gate.name))
+        and gate.limit is not None
     ]
     side = "at most" if metric in ("kl", "peak_memory_bytes") else "at least"
     shown = "{:.3g}".format if metric == "kl" else _MATRIX_COLUMNS[metric][1]
     parts = [f"{side} {shown(limit)}" for limit in limits[:1]]
     for check in checks:
-        if metric == "kl" and (prompts := check.metrics.get("prompts")):
+        prompts = check.metrics.get("prompts")
+        if metric == "kl" and prompts:
             parts.append(count(prompts, "prompt"))
-        if (
-            metric == SPEED
-            and isinstance(check.payload, SpeedPayload)
-            and check.payload.round_seconds
-        ):
-            parts.append(count(len(check.payload.round_seconds), "round"))
+        payload = check.payload_as(SpeedPayload)
+        if metric == SPEED and payload and payload.round_seconds:
+            parts.append(count(len(payload.round_seconds), "round"))
     return parts
 
 
@@ -148,7 +155,7 @@ def _matrix_cells(checks: Sequence[Check]) -> list[Cell]:
 
 
 def serving_table(checks: Sequence[Check]) -> Table:
-    """A sweep's row is for the highest rate that met its SLO."""
+    """The latencies under load. A sweep's row is for the highest rate that met its SLO."""
     rows = []
     for check in (c for c in checks if c.kind == "speed" and "errors" in c.metrics):
         get, cells = check.metrics.get, []
@@ -169,6 +176,7 @@ def serving_table(checks: Sequence[Check]) -> Table:
 
 
 def accuracy_table(checks: Sequence[Check]) -> Table:
+    """Each task's score against its baseline."""
     rows = []
     for check in (check for check in checks if check.kind == "accuracy"):
         get, payload = check.metrics.get, check.payload_as(AccuracyPayload)

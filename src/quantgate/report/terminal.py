@@ -5,14 +5,13 @@ import time
 from collections.abc import Callable, Sequence
 
 from rich.console import Console
-from rich.table import Table
+from rich.table import Table as Grid
 from rich.text import Text
 
 from quantgate.core.payloads import SpeedPayload
 from quantgate.core.results import Check
-from quantgate.report import tables
 from quantgate.report.figures import printable, quoted
-from quantgate.report.tables import accuracy_table, matrix_tables, serving_table
+from quantgate.report.tables import Table, accuracy_table, matrix_tables, serving_table
 
 _COLOURS = {
     **dict.fromkeys(("pass", "caught", "quiet"), "green"),
@@ -21,6 +20,7 @@ _COLOURS = {
 
 
 def closing_lines(checks: Sequence[Check], colour: bool) -> list[str]:
+    """The summary that ends a run: its tables, its notes, and each check that did not pass."""
     lines = [line for check in checks for line in _outputs(check)]
     for table in matrix_tables(checks):
         lines += [printable(table.title), *_lines_of(table, colour), ""]
@@ -43,21 +43,14 @@ def closing_lines(checks: Sequence[Check], colour: bool) -> list[str]:
     return lines
 
 
-def _lines_of(table: tables.Table, colour: bool) -> list[str]:
-    rows = [
-        [
-            row.name,
-            *(cell.text or "-" for cell in row.cells),
-            f"{row.verdict}: {row.caveat}" if row.caveat else row.verdict,
-        ]
-        for row in table.rows
-    ]
+def _lines_of(table: Table, colour: bool) -> list[str]:
+    rows = [[row.name, *(c.text or "-" for c in row.cells), row.outcome] for row in table.rows]
     return table_lines(table.heads, rows, colour)
 
 
 def table_lines(heads: Sequence[str], rows: Sequence[Sequence[str]], colour: bool) -> list[str]:
-    """Words to the left, figures to the right. The last column is a verdict."""
-    table = Table(box=None, pad_edge=False, header_style="bold")
+    """Lay out a table, with words to the left and figures to the right. A verdict ends a row."""
+    table = Grid(box=None, pad_edge=False, header_style="bold")
     for index, head in enumerate(heads):
         table.add_column(Text(head), justify="right" if 0 < index < len(heads) - 1 else "left")
     for *cells, verdict in rows:
@@ -86,7 +79,7 @@ _ERASE = "\r\x1b[K"
 
 
 class Status:
-    """A `Progress`. Work that ends within two seconds shows nothing."""
+    """The progress line of a terminal. Work that ends within two seconds shows nothing."""
 
     def __init__(self, write: Callable[[str], object], live: bool) -> None:
         self._emit, self._live = write, live

@@ -6,6 +6,7 @@ A run's rounds share whatever the machine did in that minute, so the unit of evi
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from statistics import fmean, stdev
 from typing import NamedTuple
 
@@ -15,7 +16,7 @@ from quantgate.config.throughput import SPEED
 from quantgate.core.results import Check, build_verdicts
 from quantgate.core.rule import RED, Verdict
 from quantgate.report.figures import count, nats, rate, size, some
-from quantgate.report.tables import caveat, evidence
+from quantgate.report.tables import Cell, caveat, evidence
 from quantgate.store.history import Night
 
 # The leader is picked after the fact, and must be clear of every other build.
@@ -23,8 +24,8 @@ CONFIDENCE = 0.99
 _FEWEST_RUNS, _MOST_RUNS = 3, 20
 
 
-class Estimate(NamedTuple):
-    """A geometric mean over runs."""
+class RunMean(NamedTuple):
+    """A geometric mean over runs, with its confidence interval."""
 
     value: float
     # None if the runs are too few.
@@ -32,7 +33,7 @@ class Estimate(NamedTuple):
     runs: int
 
     @classmethod
-    def of(cls, logarithms: Sequence[float]) -> "Estimate":
+    def of(cls, logarithms: Sequence[float]) -> "RunMean":
         runs, mean = len(logarithms), fmean(logarithms or [0.0])
         if runs < _FEWEST_RUNS:
             return cls(math.exp(mean), None, runs)
@@ -54,26 +55,25 @@ class Candidate:
     caveat: str
 
     @property
-    def speed(self) -> Estimate:
-        return Estimate.of([*self.timings.values()])
+    def speed(self) -> RunMean:
+        return RunMean.of([*self.timings.values()])
 
     @property
     def kl(self) -> float:
         return self.drift.metrics["kl"] or 0.0
 
-    def over(self, other: "Candidate") -> Estimate:
+    def over(self, other: "Candidate") -> RunMean:
         """Its speed as a multiple of the other's, paired by run."""
         shared = self.timings.keys() & other.timings.keys()
-        return Estimate.of([self.timings[run] - other.timings[run] for run in shared])
+        return RunMean.of([self.timings[run] - other.timings[run] for run in shared])
 
     @property
     def figures(self) -> str:
         speed = self.speed
         bounds = f" [{', '.join(map(rate, speed.interval))}]" if speed.interval else ""
-        budget = ", ".join(evidence("kl", [self.drift]))
         parts = [
             f"{rate(speed.value)} tokens/s{bounds} over {count(speed.runs, 'run')}",
-            f"KL {nats(self.kl)}" + f" ({budget})" * bool(budget),
+            f"KL {Cell(nats(self.kl), evidence('kl', [self.drift]))}",
         ]
         return ", ".join(parts + ([size(self.memory)] if self.memory else []))
 
@@ -104,7 +104,7 @@ class Tradeoff:
         leads = ((other, leader.over(other).interval) for other in others)
         return [leader, *(other for other, bounds in leads if not bounds or bounds[0] <= 1)]
 
-    @property
+    @cached_property
     def _sound(self) -> list[Candidate]:
         sound = (candidate for candidate in self.candidates if candidate.verdict not in RED)
         return sorted(sound, key=lambda candidate: -candidate.speed.value)
@@ -147,14 +147,12 @@ class Tradeoff:
 
 
 def tradeoffs(checks: Sequence[Check], nights: Sequence[Night]) -> Iterator[Tradeoff]:
-    """On each model's first drift workload and first throughput workload."""
+    """Each model's speed against its drift, on the first workload of each kind."""
     verdicts = build_verdicts(checks)
     for model in dict.fromkeys(check.model for check in checks):
         own = [check for check in checks if check.model == model]
         drifts, speeds = _first(own, "kl"), _first(own, SPEED)
-        both = [
-            check for check in speeds.values() if check.variant in drifts and check.metrics[SPEED]
-        ]
+        both = [c for c in speeds.values() if c.variant in drifts and c.metrics[SPEED]]
         has_peak = all(check.metrics.get("peak_memory_bytes") for check in both)
         candidates = [
             Candidate(
@@ -169,10 +167,8 @@ def tradeoffs(checks: Sequence[Check], nights: Sequence[Night]) -> Iterator[Trad
             for check in both
         ]
         if candidates:
-            rest = {check.variant for check in own} - {check.variant for check in both}
-            yield Tradeoff(
-                model, candidates, "peak memory" if has_peak else "weights", sorted(rest)
-            )
+            rest = sorted({check.variant for check in own} - {check.variant for check in both})
+            yield Tradeoff(model, candidates, "peak memory" if has_peak else "weights", rest)
 
 
 def _first(checks: Sequence[Check], metric: str) -> dict[str, Check]:
@@ -189,14 +185,15 @@ def _timings(check: Check, nights: Sequence[Night]) -> dict[int, float]:
     """
     now, last = check.timing, len(nights) - 1
     found, ids = {last: math.log(check.metrics[SPEED] or 1.0)}, {now and now.id}
-    is_new = check.verdict == "fail" or (now and now.accepted)
-    for at in range(last - 1, -1, -1) if not is_new else ():
+    if check.verdict == "fail" or (now and now.accepted):
+        return found
+    weights = check.provenance.get("weights")
+    for at in reversed(range(last)):
         past = next((one for one in nights[at].checks if one.key == check.key), None)
-        if not (past and (speed := past.metrics.get(SPEED))) or past.verdict in RED:
+        speed = past.metrics.get(SPEED) if past else None
+        if not past or not speed or past.verdict in RED:
             continue
-        if len(found) == _MOST_RUNS or past.provenance.get("weights") != check.provenance.get(
-            "weights"
-        ):
+        if len(found) == _MOST_RUNS or past.provenance.get("weights") != weights:
             break
         then = past.timing
         if not (now and then) or (

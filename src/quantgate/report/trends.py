@@ -51,7 +51,7 @@ class Mark:
 
 
 def charts(nights: Sequence[Night]) -> list[Chart]:
-    """Of the checks that the last run has."""
+    """The trend charts of the checks that the last run has."""
     points = {check.key: [_NOT_RUN] * len(nights) for check in nights[-1].checks}
     leading = {kind: next(iter(figures)) for kind, figures in FOLLOWED.items()}
     for index, night in enumerate(nights):
@@ -83,7 +83,8 @@ def version_marks(nights: Sequence[Night]) -> list[Mark]:
     for index, night in enumerate(nights):
         found: dict[str, None] = {}
         for check in night.checks:
-            if check.ran and (before := last.get(check.variant)) != check.ran.versions:
+            before = last.get(check.variant)
+            if check.ran and before != check.ran.versions:
                 found |= dict.fromkeys(changes(before, check.ran.versions) if before else ())
                 last[check.variant] = check.ran.versions
         if found:
@@ -92,7 +93,7 @@ def version_marks(nights: Sequence[Night]) -> list[Mark]:
 
 
 def run_labels(nights: Sequence[Night]) -> list[str]:
-    """Dates, with the time where most days have several runs."""
+    """The runs' dates, with the time where most days have several runs."""
     days = [night.started[:10] for night in nights]
     if len(set(days)) * 2 < len(days) or days[0] == days[-1]:
         return [night.started[5:16].replace("T", " ") for night in nights]
