@@ -49,6 +49,8 @@ def timing_is_off(config: pytest.Config) -> bool:
 
 
 class Benchmarks:
+    """Runs timings through pytest-benchmark, and adds to what it saves and compares."""
+
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
         self._session: Any = config._benchmarksession  # type: ignore[attr-defined]
@@ -113,24 +115,19 @@ class Benchmarks:
         """
         runs, rules = self._session.compared_mapping.values(), self._session.compare_fail
         saved = [run[benchmark.fullname] for run in runs if benchmark.fullname in run]
-        gates, problem = [], None
-        if not saved:
-            problem = Problem(
-                "input", "the saved benchmarks have no timing of this test to compare"
-            )
+        gates = []
+        unmet = None if saved else "the saved benchmarks have no timing of this test to compare"
         for entry in saved:
-            failures = [
-                *filter(None, (rule.fails(benchmark.stats, entry["stats"]) for rule in rules))
-            ]
+            found = (rule.fails(benchmark.stats, entry["stats"]) for rule in rules)
+            failures = [failure for failure in found if failure]
             self._reported.update(failures)
             if entry["extra_info"].get("work") != benchmark.extra_info["work"]:
-                problem = Problem(
-                    "input", "the saved timing was of another workload: save a new one"
-                )
+                unmet = "the saved timing was of another workload: save a new one"
             elif failures:
                 estimate, limits = Estimate.exact(len(failures)), Limits.budget(0, "user")
                 basis = SavedTimingBasis("; ".join(failures))
                 gates.append(decide(Gate("saved_timing", estimate, limits, basis=basis)))
+        problem = Problem("input", unmet) if unmet else None
         return check.judged([*check.gates, *gates], check.problem or problem)
 
     def pytest_benchmark_update_machine_info(self, machine_info: dict[str, Any]) -> None:

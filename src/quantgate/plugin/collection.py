@@ -97,7 +97,7 @@ class Collector:
         run.worker.ask("plan", compact(make_plan(run, session, warnings)))
 
     def _overlooked_matrix(self, test: pytest.Item) -> InputError | None:
-        """The shipped matrix must not stand in for one that lies beside the tests."""
+        """The error if the shipped matrix would stand in for one that lies beside the tests."""
         if self._config.option.qg_launched_as or not self._run.settings.is_default_matrix:
             return None
         if file := matrix_above(test.path.parent):
@@ -127,15 +127,13 @@ class Collector:
         return is_asked_for or item.get_closest_marker("qg_tasks_optional") is None
 
     def _has_workloads(self, item: pytest.Item) -> bool:
-        return all(
-            name
-            in self._run.runner.workloads.names(kind, self._run.matrix.variants[variant_id(item)])
-            for kind, name in workloads_of(item).items()
-        )
+        variant = self._run.matrix.variants[variant_id(item)]
+        names = self._run.runner.workloads.names
+        return all(name in names(kind, variant) for kind, name in workloads_of(item).items())
 
 
 class _WithoutBenchmark:
-    """Under `-p no:benchmark`, throughput is timed and gated all the same."""
+    """Stands in for pytest-benchmark under `-p no:benchmark`, so that speed is still gated."""
 
     @pytest.fixture
     def benchmark(self, request: pytest.FixtureRequest) -> None:
@@ -143,7 +141,7 @@ class _WithoutBenchmark:
 
 
 class _WithoutSyrupy:
-    """Under `-p no:syrupy`, snapshots are compared all the same."""
+    """Stands in for syrupy under `-p no:syrupy`, so that snapshots are still compared."""
 
     @pytest.fixture
     def snapshot(self, request: pytest.FixtureRequest) -> NoSyrupy:

@@ -80,7 +80,7 @@ class LazyHooks:
             self._summary()
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
-        """A file that is skipped or cannot be imported has no tests to ask, so its text is read."""
+        """Record a file of gates that is skipped or cannot be imported. Only its text can tell."""
         if report.passed or not keeps_results(self._config):
             return
         path = self._config.rootpath / report.fspath
@@ -94,7 +94,7 @@ class LazyHooks:
         self._has_run |= exitstatus == pytest.ExitCode.OK
 
     def supersede_results(self) -> None:
-        """A run that started no test may have been meant for the gates: no old pass may stay."""
+        """Void the last results if no test ran, as the run may have been meant for the gates."""
         config = self._config
         is_recorded = config.pluginmanager.has_plugin("quantgate-Summary")
         if self._has_run or is_recorded or not keeps_results(config):
@@ -132,8 +132,6 @@ class LazyHooks:
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if hasattr(report, "quantgate") and keeps_results(self._config):
             self._summary().add(report)
-        if hasattr(report, "quantgate_finished") and keeps_results(self._config):
-            self._summary().add_finished(report.quantgate_finished)
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Node) -> None:
@@ -182,19 +180,9 @@ def engine(_qg_build: Build) -> Engine:
     return _qg_build.engine
 
 
-@pytest.fixture
-def _qg_drift_workload(request: pytest.FixtureRequest) -> str:
-    return _parameter(request)
-
-
-@pytest.fixture
-def _qg_speed_workload(request: pytest.FixtureRequest) -> str:
-    return _parameter(request)
-
-
-@pytest.fixture
-def _qg_task(request: pytest.FixtureRequest) -> str:
-    return _parameter(request)
+_qg_drift_workload = pytest.fixture(_parameter, name="_qg_drift_workload")
+_qg_speed_workload = pytest.fixture(_parameter, name="_qg_speed_workload")
+_qg_task = pytest.fixture(_parameter, name="_qg_task")
 
 
 @pytest.fixture

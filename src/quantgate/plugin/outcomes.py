@@ -81,7 +81,7 @@ class Outcomes:
             return report
         _mask_report(report, item.config)
         if call.when == "teardown" and item.stash.get(_IS_LAST_OF_BUILD, False):
-            report.quantgate_finished = compact(self._run.finish_build(variant_id(item)))
+            report.quantgate = compact(self._run.finish_build(variant_id(item)))
         elif call.when == "call" or (call.when == "setup" and call.excinfo):
             checks = self._run.checks(item)
             if call.excinfo:

@@ -105,10 +105,8 @@ class Run:
 
     def checks(self, item: pytest.Item) -> ChecksOfTest:
         if item not in self._checks:
-            variant, workloads = self.matrix.variants[variant_id(item)], workloads_of(item).items()
-            specs = {
-                kind: CheckSpec.of(kind, variant, name, item.nodeid) for kind, name in workloads
-            }
+            variant, names = self.matrix.variants[variant_id(item)], workloads_of(item)
+            specs = {kind: CheckSpec.of(kind, variant, names[kind], item.nodeid) for kind in names}
             self._checks[item] = ChecksOfTest(specs)
         return self._checks[item]
 
@@ -134,17 +132,12 @@ class Run:
 
 def variant_id(item: pytest.Item) -> str:
     """The id of the variant that a test is for. Empty if it does not use quantgate."""
-    return _parameters(item).get("qg_variant", "")
+    return str(item.callspec.params.get("qg_variant", "")) if hasattr(item, "callspec") else ""
 
 
 def workloads_of(item: pytest.Item) -> dict[Kind, str]:
-    given = _parameters(item)
+    given = item.callspec.params if hasattr(item, "callspec") else {}
     return {kind: given[name] for kind, name in WORKLOAD_FIXTURES.items() if name in given}
-
-
-def _parameters(item: pytest.Item) -> dict[str, str]:
-    callspec = getattr(item, "callspec", None)
-    return callspec.params if callspec else {}
 
 
 class StatusLine(Status):

@@ -33,8 +33,13 @@ class Summary:
         self._late: list[Check] = []
 
     def add(self, report: pytest.TestReport) -> None:
+        """Record the checks of a test, or at a teardown, those that its build's end changed."""
         checks = msgspec.json.decode(report.quantgate, type=list[Check])
-        if checks and not report.failed:
+        if report.when == "teardown":
+            failing, known = self._settings.failing_verdicts, self.recorder.results.checks
+            seen = {(check.id, check.kind) for check in known if check.verdict in failing}
+            self._late += [c for c in checks if c.verdict in failing and (c.id, c.kind) not in seen]
+        elif checks and not report.failed:
             self._were_skipped.append(all(check.verdict == "skipped" for check in checks))
         else:
             self._were_skipped.append(report.skipped and not hasattr(report, "wasxfail"))
@@ -42,21 +47,12 @@ class Summary:
         if timing := getattr(report, "quantgate_timing", ""):
             plugin_of(self._config, Benchmarks).add_worker_timing(timing)
 
-    def add_finished(self, encoded: str) -> None:
-        """Record the results that finishing a build has added or changed."""
-        failing, results = self._settings.failing_verdicts, self.recorder.results
-        known = {(check.id, check.kind) for check in results.checks if check.verdict in failing}
-        checks = msgspec.json.decode(encoded, type=list[Check])
-        self._late += [c for c in checks if c.verdict in failing and (c.id, c.kind) not in known]
-        self.recorder.add(checks)
-
     def add_uncollected(self, report: pytest.CollectReport) -> None:
-        """For a file of gates that was skipped as a whole, or could not be imported."""
+        """Record a file of gates that was skipped as a whole, or could not be imported."""
         results = self.recorder.results
         is_allowed = report.skipped and "skipped" not in self._settings.failing_verdicts
-        cause = (
-            report.longrepr[2] if isinstance(report.longrepr, tuple) else "it could not be imported"
-        )
+        skip = report.longrepr
+        cause = skip[2] if isinstance(skip, tuple) else "it could not be imported"
         found = results.warnings if is_allowed else results.problems
         found.append(f"No check of {report.nodeid} was made ({cause}).")
 

@@ -28,11 +28,10 @@ class Snapshot:
 
     @property
     def wants_update(self) -> bool:
-        found = self._assertion
-        is_new = self._before is None
-        return bool(
-            found and (found.update_snapshots or (found.update_new_snapshots_only and is_new))
-        )
+        if self._assertion is None:
+            return False
+        is_new = self._assertion.update_new_snapshots_only and self._before is None
+        return bool(self._assertion.update_snapshots or is_new)
 
     def report(self, passed: bool) -> None:
         """Count the check in syrupy's summary, as passed, failed, generated or updated."""

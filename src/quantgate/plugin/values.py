@@ -36,12 +36,11 @@ class SnapshotGate(_FixtureValue):
         return dict(checks.so_far(kind).metrics or checks.observed[kind].metrics)
 
     def __eq__(self, other: object) -> bool:
-        """True, or the test fails here with the full note: pytest would cut a diff short."""
+        """Run the check. A failure ends the test here, as pytest would cut a diff short."""
         __tracebackhide__ = True
         runner, spec = self._run.runner, self._spec
-        snapshot = Snapshot(
-            other, runner.store.snapshot(self._build.variant, spec.workload, spec.build)
-        )
+        file = runner.store.snapshot(self._build.variant, spec.workload, spec.build)
+        snapshot = Snapshot(other, file)
         check = runner.run(spec, self._build, snapshot.wants_update)
         if check.update == "pending":  # Whether it is written is known once the build has finished.
             self._checks.on_finish[spec.kind] = snapshot.report
@@ -62,14 +61,12 @@ class Throughput(_FixtureValue):
         """Run the rounds, and return the figures that `results.json` holds."""
         __tracebackhide__ = True
         runner, item, spec = self._run.runner, self._item, self._spec
-        accept = runner.options.accept_speed
-        if self._benchmark is None:
+        accept, benchmark = runner.options.accept_speed, self._benchmark
+        if benchmark is None:
             check = runner.run(spec, self._build, accept)
         else:
             benchmarks = plugin_of(item.config, Benchmarks)
-            check = runner.run(
-                spec, self._build, accept, benchmarks.timer(item, self._benchmark, spec)
-            )
-            check = runner.worded(benchmarks.add_result(item, self._benchmark, check))
+            check = runner.run(spec, self._build, accept, benchmarks.timer(item, benchmark, spec))
+            check = runner.worded(benchmarks.add_result(item, benchmark, check))
         conclude(item, check)
         return dict(check.metrics)

@@ -26,9 +26,11 @@ from quantgate.store.snapshots import SnapshotFile, Store
 
 
 class Worker:
+    """This process's line to the controller."""
+
     def __init__(self, config: pytest.Config, progress: Progress) -> None:
         self._channel, is_remote = worker_channel(config)
-        self._progress = progress
+        self.progress = progress
         # On another host, a copy of the controller's snapshots. The checkout's are left alone.
         self.mirror: Path | None = None
         if is_remote:
@@ -54,12 +56,6 @@ class Worker:
             env |= confined_to(self._devices.gpus[: gpus_needed(variant)])
         return Engine(replace(variant, env={**env, **variant.env}), logs, progress)
 
-    def await_reference(self, variant: Variant) -> None:
-        """Returns once the reference, maybe on another worker, has recorded all that it will."""
-        while not self.ask("is_recorded", variant.reference_id):
-            self._progress(f"waiting for {variant.reference_id} to be recorded")
-            time.sleep(0.2)
-
     @cached_property
     def _devices(self) -> Devices:
         devices = msgspec.json.decode(self.ask("devices"), type=Devices)
@@ -78,8 +74,11 @@ class WorkerStore(Store):
         return msgspec.json.decode(self._worker.ask("history"), type=History)
 
     def snapshot(self, variant: Variant, workload: str, build: str) -> SnapshotFile:
-        if self._is_recording and build != variant.build:
-            self._worker.await_reference(variant)
+        # The reference may still be recording, on another worker.
+        must_wait = self._is_recording and build != variant.build
+        while must_wait and not self._worker.ask("is_recorded", variant.reference_id):
+            self._worker.progress(f"waiting for {variant.reference_id} to be recorded")
+            time.sleep(0.2)
         file = super().snapshot(variant, workload, build)
         if self._worker.mirror:
             content = self._worker.ask("read_snapshot", str(file.own.relative_to(self.snapshots)))

@@ -45,12 +45,12 @@ def worker_name(node: Node) -> str:
 
 
 def worker_place(node: Node) -> str:
-    """The same for a crashed worker and the one that replaces it."""
+    """Where a worker runs. A crashed worker and the one that replaces it share this."""
     return str(node.gateway.spec)
 
 
 def replace_scheduler(config: pytest.Config, make: Callable[[int], Any]) -> None:
-    """`make` gets the number of workers. `pytest_xdist_make_scheduler` is called too early."""
+    """Schedule by `make(workers)`. `pytest_xdist_make_scheduler` is called too early for that."""
     session = _session(config)
     scheduler = make(len(session.nodemanager.specs))
     for node in session.sched.nodes:

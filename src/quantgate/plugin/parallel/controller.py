@@ -21,7 +21,7 @@ from quantgate.store.history import History, read_history
 
 
 class Controller:
-    """`answer` runs in xdist's receiving threads; the hooks run in the main one."""
+    """Answers the workers, in xdist's receiving threads. Its hooks run in the main one."""
 
     def __init__(self, config: pytest.Config) -> None:
         self._config, self._settings = config, settings_of(config)
@@ -32,7 +32,7 @@ class Controller:
         self._crashed: list[Check] = []
 
     def answer(self, node: Node, verb: str, *arguments: Any) -> tuple[str | None, Any]:
-        """A problem or None, and the value."""
+        """Serve a worker's request. Returns a problem or None, and the value."""
         try:
             return None, getattr(self, f"_on_{verb}")(node, *arguments)
         except QuantgateError as error:
@@ -74,7 +74,7 @@ class Controller:
         write_atomic(_within(self._settings.out, relative), text)
 
     def take_over(self, node: Node) -> None:
-        """Only now is it known that these are quantgate's tests. Others keep xdist's scheduler."""
+        """Replace xdist's scheduler, now that these are known to be quantgate's tests."""
 
         def make(workers: int) -> VariantScheduling:
             self._scheduler = VariantScheduling(workers, self._plans[node].units, self._start)
@@ -126,7 +126,8 @@ class Controller:
         shares = share_out(seen, [unit.gpus for unit in plan.units])
         local = [unit for unit in plan.units if unit.is_local]
         on_cpu = any(not unit.gpus for unit in local) or not all(devices.gpus for devices in seen)
-        if plan.is_timed and local and (device := contended(shares, on_cpu)):
+        device = contended(shares, on_cpu)
+        if plan.is_timed and local and device:
             most = min(len(devices.gpus) or len(devices.cores) for devices in seen)
             raise InputError(
                 f"throughput cannot be timed here: two workers would share {device}. Use at most "

@@ -8,7 +8,7 @@ from quantgate.plugin.xdist_shim import Node, worker_name, worker_place
 
 
 class VariantScheduling:
-    """`start` is called once all have collected. It shares out the devices, or returns None."""
+    """Hands out variants. Once all have collected, `start` shares out devices or returns None."""
 
     def __init__(
         self,
@@ -60,7 +60,8 @@ class VariantScheduling:
             self._queue = self._with_other_tests() if shares else []
         ready = in_order(node for node in self._pending if node in self._collections)
         for node in ready:
-            if node not in self.shares and (spare := self._spare.get(worker_place(node))):
+            spare = self._spare.get(worker_place(node))
+            if spare and node not in self.shares:
                 self.shares[node] = spare.pop()
         for _ in range(2):  # One unit each, before anyone gets a second.
             for node in ready:
@@ -80,7 +81,7 @@ class VariantScheduling:
         raise NotImplementedError("only work stealing takes tests back")
 
     def remove_node(self, node: Node) -> str | None:
-        """The test that it crashed in, if any. Its other tests go back in the queue."""
+        """Put a worker's tests back in the queue, and return the one that it crashed in, if any."""
         pending = self._pending.pop(node)
         if node in self.shares:
             self._spare.setdefault(worker_place(node), []).append(self.shares.pop(node))
@@ -140,5 +141,5 @@ class VariantScheduling:
 
 
 def in_order(nodes: Iterable[Node]) -> list[Node]:
-    """By number, so that a variant's device does not depend on which worker started first."""
+    """The workers by number, so that a variant's device does not depend on which started first."""
     return sorted(nodes, key=lambda node: (len(worker_name(node)), worker_name(node)))
