@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterable, Mapping
 from itertools import chain
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 from msgspec import structs
 
@@ -102,7 +102,7 @@ def _kinds(kinds: Iterable[str] | None) -> list[Kind]:
     if not chosen:
         raise InputError("`kinds` is empty. Leave it out to run every kind.")
     if unknown := [kind for kind in chosen if kind not in _TESTS]:
-        raise InputError(f"unknown kind {unknown[0]!r}. {nearest(str(unknown[0]), get_args(Kind))}")
+        raise InputError(f"unknown kind {unknown[0]!r}. {nearest(str(unknown[0]), _TESTS)}")
     return [kind for kind in _TESTS if kind in chosen]
 
 
@@ -133,6 +133,6 @@ def _converted(name: str, value: Any, spec: Mapping[str, Any]) -> Any:
 
 
 def _as_typed(value: object) -> str:
-    """With these separators, JSON is the TOML that `--arg` reads."""
+    """A value as `--arg` takes it. With these separators, JSON is TOML."""
     is_text = isinstance(value, str | os.PathLike)
     return str(value) if is_text else json.dumps(value, separators=(", ", " = "))

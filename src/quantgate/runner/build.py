@@ -72,6 +72,7 @@ class Build:
         variant = self.variant
         for name in sorted(self._workloads.names("drift"), key=lambda name: name != first):
             own = store.snapshot(variant, name, variant.build).existing
-            if path := own or under_another_label(store, variant, name):
+            path = own or under_another_label(store, variant, name)
+            if path:
                 with suppress(InputError):
                     yield read_setup(path, variant.is_reference)

@@ -1,9 +1,9 @@
 """The path of a check: load its baseline, measure, compare, decide, put it in words, and store."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple, Self, get_args
+from typing import Any, NamedTuple, get_args
 
 from msgspec import structs
 
@@ -46,7 +46,7 @@ class _Pending(NamedTuple):
     check: Check
 
 
-class Runner:
+class Runner(AbstractContextManager["Runner"]):
     """Makes the checks of a matrix: `load` a variant, `run` each of its checks, and `finish` it.
 
     Constructing it raises `InputError` for whatever can be refused before a model is loaded.
@@ -87,10 +87,14 @@ class Runner:
                     if more is None:
                         break
                     measurement = more
-            if update and check.verdict in ACCEPTABLE:
-                check = self._hold(check, steps, steps.snapshot(measurement, baseline))
-            elif update:
+            if update and check.verdict not in ACCEPTABLE:
                 check = structs.replace(check, update="refused")
+            elif update and spec.kind == "speed":  # A timing joins the history with its result.
+                check = structs.replace(check, update="stored")
+            elif update:
+                text = steps.snapshot(measurement, baseline)
+                self._pending[spec.key] = _Pending(steps.context.file, text, check)
+                check = structs.replace(check, update="pending")
         except QuantgateError as error:
             check = _stopped_by(check, error)
         setups = build.recorded_setups(self.store, spec.workload)
@@ -187,9 +191,6 @@ class Runner:
     def close(self) -> None:
         self.workloads.close()
 
-    def __enter__(self) -> Self:
-        return self
-
     def __exit__(self, *error: object) -> None:
         self.close()
 
@@ -219,12 +220,6 @@ class Runner:
             unused_template_kwargs=sorted(engine.tokenizer.template.unused_kwargs),
         )
 
-    def _hold(self, check: Check, steps: Steps[Any, Any], text: Iterable[str] | None) -> Check:
-        if check.kind == "speed":  # A timing has no snapshot: its result joins the history.
-            return structs.replace(check, update="stored")
-        self._pending[check.key] = _Pending(steps.context.file, text, check)
-        return structs.replace(check, update="pending")
-
     def _stored(self, check: Check, is_build_red: bool) -> Check:
         if check.update != "pending":
             return check
@@ -242,7 +237,7 @@ class Runner:
     def _measure_harmless_change(
         self, variant: Variant, workloads: Sequence[str]
     ) -> dict[str, HarmlessLoad]:
-        """Done before the variant's own load, as the two may not fit on the device together."""
+        """Measure noise on other kernels, first, as two loads may not fit on the device."""
         changed = with_harmless_changes(variant) if workloads and not variant.is_reference else None
         if changed is None:
             return {}

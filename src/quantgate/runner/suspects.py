@@ -105,7 +105,9 @@ def _tensors(
     if before.get("weights") == now.get("weights"):
         return None
     same = (s.tensors for s in setups if s.provenance.get("weights") == before.get("weights"))
-    if not (old := next(filter(None, same), None)) or not (new := engine.fingerprints()):
+    old = next(filter(None, same), {})
+    new = engine.fingerprints() if old else {}
+    if not new:
         return None
     if isinstance(new, InputError):
         return new
@@ -264,7 +266,8 @@ def _decoder_stack(names: Sequence[str], blocks: Sequence[BlockShift]) -> str | 
     """How the names of the traced layers' tensors start. An engine has its own names for them."""
     layers: dict[str, set[int]] = defaultdict(set)
     for name in names:
-        if (layer := layer_of(name)) is not None:
+        layer = layer_of(name)
+        if layer is not None:
             layers[_stack(name)].add(layer)
     traced = {layer_of(block.name) for block in blocks}
     words = {*_stack(blocks[0].name).split(".")} if blocks else set()
@@ -276,14 +279,14 @@ def _decoder_stack(names: Sequence[str], blocks: Sequence[BlockShift]) -> str | 
 
 
 def _tensor(change: TensorChange) -> Suspect:
+    share = _share(change.size)
+    moved = f"it changed by about {share} of its norm"
     evidence = {
         "added": "it is new",
         "removed": "it is gone",
         "zeroed": "it is now all zeros",
         "not finite": "it now holds a NaN or an infinity",
-        "changed": f"about {_share(change.size)} of its bytes changed"
-        if change.packed
-        else f"it changed by about {_share(change.size)} of its norm",
+        "changed": f"about {share} of its bytes changed" if change.packed else moved,
     }[change.how]
     if change.size < _LEAST_SIZE:
         evidence = "some of its values changed, too few to tell by how much"

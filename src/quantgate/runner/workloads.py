@@ -25,7 +25,7 @@ from quantgate.store.snapshots import Store
 
 
 class Workloads:
-    """Constructing it raises `InputError` for all that can be refused before a model is loaded."""
+    """The work of a matrix. Constructing it raises `InputError` for all that needs no model."""
 
     def __init__(self, matrix: Matrix, options: RunOptions, progress: Progress) -> None:
         check_engines(matrix)
@@ -87,7 +87,7 @@ class Workloads:
         return self._prompts[name]
 
     def _read_local_files(self) -> None:
-        """Data sets on the Hub are left until they are needed."""
+        """Read the local prompts and tasks. Data sets on the Hub are left until they are needed."""
         for name in self._matrix.drift.keys() - self.tasks.for_drift.keys():
             self._drift_prompts(name)
         for workload in self._matrix.throughput.values():

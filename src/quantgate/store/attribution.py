@@ -49,7 +49,7 @@ class Attribution(Struct, kw_only=True):
         return sum(module.kl for module in self.modules)
 
     def shares(self, by: Callable[[ModuleShare], K]) -> Counter[K]:
-        """Of the estimated KL."""
+        """Each group's share of the estimated KL."""
         totals: Counter[K] = Counter()
         total = self.estimated_kl or 1.0
         for module in self.modules:
@@ -61,7 +61,7 @@ class Attribution(Struct, kw_only=True):
 
 
 def attributions_of(checks: Sequence[Check], out: Path) -> Iterator[tuple[Check, Attribution]]:
-    """Those beside a run's results that are of the very weights that it ran."""
+    """The attributions beside a run's results that are of the very weights that it ran."""
     drift = {(check.variant, check.workload): check for check in checks if check.kind == "drift"}
     for file in sorted(out.glob(f"explain/*/{FILE}")):
         with suppress(InputError):

@@ -9,7 +9,8 @@ from pathlib import Path
 from msgspec import Struct, field
 
 from quantgate.core.payloads import Metrics
-from quantgate.core.results import Check, Kind, Timing
+from quantgate.core.results import Check, CheckSpec, Timing
+from quantgate.core.rule import ACCEPTABLE
 from quantgate.data.stored import OtherFormat
 from quantgate.errors import InputError
 from quantgate.store.attribution import Attribution, attributions_of
@@ -29,26 +30,15 @@ class _Ran(Struct):
     versions: dict[str, str] = field(default_factory=dict)
 
 
-class CheckSummary(Struct):
+class CheckSummary(CheckSpec, frozen=True, kw_only=True):
     """The fields of a `Check` that trends and the speed gate need. It is much faster to read."""
 
-    id: str
-    kind: Kind
-    variant: str
-    engine: str
-    model: str
-    quantization: str
-    workload: str
     verdict: str
     reason: str
     metrics: Metrics
     timing: Timing | None = None
     ran: _Ran | None = None
     provenance: dict[str, str] = field(default_factory=dict)
-
-    @property
-    def key(self) -> tuple[str, str, str]:
-        return self.variant, self.kind, self.workload
 
 
 class Night(Struct):
@@ -61,7 +51,7 @@ class Night(Struct):
 
 
 class History(Struct):
-    """Each series oldest first, with what its last run ran on. No run in it failed."""
+    """The timings that did not fail: each series oldest first, with what its last run ran on."""
 
     series: list[tuple[Series, list[Past], dict[str, str]]] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
@@ -75,7 +65,7 @@ def result_files(folder: Path) -> Iterator[Path]:
     for path in sorted(folder.rglob("*.json")):
         try:
             with path.open("rb") as file:
-                head = file.read(200).replace(b"\0", b"")
+                head = file.read(200)
         except OSError:
             head = b""
         # By name too, so that a damaged file is reported and not passed over.
@@ -99,11 +89,7 @@ def read_history(folder: Path) -> History:
         # Two tests of one variant and workload timed one process: that is one run.
         timed = {(c.variant, c.model, c.workload): c for c in night.checks if c.timing}
         for key, check in timed.items():
-            if (
-                check.timing
-                and not check.timing.left_out
-                and check.verdict in ("pass", "inconclusive")
-            ):
+            if check.timing and not check.timing.left_out and check.verdict in ACCEPTABLE:
                 runs[key][check.timing.id] = Past(check.timing, check.metrics)
                 last[key] = check.provenance
     history.series = [(key, list(found.values()), last[key]) for key, found in runs.items()]
@@ -116,6 +102,8 @@ def add_to_history(folder: Path, results: Results) -> None:
 
 @dataclass(frozen=True)
 class Runs:
+    """What a report is made from."""
+
     latest: Results
     previous: Results | None
     # Oldest first, and ending with `latest`.
@@ -158,13 +146,9 @@ def read_runs(places: Sequence[Path]) -> Runs:
         in_histories = in_histories | runs if is_history else in_histories - runs
     # An old night is reported as it was then.
     entries = [*found.values()]
-    groups = _by_run(
-        [
-            e
-            for e in entries
-            if e[1].run not in in_histories or e[1].started <= entries[-1][1].started
-        ]
-    )
+    reported = entries[-1][1].started if entries else ""
+    later = {night.run for _, night in entries if night.started > reported} & in_histories
+    groups = _by_run([(file, night) for file, night in entries if night.run not in later])
     if not groups:
         raise InputError(" ".join(["There are no results to report.", *problems[:1]]))
     whole = [_whole([file for file, _ in group]) for group in groups[-2:]]
@@ -172,14 +156,13 @@ def read_runs(places: Sequence[Path]) -> Runs:
         Night(group[0][1].run, group[0][1].started, [c for _, part in group for c in part.checks])
         for group in groups
     ]
-    explained = [
-        one for file, _ in groups[-1] for one in attributions_of(whole[-1].checks, file.parent)
-    ]
-    return Runs(whole[-1], whole[0] if len(whole) > 1 else None, joined, problems, explained)
+    latest, previous = whole[-1], whole[0] if len(whole) > 1 else None
+    explained = [a for file, _ in groups[-1] for a in attributions_of(latest.checks, file.parent)]
+    return Runs(latest, previous, joined, problems, explained)
 
 
 def _by_run(files: list[tuple[Path, Night]]) -> list[list[tuple[Path, Night]]]:
-    """Neighbouring shards of one matrix are one run, until a shard's number comes again."""
+    """Group the files: neighbouring shards of one matrix are one run until a number repeats."""
     groups: list[list[tuple[Path, Night]]] = []
     for file, night in files:
         shard, earlier = night.shard, [part.shard for _, part in (groups[-1] if groups else [])]

@@ -53,7 +53,7 @@ def _from_version_1(name: Format, data: bytes) -> bytes:
 
 def _provenance(old: dict[str, str]) -> dict[str, str]:
     """Release 0.1 hid fewer secrets, and recorded neither variables nor files."""
-    if not old or old.pop("records", None):
+    if not old or old.pop("records", ""):
         return old
     unknown = {"env": NOT_RECORDED, "file": NOT_RECORDED}
     return {key: hidden_text(key, value) for key, value in old.items()} | unknown

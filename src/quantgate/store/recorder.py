@@ -19,7 +19,7 @@ _IDS_SHOWN = 3
 
 
 class Recorder:
-    """Writes at the start and after every check, so the file is never an earlier run's."""
+    """Writes the results at the start and after every check, so they are never an earlier run's."""
 
     def __init__(self, out: Path) -> None:
         self.path = out / "results.json"
@@ -53,7 +53,7 @@ class Recorder:
         self._try_to_write()
 
     def supersede(self, problem: str) -> None:
-        """`refuse`, but only where there are earlier results. It makes no new file."""
+        """Void any earlier results, as `refuse` does. It makes no new file."""
         if _begins_with(self.path, FORMAT):
             self.refuse(problem)
 
@@ -80,7 +80,7 @@ class Recorder:
             some = ", ".join(names) + (", ..." if missing[_IDS_SHOWN:] else ".")
             results.problems.append(
                 f"The run stopped early, and {len(missing)} of {len(self._planned)} checks were "
-                f"never finished: {some}"
+                f"never made or stored: {some}"
             )
         results.exit_status = exit_status or (FAILED if results.problems else 0)
         if problem := self._try_to_write():
@@ -111,7 +111,7 @@ class Recorder:
         self._is_claimed = True
 
     def _try_to_write(self) -> str | None:
-        """Returns the problem, if there is one."""
+        """Write, and return the problem if that fails."""
         try:
             self._write()
         except InputError as error:

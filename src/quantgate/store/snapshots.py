@@ -1,4 +1,4 @@
-"""The `Store` that a session reads and writes, and what drift and accuracy snapshots share."""
+"""The `Store` that a run reads and writes, and what drift and accuracy snapshots share."""
 
 import filecmp
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -84,7 +84,7 @@ class SnapshotFile:
 
     @property
     def is_shipped(self) -> bool:
-        """Decided by content, since a clone of quantgate holds the shipped files as its own."""
+        """Whether it is the shipped one, by content: a clone of quantgate has those as its own."""
         found = self.existing
         return bool(found and self.shipped.exists() and filecmp.cmp(found, self.shipped, False))
 
