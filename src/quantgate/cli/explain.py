@@ -43,10 +43,8 @@ def _run(parser: ArgumentParser, argv: list[str]) -> int:
     _declare(parser)
     parsed = parser.parse_args(argv)
     settings, status = Settings.of(parsed), terminal_status()
-    matrix = settings.matrix(detect_label)
-    judge = Judge(
-        matrix, settings.snapshots, settings.out / "explain", status, settings.run_options()
-    )
+    matrix, out = settings.matrix(detect_label), settings.out / "explain"
+    judge = Judge(matrix, settings.snapshots, out, status, settings.run_options())
     chosen = judge.select(parsed.k, settings.out / "results.json")
     if name := parsed.other_engine:
         is_own = any(variant.engine == name for variant in chosen)
@@ -75,12 +73,8 @@ def _run(parser: ArgumentParser, argv: list[str]) -> int:
         found = first_bad(names, lambda at: judged(names[at], variants[at], planned))
         _print(f"{variant.id}, with {judge.loads} of the {len(names)} loaded: {found}")
         return 0
-    explained = [
-        Explanation(judge, variant, parsed.other_engine, not parsed.no_attribution, tell).of(
-            planned
-        )
-        for variant, planned in chosen.items()
-    ]
+    ways = parsed.other_engine, not parsed.no_attribution
+    explained = [Explanation(judge, v, *ways, tell).of(planned) for v, planned in chosen.items()]
     failures = [text for check, text in explained if check.verdict in RED]
     status.clear()
     for paragraph in failures or [text for _, text in explained]:

@@ -65,7 +65,7 @@ def _html(runs: Runs) -> str:
 
 
 def _add_to_summary(path: Path, runs: Runs) -> None:
-    """GitHub drops a summary that is over its limit, along with what was in it before."""
+    """Append what fits. GitHub drops a summary that is over its limit, with all that was in it."""
     with trying_to(f"write the job summary {path}"), path.open("ab") as file:
         room = SUMMARY_BYTES - file.tell() - 1
         if room < _LEAST_ROOM:

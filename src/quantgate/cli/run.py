@@ -58,7 +58,7 @@ def main(parser: ArgumentParser, argv: list[str]) -> int:
 
 
 def _supersede_results(argv: list[str], problem: str) -> None:
-    """For a run that is refused before pytest starts."""
+    """Void the last results, for a run that is refused before pytest starts."""
     if not {"--collect-only", "--co"}.intersection(argv):
         given = {name: options.value_in(argv, f"--{name}") for name in ("config", "out")}
         Recorder(Settings.at(given, Path.cwd()).out).supersede(problem)

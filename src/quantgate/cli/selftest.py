@@ -4,7 +4,7 @@ import json
 import sys
 import tempfile
 from argparse import ArgumentParser
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,8 @@ from quantgate.report.figures import nats, printable, times
 from quantgate.report.terminal import table_lines
 
 _NOT_HERE = ("history", "accept-speed", "accept-files", "show-outputs", "quick")
+_HEADS = ["change", "KL", "vs accepted", "own shift", "decode gap", "trace"]
+_HEADS += ["first suspect", "verdict", "outcome"]
 
 
 def main(parser: ArgumentParser, argv: list[str]) -> int:
@@ -67,10 +69,12 @@ def main(parser: ArgumentParser, argv: list[str]) -> int:
                 sound = False
                 continue
             for number, trial in enumerate(trials, 1):
-                findings.append(selftest.run(trial))
+                finding = selftest.run(trial)
+                findings.append(finding)
                 status.clear()
-                say(f"{variant.id}, {number}/{len(trials)}: {trial.name}: {findings[-1].outcome}")
-                stored.append({"variant": variant.id, **_as_json(findings[-1])})
+                say(f"{variant.id}, {number}/{len(trials)}: {trial.name}: {finding.outcome}")
+                row = {"variant": variant.id, "change": trial.name, "harmless": trial.harmless}
+                stored.append(row | {k: v for k, v in vars(finding).items() if k != "trial"})
                 _save(out, stored)
             print("\n".join(["", variant.id, *_lines(findings)]), flush=True)
             sound &= _is_sound(findings)
@@ -94,57 +98,40 @@ def _is_sound(findings: Sequence[Finding]) -> bool:
     return not is_blind and not seen & {"false alarm", "error"}
 
 
-def _lines(findings: Sequence[Finding]) -> list[str]:
-    rows = []
-    for finding in findings:
-        get = finding.metrics.get
-        kl, accepted = get("kl"), get("accepted_kl")
-        layer = layer_of(finding.planted_in)
-        rows.append(
-            [
-                f"{finding.trial.name}: {finding.trial.about}"
-                + ("" if layer is None else f" (layer {layer})"),
-                nats(kl),
-                times(kl / accepted if kl and accepted else None),
-                nats(get("own_logprob_shift")),
-                nats(get("decode_gap")),
-                times(get("layer_trace")),
-                {True: "right", False: "wrong", None: "-"}[finding.suspect_is_right],
-                finding.verdict,
-                finding.outcome,
-            ]
-        )
-    heads = ["change", "KL", "vs accepted", "own shift", "decode gap", "trace"]
-    heads += ["first suspect", "verdict", "outcome"]
-    judged = [f.suspect_is_right for f in findings if f.suspect_is_right is not None]
+def _lines(findings: Sequence[Finding]) -> Iterator[str]:
+    yield from table_lines(_HEADS, [*map(_row, findings)], sys.stdout.isatty())
+    for one in findings:
+        name, preset = one.trial.name, one.trial.preset
+        if one.trial.timed or one.outcome in ("false alarm", "error", "not applicable"):
+            yield printable(f"{name}: {one.reason}")
+        if preset and one.outcome == "missed":
+            yield f"{name}: the drift preset {preset} is made to catch this."
+        if one.suspect_is_right is False:
+            yield printable(f"{name}: the first suspect was {one.suspect or 'nothing'}")
+    if judged := [f.suspect_is_right for f in findings if f.suspect_is_right is not None]:
+        yield f"The first suspect was right for {sum(judged)} of {len(judged)} faults."
     count = [finding.outcome for finding in findings].count
-    return [
-        *table_lines(heads, rows, sys.stdout.isatty()),
-        *(
-            printable(f"{f.trial.name}: {f.reason}")
-            for f in findings
-            if f.trial.timed or f.outcome in ("false alarm", "error", "not applicable")
-        ),
-        *(
-            f"{f.trial.name}: the drift preset {f.trial.preset} is made to catch this."
-            for f in findings
-            if f.trial.preset and f.outcome == "missed"
-        ),
-        *(
-            printable(f"{f.trial.name}: the first suspect was {f.suspect or 'nothing'}")
-            for f in findings
-            if f.suspect_is_right is False
-        ),
-        *[f"The first suspect was right for {sum(judged)} of {len(judged)} faults."] * bool(judged),
+    yield (
         f"Caught {count('caught')} of {count('caught') + count('missed')} faults; falsely flagged "
-        f"{count('false alarm')} of {count('false alarm') + count('quiet')} harmless changes.",
+        f"{count('false alarm')} of {count('false alarm') + count('quiet')} harmless changes."
+    )
+
+
+def _row(finding: Finding) -> list[str]:
+    get, layer = finding.metrics.get, layer_of(finding.planted_in)
+    kl, accepted = get("kl"), get("accepted_kl")
+    place = "" if layer is None else f" (layer {layer})"
+    return [
+        f"{finding.trial.name}: {finding.trial.about}{place}",
+        nats(kl),
+        times(kl / accepted if kl and accepted else None),
+        nats(get("own_logprob_shift")),
+        nats(get("decode_gap")),
+        times(get("layer_trace")),
+        {True: "right", False: "wrong", None: "-"}[finding.suspect_is_right],
+        finding.verdict,
+        finding.outcome,
     ]
-
-
-def _as_json(finding: Finding) -> dict[str, Any]:
-    fields = dict(vars(finding))
-    trial = fields.pop("trial")
-    return {"change": trial.name, "harmless": trial.harmless, **fields}
 
 
 def _save(out: Path, trials: list[dict[str, Any]]) -> None:

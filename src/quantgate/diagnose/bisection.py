@@ -17,17 +17,18 @@ def with_python(variant: Variant, python: str, cwd: Path) -> Variant:
 
 
 def require_python(variant: Variant) -> Variant:
-    """A mistyped path must not pass for an engine that cannot be judged."""
+    """Refuse a mistyped interpreter, which would pass for an engine that cannot be judged."""
     if variant.python and not shutil.which(variant.python):
         raise InputError(f"there is no interpreter at {variant.python}")
     return variant
 
 
 def at_revision(variant: Variant, revision: str, cwd: Path) -> Variant:
-    """`revision` is a local copy of the checkpoint, or a branch, tag or commit on the Hub."""
-    if (path := resolve_path(revision, cwd)).exists():
+    """The variant at `revision`: a local checkpoint, or a branch, tag or commit on the Hub."""
+    path, source = resolve_path(revision, cwd), variant.checkpoint or variant.model
+    if path.exists():
         return replace(variant, checkpoint=str(path), checkpoint_revision=None)
-    if Path(source := variant.checkpoint or variant.model).is_absolute():
+    if Path(source).is_absolute():
         raise InputError(f"there is no checkpoint at {path}, and {source} is not on the Hub")
     if variant.checkpoint:
         return replace(variant, checkpoint_revision=revision)
@@ -35,7 +36,7 @@ def at_revision(variant: Variant, revision: str, cwd: Path) -> Variant:
 
 
 def first_bad(names: Sequence[str], judge: Callable[[int], Check]) -> str:
-    """A sentence. `names` are oldest first, and all those after the first bad one are bad.
+    """Bisect `names`, which are oldest first, and say which is the first bad one.
 
     Neither end is taken to be good or bad. One that cannot be judged is passed over.
     """
@@ -56,7 +57,8 @@ def first_bad(names: Sequence[str], judge: Callable[[int], Check]) -> str:
                 f"The last one, {names[-1]}, passes, so none is taken to be bad. "
                 "The list must be oldest first."
             )
-        return f"{skipped} {why}" + f", and {names[good]} before that passes" * (good >= 0) + "."
+        before = f", and {names[good]} before that passes" if good >= 0 else ""
+        return f"{skipped} {why}{before}."
     check = checks[bad]
     suspect = "".join(f" The first suspect is {one}." for one in check.suspects[:1])
     failure = f"On {names[bad]}, {check.reason.removesuffix('.')}.{suspect}"

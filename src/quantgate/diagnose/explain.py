@@ -10,19 +10,12 @@ from quantgate.core.results import Check, CheckSpec
 from quantgate.core.rule import RED
 from quantgate.diagnose.attribute import attribute
 from quantgate.diagnose.judge import Judge, first_failure
-from quantgate.diagnose.other_engine import (
-    Recorded,
-    Seen,
-    compare,
-    observe,
-    on_other_engine,
-    trace_of,
-)
+from quantgate.diagnose.other_engine import Recorded, Seen, compare, on_other_engine, trace_of
 from quantgate.diagnose.put_back import find_harmful
 from quantgate.diagnose.reproduce import write_script
 from quantgate.diagnose.sensitivity.protocol import Text
 from quantgate.drift.check import read_reference
-from quantgate.drift.measure import Measurement
+from quantgate.drift.measure import Measurement, measure
 from quantgate.drift.metrics import PromptDrift, chosen_logprobs
 from quantgate.drift.snapshot import Accepted, Reference
 from quantgate.drift.workload import Workload
@@ -92,12 +85,10 @@ class Explanation:
     def _attribution(
         self, check: Check, weights: Path, texts: Sequence[Text], drifts: Sequence[PromptDrift]
     ) -> list[str]:
-        out = self._script_path.parent
-        self._say("Sharing out its drift among its modules. --no-attribution leaves that out.")
+        out, progress = self._script_path.parent, self._judge.progress
+        self._say("Measuring each module's share of the KL. --no-attribution leaves that out.")
         try:
-            found = attribute(
-                check, self._variant, weights, texts, drifts, out, self._judge.progress
-            )
+            found = attribute(check, self._variant, weights, texts, drifts, out, progress)
         except QuantgateError as error:
             cause = error.headline.removesuffix(".")
             return [f"Its drift cannot be shared out among its modules: {cause}."]
@@ -129,13 +120,11 @@ class Explanation:
         if not self._drift and (is_settled or not is_unloadable):
             return ""
         matrix, name = self._judge.matrix, self._other_engine
-        if not (other := on_other_engine(matrix, self._variant, self._weights, name)):
-            is_local = engine_spec(self._variant.engine).weights is not None
-            advice = (
-                "list one that loads these weights in the matrix"
-                if is_local
-                else "name its `checkpoint` in the matrix"
-            )
+        other = on_other_engine(matrix, self._variant, self._weights, name)
+        if other is None:
+            advice = "list one that loads these weights in the matrix"
+            if engine_spec(self._variant.engine).weights is None:
+                advice = "name its `checkpoint` in the matrix"
             return f"To tell a bad checkpoint from a bad kernel takes a second engine: {advice}."
         try:
             with self._judge.loaded(other) as (_, build):
@@ -143,7 +132,8 @@ class Explanation:
                 if not self._drift:
                     return f"The same checkpoint loads on {other.engine}."
                 workload, now = self._drift
-                seen = observe(build.engine, workload, now.measurement)
+                found = measure(build.engine, workload, now.measurement.reference)
+                seen = Seen(found, trace_of(build.engine, workload, found, calibrate=True))
         except QuantgateError as error:
             cause = error.headline.removesuffix(".")
             return f"The same checkpoint could not be run on {other.engine}: {cause}."

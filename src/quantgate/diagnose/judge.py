@@ -35,12 +35,7 @@ class Judge:
     """Makes checks for `explain`. Each load has a folder of its own under `out`, for its log."""
 
     def __init__(
-        self,
-        matrix: Matrix,
-        snapshots: Path,
-        out: Path,
-        progress: Progress,
-        options: RunOptions,
+        self, matrix: Matrix, snapshots: Path, out: Path, progress: Progress, options: RunOptions
     ) -> None:
         self.matrix, self.out, self.loads = matrix, out, 0
         self._snapshots, self.progress, self._options = snapshots, progress, options
@@ -96,15 +91,14 @@ def first_failure(runner: Runner, build: Build, planned: Sequence[CheckSpec]) ->
 
 
 def _matches(pattern: str, label: str) -> bool:
-    """As pytest's -k does, without brackets. A build may be written as it is in a table."""
-    return any(
-        all(
-            (term.removeprefix("not ").strip().replace("+", "-") in label)
-            != term.startswith("not ")
-            for term in map(str.strip, either.split(" and "))
-        )
-        for either in pattern.split(" or ")
-    )
+    """Match as pytest's -k does, without brackets. A build may be written as it is in a table."""
+
+    def holds(term: str) -> bool:
+        is_there = term.removeprefix("not ").strip().replace("+", "-") in label
+        return is_there != term.startswith("not ")
+
+    choices = [either.split(" and ") for either in pattern.split(" or ")]
+    return any(all(holds(term.strip()) for term in terms) for terms in choices)
 
 
 def _failed_in(results: Path) -> set[str]:

@@ -12,7 +12,7 @@ from quantgate.config.variant import Variant
 from quantgate.core.payloads import BlockShift, first_beyond
 from quantgate.core.results import Check
 from quantgate.core.thresholds import Thresholds
-from quantgate.drift.measure import Measurement, measure, trace_sample
+from quantgate.drift.measure import Measurement, trace_sample
 from quantgate.drift.metrics import token_mean
 from quantgate.drift.trace import Trace, Traced
 from quantgate.drift.workload import Workload
@@ -36,6 +36,8 @@ class Recorded:
 
 @dataclass(frozen=True)
 class Seen:
+    """What one engine gave on the reference's tokens."""
+
     measurement: Measurement
     traced: Traced
 
@@ -51,16 +53,14 @@ class Seen:
     def decode_gap(self) -> float | None:
         return token_mean(prompt.decode_gaps for prompt in self.measurement.prompts)
 
+    def shift_from(self, logprobs: Mapping[str, Floats]) -> float:
+        return token_mean(np.abs(own - logprobs[id_]) for id_, own in self.logprobs.items()) or 0.0
+
 
 def trace_of(engine: Engine, workload: Workload, like: Measurement, calibrate: bool) -> Traced:
     if not engine.info.traces:
         return Traced()
     return Traced.of(engine, trace_sample(engine, workload, like.reference), calibrate)
-
-
-def observe(engine: Engine, workload: Workload, like: Measurement) -> Seen:
-    """On the same tokens as `like`, with the trace's noise."""
-    return Seen(measure(engine, workload, like.reference), trace_of(engine, workload, like, True))
 
 
 def on_other_engine(
@@ -109,7 +109,8 @@ def compare(check: Check, recorded: Recorded, now: Seen, other: Seen, name: str)
             "checkpoint has not changed"
         )
     text = f"On {name} the same checkpoint {figures}, so {verdicts[blame]}."
-    if not (blocks := _parting(now, other, blame)):
+    blocks = _parting(now, other, blame)
+    if not blocks:
         return text
     if first := first_beyond(blocks):
         return f"{text} The two engines first part at {first.name}: {block_change(first)}."
@@ -126,7 +127,8 @@ def _blame(check: Check, recorded: Recorded, now: Seen, other: Seen) -> tuple[st
         blame = "engine" if 2 * other.decode_gap < gap else None
         return blame, f"has a decode gap of {other.decode_gap:.4f}, against {gap:.4f}"
     first = first_beyond(check.blocks)
-    if first and (distances := _block_distances(first.name, recorded, now, other)):
+    distances = _block_distances(first.name, recorded, now, other) if first else []
+    if first and len(distances) == 2:
         accepted, failing = distances
         figures = (
             f"is {accepted:.1%} from the snapshot at {first.name}, and {failing:.1%} from this run"
@@ -134,13 +136,11 @@ def _blame(check: Check, recorded: Recorded, now: Seen, other: Seen) -> tuple[st
         if blame := _nearer(accepted, failing):
             return blame, figures
     if recorded.logprobs:
-        accepted, failing = (
-            _shift(other.logprobs, one) for one in (recorded.logprobs, now.logprobs)
-        )
-        figures = (
-            f"has logprobs {accepted:.3f} from the snapshot's, and {failing:.3f} from this run's"
-        )
-        if (blame := _nearer(accepted, failing)) or "kl_budget" not in failed:
+        accepted, failing = other.shift_from(recorded.logprobs), other.shift_from(now.logprobs)
+        figures = f"has logprobs {accepted:.3f} from the snapshot's, "
+        figures += f"and {failing:.3f} from this run's"
+        blame = _nearer(accepted, failing)
+        if blame or "kl_budget" not in failed:
             return blame, figures
     figures = f"has a KL of {other.kl:.4f}, against {now.kl:.4f}"
     if "kl_budget" not in failed:
@@ -156,20 +156,14 @@ def _nearer(to_accepted: float, to_failing: float) -> str | None:
     return "checkpoint" if _CLEARLY * to_failing < to_accepted else None
 
 
-def _shift(ours: Mapping[str, Floats], theirs: Mapping[str, Floats]) -> float:
-    return token_mean(np.abs(ours[id_] - theirs[id_]) for id_ in ours) or 0.0
-
-
-def _block_distances(
-    name: str, recorded: Recorded, now: Seen, other: Seen
-) -> tuple[float, float] | None:
-    """Of the second engine's trace at one block: from the snapshot's, and from this run's."""
-    to_failing = other.traced.shifts(
-        now.traced.stored(), Thresholds.layer_trace, named_as_before=True
-    )
-    to_accepted = other.traced.shifts(recorded.trace, Thresholds.layer_trace, named_as_before=True)
-    found = [b.distance for shifts in (to_accepted, to_failing) for b in shifts if b.name == name]
-    return (found[0], found[1]) if len(found) == 2 else None
+def _block_distances(name: str, recorded: Recorded, now: Seen, other: Seen) -> list[float]:
+    """How far the second engine's trace is at one block from the snapshot's, and this run's."""
+    return [
+        block.distance
+        for trace in (recorded.trace, now.traced.stored())
+        for block in other.traced.shifts(trace, Thresholds.layer_trace, named_as_before=True)
+        if block.name == name
+    ]
 
 
 def _parting(now: Seen, other: Seen, blame: str | None) -> Sequence[BlockShift]:

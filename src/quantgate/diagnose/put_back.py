@@ -80,6 +80,7 @@ def find_harmful(
     check: Check,
     say: Callable[[str], None],
 ) -> Finding:
+    """Judge the variant with its changed settings put back: all together, then each alone."""
     settings = changed_settings(check)
     known = [
         one for one in settings if one.is_known(variant) and (weights or one.section != "config")

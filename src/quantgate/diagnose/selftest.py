@@ -53,6 +53,8 @@ class Finding:
 
 
 class SelfTest:
+    """Runs trials on one variant, against snapshots of its own in `scratch`."""
+
     def __init__(
         self, matrix: Matrix, variant: Variant, scratch: Path, out: Path, progress: Progress
     ) -> None:
@@ -67,7 +69,7 @@ class SelfTest:
         self._runner(out).close()
 
     def record(self) -> None:
-        """The reference, unless an earlier self-test recorded it, and then the variant."""
+        """Record the reference, unless an earlier self-test did, and then the variant."""
         variant = self._variant
         marker = self._snapshots / variant.folder / variant.reference
         if not variant.is_reference and not marker.exists():
@@ -157,11 +159,9 @@ class SelfTest:
         raise Unsupported("the matrix has no throughput workload for this engine")
 
     def _runner(self, out: Path, engine_factory: EngineFactory = Engine) -> Runner:
-        store = Store(self._snapshots, out)
         # What is tested is the gates' response to a change, whatever the checkpoint's files are.
-        return Runner(
-            self._matrix, store, self._progress, RunOptions(accept_files=True), engine_factory
-        )
+        store, options = Store(self._snapshots, out), RunOptions(accept_files=True)
+        return Runner(self._matrix, store, self._progress, options, engine_factory)
 
     @contextmanager
     def _changed(self, trial: Trial) -> Iterator[Variant]:
@@ -190,7 +190,7 @@ class SelfTest:
             shutil.rmtree(folder, ignore_errors=True)
 
     def _planted(self, trial: Trial, folder: Path) -> Variant:
-        """In the loaded checkpoint if its form allows; else in the model, which is built again."""
+        """The variant with the fault in its checkpoint, or else in its model, to be built again."""
         assert trial.edit
         variant = self._variant
         if engine_spec(variant.engine).weights is None:

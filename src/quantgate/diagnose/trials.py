@@ -26,14 +26,14 @@ _CACHE_BLOCK_TOKENS = 128
 
 
 class DroppedFirstToken(Engine):
-    """As a server that strips BOS would. quantgate still believes that it sent every token."""
+    """Drops the first token, as a server that strips BOS would, unknown to the checks."""
 
     def _encode(self, prompts: Sequence[AnyPrompt], added: Sequence[int]) -> list[Tokens]:
         return [tokens[1:] or tokens for tokens in super()._encode(prompts, added)]
 
 
 class CutLongPrompts(Engine):
-    """As with too short an attention window: only the longest fifth of the prompts suffer."""
+    """Cuts the longest fifth of the prompts, as too short an attention window would."""
 
     _longest_whole: int | None = None
 
@@ -46,7 +46,7 @@ class CutLongPrompts(Engine):
 
 
 class LeakedPenalty(Engine):
-    """As when a model's own generation settings override the request's."""
+    """Adds a repetition penalty, as when a model's own settings override the request's."""
 
     def generate_with_logprobs(
         self, prompts: Sequence[AnyPrompt], sampling: Sampling
@@ -72,13 +72,13 @@ class CoarseKeys(Engine):
 
 
 class LateCoarseKeys(CoarseKeys):
-    """As a quantized KV cache that keeps the first 128 tokens of an answer exact."""
+    """Rounds keys as a quantized KV cache would that keeps an answer's first 128 tokens exact."""
 
     fault = "late-keys"
 
 
 class ShortMemory(Engine):
-    """As with a wrong sliding window. A model with a short context gets half of it."""
+    """Forgets early text, as a wrong sliding window would. A short context is halved."""
 
     def _encode(self, prompts: Sequence[AnyPrompt], added: Sequence[int]) -> list[Tokens]:
         window = min(_WINDOW_TOKENS, (self.info.max_length or 2 * _WINDOW_TOKENS) // 2)
@@ -86,7 +86,7 @@ class ShortMemory(Engine):
 
 
 class MixedUpPrefixes(Engine):
-    """As a prefix cache whose hits return the newest entry, among the requests in flight."""
+    """Swaps prefixes, as a cache would whose hits return the newest entry in flight."""
 
     def _encode(self, prompts: Sequence[AnyPrompt], added: Sequence[int]) -> list[Tokens]:
         cached: list[Tokens] = []
@@ -148,6 +148,8 @@ class Slowed(Engine):
 
 @dataclass(frozen=True)
 class Trial:
+    """One harmless change or one fault."""
+
     name: str
     about: str
     harmless: bool = False
@@ -167,7 +169,7 @@ class Trial:
     scaled_block: tuple[int, float] | None = None
 
     def in_random_layers(self, count: int) -> list["Trial"]:
-        """Seeded by its name. A fault that is in no one layer stays as it is."""
+        """Copies in seeded random layers. A fault that is in no one layer stays as it is."""
         if self.depth is None or not count:
             return [self]
         draw = random.Random(self.name).random
@@ -191,18 +193,8 @@ def _rounded(bits: int) -> Trial:
     return Trial(f"layer-{bits}bit", about, edit=lambda m: m.round_layer(bits), depth=_MIDDLE)
 
 
-def _rope(divisor: int) -> Trial:
-    def edit(model: ModelCopy) -> None:
-        model.set_config("rope_theta", lambda theta: theta / divisor)
-
-    return Trial(f"rope-{divisor}", f"rope_theta divided by {divisor}", edit=edit)
-
-
-def _epsilon(text: str) -> Trial:
-    def edit(model: ModelCopy) -> None:
-        model.set_config("rms_norm_eps", lambda _: float(text))
-
-    return Trial(f"eps-{text}", f"rms_norm_eps set to {text}", edit=edit)
+def _configured(name: str, key: str, how: str, change: Callable[[float], float]) -> Trial:
+    return Trial(name, f"{key} {how}", edit=lambda model: model.set_config(key, change))
 
 
 def _harmless(name: str, about: str) -> Trial:
@@ -217,8 +209,10 @@ _ROWS = (
     _harmless("kernel", "another attention kernel"),
     *map(_scaled, (1.05, 1.25, 2)),
     *map(_rounded, (3, 2)),
-    *map(_rope, (2, 10)),
-    *map(_epsilon, ("1e-6", "1e-3")),
+    _configured("rope-2", "rope_theta", "divided by 2", lambda theta: theta / 2),
+    _configured("rope-10", "rope_theta", "divided by 10", lambda theta: theta / 10),
+    _configured("eps-1e-6", "rms_norm_eps", "set to 1e-6", lambda _: 1e-6),
+    _configured("eps-1e-3", "rms_norm_eps", "set to 1e-3", lambda _: 1e-3),
     Trial("head", "one attention head zeroed", edit=ModelCopy.zero_head, depth=_MIDDLE),
     Trial("lm-head", "lm_head at 4 bits", edit=lambda model: model.round_lm_head(4)),
     _in_engine("attention", 0, 1.25),
