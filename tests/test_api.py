@@ -33,7 +33,7 @@ def test_it_gives_the_checks_that_pytest_gives(project):
     results = quantgate.run(kinds=["drift"])
     by_api = project.results()["checks"]
     assert (results.ok, results.exit_status) == (False, 1)
-    assert [{**c, "details": None} for c in by_api] == [{**c, "details": None} for c in by_pytest]
+    assert [{**c, "next_steps": []} for c in by_api] == [{**c, "next_steps": []} for c in by_pytest]
     [gate] = [gate for gate in results.checks[1].gates if gate.name == "kl_regression"]
     assert (gate.verdict, gate.limit, gate.limit_source) == ("fail", 1.1, "default")
     assert gate.limit < gate.interval[0] < gate.value < gate.interval[1]
@@ -65,11 +65,18 @@ def test_options_are_the_commands(project):
         ({"kinds": ["throughput"]}, "unknown kind 'throughput'"),
         ({"kinds": []}, "`kinds` is empty"),
         ({"kinds": ["accuracy"]}, "has no workload for accuracy"),
+        ({"engine": "vlm"}, "unknown engine 'vlm'. Did you mean 'vllm'"),
+        ({"engine": "transformers", "arg": "batchsize=2"}, "Did you mean 'batch_size'"),
+        ({"arg": "threads"}, "arg takes KEY=VALUE"),
+        ({"config": "gone.toml"}, "gone.toml: No such file"),
+        ({"rounds": 0}, "rounds: Expected `int` >= 1"),
+        ({"top_p": 7}, "top_p must be above 0 and at most 1, not 7.0"),
     ],
 )
-def test_bad_arguments_are_named(project, arguments, message):
+def test_bad_arguments_are_named_before_any_load(project, arguments, message):
     with pytest.raises(quantgate.InputError, match=message):
         quantgate.run(**arguments)
+    assert not (project.path / "journal").exists()
 
 
 @pytest.mark.parametrize(("options", "ok"), [({}, True), ({"no_skips": True}, False)])

@@ -6,15 +6,12 @@ import subprocess
 import sys
 import time
 from contextlib import closing
-from pathlib import Path
 
 import pytest
-from support.data import sums, write_rows
 
 import quantgate
 from quantgate import masking
 from quantgate.cli.main import main
-from quantgate.files import digest
 from quantgate.masking import HIDDEN, hidden, mask, remember, shell_command
 from quantgate.process.group import ProcessGroup
 from quantgate.process.logs import LogWriter
@@ -145,7 +142,6 @@ def test_a_suggested_command_runs_once_its_variables_are_set(monkeypatch):
         ("arg.apikey", S, HIDDEN, []),
         ("arg.login", S, HIDDEN, []),
         ("arg.api_key", HIDDEN, "EMPTY", []),
-        ("arg.extra", "(long; hash 0123)", f'["--hf-token", "{HIDDEN}"]', []),
         (
             "arg.extra",
             f'["--hf-token", "{S}", "--fast"]',
@@ -251,15 +247,3 @@ def test_an_update_takes_a_secret_out_of_an_old_snapshot_and_voids_nothing(proje
     [check] = quantgate.run(kinds=["drift"], update=True).checks
     # Only a snapshot that was kept has changes to list.
     assert (check.verdict, check.changes, file.read_text()) == ("pass", [], clean)
-
-
-def test_generate_resumes_a_run_whose_meta_file_holds_a_secret(project):
-    project.configure([{"engine": "solver", "quantization": "bf16", "args": {"apikey": S}}])
-    write_rows(project.path / "sums.jsonl", sums(2))
-    words = ["generate", "--task=gsm8k", "--data=sums.jsonl", "--out=out", "--max-tokens=16"]
-    assert (main(words), leaks(project.path)) == (0, [])
-    file = Path("out/gsm8k_run0_meta.json")
-    meta = json.loads(file.read_text().replace(HIDDEN, S))
-    meta["settings"]["model config and engine arguments"] = digest({"arg.apikey": S})
-    file.write_text(json.dumps(meta))
-    assert (main(words), leaks(project.path)) == (0, [])

@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 
+import quantgate
 from quantgate.cli.main import main
 from quantgate.store.history import read_history
 
@@ -13,9 +14,8 @@ def shards(project):
     project.record()
     loads = []
     for index in (1, 2):
-        assert (
-            project.run("benchmarks", f"--qg-shard={index}/2", f"--qg-out=parts/{index}").ret == 0
-        )
+        (project.path / "journal").write_text("")
+        assert quantgate.run(shard=f"{index}/2", out=f"parts/{index}").ok
         loads.append([name.rpartition("-")[2] for name in project.journal("load")])
     return loads
 
@@ -38,21 +38,22 @@ def test_a_missing_repeated_or_foreign_shard_is_noticed(shards, project, capsys)
     main(["report", "parts/2"])
     assert "quantgate: invalid" in capsys.readouterr().out
     for shard, message in (("2/2", "shard 2 is there twice"), ("3/3", "of different matrices")):
-        project.speed(f"--qg-shard={shard}", "--qg-out=other")
+        quantgate.run(kinds=["speed"], shard=shard, out="other")
         assert main(["merge", "parts", "other", "--out=all"]) == 2
         assert message in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
-    ("args", "message"),
+    ("options", "message"),
     [
-        (["--qg-shard=0/2"], "I from 1 to N"),
-        (["--qg-shard=1/3"], "the matrix has 2 variants"),
-        (["--qg-shard=1/2", "--snapshot-update"], "each variant is recorded beside its own"),
+        ({"shard": "0/2"}, "I from 1 to N"),
+        ({"shard": "1/3"}, "the matrix has 2 variants"),
+        ({"shard": "1/2", "update": True}, "each variant is recorded beside its own"),
     ],
 )
-def test_shards_that_cannot_work_are_usage_errors(project, args, message):
-    assert message in project.drift(*args).stderr.str()
+def test_shards_that_cannot_work_are_refused(project, options, message):
+    with pytest.raises(quantgate.InputError, match=message):
+        quantgate.run(**options)
 
 
 def test_a_shard_that_is_all_skips_is_judged_with_the_rest(project):

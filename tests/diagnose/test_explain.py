@@ -1,14 +1,16 @@
 import shutil
 import sys
 from itertools import product
-from types import SimpleNamespace
 
 import pytest
 
+import quantgate
 from quantgate.cli.main import main
+from quantgate.core.results import Check
 from quantgate.diagnose.bisection import first_bad
 
 HARMLESS = {"memory": 5, "version": "2", "max_length": 999, "cached": 0}
+NAMES = dict.fromkeys(("id", "variant", "engine", "model", "quantization", "workload"), "")
 
 
 @pytest.fixture
@@ -27,7 +29,7 @@ def explain(project, capsys):
 
 def test_it_finds_the_one_harmful_change_among_five(project, explain):
     project.configure({"bf16": {}, "nf4": {**HARMLESS, "noise": 0.9}})
-    project.drift()
+    quantgate.run(kinds=["drift"])
     results = project.results()
     text = explain()
     assert "The cause is the argument noise (unset -> 0.9)" in text
@@ -109,7 +111,7 @@ def test_bisection_never_names_the_wrong_one(bad, unjudged):
     def judge(at):
         loads.append(at)
         verdict = "invalid" if at == unjudged else "fail" if at >= bad else "pass"
-        return SimpleNamespace(verdict=verdict, reason="why", suspects=[], details={})
+        return Check(kind="drift", verdict=verdict, reason="why", **NAMES)
 
     text = first_bad([f"r{number}" for number in range(8)], judge)
     assert len(loads) <= 4 + (unjudged is not None)

@@ -4,13 +4,15 @@ import shutil
 import pytest
 from msgspec import structs
 
+import quantgate
 from quantgate.checkpoints.fingerprints import TensorChange
 from quantgate.cli.main import main
 from quantgate.core.payloads import BlockShift
 from quantgate.core.results import Check
+from quantgate.report.failure import failure_note
 from quantgate.runner.suspects import Tensors, rank_suspects
 
-QUIET = BlockShift(name="", distance=0.01, gain=1, jumps=0, noise=0.01, noise_jumps=0)
+QUIET = BlockShift(name="", distance=0.01, gain=1, jumps=0, noise=0.01, noise_jumps=0, limit=3)
 
 
 def ranked(changed, first_block=None, tensors=None, kind="drift"):
@@ -28,6 +30,10 @@ def ranked(changed, first_block=None, tensors=None, kind="drift"):
     check = Check(kind=kind, engine="vllm", blocks=blocks * (kind == "drift"), **fields)
     before, now = ({key: side + key for key in changed} for side in ("old ", "new "))
     return [(one.kind, one.where) for one in rank_suspects(check, before, now, tensors)]
+
+
+def drift_of_nf4(**options):
+    return quantgate.run(kinds=["drift"], **options).checks[-1]
 
 
 def test_a_harmless_argument_ranks_below_the_rest_unless_the_speed_failed():
@@ -75,7 +81,7 @@ def test_suspects_are_in_the_message_the_results_and_both_reports(project):
     project.record()
     env = {"VLLM_USE_<b>": "1", "DB_LOGIN": "hunter2", "CUDA_VISIBLE_DEVICES": "3"}
     project.configure([{"quantization": "nf4", "args": {"noise": 0.9}, "env": env}])
-    message = project.drift().stdout.str()
+    message = failure_note(drift_of_nf4())
     first, *others = project.check("nf4")["suspects"]
     assert first == {"kind": "argument", "where": "noise", "evidence": "unset -> 0.9"}
     assert [one["where"] for one in others] == ["DB_LOGIN", "VLLM_USE_<b>"]
@@ -90,17 +96,17 @@ def test_suspects_are_in_the_message_the_results_and_both_reports(project):
 
 def test_it_says_so_when_there_is_no_suspect(project):
     project.configure({"bf16": {}, "nf4": {"noise_seed": "each load"}})
-    project.drift("--snapshot-update")
-    assert "No suspect: since the snapshot, no weight" in project.drift().stdout.str()
-    assert (project.check("nf4")["verdict"], project.check("nf4")["suspects"]) == ("fail", [])
+    drift_of_nf4(update=True)
+    check = drift_of_nf4()
+    assert (check.verdict, check.suspects) == ("fail", [])
+    assert "No suspect: since the snapshot, no weight" in failure_note(check)
 
 
 def test_a_build_that_no_longer_loads_has_suspects(project):
     project.record()
     project.configure({"nf4": {"fault": "oom@load"}})
     (project.model / "config.json").write_text('{"rope_theta": 5}')
-    project.drift()
-    found = [(one["where"], one["evidence"]) for one in project.check("nf4")["suspects"]]
+    found = [(one.where, one.evidence) for one in drift_of_nf4().suspects]
     assert found == [("rope_theta", "10000 -> 5"), ("fault", "unset -> oom@load")]
 
 
@@ -108,11 +114,10 @@ def test_a_build_that_no_longer_loads_has_suspects(project):
 def test_an_inherited_variable_is_a_suspect_and_alone_fails_nothing(project, monkeypatch, name):
     project.record()
     monkeypatch.setenv(name, "OTHER")
-    assert project.drift().ret == 0
-    assert project.check("nf4")["suspects"] == []
+    checks = quantgate.run(kinds=["drift"]).checks
+    assert [(check.verdict, check.suspects) for check in checks] == [("pass", [])] * 2
     shutil.copyfile(project.model / "config.json", project.model / "model.safetensors")
-    project.drift()
-    kinds = [(one["kind"], one["where"]) for one in project.check("nf4")["suspects"]]
+    kinds = [(one.kind, one.where) for one in drift_of_nf4().suspects]
     assert kinds == [("weights", "the weight files"), ("environment", name)]
 
 
@@ -121,7 +126,7 @@ def test_only_a_plain_value_of_an_engines_variable_is_stored(project, monkeypatc
     secret = {"VLLM_HOOK": "https://chat.example/T0/sekret", "TRITON_LICENSE": "a8Zk2sekret9Qx"}
     for name, value in (plain | secret | {"HIPAA_SALT": "sekret"}).items():
         monkeypatch.setenv(name, value)
-    project.drift("--snapshot-update")
+    drift_of_nf4(update=True)
     stored = (project.snapshots / "nf4.json").read_text()
     assert "sekret" not in stored
     assert "HIPAA" not in stored

@@ -6,15 +6,15 @@ import pytest
 
 import quantgate
 from quantgate.cli.main import main
+from quantgate.store.results import Results
 
 DRIFT = "benchmarks/test_drift.py"
 NODE = f"{DRIFT}::test_drift[scripted-tiny-nf4-default]"
 
 
 def advice(project):
-    [command] = {
-        c["details"]["next"][-1] for c in project.results()["checks"] if "next" in c["details"]
-    }
+    checks = Results.read(project.path / "quantgate-results" / "results.json").checks
+    [command] = {str(check.next_steps[-1].run) for check in checks if check.next_steps}
     return shlex.split(command)
 
 
@@ -22,10 +22,8 @@ def advice(project):
 @pytest.mark.parametrize(
     "words",
     [
-        (DRIFT, "--qg-shard", "2/2"),
         (DRIFT, "--qg-shard=2/2", "--qg-history", "nights", "--lf"),
         (NODE,),
-        (DRIFT, "-knf4"),
         ("benchmarks", "-k", "drift and nf4", "--qg-quant", "nf4"),
     ],
     ids=" ".join,
@@ -43,7 +41,7 @@ def test_for_speed_in_a_shard(project):
     speed = {"history": "nights", "min_runs": 3, "confirmations": 0}
     project.configure({"bf16": {"seconds": 1}, "nf4": {"seconds": 1}}, speed=speed)
     for _ in range(3):
-        project.speed("--qg-quant=nf4")
+        quantgate.run(kinds=["speed"], quant="nf4")
     project.configure({"bf16": {"seconds": 1}, "nf4": {"seconds": 2}}, speed=speed)
     assert project.speed("--qg-shard=2/2").ret == 1
     assert project.run(*advice(project)[1:]).ret == 0

@@ -1,10 +1,16 @@
+"""An engine that crashes, hangs or cannot run here, and a run that is interrupted."""
+
 import signal
 import subprocess
 import sys
 import time
+from fnmatch import fnmatch
 
 import psutil
 import pytest
+
+import quantgate
+from quantgate.report.failure import failure_note
 
 
 @pytest.mark.parametrize(
@@ -26,12 +32,11 @@ def test_a_fault_fails_its_own_variant_with_the_end_of_its_log(
     broken = {"quantization": "nf4", "args": {"fault": fault, "helper": True}}
     if fault.startswith("hang"):
         broken["load_timeout" if fault.endswith("load") else "timeout"] = 2
+    (project.path / "journal").write_text("")
     project.configure([{"quantization": "bf16"}, broken, {"quantization": "int8"}])
-    result = project.run("benchmarks")
-    result.assert_outcomes(passed=4, failed=2)
-    result.stdout.fnmatch_lines(
-        [f"INVALID: scripted-tiny-nf4 {reason}*", "The end of *nf4.log:", "  | last words before*"]
-    )
+    red = [check for check in quantgate.run().checks if check.verdict != "pass"]
+    note = f"INVALID: scripted-tiny-nf4 {reason}*\nThe end of *nf4.log:\n*  | last words before*"
+    assert [fnmatch(failure_note(check), note) for check in red] == [True, True]
     for kind in ("drift", "speed"):
         assert project.verdicts(kind) == {"bf16": "pass", "nf4": "invalid", "int8": "pass"}
     assert len(project.journal("load")) == 3
@@ -41,7 +46,19 @@ def test_a_fault_fails_its_own_variant_with_the_end_of_its_log(
 def test_nan_is_an_error_and_never_a_figure(project):
     project.record()
     project.configure({"nf4": {"nan": True}})
-    project.drift().stdout.fnmatch_lines(["INVALID: the engine's logprobs are NaN*"])
+    [check] = quantgate.run(kinds=["drift"]).checks
+    assert (check.verdict, check.metrics) == ("invalid", {})
+    assert check.reason.startswith("the engine's logprobs are NaN")
+
+
+def test_a_crash_fails_its_own_tests_with_the_end_of_its_log(project):
+    project.record()
+    project.configure({"bf16": {}, "nf4": {"fault": "kill@score"}})
+    result = project.run("benchmarks")
+    result.assert_outcomes(passed=2, failed=2)
+    result.stdout.fnmatch_lines(
+        ["INVALID: *nf4 was killed*", "The end of *nf4.log:", "  | last words before*"]
+    )
 
 
 @pytest.mark.parametrize(
@@ -59,16 +76,18 @@ def test_what_cannot_run_here_is_skipped_unless_strict(project, fault, reason):
 
 
 def test_a_missing_interpreter_is_named(project):
-    project.speed("--qg-python=no/such/python").stdout.fnmatch_lines(
-        ["INVALID: cannot start *no/such/python: No such file*"]
-    )
+    check = quantgate.run(kinds=["speed"], python="no/such/python").checks[0]
+    assert fnmatch(failure_note(check), "INVALID: cannot start *no/such/python: No such file*")
 
 
 def test_an_interpreter_without_quantgate_can_run_an_engine(project):
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", "bare"], check=True)
-    project.speed("--qg-python=bare/bin/python").assert_outcomes(passed=2)
-    result = project.speed("--qg-python=bare/bin/python", "--qg-engine=transformers")
-    result.stdout.fnmatch_lines(["skipped: *torch is not installed in *bare/bin/python*"])
+    assert quantgate.run(kinds=["speed"], python="bare/bin/python").verdict == "pass"
+    check = quantgate.run(kinds=["speed"], python="bare/bin/python", engine="transformers").checks[
+        0
+    ]
+    assert check.verdict == "skipped"
+    assert fnmatch(check.reason, "*torch is not installed in *bare/bin/python*")
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])

@@ -1,6 +1,9 @@
 """Users' own tests: with quantgate's fixtures, and with none of them."""
 
+from xml.etree import ElementTree
+
 import pytest
+from support.data import sums, write_rows
 
 
 def test_an_unrelated_run_is_left_alone(pytester):
@@ -60,6 +63,27 @@ def test_a_tests_own_assertion_reaches_the_results(project):
     assert project.verdicts() == {"bf16": "pass", "nf4": "fail"}
 
 
+@pytest.mark.parametrize(("items", "verdict"), [(80, "pass"), (3, "inconclusive")])
+def test_an_update_stores_nothing_if_the_tests_own_assertion_fails(project, items, verdict):
+    write_rows(project.path / "sums.jsonl", sums(items))
+    tasks = [{"name": "gsm8k", "data": "sums.jsonl", "max_tokens": 12}]
+    project.configure([{"engine": "solver", "quantization": ["bf16", "nf4"]}], tasks=tasks)
+    gate = "def test_it(accuracy, snapshot, qg_variant):\n    assert accuracy == snapshot"
+    project.pytester.makepyfile(test_own=f"{gate}\n    assert qg_variant.is_reference")
+    assert project.run("test_own.py", "--snapshot-update").ret == 1
+    check = project.check("nf4", "accuracy")
+    assert (check["verdict"], check["gates"][0]["verdict"]) == ("fail", verdict)
+    assert list(project.stored()) == ["snapshots/solver/tiny/gsm8k/bf16.json"]
+
+
+def test_metrics_are_junit_properties(project):
+    project.drift("--snapshot-update", "--junitxml=junit.xml")
+    case = list(ElementTree.parse(project.path / "junit.xml").iter("testcase"))[-1]
+    found = {entry.get("name"): entry.get("value") for entry in case.iter("property")}
+    assert found["drift.verdict"] == "pass"
+    assert float(found["drift.kl"]) == project.check("nf4")["metrics"]["kl"]
+
+
 def test_two_tests_share_one_measurement(project):
     project.pytester.makepyfile(test_own="def test_it(drift): assert drift.metrics['kl'] < 1")
     project.run("benchmarks/test_drift.py", "test_own.py", "--snapshot-update").assert_outcomes(4)
@@ -70,13 +94,7 @@ def test_two_tests_share_one_measurement(project):
     ("args", "message"),
     [
         (["--qg-quant=nf5"], "unknown quantization 'nf5'. Did you mean 'nf4'?"),
-        (["--qg-engine=vlm"], "unknown engine 'vlm'. Did you mean 'vllm'?"),
-        (["--qg-engine=transformers", "--qg-arg=batchsize=2"], "Did you mean 'batch_size'?"),
-        (["--qg-arg=threads"], "arg takes KEY=VALUE"),
-        (["--qg-config=gone.toml"], "gone.toml: No such file"),
         (["--qg-prompts=gone.jsonl"], "gone.jsonl: No such file"),
-        (["--qg-rounds=0"], "rounds: Expected `int` >= 1"),
-        (["--qg-top-p=7"], "top_p must be above 0 and at most 1, not 7.0"),
         (["--qg-out=prompts.jsonl"], "cannot write"),
     ],
 )

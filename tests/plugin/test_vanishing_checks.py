@@ -78,7 +78,15 @@ def test_a_test_cannot_swallow_its_failure(own, then):
 def test_a_run_that_stops_early_names_what_it_left(own, project, first, args):
     assert own(f"def test_first(): {first}\n{GATE}", *args).ret == 1
     [problem] = project.results()["problems"]
-    assert "1 of 1 checks were never made: test_gate[scripted-tiny-bf16-default]" in problem
+    assert (
+        "1 of 1 checks were never made or stored: test_gate[scripted-tiny-bf16-default]" in problem
+    )
+
+
+def test_an_update_that_stops_before_its_snapshots_are_stored_fails(own, project):
+    last = "def test_last(qg_variant): pytest.exit('done', returncode=0)"
+    assert (own(f"{GATE}\n{last}", "--snapshot-update").ret, project.stored()) == (1, {})
+    assert "never made or stored: test_gate" in project.results()["problems"][0]
 
 
 def test_exiting_with_0_does_not_undo_a_failure(own):
@@ -127,7 +135,7 @@ class TestAccuracyWithNoTask:
             quantgate.run(kinds=["drift", "accuracy"], strict=True)
 
 
-def test_workers_account_for_their_checks_too(project):
+def test_workers_account_for_their_checks_too(project, forked_python):
     project.configure({"bf16": {}}, budget={"awq": {"kl": 0.1}})
     skipped = SKIPS["skip"].replace("test_gate", "test_skipped")
     project.pytester.makepyfile(test_own=f"{HEAD}@pytest.mark.xfail\n{GATE}\n{skipped}")

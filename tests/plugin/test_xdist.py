@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from subprocess import Popen
 
 import pytest
+from support.data import write_rows
 
 from quantgate.engines.devices import visible_devices
 
@@ -96,8 +97,43 @@ def test_a_killed_worker_loses_no_finished_result_and_the_run_is_red(parallel, p
     assert project.verdicts() == {"bf16": "pass", "nf4": "pass", "int8": "invalid"}
     assert "crashed in this test" in project.check("int8")["reason"]
     assert ("int8" in project.verdicts("speed")) == (not restarts)
-    lost = "1 of 6 checks were never made: test_throughput[scripted-tiny-int8-default]."
+    lost = "1 of 6 checks were never made or stored: test_throughput[scripted-tiny-int8-default]."
     assert project.results()["problems"] == [f"The run stopped early, and {lost}"] * len(restarts)
+
+
+@pytest.mark.parametrize("workers", [[], ["-n2"]], ids=["alone", "xdist"])
+def test_an_update_whose_verdict_across_tasks_fails_stores_nothing(parallel, project, workers):
+    for task, name in enumerate("abc"):
+        terms = range(1000 * task, 1000 * task + 200)
+        rows = [{"question": f"{n}+7?", "answer": f"#### {n + 7}"} for n in terms]
+        write_rows(project.path / f"{name}.jsonl", rows)
+    # Four items of each task, which no task shows alone.
+    builds = {"bf16": {}, "nf4": {"wrong": [1000 * t + n for t in range(3) for n in range(4)]}}
+    project.configure(
+        [{"engine": "solver", "quantization": q, "args": args} for q, args in builds.items()],
+        tasks=[{"name": n, "task": "gsm8k", "data": f"{n}.jsonl", "max_tokens": 12} for n in "abc"],
+        throughput=[],
+    )
+    result = parallel(*workers, "--snapshot-update")
+    assert result.ret == project.results()["exit_status"] == 1
+    result.stdout.fnmatch_lines_random(
+        ["FAIL: *on 600 items of 3 tasks*", "4 snapshots failed. 4 snapshots generated."]
+    )
+    checks = {c["workload"]: c for c in project.results()["checks"] if c["quantization"] == "nf4"}
+    assert [name for name, check in checks.items() if check["verdict"] == "fail"] == ["all tasks"]
+    assert {checks[name]["update"] for name in ("a", "b", "c", "default")} == {"refused"}
+    assert [name.rpartition("/")[2] for name in project.stored()] == ["bf16.json"] * 4
+
+
+def test_an_update_stores_nothing_for_a_build_that_crashed_a_worker(parallel, project):
+    crash = "def test_it(drift, qg_variant): drift.metrics; qg_variant.is_reference or os._exit(1)"
+    project.record()
+    project.pytester.makepyfile(**{"benchmarks/test_crash": f"import os\n{crash}"})
+    (project.snapshots / "nf4.json").unlink()
+    assert parallel("-n1", "--snapshot-update", "-k", "not throughput").ret == 1
+    *_, crashed, drift = project.results()["checks"]
+    assert (crashed["verdict"], drift["verdict"], drift["update"]) == ("invalid", "pass", "refused")
+    assert not (project.snapshots / "nf4.json").exists()
 
 
 def test_other_tests_keep_xdists_own_scheduler(pytester, forked_python):

@@ -3,11 +3,13 @@
 import shutil
 
 import pytest
+from msgspec.structs import replace
 from playwright.sync_api import sync_playwright
 from support.nights import (
     DOWN,
     HOSTILE,
     WORSE,
+    change,
     hostile_night,
     night,
     troubled_night,
@@ -133,10 +135,11 @@ def test_tables_keep_their_units_and_show_no_stray_marks(troubled):
 
 
 def test_a_long_name_pushes_no_verdict_out_of_sight(browser, tmp_path):
-    results = troubled_night(9)
-    for check in results.checks:
-        check.variant += "-Instruct-with-a-rather-long-name-mixed-tuned"
-        check.metrics |= {"bits_per_weight": 4.25, "peak_memory_bytes": 2**34}
+    results = change(
+        troubled_night(9), metrics={"bits_per_weight": 4.25, "peak_memory_bytes": 2**34}
+    )
+    ending = "-Instruct-with-a-rather-long-name-mixed-tuned"
+    results.checks = [replace(check, variant=check.variant + ending) for check in results.checks]
     results.write(tmp_path / "results.json")
     assert main(["report", str(tmp_path), "--html", str(tmp_path / "report.html")]) == 0
     page = browser.new_page(viewport={"width": 1280, "height": 800})

@@ -8,25 +8,26 @@ from pathlib import Path
 import pytest
 from support.data import sums, write_rows
 
+import quantgate
 from quantgate.cli.main import main
 
 SOUND = {"seconds": 1, "noise": 0.3}
+both_programs = pytest.mark.parametrize(
+    "shell", ["pytest benchmarks --qg-history=h", "quantgate run --history h"], indirect=True
+)
 
 
-@pytest.fixture(params=["pytest", "quantgate"])
+@pytest.fixture
 def shell(request, project, monkeypatch):
-    """Runs a command line. With none, the night's."""
+    """Runs a command line. With none, the night's, which is `quantgate run` unless it is given."""
     monkeypatch.setattr("sys.dont_write_bytecode", False)
-    nightly = {
-        "pytest": "pytest benchmarks --qg-history=h",
-        "quantgate": "quantgate run --history h",
-    }
+    nightly = getattr(request, "param", "quantgate run --history h")
 
-    def shell(command=nightly[request.param], *more):
+    def shell(command=nightly, *more):
         program, *words = [*shlex.split(command), *more]
         return main(words) if program == "quantgate" else project.run(*words).ret
 
-    shell.nightly = nightly[request.param]
+    shell.nightly = nightly
     return shell
 
 
@@ -60,7 +61,8 @@ def test_a_failure_is_run_again_then_explained_and_last_accepted(
     project, shell, capsys, change, kind
 ):
     configure(project)
-    assert [shell(shell.nightly, "--snapshot-update"), shell(), shell(), shell()] == [0] * 4
+    assert quantgate.run(update=True, history="h").ok
+    assert all(quantgate.run(kinds=["speed"], history="h").ok for _ in range(3))
     configure(project, **change)
     assert shell() == 1
     (again, rerun), (cause, explain), (intended, accept) = printed_steps()
@@ -87,6 +89,7 @@ def test_an_engine_that_is_down_has_one_card_whose_command_passes_once_it_is_up(
     assert shell(rerun) == 0
 
 
+@both_programs
 def test_a_missing_snapshot_is_only_recorded(project, shell):
     configure(project)
     assert shell() == 1
@@ -94,6 +97,7 @@ def test_a_missing_snapshot_is_only_recorded(project, shell):
     assert [shell(command), shell()] == [0, 0]
 
 
+@both_programs
 def test_joined_commands_cover_every_check_of_a_card(project, shell):
     configure(project)
     shell(shell.nightly, "--snapshot-update")

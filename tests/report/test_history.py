@@ -5,19 +5,21 @@ import re
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 from support import nights
-from support.nights import DOWN, FLAKY, UNSURE, WORSE, night, troubled_night
+from support.nights import DOWN, FLAKY, UNSURE, WORSE, change, night, troubled_night
 
+from quantgate.core.payloads import HistoryBasis
+from quantgate.core.results import Timing
+from quantgate.core.rule import GateResult
 from quantgate.report import trends
 from quantgate.report.exhibits import exhibits
 from quantgate.report.html import as_html
 from quantgate.report.markdown import as_markdown
 from quantgate.report.overview import overview
-from quantgate.report.speed import SENTENCES
+from quantgate.report.speed import wording
 from quantgate.report.tradeoff import tradeoffs
 from quantgate.store.history import read_runs
-from quantgate.core.rule import GateResult
-from quantgate.core.results import Timing
 
 SPEED = "output_tokens_per_second"
 
@@ -72,9 +74,7 @@ def test_a_failure_that_began_in_an_outage_or_before_the_history_says_so(folder)
 
 
 def test_a_slowdown_is_another_cause_than_worse_answers(tmp_path):
-    results = troubled_night(7)
-    [speed] = [c for c in results.checks if (c.variant, c.kind) == (WORSE, "speed")]
-    speed.verdict = "fail"
+    results = change(troubled_night(7), lambda c: c.key[:2] == (WORSE, "speed"), verdict="fail")
     found = overview(written(tmp_path, results)).alerts[:2]
     assert [[check.kind for check in one.checks] for one in found] == [
         ["drift", "accuracy"],
@@ -84,8 +84,7 @@ def test_a_slowdown_is_another_cause_than_worse_answers(tmp_path):
 
 def test_no_red_build_is_left_out_of_a_comment(tmp_path):
     results = night(0, models=6, text="A long answer. " * 500)
-    for check in results.checks:
-        check.verdict, check.reason = "fail", "KL rose. " * 200
+    change(results, verdict="fail", reason="KL rose. " * 200)
     text = as_markdown(written(tmp_path, results))
     assert all(f"**{check.variant}**, fail" in text for check in results.checks)
 
@@ -112,9 +111,9 @@ def advice(tmp_path, speeds):
     results = [night(number) for number in range(len(speeds))]
     for one, pair in zip(results, speeds, strict=True):
         one.checks = one.checks[:6]
-        for check, speed in zip(one.checks[1::3], pair, strict=True):
-            check.metrics[SPEED], *timing = speed if isinstance(speed, tuple) else (speed, "a", "b")
-            check.timing = Timing(*timing)
+        for at, speed in zip((1, 4), pair, strict=True):
+            speed, *timing = speed if isinstance(speed, tuple) else (speed, "a", "b")
+            one.checks[at] = replace(one.checks[at], metrics={SPEED: speed}, timing=Timing(*timing))
     runs = written(tmp_path, *results)
     return next(tradeoffs(runs.latest.checks, runs.nights)).advice
 
@@ -178,10 +177,9 @@ def test_a_trend_breaks_at_an_outage_and_labels_its_failure_and_its_scale(runs):
 def test_the_worst_prompts_lead_with_the_figure_that_orders_them(runs, words):
     assert "rise +2.9500, to KL 3.0000 from the accepted 0.0500" in words
     check = troubled_night(9).checks[12]
-    check.gates, check.worst_prompts[0].decode_gap = (
-        [GateResult(name="decode_gap", verdict="fail")],
-        0.5,
-    )
+    gate = GateResult(name="decode_gap", verdict="fail")
+    prompt = replace(check.worst_prompts[0], decode_gap=0.5)
+    check = replace(check, gates=[gate], worst_prompts=[prompt])
     assert exhibits(check)[0].figures.startswith("decode gap 0.5000")
 
 
@@ -189,17 +187,13 @@ def test_the_worst_prompts_lead_with_the_figure_that_orders_them(runs, words):
     ("metric", "said"), [(SPEED, "speed at 0.22x"), ("ttft_p99", "ttft_p99 at 4.49x")]
 )
 def test_a_change_in_speed_is_a_ratio(metric, said):
-    details = {"metric": metric, "runs": 1, "agreeing": 1}
-    gate = GateResult(
-        name="speed_step", verdict="pass", value=0, limit=0.1, min_detectable=3.49, details=details
-    )
-    assert SENTENCES["speed_step"](gate, None)[1].startswith(said)
+    gate = GateResult(name="speed_step", verdict="pass", metric=metric, basis=HistoryBasis())
+    gate = replace(gate, value=0, limit=0.1, min_detectable=3.49)
+    assert wording(gate, night(0).checks[1]).could_see.startswith(said)
 
 
 def test_a_red_build_is_left_out_of_the_ranking_and_not_called_over_budget(tmp_path):
-    results = night(0)
-    for check in (check for check in results.checks if check.kind == "accuracy"):
-        check.verdict = "invalid"
+    results = change(night(0), lambda check: check.kind == "accuracy", verdict="invalid")
     runs = written(tmp_path, results)
     said = next(tradeoffs(runs.latest.checks, runs.nights)).advice
     assert said.startswith(
@@ -209,7 +203,7 @@ def test_a_red_build_is_left_out_of_the_ranking_and_not_called_over_budget(tmp_p
 
 def test_one_command_covers_all_the_checks_of_a_card(runs):
     [step] = overview(runs).alerts[0].steps
-    assert step.commands == ["pytest -k 'drift or accuracy'"]
+    assert str(step.run) == "pytest -k 'drift or accuracy'"
 
 
 def test_a_rerun_of_one_check_does_not_turn_the_night_green(tmp_path):
@@ -226,9 +220,7 @@ def test_an_old_night_is_reported_as_it_was_then(folder):
 
 
 def test_a_second_change_during_a_failure_is_dated(tmp_path):
-    last = troubled_night(9)
-    for check in (check for check in last.checks if check.variant == WORSE):
-        check.provenance["weights"] = "89ab"
+    last = change(troubled_night(9), lambda c: c.variant == WORSE, provenance={"weights": "89ab"})
     alert = overview(written(tmp_path, troubled_night(6), troubled_night(7), last)).alerts[0]
     assert alert.changed == ["weights: 0123 -> 4567"]
     assert "It changed again on 2026-02-14" in alert.onset
@@ -237,7 +229,7 @@ def test_a_second_change_during_a_failure_is_dated(tmp_path):
 def test_skipped_nights_are_a_part_of_an_outage(tmp_path):
     results = [night(number) for number in range(4)]
     for one, verdict in zip(results[1:], ("skipped", "skipped", "invalid"), strict=True):
-        one.checks[0].verdict = verdict
+        one.checks[0] = replace(one.checks[0], verdict=verdict)
     for count in (3, 4):
         [alert] = overview(written(tmp_path, *results[:count])).alerts
         assert alert.onset.startswith(f"Not judged since 2026-01-02 00:00 UTC, in {count - 1} runs")

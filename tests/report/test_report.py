@@ -5,7 +5,7 @@ from xml.etree import ElementTree
 
 import pytest
 from markdown_it import MarkdownIt
-from support.nights import HOSTILE, hostile_night, night
+from support.nights import HOSTILE, change, hostile_night, night
 
 from quantgate.cli.main import main
 
@@ -25,8 +25,8 @@ def report(tmp_path, monkeypatch, capsys):
 
 def test_the_verdict_and_what_changed_come_first(report):
     before, now = night(39), night(40)
-    broken = next(c for c in now.checks if c.variant.endswith("awq") and c.kind == "drift")
-    broken.verdict, broken.reason, broken.metrics["kl"] = "fail", "KL rose", 0.2
+    broken = ("vllm-model0-awq", "drift", "default")
+    change(now, lambda c: c.key == broken, verdict="fail", reason="KL rose", metrics={"kl": 0.2})
     now.checks = [check for check in now.checks if check.quantization != "fp8"]
     text = report(before, now).replace("<!---->", "")
     expected = [
@@ -45,16 +45,16 @@ def test_the_verdict_and_what_changed_come_first(report):
 
 
 @pytest.mark.parametrize(
-    ("change", "words"),
+    ("spoil", "words"),
     [
         (lambda r: setattr(r, "exit_status", None), "The run did not finish."),
         (lambda r: setattr(r, "exit_status", 1), "pytest exited with 1"),
         (lambda r: r.checks.clear(), "Nothing was judged"),
     ],
 )
-def test_a_run_that_is_not_whole_is_no_pass(report, change, words):
+def test_a_run_that_is_not_whole_is_no_pass(report, spoil, words):
     results = night(0)
-    change(results)
+    spoil(results)
     text = report(results, options=["--html=r.html"]) + report()
     assert "quantgate: invalid" in text
     assert words in text
@@ -70,8 +70,7 @@ def test_text_stays_text_in_markdown(report):
 
 
 def test_text_stays_text_in_a_spreadsheet(report):
-    results = night(1)
-    results.checks[0].reason = "=HYPERLINK(1)\n,"
+    results = change(night(1), reason="=HYPERLINK(1)\n,")
     report(night(0), results, options=["--csv=all.csv"])
     with Path("all.csv").open(newline="") as file:
         rows = list(csv.DictReader(file))
@@ -83,9 +82,7 @@ def test_text_stays_text_in_a_spreadsheet(report):
 
 
 def test_markdown_fits_githubs_limits_and_is_appended_to_the_summary(report, monkeypatch):
-    results = night(0, models=80)
-    for check in results.checks:
-        check.verdict, check.reason = "fail", "é" * 300
+    results = change(night(0, models=80, text="Hi"), verdict="fail", reason="é" * 300)
     Path("summary.md").write_text("x" * 1_000_000)
     monkeypatch.setenv("GITHUB_STEP_SUMMARY", "summary.md")
     text = report(results)
@@ -102,13 +99,3 @@ def test_a_damaged_night_is_named_but_a_damaged_last_run_is_an_error(report, cap
     assert main(["report", "nights/99", "nights/old"]) == 2
     assert main(["report", "nights", "--html=nights/99/results.json"]) == 2
     assert "is not overwritten" in capsys.readouterr().err
-
-
-def test_metrics_are_junit_properties(project):
-    project.drift("--snapshot-update", "--junitxml=junit.xml")
-    case = list(ElementTree.parse(project.path / "junit.xml").iter("testcase"))[-1]
-    found = {entry.get("name"): entry.get("value") for entry in case.iter("property")}
-    assert (found["drift.verdict"], float(found["drift.kl"])) == (
-        "pass",
-        project.check("nf4")["metrics"]["kl"],
-    )

@@ -5,9 +5,11 @@ import random
 import re
 from datetime import UTC, datetime, timedelta
 
+from msgspec.structs import replace
+
 from quantgate import EngineInfo
-from quantgate.core.payloads import WorstPrompt
-from quantgate.core.results import Check
+from quantgate.core.payloads import SpeedPayload, WorstPrompt
+from quantgate.core.results import Check, Invocation, NextStep, Problem
 from quantgate.core.rule import GateResult
 from quantgate.report.tradeoff import Candidate, Tradeoff
 from quantgate.store.results import Results
@@ -71,19 +73,26 @@ def night(number, models=1, text="The river rose overnight, and the ferry stayed
                 for kind, figures in metrics.items()
             ]  # fmt: skip
     started = datetime(2026, 1, 1, tzinfo=UTC) + timedelta(days=number)
-    return Results(quantgate="0.1.0", started=started.isoformat(), exit_status=0, checks=checks)
+    return Results(quantgate="0.3.0", started=started.isoformat(), exit_status=0, checks=checks)
+
+
+def change(results, where=lambda check: True, **fields):
+    """Give these fields to the checks that `where` picks. A table is merged into theirs."""
+
+    def changed(check):
+        tables = {k: getattr(check, k) | v for k, v in fields.items() if isinstance(v, dict)}
+        return replace(check, **fields | tables)
+
+    results.checks = [changed(check) if where(check) else check for check in results.checks]
+    return results
 
 
 def hostile_night(number):
     """With text that a careless format would act on, in every place that takes text."""
-    results = night(number, text=HOSTILE)
-    for check in results.checks:
-        check.model, check.notes = HOSTILE, [HOSTILE]
-        if check.quantization == "awq":
-            check.variant, check.name = HOSTILE, HOSTILE
-            check.verdict, check.reason, check.changes = "fail", HOSTILE, [HOSTILE]
+    results = change(night(number, text=HOSTILE), model=HOSTILE, notes=[HOSTILE])
+    texts = {"variant": HOSTILE, "name": HOSTILE, "reason": HOSTILE, "changes": [HOSTILE]}
     results.exit_status = 1
-    return results
+    return change(results, lambda check: check.quantization == "awq", verdict="fail", **texts)
 
 
 SHARED = "The ferry left at dawn.\n" * 40
@@ -98,39 +107,50 @@ def troubled_night(number):
     FLAKY is down on the fourth and the fifth, and DOWN on the last. UNSURE has too few items.
     """
     results = night(number + 35, models=6)
-    for check in results.checks:
-        if check.model[-1] in "345":
-            check.provenance = {"device_type": "server", "version.server": "unknown"}
-        if check.kind == "drift":
-            check.metrics["prompts"] = 34
-            check.gates = [GateResult(name="kl_budget", verdict="pass", limit=0.6)]
-        if check.kind == "speed":
-            check.details["round_seconds"] = [1, 1, 1]
-        if check.kind == "speed" and check.model == "org/model3":
-            spans = ("ttft", "latency")
-            check.metrics |= {f"{s}_p{p}": p / 100 for s in spans for p in (50, 90, 99)}
-            check.metrics |= {"errors": 0, "requests": 64}
-        if check.variant == UNSURE and check.kind == "accuracy":
-            check.verdict, check.reason = "inconclusive", "too few items"
-        if check.variant == WORSE and number >= 7 and check.kind != "speed":
-            _make_worse(check)
-        outages = {FLAKY: (3, 4), WORSE: (8,), **dict.fromkeys(DOWN, (9,))}
-        if number in outages.get(check.variant, ()):
-            check.verdict, check.reason = "invalid", "cannot connect to its server"
-            check.metrics, check.provenance, check.worst_prompts, check.ran = {}, {}, [], None
-            check.details = {"is_engine_error": True, "next": ["Run it again:", "  pytest"]}
+    results.checks = [_troubled(check, number) for check in results.checks]
     results.exit_status = int(any(c.verdict in ("fail", "invalid") for c in results.checks))
     return results
 
 
-def _make_worse(check):
-    check.verdict, check.reason, check.provenance["weights"] = "fail", "it got worse", "4567"
-    check.metrics |= {"kl": 3.0} if check.kind == "drift" else {"score": 0.0}
-    check.details["next"] = ["Run it again:", f"  pytest -k {check.kind}"]
+def _troubled(check, number):
+    if number in {FLAKY: (3, 4), WORSE: (8,), **dict.fromkeys(DOWN, (9,))}.get(check.variant, ()):
+        reason, step = (
+            "cannot connect to its server",
+            NextStep("Run it again:", Invocation("pytest")),
+        )
+        down = Check.begin(check).stopped_by(Problem("engine", reason))
+        return replace(down, reason=reason, next_steps=[step])
+    if check.model[-1] in "345":
+        check = replace(check, provenance={"device_type": "server", "version.server": "unknown"})
+    if check.kind == "drift":
+        check.metrics["prompts"] = 34
+        check = replace(check, gates=[GateResult(name="kl_budget", verdict="pass", limit=0.6)])
+    if check.kind == "speed":
+        check = replace(check, payload=SpeedPayload(round_seconds=[1, 1, 1]))
+    if check.kind == "speed" and check.model == "org/model3":
+        spans = ("ttft", "latency")
+        check.metrics.update({f"{s}_p{p}": p / 100 for s in spans for p in (50, 90, 99)})
+        check.metrics.update(errors=0, requests=64)
+    if check.variant == UNSURE and check.kind == "accuracy":
+        return replace(check, verdict="inconclusive", reason="too few items")
+    is_worse = check.variant == WORSE and number >= 7 and check.kind != "speed"
+    return _made_worse(check) if is_worse else check
+
+
+def _made_worse(check):
+    check.provenance["weights"] = "4567"
+    check.metrics.update({"kl": 3.0} if check.kind == "drift" else {"score": 0.0})
     endings = [("It sank.", "It sailed on."), ("It sank.", ""), ("", "And then it sank.")]
-    for prompt, (expected, own) in zip(check.worst_prompts, endings, strict=False):
-        prompt.reference_text, prompt.text, prompt.kl = SHARED + expected, SHARED + own, 3.0
-        prompt.positions = [(word, 0.1) for word in re.findall(r"\S+\s*", prompt.reference_text)]
+    for at, (expected, own) in enumerate(endings if check.worst_prompts else []):
+        check.worst_prompts[at] = replace(
+            check.worst_prompts[at],
+            reference_text=SHARED + expected,
+            text=SHARED + own,
+            kl=3.0,
+            positions=[(word, 0.1) for word in re.findall(r"\S+\s*", SHARED + expected)],
+        )
+    step = NextStep("Run it again:", Invocation("pytest", [check.kind]))
+    return replace(check, verdict="fail", reason="it got worse", next_steps=[step])
 
 
 def write_troubled_nights(folder, count=10):
