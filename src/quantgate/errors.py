@@ -56,8 +56,9 @@ def nearest(word: str, known: Iterable[str]) -> str:
     return f"Did you mean {close[0]!r}?" if close else f"Choose from: {', '.join(choices)}."
 
 
-def missing_extra(module: str, extra: str, python: str | None = None) -> Unsupported:
+def missing_extra(module: str, extra: str | None, python: str | None = None) -> Unsupported:
     """The one-line error for an optional dependency; `python` is a variant's own interpreter."""
     if python:
         return Unsupported(f"{module} is not installed in {python}: install it there")
-    return Unsupported(f"{module} is not installed: pip install 'pytest-quantgate[{extra}]'")
+    package = f"'pytest-quantgate[{extra}]'" if extra else module
+    return Unsupported(f"{module} is not installed: pip install {package}")

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from quantgate import EngineError, Unsupported
+from quantgate import EngineError
 from quantgate.process.remote import Remote, Wait
 from quantgate.progress import silent
 
@@ -38,14 +38,7 @@ def start(tmp_path):
     (tmp_path / "test_child.py").write_text(CHILD)
 
     def start(python=None):
-        remote = Remote(
-            "child",
-            python=python,
-            env={"PYTHONPATH": str(tmp_path)},
-            log=tmp_path / "log",
-            progress=silent,
-            on_missing=Unsupported,
-        )
+        remote = Remote("child", tmp_path / "log", silent, python, {"PYTHONPATH": str(tmp_path)})
         stack.enter_context(closing(remote))
         remote.call("build", "test_child:Child", wait=PATIENT)
         return remote

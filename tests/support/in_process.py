@@ -37,8 +37,9 @@ def load(variant, log, progress, adapter):
 class InProcess(Remote):
     """A `Remote` that serves each call itself, where it would wait for the child's reply."""
 
-    def __init__(self, label, *, python, env, log, progress, on_missing):
-        self._label, self._log, self._progress, self._on_missing = label, log, progress, on_missing
+    def __init__(self, label, log, progress, python, env, extra):
+        self._label, self._log, self._progress = label, log, progress
+        self._python, self._extra = python, extra
         self._failure, self._busy = None, False
         self._channel = Mailbox()
         self._server = child._Server(Mailbox())

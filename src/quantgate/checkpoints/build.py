@@ -19,7 +19,7 @@ from quantgate.data.layouts import LeftOut, in_own_layout
 from quantgate.data.prompts import Prompt, prompt_from
 from quantgate.data.records import Record, read_source
 from quantgate.data.tokenizer import Tokenizer
-from quantgate.errors import InputError, Unsupported, missing_extra, nearest
+from quantgate.errors import InputError, Unsupported, nearest
 from quantgate.files import shipped_root
 from quantgate.process.group import run_command
 from quantgate.process.remote import Remote, Wait
@@ -60,14 +60,7 @@ class Compressor:
         self._variant, recipe = variant, variant.recipe
         doing = f"building the {variant.quantization} checkpoint"
         self._wait = Wait(doing, recipe.timeout, "recipe.timeout")
-        self._remote = Remote(
-            variant.id,
-            python=recipe.python,
-            env=variant.env,
-            log=log,
-            progress=progress,
-            on_missing=lambda module: missing_extra(module, "quantize", recipe.python),
-        )
+        self._remote = Remote(variant.id, log, progress, recipe.python, variant.env, "quantize")
 
     def versions(self) -> object:
         name = self._variant.quantization

@@ -14,7 +14,7 @@ from quantgate.config.variant import Variant
 from quantgate.data.tokenizer import Tokenizer
 from quantgate.engines.protocol import EngineInfo, Launch
 from quantgate.engines.registry import engine_spec
-from quantgate.errors import EngineError, QuantgateError, Unsupported, missing_extra
+from quantgate.errors import EngineError, QuantgateError
 from quantgate.masking import hidden, masked
 from quantgate.process.remote import Remote, Wait
 from quantgate.progress import Progress
@@ -36,21 +36,8 @@ class Loaded:
 
 def load(variant: Variant, log: Path, progress: Progress, adapter: str) -> Loaded:
     """Start the engine's process, load the variant in it, and check the weights' label."""
-    spec = engine_spec(variant.engine)
-
-    def on_missing(module: str) -> QuantgateError:
-        if spec.extra:
-            return missing_extra(module, spec.extra, variant.python)
-        return Unsupported(f"{module} is not installed, and {variant.engine} needs it")
-
-    remote = Remote(
-        variant.id,
-        python=variant.python,
-        env=variant.env,
-        log=log,
-        progress=progress,
-        on_missing=on_missing,
-    )
+    extra = engine_spec(variant.engine).extra
+    remote = Remote(variant.id, log, progress, variant.python, variant.env, extra)
     wait = Wait("loading", variant.load_timeout, "load_timeout")
     weights = None
     try:

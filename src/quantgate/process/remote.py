@@ -13,7 +13,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from quantgate.errors import EngineError, QuantgateError
+from quantgate.errors import EngineError, QuantgateError, missing_extra
 from quantgate.process import child
 from quantgate.process.group import ProcessGroup
 from quantgate.process.logs import exit_reason, quoting_log
@@ -44,14 +44,15 @@ class Remote:
     def __init__(
         self,
         label: str,
-        *,
-        python: str | None,
-        env: Mapping[str, str],
         log: Path,
         progress: Progress,
-        on_missing: Callable[[str], QuantgateError],
+        python: str | None = None,
+        env: Mapping[str, str] | None = None,
+        extra: str | None = None,
     ) -> None:
-        self._label, self._log, self._progress, self._on_missing = label, log, progress, on_missing
+        """`extra` is the extra of this package that installs what the child imports."""
+        self._label, self._log, self._progress = label, log, progress
+        self._python, self._extra, env = python, extra, env or {}
         self._failure: QuantgateError | None = None
         self._busy = False
         self._socket, theirs = socket.socketpair()
@@ -103,7 +104,7 @@ class Remote:
         if kind == "failed":
             raise self._fail(f"failed while {wait.doing}: {payload}")
         if kind == "missing":
-            self._failure = self._on_missing(payload)
+            self._failure = missing_extra(payload, self._extra, self._python)
             self.close()
             raise self._failure
         self._busy = False

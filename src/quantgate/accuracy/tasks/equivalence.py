@@ -11,7 +11,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from quantgate.accuracy.tasks.answers import without_ordinal
-from quantgate.errors import EngineError, Unsupported
+from quantgate.errors import EngineError
 from quantgate.process.remote import Remote, Wait
 from quantgate.progress import silent
 
@@ -61,16 +61,7 @@ class Equivalence:
 
     def _start(self) -> Remote:
         folder = self._open.enter_context(tempfile.TemporaryDirectory())
-        child = Remote(
-            "math-verify",
-            python=None,
-            env={},
-            log=Path(folder, "math-verify.log"),
-            progress=silent,
-            on_missing=lambda module: Unsupported(
-                f"{module} is not installed: reinstall quantgate"
-            ),
-        )
+        child = Remote("math-verify", Path(folder, "math-verify.log"), silent)
         self._open.callback(child.close)
         child.call(f"{__name__}:_prepare_child", wait=Wait("starting", 300, ""))
         return child

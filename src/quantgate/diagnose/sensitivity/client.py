@@ -15,7 +15,7 @@ from quantgate.config.variant import Variant
 from quantgate.data.stored import compact
 from quantgate.diagnose.sensitivity.protocol import Effect, Form, Layout, Source, Text
 from quantgate.engines.protocol import fill_batches
-from quantgate.errors import EngineError, missing_extra
+from quantgate.errors import EngineError
 from quantgate.files import cache_root, digest, write_atomic
 from quantgate.process.remote import Remote, Wait
 from quantgate.progress import Progress
@@ -43,14 +43,8 @@ def cached_step(key: object, kind: type[T], work_out: Callable[[], T]) -> T:
 def child_process(variant: Variant, log: Path, progress: Progress) -> Remote:
     """Start a child process under an interpreter that has torch and transformers."""
     python = variant.recipe.python or (variant.python if variant.engine == "transformers" else None)
-    return Remote(
-        variant.id,
-        python=python,
-        env={**_RETURN_FREED_MEMORY, **variant.env},
-        log=log,
-        progress=progress,
-        on_missing=lambda module: missing_extra(module, "transformers", python),
-    )
+    env = {**_RETURN_FREED_MEMORY, **variant.env}
+    return Remote(variant.id, log, progress, python, env, "transformers")
 
 
 class Sensitivities:
