@@ -1,7 +1,7 @@
 """Errors whose message is the whole story: they are shown without a traceback."""
 
 import difflib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -47,6 +47,23 @@ def trying_to(action: str, advice: str = "") -> Iterator[None]:
         yield
     except OSError as error:
         raise InputError(f"cannot {action}: {error.strerror}{advice and f'. {advice}'}") from None
+
+
+@contextmanager
+def located(place: object, *unless: type[InputError]) -> Iterator[None]:
+    """Put `place` before the message of an `InputError`, unless it is of one of the given types."""
+    try:
+        yield
+    except unless:
+        raise
+    except InputError as error:
+        raise InputError(f"{place}: {error}") from None
+
+
+def some(names: Sequence[str], separator: str = ", ", most: int = 3) -> str:
+    """The first few of `names` for a message, and how many more there are."""
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return separator.join(names[:most]) + more
 
 
 def nearest(word: str, known: Iterable[str]) -> str:

@@ -34,7 +34,7 @@ from quantgate.config.schema import (
 )
 from quantgate.config.selection import Selection, TaskOptions, adjusted, rebuilt, select
 from quantgate.config.variant import Budget, Recipe, Variant, check_template_kwargs, checkpoint_name
-from quantgate.errors import InputError, nearest
+from quantgate.errors import InputError, located, nearest
 from quantgate.files import shipped_root
 
 # Gives the label of a checkpoint, from its source and its revision.
@@ -117,7 +117,8 @@ def load_matrix(path: Path | None, selection: Selection, detect: Detect | None =
                 f"{path}: it lists no [[variants]]. Add one, or name a model as an option."
             )
         file = structs.replace(file, variants=parse_matrix(default_matrix()).variants)
-    try:
+    overridden = " (with the options given)" if selection.drift or selection.throughput else ""
+    with located(f"{path}{overridden}"):
         reference = canonical(file.reference)
         budgets = by_quantization(file.budget.items(), "[budget]")
         entries = list(_listed(file, budgets, path.parent, detect))
@@ -132,9 +133,6 @@ def load_matrix(path: Path | None, selection: Selection, detect: Detect | None =
         drift = _drift_workloads(all_drift, selection, path.parent)
         speed = _workloads(file.throughput, selection.throughput, path.parent, "throughput")
         speed = throughput.expand(speed.values())
-    except InputError as error:
-        overridden = " (with the options given)" if selection.drift or selection.throughput else ""
-        raise InputError(f"{path}{overridden}: {error}") from None
     for name in selection.quantizations:
         if name not in labels:
             quantization_named(name)
@@ -189,12 +187,10 @@ def _listed(
 ) -> Iterator[tuple[Variant, bool]]:
     """Each variant, and whether its label was detected."""
     for number, entry in enumerate(file.variants, 1):
-        try:
+        with located(f"variants #{number}"):
             whole = entry if entry.quantization else _detected(entry, base, detect)
             for variant in _expand(whole, budgets, base):
                 yield variant, not entry.quantization
-        except InputError as error:
-            raise InputError(f"variants #{number}: {error}") from None
 
 
 def _detected(entry: Entry, base: Path, detect: Detect | None) -> Entry:

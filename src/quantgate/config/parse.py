@@ -13,7 +13,7 @@ import msgspec
 from msgspec import inspect
 
 from quantgate.config.schema import MatrixFile
-from quantgate.errors import InputError, nearest
+from quantgate.errors import InputError, located, nearest
 from quantgate.text import read_text
 
 T = TypeVar("T")
@@ -26,15 +26,14 @@ def parse_matrix(path: Path) -> MatrixFile:
     text = read_text(path, max_characters=1_000_000)
     try:
         data = tomllib.loads(text)
-        for key, kind in _fields(_type_info(MatrixFile)).items():
-            # `[drift]` is accepted for a single `[[drift]]`.
-            if isinstance(kind, inspect.ListType) and isinstance(data.get(key), dict):
-                data[key] = [data[key]]
-        return convert(data, MatrixFile)
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise InputError(f"{path} is not valid TOML: {error}") from None
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from None
+    for key, kind in _fields(_type_info(MatrixFile)).items():
+        # `[drift]` is accepted for a single `[[drift]]`.
+        if isinstance(kind, inspect.ListType) and isinstance(data.get(key), dict):
+            data[key] = [data[key]]
+    with located(path):
+        return convert(data, MatrixFile)
 
 
 def convert(data: object, kind: type[T]) -> T:

@@ -7,7 +7,7 @@ from typing import get_args
 from msgspec import structs
 
 from quantgate.config.schema import Latency, Range, ThroughputWorkload
-from quantgate.errors import InputError
+from quantgate.errors import InputError, located
 
 SPEED = "output_tokens_per_second"
 PHASE_RATES = ("prefill_tokens_per_second", "decode_tokens_per_second")
@@ -23,10 +23,8 @@ def expand(workloads: Iterable[ThroughputWorkload]) -> dict[str, ThroughputWorkl
     for level in (level for workload in workloads for level in _levels(workload)):
         if named.setdefault(level.name.casefold(), level) != level:
             raise InputError(f"two throughput workloads are named {level.name!r}: set `name`")
-        try:
+        with located(f"throughput {level.name!r}"):
             _check(level)
-        except InputError as error:
-            raise InputError(f"throughput {level.name!r}: {error}") from None
     return {level.name: level for level in named.values()}
 
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from quantgate.data.layouts import BODIES, parsed_cell
 from quantgate.data.prompts import take_subset
-from quantgate.data.records import Record, located, read_records
-from quantgate.errors import InputError
+from quantgate.data.records import Record, read_records
+from quantgate.errors import InputError, located
 
 # As named by OpenAI's two APIs, by quantgate and vLLM, and by the Mooncake, Azure and BurstGPT
 # traces.

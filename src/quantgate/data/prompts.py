@@ -13,8 +13,8 @@ from typing import Any, Self, TypeVar
 
 from quantgate.config.variant import check_template_kwargs
 from quantgate.data.layouts import BODIES, LeftOut, in_own_layout, objects, parsed_cell, text_parts
-from quantgate.data.records import Record, located, read_records
-from quantgate.errors import InputError, nearest
+from quantgate.data.records import Record, read_records
+from quantgate.errors import InputError, located, nearest
 from quantgate.files import shipped_root
 from quantgate.text import read_text
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from quantgate.data.tables import read_table
-from quantgate.errors import InputError, nearest
+from quantgate.errors import InputError, located, nearest
 from quantgate.text import column_key, file_size, open_text, open_utf8, read_lines, read_text
 
 MAX_JSON_DOCUMENT = 256_000_000
@@ -35,17 +35,6 @@ class Record(NamedTuple):
             if text := text_of(self.fields, column).strip():
                 return text
             raise InputError(f"{column!r} is empty")
-
-
-@contextmanager
-def located(place: str, *unless: type[InputError]) -> Iterator[None]:
-    """Put `place` before the message of an `InputError`, unless it is of one of the given types."""
-    try:
-        yield
-    except unless:
-        raise
-    except InputError as error:
-        raise InputError(f"{place}: {error}") from None
 
 
 def text_of(row: dict[str, Any], column: str) -> str:

@@ -18,6 +18,7 @@ from quantgate.core.rule import ACCEPTABLE
 from quantgate.diagnose.judge import Judge
 from quantgate.diagnose.plant import ModelCopy
 from quantgate.engines.provenance import HASHED
+from quantgate.errors import some
 from quantgate.masking import HIDDEN
 from quantgate.store.snapshots import UNSET
 
@@ -89,10 +90,10 @@ def find_harmful(
     if untried:
         untried = f" The snapshot lacks the old value of {untried}, so that was not tried."
 
-    def judged(some: Sequence[Setting]) -> Check:
-        with put_back(variant, weights, some, judge.out) as restored:
+    def judged(chosen: Sequence[Setting]) -> Check:
+        with put_back(variant, weights, chosen, judge.out) as restored:
             found = judge.judge(restored, [check])
-        say(f"With {_listed(some)} put back: {found.verdict}: {found.reason}")
+        say(f"With {_listed(chosen)} put back: {found.verdict}: {found.reason}")
         return found
 
     if not known:
@@ -187,5 +188,4 @@ def _parsed(text: str) -> Any:
 
 
 def _listed(settings: Sequence[Setting]) -> str:
-    more = f" and {len(settings) - 5} more" if len(settings) > 5 else ""
-    return ", ".join(map(str, settings[:5])) + more
+    return some([*map(str, settings)], most=5)

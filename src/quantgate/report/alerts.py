@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 from quantgate.core.results import Check, Invocation, NextStep
 from quantgate.core.rule import RED, WORST_FIRST, Verdict
+from quantgate.errors import some
 from quantgate.report.failure import no_suspects, not_seen
-from quantgate.report.figures import count, some, when
+from quantgate.report.figures import count, when
 from quantgate.store.history import CheckSummary, Night
 from quantgate.store.snapshots import changes
 

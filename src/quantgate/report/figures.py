@@ -1,6 +1,6 @@
 """Numbers and foreign text, as they are shown to people."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
 
@@ -23,14 +23,22 @@ def quoted(text: str) -> str:
     return f'"{printable(text)}"'
 
 
+def _or_dash(form: str) -> Callable[[float | None], str]:
+    """A function that formats a figure, and gives a dash for a missing one."""
+    return lambda value: "-" if value is None else form.format(value)
+
+
+whole = _or_dash("{:,.0f}")
+hundredths = _or_dash("{:.2f}")
+times = _or_dash("{:.2f}x")
+percent = _or_dash("{:.1%}")
+nats = _or_dash("{:.4f}")
+
+
 def rate(value: float | None) -> str:
     if value is None:
         return "-"
     return f"{value:,.0f}" if value >= 100 else f"{value:.1f}"
-
-
-def whole(value: float | None) -> str:
-    return "-" if value is None else f"{value:,.0f}"
 
 
 def request_rate(value: float | None) -> str:
@@ -39,18 +47,6 @@ def request_rate(value: float | None) -> str:
 
 def milliseconds(seconds: float | None) -> str:
     return rate(None if seconds is None else seconds * 1000)
-
-
-def times(value: float | None) -> str:
-    return "-" if value is None else f"{value:.2f}x"
-
-
-def percent(value: float | None) -> str:
-    return "-" if value is None else f"{value:.1%}"
-
-
-def nats(value: float | None) -> str:
-    return "-" if value is None else f"{value:.4f}"
 
 
 def size(value: float | None) -> str:
@@ -65,8 +61,3 @@ def when(started: str) -> str:
 
 def count(number: float, noun: str) -> str:
     return f"{number:,.0f} {noun}{'' if number == 1 else 's'}"
-
-
-def some(names: Sequence[str], separator: str = ", ", most: int = 3) -> str:
-    more = f" and {len(names) - most} more" if len(names) > most else ""
-    return separator.join(names[:most]) + more

@@ -4,9 +4,10 @@ import re
 from collections.abc import Iterator, Sequence
 
 from quantgate.core.results import Check
+from quantgate.errors import some
 from quantgate.report.alerts import Alert
 from quantgate.report.exhibits import exhibits, text_of
-from quantgate.report.figures import printable, quoted, some, when
+from quantgate.report.figures import printable, quoted, when
 from quantgate.report.overview import overview
 from quantgate.report.tables import Table, accuracy_table, matrix_tables, serving_table
 from quantgate.report.tradeoff import tradeoffs

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 
 from quantgate.core.results import Check, build_verdicts
 from quantgate.core.rule import RED, Verdict
+from quantgate.errors import some
 from quantgate.report.alerts import Alert, alerts
 from quantgate.report.failure import unseen_facts
-from quantgate.report.figures import count, nats, percent, rate, size, some
+from quantgate.report.figures import count, nats, percent, rate, size
 from quantgate.store.history import Runs
 from quantgate.store.results import Results
 from quantgate.store.snapshots import changes

@@ -11,42 +11,32 @@ from quantgate.core.payloads import AccuracyPayload, ScoreBasis, SpeedPayload
 from quantgate.core.results import Check, build_verdicts
 from quantgate.core.rule import Verdict, worst
 from quantgate.data.tables import guarded
+from quantgate.errors import some
+from quantgate.report import figures
 from quantgate.report.accuracy import with_interval
-from quantgate.report.figures import (
-    count,
-    milliseconds,
-    nats,
-    percent,
-    rate,
-    request_rate,
-    size,
-    some,
-    times,
-    whole,
-)
 from quantgate.speed.metrics import PERCENTILES
 from quantgate.store.history import Runs
 
 # By metric: the heading, and how the figure is shown.
 _MATRIX_COLUMNS = {
-    "output_tokens_per_second": ("tokens/s", rate),
-    "relative_speed": ("vs {}", times),
-    "bits_per_weight": ("bits", lambda bits: "-" if bits is None else f"{bits:.2f}"),
-    "weight_bytes": ("weights", size),
-    "peak_memory_bytes": ("peak", size),
-    "kl": ("KL", nats),
-    "top1_agreement": ("top-1", percent),
-    "exact_match": ("exact", percent),
+    "output_tokens_per_second": ("tokens/s", figures.rate),
+    "relative_speed": ("vs {}", figures.times),
+    "bits_per_weight": ("bits", figures.hundredths),
+    "weight_bytes": ("weights", figures.size),
+    "peak_memory_bytes": ("peak", figures.size),
+    "kl": ("KL", figures.nats),
+    "top1_agreement": ("top-1", figures.percent),
+    "exact_match": ("exact", figures.percent),
 }
 # By gate, the figure that it holds to a fixed limit. A `speed_limit` names its own.
 _BUDGETS = {"kl_budget": "kl", "top1_budget": "top1_agreement", "speedup": "relative_speed"}
 _SPANS = {"ttft": "first token", "tpot": "per token", "latency": "whole request"}
 _SERVING_COLUMNS = {
-    "max_request_rate": ("most req/s", request_rate),
-    "goodput": ("good req/s", request_rate),
-    "slo_attainment": ("in SLO", percent),
-    "requests": ("requests", whole),
-    "errors": ("errors", whole),
+    "max_request_rate": ("most req/s", figures.request_rate),
+    "goodput": ("good req/s", figures.request_rate),
+    "slo_attainment": ("in SLO", figures.percent),
+    "requests": ("requests", figures.whole),
+    "errors": ("errors", figures.whole),
 }
 _CSV_COLUMNS = ("id", "kind", "variant", "engine", "model", "quantization", "workload")
 
@@ -111,10 +101,10 @@ def evidence(metric: str, checks: Sequence[Check]) -> list[str]:
     for check in checks:
         prompts = check.metrics.get("prompts")
         if metric == "kl" and prompts:
-            parts.append(count(prompts, "prompt"))
+            parts.append(figures.count(prompts, "prompt"))
         payload = check.payload_as(SpeedPayload)
         if metric == SPEED and payload and payload.round_seconds:
-            parts.append(count(len(payload.round_seconds), "round"))
+            parts.append(figures.count(len(payload.round_seconds), "round"))
     return parts
 
 
@@ -160,14 +150,14 @@ def serving_table(checks: Sequence[Check]) -> Table:
     for check in (c for c in checks if c.kind == "speed" and "errors" in c.metrics):
         get, cells = check.metrics.get, []
         for span in _SPANS:
-            figures = [milliseconds(get(f"{span}_p{p}")) for p in PERCENTILES]
+            levels = [figures.milliseconds(get(f"{span}_p{p}")) for p in PERCENTILES]
             limits = [
-                f"{gate.metric.rpartition('_')[2]} at most {milliseconds(gate.limit)}"
+                f"{gate.metric.rpartition('_')[2]} at most {figures.milliseconds(gate.limit)}"
                 for gate in check.gates
                 if gate.name == "speed_limit" and gate.metric.startswith(span)
             ]
             is_known = get(f"{span}_p50") is not None
-            cells.append(Cell(f"{' / '.join(figures)} ms" if is_known else "", limits))
+            cells.append(Cell(f"{' / '.join(levels)} ms" if is_known else "", limits))
         cells += [_cell(show, get(name)) for name, (_, show) in _SERVING_COLUMNS.items()]
         rows.append(Row(f"{check.variant}, {check.workload}", cells, check.verdict))
     spans = [f"{label}: p50 / p90 / p99" for label in _SPANS.values()]
@@ -182,7 +172,10 @@ def accuracy_table(checks: Sequence[Check]) -> Table:
         get, payload = check.metrics.get, check.payload_as(AccuracyPayload)
         metric = payload.group if payload else ""
         gate = next((g for g in check.gates if g.group == metric and g.basis), None)
-        scores = [_cell(percent, get("score")), _cell(percent, get("reference_score"))]
+        scores = [
+            _cell(figures.percent, get("score")),
+            _cell(figures.percent, get("reference_score")),
+        ]
         drop, unit = with_interval(check.metrics, "drop", 100, 1), ""
         if gate and isinstance(gate.basis, ScoreBasis) and not gate.basis.is_share:
             scores = [Cell(f"{gate.basis.score:.4g}"), Cell(f"{gate.basis.baseline:.4g}")]
@@ -191,7 +184,7 @@ def accuracy_table(checks: Sequence[Check]) -> Table:
         down, up = get("right_to_wrong"), get("wrong_to_right")
         lengths = [f"at most {g.limit:g}" for g in check.gates if g.name == "length_ratio"]
         cells = [
-            _cell(whole, get("items")),
+            _cell(figures.whole, get("items")),
             *scores,
             Cell(drop + unit, limit),
             Cell("" if down is None else f"{down:.0f}/{up:.0f}"),

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from quantgate.core.payloads import Flips
+from quantgate.errors import some
 from quantgate.report.figures import percent, printable
 
 Figures = Mapping[str, float | None]
@@ -47,8 +48,7 @@ def flip_lines(flips: Flips) -> list[str]:
         why = ", ".join(f"{count} {outcome}" for outcome, count in Counter(counts).most_common())
         lines.append(f"  {label}: {sum(counts.values())}" + (f" ({why})" if why else ""))
     if flips.fallen:
-        more = ", ..." if flips.fallen[8:] else ""
-        lines.append(f"  worse now: {', '.join(flips.fallen[:8])}{more}")
+        lines.append(f"  worse now: {some(flips.fallen, most=8)}")
     return [printable(line) for line in lines]
 
 

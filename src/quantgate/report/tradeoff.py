@@ -15,7 +15,8 @@ from scipy.special import stdtrit
 from quantgate.config.throughput import SPEED
 from quantgate.core.results import Check, build_verdicts
 from quantgate.core.rule import RED, Verdict
-from quantgate.report.figures import count, nats, rate, size, some
+from quantgate.errors import some
+from quantgate.report.figures import count, nats, rate, size
 from quantgate.report.tables import Cell, caveat, evidence
 from quantgate.store.history import Night
 

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 from matplotlib.ticker import NullFormatter, PercentFormatter
 
+from quantgate.errors import some
 from quantgate.report import plots
-from quantgate.report.figures import some, when
+from quantgate.report.figures import when
 from quantgate.report.overview import FOLLOWED
 from quantgate.store.history import Night
 from quantgate.store.snapshots import changes

@@ -15,7 +15,7 @@ from quantgate.core.rule import RED
 from quantgate.engines import host
 from quantgate.engines.engine import Engine
 from quantgate.engines.registry import engine_spec
-from quantgate.errors import InputError, QuantgateError
+from quantgate.errors import InputError, QuantgateError, some
 from quantgate.report.drift import block_change
 from quantgate.store.snapshots import Setup, changed_values
 
@@ -293,8 +293,9 @@ def _tensor(change: TensorChange) -> Suspect:
     if change.norm_ratio is not None and abs(change.norm_ratio - 1) >= 0.01:
         evidence += f", and its norm by x{change.norm_ratio:.3g}"
     if change.experts:
-        listed = ", ".join(map(str, change.experts[:8])) + (", ..." if change.experts[8:] else "")
-        evidence += f", in {len(change.experts)} experts ({listed})"
+        evidence += (
+            f", in {len(change.experts)} experts ({some([*map(str, change.experts)], most=8)})"
+        )
     return Suspect("weights", change.name, evidence)
 
 

@@ -18,7 +18,7 @@ from quantgate.drift.snapshot import Reference
 from quantgate.drift.workload import Workload
 from quantgate.engines.engine import Engine
 from quantgate.engines.registry import check_engines, engine_spec
-from quantgate.errors import InputError
+from quantgate.errors import InputError, located
 from quantgate.progress import Progress
 from quantgate.speed.requests import check_files
 from quantgate.store.snapshots import Store
@@ -99,10 +99,8 @@ class Workloads:
 
     def _check_limits(self, variants: Iterable[Variant]) -> None:
         for variant in variants:
-            try:
+            with located(self._matrix.path):
                 budget = self.thresholds(variant).budget
-            except InputError as error:
-                raise InputError(f"{self._matrix.path}: {error}") from None
             option = self._options.serving_option
             if option and not engine_spec(variant.engine).streams:
                 raise InputError(f"{option} is for servers, and {variant.engine} does not stream")

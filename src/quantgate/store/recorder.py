@@ -7,7 +7,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from quantgate.core.results import Check, CheckSpec
-from quantgate.errors import InputError
+from quantgate.errors import InputError, some
 from quantgate.store.history import add_to_history
 from quantgate.store.results import FORMAT, Results, Shard, with_relative_speeds
 
@@ -15,7 +15,6 @@ from quantgate.store.results import FORMAT, Results, Shard, with_relative_speeds
 FAILED, USAGE_ERROR = 1, 4
 # Where the workflows and the manual put reports on a run, beside its results.
 _REPORTS = ("report.html", "report.md")
-_IDS_SHOWN = 3
 
 
 class Recorder:
@@ -71,16 +70,16 @@ class Recorder:
         if results.exit_status is not None:  # It was refused.
             return results.exit_status
         made = {_key(check) for check in results.checks if check.update != "pending"}
-        missing = [id_ for id_, kind in self._planned if (id_, kind) not in made]
+        missing = [
+            id_.rpartition("::")[2] for id_, kind in self._planned if (id_, kind) not in made
+        ]
         # Whether shards judged anything is decided when they are merged.
         if all_skipped and not results.shard:
             results.problems.append("Nothing was judged: every quantgate test was skipped.")
         if missing:
-            names = [id_.rpartition("::")[2] for id_ in missing[:_IDS_SHOWN]]
-            some = ", ".join(names) + (", ..." if missing[_IDS_SHOWN:] else ".")
             results.problems.append(
                 f"The run stopped early, and {len(missing)} of {len(self._planned)} checks were "
-                f"never made or stored: {some}"
+                f"never made or stored: {some(missing)}."
             )
         results.exit_status = exit_status or (FAILED if results.problems else 0)
         if problem := self._try_to_write():

@@ -16,7 +16,7 @@ from quantgate.config.variant import Variant
 from quantgate.core.results import Problem
 from quantgate.data.stored import MAX_STORED_BYTES, Damaged
 from quantgate.engines.provenance import NOT_RECORDED
-from quantgate.errors import InputError, ReferenceUnusable
+from quantgate.errors import InputError, ReferenceUnusable, some
 from quantgate.files import shipped_root, shown, write_atomic
 from quantgate.masking import differ, hidden_text
 from quantgate.store.history import History, read_history
@@ -167,8 +167,7 @@ class WorkloadFingerprint(Struct, frozen=True):
             ],
         }.items():
             if ids:
-                more = f" and {len(ids) - 3} more" if len(ids) > 3 else ""
-                found.append(f"prompts {what}: {', '.join(map(repr, ids[:3]))}{more}")
+                found.append(f"prompts {what}: {some([*map(repr, ids)])}")
         return found
 
 

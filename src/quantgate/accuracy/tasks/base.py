@@ -12,10 +12,10 @@ from quantgate.accuracy.tasks.spec import TaskSpec
 from quantgate.config.sampling import Sampling
 from quantgate.data.layouts import parsed_cell
 from quantgate.data.prompts import Prompt, take_subset
-from quantgate.data.records import Record, is_file, located, read_records, read_source, text_of
+from quantgate.data.records import Record, is_file, read_records, read_source, text_of
 from quantgate.data.thinking import Marks, reply_of
 from quantgate.data.tokenizer import Tokenizer
-from quantgate.errors import InputError
+from quantgate.errors import InputError, located
 from quantgate.progress import Progress, ticking
 
 Row = dict[str, Any]

@@ -23,8 +23,8 @@ from quantgate.config.parse import resolve_path
 from quantgate.config.schema import Text
 from quantgate.data.layouts import parsed_cell
 from quantgate.data.prompts import fill, placeholders
-from quantgate.data.records import located, text_of
-from quantgate.errors import InputError, nearest
+from quantgate.data.records import text_of
+from quantgate.errors import InputError, located, nearest
 from quantgate.files import digest
 
 _SCORERS = ("exact", "numeric", "choice", "chrf", "json")

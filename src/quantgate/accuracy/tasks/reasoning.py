@@ -14,8 +14,8 @@ from quantgate.accuracy.tasks.equivalence import TIME_LIMIT, Equivalence
 from quantgate.accuracy.tasks.spec import Options, TaskSpec
 from quantgate.config.options import option
 from quantgate.config.schema import Index, Text
-from quantgate.data.records import Record, is_file, located, text_of
-from quantgate.errors import InputError
+from quantgate.data.records import Record, is_file, text_of
+from quantgate.errors import InputError, located
 
 _CALCULATOR_NOTE = re.compile(r"<<[^<>]*>>")
 _LETTERS = "ABCD"

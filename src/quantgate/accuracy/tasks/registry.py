@@ -19,8 +19,7 @@ from quantgate.config.matrix import Matrix
 from quantgate.config.parse import convert
 from quantgate.config.schema import DriftWorkload
 from quantgate.config.selection import TaskOptions
-from quantgate.data.records import located
-from quantgate.errors import InputError, nearest
+from quantgate.errors import InputError, located, nearest
 
 # List a new task here. Its module must import heavy libraries only where it uses them.
 _CLASSES: list[type[Task]] = [Gsm8k, Math500, Gpqa, Translation, HealthLiteracy, ToolCalls, Greedy]

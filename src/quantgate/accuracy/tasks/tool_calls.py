@@ -12,10 +12,10 @@ from quantgate.accuracy.tasks.base import Generation, Item, Row, Tally, Task
 from quantgate.accuracy.tasks.metrics import RIGHT_CALL, SAME_CALL, SAME_RESTRAINT
 from quantgate.data.layouts import LeftOut, logged_answer, objects, parsed_cell
 from quantgate.data.prompts import COLUMNS, Prompt, prompt_from
-from quantgate.data.records import Record, located, read_records
+from quantgate.data.records import Record, read_records
 from quantgate.data.thinking import after_reasoning
 from quantgate.data.tool_format import Call, Schemas
-from quantgate.errors import InputError
+from quantgate.errors import InputError, located
 from quantgate.files import digest, shipped_root
 
 # The reasons for which an answer is not a call that a server could run.
