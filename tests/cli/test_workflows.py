@@ -14,8 +14,8 @@ from packaging.requirements import Requirement
 from support.project import CHECKOUT
 
 from quantgate.cli.main import main
+from quantgate.cli.prepare import extras_for
 from quantgate.config.settings import Settings
-from quantgate.engines.requirements import extras_for
 
 
 @pytest.fixture
@@ -114,9 +114,10 @@ def test_the_gpu_matrices_need_nothing_that_the_nightly_lacks(name):
     tox = configparser.ConfigParser(interpolation=None)
     tox.read(CHECKOUT / "tox.ini")
     matrix = Settings.at({"config": name}, CHECKOUT / "fixtures").matrix_offline()
+    matrix = matrix
     variants = matrix.variants.values()
     assert not any(variant.python or variant.recipe.python for variant in variants)
-    assert {*extras_for(variants)} <= {*tox["testenv:nightly"]["extras"].split(", ")}
+    assert {*extras_for(matrix)} <= {*tox["testenv:nightly"]["extras"].split(", ")}
 
 
 @pytest.mark.tools

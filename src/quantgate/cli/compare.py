@@ -22,7 +22,7 @@ from quantgate.accuracy.batch.outputs import graded_rows, reference_answers, unf
 from quantgate.accuracy.batch.runs import unchecked_note
 from quantgate.accuracy.batch.samples import Choice, is_samples, read_samples
 from quantgate.accuracy.gates import compare_tables, length_ratio
-from quantgate.cli import task_options
+from quantgate.cli import arguments
 from quantgate.cli.arguments import say
 from quantgate.core.thresholds import Thresholds
 from quantgate.data.records import Record
@@ -49,7 +49,7 @@ def main(parser: ArgumentParser, argv: list[str]) -> int:
     parser.add_argument("--config", metavar="FILE", help="the matrix, for [accuracy] and tasks")
     parser.add_argument("--filter", help="lm-eval: only this filter (default: each)")
     parser.add_argument("--metric", help="lm-eval: only this metric (default: each)")
-    task_options.add_for_grading(parser)
+    arguments.add_for_grading(parser)
     parsed = parser.parse_args(argv)
     if parsed.out and parsed.out.resolve() in (parsed.reference.resolve(), parsed.new.resolve()):
         raise InputError(f"--out would overwrite {parsed.out}, which is being compared")
@@ -87,7 +87,7 @@ def _paired(parsed: Namespace, label: str) -> _Report:
     notes: list[str] = []
     reference, new = _read(parsed, notes)
     check_evidence(parsed.reference, reference, parsed.new, new)
-    matrix = task_options.matrix_file(parsed)[0]
+    matrix = arguments.matrix_file(parsed)[0]
     thresholds = Thresholds.of(matrix.limits)
     if len({*reference.table.parts.values()}) > 1:  # Many tasks are many chances of a false alarm.
         level = max(matrix.false_alarms, thresholds.alpha)
@@ -163,7 +163,7 @@ def _graded_now(parsed: Namespace, task_name: str | None, notes: list[str]) -> l
         runs = {}
         for file in files:
             name = task_name or file.name.rpartition("_run")[0]
-            with closing(task_options.task_for_grading(parsed, name, file)) as task:
+            with closing(arguments.task_for_grading(parsed, name, file)) as task:
                 if file == sides[0][0]:
                     references = reference_answers(task, file)
                 graded = graded_rows(task, file, [*sides[0], *sides[1]], references)

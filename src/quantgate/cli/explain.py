@@ -52,8 +52,7 @@ def _run(parser: ArgumentParser, argv: list[str]) -> int:
             raise InputError(f"--other-engine takes another engine that loads weights, not {name}")
 
     def tell(text: str) -> None:
-        status.clear()
-        say(printable(mask(f"Load {judge.loads}. {text}")))
+        status.say(printable(mask(f"Load {judge.loads}. {text}")))
 
     def judged(name: str, variant: Variant, planned: Sequence[CheckSpec]) -> Check:
         check = judge.judge(variant, planned)

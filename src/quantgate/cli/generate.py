@@ -8,11 +8,12 @@ from pathlib import Path
 from quantgate.accuracy.batch.generate import generate, plan_runs
 from quantgate.accuracy.tasks.registry import matrix_tasks
 from quantgate.checkpoints.fetch import detect_label
-from quantgate.cli import task_options
+from quantgate.cli import arguments
 from quantgate.cli.arguments import add_options, say, terminal_status
 from quantgate.cli.score import summarize
 from quantgate.config import options
 from quantgate.config.matrix import Matrix
+from quantgate.config.options import flag, option
 from quantgate.config.settings import Settings
 from quantgate.config.variant import Variant
 from quantgate.engines.engine import Engine
@@ -20,39 +21,26 @@ from quantgate.engines.registry import check_engines
 from quantgate.errors import InputError, nearest
 from quantgate.files import shown
 
+_OPTIONS = {
+    "name": option("the output file's name, without its suffix", "NAME"),
+    "run-offset": option("number the runs from N, to add to earlier ones", "N", int),
+    "raw-cells": flag("do not escape TSV cells that look like formulas"),
+    "variant": option("which variant of the matrix to run", "ID"),
+}
+
 
 def main(parser: ArgumentParser, argv: list[str]) -> int:
     parser.epilog = "Run the same command again to resume. The paths written are printed."
-    parser.add_argument(
-        "--task",
-        dest="qg_task",
-        action="append",
-        required=True,
-        metavar="NAME",
-        help=task_options.NAMES,
-    )
-    parser.add_argument(
-        "--out", type=Path, required=True, metavar="DIR", help="the folder to write in"
-    )
-    parser.add_argument("--name", help="the output file's name, without its suffix")
-    parser.add_argument(
-        "--run-offset",
-        type=int,
-        default=0,
-        metavar="N",
-        help="number the runs from N, to add to earlier ones",
-    )
-    parser.add_argument(
-        "--raw-cells",
-        action="store_true",
-        help="do not escape TSV cells that look like formulas",
-    )
-    parser.add_argument("--variant", metavar="ID", help="which variant of the matrix to run")
+    names = option(arguments.TASK_NAMES, "NAME", many=True)
+    parser.add_argument("--task", dest="qg_task", required=True, **names)
+    parser.add_argument("--out", required=True, **option("the folder to write in", "DIR", Path))
+    add_options(parser, "", output=_OPTIONS)
     add_options(parser, engine=options.MATRIX)
-    task_options.add_for_generating(parser)
+    arguments.add_for_generating(parser)
+    parser.set_defaults(run_offset=0)
     parsed = parser.parse_args(argv)
     _check(parsed)
-    matrix = Settings.of(parsed).matrix(detect_label, task_options.given(parsed))
+    matrix = Settings.of(parsed).matrix(detect_label, arguments.task_keys(parsed))
     check_engines(matrix)
     tasks = list(matrix_tasks(matrix).selected.values())
     variant = _only_variant(matrix, parsed)

@@ -7,10 +7,9 @@ from importlib.metadata import distribution
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from quantgate.accuracy.tasks.registry import extras_for_tasks
+from quantgate.cli.prepare import DISTRIBUTION, extras_for
 from quantgate.config.options import CONFIG_NAME
 from quantgate.config.settings import Settings
-from quantgate.engines.requirements import DISTRIBUTION, extras_for
 from quantgate.errors import InputError
 from quantgate.files import shipped_root, write_atomic
 
@@ -60,7 +59,7 @@ def _extras(folder: Path) -> list[str]:
     """The extras that the project's matrix needs, or else the matrix that is being written."""
     with suppress(InputError):
         matrix = Settings.at({"config": CONFIG_NAME}, folder.absolute()).matrix_offline()
-        return [*extras_for(matrix.variants.values()), *extras_for_tasks(matrix.task_tables)]
+        return extras_for(matrix)
     return ["transformers"]
 
 

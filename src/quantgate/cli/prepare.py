@@ -1,17 +1,23 @@
-"""`quantgate prepare`: build a matrix's checkpoints ahead of a run."""
+"""`quantgate prepare`: build a matrix's checkpoints ahead of a run, or list its packages."""
 
+import re
 from argparse import ArgumentParser
+from importlib.metadata import requires
 
 from quantgate.accuracy.tasks.registry import extras_for_tasks
 from quantgate.checkpoints.fetch import detect_label, load_tokenizer
-from quantgate.cli.arguments import add_options, say, terminal_status
+from quantgate.cli.arguments import add_options, terminal_status
 from quantgate.config import options
+from quantgate.config.matrix import Matrix
 from quantgate.config.settings import Settings
 from quantgate.engines.loading import weights_for
-from quantgate.engines.registry import check_engines
-from quantgate.engines.requirements import requirements_for
+from quantgate.engines.registry import check_engines, engine_spec
 from quantgate.errors import QuantgateError, Unsupported
 from quantgate.files import write_atomic
+
+DISTRIBUTION = "pytest-quantgate"
+# Pruning, and llama.cpp's converter, need torch.
+_BUILDER_EXTRAS = {"compressor": "quantize", "sparse": "transformers", "gguf": "transformers"}
 
 
 def main(parser: ArgumentParser, argv: list[str]) -> int:
@@ -25,9 +31,7 @@ def main(parser: ArgumentParser, argv: list[str]) -> int:
     parsed = parser.parse_args(argv)
     settings = Settings.of(parsed)
     if parsed.requirements:
-        matrix = settings.matrix_offline()
-        extras = extras_for_tasks(matrix.task_tables)
-        for line in requirements_for(matrix.variants.values(), extras):
+        for line in requirements_for(settings.matrix_offline()):
             print(line)
         return 0
     matrix = settings.matrix(detect_label)
@@ -43,10 +47,33 @@ def main(parser: ArgumentParser, argv: list[str]) -> int:
             skipped = isinstance(error, Unsupported)
             if not skipped or parsed.qg_strict:
                 failed += 1
-            status.clear()
-            say(f"{'skipped' if skipped else 'failed'}: {variant.id}: {error}")
+            status.say(f"{'skipped' if skipped else 'failed'}: {variant.id}: {error}")
         else:
             ready += 1
             status.clear()
             print(f"{variant.id}\t{weights or '(on its server)'}", flush=True)
     return 1 if failed or not ready else 0
+
+
+def extras_for(matrix: Matrix) -> list[str]:
+    """The extras that a matrix needs. Whatever has its own interpreter needs none."""
+    found = {*extras_for_tasks(matrix.task_tables)}
+    for variant in matrix.variants.values():
+        spec = engine_spec(variant.engine)
+        if spec.extra and not variant.python:
+            found.add(spec.extra)
+        builder = "gguf" if spec.weights == "gguf" else variant.scheme.builder
+        if builder and spec.weights and not variant.checkpoint and not variant.recipe.python:
+            found.add(_BUILDER_EXTRAS[builder])
+    return sorted(found)
+
+
+def requirements_for(matrix: Matrix) -> list[str]:
+    """The lines of a requirements file: the packages of those extras, and the engines' plugins."""
+    variants, extras = matrix.variants.values(), extras_for(matrix)
+    of_an_extra = re.compile(r"(.+?); extra == .([\w-]+).")
+    declared = map(of_an_extra.fullmatch, requires(DISTRIBUTION) or ())
+    lines = [found[1] for found in declared if found and found[2] in extras]
+    for variant in (variant for variant in variants if not variant.python):
+        lines += engine_spec(variant.engine).plugins(variant)
+    return sorted(set(lines))

@@ -11,7 +11,7 @@ import msgspec
 from quantgate.accuracy.batch.outputs import graded_rows, unfinished
 from quantgate.accuracy.batch.runs import unchecked_note, why_mixed
 from quantgate.accuracy.tasks.base import Row, Task, model_label
-from quantgate.cli import task_options
+from quantgate.cli import arguments
 from quantgate.cli.arguments import say, terminal_status
 from quantgate.errors import InputError
 from quantgate.files import shown
@@ -26,15 +26,15 @@ def main(parser: ArgumentParser, argv: list[str]) -> int:
     parser.add_argument(
         "files", nargs="+", type=Path, metavar="FILE", help="several runs get a mean"
     )
-    parser.add_argument("--task", required=True, metavar="NAME", help=task_options.NAMES)
+    parser.add_argument("--task", required=True, metavar="NAME", help=arguments.TASK_NAMES)
     parser.add_argument("--config", metavar="FILE", help="the matrix file, for a task of your own")
-    task_options.add_for_grading(parser)
+    arguments.add_for_grading(parser)
     parsed = parser.parse_intermixed_args(argv)
     groups: dict[str, tuple[Task, list[Path]]] = {}
     for file in dict.fromkeys(parsed.files):
         if not file.exists():
             raise InputError(f"cannot read {file}: No such file or directory")
-        task = task_options.task_for_grading(parsed, parsed.task, file)
+        task = arguments.task_for_grading(parsed, parsed.task, file)
         groups.setdefault(task.spec.name, (task, []))[1].append(file)
     for task, files in groups.values():
         with closing(task):

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from quantgate.checkpoints.fetch import detect_label
-from quantgate.cli.arguments import add_options, say, terminal_status
+from quantgate.cli.arguments import add_options, terminal_status
 from quantgate.config import options
 from quantgate.config.settings import Settings
 from quantgate.core.payloads import layer_of
@@ -64,15 +64,13 @@ def main(parser: ArgumentParser, argv: list[str]) -> int:
                 if not all(trial.timed for trial in trials):
                     selftest.record()
             except QuantgateError as error:
-                status.clear()
-                say(f"{variant.id} cannot be tested: {error}")
+                status.say(f"{variant.id} cannot be tested: {error}")
                 sound = False
                 continue
             for number, trial in enumerate(trials, 1):
                 finding = selftest.run(trial)
                 findings.append(finding)
-                status.clear()
-                say(f"{variant.id}, {number}/{len(trials)}: {trial.name}: {finding.outcome}")
+                status.say(f"{variant.id}, {number}/{len(trials)}: {trial.name}: {finding.outcome}")
                 row = {"variant": variant.id, "change": trial.name, "harmless": trial.harmless}
                 stored.append(row | {k: v for k, v in vars(finding).items() if k != "trial"})
                 _save(out, stored)

@@ -7,8 +7,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from quantgate.checkpoints.fetch import detect_label
-from quantgate.cli.arguments import add_options, say, terminal_status
+from quantgate.cli.arguments import add_options, terminal_status
 from quantgate.config import options
+from quantgate.config.options import option
 from quantgate.config.quantizations import quantization_named
 from quantgate.config.schema import DriftWorkload
 from quantgate.config.settings import Settings
@@ -20,25 +21,20 @@ from quantgate.report.figures import nats, printable
 from quantgate.report.terminal import table_lines
 
 _WIDTHS = range(2, 9)
+_BUDGETS = {
+    "max-bits": option("the most bits a weight, with the scales", "B", float),
+    "max-kl": option("the most KL from the reference, as it is gated", "K", float),
+}
 
 
 def main(parser: ArgumentParser, argv: list[str]) -> int:
     parser.epilog = "Run the same command again to resume. docs/tune.md says more."
     budget = parser.add_mutually_exclusive_group(required=True)
-    budget.add_argument(
-        "--max-bits", type=float, metavar="B", help="the most bits a weight, with the scales"
-    )
-    budget.add_argument(
-        "--max-kl", type=float, metavar="K", help="the most KL from the reference, as it is gated"
-    )
-    parser.add_argument(
-        "--out", type=Path, required=True, metavar="DIR", help="the folder to write in"
-    )
-    parser.add_argument(
-        "--widths",
-        metavar="N,N...",
-        help="the bit widths to choose from (default: 4,8 for compressed-tensors, all for GGUF)",
-    )
+    for name, spec in _BUDGETS.items():
+        budget.add_argument(f"--{name}", **spec)
+    parser.add_argument("--out", required=True, **option("the folder to write in", "DIR", Path))
+    widths = "the bit widths to choose from (default: 4,8 for compressed-tensors, all for GGUF)"
+    parser.add_argument("--widths", **option(widths, "N,N..."))
     shown_options = ("prompts", "max-prompts", "prompt-seed", "max-tokens")
     add_options(
         parser,
@@ -46,13 +42,8 @@ def main(parser: ArgumentParser, argv: list[str]) -> int:
         prompts={name: options.DRIFT[name] for name in shown_options},
     )
     request, status = _request(parser.parse_args(argv)), terminal_status()
-
-    def tell(text: str) -> None:
-        status.clear()
-        say(text)
-
     try:
-        tuned = tune(request, status, tell)
+        tuned = tune(request, status, status.say)
     finally:
         status.clear()
     print("\n".join(map(printable, _lines(tuned))))

@@ -99,6 +99,11 @@ class Status:
             self._emit(f"  {line}\n")
         self._due = now + (0.5 if self._live else 5.0)
 
+    def say(self, text: str) -> None:
+        """Write a line that stays, in place of the progress line."""
+        self.clear()
+        self._emit(f"{text}\n")
+
     def clear(self) -> None:
         """End one piece of work and start the clock for the next."""
         if self.showing:
