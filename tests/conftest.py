@@ -19,7 +19,7 @@ import quantgate.plugin.values  # noqa: F401
 from quantgate import masking
 from quantgate.data.tokenizer import Tokenizer
 from quantgate.engines import loading
-from quantgate.speed.yardstick import Reading, Yardstick
+from quantgate.speed.machine import Reading, Yardstick
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

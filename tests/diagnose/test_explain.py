@@ -7,7 +7,7 @@ import pytest
 import quantgate
 from quantgate.cli.main import main
 from quantgate.core.results import Check
-from quantgate.diagnose.bisection import first_bad
+from quantgate.diagnose.judge import first_bad
 
 HARMLESS = {"memory": 5, "version": "2", "max_length": 999, "cached": 0}
 NAMES = dict.fromkeys(("id", "variant", "engine", "model", "quantization", "workload"), "")

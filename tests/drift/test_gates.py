@@ -17,7 +17,7 @@ from quantgate.drift.limits import Baseline
 from quantgate.drift.metrics import Divergence, PromptDrift
 from quantgate.drift.noise import Noise
 from quantgate.drift.snapshot import Accepted
-from quantgate.report.reasons import reason
+from quantgate.report.wording import reason
 
 TOKENS = 32
 ANSWER = Completion(tokens=(5,) * TOKENS, finish_reason="length", text="an answer")

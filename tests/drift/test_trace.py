@@ -4,8 +4,7 @@ import pytest
 
 from quantgate.core.rule import decide
 from quantgate.core.thresholds import Thresholds
-from quantgate.drift.trace import Sample, Trace, Traced
-from quantgate.drift.tracing import TracePair
+from quantgate.drift.trace import Sample, Trace, Traced, TracePair
 from quantgate.files import digest
 from quantgate.report.drift import block_change
 

@@ -26,9 +26,8 @@ from quantgate.config.throughput import SPEED
 from quantgate.core.thresholds import Thresholds
 from quantgate.engines import loading
 from quantgate.runner.runner import Runner
-from quantgate.speed import yardstick
 from quantgate.speed.history_gates import history_gates
-from quantgate.speed.machine import RunCosts
+from quantgate.speed.machine import YARDSTICK_METRICS, RunCosts
 from quantgate.store.history import add_to_history
 from quantgate.store.results import Results
 from quantgate.store.snapshots import Store
@@ -142,7 +141,7 @@ def measure_history(scratch, count=100):
                 add_to_history(scratch / "nights", results)
             row = {"slowdown": slowdown, "neighbour": share, "verdict": check.verdict}
             row["speed"] = round(check.metrics[SPEED], 3)
-            figures = ("mean_round_seconds", *yardstick.METRICS)
+            figures = ("mean_round_seconds", *YARDSTICK_METRICS)
             row["costs"] = [round(math.log(check.metrics[name]), 4) for name in figures]
             add(row)
             step = check.gates[0]

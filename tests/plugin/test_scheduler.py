@@ -1,8 +1,7 @@
 from types import SimpleNamespace
 
 from quantgate.engines.devices import Devices
-from quantgate.plugin.parallel.plan import Unit
-from quantgate.plugin.parallel.scheduler import VariantScheduling
+from quantgate.plugin.parallel.scheduler import Unit, VariantScheduling
 
 
 class Node:

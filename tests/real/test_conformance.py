@@ -14,8 +14,8 @@ from quantgate.config.schema import Range, ThroughputWorkload
 from quantgate.data.prompts import read_prompts
 from quantgate.drift.metrics import divergence
 from quantgate.drift.snapshot import Reference
+from quantgate.speed.machine import Yardstick
 from quantgate.speed.measure import ThroughputProbe
-from quantgate.speed.yardstick import Yardstick
 
 STORY = Prompt(text="Once upon a time, there was a")
 HINDI = Prompt(text="भारत एक विशाल देश है। भारत की")

@@ -13,7 +13,7 @@ import pytest
 
 import quantgate
 from quantgate.cli.main import main
-from quantgate.speed.yardstick import Reading, Yardstick
+from quantgate.speed.machine import Reading, Yardstick
 
 both = pytest.mark.parametrize("release", ["v1", "v0.2"], indirect=True)
 only_v2 = pytest.mark.parametrize("release", ["v0.2"], indirect=True)

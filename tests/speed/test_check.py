@@ -14,7 +14,7 @@ from quantgate.config.settings import Settings
 from quantgate.engines.registry import EngineSpec
 from quantgate.runner.runner import Runner
 from quantgate.speed import interleave
-from quantgate.speed.yardstick import Reading, Yardstick
+from quantgate.speed.machine import Reading, Yardstick
 from quantgate.store.snapshots import Store
 
 

@@ -4,7 +4,7 @@ from msgspec import structs
 
 import quantgate
 from quantgate.accuracy.gates import TaskMeasurement, compare_task
-from quantgate.accuracy.snapshot import ItemScores, TaskScores
+from quantgate.accuracy.scores import ItemScores, TaskScores
 from quantgate.core.rule import decide, worst
 from quantgate.core.thresholds import Thresholds
 from quantgate.store.snapshots import WorkloadFingerprint

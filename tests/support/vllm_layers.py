@@ -98,7 +98,7 @@ def make_layer(kind, stated, name=None):
 def detect(kind, stated, name=None):
     from quantgate.checkpoints.declared import format_of_config
     from quantgate.engines.torch_facts import summarize
-    from quantgate.engines.vllm.layers import survey
+    from quantgate.engines.vllm.probe import survey
 
     try:
         module = make_layer(kind, stated, name)

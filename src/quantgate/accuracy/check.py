@@ -18,8 +18,15 @@ from quantgate.accuracy.gates import (
 )
 from quantgate.accuracy.measure import AccuracyProbe
 from quantgate.accuracy.pooled import drop_metrics, recovery
-from quantgate.accuracy.scores import ScoreTable, mostly_empty, run_scores
-from quantgate.accuracy.snapshot import ACCEPTED, REFERENCE, ItemScores, TaskScores
+from quantgate.accuracy.scores import (
+    ACCEPTED,
+    REFERENCE,
+    ItemScores,
+    ScoreTable,
+    TaskScores,
+    mostly_empty,
+    run_scores,
+)
 from quantgate.core.payloads import AccuracyPayload
 from quantgate.core.results import Check, Problem
 from quantgate.core.rule import worst

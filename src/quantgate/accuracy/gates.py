@@ -11,8 +11,7 @@ from quantgate.accuracy.drop import (
     compare_relative,
     compare_scores,
 )
-from quantgate.accuracy.scores import ScoreTable
-from quantgate.accuracy.snapshot import ItemScores, TaskScores
+from quantgate.accuracy.scores import ItemScores, ScoreTable, TaskScores
 from quantgate.accuracy.tasks.metrics import (
     AGREEMENTS,
     GOLD_PROBABILITY,

@@ -9,7 +9,7 @@ from msgspec import structs
 
 from quantgate.accuracy.answering import Answerer
 from quantgate.accuracy.harness import HarnessAnswerer
-from quantgate.accuracy.snapshot import ItemScores
+from quantgate.accuracy.scores import ItemScores
 from quantgate.accuracy.tasks.base import Row, Tally, Task, score_of
 from quantgate.accuracy.tasks.lm_eval import LmEvalTask
 from quantgate.data.records import Record

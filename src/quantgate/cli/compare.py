@@ -18,8 +18,12 @@ from quantgate.accuracy.batch.compare import (
     run_files,
 )
 from quantgate.accuracy.batch.greedy import compare_greedy, read_greedy
-from quantgate.accuracy.batch.outputs import graded_rows, reference_answers, unfinished
-from quantgate.accuracy.batch.runs import unchecked_note
+from quantgate.accuracy.batch.outputs import (
+    graded_rows,
+    reference_answers,
+    unchecked_note,
+    unfinished,
+)
 from quantgate.accuracy.batch.samples import Choice, is_samples, read_samples
 from quantgate.accuracy.gates import compare_tables, length_ratio
 from quantgate.cli import arguments

@@ -12,9 +12,15 @@ from quantgate.config.settings import Settings
 from quantgate.config.variant import Variant
 from quantgate.core.results import Check, CheckSpec
 from quantgate.core.rule import RED
-from quantgate.diagnose.bisection import at_revision, first_bad, require_python, with_python
 from quantgate.diagnose.explain import Explanation
-from quantgate.diagnose.judge import Judge, outcome
+from quantgate.diagnose.judge import (
+    Judge,
+    at_revision,
+    first_bad,
+    outcome,
+    require_python,
+    with_python,
+)
 from quantgate.engines.registry import engine_spec
 from quantgate.errors import InputError, QuantgateError
 from quantgate.masking import mask

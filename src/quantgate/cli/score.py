@@ -8,15 +8,14 @@ from pathlib import Path
 
 import msgspec
 
-from quantgate.accuracy.batch.outputs import graded_rows, unfinished
-from quantgate.accuracy.batch.runs import unchecked_note, why_mixed
+from quantgate.accuracy.batch.outputs import graded_rows, unchecked_note, unfinished, why_mixed
 from quantgate.accuracy.tasks.base import Row, Task, model_label
 from quantgate.cli import arguments
 from quantgate.cli.arguments import say, terminal_status
 from quantgate.errors import InputError
 from quantgate.files import shown
+from quantgate.report.accuracy import spread_line, summary_lines
 from quantgate.report.figures import printable
-from quantgate.report.task_summary import spread_line, summary_lines
 
 
 def main(parser: ArgumentParser, argv: list[str]) -> int:

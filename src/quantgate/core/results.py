@@ -20,7 +20,7 @@ ALL_TASKS = "all tasks"
 SuspectKind = Literal[
     "weights", "layer", "files", "config", "argument", "environment", "version", "device"
 ]
-# What a user can do about a check. `report/advice.py` turns it into steps with commands.
+# What a user can do about a check. `report/wording.py` turns it into steps with commands.
 Remedy = Literal[
     "record_reference",
     "record_all",

@@ -22,7 +22,7 @@ from quantgate.drift.workload import Workload
 from quantgate.engines.registry import engine_spec
 from quantgate.errors import QuantgateError
 from quantgate.files import shown
-from quantgate.report import attribution
+from quantgate.report.drift import attribution_sentences
 from quantgate.report.failure import no_suspects
 from quantgate.runner.build import Build
 from quantgate.runner.runner import Runner
@@ -95,7 +95,7 @@ class Explanation:
         found.write(out)
         return [
             "This is where its drift comes from.",
-            *attribution.sentences(found),
+            *attribution_sentences(found),
             f"All the modules are in {shown(out / FILE)}, and the next HTML report has their heat "
             "map. `quantgate tune` spends more bits where they matter.",
         ]

@@ -16,7 +16,7 @@ from quantgate.drift.measure import Measurement
 from quantgate.drift.noise import Noise, noise_by_group
 from quantgate.drift.probe import DriftProbe
 from quantgate.drift.snapshot import Accepted, Reference, read_setup, under_another_label
-from quantgate.drift.tracing import TracePair
+from quantgate.drift.trace import TracePair
 from quantgate.errors import InputError
 from quantgate.files import shown
 from quantgate.steps import Comparison, Context, Steps, snapshot_remedy

@@ -13,7 +13,7 @@ from quantgate.drift.metrics import PromptDrift, drift_metrics, kl_by_tag, token
 from quantgate.drift.noise import Noise
 from quantgate.drift.probe import DriftProbe
 from quantgate.drift.snapshot import Accepted
-from quantgate.drift.tracing import TracePair
+from quantgate.drift.trace import TracePair
 from quantgate.drift.workload import Workload
 from quantgate.files import shown
 from quantgate.steps import Context

@@ -9,7 +9,7 @@ from quantgate.data.stored import compact
 from quantgate.errors import InputError
 from quantgate.plugin.benchmark_shim import Benchmarks, has_benchmark
 from quantgate.plugin.outcomes import Outcomes
-from quantgate.plugin.parallel.plan import make_plan
+from quantgate.plugin.parallel.scheduler import make_plan
 from quantgate.plugin.run import WORKLOAD_FIXTURES, Run, plugin_of, variant_id, workloads_of
 from quantgate.plugin.summary import Summary
 from quantgate.plugin.syrupy_shim import NoSyrupy

@@ -8,9 +8,8 @@ from quantgate.accuracy.gates import deciding, length_metrics
 from quantgate.accuracy.pooled import recovery
 from quantgate.core.rule import WORST_FIRST, decide, finite
 from quantgate.core.statistics import Ratio
-from quantgate.report.accuracy import with_interval, wording
+from quantgate.report.accuracy import flip_lines, with_interval, wording
 from quantgate.report.figures import printable
-from quantgate.report.task_summary import flip_lines
 
 
 def paired_report(

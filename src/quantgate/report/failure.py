@@ -11,8 +11,8 @@ from quantgate.core.payloads import (
 )
 from quantgate.core.results import Check
 from quantgate.core.rule import RED
+from quantgate.report.accuracy import flip_lines
 from quantgate.report.figures import nats, percent, printable, quoted
-from quantgate.report.task_summary import flip_lines
 
 _PROMPTS_SHOWN = 3
 _SUSPECTS_SHOWN = 12

@@ -8,11 +8,11 @@ from markupsafe import Markup
 from quantgate.core.payloads import AccuracyPayload
 from quantgate.core.results import Check
 from quantgate.core.rule import RED, WORST_FIRST
-from quantgate.report import attribution, exhibits, figures, plots, trends
-from quantgate.report.drift import block_change
+from quantgate.report import exhibits, figures, plots, trends
+from quantgate.report.accuracy import flip_lines
+from quantgate.report.drift import attribution_sentences, block_change
 from quantgate.report.overview import overview
 from quantgate.report.tables import accuracy_table, matrix_tables, serving_table
-from quantgate.report.task_summary import flip_lines
 from quantgate.report.tradeoff import CONFIDENCE, tradeoffs
 from quantgate.store.history import Runs
 
@@ -87,7 +87,7 @@ def as_html(runs: Runs) -> str:
             (
                 evidence.anchor("drift by module", c.key),
                 c,
-                attribution.sentences(found),
+                attribution_sentences(found),
                 Markup(plots.heat_map(found)),
             )
             for c, found in runs.attributions

@@ -8,9 +8,9 @@ from quantgate.core.results import Check
 from quantgate.core.rule import ACCEPTABLE
 from quantgate.drift.gates import MIN_PROMPTS
 from quantgate.report import speed
+from quantgate.report.accuracy import spread_line
 from quantgate.report.commands import Command
 from quantgate.report.drift import file_difference
-from quantgate.report.task_summary import spread_line
 
 # With less of its weights quantized than this, a build saves much less than its label suggests.
 _MOSTLY = 0.8

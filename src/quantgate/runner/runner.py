@@ -22,8 +22,8 @@ from quantgate.engines.engine import Engine
 from quantgate.errors import InputError, QuantgateError
 from quantgate.files import digest
 from quantgate.progress import Progress, silent
-from quantgate.report.advice import worded
 from quantgate.report.commands import Command
+from quantgate.report.wording import worded
 from quantgate.runner.build import Build
 from quantgate.runner.suspects import diagnosed
 from quantgate.runner.workloads import Workloads

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
 
-from quantgate.accuracy.snapshot import REFERENCE, TaskScores
+from quantgate.accuracy.scores import REFERENCE, TaskScores
 from quantgate.accuracy.tasks.registry import matrix_tasks
 from quantgate.checkpoints.fetch import load_tokenizer
 from quantgate.config.matrix import Matrix
@@ -13,9 +13,8 @@ from quantgate.config.variant import Variant
 from quantgate.core.results import Kind
 from quantgate.core.thresholds import Thresholds, count_tests, share_false_alarms
 from quantgate.data.prompts import PromptSample, sample_prompts
-from quantgate.drift.presets import build_workload, count_groups, plain_workload
 from quantgate.drift.snapshot import Reference
-from quantgate.drift.workload import Workload
+from quantgate.drift.workload import Workload, build_workload, count_groups, plain_workload
 from quantgate.engines.engine import Engine
 from quantgate.engines.registry import check_engines, engine_spec
 from quantgate.errors import InputError, located

@@ -14,8 +14,8 @@ from quantgate.engines.engine import Engine
 from quantgate.engines.registry import engine_spec
 from quantgate.speed.gates import SpeedBaseline, SpeedMeasurement, comparable, compare, next_pair
 from quantgate.speed.interleave import Interleaver
+from quantgate.speed.machine import Yardstick
 from quantgate.speed.measure import ThroughputProbe, Timer
-from quantgate.speed.yardstick import Yardstick
 from quantgate.steps import Comparison, Context, Reload, Steps
 from quantgate.store.snapshots import changes
 

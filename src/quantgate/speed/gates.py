@@ -11,9 +11,8 @@ from quantgate.core.payloads import Metrics
 from quantgate.core.results import Problem, Timing
 from quantgate.core.rule import Estimate, Gate, Limits, verdict_of
 from quantgate.core.thresholds import Thresholds
-from quantgate.speed import yardstick
 from quantgate.speed.history_gates import history_gates, runs_known
-from quantgate.speed.machine import MachineFit, RunCosts
+from quantgate.speed.machine import YARDSTICK_METRICS, MachineFit, RunCosts
 from quantgate.speed.metrics import SLO_RATES, cost
 from quantgate.speed.paired_gates import Interleaving, Need, PairTest
 from quantgate.steps import Comparison
@@ -187,7 +186,7 @@ def _against_history(
             # By the mean round, as the yardstick is. On a machine that is now fast and now slow,
             # the median lands on one side or the other.
             own += (cost(run, "mean_round_seconds") or 0) - (cost(run, "round_seconds") or 0)
-        return RunCosts(own, tuple(cost(run, name) or 0.0 for name in yardstick.METRICS))
+        return RunCosts(own, tuple(cost(run, name) or 0.0 for name in YARDSTICK_METRICS))
 
     has_enough = runs_known(epochs(needs_yardstick=True)) >= thresholds.repeats.min_runs
     is_fitted = has_enough and bool(now.yardstick) and not metric.endswith("_bytes")

@@ -15,9 +15,9 @@ from quantgate.core.payloads import Metrics
 from quantgate.engines.engine import Engine
 from quantgate.engines.protocol import Traffic
 from quantgate.errors import EngineError, InputError
+from quantgate.speed.machine import Reading, Yardstick, as_metrics
 from quantgate.speed.metrics import Round, median_rate, serving_metrics, speed_metrics
 from quantgate.speed.requests import Requests
-from quantgate.speed.yardstick import Reading, Yardstick, as_metrics
 
 # Engines cache whole blocks, so a chance match of a leading token or two is no cache hit.
 _CHANCE_MATCH = 4

@@ -8,7 +8,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from quantgate.accuracy.batch.runs import stored_settings, why_mixed
+from quantgate.accuracy.batch.outputs import stored_settings, why_mixed
 from quantgate.accuracy.scores import Score, ScoreTable, mean_score, mostly_empty, named_score
 from quantgate.accuracy.tasks.base import Row, model_label, score_of
 from quantgate.data.records import Record, read_records

@@ -12,8 +12,13 @@ from typing import Any
 import msgspec
 
 from quantgate.accuracy.batch import outputs
-from quantgate.accuracy.batch.outputs import Meta, append_text, check_resumable
-from quantgate.accuracy.batch.runs import conflict, stored_settings
+from quantgate.accuracy.batch.outputs import (
+    Meta,
+    append_text,
+    check_resumable,
+    conflict,
+    stored_settings,
+)
 from quantgate.accuracy.measure import answerer_for
 from quantgate.accuracy.tasks.base import TIME, Export, Task
 from quantgate.config.variant import Variant

@@ -14,8 +14,14 @@ from typing import Any, ClassVar, Self
 from msgspec import structs
 
 from quantgate.accuracy.tasks.base import Export, Figures, Generation, Item, Row, Tally, Task
-from quantgate.accuracy.tasks.languages import LANGUAGES, is_mostly, language_code
-from quantgate.accuracy.tasks.parallel import ParallelSet, aligned, columns_of
+from quantgate.accuracy.tasks.languages import (
+    LANGUAGES,
+    ParallelSet,
+    aligned,
+    columns_of,
+    is_mostly,
+    language_code,
+)
 from quantgate.accuracy.tasks.spec import Keys, Options, TemplateSpec
 from quantgate.config.options import option
 from quantgate.config.schema import Count, Text, Texts, as_list

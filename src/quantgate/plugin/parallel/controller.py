@@ -12,8 +12,12 @@ from quantgate.data.stored import compact
 from quantgate.engines.devices import Devices, contended, share_out
 from quantgate.errors import InputError, QuantgateError
 from quantgate.files import write_atomic
-from quantgate.plugin.parallel.plan import WorkerPlan, matrix_digest
-from quantgate.plugin.parallel.scheduler import VariantScheduling, in_order
+from quantgate.plugin.parallel.scheduler import (
+    VariantScheduling,
+    WorkerPlan,
+    in_order,
+    matrix_digest,
+)
 from quantgate.plugin.run import plugin_of, settings_of
 from quantgate.plugin.summary import Summary
 from quantgate.plugin.xdist_shim import Node, is_stopping, replace_scheduler, worker_name
