@@ -110,9 +110,9 @@ class DriftPayload(Struct, frozen=True, kw_only=True, omit_defaults=True, tag="d
     left_out: dict[str, int] = {}
     # The groups in which the reference itself does not recall the start of the prompt.
     forgotten: list[str] = []
-    # How far harmless changes move a logprob, and why the limits could not use that.
+    # How far harmless changes move a logprob, whether that is from other hardware, and any error.
     logprob_noise: float = 0.0
-    calibration_gap: Literal["missing", "other_device"] | None = None
+    is_other_device: bool = False
     calibration_error: str | None = None
     # A decode gap that is being accepted, though the noise does not explain it.
     wide_decode_gap: float | None = None
@@ -227,13 +227,9 @@ class SpeedPayload(Struct, frozen=True, kw_only=True, omit_defaults=True, tag="s
     slo_share: float | None = None
     # The metrics at each request rate that a sweep tried, the lowest first.
     sweep: list[Metrics] = []
-    # The speeds of the fresh runs that were made to confirm a result.
-    confirmations: list[float | None] = []
     # By the other build's name.
     interleaved: dict[str, PairedSpeeds] = {}
     history: HistoryUse | None = None
-    # The yardstick's readings between the rounds.
-    yardstick: list[tuple[float, ...]] = []
     # The prompts and answers of the last round, if they were asked for.
     outputs: list[tuple[str, str]] = []
 

@@ -63,6 +63,14 @@ class _DriftSteps(Steps[DriftSnapshots, Measurement]):
         super().__init__(context)
         self._probe, self._groups = probe, probe.workload.groups
 
+    def _measure(self, snapshots: DriftSnapshots, calibrate: bool) -> Measurement:
+        """The drift from the reference, and the trace if there is one to compare or to store."""
+        assert snapshots.reference
+        found = self._probe.measure(snapshots.reference, calibrate)
+        if calibrate or self._traces(found, snapshots).stored:
+            return replace(found, traced=self._probe.trace(snapshots.reference, calibrate))
+        return found
+
     def _compare(self, found: Measurement, baseline: Baseline) -> Comparison:
         return gates.compare(found.prompts, baseline, self.context.thresholds, self._groups)
 
@@ -104,19 +112,10 @@ class ReferenceDrift(_DriftSteps):
         return Snapshots(stored, provenance=stored.provenance if stored else {})
 
     def measure(self, baseline: DriftSnapshots) -> Measurement:
-        stored, update = baseline.reference, self.context.update
-        if stored is None or (update and not self._may_keep(stored)):
+        stored = baseline.reference
+        if stored is None or (self.context.update and not self._may_keep(stored)):
             return self._record()
-        # An update adds the noise and the trace to a snapshot that lacks them.
-        found = self._probe.measure(stored, calibrate=update and not stored.noise)
-        if update or self._traces(found, baseline).stored:
-            traced = self._probe.trace(stored, calibrate=update and not stored.trace)
-            found = replace(found, traced=traced)
-        if not update:
-            return found
-        noise = stored.noise or noise_by_group(found.prompts, self._groups)
-        trace = stored.trace or found.traced.stored()
-        return replace(found, reference=replace(stored, noise=noise, trace=trace))
+        return self._measure(baseline, calibrate=False)
 
     def compare(self, measurement: Measurement, baseline: DriftSnapshots) -> Comparison:
         found = self._compare(measurement, self._baseline(measurement, baseline.reference))
@@ -145,16 +144,14 @@ class ReferenceDrift(_DriftSteps):
         return structs.replace(check, remedy=remedy)
 
     def snapshot(self, measurement: Measurement, baseline: DriftSnapshots) -> Iterable[str] | None:
-        stored, provenance = baseline.reference, self.engine.provenance
-        new = replace(measurement.reference, provenance=provenance, tensors=self._tensors())
-        fields = ("hash", "noise", "provenance", "trace", "tensors")
-        is_same = stored and all(getattr(new, name) == getattr(stored, name) for name in fields)
-        return None if is_same and not measurement.is_new_reference else new.text()
+        if not measurement.is_new_reference:
+            return None
+        return replace(measurement.reference, tensors=self._tensors()).text()
 
     def _baseline(self, measurement: Measurement, stored: Reference | None) -> Baseline:
         noise = measurement.reference.noise
         gaps = {group: one.decode_gap for group, one in noise.items()}
-        if measurement.is_new_reference or (stored and noise != stored.noise):
+        if measurement.is_new_reference:
             gaps = self._control_gaps(noise)
         return Baseline(
             is_reference=True,
@@ -165,12 +162,15 @@ class ReferenceDrift(_DriftSteps):
         )
 
     def _may_keep(self, stored: Reference) -> bool:
-        """An update keeps a snapshot that still passes on the same setup.
+        """An update keeps a complete snapshot that still passes on the same setup.
 
         Recording mere noise would void every snapshot that was accepted against it.
         """
+        lacks_trace = self._probe.wants_trace and self._probe.can_trace and not stored.trace
         return (
-            stored.fingerprint == self._probe.workload.fingerprint(self.engine.tokenizer)
+            bool(stored.noise)
+            and not lacks_trace
+            and stored.fingerprint == self._probe.workload.fingerprint(self.engine.tokenizer)
             and not changed_values(stored.provenance, self.engine.provenance)
             and not _is_useless(stored, self.context)
         )
@@ -203,12 +203,7 @@ class VariantDrift(_DriftSteps):
         return replace(found, problem=Problem("not_accepted", message), provenance=provenance)
 
     def measure(self, baseline: DriftSnapshots) -> Measurement:
-        assert baseline.reference
-        update = self.context.update
-        found = self._probe.measure(baseline.reference, calibrate=update)
-        if update or self._traces(found, baseline).stored:
-            return replace(found, traced=self._probe.trace(baseline.reference, calibrate=update))
-        return found
+        return self._measure(baseline, calibrate=self.context.update)
 
     def compare(self, measurement: Measurement, baseline: DriftSnapshots) -> Comparison:
         gated = self._baseline(measurement, baseline, self.context.update)

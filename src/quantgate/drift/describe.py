@@ -74,11 +74,10 @@ def _with_origin(
     check = structs.replace(check, changes=changes(then, now))
     if is_shipped and then.get("device_type") != now.get("device_type"):
         return check.with_payload(shipped_from=then.get("device_type"))
-    if not noise and check.metrics["kl"] is not None and not is_shipped:
-        return check.with_payload(calibration_gap="missing")
-    if any(one.sources for one in noise.values()) and then.get("device") != now.get("device"):
-        return check.with_payload(calibration_gap="other_device")
-    return check
+    is_calibrated = any(one.sources for one in noise.values())
+    return check.with_payload(
+        is_other_device=is_calibrated and then.get("device") != now.get("device")
+    )
 
 
 def _forgotten_groups(prompts: Sequence[PromptDrift], workload: Workload) -> list[str]:

@@ -146,12 +146,7 @@ def _recording_notes(check: Check, payload: DriftPayload) -> Iterator[str]:
 
 def _baseline_notes(check: Check, payload: DriftPayload, command: Command) -> Iterator[str]:
     variant, diagnosis, is_green = check.variant, check.diagnosis, check.verdict in ACCEPTABLE
-    if payload.calibration_gap == "missing":
-        yield (
-            "Drift snapshots with no measured noise have the default limits. "
-            "Recording them again with --snapshot-update sets the limits from it."
-        )
-    if payload.calibration_gap == "other_device":
+    if payload.is_other_device:
         yield (
             f"The noise of {variant} was measured on other hardware, so no limit is below its "
             f"default. To measure it here: {command.to_accept(check)}"
