@@ -7,8 +7,11 @@ import secrets
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from quantgate.errors import InputError, trying_to
+
+_HEAD_BYTES = 500
 
 
 def shipped_root() -> Path:
@@ -39,6 +42,27 @@ def write_atomic(path: Path, text: str | Iterable[str]) -> None:
             draft.replace(path)
         finally:
             draft.unlink(missing_ok=True)
+
+
+def read_json_object(file: Path) -> dict[str, Any]:
+    """Read a JSON file that holds an object. A missing file reads as empty."""
+    if not file.is_file():
+        return {}
+    try:
+        with trying_to(f"read {file}"):
+            found = json.loads(file.read_text("utf-8-sig"))
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{file} is not valid JSON: {error}") from None
+    if not isinstance(found, dict):
+        raise InputError(f"{file} does not hold a JSON object")
+    return found
+
+
+def head_of(path: Path) -> bytes:
+    """The start of a file, where each of quantgate's own says what it is. Empty if unreadable."""
+    with suppress(OSError), path.open("rb") as file:
+        return file.read(_HEAD_BYTES)
+    return b""
 
 
 def remembered(kind: str, files: Sequence[Path], work_out: Callable[[], str]) -> str:

@@ -10,26 +10,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from quantgate.config.formats import UNKNOWN, Format, Scheme
-from quantgate.errors import InputError, trying_to
+from quantgate.files import read_json_object
 
 Config = Mapping[str, Any]
 # The format's own limit.
 _MAX_HEADER_BYTES = 100_000_000
 _DTYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
-
-
-def read_json_object(file: Path) -> dict[str, Any]:
-    """Read a JSON file that holds an object. A missing file reads as empty."""
-    if not file.is_file():
-        return {}
-    try:
-        with trying_to(f"read {file}"):
-            found = json.loads(file.read_text("utf-8-sig"))
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{file} is not valid JSON: {error}") from None
-    if not isinstance(found, dict):
-        raise InputError(f"{file} does not hold a JSON object")
-    return found
 
 
 def read_config(checkpoint: Path) -> dict[str, Any]:

@@ -21,10 +21,10 @@ from typing import Any, BinaryIO, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from quantgate.checkpoints.declared import read_json_object, safetensors_header
+from quantgate.checkpoints.declared import safetensors_header
 from quantgate.checkpoints.gguf import shards
 from quantgate.errors import InputError
-from quantgate.files import remembered
+from quantgate.files import read_json_object, remembered
 from quantgate.progress import Progress, ticking
 
 # By tensor, its fingerprint in base64. Experts are pooled: see `_pooled`.

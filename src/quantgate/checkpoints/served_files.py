@@ -10,12 +10,11 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import Any, Literal
 
-from quantgate.checkpoints.declared import read_json_object
 from quantgate.checkpoints.gguf import read_gguf
 from quantgate.data.prompts import Prompt
 from quantgate.data.tokenizer import Tokenizer
 from quantgate.errors import InputError
-from quantgate.files import digest
+from quantgate.files import digest, read_json_object
 
 _VOCABULARIES = ("tokenizer.json", "tekken.json", "tokenizer.model", "vocab.json", "merges.txt")
 _TEMPLATES = ("chat_template.jinja", "tokenizer_config.json", "chat_template.json")

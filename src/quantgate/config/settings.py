@@ -4,7 +4,6 @@ import os
 import re
 from argparse import Namespace
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self, get_args
@@ -23,6 +22,7 @@ from quantgate.config.quantizations import by_quantization, canonical, is_label
 from quantgate.config.schema import Preset
 from quantgate.config.selection import Selection, TaskOptions
 from quantgate.errors import InputError, nearest
+from quantgate.files import head_of
 from quantgate.masking import remember
 
 
@@ -175,11 +175,7 @@ def _upwards(start: Path) -> Iterator[Path]:
 
 
 def _has_snapshots(folder: Path) -> bool:
-    with suppress(OSError):
-        for path in folder.glob("snapshots/*/*/*/*.json"):
-            with path.open("rb") as file:
-                return b'"quantgate-' in file.read(200)
-    return False
+    return any(b'"quantgate-' in head_of(path) for path in folder.glob("snapshots/*/*/*/*.json"))
 
 
 def _selection(

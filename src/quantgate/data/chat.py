@@ -18,8 +18,7 @@ from typing import Any
 from quantgate.data.layouts import LeftOut, parsed_cell, text_parts
 from quantgate.data.prompts import Prompt
 from quantgate.errors import InputError
-from quantgate.files import digest
-from quantgate.text import read_text
+from quantgate.files import digest, read_json_object
 
 Message = Mapping[str, Any]
 Messages = list[Message]
@@ -29,6 +28,7 @@ Rendered = str | tuple[int, ...]
 
 # Some templates print today's date, which would change the token ids every night.
 _FIXED_DAY = datetime(2025, 1, 1)
+_PROCESSOR_FILE = "chat_template.json"
 _MARKER = "quantgate probe"
 
 
@@ -39,7 +39,10 @@ class ChatTemplate:
         self._tokenizer, self._kwargs = tokenizer, kwargs
         self._is_jinja = type(tokenizer).__name__ != "MistralCommonBackend"
         if self._is_jinja and folder and not tokenizer.chat_template:
-            tokenizer.chat_template = _processor_template(folder)
+            # Older vision-language models keep it in a file that only the processor reads.
+            tokenizer.chat_template = read_json_object(folder / _PROCESSOR_FILE).get(
+                "chat_template"
+            )
         self.source: object = tokenizer.chat_template if self._is_jinja else None
         self.exists = not self._is_jinja or bool(self.source)
         # The names of `chat_template_kwargs` that were given, and that the template never reads.
@@ -151,17 +154,6 @@ class ChatTemplate:
         template = _with_fixed_day(self._tokenizer.get_chat_template(None, listed))
         options = {"tokenize": False, "add_generation_prompt": True, "chat_template": template}
         return str(apply(messages, tools=listed, **{**options, **kwargs}))
-
-
-def _processor_template(folder: Path) -> str | None:
-    """Older vision-language models keep their template in a file that only the processor reads."""
-    file = folder / "chat_template.json"
-    if not file.is_file():
-        return None
-    stored = parsed_cell(read_text(file, 1_000_000))
-    if not isinstance(stored, dict) or not isinstance(stored.get("chat_template"), str):
-        raise InputError(f"{file} does not hold a `chat_template`")
-    return str(stored["chat_template"])
 
 
 def _with_fixed_day(template: str) -> str:

@@ -2,14 +2,13 @@
 
 import re
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
 import msgspec
 
 from quantgate.errors import InputError
-from quantgate.files import shown
+from quantgate.files import head_of, shown
 from quantgate.text import file_size, read_utf8
 
 MAX_STORED_BYTES = 2_000_000_000
@@ -84,6 +83,5 @@ def compact(value: object) -> str:
 
 def refuse_overwriting(path: Path) -> None:
     """Raise if an output path from the user names a snapshot or another stored file."""
-    with suppress(OSError), path.open("rb") as file:
-        if found := re.search(rb'"format": ?"quantgate-([\w-]+)"', file.read(200)):
-            raise InputError(f"{path} is a stored {found[1].decode()} file, and is not overwritten")
+    if found := re.search(rb'"format": ?"quantgate-([\w-]+)"', head_of(path)):
+        raise InputError(f"{path} is a stored {found[1].decode()} file, and is not overwritten")

@@ -1,6 +1,5 @@
 """The model's own tokenizer. Prompts become token ids here and nowhere else."""
 
-import json
 import logging
 import re
 from collections import Counter
@@ -15,7 +14,7 @@ from quantgate.data.prompts import Prompt
 from quantgate.data.thinking import MARK, Marks, marks_among, marks_around
 from quantgate.data.tool_format import Call, CallFormat, format_of
 from quantgate.errors import InputError
-from quantgate.files import digest
+from quantgate.files import digest, read_json_object
 
 # transformers 5 warns on import if torch is missing, but tokenizers do not need it.
 logging.getLogger("transformers").addFilter(lambda r: "PyTorch was not found" not in str(r.msg))
@@ -96,12 +95,8 @@ class Tokenizer:
         """The tokens that end an answer: the tokenizer's, and those the model's files list."""
         found = {self.eos_id}
         for name in ("generation_config.json", "config.json"):
-            if (self.folder / name).is_file():
-                try:
-                    listed = json.loads((self.folder / name).read_bytes()).get("eos_token_id")
-                except ValueError as error:
-                    raise InputError(f"{self.folder / name} is not valid JSON: {error}") from None
-                found.update(listed if isinstance(listed, list) else [listed])
+            listed = read_json_object(self.folder / name).get("eos_token_id")
+            found.update(listed if isinstance(listed, list) else [listed])
         return tuple(sorted(token for token in found if token is not None))
 
     @cached_property

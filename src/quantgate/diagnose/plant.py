@@ -1,7 +1,6 @@
 """Injects the self-test's faults into a scratch copy of a model. The original is never written."""
 
 import json
-import math
 import re
 from collections import Counter
 from collections.abc import Callable
@@ -9,9 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from quantgate.checkpoints.builders import rounded
-from quantgate.checkpoints.declared import read_config, read_json_object
+from quantgate.checkpoints.declared import read_config, safetensors_header
 from quantgate.diagnose.sensitivity.protocol import place_of
 from quantgate.errors import Unsupported, missing_extra
+from quantgate.files import read_json_object
 
 # The last layer of an MLP or of an expert, in each family's terms, and then its kind of tensor.
 _DOWN = r"\.(down_proj|w2|fc2|dense_4h_to_h|mlp\.c_proj|output_linear)"
@@ -102,16 +102,12 @@ class ModelCopy:
         return self.write(file.name, json.dumps(settings))
 
     def _tensors(self) -> dict[str, tuple[Path, int]]:
-        """By name, the file of each tensor and its number of elements."""
-        from safetensors import SafetensorError, safe_open
-
-        found = {}
+        """By name, the file of each tensor and its size in bytes."""
+        found: dict[str, tuple[Path, int]] = {}
         for file in sorted(self.folder.glob("*.safetensors")):
             try:
-                with safe_open(file, "numpy") as opened:
-                    for name in opened.keys():  # noqa: SIM118 (it is no dict)
-                        found[name] = file, math.prod(opened.get_slice(name).get_shape())
-            except SafetensorError as error:
+                found |= {name: (file, one.size) for name, one in safetensors_header(file).items()}
+            except ValueError as error:
                 raise CannotPlant(f"{file.name} cannot be read: {error}") from None
         return found
 

@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from quantgate.checkpoints.cache import MANIFEST, file_digest, weights_digest
-from quantgate.checkpoints.declared import read_config, read_json_object
+from quantgate.checkpoints.declared import read_config
 from quantgate.checkpoints.served_files import TOKENIZER_FILES
 from quantgate.config.variant import Variant, portable_name
 from quantgate.engines.protocol import EngineInfo
 from quantgate.engines.registry import engine_spec
 from quantgate.errors import InputError
-from quantgate.files import digest
+from quantgate.files import digest, read_json_object
 from quantgate.masking import HIDDEN, hidden
 from quantgate.progress import Progress
 

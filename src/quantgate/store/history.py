@@ -13,6 +13,7 @@ from quantgate.core.results import Check, CheckSpec, Timing
 from quantgate.core.rule import ACCEPTABLE
 from quantgate.data.stored import OtherFormat
 from quantgate.errors import InputError
+from quantgate.files import head_of
 from quantgate.store.attribution import Attribution, attributions_of
 from quantgate.store.migrations import read_migrated
 from quantgate.store.results import FORMAT, Results, Shard, merge_shards
@@ -63,13 +64,10 @@ class History(Struct):
 def result_files(folder: Path) -> Iterator[Path]:
     """The files under `folder` that may hold results. Only the start of each is read."""
     for path in sorted(folder.rglob("*.json")):
-        try:
-            with path.open("rb") as file:
-                head = file.read(200)
-        except OSError:
-            head = b""
         # By name too, so that a damaged file is reported and not passed over.
-        if FORMAT.encode() in head or re.match(r"results\.json|\d{4}-\d\d-\d\dT", path.name):
+        if FORMAT.encode() in head_of(path) or re.match(
+            r"results\.json|\d{4}-\d\d-\d\dT", path.name
+        ):
             yield path
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from quantgate.core.results import Check, CheckSpec
 from quantgate.errors import InputError, some
+from quantgate.files import head_of
 from quantgate.store.history import add_to_history
 from quantgate.store.results import FORMAT, Results, Shard, with_relative_speeds
 
@@ -53,7 +54,7 @@ class Recorder:
 
     def supersede(self, problem: str) -> None:
         """Void any earlier results, as `refuse` does. It makes no new file."""
-        if _begins_with(self.path, FORMAT):
+        if FORMAT.encode() in head_of(self.path):
             self.refuse(problem)
 
     def add(self, checks: Sequence[Check]) -> None:
@@ -99,7 +100,7 @@ class Recorder:
 
     def _replace_last_run(self) -> None:
         for report in map(self.path.with_name, _REPORTS):
-            if _begins_with(report, "quantgate: "):
+            if b"quantgate: " in head_of(report):
                 discard(report)
         try:
             self.results.write(self.path)
@@ -127,13 +128,6 @@ def discard(path: Path) -> bool:
             except OSError:  # The folder is read-only, which the file may not be.
                 path.write_bytes(b"")
         return True
-    return False
-
-
-def _begins_with(path: Path, word: str) -> bool:
-    """Whether the file's first lines have `word`, and so it is ours."""
-    with suppress(OSError), path.open("rb") as file:
-        return word.encode() in file.read(500)
     return False
 
 

@@ -11,9 +11,9 @@ from quantgate.accuracy.batch.compare import NotComparable, Scores, is_blank
 from quantgate.accuracy.scores import named_score
 from quantgate.accuracy.tasks.base import Row
 from quantgate.accuracy.tasks.metrics import is_usually_lower_better, metric_name, read_metric
-from quantgate.data.records import MAX_JSON_DOCUMENT, parse_json, read_records
+from quantgate.data.records import read_records
 from quantgate.errors import InputError, nearest
-from quantgate.text import read_text
+from quantgate.files import read_json_object
 
 _FILE = re.compile(r"samples_(.+?)(?:_(\d{4}-\d\d-\d\dT[\d.-]+))?\.jsonl")
 # For files from before lm-eval listed each row's metrics.
@@ -127,9 +127,7 @@ def _directions(samples: Path) -> dict[str, bool]:
     if not match:
         return {}
     results = samples.with_name(f"results_{match[2]}.json")
-    if not results.is_file():
-        return {}
-    document = parse_json(read_text(results, MAX_JSON_DOCUMENT), results)
+    document = read_json_object(results)
     try:
         stated = document.get("higher_is_better", {}).get(match[1], {})
         return {metric: value for metric, value in stated.items() if isinstance(value, bool)}
