@@ -51,7 +51,7 @@ class Thresholds:
     layer_trace: float = 1.5
     # How much further than any recorded change a harmless one may move a logprob. Recording tries
     # only two or three. A KL grows with the square of that move, and so does its margin.
-    noise_margin: float = 1.5
+    noise_margin: float = 1.4
     # The most KL between two passes of a sound build, as with quantized activations.
     max_noise_kl: float = 0.02
     # The most that a small swing between whole passes is scaled up to, as a logarithm. Identical
