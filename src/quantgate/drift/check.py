@@ -144,9 +144,11 @@ class ReferenceDrift(_DriftSteps):
         return structs.replace(check, remedy=remedy)
 
     def snapshot(self, measurement: Measurement, baseline: DriftSnapshots) -> Iterable[str] | None:
-        if not measurement.is_new_reference:
+        reference, provenance = measurement.reference, self.engine.provenance
+        # One that is kept may hold a secret that is now known, and hidden.
+        if not measurement.is_new_reference and reference.provenance == provenance:
             return None
-        return replace(measurement.reference, tensors=self._tensors()).text()
+        return replace(reference, provenance=provenance, tensors=self._tensors()).text()
 
     def _baseline(self, measurement: Measurement, stored: Reference | None) -> Baseline:
         noise = measurement.reference.noise
