@@ -128,9 +128,10 @@ def test_an_update_whose_verdict_across_tasks_fails_stores_nothing(parallel, pro
 def test_an_update_stores_nothing_for_a_build_that_crashed_a_worker(parallel, project):
     crash = "def test_it(drift, qg_variant): drift.metrics; qg_variant.is_reference or os._exit(1)"
     project.record()
-    project.pytester.makepyfile(**{"benchmarks/test_crash": f"import os\n{crash}"})
+    gate = "def test_then(drift, snapshot): assert drift == snapshot"
+    project.pytester.makepyfile(**{"benchmarks/test_crash": f"import os\n{crash}\n{gate}"})
     (project.snapshots / "nf4.json").unlink()
-    assert parallel("-n1", "--snapshot-update", "-k", "not throughput").ret == 1
+    assert parallel("-n1", "--snapshot-update", "-k", "test_crash").ret == 1
     *_, crashed, drift = project.results()["checks"]
     assert (crashed["verdict"], drift["verdict"], drift["update"]) == ("invalid", "pass", "refused")
     assert not (project.snapshots / "nf4.json").exists()

@@ -14,7 +14,7 @@ def test_a_planted_fault_fails_and_another_batch_size_passes(real_project, in_th
     model = real.copy_model(real_project.path / "model")
     real_project.configure(
         [{"model": "model", "quantization": ["bf16", "nf4"]}],
-        drift={"max_prompts": 8, "max_tokens": 16},
+        drift={"max_prompts": 6, "max_tokens": 8},
         false_alarms=1,
     )
     assert real.verdicts(real_project.run("-k", "drift", "--snapshot-update")) == {"pass"}

@@ -46,8 +46,6 @@ def contents(folder):
 def test_its_snapshots_give_the_same_verdicts_and_figures_and_are_left_alone(release):
     before = contents("snapshots")
     then = {key: old for key, old in checks("results").items() if old["kind"] in TRUSTED[release]}
-    if release == "v0.2":  # With no gold answers, a reference now passes by its likeness alone.
-        then["bf16", "accuracy", "translation-en-hi"]["verdict"] = "pass"
     assert quantgate.run(kinds=TRUSTED[release], history="unused").ok
     now, left_out = checks(), WALL_CLOCK + (REDEFINED_AFTER_V1 if release == "v1" else ())
     assert now.keys() == then.keys()
