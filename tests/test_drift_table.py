@@ -31,18 +31,19 @@ def table(heading):
 
 RULES = table("| Gate | Figure | Condition |")
 EXAMPLES = table("| Gate | Given |")
-SWING = re.search(r"\| `swing` \| `(.*?)`", PAGE)[1]
+FORMULAS = re.findall(r"\| `(swing|below|above)` \| `(.*?)`", PAGE)
 
 
 def by_hand(gate, given, prompts, figure):
     """The interval, the limits and the verdict, from the page alone. None if no row applies."""
-    names = defaultdict(float, given, max=max, min=min, exp=math.exp, z=1.6449)
-    names["swing"] = eval(SWING, {}, names)
+    names = defaultdict(float, given, max=max, min=min, exp=math.exp, z=1.6449, figure=figure)
     for name, _, condition, noise, tolerance, largest in RULES:
         if name == gate and eval(condition or "True", {}, names):
             names["T"] = tolerance = eval(tolerance, {}, names)
-            noise, largest = eval(noise, {}, names), eval(largest, {}, names)
-            low, high = figure - noise, figure + noise
+            for key, formula in FORMULAS:
+                names[key] = eval(formula, {}, names)
+            (below, above), largest = eval(noise, {}, names), eval(largest, {}, names)
+            low, high = figure - below, figure + above
             if prompts < 5 and gate != "kl_budget":
                 low = -math.inf
             verdict = "pass" if high <= largest else "inconclusive"

@@ -180,7 +180,7 @@ def test_a_large_matrix_says_when_noise_hides_a_doubled_kl(level, limits, is_bli
         judged([prompt(number, kl) for number in range(8)], baseline, thresholds).verdict
         for kl in (0.02, 0.046)
     )
-    assert (unchanged, worse) == (("inconclusive",) * 2 if is_blind else ("pass", "fail"))
+    assert (unchanged, worse) == ("pass", "inconclusive" if is_blind else "fail")
 
 
 def test_switching_own_logprobs_off_adds_the_accepted_kl_to_the_decode_limit():
@@ -218,12 +218,21 @@ def test_without_logprobs_only_unchanged_answers_pass(change, expected):
     assert judged([replace(one, **change) for one in before], baseline).verdict == expected
 
 
+def test_luck_in_single_prompts_does_not_make_a_sound_build_inconclusive():
+    """In a mixture of experts at 8 bits, one flipped expert is much of a small KL."""
+    before = [prompt(number, 0.1) for number in range(8)]
+    baseline = baseline_of([0.1] * 8, noise={"": Noise(kl_error=0.5)})
+    assert judged(before, baseline, thresholds_of(level=1e-5)).verdict == "pass"
+    doubled = [prompt(number, 0.25) for number in range(8)]
+    assert judged(doubled, baseline, thresholds_of(level=1e-5)).verdict != "pass"
+
+
 @pytest.mark.parametrize(
     ("kl", "noise", "expected", "words"),
     [
-        (0.01, 0.008, "pass", "is within the calibrated noise limit of 0.018"),
-        (0.02, 0.008, "pass", "is not surely over the calibrated noise limit of 0.018"),
-        (0.03, 0.008, "fail", "is over the calibrated noise limit of 0.018"),
+        (0.01, 0.008, "pass", "is within the calibrated noise limit of 0.0157"),
+        (0.02, 0.008, "pass", "is not surely over the calibrated noise limit of 0.0157"),
+        (0.03, 0.008, "fail", "is over the calibrated noise limit of 0.0157"),
         (0.03, 0.03, "inconclusive", "the reference is so noisy"),
     ],
 )

@@ -74,9 +74,12 @@ def _group_gates(
     limits = DriftLimits(baseline, group.name, usual_kl, thresholds)
 
     def statistical(name: GateName, figure: Ratio, own: Limits, key: str) -> Gate:
-        # A limit that the user set is not widened by the noise.
-        swing = 0.0 if thresholds.source(key) == "user" else limits.swing
-        return Gate(name, estimate_of(figure, own, swing, limits.ruined_nats), own)
+        estimate = estimate_of(figure, own, limits.ruined_nats)
+        if thresholds.source(key) == "user":  # The user's limit is not widened by the noise.
+            return Gate(name, estimate, own)
+        # The upper bound over the prompts already takes in chance.
+        below, above = max(limits.swing, limits.chance) * own.tolerance, limits.swing * figure.value
+        return Gate(name, replace(estimate, noise_below=below, noise_above=above), own)
 
     noise = limits.reference_noise if baseline.is_reference else 0.0
     estimate = Estimate(kl, kl, kl, len(prompts), noise_below=noise, noise_above=noise)
@@ -96,8 +99,8 @@ def _group_gates(
         yield statistical("decode_gap", gap, limits.decode_gap, "decode_gap")
 
 
-def estimate_of(figure: Ratio, limits: Limits, swing: float, ruined_nats: float) -> Estimate:
-    """A figure over prompts, with its bounds, its noise and its ruined prompts."""
+def estimate_of(figure: Ratio, limits: Limits, ruined_nats: float) -> Estimate:
+    """A figure over prompts, with its bounds and its ruined prompts."""
     worst_prompt = float((figure.numerators / figure.denominators).max())
     # A single ruined prompt must be twice as far over.
     allowed = limits.max_loss * figure.denominators + ruined_nats
@@ -111,8 +114,6 @@ def estimate_of(figure: Ratio, limits: Limits, swing: float, ruined_nats: float)
         sample_size=figure.units,
         min_sample_size=MIN_PROMPTS,
         standard_error=figure.standard_error,
-        noise_below=swing * limits.tolerance,
-        noise_above=swing * limits.tolerance,
         ruined=ruined,
     )
 

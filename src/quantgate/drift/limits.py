@@ -125,9 +125,13 @@ class DriftLimits:
         thresholds, noise = self._thresholds, self._noise
         # Two or three passes show only a part of the swing, so a small one is scaled up tenfold.
         scaled_up = min(10 * noise.kl_swing, thresholds.swing_cap)
-        by_chance = float(ndtri(1 - thresholds.levels["drift"])) * noise.kl_error
-        largest = max(scaled_up, thresholds.noise_margin * noise.kl_swing, by_chance)
-        return math.expm1(min(largest, 5))
+        return math.expm1(min(max(scaled_up, thresholds.noise_margin * noise.kl_swing), 5))
+
+    @property
+    def chance(self) -> float:
+        """The share by which harmless changes move it through the luck of single prompts."""
+        deviations = float(ndtri(1 - self._thresholds.levels["drift"]))
+        return math.expm1(min(deviations * self._noise.kl_error, 5))
 
     @property
     def ruined_nats(self) -> float:
