@@ -31,7 +31,7 @@ def table(heading):
 
 RULES = table("| Gate | Figure | Condition |")
 EXAMPLES = table("| Gate | Given |")
-FORMULAS = re.findall(r"\| `(swing|below|above)` \| `(.*?)`", PAGE)
+FORMULAS = re.findall(r"\| `(first_gap|swing|below|above)` \| `(.*?)`", PAGE)
 
 
 def by_hand(gate, given, prompts, figure):
@@ -39,9 +39,9 @@ def by_hand(gate, given, prompts, figure):
     names = defaultdict(float, given, max=max, min=min, exp=math.exp, z=1.6449, figure=figure)
     for name, _, condition, noise, tolerance, largest in RULES:
         if name == gate and eval(condition or "True", {}, names):
-            names["T"] = tolerance = eval(tolerance, {}, names)
-            for key, formula in FORMULAS:
+            for key, formula in [*FORMULAS, ("T", tolerance), *FORMULAS]:
                 names[key] = eval(formula, {}, names)
+            tolerance = names["T"]
             (below, above), largest = eval(noise, {}, names), eval(largest, {}, names)
             low, high = figure - below, figure + above
             if prompts < 5 and gate != "kl_budget":

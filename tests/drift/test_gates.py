@@ -218,6 +218,19 @@ def test_without_logprobs_only_unchanged_answers_pass(change, expected):
     assert judged([replace(one, **change) for one in before], baseline).verdict == expected
 
 
+@pytest.mark.parametrize(("limits", "times"), [({}, 2.1), ({"ratio": 1.02}, 1.5)])
+def test_too_few_prompts_to_fail_do_not_pass_a_large_rise(limits, times):
+    prompts = [prompt(number, 0.1 * times) for number in range(4)]
+    check = judged(prompts, baseline_of([0.1] * 4), thresholds_of(**limits))
+    assert check.verdict == "inconclusive"
+
+
+def test_an_accepted_decode_gap_may_not_grow_past_what_an_update_takes():
+    baseline = replace(baseline_of([0.1] * 8), decode_gaps={"": 0.2})
+    prompts = [prompt(number, 0.1, gap=0.38) for number in range(8)]
+    assert judged(prompts, baseline, thresholds_of(kl=0.25)).failed_gates == {"decode_gap"}
+
+
 def test_luck_in_single_prompts_does_not_make_a_sound_build_inconclusive():
     """In a mixture of experts at 8 bits, one flipped expert is much of a small KL."""
     before = [prompt(number, 0.1) for number in range(8)]

@@ -58,7 +58,7 @@ class Thresholds:
     # requests to a mixture of experts have been reported to give KLs 24% apart.
     swing_cap: float = 0.24
     # The largest acceptable loss in multiples of the tolerance, where it has no key of its own.
-    # So a pass rules out a doubled KL.
+    # So a pass rules out a doubled KL, unless `min_rise` is over half of the accepted one.
     max_loss_factor: float = 2.0
     # The nats beyond that loss at which a prompt is ruined: its answer is 20 times less likely.
     ruined_nats: float = 3.0

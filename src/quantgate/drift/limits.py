@@ -81,7 +81,11 @@ class DriftLimits:
         source = thresholds.source("ratio")
         if tolerance > thresholds.ratio:
             source = self._source("min_rise", rise, thresholds.min_rise)
-        return self._limits(tolerance, source)
+        # A pass rules out twice the tolerated rise. By default that is at least a doubled KL.
+        most = 1 + thresholds.max_loss_factor * (tolerance - 1)
+        if thresholds.source("ratio") != "user":
+            most = max(most, thresholds.max_loss_factor)
+        return Limits(tolerance, most, source)
 
     @property
     def own_logprobs(self) -> Limits | None:
@@ -104,20 +108,21 @@ class DriftLimits:
         thresholds, known = self._thresholds, self._baseline.decode_gaps
         is_users = thresholds.source("decode_gap") == "user"
         noise = 0.0 if is_users else self._noise.kl
-        if self._group in known:
-            if self.own_logprobs is None:
-                noise = max(noise, self._kl)
-            accepted = known[self._group] or 0.0
-            tolerance = max(thresholds.decode_gap + noise, thresholds.noise_margin**2 * accepted)
-            source = self._source("decode_gap", tolerance, thresholds.decode_gap)
-            return self._limits(tolerance, source)
         key = thresholds.decode_gap if is_users else thresholds.max_noise_kl
         candidates: list[tuple[float, LimitSource]] = [
             (key, thresholds.source("decode_gap")),
             (thresholds.budget.kl, thresholds.source("kl")),
             (thresholds.noise_margin**2 * noise, "calibrated"),
         ]
-        return self._limits(*max(candidates))
+        tolerance, source = max(candidates)
+        if self._group in known:
+            if self.own_logprobs is None:
+                noise = max(noise, self._kl)
+            # An accepted gap earns no more room than an update would give.
+            accepted = min(thresholds.noise_margin**2 * (known[self._group] or 0.0), tolerance)
+            tolerance = max(thresholds.decode_gap + noise, accepted)
+            source = self._source("decode_gap", tolerance, thresholds.decode_gap)
+        return Limits(tolerance, thresholds.max_loss_factor * tolerance, source)
 
     @property
     def swing(self) -> float:
@@ -142,9 +147,6 @@ class DriftLimits:
         """The KL that a harmless change may cause. No noise excuses more than a sound build has."""
         thresholds = self._thresholds
         return thresholds.noise_margin**2 * min(noise_kl, thresholds.max_noise_kl)
-
-    def _limits(self, tolerance: float, source: LimitSource) -> Limits:
-        return Limits(tolerance, self._thresholds.max_loss_factor * tolerance, source)
 
     def _source(self, key: str, limit: float, given: float) -> LimitSource:
         return self._thresholds.source(key) if limit == given else "calibrated"
