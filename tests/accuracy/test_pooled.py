@@ -45,6 +45,16 @@ def test_a_drop_that_no_task_shows_alone_fails_them_together(side, gate):
     assert checks["all tasks"].metrics["p_value"] == pytest.approx(0.5**12)
 
 
+def test_a_regression_that_is_in_doubt_at_the_matrixs_level_is_not_dropped():
+    def fallen(name):
+        own = task(name, 100, 5, side="against_accepted").payload.against_accepted
+        return task(name, 100, 0).with_payload(against_accepted=own)
+
+    thresholds = Thresholds(levels={"accuracy": 1e-4})
+    *_, check = with_pooled_check([fallen("a"), fallen("b")], (), 2, thresholds)
+    assert check.verdict == "inconclusive"
+
+
 def test_the_recovery_has_an_interval():
     found = pooled(*(task(name, 200, 4) for name in "abc"))["all tasks"].metrics
     assert found["recovery_low"] < found["recovery"] == pytest.approx(0.98)
