@@ -46,6 +46,21 @@ def test_updating_new_snapshots_only_keeps_the_old(project):
     assert project.verdicts() == {"bf16": "pass", "nf4": "fail", "int8": "pass"}
 
 
+def test_a_build_that_x_cut_short_has_nothing_stored(project):
+    own = "def test_e(engine): assert engine.variant.is_reference"
+    tests = [f"def test_{name}(drift, snapshot): assert drift == snapshot" for name in "ab"]
+    project.pytester.makepyfile(test_own="\n".join([tests[0], own, tests[1]]))
+    assert project.run("test_own.py", "--snapshot-update", "-x").ret == 1
+    assert [path.name for path in project.snapshots.iterdir()] == ["bf16.json"]
+
+
+def test_the_timing_of_a_red_build_is_not_accepted(project):
+    project.configure({"bf16": {}, "nf4": {"noise": 5}}, speed={"history": "nights"})
+    assert project.run("benchmarks", "--snapshot-update", "--qg-accept-speed").ret == 1
+    timings = [check["timing"] for check in project.results()["checks"] if check["timing"]]
+    assert [(one["accepted"], one["left_out"]) for one in timings] == [(True, False), (False, True)]
+
+
 def test_other_syrupy_snapshots_work_beside_drift(project):
     project.pytester.makepyfile(
         test_own="""

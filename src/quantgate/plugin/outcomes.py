@@ -69,7 +69,10 @@ class Outcomes:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_teardown(self, item: pytest.Item, nextitem: pytest.Item | None) -> None:
-        item.stash[_IS_LAST_OF_BUILD] = not nextitem or variant_id(nextitem) != variant_id(item)
+        # Under -x, `nextitem` is None though the build has more checks, so nothing may be stored.
+        is_stopping = item.session.shouldfail or item.session.shouldstop
+        is_last = variant_id(nextitem) != variant_id(item) if nextitem else not is_stopping
+        item.stash[_IS_LAST_OF_BUILD] = is_last
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(

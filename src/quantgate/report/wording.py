@@ -112,11 +112,11 @@ def reason(check: Check) -> str:
         parts.append(check.problem.message)
     if check.kind == "speed" and check.verdict == "pass":
         parts.insert(0, speed.headline(check))
-        parts += ["accepted as the new baseline"] if check.update else []
+        parts += ["accepted as the new baseline"] if check.update == "stored" else []
     text = "; ".join(parts)
     if check.is_quick:
         return f"{text} (quick: teacher-forced scoring only)"
-    if check.update and check.kind != "speed":
+    if check.update == "refused" or (check.update and check.kind != "speed"):
         return _with_update(text, check)
     if check.verdict == "pass" and not check.gates and check.kind != "speed":
         return "judged by the test's own assertions only"

@@ -89,8 +89,6 @@ class Runner(AbstractContextManager["Runner"]):
                     measurement = more
             if update and check.verdict not in ACCEPTABLE:
                 check = structs.replace(check, update="refused")
-            elif update and spec.kind == "speed":  # A timing joins the history with its result.
-                check = structs.replace(check, update="stored")
             elif update:
                 text = steps.snapshot(measurement, baseline)
                 self._pending[spec.key] = _Pending(steps.context.file, text, check)
@@ -224,7 +222,9 @@ class Runner(AbstractContextManager["Runner"]):
         if check.update != "pending":
             return check
         if is_build_red or check.verdict in RED:
-            return structs.replace(check, update="refused")
+            # A timing that was to be accepted has not been compared with the history.
+            timing = check.timing and structs.replace(check.timing, left_out=True)
+            return structs.replace(check, update="refused", timing=timing)
         # Two tests of one workload share a snapshot.
         pending = self._pending.pop(check.key, None)
         try:
@@ -232,7 +232,9 @@ class Runner(AbstractContextManager["Runner"]):
                 self.store.write_snapshot(pending.file, pending.text)
         except QuantgateError as error:
             return structs.replace(_stopped_by(check, error), update="refused")
-        return structs.replace(check, update="stored")
+        # The results file is what joins the history, so accepting a timing only marks it.
+        timing = check.timing and structs.replace(check.timing, accepted=True)
+        return structs.replace(check, update="stored", timing=timing)
 
     def _measure_harmless_change(
         self, variant: Variant, workloads: Sequence[str]

@@ -6,9 +6,8 @@ from msgspec import structs
 
 from quantgate.config.matrix import Matrix
 from quantgate.config.throughput import MAX_RATE, SPEED, gated_metrics, table_name
-from quantgate.core.payloads import HistoryUse, Level, PairedSpeeds, SpeedPayload
+from quantgate.core.payloads import HistoryBasis, HistoryUse, Level, PairedSpeeds, SpeedPayload
 from quantgate.core.results import Check, Timing
-from quantgate.core.rule import ACCEPTABLE
 from quantgate.engines import host
 from quantgate.engines.engine import Engine
 from quantgate.engines.registry import engine_spec
@@ -129,9 +128,7 @@ class SpeedSteps(Steps[SpeedBaseline, SpeedMeasurement]):
             },
             outputs=self._outputs() if self._shows_outputs else [],
         )
-        # The results file is what joins the history, so accepting only marks the timing.
-        is_accepted = self.context.update and check.verdict in ACCEPTABLE
-        timing = structs.replace(measurement.timing, accepted=is_accepted)
+        timing = measurement.timing
         check = structs.replace(check, metrics=measurement.runs[0], timing=timing, payload=payload)
         return self._with_history(check, timing, baseline)
 
@@ -148,7 +145,9 @@ class SpeedSteps(Steps[SpeedBaseline, SpeedMeasurement]):
         if any(gate.verdict == "fail" for gate in gates):
             return structs.replace(check, changes=changed, remedy="accept_speed")
         # The history would learn a slower build as the effect of a slow machine.
-        is_in_doubt = any(g.verdict == "inconclusive" and g.value is not None for g in gates)
+        doubted = (gate.basis for gate in gates if gate.verdict == "inconclusive")
+        excused = [basis.allowed_for for basis in doubted if isinstance(basis, HistoryBasis)]
+        is_in_doubt = max(excused, default=0.0) >= self.context.thresholds.min_change
         timing = structs.replace(timing, left_out=is_in_doubt and bool(changed))
         return structs.replace(check, timing=timing)
 
