@@ -6,15 +6,15 @@ import pytest
 
 from quantgate import InputError
 from quantgate.diagnose.sensitivity.client import sample
-from quantgate.diagnose.sensitivity.protocol import Text
-from quantgate.diagnose.tune.allocate import Option, Problem
+from quantgate.diagnose.sensitivity.protocol import ScoredText
+from quantgate.diagnose.tune.allocate import Knapsack, Option
 from quantgate.diagnose.tune.prompts import Measured
-from quantgate.diagnose.tune.search import Build, smallest_within_kl
+from quantgate.diagnose.tune.search import Built, smallest_within_kl
 
 
 @pytest.mark.parametrize(("prompt", "answer"), [(32_000, 64), (10, 32_000), (32_000, 32_000)])
 def test_long_texts_are_cut_around_the_start_of_the_answer(prompt, answer):
-    found = sample([Text(tuple(range(prompt + answer)), prompt)] * 8)
+    found = sample([ScoredText(tuple(range(prompt + answer)), prompt)] * 8)
     assert [len(text.tokens) for text in found.values()] == [2048] * 4
     tokens, start = found[0].tokens, found[0].start
     assert (tokens[0], *tokens[start - 1 : start + 1]) == (0, prompt - 1, prompt)
@@ -29,8 +29,8 @@ def test_a_budget_under_the_engines_noise_is_refused_after_few_builds(noise):
 
     def build(plan):
         plans.append(plan)
-        return Build(plan, Measured(plan.kl + noise, plan.bits), Path())
+        return Built(plan, Measured(plan.kl + noise, plan.bits), Path())
 
     with pytest.raises(InputError, match="nearest budget"):
-        smallest_within_kl(Problem(options, 320, 0), 0.002, build)
+        smallest_within_kl(Knapsack(options, 320, 0), 0.002, build)
     assert len(plans) <= 4

@@ -19,8 +19,8 @@ from quantgate.checkpoints.gguf import read_gguf
 from quantgate.cli.main import main
 from quantgate.config.schema import DriftWorkload
 from quantgate.diagnose.sensitivity.client import Sensitivities
-from quantgate.diagnose.sensitivity.protocol import Text, place_of
-from quantgate.diagnose.tune.allocate import Problem
+from quantgate.diagnose.sensitivity.protocol import ScoredText, place_of
+from quantgate.diagnose.tune.allocate import Knapsack
 from quantgate.diagnose.tune.prompts import HeldOut, split_prompts
 from quantgate.diagnose.tune.search import build_and_measure
 from quantgate.diagnose.tune.targets import Compressed
@@ -39,7 +39,7 @@ def against_others(scratch, size="135M"):
     folder, tokenizer = fetch_weights(variant.model, None, silent), load_tokenizer(variant, silent)
     lines = public("wikitext2", "wiki.test.raw").read_text().splitlines()
     passages = [line for line in lines if len(line) > 700][::40][:16]
-    texts = [Text(tokenizer.encode_text(passage)[:128], 1) for passage in passages]
+    texts = [ScoredText(tokenizer.encode_text(passage)[:128], 1) for passage in passages]
     with closing(Sensitivities(variant, folder, scratch / "log", silent)) as sensitivities:
         target = Compressed(variant, folder, tokenizer, sensitivities, (), scratch, silent)
         problem = target.problem(texts)
@@ -61,7 +61,7 @@ def against_others(scratch, size="135M"):
         return problem.plan(chosen)
 
     last = max(place_of(group)[1] for group in two)
-    only_widths = Problem(
+    only_widths = Knapsack(
         {g: [*o.values()] for g, o in two.items()}, problem.count, problem.fixed_size
     )
     plans = {

@@ -4,8 +4,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 
-from quantgate.accuracy.tasks.base import MARKS, Generation, Item, Row, Task
+from quantgate.accuracy.tasks.base import MARKS, Generation, Item, Task
 from quantgate.config.sampling import Sampling
+from quantgate.data.layouts import Row
 from quantgate.data.thinking import Marks
 from quantgate.engines.engine import Engine
 from quantgate.engines.protocol import Completion, Tokens

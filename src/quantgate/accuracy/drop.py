@@ -12,9 +12,8 @@ from scipy.special import ndtr, ndtri
 from quantgate.accuracy.scores import Column
 from quantgate.accuracy.tasks.metrics import class_figure, figure, is_perplexity
 from quantgate.core.payloads import Falls, Flips, ScoreBasis
-from quantgate.core.rule import Estimate, Gate, GateName, Limits, Verdict, finite, verdict_of
+from quantgate.core.rule import POWER, Estimate, Gate, GateName, Limits, Verdict, finite, verdict_of
 from quantgate.core.statistics import (
-    POWER,
     TWO_SIDED,
     PairedTest,
     Ratio,

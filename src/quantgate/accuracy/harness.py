@@ -14,17 +14,18 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from quantgate.accuracy.answering import Answerer, before_stop
-from quantgate.accuracy.tasks.base import Item, Row
+from quantgate.accuracy.tasks.base import Item
 from quantgate.accuracy.tasks.lm_eval import LmEvalTask, harness_code
 from quantgate.accuracy.tasks.metrics import (
     GOLD_PROBABILITY,
-    Reading,
+    ItemValue,
     is_usually_lower_better,
     metric_name,
     read_metric,
 )
 from quantgate.config.sampling import Sampling
 from quantgate.config.schema import as_list
+from quantgate.data.layouts import Row
 from quantgate.data.prompts import Prompt
 from quantgate.data.thinking import reply_of
 from quantgate.engines.engine import Engine
@@ -261,7 +262,7 @@ class HarnessAnswerer(Answerer):
         return chosen or found
 
 
-def _is_mean_over_items(metric: str, logged: Any, reading: Reading | None) -> bool:
+def _is_mean_over_items(metric: str, logged: Any, reading: ItemValue | None) -> bool:
     """Whether the items' readings give the task's figure, with no need for lm-eval's own code."""
     if reading is None:
         return False
@@ -288,11 +289,11 @@ def _listed(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
-def _aggregated_alone(task: Any, metric: str, logged: Any) -> Reading | None:
+def _aggregated_alone(task: Any, metric: str, logged: Any) -> ItemValue | None:
     """An item's score on a metric of the task's own, as that of a corpus with this item alone."""
     with suppress(Exception):
         value = float(task.aggregation()[metric]([logged]))
-        return Reading(value) if math.isfinite(value) else None
+        return ItemValue(value) if math.isfinite(value) else None
     return None
 
 

@@ -10,8 +10,9 @@ from msgspec import structs
 from quantgate.accuracy.answering import Answerer
 from quantgate.accuracy.harness import HarnessAnswerer
 from quantgate.accuracy.scores import ItemScores
-from quantgate.accuracy.tasks.base import Row, Tally, Task, score_of
+from quantgate.accuracy.tasks.base import Tally, Task, score_of
 from quantgate.accuracy.tasks.lm_eval import LmEvalTask
+from quantgate.data.layouts import Row
 from quantgate.data.records import Record
 from quantgate.engines.engine import Engine
 from quantgate.errors import InputError

@@ -56,7 +56,7 @@ def pooled_check(
         if len(falls) > 1:
             found = _as_one_sample([*falls.values()], test)
             gate = decide(test.gate(found, len(falls)))
-            # As for a single task, a fall from the accepted scores counts only if it is significant.
+            # As for one task, a fall from the accepted scores counts only if it is significant.
             if test is drop or found.p_value < thresholds.alpha:
                 sides.append((gate, found, falls))
     if not sides:

@@ -11,11 +11,11 @@ from msgspec import Meta, Struct, structs, to_builtins
 from quantgate.accuracy.tasks.metrics import AGREEMENTS, GOLD_PROBABILITY, RIGHT_CALL, is_perplexity
 from quantgate.data.stored import compact, damaged
 from quantgate.files import digest
-from quantgate.store.migrations import Format, read_migrated
+from quantgate.store.migrations import FormatName, read_migrated
 from quantgate.store.snapshots import WorkloadFingerprint, document
 
-REFERENCE: Format = "quantgate-task-reference"
-ACCEPTED: Format = "quantgate-task-accepted"
+REFERENCE: FormatName = "quantgate-task-reference"
+ACCEPTED: FormatName = "quantgate-task-accepted"
 
 
 class ItemScores(Struct, frozen=True, omit_defaults=True):
@@ -46,7 +46,7 @@ class TaskScores(Struct, frozen=True):
     items: list[ItemScores]
 
     @classmethod
-    def read(cls, path: Path, name: Format) -> Self:
+    def read(cls, path: Path, name: FormatName) -> Self:
         stored = read_migrated(path, cls, name)
         if len({item.id for item in stored.items}) != len(stored.items) or not stored.items:
             raise damaged(path, "its items are missing or repeated")
@@ -65,7 +65,7 @@ class TaskScores(Struct, frozen=True):
         is_sampled = self.fingerprint.sampling.get("temperature")
         return f"runs: {stored} -> {runs}" if is_sampled and runs < stored else None
 
-    def text(self, name: Format) -> Iterator[str]:
+    def text(self, name: FormatName) -> Iterator[str]:
         head = structs.asdict(self)
         del head["items"]
         return document(name, head, "items", map(compact, self.items))

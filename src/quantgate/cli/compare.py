@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from quantgate.accuracy.batch.compare import (
-    NotComparable,
+    NotPaired,
     Scores,
     check_evidence,
     graded_scores,
@@ -24,7 +24,7 @@ from quantgate.accuracy.batch.outputs import (
     unchecked_note,
     unfinished,
 )
-from quantgate.accuracy.batch.samples import Choice, is_samples, read_samples
+from quantgate.accuracy.batch.samples import MetricChoice, is_samples, read_samples
 from quantgate.accuracy.gates import compare_tables, length_ratio
 from quantgate.cli import arguments
 from quantgate.cli.arguments import say
@@ -62,7 +62,7 @@ def main(parser: ArgumentParser, argv: list[str]) -> int:
     label = parsed.label or parsed.new.stem
     try:
         result, lines = _greedy(parsed, label) or _paired(parsed, label)
-    except NotComparable as error:
+    except NotPaired as error:
         result = {"label": label, "verdict": "invalid", "reason": str(error)}
         lines = [f"INVALID: {printable(str(error))}"]
     text = json.dumps(result, indent=1, allow_nan=False)
@@ -78,7 +78,7 @@ def _greedy(parsed: Namespace, label: str) -> _Report | None:
     if reference is None and new is None:
         return None
     if reference is None or new is None:
-        raise NotComparable("only one of the two files holds greedy outputs")
+        raise NotPaired("only one of the two files holds greedy outputs")
     result = compare_greedy(reference, new, label)
     kept = percent(result["mean_prefix_kept"])
     lines = [f"{printable(label)}: {result['exact_match']} exact, {kept} of the text kept"]
@@ -112,14 +112,14 @@ def _paired(parsed: Namespace, label: str) -> _Report:
 
 def _read(parsed: Namespace, notes: list[str]) -> Sequence[Scores]:
     """The reference's scores, and the new ones."""
-    paths, choice = (parsed.reference, parsed.new), Choice(parsed.metric, parsed.filter)
+    paths, choice = (parsed.reference, parsed.new), MetricChoice(parsed.metric, parsed.filter)
     kinds = {*map(is_samples, paths)}
     if kinds == {True}:
         return [read_samples(path, choice, notes.append) for path in paths]
     if len(kinds) > 1:
         for path in (path for path in paths if path.is_file() and not is_samples(path)):
             read_graded(path)  # If it is empty or broken, that is the better message.
-        raise NotComparable("only one of the two holds lm-eval's samples")
+        raise NotPaired("only one of the two holds lm-eval's samples")
     sides = _own_scores(parsed, notes)
     for path, side in zip(paths, sides, strict=True):
         names = side.table.metrics
@@ -173,7 +173,7 @@ def _graded_now(parsed: Namespace, task_name: str | None, notes: list[str]) -> l
                 graded = graded_rows(task, file, [*sides[0], *sides[1]], references)
                 rows = [Record(f"{file}, row {n}", row) for n, row in enumerate(graded, 1)]
             if problem := unfinished(file, len(rows)):
-                raise NotComparable(problem)
+                raise NotPaired(problem)
             runs[file] = graded_scores(rows)
         notes += filter(None, [unchecked_note(files)])
         found.append(mean_of_runs(runs))

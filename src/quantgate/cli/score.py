@@ -9,9 +9,10 @@ from pathlib import Path
 import msgspec
 
 from quantgate.accuracy.batch.outputs import graded_rows, unchecked_note, unfinished, why_mixed
-from quantgate.accuracy.tasks.base import Row, Task, model_label
+from quantgate.accuracy.tasks.base import Task, model_label
 from quantgate.cli import arguments
 from quantgate.cli.arguments import say, terminal_status
+from quantgate.data.layouts import Row
 from quantgate.errors import InputError
 from quantgate.files import shown
 from quantgate.report.accuracy import spread_line, summary_lines

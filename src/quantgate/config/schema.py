@@ -16,11 +16,11 @@ Seconds = Annotated[float, Meta(gt=0, le=1e7)]
 Share = Annotated[float, Meta(ge=0, le=1)]
 
 
-class Table(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+class TomlTable(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     pass
 
 
-class Prompted(Table, frozen=True, kw_only=True):
+class Prompted(TomlTable, frozen=True, kw_only=True):
     """A workload or a task: the keys that choose its prompts, and fill in their chat template."""
 
     subset: Literal["first", "random"] = "first"
@@ -74,7 +74,7 @@ Rate = Literal[
 SpeedMetric = Literal[Rate, Latency, "peak_memory_bytes"]
 
 
-class LimitTable(Table, frozen=True, kw_only=True):
+class LimitTable(TomlTable, frozen=True, kw_only=True):
     """A table of limits. core/thresholds.py has each key's meaning and default."""
 
     def given(self) -> dict[str, Any]:
@@ -124,7 +124,7 @@ class SpeedTable(LimitTable, frozen=True, kw_only=True):
         return {k: v for k, v in super().given().items() if k not in ("metrics", "history")}
 
 
-class Entry(Table, frozen=True, kw_only=True):
+class Entry(TomlTable, frozen=True, kw_only=True):
     """One `[[variants]]` table: every combination of its engines, models and quantizations."""
 
     model: Text | Texts
@@ -187,14 +187,14 @@ class DriftWorkload(Prompted, frozen=True, kw_only=True):
         return self.max_length or 32_768
 
 
-class Range(Table, frozen=True, kw_only=True):
+class Range(TomlTable, frozen=True, kw_only=True):
     """Lengths that are drawn evenly from `min` to `max`."""
 
     min: Count
     max: Count
 
 
-class Slo(Table, frozen=True, kw_only=True):
+class Slo(TomlTable, frozen=True, kw_only=True):
     """The seconds within which a request counts towards goodput."""
 
     ttft: Seconds | None = None
@@ -258,7 +258,7 @@ class ThroughputWorkload(Sampled, frozen=True, kw_only=True):
         return self.sampling_with(ignore_eos=True)
 
 
-class MatrixFile(Table, frozen=True, kw_only=True):
+class MatrixFile(TomlTable, frozen=True, kw_only=True):
     variants: list[Entry] = field(default_factory=list)
     reference: Text = "bf16"
     budget: dict[str, BudgetTable] = field(default_factory=dict)

@@ -10,6 +10,7 @@ A budget is the same rule on an exact figure, with both limits at the budget.
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from statistics import NormalDist
 from typing import Literal, Self
 
 from msgspec import Struct
@@ -30,8 +31,8 @@ GateName = Literal[
     "speed_limit", "speed_step", "speed_creep", "slowdown", "speedup", "saved_timing",
 ]  # fmt: skip
 
-# The standard errors by which a loss must clear a bound, to do so four times in five.
-_POWER_DEVIATIONS = 0.8416
+# A minimum detectable effect fails this often.
+POWER = 0.8
 _MOST_NEEDED = 1_000_000
 
 
@@ -198,7 +199,7 @@ def _min_detectable(estimate: Estimate, limits: Limits) -> float | None:
     if estimate.value is None or estimate.min_detectable is not None:
         return estimate.min_detectable
     low, high = estimate.interval
-    by_chance = _POWER_DEVIATIONS * estimate.standard_error
+    by_chance = NormalDist().inv_cdf(POWER) * estimate.standard_error
     if limits.higher_is_better:
         return finite(limits.tolerance - (high - estimate.value) - by_chance)
     return finite(limits.tolerance + (estimate.value - low) + by_chance)

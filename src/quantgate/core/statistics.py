@@ -10,14 +10,13 @@ from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 from scipy.special import betainc, ndtr, ndtri, stdtr, stdtrit
 
-Floats = NDArray[np.float64]
+from quantgate.engines.logprobs import Floats
+
 # The level of each end of a two-sided 95% interval.
 TWO_SIDED = 0.025
-# A minimum detectable effect fails this often.
-POWER = 0.8
 _BISECTIONS = 32
 
 

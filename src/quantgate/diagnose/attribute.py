@@ -14,7 +14,13 @@ from quantgate.checkpoints.gguf import is_gguf
 from quantgate.config.variant import Variant
 from quantgate.core.results import Check
 from quantgate.diagnose.sensitivity.client import Sensitivities, child_process, sample
-from quantgate.diagnose.sensitivity.protocol import Dequantized, GgufFile, Source, Text, place_of
+from quantgate.diagnose.sensitivity.protocol import (
+    Dequantized,
+    GgufFile,
+    ScoredText,
+    Source,
+    place_of,
+)
 from quantgate.drift.metrics import PromptDrift, token_mean
 from quantgate.engines.protocol import Launch
 from quantgate.errors import InputError, Unsupported
@@ -41,7 +47,7 @@ def attribute(
     check: Check,
     variant: Variant,
     weights: Path,
-    texts: Sequence[Text],
+    texts: Sequence[ScoredText],
     drifts: Sequence[PromptDrift],
     out: Path,
     progress: Progress,

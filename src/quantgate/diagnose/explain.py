@@ -13,7 +13,7 @@ from quantgate.diagnose.judge import Judge, first_failure
 from quantgate.diagnose.other_engine import Recorded, Seen, compare, on_other_engine, trace_of
 from quantgate.diagnose.put_back import find_harmful
 from quantgate.diagnose.reproduce import write_script
-from quantgate.diagnose.sensitivity.protocol import Text
+from quantgate.diagnose.sensitivity.protocol import ScoredText
 from quantgate.drift.check import read_reference
 from quantgate.drift.measure import Measurement, measure
 from quantgate.drift.metrics import PromptDrift, chosen_logprobs
@@ -83,7 +83,11 @@ class Explanation:
         return check, " ".join(filter(None, [*sentences, self._script, *shares]))
 
     def _attribution(
-        self, check: Check, weights: Path, texts: Sequence[Text], drifts: Sequence[PromptDrift]
+        self,
+        check: Check,
+        weights: Path,
+        texts: Sequence[ScoredText],
+        drifts: Sequence[PromptDrift],
     ) -> list[str]:
         out, progress = self._script_path.parent, self._judge.progress
         self._say("Measuring each module's share of the KL. --no-attribution leaves that out.")
@@ -156,12 +160,12 @@ def _measurement(runner: Runner, build: Build, check: Check) -> Measurement:
 
 def _gated_texts(
     runner: Runner, build: Build, check: Check
-) -> tuple[list[Text], Sequence[PromptDrift]]:
+) -> tuple[list[ScoredText], Sequence[PromptDrift]]:
     """What KL was measured on, and the drift on each."""
     prompts = build.drift_probe(check.workload).workload.prompts
     asked = {prompt.id: build.engine.tokenizer.encode(prompt) for prompt in prompts}
     drifts = _measurement(runner, build, check).prompts
-    return [Text(asked[d.id] + d.reference.tokens, len(asked[d.id])) for d in drifts], drifts
+    return [ScoredText(asked[d.id] + d.reference.tokens, len(asked[d.id])) for d in drifts], drifts
 
 
 def _recorded(context: Context, reference: Reference) -> Recorded:

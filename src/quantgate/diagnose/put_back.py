@@ -66,7 +66,7 @@ def changed_settings(check: Check) -> list[Setting]:
     return sorted(found, key=lambda setting: order.get(setting.name, -1))
 
 
-class Finding(NamedTuple):
+class Conclusion(NamedTuple):
     # Whether settings explain the failure.
     is_cause: bool
     text: str
@@ -80,7 +80,7 @@ def find_harmful(
     weights: Path | None,
     check: Check,
     say: Callable[[str], None],
-) -> Finding:
+) -> Conclusion:
     """Judge the variant with its changed settings put back: all together, then each alone."""
     settings = changed_settings(check)
     known = [
@@ -97,27 +97,29 @@ def find_harmful(
         return found
 
     if not known:
-        return Finding(False, untried.strip(), check)
+        return Conclusion(False, untried.strip(), check)
     together, listed = judged(known), _listed(known)
     is_unchanged = _ends_alike(together, check)
     if together.verdict == "fail" or is_unchanged:
         rest = "" if is_unchanged else f": then {together.reason}"
         text = f"Putting back {listed} does not restore the accepted result{rest}.{untried}"
-        return Finding(False, text, together)
+        return Conclusion(False, text, together)
     for one in known[:_MOST_TRIED_ALONE]:
         alone = together if len(known) == 1 else judged([one])
         rest = ", though the other changes stay" if len(known) > 1 else ""
         if alone.verdict == "pass":
             text = f"The cause is {one}: with that put back the check passes{rest}."
-            return Finding(True, text, alone)
+            return Conclusion(True, text, alone)
         if alone.verdict == together.verdict == "inconclusive":
             text = f"The cause is likely {one}: with that put back it is only inconclusive{rest}."
-            return Finding(True, text, alone)
+            return Conclusion(True, text, alone)
     if together.verdict in ACCEPTABLE:
         tried = min(len(known), _MOST_TRIED_ALONE)
         text = f"None of the {tried} that were tried alone ends the failure, but all do: {listed}."
-        return Finding(True, text, together)
-    return Finding(False, f"With {listed} put back it cannot be judged: {together.reason}", check)
+        return Conclusion(True, text, together)
+    return Conclusion(
+        False, f"With {listed} put back it cannot be judged: {together.reason}", check
+    )
 
 
 def _ends_alike(one: Check, other: Check) -> bool:

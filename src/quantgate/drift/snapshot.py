@@ -24,11 +24,11 @@ from quantgate.engines.logprobs import NO_TOKEN, Floats, Logprobs
 from quantgate.engines.protocol import Completion
 from quantgate.errors import InputError
 from quantgate.files import digest
-from quantgate.store.migrations import Format, read_migrated
+from quantgate.store.migrations import FormatName, read_migrated
 from quantgate.store.snapshots import Setup, Store, WorkloadFingerprint, document
 
-REFERENCE_FORMAT: Format = "quantgate-reference"
-ACCEPTED_FORMAT: Format = "quantgate-accepted"
+REFERENCE_FORMAT: FormatName = "quantgate-reference"
+ACCEPTED_FORMAT: FormatName = "quantgate-accepted"
 _PIECE_CHARACTERS = 16
 _TokenId = Annotated[int, Meta(ge=0, lt=2**31)]
 

@@ -2,7 +2,7 @@
 
 import statistics
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from quantgate.core.payloads import Flips, Metrics, ScoreBasis
 from quantgate.core.rule import GateResult
@@ -14,7 +14,6 @@ _WEAKNESSES = {
     "truncated": "were cut off, so raise max_tokens",
     "unparsed": "hold nothing that can be graded, so check the prompt and the chat template",
 }
-Figures = Mapping[str, float | None]
 _LABELS = {"chrf": "chrF++", "bleu": "BLEU", "valid_json_rate": "valid JSON rate"}
 _HEADLINES = ("accuracy", "chrf", "mean_score")
 _SHARES = ("accuracy", "coverage", "mean_score")
@@ -118,14 +117,14 @@ def with_interval(metrics: Metrics, name: str, scale: float, digits: int) -> str
     return f"{text} [{', '.join(known)}]" if len(known) == 2 else text
 
 
-def summary_lines(title: str, figures: Figures, notes: Sequence[str]) -> list[str]:
+def summary_lines(title: str, figures: Metrics, notes: Sequence[str]) -> list[str]:
     shown = {_label(k): _figure(k, v) for k, v in figures.items()}
     width = max(map(len, shown))
     rows = [f"  {label:<{width}}  {value}" for label, value in shown.items()]
     return [printable(title), *rows, *(f"  {printable(note)}" for note in notes)]
 
 
-def spread_line(name: str, runs: Sequence[Figures]) -> str | None:
+def spread_line(name: str, runs: Sequence[Metrics]) -> str | None:
     """The mean and the standard deviation of the headline figure, over several runs."""
     known = [key for key in _HEADLINES if all(run.get(key) is not None for run in runs)]
     if not known or len(runs) < 2:

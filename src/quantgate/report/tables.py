@@ -52,7 +52,7 @@ class Cell(NamedTuple):
         return f"{self.text} ({', '.join(self.evidence)})" if has_evidence else self.text
 
 
-class Row(NamedTuple):
+class TableRow(NamedTuple):
     name: str
     cells: list[Cell]
     verdict: Verdict
@@ -69,10 +69,10 @@ class Table:
     title: str
     # With those of the name and the verdict.
     heads: list[str]
-    rows: list[Row]
+    rows: list[TableRow]
 
     @classmethod
-    def of(cls, title: str, heads: Sequence[str], rows: Sequence[Row]) -> "Table":
+    def of(cls, title: str, heads: Sequence[str], rows: Sequence[TableRow]) -> "Table":
         """A table of these rows, without the columns that hold no figure."""
         kept = [at for at in range(len(heads) - 2) if any(row.cells[at].text for row in rows)]
         trimmed = [row._replace(cells=[row.cells[at] for at in kept]) for row in rows]
@@ -125,7 +125,7 @@ def matrix_tables(checks: Sequence[Check]) -> Iterator[Table]:
         reference = next(iter(rows.values()))[0].reference.partition("+")[0]
         heads = [head.format(reference) for head, _ in _MATRIX_COLUMNS.values()]
         found = [
-            Row(
+            TableRow(
                 variant if workload == "default" else f"{variant}, {workload}",
                 _matrix_cells(members),
                 verdicts[variant],
@@ -159,7 +159,7 @@ def serving_table(checks: Sequence[Check]) -> Table:
             is_known = get(f"{span}_p50") is not None
             cells.append(Cell(f"{' / '.join(levels)} ms" if is_known else "", limits))
         cells += [_cell(show, get(name)) for name, (_, show) in _SERVING_COLUMNS.items()]
-        rows.append(Row(f"{check.variant}, {check.workload}", cells, check.verdict))
+        rows.append(TableRow(f"{check.variant}, {check.workload}", cells, check.verdict))
     spans = [f"{label}: p50 / p90 / p99" for label in _SPANS.values()]
     heads = [*spans, *(head for head, _ in _SERVING_COLUMNS.values())]
     return Table.of("Serving", ["check", *heads, "this check"], rows)
@@ -192,7 +192,7 @@ def accuracy_table(checks: Sequence[Check]) -> Table:
             Cell(with_interval(check.metrics, "length_ratio", 1, 2), lengths),
         ]
         name = ", ".join(filter(None, [check.variant, check.workload, metric]))
-        rows.append(Row(name, cells, check.verdict))
+        rows.append(TableRow(name, cells, check.verdict))
     heads = ["items", "score", "against", "drop [95%]", "down/up", "recovery, %", "length, x"]
     return Table.of("Accuracy", ["check", *heads, "this check"], rows)
 

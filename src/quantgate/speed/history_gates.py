@@ -11,8 +11,7 @@ from collections.abc import Sequence
 from scipy.special import stdtrit
 
 from quantgate.core.payloads import HistoryBasis
-from quantgate.core.rule import Estimate, Gate, Limits
-from quantgate.core.statistics import POWER
+from quantgate.core.rule import POWER, Estimate, Gate, Limits
 from quantgate.core.thresholds import Thresholds
 from quantgate.speed.machine import Adjusted, MachineFit, RunCosts
 

@@ -14,9 +14,10 @@ import numpy as np
 from scipy.special import ndtri, stdtrit
 
 from quantgate.core.payloads import Metrics, Mode, PairBasis
-from quantgate.core.rule import Estimate, Gate, Limits, verdict_of
-from quantgate.core.statistics import POWER, TWO_SIDED, Floats, mean_lower_bound, standard_error
+from quantgate.core.rule import POWER, Estimate, Gate, Limits, verdict_of
+from quantgate.core.statistics import TWO_SIDED, mean_lower_bound, standard_error
 from quantgate.core.thresholds import Thresholds
+from quantgate.engines.logprobs import Floats
 
 # The other build's metrics and this variant's, timed one after the other.
 Pair = tuple[Metrics, Metrics]

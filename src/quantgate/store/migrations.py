@@ -21,7 +21,7 @@ from quantgate.masking import hidden_text
 
 T = TypeVar("T")
 Json = dict[str, Any]
-Format = Literal[
+FormatName = Literal[
     "quantgate-reference",
     "quantgate-accepted",
     "quantgate-task-reference",
@@ -32,12 +32,12 @@ Format = Literal[
 VERSION = 2
 
 
-def read_migrated(path: Path, kind: type[T], name: Format) -> T:
+def read_migrated(path: Path, kind: type[T], name: FormatName) -> T:
     """Read a snapshot or a results file of any release as `kind`."""
     return read_stored(path, kind, name, VERSION, partial(_from_version_1, name))
 
 
-def _from_version_1(name: Format, data: bytes) -> bytes:
+def _from_version_1(name: FormatName, data: bytes) -> bytes:
     # A field that no step changes is never decoded: a reference may take gigabytes.
     fields = json.decode(data, type=dict[str, Raw])
     steps: dict[str, Callable[[Any], object]] = {"version": lambda _: VERSION}

@@ -14,9 +14,9 @@ from quantgate.core.results import Check
 from quantgate.core.rule import RED, Verdict, worst
 from quantgate.errors import InputError
 from quantgate.files import digest, write_atomic
-from quantgate.store.migrations import VERSION, Format, read_migrated
+from quantgate.store.migrations import VERSION, FormatName, read_migrated
 
-FORMAT: Format = "quantgate-results"
+FORMAT: FormatName = "quantgate-results"
 
 
 class Shard(Struct):

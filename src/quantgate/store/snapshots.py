@@ -20,7 +20,7 @@ from quantgate.errors import InputError, ReferenceUnusable, some
 from quantgate.files import shipped_root, shown, write_atomic
 from quantgate.masking import differ, hidden_text
 from quantgate.store.history import History, read_history
-from quantgate.store.migrations import VERSION, Format
+from quantgate.store.migrations import VERSION, FormatName
 
 T = TypeVar("T")
 UNSET = "unset"
@@ -206,7 +206,7 @@ def changes(before: Mapping[str, Any], after: Mapping[str, Any], prefix: str = "
 
 
 def document(
-    name: Format, head: Mapping[str, object], key: str, rows: Iterable[str]
+    name: FormatName, head: Mapping[str, object], key: str, rows: Iterable[str]
 ) -> Iterator[str]:
     """A snapshot's text, in pieces. To diff well it has an indented head, then a row a line."""
     fields = to_builtins({"format": name, "version": VERSION, **head})

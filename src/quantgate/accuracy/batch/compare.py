@@ -10,7 +10,8 @@ from typing import Any
 
 from quantgate.accuracy.batch.outputs import stored_settings, why_mixed
 from quantgate.accuracy.scores import Score, ScoreTable, mean_score, mostly_empty, named_score
-from quantgate.accuracy.tasks.base import Row, model_label, score_of
+from quantgate.accuracy.tasks.base import model_label, score_of
+from quantgate.data.layouts import Row
 from quantgate.data.records import Record, read_records
 from quantgate.errors import InputError
 from quantgate.files import digest
@@ -31,7 +32,7 @@ _IDENTITY = (
 _RUN_FILE = re.compile(r"((.+)_run\d+)(?:\.jsonl|_meta\.json)")
 
 
-class NotComparable(InputError):
+class NotPaired(InputError):
     """The two files cannot be paired, so the verdict is `invalid`."""
 
 
@@ -61,7 +62,7 @@ class Scores:
         key, table = str(id_), self.table
         for metric, score in scores.items():
             if key in table.metrics.setdefault(metric, {}):
-                raise NotComparable(f"{place}: the id {id_!r} is there twice")
+                raise NotPaired(f"{place}: the id {id_!r} is there twice")
             table.metrics[metric][key] = score
         if key in self.identity:
             return
@@ -79,7 +80,7 @@ class Scores:
 def read_graded(path: Path) -> Scores:
     scores = graded_scores(read_records(path, _COLUMNS))
     if not scores.identity:
-        raise NotComparable(f"{path} holds no answered rows")
+        raise NotPaired(f"{path} holds no answered rows")
     return replace(scores, prompts=stored_settings(path).get("prompts"))
 
 
@@ -90,15 +91,13 @@ def graded_scores(records: Iterable[Record]) -> Scores:
         if outcome == "skipped":
             continue
         if outcome == "error" or row.get("error"):
-            raise NotComparable(
-                f"{place}: an error is no answer, right or wrong ({row.get('error')})"
-            )
+            raise NotPaired(f"{place}: an error is no answer, right or wrong ({row.get('error')})")
         is_named = isinstance(row.get("metrics"), dict) and row["metrics"] and outcome
         if "correct" not in row and "score" not in row and not is_named:
             raise InputError(f"{place} is not graded: pass --task, or run `quantgate score` first")
         id_ = row.get("problem_id", row.get("row_index"))
         if id_ in (None, ""):
-            raise NotComparable(f"{place} has no problem_id to pair it by")
+            raise NotPaired(f"{place} has no problem_id to pair it by")
         if is_named:
             found = _named_scores(place, row, outcome)
             scores.table.lower_is_better.update(row.get("lower_is_better", ()))
@@ -135,7 +134,7 @@ def run_files(folder: Path, task: str | None) -> list[Path]:
         raise InputError(f"{folder} holds runs of {', '.join(tasks)}: choose one with --task")
     files = sorted(tasks.get(task or "") or next(iter(tasks.values())))
     if lost := [file for file in files if not file.exists()]:
-        raise NotComparable(
+        raise NotPaired(
             f"{lost[0]} is missing, though its meta file is there. Restore it, or remove both."
         )
     return files
@@ -144,7 +143,7 @@ def run_files(folder: Path, task: str | None) -> list[Path]:
 def mean_of_runs(runs: dict[Path, Scores]) -> Scores:
     """Each item's mean score over several runs of one setup."""
     if problem := why_mixed({path: run.models for path, run in runs.items()}):
-        raise NotComparable(f"{problem}. Move one of them to another folder.")
+        raise NotPaired(f"{problem}. Move one of them to another folder.")
     (first_path, first), *rest = runs.items()
     for path, other in rest:
         check_same_items(first_path, first, path, other)
@@ -166,37 +165,35 @@ def mean_of_runs(runs: dict[Path, Scores]) -> Scores:
 
 
 def check_evidence(reference_path: Path, reference: Scores, new_path: Path, new: Scores) -> None:
-    """Raise `NotComparable` unless the two could show a drop."""
+    """Raise `NotPaired` unless the two could show a drop."""
     check_same_items(reference_path, reference, new_path, new)
     if new.runs < reference.runs and not reference.is_greedy:
-        raise NotComparable(
+        raise NotPaired(
             f"{new_path} holds {new.runs} of the {reference.runs} runs that {reference_path} has, "
             "so it can show less. Add runs with `generate --run-offset`, or compare two files."
         )
     if problem := mostly_empty(reference.answers):
-        raise NotComparable(f"{problem} in {reference_path}. Find out why, and generate it again.")
+        raise NotPaired(f"{problem} in {reference_path}. Find out why, and generate it again.")
 
 
 def check_same_items(left_path: Path, left: Scores, right_path: Path, right: Scores) -> None:
     for path, ours, theirs in ((left_path, left, right), (right_path, right, left)):
         if only := sorted(ours.identity.keys() - theirs.identity.keys()):
-            raise NotComparable(
+            raise NotPaired(
                 f"the items differ: {len(only)} are only in {path}, such as {only[0]!r}"
             )
     if not left.identity:
-        raise NotComparable(f"{left_path} holds no answered rows")
+        raise NotPaired(f"{left_path} holds no answered rows")
     for metric, column in left.table.metrics.items():
         if lost := sorted(column.keys() - right.table.metrics.get(metric, {}).keys()):
-            raise NotComparable(
+            raise NotPaired(
                 f"{right_path} lacks {metric or 'a score'} for {len(lost)} items of {left_path}, "
                 f"such as {lost[0]!r}. To compare on another metric, pass --metric or --filter."
             )
     for id_, known in left.identity.items():
         for key in known.keys() & right.identity[id_].keys():
             if known[key] != right.identity[id_][key]:
-                raise NotComparable(
-                    f"{id_!r} has another {key} in {right_path} than in {left_path}"
-                )
+                raise NotPaired(f"{id_!r} has another {key} in {right_path} than in {left_path}")
 
 
 def is_blank(answer: object) -> bool:

@@ -4,7 +4,7 @@ import statistics
 from pathlib import Path
 from typing import Any
 
-from quantgate.accuracy.batch.compare import NotComparable
+from quantgate.accuracy.batch.compare import NotPaired
 from quantgate.accuracy.tasks.translation import sentence_chrf
 from quantgate.core.statistics import common_prefix, mean_prefix_kept
 from quantgate.core.thresholds import Thresholds
@@ -30,7 +30,7 @@ def read_greedy(path: Path) -> dict[str, str] | None:
         return None
     for name, entry in document.items():
         if entry.get("error"):
-            raise NotComparable(
+            raise NotPaired(
                 f"{path}: {name!r} has an error in place of an answer ({entry['error']})"
             )
         if not isinstance(entry.get("text"), str):
@@ -40,11 +40,9 @@ def read_greedy(path: Path) -> dict[str, str] | None:
 
 def compare_greedy(reference: dict[str, str], new: dict[str, str], label: str) -> dict[str, Any]:
     if odd := sorted(reference.keys() ^ new.keys()):
-        raise NotComparable(
-            f"the prompts differ: {len(odd)} are in one file only, such as {odd[0]!r}"
-        )
+        raise NotPaired(f"the prompts differ: {len(odd)} are in one file only, such as {odd[0]!r}")
     if not reference:
-        raise NotComparable("the files hold no prompts")
+        raise NotPaired("the files hold no prompts")
     detail = [
         {
             "prompt": name,
@@ -69,7 +67,7 @@ def _verdict(reference: dict[str, str], new: dict[str, str]) -> dict[str, str]:
     """A verdict and its reason, or nothing if the answers have enough in common."""
     pairs = [(text, new[name]) for name, text in reference.items() if text.strip()]
     if 2 * len(pairs) < len(reference):
-        raise NotComparable(
+        raise NotPaired(
             f"{len(reference) - len(pairs)} of the reference's {len(reference)} answers are empty, "
             "so there is too little to compare with. Find out why, and generate it again."
         )

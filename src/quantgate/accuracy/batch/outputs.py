@@ -11,8 +11,9 @@ from typing import Any, Self
 
 import msgspec
 
-from quantgate.accuracy.tasks.base import MARKS, Row, Task
+from quantgate.accuracy.tasks.base import MARKS, Task
 from quantgate.config.variant import portable_name
+from quantgate.data.layouts import Row
 from quantgate.data.stored import damaged, read_stored
 from quantgate.data.thinking import unopened_mark
 from quantgate.errors import InputError, trying_to

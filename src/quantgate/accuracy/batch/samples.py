@@ -7,10 +7,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from quantgate.accuracy.batch.compare import NotComparable, Scores, is_blank
+from quantgate.accuracy.batch.compare import NotPaired, Scores, is_blank
 from quantgate.accuracy.scores import named_score
-from quantgate.accuracy.tasks.base import Row
 from quantgate.accuracy.tasks.metrics import is_usually_lower_better, metric_name, read_metric
+from quantgate.data.layouts import Row
 from quantgate.data.records import read_records
 from quantgate.errors import InputError, nearest
 from quantgate.files import read_json_object
@@ -21,7 +21,7 @@ _USUAL_METRICS = ("exact_match", "acc", "acc_norm", "perplexity", "word_perplexi
 _COLUMNS = ("doc_id",)
 
 
-class Choice(NamedTuple):
+class MetricChoice(NamedTuple):
     """The metrics that `--metric` and `--filter` select."""
 
     metric: str | None = None
@@ -39,7 +39,7 @@ def is_samples(path: Path) -> bool:
     return bool(first and {"filtered_resps", "doc_id"} <= first.fields.keys())
 
 
-def read_samples(path: Path, choice: Choice, warn: Callable[[str], None]) -> Scores:
+def read_samples(path: Path, choice: MetricChoice, warn: Callable[[str], None]) -> Scores:
     """Read the items' scores from a file or a folder. A folder's tasks make one table."""
     scores, offered = Scores(), set[str]()
     for task, file in (_newest_files(path, warn) if path.is_dir() else {"": path}).items():
@@ -60,11 +60,9 @@ def read_samples(path: Path, choice: Choice, warn: Callable[[str], None]) -> Sco
                     if not directions.get(metric, not is_usually_lower_better(metric)):
                         scores.table.lower_is_better.add(name)
         if not rows:
-            raise NotComparable(f"{file} holds no rows")
+            raise NotPaired(f"{file} holds no rows")
     if not scores.table.metrics and scores.unjudged:
-        raise NotComparable(
-            f"in {path}, no item has a score on {', '.join(sorted(scores.unjudged))}"
-        )
+        raise NotPaired(f"in {path}, no item has a score on {', '.join(sorted(scores.unjudged))}")
     if not scores.table.metrics:
         wanted = choice.metric or choice.filter or "acc"
         what = "filter" if choice.filter and not choice.metric else "metric"
@@ -79,13 +77,13 @@ def _add(scores: Scores, place: str, task: str, row: Row, name: str) -> None:
     is_text = metric in ("bleu", "chrf", "chrf++", "ter")
     logged = row[metric] if is_text else _as_numbers(row[metric])
     if logged is None:
-        raise NotComparable(f"{place}: {metric} is null, which is no score")
+        raise NotPaired(f"{place}: {metric} is null, which is no score")
     reading = read_metric(name, logged)
     if reading is None:
         scores.unjudged.add(name)
         return
     if not math.isfinite(reading.value):
-        raise NotComparable(f"{place}: {metric} is {reading.value}, which is no score")
+        raise NotPaired(f"{place}: {metric} is {reading.value}, which is no score")
     outcome = "scored"
     if "resps" in row and is_blank(row["resps"]):
         outcome = "empty"

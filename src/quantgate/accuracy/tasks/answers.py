@@ -10,7 +10,7 @@ from fractions import Fraction
 from itertools import islice, pairwise
 from typing import Any, NamedTuple
 
-from quantgate.accuracy.tasks.base import Row
+from quantgate.data.layouts import Row
 from quantgate.errors import InputError
 
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")

@@ -10,7 +10,8 @@ from typing import Any, ClassVar, NamedTuple
 
 from quantgate.accuracy.tasks.spec import TaskSpec
 from quantgate.config.sampling import Sampling
-from quantgate.data.layouts import parsed_cell
+from quantgate.core.payloads import Metrics
+from quantgate.data.layouts import Row, parsed_cell
 from quantgate.data.prompts import Prompt, take_subset
 from quantgate.data.records import Record, is_file, read_records, read_source, text_of
 from quantgate.data.thinking import Marks, reply_of
@@ -18,8 +19,6 @@ from quantgate.data.tokenizer import Tokenizer
 from quantgate.errors import InputError, located
 from quantgate.progress import Progress, ticking
 
-Row = dict[str, Any]
-Figures = dict[str, float | None]
 # In a file stem, stands for the time at which the run starts.
 TIME = "{time}"
 # Raise this whenever grading changes. Scores from two versions are never compared.
@@ -81,8 +80,8 @@ class Tally:
         text = row.get("output") or row.get("prediction") or row.get("text") or ""
         yield "mean_output_characters", len(str(text))
 
-    def figures(self) -> Figures:
-        counts: Figures = {"rows": self.outcomes.total(), "errors": self.outcomes["error"]}
+    def figures(self) -> Metrics:
+        counts: Metrics = {"rows": self.outcomes.total(), "errors": self.outcomes["error"]}
         if "accuracy" in self._counts:
             counts["correct"] = self.outcomes["correct"]
         if self.outcomes["skipped"]:

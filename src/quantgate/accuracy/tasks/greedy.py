@@ -3,7 +3,8 @@
 import json
 from collections.abc import Iterable, Iterator
 
-from quantgate.accuracy.tasks.base import Export, Generation, Item, Row, Task
+from quantgate.accuracy.tasks.base import Export, Generation, Item, Task
+from quantgate.data.layouts import Row
 from quantgate.data.prompts import read_prompts
 from quantgate.errors import InputError
 

@@ -13,11 +13,12 @@ from statistics import fmean
 from typing import ClassVar
 
 from quantgate.accuracy.tasks.answers import json_values, numbers_in, values_of
-from quantgate.accuracy.tasks.base import TIME, Generation, Item, Row, Tally, Task
+from quantgate.accuracy.tasks.base import TIME, Generation, Item, Tally, Task
 from quantgate.accuracy.tasks.languages import is_mostly
 from quantgate.accuracy.tasks.spec import Options, TaskSpec
 from quantgate.config.options import option
 from quantgate.config.schema import Text
+from quantgate.data.layouts import Row
 from quantgate.data.prompts import fill, read_template, require_placeholder
 from quantgate.data.records import text_of
 from quantgate.data.thinking import reply_of
@@ -224,7 +225,7 @@ def coverage(claims: list[str], text: str) -> float | None:
 
 
 def unsupported_numbers(text: str, source: str) -> list[str]:
-    """Figures in `text` that `source` has neither as digits nor as words. Signs are ignored."""
+    """Metrics in `text` that `source` has neither as digits nor as words. Signs are ignored."""
     known = {value for number in _figures(source) for value in values_of(number)}
     for tens, small in _SPELLED.findall(source):
         if tens or small:

@@ -19,13 +19,15 @@ from typing import Any, ClassVar, Self
 
 from msgspec import structs
 
-from quantgate.accuracy.tasks.base import Figures, Item, Row, Tally, Task
+from quantgate.accuracy.tasks.base import Item, Tally, Task
 from quantgate.accuracy.tasks.metrics import figure
 from quantgate.accuracy.tasks.spec import Options, TaskSpec
 from quantgate.config.options import option
 from quantgate.config.parse import resolve_path
 from quantgate.config.sampling import Sampling
 from quantgate.config.schema import Count, Index, Text, Texts, as_list
+from quantgate.core.payloads import Metrics
+from quantgate.data.layouts import Row
 from quantgate.data.prompts import Prompt, take_subset
 from quantgate.data.records import Record
 from quantgate.errors import InputError, QuantgateError, missing_extra, nearest
@@ -109,7 +111,7 @@ class _MetricTally(Tally):
     def measures(self, row: Row) -> Iterator[tuple[str, object]]:
         return super().measures(row) if "output" in row else iter(())
 
-    def figures(self) -> Figures:
+    def figures(self) -> Metrics:
         found = {n: figure(n, total, self._weights[n]) for n, total in self._weighted_sums.items()}
         for name, logged in self._logged.items():
             found.pop(name, None)

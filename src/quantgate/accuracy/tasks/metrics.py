@@ -18,7 +18,7 @@ GOLD_PROBABILITY = "gold_probability"
 _LOWER_IS_BETTER = ("bits_per_byte", "brier_score", "ter", "wer", "cer")
 
 
-class Reading(NamedTuple):
+class ItemValue(NamedTuple):
     value: float
     weight: float = 1.0
     # For a metric of classes: the gold one and the chosen one.
@@ -69,31 +69,31 @@ def figure(name: str, total: float, weight: float) -> float:
     return math.exp(min(mean, 700)) if is_perplexity(name) else mean
 
 
-def read_metric(name: str, logged: Any) -> Reading | None:
+def read_metric(name: str, logged: Any) -> ItemValue | None:
     """An item's score, from what lm-eval logs. None if only the task's own code can read it."""
     metric = name.partition(",")[0]
     match logged:
         case bool() | int() | float() if is_perplexity(metric):
-            return Reading(-logged if logged <= 0 else math.log(logged))
+            return ItemValue(-logged if logged <= 0 else math.log(logged))
         case bool() | int() | float():
-            return Reading(float(logged))
+            return ItemValue(float(logged))
         case [float(likelihood), int(count)] if is_perplexity(metric) or metric == "bits_per_byte":
             unit = 1.0 if is_perplexity(metric) else math.log(2)
-            return Reading(-likelihood / unit / max(count, 1), count)
+            return ItemValue(-likelihood / unit / max(count, 1), count)
         case [int(gold), int(chosen)] if type(gold) is int and is_of_classes(metric):
-            return Reading(float(gold == chosen), labels=(gold, chosen))
+            return ItemValue(float(gold == chosen), labels=(gold, chosen))
         case [int(gold), [*chances]] if metric == "brier_score":
-            return Reading(sum((p - (n == gold)) ** 2 for n, p in enumerate(chances)))
+            return ItemValue(sum((p - (n == gold)) ** 2 for n, p in enumerate(chances)))
         case [int(gold), [*likelihoods]] if metric == "likelihood" and 0 <= gold < len(likelihoods):
-            return Reading(likelihoods[gold])
+            return ItemValue(likelihoods[gold])
         case [str() | [str(), *_] as gold, str(output) | [str(output)]]:
             return _sentence_score(metric, output, [gold] if isinstance(gold, str) else gold)
         case [_, *_] if all(isinstance(one, int | float) and 0 <= one <= 1 for one in logged):
-            return Reading(sum(logged) / len(logged), len(logged))
+            return ItemValue(sum(logged) / len(logged), len(logged))
     return None
 
 
-def _sentence_score(metric: str, output: str, references: Sequence[str]) -> Reading | None:
+def _sentence_score(metric: str, output: str, references: Sequence[str]) -> ItemValue | None:
     """One sentence's score, from 0 to 1, on a metric that lm-eval takes over the corpus."""
     import sacrebleu
 
@@ -101,10 +101,10 @@ def _sentence_score(metric: str, output: str, references: Sequence[str]) -> Read
         # Its search for shifts is far from linear. Past this, each further word is an insertion.
         words, longest = output.split(), 4 * max(len(text.split()) for text in references) + 4
         found = sacrebleu.sentence_ter(" ".join(words[:longest]), references)
-        return Reading(found.score / 100 + len(words[longest:]) / max(found.ref_length, 1))
+        return ItemValue(found.score / 100 + len(words[longest:]) / max(found.ref_length, 1))
     if metric == "bleu":
-        return Reading(min(sacrebleu.sentence_bleu(output, references).score / 100, 1.0))
+        return ItemValue(min(sacrebleu.sentence_bleu(output, references).score / 100, 1.0))
     if metric in ("chrf", "chrf++"):
         order = 2 if metric == "chrf++" else 0
-        return Reading(sacrebleu.sentence_chrf(output, references, word_order=order).score / 100)
+        return ItemValue(sacrebleu.sentence_chrf(output, references, word_order=order).score / 100)
     return None

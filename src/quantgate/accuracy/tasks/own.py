@@ -15,13 +15,13 @@ from msgspec import structs
 
 from quantgate.accuracy.tasks import answers
 from quantgate.accuracy.tasks.answers import Found, json_values, outcome_of, same_json
-from quantgate.accuracy.tasks.base import GRADER_VERSION, Item, Row
+from quantgate.accuracy.tasks.base import GRADER_VERSION, Item
 from quantgate.accuracy.tasks.reasoning import QuestionTask
 from quantgate.accuracy.tasks.spec import TemplateSpec
 from quantgate.accuracy.tasks.translation import sentence_chrf
 from quantgate.config.parse import resolve_path
 from quantgate.config.schema import Text
-from quantgate.data.layouts import parsed_cell
+from quantgate.data.layouts import Row, parsed_cell
 from quantgate.data.prompts import fill, placeholders
 from quantgate.data.records import text_of
 from quantgate.errors import InputError, located, nearest

@@ -9,11 +9,12 @@ from typing import ClassVar, NamedTuple
 
 from quantgate.accuracy.tasks import answers
 from quantgate.accuracy.tasks.answers import Found, outcome_of
-from quantgate.accuracy.tasks.base import Generation, Item, Row, Task
+from quantgate.accuracy.tasks.base import Generation, Item, Task
 from quantgate.accuracy.tasks.equivalence import TIME_LIMIT, Equivalence
 from quantgate.accuracy.tasks.spec import Options, TaskSpec
 from quantgate.config.options import option
 from quantgate.config.schema import Index, Text
+from quantgate.data.layouts import Row
 from quantgate.data.records import Record, is_file, text_of
 from quantgate.errors import InputError, located
 
@@ -38,7 +39,7 @@ class QuestionTask(Task):
         }
 
 
-class Problem(NamedTuple):
+class Exercise(NamedTuple):
     question: str
     gold: str
     # The reply that a few-shot example shows.
@@ -68,7 +69,7 @@ class ReasoningTask(QuestionTask):
     instruction: ClassVar[str]
 
     @abstractmethod
-    def problem(self, record: Record) -> Problem: ...
+    def problem(self, record: Record) -> Exercise: ...
 
     def read_items(self) -> Iterator[Item]:
         shots = self._shots()
@@ -80,10 +81,10 @@ class ReasoningTask(QuestionTask):
             fields = {"question": problem.question, "gold_answer": problem.gold}
             yield Item(id_, self.ask(id_, self._with_instruction(problem), asked), fields)
 
-    def _with_instruction(self, problem: Problem) -> str:
+    def _with_instruction(self, problem: Exercise) -> str:
         return f"{problem.question}\n\n{self.instruction}"
 
-    def _shots(self) -> list[Problem]:
+    def _shots(self) -> list[Exercise]:
         spec = self.spec
         if not spec.shots:
             return []
@@ -111,11 +112,11 @@ class Gsm8k(ReasoningTask):
     columns = ("question", "answer")
     instruction = 'Work it out step by step. End with "#### " and the number alone.'
 
-    def problem(self, record: Record) -> Problem:
+    def problem(self, record: Record) -> Exercise:
         answer = record.required_text("answer")
         with located(record.place):
             answers.gold_number(answer)
-        return Problem(record.required_text("question"), answer, _CALCULATOR_NOTE.sub("", answer))
+        return Exercise(record.required_text("question"), answer, _CALCULATOR_NOTE.sub("", answer))
 
     def judge(self, text: str, row: Row, cut_off: bool) -> Row:
         return answers.judge_number(text, text_of(row, "gold_answer"), cut_off)
@@ -134,10 +135,10 @@ class Math500(ReasoningTask):
         super().__init__(spec)
         self._equivalence = Equivalence()
 
-    def problem(self, record: Record) -> Problem:
+    def problem(self, record: Record) -> Exercise:
         answer = record.required_text("answer")
         worked = record.fields.get("solution") or f"\\boxed{{{answer}}}"
-        return Problem(record.required_text("problem"), answer, str(worked))
+        return Exercise(record.required_text("problem"), answer, str(worked))
 
     def judge(self, text: str, row: Row, cut_off: bool) -> Row:
         gold = text_of(row, "gold_answer").strip()
@@ -187,7 +188,7 @@ class Gpqa(ReasoningTask):
     default_max_tokens = 2048
     private = True
 
-    def problem(self, record: Record) -> Problem:
+    def problem(self, record: Record) -> Exercise:
         question = record.required_text("Question")
         choices = [record.required_text(column) for column in _CHOICES]
         # The order depends only on the question, not on the seed, subset or Python version.
@@ -196,7 +197,7 @@ class Gpqa(ReasoningTask):
             f"{letter}) {choices[at]}" for letter, at in zip(_LETTERS, order, strict=True)
         )
         gold = _LETTERS[order.index(0)]
-        return Problem(f"{question}\n\n{shown}", gold, f"Answer: {gold}")
+        return Exercise(f"{question}\n\n{shown}", gold, f"Answer: {gold}")
 
     def judge(self, text: str, row: Row, cut_off: bool) -> Row:
         gold = text_of(row, "gold_answer")

@@ -31,7 +31,7 @@ _ALL_KEYS = {key for spec in SPEC_TYPES for key in spec.__struct_fields__}
 # Before the default name of one of lm-eval's tasks, which may be a built-in task's too.
 _NAME_PREFIX = "lm_eval-"
 
-Table = Mapping[str, Any]
+TaskTable = Mapping[str, Any]
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ class TaskTables:
     Keys and types are checked in every table, and the rest only in the tables that are used.
     """
 
-    def __init__(self, tables: Sequence[Table], path: Path) -> None:
+    def __init__(self, tables: Sequence[TaskTable], path: Path) -> None:
         self._path = path
         tables = [_with_name(table) for table in tables]
         specs = [_parse(table, number, path) for number, table in enumerate(tables, 1)]
@@ -116,7 +116,7 @@ class TaskTables:
             )
         return task
 
-    def _named(self, name: str, where: str = "") -> Table:
+    def _named(self, name: str, where: str = "") -> TaskTable:
         if name.startswith(_NAME_PREFIX) and name not in self._listed:
             name = PREFIX + name.removeprefix(_NAME_PREFIX)
         if name.startswith(PREFIX):
@@ -128,7 +128,7 @@ class TaskTables:
             raise InputError(f"{where}unknown task {name!r}. {nearest(name, known)}")
         return table
 
-    def _construct(self, table: Table) -> dict[str, Task]:
+    def _construct(self, table: TaskTable) -> dict[str, Task]:
         name, task_type = table["name"], _class_of(table)
         where = f"{self._path}: " if name in self._listed else ""
         with located(f"{where}task {name!r}"):
@@ -142,7 +142,7 @@ class TaskTables:
             return {s.name: task_type(s.resolve_paths(self._path.parent)) for s in spec.expand()}
 
 
-def _with_name(table: Table) -> Table:
+def _with_name(table: TaskTable) -> TaskTable:
     """A table with only a `task` is named after it. `lm_eval:NAME` may be given as the `name`."""
     name, task = table.get("name"), table.get("task")
     if not task and str(name).startswith(PREFIX):
@@ -156,24 +156,24 @@ def _with_name(table: Table) -> Table:
     return {**table, "task": task, "name": name[:64]}
 
 
-def extras_for_tasks(tables: Sequence[Table]) -> list[str]:
+def extras_for_tasks(tables: Sequence[TaskTable]) -> list[str]:
     """The extras of quantgate that these tasks need."""
     return ["lm-eval"] if any(_class_of(_with_name(t)) is LmEvalTask for t in tables) else []
 
 
-def _class_of(table: Table) -> type[Task]:
+def _class_of(table: TaskTable) -> type[Task]:
     if str(table.get("task")).startswith(PREFIX):
         return LmEvalTask
     return BUILT_IN.get(str(table.get("task") or table.get("name")), OwnTask)
 
 
-def _spec_of(table: Table) -> TaskSpec:
+def _spec_of(table: TaskTable) -> TaskSpec:
     """Convert a table, without the keys of other tasks: it may hold those as zero or empty."""
     spec_type = _class_of(table).spec_type
     return convert({k: v for k, v in table.items() if k in spec_type.__struct_fields__}, spec_type)
 
 
-def _parse(table: Table, number: int, path: Path) -> TaskSpec:
+def _parse(table: TaskTable, number: int, path: Path) -> TaskSpec:
     for key in table:
         if key not in _ALL_KEYS:
             hint = nearest(key, _class_of(table).spec_type.__struct_fields__)
@@ -184,7 +184,7 @@ def _parse(table: Table, number: int, path: Path) -> TaskSpec:
         raise InputError(f"{path}: tasks #{number}, {error}") from None
 
 
-def _check_not_a_typo(table: Table) -> None:
+def _check_not_a_typo(table: TaskTable) -> None:
     """A table that names no built-in task must define a task of its own."""
     if kind := table.get("task"):
         raise InputError(

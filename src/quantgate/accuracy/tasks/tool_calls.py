@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from quantgate.accuracy.tasks.answers import same_json
-from quantgate.accuracy.tasks.base import Generation, Item, Row, Tally, Task
+from quantgate.accuracy.tasks.base import Generation, Item, Tally, Task
 from quantgate.accuracy.tasks.metrics import RIGHT_CALL, SAME_CALL, SAME_RESTRAINT
-from quantgate.data.layouts import LeftOut, logged_answer, objects, parsed_cell
+from quantgate.data.layouts import LeftOut, Row, logged_answer, objects, parsed_cell
 from quantgate.data.prompts import COLUMNS, Prompt, prompt_from
 from quantgate.data.records import Record, read_records
 from quantgate.data.thinking import after_reasoning

@@ -13,7 +13,7 @@ from typing import Any, ClassVar, Self
 
 from msgspec import structs
 
-from quantgate.accuracy.tasks.base import Export, Figures, Generation, Item, Row, Tally, Task
+from quantgate.accuracy.tasks.base import Export, Generation, Item, Tally, Task
 from quantgate.accuracy.tasks.languages import (
     LANGUAGES,
     ParallelSet,
@@ -25,6 +25,8 @@ from quantgate.accuracy.tasks.languages import (
 from quantgate.accuracy.tasks.spec import Keys, Options, TemplateSpec
 from quantgate.config.options import option
 from quantgate.config.schema import Count, Text, Texts, as_list
+from quantgate.core.payloads import Metrics
+from quantgate.data.layouts import Row
 from quantgate.data.prompts import fill, require_placeholder
 from quantgate.data.records import Record, is_file, read_records, text_of
 from quantgate.data.tables import guarded, unguarded
@@ -138,7 +140,7 @@ class _CorpusTally(Tally):
         if row.get("score") is not None:
             self._pairs.append((row["extracted"], row["reference"]))
 
-    def figures(self) -> Figures:
+    def figures(self) -> Metrics:
         from sacrebleu.metrics import BLEU
 
         figures = super().figures()

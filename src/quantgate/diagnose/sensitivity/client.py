@@ -13,7 +13,7 @@ import msgspec
 from quantgate.checkpoints.cache import source_digest
 from quantgate.config.variant import Variant
 from quantgate.data.stored import compact
-from quantgate.diagnose.sensitivity.protocol import Effect, Form, Layout, Source, Text
+from quantgate.diagnose.sensitivity.protocol import Effect, Form, Layout, ScoredText, Source
 from quantgate.engines.protocol import fill_batches
 from quantgate.errors import EngineError
 from quantgate.files import cache_root, digest, write_atomic
@@ -60,14 +60,14 @@ class Sensitivities:
         return cached_step([self.key], Layout, lambda: self._call("loading", "layout"))
 
     def measure(
-        self, texts: Sequence[Text], sources: Callable[[], Sequence[Source]], key: object
+        self, texts: Sequence[ScoredText], sources: Callable[[], Sequence[Source]], key: object
     ) -> list[Effect]:
         """The KL per scored token of each weight in each form. `key` identifies the sources."""
         batches, totals = [*_batches(texts)], defaultdict[tuple[str, Form], float](float)
         tokens = sum(len(text.tokens) - text.start for batch in batches for text in batch)
         for number, batch in enumerate(batches, 1):
 
-            def measure(batch: list[Text] = batch, number: int = number) -> list[Effect]:
+            def measure(batch: list[ScoredText] = batch, number: int = number) -> list[Effect]:
                 doing = f"measuring sensitivities, batch {number} of {len(batches)}"
                 found: list[Effect] = self._call(doing, "measure", batch, number, sources())
                 if odd := [effect.weight for effect in found if not math.isfinite(effect.kl)]:
@@ -93,7 +93,7 @@ class Sensitivities:
         return self._remote.call(method, *arguments, wait=wait).value
 
 
-def sample(texts: Sequence[Text]) -> dict[int, Text]:
+def sample(texts: Sequence[ScoredText]) -> dict[int, ScoredText]:
     """Choose enough texts for the estimate, each truncated to fit a batch, keyed by index."""
     chosen, total = {}, 0
     for at, text in enumerate(texts):
@@ -103,16 +103,16 @@ def sample(texts: Sequence[Text]) -> dict[int, Text]:
     return chosen
 
 
-def _cut(text: Text) -> Text:
+def _cut(text: ScoredText) -> ScoredText:
     """A long prompt loses its middle, and a long answer its end."""
     scored = text.tokens[text.start :][: _BATCH_TOKENS - min(text.start, _BATCH_TOKENS // 2)]
     prompt, room = text.tokens[: text.start], _BATCH_TOKENS - len(scored)
     if len(prompt) > room:
         prompt = prompt[: room // 4] + prompt[room // 4 - room :]
-    return Text(prompt + scored, len(prompt))
+    return ScoredText(prompt + scored, len(prompt))
 
 
-def _batches(texts: Sequence[Text]) -> Iterator[list[Text]]:
+def _batches(texts: Sequence[ScoredText]) -> Iterator[list[ScoredText]]:
     """Texts of like length go together."""
     ordered = sorted(sample(texts).values(), key=lambda text: len(text.tokens))
     return fill_batches(ordered, lambda batch: len(batch) * len(batch[-1].tokens) <= _BATCH_TOKENS)

@@ -25,8 +25,8 @@ from quantgate.diagnose.sensitivity.protocol import (
     Effect,
     Form,
     Layout,
+    ScoredText,
     Source,
-    Text,
     Weight,
     place_of,
 )
@@ -80,7 +80,9 @@ class Estimator:
     def layout(self) -> Layout:
         return self._layout
 
-    def measure(self, texts: Sequence[Text], seed: int, given: Sequence[Source]) -> list[Effect]:
+    def measure(
+        self, texts: Sequence[ScoredText], seed: int, given: Sequence[Source]
+    ) -> list[Effect]:
         """Estimate each weight's KL in each form of the sources, summed over the scored tokens."""
         self._opened = {
             one: self._opened.get(one) or sources.reader(one, self._model) for one in given
@@ -119,7 +121,7 @@ class Estimator:
             hidden.backward(self._probe_gradient(hidden.detach(), seed))
         return [Effect(name, form, kl) for (name, form), kl in totals.items()]
 
-    def _final_hidden_states(self, texts: Sequence[Text]) -> Any:
+    def _final_hidden_states(self, texts: Sequence[ScoredText]) -> Any:
         """The head's inputs at the positions that predict the scored tokens."""
         contexts = [text.tokens[:-1] for text in texts]
         counts = [len(text.tokens) - text.start for text in texts]

@@ -7,7 +7,7 @@ from typing import NamedTuple
 _IN_BLOCK = re.compile(r"(.*?)\.(\d+)\.(.+)")
 
 
-class Text(NamedTuple):
+class ScoredText(NamedTuple):
     tokens: tuple[int, ...]
     # The index of the first token whose prediction counts: that of the answer.
     start: int

@@ -37,7 +37,7 @@ class Plan:
 
 
 @dataclass(frozen=True)
-class Problem:
+class Knapsack:
     """The choice of one quantized form for each group of weights."""
 
     options: Mapping[str, Sequence[Option]]

@@ -16,7 +16,7 @@ from quantgate.data.prompts import sample_prompts
 from quantgate.data.stored import compact
 from quantgate.data.tokenizer import Tokenizer
 from quantgate.diagnose.sensitivity.client import cached_step
-from quantgate.diagnose.sensitivity.protocol import Text
+from quantgate.diagnose.sensitivity.protocol import ScoredText
 from quantgate.engines.protocol import Tokens
 from quantgate.errors import InputError
 from quantgate.files import cache_root, digest
@@ -84,12 +84,14 @@ class HeldOut:
             self._key, list[Tokens], lambda: self._record() if recorded is None else recorded
         )
 
-    def tuning_texts(self, variant: Variant, tokenizer: Tokenizer) -> list[Text]:
+    def tuning_texts(self, variant: Variant, tokenizer: Tokenizer) -> list[ScoredText]:
         """The texts on which each module's sensitivity is measured."""
         if not self._split.tuning:
-            return [Text(tokens, 1) for tokens in calibration_samples(variant.recipe, tokenizer)]
+            return [
+                ScoredText(tokens, 1) for tokens in calibration_samples(variant.recipe, tokenizer)
+            ]
         pairs = zip(self._split.tuning, self._answers, strict=True)
-        return [Text(prompt + answer, len(prompt)) for prompt, answer in pairs]
+        return [ScoredText(prompt + answer, len(prompt)) for prompt, answer in pairs]
 
     def measure(self, variant: Variant, weights_key: str) -> Measured:
         """The KL and the size of a build."""

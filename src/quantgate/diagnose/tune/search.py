@@ -19,7 +19,7 @@ from quantgate.config.schema import DriftWorkload
 from quantgate.config.variant import Variant, checkpoint_name
 from quantgate.diagnose.attribute import unquantized_weights
 from quantgate.diagnose.sensitivity.client import Sensitivities
-from quantgate.diagnose.tune.allocate import Plan, Problem
+from quantgate.diagnose.tune.allocate import Knapsack, Plan
 from quantgate.diagnose.tune.prompts import HeldOut, Measured, Split, split_prompts
 from quantgate.diagnose.tune.targets import Target, target_type
 from quantgate.errors import InputError, Unsupported, trying_to
@@ -50,7 +50,7 @@ class Request:
 
 
 @dataclass(frozen=True)
-class Build:
+class Built:
     plan: Plan
     measured: Measured
     # Holds the checkpoint and its recipe.
@@ -89,7 +89,7 @@ def tune(request: Request, progress: Progress, say: Callable[[str], None]) -> Tu
 
         kept: Path | None = None
 
-        def build(plan: Plan) -> Build:
+        def build(plan: Plan) -> Built:
             """Of the trials, only the latest that is within the budget stays on disk."""
             nonlocal kept
             made = build_and_measure(plan, target, held_out)
@@ -112,7 +112,7 @@ def tune(request: Request, progress: Progress, say: Callable[[str], None]) -> Tu
     )
 
 
-def closest_within_bits(problem: Problem, limit: float, build: Callable[[Plan], Build]) -> Build:
+def closest_within_bits(problem: Knapsack, limit: float, build: Callable[[Plan], Built]) -> Built:
     """The engine has the last word on the size, as it may count what the plan does not."""
     aim = limit
     while (made := build(problem.within_bits(aim))).measured.bits > limit:
@@ -122,10 +122,10 @@ def closest_within_bits(problem: Problem, limit: float, build: Callable[[Plan], 
     return made
 
 
-def smallest_within_kl(problem: Problem, limit: float, build: Callable[[Plan], Build]) -> Build:
+def smallest_within_kl(problem: Knapsack, limit: float, build: Callable[[Plan], Built]) -> Built:
     """Each measurement corrects the scale of the estimates. Only a measured build is returned."""
-    within: list[Build] = []
-    over: list[Build] = []
+    within: list[Built] = []
+    over: list[Built] = []
     aim = _AIM * limit
     while True:
         plan = problem.within_kl(aim)
@@ -190,7 +190,7 @@ def _working_in(out: Path, recipe_name: str) -> Iterator[Path]:
         shutil.rmtree(work)
 
 
-def build_and_measure(plan: Plan, target: Target, held_out: HeldOut) -> Build:
+def build_and_measure(plan: Plan, target: Target, held_out: HeldOut) -> Built:
     recipe, variant = target.recipe(plan), target.variant
     folder = target.work / digest([recipe, repr(variant), target.sensitivities.key])
     if not folder.exists():
@@ -201,10 +201,10 @@ def build_and_measure(plan: Plan, target: Target, held_out: HeldOut) -> Build:
         draft.rename(folder)
     weights = target.weights_in(folder / CHECKPOINT)
     built = replace(variant, checkpoint=str(weights), quantization=detect_label(str(weights), None))
-    return Build(plan, held_out.measure(built, weights_digest(weights, target.progress)), folder)
+    return Built(plan, held_out.measure(built, weights_digest(weights, target.progress)), folder)
 
 
-def _publish(best: Build, target: Target, request: Request, split: Split) -> list[Path]:
+def _publish(best: Built, target: Target, request: Request, split: Split) -> list[Path]:
     """The checkpoint goes last, so that it is there only with the rest."""
     out, variant = request.out, request.variant
     weights = target.weights_in(Path(CHECKPOINT))
@@ -250,7 +250,7 @@ def _forms(plan: Plan) -> dict[str, float]:
     return {label: count / counts.total() for label, count in counts.most_common()}
 
 
-def _nearby(problem: Problem, best: Build) -> list[tuple[float, float]]:
+def _nearby(problem: Knapsack, best: Built) -> list[tuple[float, float]]:
     scale = best.measured.kl / (best.plan.kl or 1.0)
     plans = (problem.within_bits(best.plan.bits + step) for step in _NEARBY_BITS)
     found = {_rounded_up(plan.bits - 1e-3, 2): scale * plan.kl for plan in plans}

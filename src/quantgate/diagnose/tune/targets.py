@@ -27,12 +27,12 @@ from quantgate.diagnose.sensitivity.client import Sensitivities
 from quantgate.diagnose.sensitivity.protocol import (
     GgufFile,
     Rounding,
+    ScoredText,
     Source,
-    Text,
     Weight,
     place_of,
 )
-from quantgate.diagnose.tune.allocate import Option, Plan, Problem
+from quantgate.diagnose.tune.allocate import Knapsack, Option, Plan
 from quantgate.engines.registry import engine_spec
 from quantgate.errors import EngineError, InputError
 from quantgate.files import write_atomic
@@ -65,7 +65,7 @@ class Target(ABC):
     recipe_name = ""
 
     @abstractmethod
-    def problem(self, texts: Sequence[Text]) -> Problem: ...
+    def problem(self, texts: Sequence[ScoredText]) -> Knapsack: ...
 
     @abstractmethod
     def recipe(self, plan: Plan) -> str: ...
@@ -138,7 +138,7 @@ class Compressed(Target):
         every = self._roundings.values()
         return [r for r in every if not any(weight.width % r.group_size for weight in weights)]
 
-    def _problem(self, kl: Mapping[tuple[str, str], float]) -> Problem:
+    def _problem(self, kl: Mapping[tuple[str, str], float]) -> Knapsack:
         layout = self.sensitivities.layout
         options = {
             name: [
@@ -153,12 +153,12 @@ class Compressed(Target):
             for name, weights in self._groups.items()
         }
         chosen = sum(weight.count for weights in self._groups.values() for weight in weights)
-        return Problem(options, layout.count, 2 * (layout.count - chosen + layout.biases))
+        return Knapsack(options, layout.count, 2 * (layout.count - chosen + layout.biases))
 
     def least_bits(self) -> float:
         return self._problem({}).smallest.bits
 
-    def problem(self, texts: Sequence[Text]) -> Problem:
+    def problem(self, texts: Sequence[ScoredText]) -> Knapsack:
         roundings = [*self._roundings.values()]
         effects = self.sensitivities.measure(texts, lambda: roundings, roundings)
         return self._problem({(one.weight, one.form.label): one.kl for one in effects})
@@ -222,7 +222,7 @@ class Gguf(Target):
     def _whole(self) -> Path:
         return self._builder.converted(self.model, "bf16")
 
-    def problem(self, texts: Sequence[Text]) -> Problem:
+    def problem(self, texts: Sequence[ScoredText]) -> Knapsack:
         stock = self._builder.checkpoint(self.model)
         tensors = layer_tensors(stock)
         fitting = {name: self._types_for(tensor.width) for name, tensor in tensors.items()}
@@ -253,7 +253,7 @@ class Gguf(Target):
             raise InputError(f"no tensor of {stock} matches the model's, or has a type of --widths")
         tuned = {tensor for name in options for tensor in self._tensors[name]}
         fixed = sum(tensor.size for name, tensor in tensors.items() if name not in tuned)
-        return Problem(options, sum(read_gguf(stock).sizes.values()), fixed)
+        return Knapsack(options, sum(read_gguf(stock).sizes.values()), fixed)
 
     def _types_for(self, width: int) -> list[str]:
         fitting = next((types for size, types in _GGUF_TYPES.items() if width % size == 0), ())
