@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from quantgate.accuracy.batch.compare import (
     NotPaired,
@@ -33,11 +32,8 @@ from quantgate.data.records import Record
 from quantgate.data.stored import refuse_overwriting
 from quantgate.errors import InputError
 from quantgate.files import write_atomic
-from quantgate.report.comparison import paired_report
-from quantgate.report.figures import percent, printable
-
-# The JSON result, and the lines for the terminal.
-_Report = tuple[dict[str, Any], list[str]]
+from quantgate.report.comparison import Output, greedy_report, paired_report
+from quantgate.report.figures import printable
 
 
 def main(parser: ArgumentParser, argv: list[str]) -> int:
@@ -61,33 +57,27 @@ def main(parser: ArgumentParser, argv: list[str]) -> int:
         refuse_overwriting(parsed.out)
     label = parsed.label or parsed.new.stem
     try:
-        result, lines = _greedy(parsed, label) or _paired(parsed, label)
+        verdict, result, lines = _greedy(parsed, label) or _paired(parsed)
     except NotPaired as error:
-        result = {"label": label, "verdict": "invalid", "reason": str(error)}
+        verdict, result = "invalid", {"verdict": "invalid", "reason": str(error)}
         lines = [f"INVALID: {printable(str(error))}"]
-    text = json.dumps(result, indent=1, allow_nan=False)
+    text = json.dumps({"label": label, **result}, indent=1, allow_nan=False)
     if parsed.out:
         write_atomic(parsed.out, text + "\n")
     print(text if parsed.json else "\n".join(lines))
-    verdict = result.get("verdict", "pass")
     return {"fail": 1, "invalid": 2, "inconclusive": int(parsed.strict)}.get(verdict, 0)
 
 
-def _greedy(parsed: Namespace, label: str) -> _Report | None:
+def _greedy(parsed: Namespace, label: str) -> Output | None:
     reference, new = read_greedy(parsed.reference), read_greedy(parsed.new)
     if reference is None and new is None:
         return None
     if reference is None or new is None:
         raise NotPaired("only one of the two files holds greedy outputs")
-    result = compare_greedy(reference, new, label)
-    kept = percent(result["mean_prefix_kept"])
-    lines = [f"{printable(label)}: {result['exact_match']} exact, {kept} of the text kept"]
-    if "verdict" in result:
-        lines.append(f"{result['verdict'].upper()}: {result['reason']}")
-    return result, lines
+    return greedy_report(compare_greedy(reference, new), label)
 
 
-def _paired(parsed: Namespace, label: str) -> _Report:
+def _paired(parsed: Namespace) -> Output:
     notes: list[str] = []
     reference, new = _read(parsed, notes)
     check_evidence(parsed.reference, reference, parsed.new, new)
@@ -100,14 +90,16 @@ def _paired(parsed: Namespace, label: str) -> _Report:
         table.lower_is_better = reference.table.lower_is_better | new.table.lower_is_better
     if unjudged := sorted(reference.unjudged):
         notes.append(f"Not compared, as an item has no score of its own: {', '.join(unjudged)}.")
-    result, lines = paired_report(
+    output = paired_report(
         compare_tables(reference.table, new.table, thresholds),
         length_ratio(reference.table, new.table),
         reference.table.lower_is_better,
     )
     for note in notes:
         say(printable(note))
-    return {"label": label, **result, **({"notes": notes} if notes else {})}, lines
+    if notes:
+        output.json["notes"] = notes
+    return output
 
 
 def _read(parsed: Namespace, notes: list[str]) -> Sequence[Scores]:

@@ -45,9 +45,9 @@ def convert(data: object, kind: type[T]) -> T:
         problem, _, place = str(error).partition(" - at `$.")
         place = place.rstrip("`")
         problem = problem.replace(" | null", "")  # TOML has no way to write one.
-        if "matching regex" in problem:
-            problem = "use up to 64 letters, digits, dots, dashes and underscores"
-        elif place.endswith(("_drop", "agreement", "alpha", "attainment", "false_alarms")):
+        name_rule = "use up to 64 letters, digits, dots, dashes and underscores"
+        problem = re.sub("Expected `str` matching regex .*", name_rule, problem)
+        if place.endswith(("_drop", "agreement", "alpha", "attainment", "false_alarms")):
             problem += " (a fraction, so 0.02 is 2%)"
         elif place.endswith("put_len"):
             problem += ". Give one number, or a range such as { min = 64, max = 512 }"

@@ -1,21 +1,49 @@
-"""The output of `quantgate compare` on scores: its JSON, and its lines for the terminal."""
+"""The output of `quantgate compare`: its JSON, and its lines for the terminal."""
 
 from collections.abc import Collection, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+from quantgate.accuracy.batch.greedy import GreedyComparison
 from quantgate.accuracy.drop import MetricComparison
 from quantgate.accuracy.gates import deciding, length_metrics
 from quantgate.accuracy.pooled import recovery
-from quantgate.core.rule import WORST_FIRST, decide, finite
-from quantgate.core.statistics import Ratio
+from quantgate.core.rule import WORST_FIRST, Verdict, decide, finite
+from quantgate.core.statistics import Ratio, common_prefix, mean_prefix_kept
 from quantgate.report.accuracy import flip_lines, with_interval, wording
-from quantgate.report.figures import printable
+from quantgate.report.figures import percent, printable
+
+
+class Output(NamedTuple):
+    verdict: Verdict
+    json: dict[str, Any]
+    lines: list[str]
+
+
+def greedy_report(found: GreedyComparison, label: str) -> Output:
+    detail = [
+        {
+            "prompt": name,
+            "exact": before == after,
+            "common_prefix_chars": common_prefix(before, after),
+            "ref_chars": len(before),
+        }
+        for name, (before, after) in found.texts.items()
+    ]
+    exact = f"{sum(before == after for before, after in found.texts.values())}/{len(detail)}"
+    kept = round(mean_prefix_kept(found.texts.values()), 4)
+    result = {"prompts": len(detail), "exact_match": exact, "mean_prefix_kept": kept}
+    result["detail"] = detail
+    lines = [f"{printable(label)}: {exact} exact, {percent(kept)} of the text kept"]
+    if found.verdict != "pass":
+        result |= {"verdict": found.verdict, "reason": found.reason}
+        lines.append(f"{found.verdict.upper()}: {found.reason}")
+    return Output(found.verdict, result, lines)
 
 
 def paired_report(
     comparisons: Sequence[MetricComparison], length: Ratio | None, lower_is_better: Collection[str]
-) -> tuple[dict[str, Any], list[str]]:
-    """The JSON object and the lines for these comparisons, of which the main one is first."""
+) -> Output:
+    """The output for these comparisons, of which the main one is first."""
     counted, main = deciding(comparisons), comparisons[0]
     result, lines = _as_json(_worst(counted)), []
     for one in (one for one in comparisons if not one.part or one in counted):
@@ -47,7 +75,7 @@ def paired_report(
         result["length_interval"] = None if None in bounds else bounds
         times = with_interval(found, "length_ratio", 1, 2)
         lines.append(f"Length: its answers are x{times} as long as the reference's")
-    return result, lines
+    return Output(_worst(counted).verdict, result, lines)
 
 
 def _worst(comparisons: Iterable[MetricComparison]) -> MetricComparison:
