@@ -8,6 +8,7 @@ from unittest import mock
 
 import tomli_w
 from msgspec import to_builtins
+from perf import replay, rules
 from support import real
 from support.tiny import write_random_experts
 
@@ -136,6 +137,11 @@ def _noise(old, new):
 
 
 def table(scratch):
+    """quantgate's verdicts are those of today's gates on the stored figures."""
+    verdicts = {
+        (build, name): rules.drift(prompts, noise, "w8a8" not in build, rules.ALONE)
+        for build, name, prompts, noise in replay.drift_changes()
+    }
     yield "set | rule | harmless flagged | graded faults caught | other faults caught"
     for file in sorted(HERE.glob("measured/drift-*.json")):
         rows = {
@@ -143,6 +149,8 @@ def table(scratch):
             for n, r in json.loads(file.read_text()).items()
             if r["outcome"] not in ("not applicable", "error")
         }
+        for name, row in rows.items():
+            row["quantgate"] = verdicts.get((file.stem, name), row["verdict"]) == "fail"
         groups = [
             [name for name in rows if TRIALS[name].harmless],
             [name for name in rows if TRIALS[name].edit],
@@ -150,10 +158,8 @@ def table(scratch):
             [name for name in rows if name.startswith(("decode", "bos", "long"))],
         ]
         for rule in ("quantgate", "exact_text", "top5", "top5_against_bf16"):
-            flagged = {
-                name for name, row in rows.items() if row.get(rule, row["verdict"] == "fail")
-            }
+            flagged = {name for name, row in rows.items() if row[rule]}
             counts = (f"{len(flagged & set(group))}/{len(group)}" for group in groups)
             yield " | ".join([file.stem, rule, *counts])
-        missed = [name for name, row in rows.items() if row["outcome"] == "missed"]
+        missed = [name for name in groups[1] + groups[2] if not rows[name]["quantgate"]]
         yield f"{file.stem} missed: {', '.join(missed)}"
