@@ -77,7 +77,8 @@ def test_its_noise_trace_and_scores_fail_the_build_that_they_failed_then(release
             failed_gates(then[key]),
         )
     drift = "nf4", "drift", "default"
-    assert checks()[drift]["suspects"][0] == then[drift]["suspects"][0]
+    now, was = (found[drift]["suspects"][0] for found in (checks(), then))
+    assert (now["kind"], now["where"]) == (was["kind"], was["where"])
     assert contents("snapshots") == before
 
 

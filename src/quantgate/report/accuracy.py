@@ -49,7 +49,7 @@ def _weak_baseline(gate: GateResult, basis: ScoreBasis) -> str:
             advice = f"{count} of its answers {_WEAKNESSES[outcome]}"
     return (
         f"the baseline scores only {basis.baseline:.1%} on {gate.sample_size} items, so this task "
-        f"cannot rule out the loss of half of that: {advice}"
+        f"cannot show a loss: {advice}"
     )
 
 

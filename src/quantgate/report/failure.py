@@ -59,7 +59,7 @@ def no_suspects(check: Check) -> str:
         return f"No suspect: there is no {earlier} to compare with."
     if not check.ran:
         return f"No suspect among what is known to have changed since {then}."
-    traced = ", and no block has left its noise" if check.blocks else ""
+    traced = ", and no block's output differs beyond rounding" if check.blocks else ""
     if unseen := not_seen(check.provenance):
         return f"No suspect: all that can be seen is as it was in {then}. {unseen}"
     return f"No suspect: since {then}, no weight, setting, version or device has changed{traced}."
@@ -89,7 +89,7 @@ def _drift_lines(check: Check) -> list[str]:
     metrics = check.metrics
     lines = [
         f"{check.variant} on {metrics['prompts']} prompts: KL {nats(metrics['kl'])} "
-        f"(a lower bound, covering {percent(metrics['kl_mass_covered'])} of the mass), "
+        f"(a lower bound, on {percent(metrics['kl_mass_covered'])} of the probability), "
         f"top-1 {percent(metrics['top1_agreement'])}, exact {percent(metrics['exact_match'])}"
     ]
     if check.verdict != "invalid":

@@ -52,6 +52,8 @@ def milliseconds(seconds: float | None) -> str:
 def size(value: float | None) -> str:
     if value is None:
         return "-"
+    if value < 2**20:
+        return f"{value / 2**10:.0f} KiB"
     return f"{value / 2**30:.2f} GiB" if value >= 2**30 else f"{value / 2**20:.0f} MiB"
 
 

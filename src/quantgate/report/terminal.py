@@ -29,7 +29,7 @@ def closing_lines(checks: Sequence[Check], colour: bool) -> list[str]:
     if any(check.metrics.get("kl") is not None for check in checks):
         lines.append("KL is in nats, and a lower bound: it is taken over the top 20 tokens.")
     if sighted := [check for check in checks if check.could_see]:
-        lines.append("The smallest regressions that could have been seen:")
+        lines.append("The smallest regression that each check could detect:")
         lines += [printable(f"  {c.variant}, {c.subject}: {c.could_see}") for c in sighted]
     lines += dict.fromkeys(printable(note) for check in checks for note in check.notes)
     told: dict[tuple[str, str, str], list[str]] = {}

@@ -62,7 +62,7 @@ def diagnosed(
     """`check`, with what changed since its baseline, and if it is red, with its suspects.
 
     That takes no further load. `before` is the provenance that it was compared with. `setups` come
-    from the variant's drift snapshots, and stand in for that if the check ended early.
+    from the variant's drift snapshots, and stand in for that if the check had none.
     """
     with suppress(QuantgateError):  # The verdict stands without a diagnosis.
         if check.verdict in RED:
@@ -80,7 +80,7 @@ def diagnosed(
 def _with_suspects(
     check: Check, engine: Engine, before: Mapping[str, str], setups: Sequence[Setup]
 ) -> Check:
-    if not before and setups and not check.ran:
+    if not before and setups and (check.kind != "speed" or not check.ran):
         before = setups[0].provenance
     weights, now = engine.known_setup()
     if "device" not in now:  # It did not load, so much of it is unknown.
@@ -155,7 +155,7 @@ def rank_suspects(
 
 
 def _first_block(blocks: Sequence[BlockShift]) -> BlockShift | None:
-    """The first that left its noise, or an earlier one at which an exact repeat clearly ends."""
+    """The first beyond its noise, or an earlier one at which an exact repeat clearly ends."""
     beyond = first_beyond(blocks)
     moved = next((block for block in blocks if block.has_moved), None)
     if moved and _is_past_first_layer(moved, blocks) and moved.excess > _CLEAR_MOVE:
@@ -168,7 +168,7 @@ def _is_past_first_layer(block: BlockShift, blocks: Sequence[BlockShift]) -> boo
 
 
 def _layer(block: BlockShift, blocks: Sequence[BlockShift]) -> _Ranked:
-    lead = "the first block to leave its noise"
+    lead = "the first block that changed by more than rounding can explain"
     if not block.is_beyond:
         lead = "every block before it repeats exactly"
     # A setting of the whole model shows in the first layer, and is then the better answer.
