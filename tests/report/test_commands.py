@@ -108,3 +108,14 @@ def test_joined_commands_cover_every_check_of_a_card(project, shell):
     found = {(c["kind"], c["verdict"]) for c in project.results()["checks"]}
     assert found == {("drift", "fail"), ("accuracy", "fail")}
     assert [shell(explain), shell(accept), shell()] == [0, 0, 0]
+
+
+def test_after_a_refused_update_the_command_accepts_all_that_was_withheld(project, shell):
+    configure(project, noise=3)
+    assert shell("quantgate run --snapshot-update -k 'not throughput'") == 1
+    accept = project.check("nf4")["next_steps"][-1]["run"]
+    configure(project)
+    assert shell(accept["command"], "-k", *accept["tests"]) == 0
+    checks = {(check["quantization"], check["kind"]) for check in project.results()["checks"]}
+    assert checks == {("nf4", "drift"), ("nf4", "accuracy")}
+    assert shell("quantgate run -k 'not throughput'") == 0

@@ -1,5 +1,6 @@
 """The commands that a check suggests, made from the command line of its run."""
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -45,7 +46,11 @@ class Command:
     def to_accept(self, check: Check) -> Invocation:
         if check.kind == "speed":
             return self._with([self._option("accept-speed")], _tests(check))
-        return self._updating([], _tests(check))
+        if not check.update:
+            return self._updating([], _tests(check))
+        # A refused update stored none of the build's snapshots, so it is run again for them all.
+        selected = [f"({terms})" for terms in self._values("k")[-1:] if terms]
+        return self._updating([], [" and ".join([f"{check.variant}-", *selected])])
 
     def to_accept_files(self, check: Check) -> Invocation:
         return self._updating([self._option("accept-files")], _tests(check))
@@ -87,7 +92,7 @@ class Command:
 
     def _values(self, option: str) -> list[str]:
         given = (one.words for one in self._arguments() if one.name == option)
-        return ["=".join(words).partition("=")[2] for words in given]
+        return [re.sub("^(--[^=]+|-k)=?", "", "=".join(words)) for words in given]
 
     def _option(self, text: str) -> str:
         return f"--qg-{text}" if self.words[0] == "pytest" else f"--{text}"
