@@ -11,6 +11,7 @@ from quantgate.core.results import Check, Problem, Remedy
 from quantgate.core.rule import Gate, GateName
 from quantgate.core.thresholds import Thresholds
 from quantgate.engines.engine import Engine
+from quantgate.errors import InputError
 from quantgate.store.snapshots import SnapshotFile, Store
 
 # Starts a variant in a process of its own, beside or in place of the check's engine.
@@ -37,8 +38,15 @@ class Context:
 
     @property
     def reference_file(self) -> SnapshotFile:
+        """The reference's snapshot. Nothing is judged against one that was to be replaced."""
         variant = self.engine.variant
-        return self.store.snapshot(variant, self.workload, variant.reference)
+        file = self.store.snapshot(variant, self.workload, variant.reference)
+        if not variant.is_reference and self.store.is_withheld(variant.reference_id, self.workload):
+            raise InputError(
+                f"{variant.reference} was not recorded, since one of its checks is red. Fix that "
+                "check, or leave it out with -k."
+            )
+        return file
 
 
 class Comparison(NamedTuple):

@@ -4,6 +4,8 @@ import json
 
 import pytest
 
+import quantgate
+
 BOTH_PASS = {"bf16": "pass", "nf4": "pass"}
 
 
@@ -135,3 +137,24 @@ def test_snapshots_checked_out_with_windows_line_ends_still_pass(project, record
     for path in project.snapshots.iterdir():
         path.write_bytes(path.read_bytes().replace(b"\n", b"\r\n"))
     assert verdicts() == BOTH_PASS
+
+
+def test_nothing_is_accepted_against_a_reference_that_was_to_be_replaced(project, record):
+    record()
+    before = project.stored()
+    changed = {"bf16": {}, "nf4": {"noise": 0.7}}
+    project.configure(changed, budget={"bf16": {"peak_memory_gib": 1e-9}})
+    checks = {(c.quantization, c.kind): c for c in quantgate.run(update=True).checks}
+    assert checks["bf16", "speed"].verdict == "fail"
+    assert checks["bf16", "drift"].reason.startswith("not recorded, since another check")
+    nf4 = checks["nf4", "drift"]
+    assert (nf4.verdict, nf4.next_steps) == ("invalid", [])
+    assert nf4.reason.startswith("bf16 was not recorded, since one of its checks is red")
+    assert project.stored() == before
+
+
+def test_a_refused_update_names_what_changed_since_the_builds_snapshot(project, record, run):
+    record()
+    fewer_tokens = {"prompts": "prompts.jsonl", "max_tokens": 8}
+    project.configure({"bf16": {}, "nf4": {"noise": 3}}, drift=fewer_tokens)
+    assert "noise" in [suspect.where for suspect in run(update=True)["nf4"].suspects]

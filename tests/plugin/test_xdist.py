@@ -137,6 +137,16 @@ def test_an_update_stores_nothing_for_a_build_that_crashed_a_worker(parallel, pr
     assert not (project.snapshots / "nf4.json").exists()
 
 
+def test_no_worker_accepts_a_build_whose_reference_was_withheld(parallel, project):
+    project.record()
+    before = project.stored()
+    changed = {"bf16": {}, "nf4": {"noise": 0.7}}
+    project.configure(changed, budget={"bf16": {"peak_memory_gib": 1e-9}})
+    assert parallel("-n2", "--snapshot-update").ret == 1
+    assert project.check("nf4")["reason"].startswith("bf16 was not recorded")
+    assert project.stored() == before
+
+
 def test_other_tests_keep_xdists_own_scheduler(pytester, forked_python):
     pytester.makepyfile("def test_a(): pass\ndef test_b(): pass")
     result = pytester.runpytest_subprocess("-n1", "-v")

@@ -87,6 +87,9 @@ class WorkerStore(Store):
                 file.own.write_bytes(content)
         return file
 
+    def is_withheld(self, variant: str, workload: str) -> bool:
+        return self._is_recording and self._worker.ask("is_withheld", variant, workload)
+
     def write_snapshot(self, file: SnapshotFile, pieces: Iterable[str]) -> None:
         super().write_snapshot(file, pieces)
         self._send("write_snapshot", file.own, self.snapshots)

@@ -132,7 +132,9 @@ def _with_update(text: str, check: Check) -> str:
     if check.update == "refused" and check.verdict in ("fail", "invalid"):
         return f"{text.removesuffix('.')}, so nothing was recorded"
     if check.update == "refused":
-        return f"{text}, but nothing was recorded, since another check of this build is red"
+        withheld = "not recorded, since another check of this build is red"
+        is_against_itself = check.is_reference and check.kind == "drift"
+        return withheld if is_against_itself else f"{withheld}: {text}"
     if not check.is_reference:
         return f"accepted: {text}"
     if check.verdict != "pass" or check.changes is not None:  # The stored reference was kept.

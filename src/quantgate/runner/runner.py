@@ -111,6 +111,9 @@ class Runner(AbstractContextManager["Runner"]):
         is_red = any(check.verdict in RED and check.id not in excused for check in checks)
         finished = [self._stored(check, is_red) for check in checks]
         self._pending.clear()
+        for check in finished:
+            if check.kind != "speed":
+                self.store.withheld[variant.id, check.workload] = check.update == "refused"
         return [*map(self.worded, finished)]
 
     def run_build(

@@ -222,6 +222,8 @@ class Store:
 
     def __init__(self, snapshots: Path, out: Path, history: Path | None = None) -> None:
         self.snapshots, self.out, self._history_folder = snapshots, out, history
+        # By variant and workload, whether this run's update declined to store the snapshot.
+        self.withheld: dict[tuple[str, str], bool] = {}
 
     @cached_property
     def history(self) -> History:
@@ -231,6 +233,9 @@ class Store:
         """The snapshot of `build`, which is `variant`'s own or that of its reference."""
         relative = variant.folder / workload / f"{build}.json"
         return SnapshotFile(self.snapshots / relative, shipped_root() / "snapshots" / relative)
+
+    def is_withheld(self, variant: str, workload: str) -> bool:
+        return self.withheld.get((variant, workload), False)
 
     def write_snapshot(self, file: SnapshotFile, pieces: Iterable[str]) -> None:
         write_atomic(file.own, _within_size_limit(pieces, file.own))

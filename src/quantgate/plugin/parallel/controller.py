@@ -61,6 +61,11 @@ class Controller:
             raise InputError(f"the run is stopping, and {reference} has not been recorded")
         return False
 
+    def _on_is_withheld(self, node: Node, variant: str, workload: str) -> bool:
+        checks = plugin_of(self._config, Summary).recorder.results.checks
+        refused = (check for check in checks if check.update == "refused" and check.kind != "speed")
+        return any((check.variant, check.workload) == (variant, workload) for check in refused)
+
     def _on_crashed(self, node: Node, variant: str) -> str:
         return compact([check for check in self._crashed if check.variant == variant])
 
