@@ -4,6 +4,7 @@ import json
 import logging
 import os
 from collections.abc import Iterable, Mapping
+from contextlib import closing
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -45,22 +46,23 @@ def run(
     """
     # The folder comes first, so that a run that is refused for another option is recorded too.
     places = _given({"config": config, "out": options.get("out")})
-    recorder = Recorder(Settings.at(places, Path.cwd()).out)
-    recorder.claim()
-    try:
-        settings = Settings.at(_given({"config": config, **options}), Path.cwd())
-        matrix = settings.matrix(detect_label)
-        store = Store(settings.snapshots, settings.out, matrix.history)
-        with Runner(matrix, store, options=settings.run_options()) as runner:
-            chosen = _kinds(kinds)
-            if kinds is not None:
-                recorder.results.warnings += _kinds_without_work(runner, settings, chosen)
-            _run_checks(runner, recorder, chosen, update)
-    except InputError as error:
-        recorder.refuse(str(error))
-        raise
-    verdicts = {check.verdict for check in recorder.results.checks}
-    recorder.finish(FAILED if verdicts & settings.failing_verdicts else 0, verdicts == {"skipped"})
+    with closing(Recorder(Settings.at(places, Path.cwd()).out)) as recorder:
+        recorder.claim()
+        try:
+            settings = Settings.at(_given({"config": config, **options}), Path.cwd())
+            matrix = settings.matrix(detect_label)
+            store = Store(settings.snapshots, settings.out, matrix.history)
+            with Runner(matrix, store, options=settings.run_options()) as runner:
+                chosen = _kinds(kinds)
+                if kinds is not None:
+                    recorder.results.warnings += _kinds_without_work(runner, settings, chosen)
+                _run_checks(runner, recorder, chosen, update)
+        except InputError as error:
+            recorder.refuse(str(error))
+            raise
+        verdicts = {check.verdict for check in recorder.results.checks}
+        status = FAILED if verdicts & settings.failing_verdicts else 0
+        recorder.finish(status, all_skipped=verdicts == {"skipped"})
     return recorder.results
 
 

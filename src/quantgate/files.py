@@ -31,8 +31,9 @@ def cache_root() -> Path:
 
 def write_atomic(path: Path, text: str | Iterable[str]) -> None:
     """Replace `path` in one step with a string, or with pieces that are written as they come."""
-    draft = path.with_name(f".{secrets.token_hex(6)}.tmp")
     with trying_to(f"write {path}"):
+        path = path.resolve() if path.is_symlink() else path  # The link is the user's.
+        draft = path.with_name(f".{secrets.token_hex(6)}.tmp")
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             with draft.open("x", encoding="utf-8", newline="") as file:

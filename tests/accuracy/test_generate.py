@@ -9,10 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support.data import read_rows, sums, write_rows
 
-from quantgate.accuracy.batch.outputs import locked
 from quantgate.cli.main import main
 from quantgate.data.records import read_records
 from quantgate.data.tables import guarded, unguarded
+from quantgate.ownership import locked
 
 GSM8K = ("generate", "--task=gsm8k", "--data=sums.jsonl", "--out=out", "--max-tokens=16")
 

@@ -76,7 +76,8 @@ def test_the_command_or_the_function_is_refused(project):
 def test_a_run_is_killed_while_it_collects(project):
     junit, reports = Path("junit.xml"), [LAST.with_name(f"report.{end}") for end in ("html", "md")]
     junit.write_text("<testsuites/>")
-    for file, head in zip(reports, ("<title>quantgate: pass", "## quantgate: pass"), strict=True):
+    heads = "<!DOCTYPE html><title>quantgate: pass", "## ✅ quantgate: pass\n"
+    for file, head in zip(reports, heads, strict=True):
         file.write_text(head)
     project.pytester.makepyfile(test_killed="import os\nos._exit(9)")
     assert project.pytester.runpytest_subprocess("--junitxml=junit.xml").ret == 9

@@ -149,6 +149,8 @@ def test_its_generation_files_resume(release, name):
     file = Path("generated/nf4", name)
     whole, (*kept, _) = stable(file), file.read_bytes().splitlines(keepends=True)
     file.write_bytes(b"".join(kept))
+    for export in map(file.with_suffix, (".tsv", ".json")):  # They hold the row that was cut.
+        export.unlink(missing_ok=True)
     assert main(["generate", "--quant=nf4", "--out=generated/nf4", *GENERATED[name]]) == 0
     assert file.read_bytes().startswith(b"".join(kept))
     assert [row.keys() for row in stable(file)] == [row.keys() for row in whole]

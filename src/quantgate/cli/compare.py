@@ -29,10 +29,9 @@ from quantgate.cli import arguments
 from quantgate.cli.arguments import say
 from quantgate.core.thresholds import Thresholds
 from quantgate.data.records import Record
-from quantgate.data.stored import refuse_overwriting
 from quantgate.errors import InputError
-from quantgate.files import write_atomic
-from quantgate.report.comparison import Output, greedy_report, paired_report
+from quantgate.ownership import Output
+from quantgate.report.comparison import Report, greedy_report, paired_report
 from quantgate.report.figures import printable
 
 
@@ -54,7 +53,8 @@ def main(parser: ArgumentParser, argv: list[str]) -> int:
     if parsed.out and parsed.out.resolve() in (parsed.reference.resolve(), parsed.new.resolve()):
         raise InputError(f"--out would overwrite {parsed.out}, which is being compared")
     if parsed.out:
-        refuse_overwriting(parsed.out)
+        Output.COMPARISON.check_replaceable(parsed.out)
+        Output.COMPARISON.discard(parsed.out)  # After an error, it would be taken for this one.
     label = parsed.label or parsed.new.stem
     try:
         verdict, result, lines = _greedy(parsed, label) or _paired(parsed)
@@ -63,12 +63,12 @@ def main(parser: ArgumentParser, argv: list[str]) -> int:
         lines = [f"INVALID: {printable(str(error))}"]
     text = json.dumps({"label": label, **result}, indent=1, allow_nan=False)
     if parsed.out:
-        write_atomic(parsed.out, text + "\n")
+        Output.COMPARISON.write(parsed.out, text + "\n")
     print(text if parsed.json else "\n".join(lines))
     return {"fail": 1, "invalid": 2, "inconclusive": int(parsed.strict)}.get(verdict, 0)
 
 
-def _greedy(parsed: Namespace, label: str) -> Output | None:
+def _greedy(parsed: Namespace, label: str) -> Report | None:
     reference, new = read_greedy(parsed.reference), read_greedy(parsed.new)
     if reference is None and new is None:
         return None
@@ -77,7 +77,7 @@ def _greedy(parsed: Namespace, label: str) -> Output | None:
     return greedy_report(compare_greedy(reference, new), label)
 
 
-def _paired(parsed: Namespace) -> Output:
+def _paired(parsed: Namespace) -> Report:
     notes: list[str] = []
     reference, new = _read(parsed, notes)
     check_evidence(parsed.reference, reference, parsed.new, new)
@@ -90,7 +90,7 @@ def _paired(parsed: Namespace) -> Output:
         table.lower_is_better = reference.table.lower_is_better | new.table.lower_is_better
     if unjudged := sorted(reference.unjudged):
         notes.append(f"Not compared, as an item has no score of its own: {', '.join(unjudged)}.")
-    output = paired_report(
+    report = paired_report(
         compare_tables(reference.table, new.table, thresholds),
         length_ratio(reference.table, new.table),
         reference.table.lower_is_better,
@@ -98,8 +98,8 @@ def _paired(parsed: Namespace) -> Output:
     for note in notes:
         say(printable(note))
     if notes:
-        output.json["notes"] = notes
-    return output
+        report.json["notes"] = notes
+    return report
 
 
 def _read(parsed: Namespace, notes: list[str]) -> Sequence[Scores]:

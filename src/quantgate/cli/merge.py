@@ -6,6 +6,7 @@ from pathlib import Path
 
 from quantgate.errors import InputError
 from quantgate.files import shown
+from quantgate.ownership import Output, locked
 from quantgate.report.figures import printable
 from quantgate.report.terminal import closing_lines
 from quantgate.store.history import add_to_history, find_results
@@ -22,7 +23,9 @@ def main(parser: ArgumentParser, argv: list[str]) -> int:
     target = parsed.out / "results.json"
     try:
         merged = merge_shards(_read_parts(parsed.shards, target))
-        merged.write(target)
+        Output.RESULTS.check_replaceable(target)
+        with locked(target):
+            merged.write(target)
     except InputError as error:
         if not _is_shard(target):  # The last merge would be taken for this one.
             Recorder(parsed.out).supersede(str(error))

@@ -6,13 +6,12 @@ from argparse import ArgumentParser
 from pathlib import Path
 
 from quantgate.cli.arguments import say
-from quantgate.data.stored import refuse_overwriting
 from quantgate.errors import InputError, trying_to
-from quantgate.files import shown, write_atomic
+from quantgate.files import shown
+from quantgate.ownership import Output
 from quantgate.report.markdown import COMMENT_BYTES, SUMMARY_BYTES, as_markdown
 from quantgate.report.tables import as_csv
 from quantgate.store.history import Runs, read_runs
-from quantgate.store.recorder import discard
 
 _LEAST_ROOM = 1000
 
@@ -34,22 +33,23 @@ def main(parser: ArgumentParser, argv: list[str]) -> int:
     parser.add_argument("--markdown", type=Path, metavar="FILE", help="fits a pull request comment")
     parser.add_argument("--csv", type=Path, metavar="FILE", help="every check of every run")
     parsed = parser.parse_intermixed_args(argv)
-    writers = {parsed.html: _html, parsed.markdown: as_markdown, parsed.csv: as_csv}
-    targets = [path for path in (parsed.html, parsed.markdown, parsed.csv) if path]
-    if len({path.resolve() for path in targets}) < len(targets):
+    formats = {Output.HTML: parsed.html, Output.MARKDOWN: parsed.markdown, Output.CSV: parsed.csv}
+    targets = {output: path for output, path in formats.items() if path}
+    if len({path.resolve() for path in targets.values()}) < len(targets):
         raise InputError("each format needs a file of its own")
-    for path in targets:
-        refuse_overwriting(path)
     try:
+        for output, path in targets.items():
+            output.check_replaceable(path)
         runs = read_runs(parsed.runs)
     except InputError:
-        for path in targets:  # An earlier report would be taken for this one.
-            discard(path)
+        for output, path in targets.items():  # An earlier report would be taken for this one.
+            output.discard(path)
         raise
     for problem in runs.problems:
         say(problem)
-    for path in targets:
-        write_atomic(path, writers[path](runs))
+    writers = {Output.HTML: _html, Output.MARKDOWN: as_markdown, Output.CSV: as_csv}
+    for output, path in targets.items():
+        output.write(path, writers[output](runs))
         say(f"Wrote {shown(path)}.")
     if not targets:
         sys.stdout.buffer.write(as_markdown(runs).encode())

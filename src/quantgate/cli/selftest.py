@@ -16,7 +16,8 @@ from quantgate.core.payloads import layer_of
 from quantgate.diagnose.selftest import Finding, SelfTest
 from quantgate.diagnose.trials import TRIALS, Trial
 from quantgate.errors import InputError, QuantgateError, nearest
-from quantgate.files import shown, write_atomic
+from quantgate.files import shown
+from quantgate.ownership import Output
 from quantgate.report.figures import nats, printable, times
 from quantgate.report.terminal import table_lines
 
@@ -134,4 +135,5 @@ def _row(finding: Finding) -> list[str]:
 
 def _save(out: Path, trials: list[dict[str, Any]]) -> None:
     document = {"format": "quantgate-selftest", "version": 1, "trials": trials}
-    write_atomic(out / "selftest.json", json.dumps(document, indent=1, allow_nan=False) + "\n")
+    text = json.dumps(document, indent=1, allow_nan=False)
+    Output.SELFTEST.write(out / "selftest.json", text + "\n")

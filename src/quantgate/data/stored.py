@@ -1,6 +1,5 @@
 """Reads quantgate's own JSON files, and checks their format name and version."""
 
-import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
@@ -8,7 +7,7 @@ from typing import TypeVar
 import msgspec
 
 from quantgate.errors import InputError
-from quantgate.files import head_of, shown
+from quantgate.files import shown
 from quantgate.text import file_size, read_utf8
 
 MAX_STORED_BYTES = 2_000_000_000
@@ -79,9 +78,3 @@ def damaged(path: Path, cause: str) -> Damaged:
 
 def compact(value: object) -> str:
     return msgspec.json.encode(value).decode()
-
-
-def refuse_overwriting(path: Path) -> None:
-    """Raise if an output path from the user names a snapshot or another stored file."""
-    if found := re.search(rb'"format": ?"quantgate-([\w-]+)"', head_of(path)):
-        raise InputError(f"{path} is a stored {found[1].decode()} file, and is not overwritten")

@@ -8,12 +8,13 @@ import pytest
 
 from quantgate.core.results import Check
 from quantgate.files import shown
+from quantgate.ownership import Output
 from quantgate.plugin.benchmark_shim import Benchmarks
 from quantgate.plugin.run import plugin_of, settings_of
 from quantgate.report.failure import failure_note
 from quantgate.report.figures import printable
 from quantgate.report.terminal import closing_lines
-from quantgate.store.recorder import FAILED, Recorder, discard
+from quantgate.store.recorder import FAILED, Recorder
 
 
 class Summary:
@@ -22,9 +23,10 @@ class Summary:
     def __init__(self, config: pytest.Config) -> None:
         self._config, self._settings = config, settings_of(config)
         self.recorder = Recorder(self._settings.out)
+        config.add_cleanup(self.recorder.close)
         self.recorder.claim()
         if junit := config.getoption("xmlpath", None):  # pytest replaces it only at the very end.
-            discard(config.invocation_params.dir / Path(junit).expanduser())
+            Output.JUNIT.discard(config.invocation_params.dir / Path(junit).expanduser())
         # Set under xdist, where raising `UsageError` would be reported as an internal error.
         self.usage_error: str | None = None
         self._were_skipped: list[bool] = []

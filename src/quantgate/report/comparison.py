@@ -13,13 +13,13 @@ from quantgate.report.accuracy import flip_lines, with_interval, wording
 from quantgate.report.figures import percent, printable
 
 
-class Output(NamedTuple):
+class Report(NamedTuple):
     verdict: Verdict
     json: dict[str, Any]
     lines: list[str]
 
 
-def greedy_report(found: GreedyComparison, label: str) -> Output:
+def greedy_report(found: GreedyComparison, label: str) -> Report:
     detail = [
         {
             "prompt": name,
@@ -37,12 +37,12 @@ def greedy_report(found: GreedyComparison, label: str) -> Output:
     if found.verdict != "pass":
         result |= {"verdict": found.verdict, "reason": found.reason}
         lines.append(f"{found.verdict.upper()}: {found.reason}")
-    return Output(found.verdict, result, lines)
+    return Report(found.verdict, result, lines)
 
 
 def paired_report(
     comparisons: Sequence[MetricComparison], length: Ratio | None, lower_is_better: Collection[str]
-) -> Output:
+) -> Report:
     """The output for these comparisons, of which the main one is first."""
     counted, main = deciding(comparisons), comparisons[0]
     result, lines = _as_json(_worst(counted)), []
@@ -75,7 +75,7 @@ def paired_report(
         result["length_interval"] = None if None in bounds else bounds
         times = with_interval(found, "length_ratio", 1, 2)
         lines.append(f"Length: its answers are x{times} as long as the reference's")
-    return Output(_worst(counted).verdict, result, lines)
+    return Report(_worst(counted).verdict, result, lines)
 
 
 def _worst(comparisons: Iterable[MetricComparison]) -> MetricComparison:

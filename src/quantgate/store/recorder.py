@@ -1,25 +1,28 @@
 """Keeps `results.json` and the history up to date while a run goes on."""
 
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import ExitStack
 from datetime import UTC, datetime
 from importlib.metadata import version
 from pathlib import Path
 
 from quantgate.core.results import Check, CheckSpec
 from quantgate.errors import InputError, some
-from quantgate.files import head_of
+from quantgate.ownership import Busy, Output, locked
 from quantgate.store.history import add_to_history
-from quantgate.store.results import FORMAT, Results, Shard, with_relative_speeds
+from quantgate.store.results import Results, Shard, with_relative_speeds
 
 # pytest's exit statuses.
 FAILED, USAGE_ERROR = 1, 4
 # Where the workflows and the manual put reports on a run, beside its results.
-_REPORTS = ("report.html", "report.md")
+_REPORTS = {"report.html": Output.HTML, "report.md": Output.MARKDOWN}
 
 
 class Recorder:
-    """Writes the results at the start and after every check, so they are never an earlier run's."""
+    """Writes the results at the start and after every check, so they are never an earlier run's.
+
+    From its first write until `close`, no other run can write to the same folder.
+    """
 
     def __init__(self, out: Path) -> None:
         self.path = out / "results.json"
@@ -28,6 +31,10 @@ class Recorder:
         self._planned: dict[tuple[str, str], int] = {}
         self._history: Path | None = None
         self._is_claimed = False
+        self._lock = ExitStack()
+
+    def close(self) -> None:
+        self._lock.close()
 
     def claim(self) -> None:
         """Replace the last run's results at once, since this run may be killed at any moment."""
@@ -54,8 +61,9 @@ class Recorder:
 
     def supersede(self, problem: str) -> None:
         """Void any earlier results, as `refuse` does. It makes no new file."""
-        if FORMAT.encode() in head_of(self.path):
-            self.refuse(problem)
+        with self._lock:
+            if Output.RESULTS.is_at(self.path):
+                self.refuse(problem)
 
     def add(self, checks: Sequence[Check]) -> None:
         """Record these checks. One that is made again replaces its earlier result."""
@@ -99,13 +107,17 @@ class Recorder:
             add_to_history(self._history, self.results)
 
     def _replace_last_run(self) -> None:
-        for report in map(self.path.with_name, _REPORTS):
-            if b"quantgate: " in head_of(report):
-                discard(report)
+        Output.RESULTS.check_replaceable(self.path)
         try:
+            self._lock.close()  # After a write that failed, it is still held.
+            self._lock.enter_context(locked(self.path))
+            for name, output in _REPORTS.items():
+                output.discard(self.path.with_name(name))
             self.results.write(self.path)
+        except Busy:
+            raise
         except InputError as error:
-            if discard(self.path):
+            if Output.RESULTS.discard(self.path):
                 raise
             raise InputError(f"{error}. That file holds an earlier run: do not use it.") from None
         self._is_claimed = True
@@ -117,18 +129,6 @@ class Recorder:
         except InputError as error:
             return str(error)
         return None
-
-
-def discard(path: Path) -> bool:
-    """Remove an earlier run's output, or else empty it. False if it is still there."""
-    with suppress(OSError):
-        if path.is_file():
-            try:
-                path.unlink()
-            except OSError:  # The folder is read-only, which the file may not be.
-                path.write_bytes(b"")
-        return True
-    return False
 
 
 def _key(check: CheckSpec) -> tuple[str, str]:

@@ -13,7 +13,8 @@ from quantgate.config.throughput import SPEED
 from quantgate.core.results import Check
 from quantgate.core.rule import RED, Verdict, worst
 from quantgate.errors import InputError
-from quantgate.files import digest, write_atomic
+from quantgate.files import digest
+from quantgate.ownership import Output
 from quantgate.store.migrations import VERSION, FormatName, read_migrated
 
 FORMAT: FormatName = "quantgate-results"
@@ -74,7 +75,8 @@ class Results(Struct, kw_only=True):
 
     def write(self, path: Path) -> None:
         # msgspec writes NaN and infinity as null.
-        write_atomic(path, msgspec.json.format(msgspec.json.encode(self), indent=1).decode() + "\n")
+        text = msgspec.json.format(msgspec.json.encode(self), indent=1).decode()
+        Output.RESULTS.write(path, text + "\n")
 
 
 def with_relative_speeds(checks: Sequence[Check]) -> list[Check]:

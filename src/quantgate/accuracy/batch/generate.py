@@ -25,8 +25,9 @@ from quantgate.config.variant import Variant
 from quantgate.data.stored import compact
 from quantgate.engines.engine import Engine
 from quantgate.engines.registry import engine_spec
-from quantgate.errors import InputError
+from quantgate.errors import InputError, trying_to
 from quantgate.files import digest, shown, write_atomic
+from quantgate.ownership import locked
 
 _ANY_TIME = "[0-9]" * 8 + "_" + "[0-9]" * 6
 
@@ -108,7 +109,7 @@ def generate(run: PlannedRun, engine: Engine, raw_cells: bool, say: Callable[[st
     answerer.require_engine()
     settings = run.settings | {"prompts": digest(answerer.requests)} | _engine_settings(engine)
     _refuse_to_mix(run, settings)
-    with outputs.locked(path):
+    with locked(path):
         meta = check_resumable(path, settings) or Meta(
             quantgate=version("pytest-quantgate"),
             started=_now(),
@@ -118,17 +119,25 @@ def generate(run: PlannedRun, engine: Engine, raw_cells: bool, say: Callable[[st
         )
         if done := outputs.keep_whole_rows(path, list(answerer.requests)):
             say(f"{path.name}: {done} of {len(task.items)} rows are there already.")
+        if export and not _is_as_written(run, export):
+            if done < len(task.items):
+                raise InputError(
+                    f"{shown(run.export_path)} differs from its rows, as after an edit, and is "
+                    "not overwritten. Move it away to resume."
+                )
+            say(f"{run.export_path.name} has been edited, and is left as it is.")
+            return
         if done < len(task.items):
             meta.finished = None
         meta.write(path)
         if export and export.header:
-            _write_export(run, export, raw_cells)
+            write_atomic(run.export_path, _export_text(run, export, raw_cells))
         for rows in answerer.batches(task.sampling(run.number), task.items, done):
             append_text(path, "".join(compact(row) + "\n" for row in rows))
             if export and export.header:
                 append_text(run.export_path, export.text(rows, raw_cells))
         if export and not export.header:
-            _write_export(run, export, raw_cells)
+            write_atomic(run.export_path, _export_text(run, export, raw_cells))
         meta.finished = meta.finished or _now()
         meta.write(path)
 
@@ -148,10 +157,19 @@ def _engine_settings(engine: Engine) -> dict[str, str | None]:
     }
 
 
-def _write_export(run: PlannedRun, export: Export, raw_cells: bool) -> None:
+def _export_text(run: PlannedRun, export: Export, raw_cells: bool) -> str:
     with run.path.open("rb") as file:
-        text = export.text(map(msgspec.json.decode, file), raw_cells)
-    write_atomic(run.export_path, export.header + text)
+        return export.header + export.text(map(msgspec.json.decode, file), raw_cells)
+
+
+def _is_as_written(run: PlannedRun, export: Export) -> bool:
+    """Whether the export holds nothing but what its rows give, and so can be written again."""
+    if not run.export_path.exists():
+        return True
+    with trying_to(f"read {run.export_path}"):
+        found = run.export_path.read_bytes()
+    texts = (_export_text(run, export, raw_cells) for raw_cells in (False, True))
+    return any(text.encode().startswith(found) for text in texts)
 
 
 def _now() -> str:

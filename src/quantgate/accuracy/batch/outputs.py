@@ -3,7 +3,7 @@
 import os
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import suppress
 from functools import cache
 from itertools import combinations
 from pathlib import Path
@@ -17,7 +17,8 @@ from quantgate.data.layouts import Row
 from quantgate.data.stored import damaged, read_stored
 from quantgate.data.thinking import unopened_mark
 from quantgate.errors import InputError, trying_to
-from quantgate.files import shown, write_atomic
+from quantgate.files import shown
+from quantgate.ownership import Output
 from quantgate.store.snapshots import changes
 
 FORMAT, VERSION = "quantgate-generation", 1
@@ -45,7 +46,7 @@ class Meta(msgspec.Struct, kw_only=True):
 
     def write(self, rows: Path) -> None:
         text = msgspec.json.format(msgspec.json.encode(self), indent=1).decode()
-        write_atomic(meta_path(rows), text + "\n")
+        Output.GENERATION.write(meta_path(rows), text + "\n")
 
 
 def meta_path(rows: Path) -> Path:
@@ -55,6 +56,7 @@ def meta_path(rows: Path) -> Path:
 def check_resumable(path: Path, settings: dict[str, Any]) -> Meta | None:
     """The meta file of the rows in `path`, if any. Raises if it disagrees with `settings`."""
     if not path.exists() or not path.stat().st_size:
+        Output.GENERATION.check_replaceable(meta_path(path))
         return None
     if not meta_path(path).exists():
         raise InputError(
@@ -83,28 +85,14 @@ def append_text(path: Path, text: str) -> None:
         os.fsync(file.fileno())
 
 
-@contextmanager
-def locked(path: Path) -> Iterator[None]:
-    """Create `path` if it is missing, and keep other processes from writing it."""
-    from filelock import FileLock, Timeout  # Slow to import, and `score` has no use for it.
-
-    with ExitStack() as stack:
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            # A file of its own, because filelock truncates the file that it locks.
-            stack.enter_context(FileLock(path.with_name(f".{path.name}.lock"), blocking=False))
-            path.touch()
-        except Timeout:
-            raise InputError(f"another process is writing {shown(path)}") from None
-        except OSError as error:
-            raise InputError(f"cannot write {path}: {error.strerror}") from None
-        yield
-
-
 def keep_whole_rows(path: Path, ids: Sequence[str]) -> int:
-    """Drop a last line that was cut short, and count the rest. Other damage is an error."""
+    """Drop a last line that was cut short, and count the rest. Other damage is an error.
+
+    A file that is missing is created.
+    """
     count = size = 0
-    with path.open("r+b") as file:
+    with trying_to(f"write {path}"), path.open("a+b") as file:
+        file.seek(0)
         for line in file:
             if not line.endswith(b"\n"):
                 break

@@ -1,6 +1,7 @@
 """Plans, builds and measures until a checkpoint meets the budget, and then writes it out."""
 
 import math
+import os
 import shutil
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -10,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 import tomli_w
-from filelock import FileLock, Timeout
 from msgspec import to_builtins
 
 from quantgate.checkpoints.cache import weights_digest
@@ -25,9 +25,11 @@ from quantgate.diagnose.tune.targets import Target, target_type
 from quantgate.errors import InputError, Unsupported, trying_to
 from quantgate.files import digest, shown, write_atomic
 from quantgate.masking import hidden
+from quantgate.ownership import Output, locked
 from quantgate.progress import Progress
 
 CHECKPOINT, MATRIX = "checkpoint", "quantgate.toml"
+_WORK = "quantgate-tune-work"
 # A KL budget is aimed at from just below. A build far below it is followed by a smaller one.
 _AIM, _NEAR_ENOUGH, _MOST_REFINEMENTS = 0.95, 0.8, 3
 _NEARBY_BITS = (-1.0, -0.5, -0.25, 0.25, 0.5, 1.0, 2.0)
@@ -170,24 +172,25 @@ def _rounded_up(value: float, digits: int) -> float:
 @contextmanager
 def _working_in(out: Path, recipe_name: str) -> Iterator[Path]:
     """A folder for the builds, which a killed run leaves for the next."""
-    work = out / "work"
-    is_resumed = (work / "lock").exists()
-    for name in (CHECKPOINT, *(() if is_resumed else (MATRIX, recipe_name, work.name))):
-        if (out / name).exists():
+    work = out / _WORK
+    _refuse_taken(out, recipe_name)
+    with trying_to(f"write in {shown(out)}"):
+        with locked(work / "scratch"):
+            (work / "logs").mkdir(exist_ok=True)
+            for left in work.glob("scratch*"):
+                shutil.rmtree(left)
+            yield work
+        shutil.rmtree(work)
+
+
+def _refuse_taken(out: Path, recipe_name: str) -> None:
+    """Only a run that was killed while it published its files leaves any that may be replaced."""
+    is_resumed = (out / _WORK).exists() and Output.TUNED_MATRIX.is_at(out / MATRIX)
+    for name in (CHECKPOINT, *(() if is_resumed else (MATRIX, recipe_name))):
+        if os.path.lexists(out / name):
             raise InputError(
                 f"{shown(out / name)} exists, and is not overwritten: give another --out"
             )
-    with trying_to(f"write in {shown(out)}"):
-        (work / "logs").mkdir(parents=True, exist_ok=True)
-        try:
-            with FileLock(work / "lock", blocking=False):
-                (work / "lock").touch()
-                for left in work.glob("scratch*"):
-                    shutil.rmtree(left)
-                yield work
-        except Timeout:
-            raise InputError(f"another `quantgate tune` is writing in {shown(out)}") from None
-        shutil.rmtree(work)
 
 
 def build_and_measure(plan: Plan, target: Target, held_out: HeldOut) -> Built:
@@ -228,7 +231,8 @@ def _publish(best: Built, target: Target, request: Request, split: Split) -> lis
         f"# KL {best.measured.kl:.4f} at {best.measured.bits:.2f} bits a weight, on this "
         "matrix's drift prompts, which were held out.\n"
     )
-    write_atomic(out / MATRIX, about + tomli_w.dumps(matrix))
+    _refuse_taken(out, target.recipe_name)  # Hours may have passed.
+    Output.TUNED_MATRIX.write(out / MATRIX, about + tomli_w.dumps(matrix))
     shutil.copyfile(best.folder / target.recipe_name, out / target.recipe_name)
     (best.folder / CHECKPOINT).rename(out / CHECKPOINT)
     return [out / weights, out / target.recipe_name, out / MATRIX]

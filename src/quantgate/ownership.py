@@ -1,0 +1,91 @@
+"""Decides which files may be replaced or removed: only those that quantgate wrote.
+
+An output at a path that the user chooses is recognized by how it starts, which also holds for a
+copy from another machine. Logs, graded answers and snapshots are at paths that quantgate makes
+from a variant's name, and are its own by that name.
+"""
+
+import re
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from enum import Enum
+from pathlib import Path
+
+from quantgate.errors import InputError
+from quantgate.files import head_of, shown, write_atomic
+
+
+class Busy(InputError):
+    """Another run is writing the same file."""
+
+
+def _stored(name: str, versions: str) -> bytes:
+    """A file of a newer version is not recognized, since this release would lose a part of it."""
+    return rf'\{{\s*"format": ?"quantgate-{name}",\s*"version": ?[{versions}]\b'.encode()
+
+
+class Output(Enum):
+    """A kind of file that quantgate writes: its name for messages, and how it starts."""
+
+    RESULTS = "results", _stored("results", "12")
+    GENERATION = "settings of a run", _stored("generation", "1")
+    SELFTEST = "self-test results", _stored("selftest", "1")
+    HTML = "HTML report", rb"(?is)\s*<!doctype html>.*<title>quantgate: "
+    MARKDOWN = "Markdown report", rb"## \S+ quantgate: \w+\r?\n"
+    CSV = "CSV report", rb"run,started,id,kind,"
+    COMPARISON = "comparison", rb'\{\n "label": ".*",\n "(verdict|prompts)": '
+    TUNED_MATRIX = "tuned matrix", rb"# KL [\d.]+ at [\d.]+ bits a weight, on this matrix's"
+    # pytest writes this one, at the end of a run.
+    JUNIT = "JUnit report", rb"(<\?xml[^>]*>\s*)?<testsuites\b"
+
+    def __init__(self, description: str, start: bytes) -> None:
+        self.description, self._start = description, re.compile(start)
+
+    def is_at(self, path: Path) -> bool:
+        """Whether `path` holds an earlier output of this kind."""
+        return path.is_file() and bool(self._start.match(head_of(path)))
+
+    def check_replaceable(self, path: Path) -> None:
+        """Raise unless `path` is free, is empty, or holds an earlier output of this kind."""
+        with suppress(OSError):  # Writing it gives the better message.
+            is_free = not path.exists() or (path.is_file() and not path.stat().st_size)
+            if not (is_free or self.is_at(path)):
+                raise InputError(
+                    f"{shown(path)} is not overwritten, since it does not hold quantgate's "
+                    f"{self.description} in a version that this release writes. Move it away, "
+                    "or choose another place."
+                )
+
+    def write(self, path: Path, text: str) -> None:
+        self.check_replaceable(path)
+        write_atomic(path, text)
+
+    def discard(self, path: Path) -> bool:
+        """Remove an earlier output of this kind, or else empty it. False if it is still there."""
+        with suppress(OSError):
+            if self.is_at(path):
+                try:
+                    path.resolve().unlink()
+                except OSError:  # The folder is read-only, which the file may not be.
+                    path.write_bytes(b"")
+            return True
+        return False
+
+
+@contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Keep other runs of quantgate from writing `path`. Raises if one is doing so."""
+    from filelock import FileLock, Timeout  # Slow to import, and some commands write nothing.
+
+    with ExitStack() as stack:
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            # A file of its own, because filelock truncates the file that it locks.
+            stack.enter_context(FileLock(path.with_name(f".{path.name}.lock"), blocking=False))
+        except Timeout:
+            raise Busy(
+                f"another process is writing {shown(path)}. Wait for it, or choose another place."
+            ) from None
+        except OSError as error:
+            raise InputError(f"cannot write {path}: {error.strerror}") from None
+        yield
