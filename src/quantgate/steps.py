@@ -8,7 +8,7 @@ from typing import Generic, NamedTuple, Protocol, TypeVar
 
 from quantgate.config.variant import Variant
 from quantgate.core.results import Check, Problem, Remedy
-from quantgate.core.rule import Gate, GateName
+from quantgate.core.rule import Gate, GateName, verdict_of
 from quantgate.core.thresholds import Thresholds
 from quantgate.engines.engine import Engine
 from quantgate.errors import InputError
@@ -30,6 +30,8 @@ class Context:
     update: bool = False
     # Whether an update also accepts the differences in a checkpoint's own files.
     accepts_files: bool = False
+    # Whether an update also accepts a build that is worse than the snapshot which it replaces.
+    accepts_regression: bool = False
 
     @property
     def file(self) -> SnapshotFile:
@@ -111,6 +113,10 @@ class Steps(ABC, Generic[B, M]):
 
     def close(self) -> None:
         """Release what `measure_more` has kept loaded."""
+
+
+def failing(gates: Iterable[Gate]) -> list[Gate]:
+    return [gate for gate in gates if verdict_of(gate.estimate, gate.limits) == "fail"]
 
 
 def snapshot_remedy(check: Check, refused: set[GateName]) -> Remedy | None:

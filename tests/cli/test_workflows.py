@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import yaml
 from packaging.requirements import Requirement
-from support.project import CHECKOUT
+from support.project import CHECKOUT, git
 
 from quantgate.cli.main import main
 from quantgate.cli.prepare import extras_for
@@ -81,8 +81,15 @@ def test_green_nights_and_then_a_red_one(play, project):
 
 def test_a_pull_request(play, project):
     project.record()
+    git("init", "-q")
+    git("add", "snapshots")
+    git("commit", "-qm", "Record")
+    project.configure({"bf16": {}, "nf4": {"noise": 0.8}})
+    assert project.drift("--snapshot-update", "--qg-accept-regression").ret == 0
+    git("commit", "-qam", "Accept more drift")
     status, summary = play("pull-request", shell=True)
-    assert (status, "2 of 2 builds passed" in summary) == (0, True)
+    top, _, _ = summary.partition("2 of 2 builds passed")
+    assert (status, "nf4.json: KL 0.08" in top, top != summary) == (0, True, True)
 
 
 @pytest.mark.parametrize(

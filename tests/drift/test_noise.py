@@ -7,6 +7,7 @@ import pytest
 from support.noisy import Gpu, NoisyProject
 
 from quantgate import EngineError
+from quantgate.config.settings import RunOptions
 
 QUIET = {"kl": (0.05, 0.05), "jitter": 0.0005}
 
@@ -38,6 +39,7 @@ def test_the_default_limits_would_fail_on_that_noise_and_an_update_adds_it(tmp_p
         file.write_text(json.dumps(stored))
     checks = project.run()
     assert [check.verdict for check in checks] == ["fail", "fail"]
+    project.runner.options = RunOptions(accept_regression=True)
     project.run(update=True)
     assert [check.verdict for check in project.run()] == ["pass", "pass"]
 

@@ -22,7 +22,7 @@ def test_a_quantized_variant_cannot_change_the_reference(project, record, verdic
     record()
     reference = (project.snapshots / "bf16.json").read_bytes()
     project.configure({"nf4": {"noise": 0.7}, "bf16": {"fault": "kill@load"}})
-    assert verdicts(update=True) == {"bf16": "invalid", "nf4": "pass"}
+    assert verdicts(update=True, accept_regression=True) == {"bf16": "invalid", "nf4": "pass"}
     assert (project.snapshots / "bf16.json").read_bytes() == reference
 
 
@@ -48,7 +48,7 @@ def test_drift_over_budget_is_never_accepted(project, record, run):
     record()
     before = project.stored()
     project.configure({"bf16": {}, "nf4": {"noise": 3}})
-    check = run(update=True)["nf4"]
+    check = run(update=True, accept_regression=True)["nf4"]
     assert (check.verdict, check.update) == ("fail", "refused")
     assert check.reason.endswith("is over the default budget of 0.5, so nothing was recorded")
     assert check.metrics["kl"] > 0.5
@@ -66,7 +66,9 @@ def test_an_improvement_is_accepted_though_it_would_pass(project, record, verdic
 def test_a_new_reference_voids_accepted_drift(project, record, run, verdicts):
     record()
     (project.model / "model.safetensors").write_text("other weights")
-    assert "was replaced (its logprobs moved)" in record(quant="bf16")["bf16"].notes[0]
+    notes = record(quant="bf16", accept_regression=True)["bf16"].notes
+    assert notes[0].startswith("Updated scripted-tiny-bf16, drift: answers ")
+    assert "was replaced (its logprobs moved)" in notes[1]
     check = run()["nf4"]
     assert check.verdict == "invalid"
     assert "nf4.json was accepted against another reference" in check.reason

@@ -61,7 +61,7 @@ def test_syrupy_counts_what_was_written(project):
     project.drift("--snapshot-update").stdout.fnmatch_lines(["2 snapshots generated."])
     project.configure({"bf16": {}, "nf4": {"noise": 0.8}})
     project.drift().stdout.fnmatch_lines(["1 snapshot failed. 1 snapshot passed."])
-    result = project.drift("--snapshot-update")
+    result = project.drift("--snapshot-update", "--qg-accept-regression")
     result.stdout.fnmatch_lines(["1 snapshot passed. 1 snapshot updated."])
 
 

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import subprocess
 from pathlib import Path
 
 import tomli_w
@@ -95,3 +96,9 @@ class Project:
     def _files(self):
         files = (f for f in self.path.rglob("*") if f.is_file() and f.suffix != ".pyc")
         return {f.relative_to(self.path): f.read_bytes() for f in files}
+
+
+def git(*words):
+    identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+    done = subprocess.run(["git", *identity, *words], check=True, capture_output=True, text=True)
+    return done.stdout

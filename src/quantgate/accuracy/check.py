@@ -29,11 +29,11 @@ from quantgate.accuracy.scores import (
 )
 from quantgate.core.payloads import AccuracyPayload
 from quantgate.core.results import Check, Problem
-from quantgate.core.rule import worst
+from quantgate.core.rule import Gate, worst
 from quantgate.data.stored import compact
 from quantgate.errors import EngineError, InputError, ReferenceUnusable, Unsupported
 from quantgate.files import shown, write_atomic
-from quantgate.steps import Comparison, Context, Steps, snapshot_remedy
+from quantgate.steps import Comparison, Context, Steps, failing, snapshot_remedy
 from quantgate.store.snapshots import NotComparable, Snapshots, changes
 
 TaskSnapshots = Snapshots[TaskScores, TaskScores]
@@ -73,6 +73,15 @@ class _AccuracySteps(Steps[TaskSnapshots, TaskMeasurement]):
             runs=[dict(probe.tally(rows).figures()) for rows in runs],
         )
         return structs.replace(check, metrics=metrics, payload=payload)
+
+    def _to_keep_up_with(self, replaced: TaskScores | None) -> TaskScores | None:
+        """The scores that an update may not fall below: those of the same questions and grader."""
+        probe = self._probe
+        if replaced is None or self.context.accepts_regression:
+            return None
+        items = [item for item in replaced.items if probe.hashes.get(item.id) == item.hash]
+        is_comparable = items and replaced.fingerprint == probe.fingerprint
+        return structs.replace(replaced, items=items) if is_comparable else None
 
     def _refuse_to_shrink(self, stored: TaskScores) -> None:
         if len(stored.items) > len(self._probe.hashes):
@@ -119,7 +128,7 @@ class RecordScores(_AccuracySteps):
             return Comparison([], Problem("input", message))
         main, stored = self._against_itself(measurement.scores), baseline.reference
         if not main.has_weak_baseline:
-            return Comparison([])
+            return Comparison(self._regressions(measurement, stored))
         if stored is None or self._against_itself(stored.items).has_weak_baseline:
             return Comparison([main.gate])
         message = (
@@ -132,7 +141,8 @@ class RecordScores(_AccuracySteps):
     def describe(
         self, check: Check, measurement: TaskMeasurement, baseline: TaskSnapshots
     ) -> Check:
-        check = self._with_figures(check)
+        remedy = "record_all" if check.failed_gates else None
+        check = structs.replace(self._with_figures(check), remedy=remedy)
         falls = self._against_itself(measurement.scores).falls
         if falls and check.metrics["score"] is None:
             return structs.replace(check, metrics=check.metrics | {"score": falls.score})
@@ -141,6 +151,15 @@ class RecordScores(_AccuracySteps):
     def snapshot(self, measurement: TaskMeasurement, baseline: TaskSnapshots) -> Iterable[str]:
         fingerprint, provenance = self._probe.fingerprint, self.engine.provenance
         return TaskScores(fingerprint, None, provenance, measurement.scores).text(REFERENCE)
+
+    def _regressions(self, measurement: TaskMeasurement, stored: TaskScores | None) -> list[Gate]:
+        """The gates on which the reference is worse than the snapshot to be replaced."""
+        before = None if self._probe.lacks_references else self._to_keep_up_with(stored)
+        if before is None:
+            return []
+        measurement = replace(measurement, lower_is_better=self._probe.lower_is_better)
+        compared = compare_task(measurement, before, None, self.context.thresholds, True)
+        return failing(one.gate for one in compared.deciding)
 
     def _against_itself(self, items: Sequence[ItemScores]) -> MetricComparison:
         table = ScoreTable.of(items, self._probe.lower_is_better)
@@ -165,11 +184,14 @@ class CompareScores(_AccuracySteps):
             return Snapshots(reference, provenance=reference.provenance)
         read = partial(TaskScores.read, name=ACCEPTED)
         found = context.file.read_accepted(reference, read, context.update)
+        if context.update:
+            if found.accepted:
+                self._refuse_to_shrink(found.accepted)
+            # Likeness to another reference's outputs is another figure.
+            is_void = self._probe.lacks_references and not found.accepted
+            return Snapshots(reference, None if is_void else self._to_keep_up_with(found.replaced))
         if not found.accepted:
             return found
-        if context.update:
-            self._refuse_to_shrink(found.accepted)
-            return Snapshots(reference)
         if lost := found.accepted.lost_runs(self._probe.task.spec.runs):
             message = f"{shown(context.file.own)} was accepted on more runs ({lost})."
             return Snapshots(reference, problem=Problem("not_accepted", message))

@@ -12,7 +12,7 @@ from quantgate.accuracy.tasks.metrics import AGREEMENTS, GOLD_PROBABILITY, RIGHT
 from quantgate.data.stored import compact, damaged
 from quantgate.files import digest
 from quantgate.store.migrations import FormatName, read_migrated
-from quantgate.store.snapshots import WorkloadFingerprint, document
+from quantgate.store.snapshots import Summary, WorkloadFingerprint, document, summary_of
 
 REFERENCE: FormatName = "quantgate-task-reference"
 ACCEPTED: FormatName = "quantgate-task-accepted"
@@ -65,8 +65,17 @@ class TaskScores(Struct, frozen=True):
         is_sampled = self.fingerprint.sampling.get("temperature")
         return f"runs: {stored} -> {runs}" if is_sampled and runs < stored else None
 
+    @property
+    def summary(self) -> Summary:
+        """It has the mean of each metric over the items."""
+        means = {
+            name or "score": math.fsum(score.value for score in column.values()) / len(column)
+            for name, column in ScoreTable.of(self.items).metrics.items()
+        }
+        return summary_of({**means, "items": len(self.items)}, self.provenance)
+
     def text(self, name: FormatName) -> Iterator[str]:
-        head = structs.asdict(self)
+        head = {"summary": self.summary, **structs.asdict(self)}
         del head["items"]
         return document(name, head, "items", map(compact, self.items))
 

@@ -3,12 +3,15 @@
 import os
 import sys
 from argparse import ArgumentParser
+from dataclasses import replace
 from pathlib import Path
 
 from quantgate.cli.arguments import say
+from quantgate.config.settings import Settings
 from quantgate.errors import InputError, trying_to
 from quantgate.files import shown
 from quantgate.ownership import Output
+from quantgate.report.accepted import accepted_since
 from quantgate.report.markdown import COMMENT_BYTES, SUMMARY_BYTES, as_markdown
 from quantgate.report.tables import as_csv
 from quantgate.store.history import Runs, read_runs
@@ -32,6 +35,10 @@ def main(parser: ArgumentParser, argv: list[str]) -> int:
     parser.add_argument("--html", type=Path, metavar="FILE", help="one self-contained page")
     parser.add_argument("--markdown", type=Path, metavar="FILE", help="fits a pull request comment")
     parser.add_argument("--csv", type=Path, metavar="FILE", help="every check of every run")
+    parser.add_argument(
+        "--base", metavar="REF", help="also say how the snapshots differ from this git revision's"
+    )
+    parser.add_argument("--snapshots", metavar="DIR", help="with --base (default: snapshots)")
     parsed = parser.parse_intermixed_args(argv)
     formats = {Output.HTML: parsed.html, Output.MARKDOWN: parsed.markdown, Output.CSV: parsed.csv}
     targets = {output: path for output, path in formats.items() if path}
@@ -40,7 +47,7 @@ def main(parser: ArgumentParser, argv: list[str]) -> int:
     try:
         for output, path in targets.items():
             output.check_replaceable(path)
-        runs = read_runs(parsed.runs)
+        runs = _with_base(read_runs(parsed.runs), parsed.base, parsed.snapshots)
     except InputError:
         for output, path in targets.items():  # An earlier report would be taken for this one.
             output.discard(path)
@@ -56,6 +63,15 @@ def main(parser: ArgumentParser, argv: list[str]) -> int:
     if summary := os.environ.get("GITHUB_STEP_SUMMARY"):
         _add_to_summary(Path(summary), runs)
     return 0
+
+
+def _with_base(runs: Runs, base: str | None, snapshots: str | None) -> Runs:
+    if base is None:
+        if snapshots:
+            raise InputError("--snapshots is read only for --base")
+        return runs
+    folder = Settings.at({"snapshots": snapshots}, Path.cwd()).snapshots
+    return replace(runs, base=base, accepted=accepted_since(base, folder))
 
 
 def _html(runs: Runs) -> str:

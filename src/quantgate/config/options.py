@@ -84,6 +84,7 @@ ACCURACY = {"task": option("gate on this task; may be repeated", "NAME", many=Tr
 RUN = {
     "out": option(f"the folder for results and logs (default: {DEFAULT_OUT})", "DIR"),
     "snapshots": option("the folder of snapshots (default: snapshots)", "DIR"),
+    "accept-regression": flag("with --snapshot-update: also accept a build that has got worse"),
     "shard": option("run only part I of N of the variants", "I/N"),
     "no-skips": flag("fail skipped checks, such as those whose engine or GPU is missing"),
     "strict": flag("fail inconclusive, skipped and xfailed checks too"),
@@ -97,7 +98,10 @@ GROUPS = {
 }
 ALL = {name: spec for group in GROUPS.values() for name, spec in group.items()}
 # They change what is stored, which run fails or how much it sees. `quantgate explain` does none.
-NOT_FOR_EXPLAIN = ("accept-speed", "accept-files", "shard", "no-skips", "strict", "quick")
+NOT_FOR_EXPLAIN = (
+    *("accept-speed", "accept-files", "accept-regression"),
+    *("shard", "no-skips", "strict", "quick"),
+)
 
 
 def value_in(words: Sequence[str], option: str) -> str | None:

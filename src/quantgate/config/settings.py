@@ -32,6 +32,7 @@ class RunOptions:
 
     quick: bool = False
     accept_files: bool = False
+    accept_regression: bool = False
     accept_speed: bool = False
     show_outputs: bool = False
     # As I/N.
@@ -76,6 +77,7 @@ class Settings:
         return RunOptions(
             quick=bool(get("quick")),
             accept_files=bool(get("accept_files")),
+            accept_regression=bool(get("accept_regression")),
             accept_speed=bool(get("accept_speed")),
             show_outputs=bool(get("show_outputs")),
             shard=get("shard"),

@@ -203,6 +203,8 @@ class Check(CheckSpec, frozen=True, kw_only=True):
     remedy: Remedy | None = None
     # On an update, whether it became the baseline. That is pending until its build has finished.
     update: Literal["pending", "stored", "refused"] | None = None
+    # If it replaced a snapshot: each headline figure and version that changed, before and after.
+    updated: str = ""
     metrics: Metrics = {}
     # What changed since the snapshot. None if there was no snapshot to compare with.
     changes: list[str] | None = None

@@ -8,7 +8,7 @@ from msgspec import structs
 
 from quantgate.checkpoints.served_files import Difference
 from quantgate.core.results import Check, Problem
-from quantgate.core.rule import Estimate, Gate, Limits, decide
+from quantgate.core.rule import Estimate, Gate, Limits
 from quantgate.drift import gates
 from quantgate.drift.describe import described
 from quantgate.drift.limits import Baseline
@@ -17,9 +17,10 @@ from quantgate.drift.noise import Noise, noise_by_group
 from quantgate.drift.probe import DriftProbe
 from quantgate.drift.snapshot import Accepted, Reference, read_setup, under_another_label
 from quantgate.drift.trace import TracePair
+from quantgate.drift.workload import Group
 from quantgate.errors import InputError
 from quantgate.files import shown
-from quantgate.steps import Comparison, Context, Steps, snapshot_remedy
+from quantgate.steps import Comparison, Context, Steps, failing, snapshot_remedy
 from quantgate.store.snapshots import NotComparable, Snapshots, changed_values, changes
 
 DriftSnapshots = Snapshots[Reference, Accepted]
@@ -113,7 +114,7 @@ class ReferenceDrift(_DriftSteps):
 
     def measure(self, baseline: DriftSnapshots) -> Measurement:
         stored = baseline.reference
-        if stored is None or (self.context.update and not self._may_keep(stored)):
+        if stored is None or (self.context.update and not self._is_compared_first(stored)):
             return self._record()
         return self._measure(baseline, calibrate=False)
 
@@ -124,9 +125,14 @@ class ReferenceDrift(_DriftSteps):
     def measure_more(
         self, check: Check, measurement: Measurement, baseline: DriftSnapshots
     ) -> Measurement | None:
-        """An update records the reference anew if the stored one no longer passes."""
+        """An update records the reference anew, unless it may be kept or the build is worse."""
         if not self.context.update or measurement.is_new_reference:
             return None
+        # A block that has moved shows a change, but not that the answers have suffered.
+        if check.failed_gates - {"layer_trace"} and not self.context.accepts_regression:
+            return None
+        if not self._may_keep(measurement.reference):
+            return self._record()
         # Recording again cannot mend a reference that is only too noisy to pass.
         doubts = [gate for gate in check.gates if gate.verdict != "pass"]
         is_only_noisy = all((g.name, g.verdict) == ("kl_budget", "inconclusive") for g in doubts)
@@ -163,19 +169,21 @@ class ReferenceDrift(_DriftSteps):
             decode_gaps=gaps,
         )
 
+    def _is_compared_first(self, stored: Reference) -> bool:
+        """Whether an update judges the build against the stored reference before it records."""
+        is_same_work = stored.fingerprint == self._probe.workload.fingerprint(self.engine.tokenizer)
+        if not is_same_work or _is_useless(stored, self.context):
+            return False
+        return self._may_keep(stored) or not self.context.accepts_regression
+
     def _may_keep(self, stored: Reference) -> bool:
         """An update keeps a complete snapshot that still passes on the same setup.
 
         Recording mere noise would void every snapshot that was accepted against it.
         """
         lacks_trace = self._probe.wants_trace and self._probe.can_trace and not stored.trace
-        return (
-            bool(stored.noise)
-            and not lacks_trace
-            and stored.fingerprint == self._probe.workload.fingerprint(self.engine.tokenizer)
-            and not changed_values(stored.provenance, self.engine.provenance)
-            and not _is_useless(stored, self.context)
-        )
+        has_changed = changed_values(stored.provenance, self.engine.provenance)
+        return bool(stored.noise) and not lacks_trace and not has_changed
 
     def _record(self) -> Measurement:
         recorded = self._probe.record()
@@ -212,24 +220,45 @@ class VariantDrift(_DriftSteps):
         traces = self._traces(measurement, baseline).compare()
         if _has_improved(measurement, gated):  # Its blocks are expected to have moved.
             traces = Comparison([], traces.problem)
-        failing = len(self._failing_files(measurement, baseline))
-        files = Gate("files", Estimate.exact(failing), Limits.budget(0, "default"))
-        found = Comparison([files] if failing else []).joined(self._compare(measurement, gated))
-        return found.joined(traces).joined(Comparison([], baseline.problem))
+        count = len(self._failing_files(measurement, baseline))
+        files = Gate("files", Estimate.exact(count), Limits.budget(0, "default"))
+        found = Comparison([files] if count else []).joined(self._compare(measurement, gated))
+        regressions = self._regressions(measurement, baseline.replaced)
+        return found.joined(traces).joined(Comparison(regressions, baseline.problem))
+
+    def _regressions(self, found: Measurement, replaced: Accepted | None) -> list[Gate]:
+        """On an update, the gates on which the build is worse than the snapshot to be replaced.
+
+        That may be from another reference, so only the KL of the prompts that both have counts.
+        """
+        if replaced is None or replaced.kl is None or self.context.accepts_regression:
+            return []
+        rows = {row.id: row for row in replaced.prompts}
+        prompts = [prompt for prompt in found.prompts if prompt.id in rows]
+        if not prompts:
+            return []
+        shared = [structs.replace(rows[p.id], logprobs=p.own_logprobs.tolist()) for p in prompts]
+        before = Snapshots(found.reference, structs.replace(replaced, prompts=shared))
+        groups = self._groups if len(prompts) == len(found.prompts) else [Group()]
+        baseline, thresholds = self._baseline(found, before, update=False), self.context.thresholds
+        if baseline.accepted is None:  # It is a shipped one, from another type of device.
+            return []
+        compared = gates.compare(prompts, baseline, thresholds, groups).gates
+        return [gate for gate in failing(compared) if gate.name in ("kl_regression", "decode_gap")]
 
     def describe(self, check: Check, measurement: Measurement, baseline: DriftSnapshots) -> Check:
         context, prompts = self.context, measurement.prompts
         gated = self._baseline(measurement, baseline, context.update)
         traces = self._traces(measurement, baseline)
         check = described(check, context, self._probe, prompts, traces, gated, baseline.accepted)
-        failing = self._failing_files(measurement, baseline)
+        files = self._failing_files(measurement, baseline)
         check = check.with_payload(
-            failing_files=failing,
-            passing_files=[one for one in measurement.differences if one not in failing],
+            failing_files=files,
+            passing_files=[one for one in measurement.differences if one not in files],
             has_improved=_has_improved(measurement, gated),
         )
         on_update = self._compare(measurement, self._baseline(measurement, baseline, update=True))
-        refused = {gate.name for gate in map(decide, on_update.gates) if gate.verdict == "fail"}
+        refused = {gate.name for gate in failing(on_update.gates)}
         refused |= check.failed_gates & {"files"}
         return structs.replace(check, remedy=snapshot_remedy(check, refused))
 

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from statistics import fmean
 from typing import Annotated, Literal, Self
 
 import msgspec
@@ -25,7 +26,14 @@ from quantgate.engines.protocol import Completion
 from quantgate.errors import InputError
 from quantgate.files import digest
 from quantgate.store.migrations import FormatName, read_migrated
-from quantgate.store.snapshots import Setup, Store, WorkloadFingerprint, document
+from quantgate.store.snapshots import (
+    Setup,
+    Store,
+    Summary,
+    WorkloadFingerprint,
+    document,
+    summary_of,
+)
 
 REFERENCE_FORMAT: FormatName = "quantgate-reference"
 ACCEPTED_FORMAT: FormatName = "quantgate-accepted"
@@ -82,15 +90,27 @@ class _StoredAnswer(Struct, frozen=True):
     tokens: list[_TokenRow]
 
 
-class _ReferenceFile(Struct):
+class _ReferenceHead(Struct):
     hash: str
     fingerprint: WorkloadFingerprint
     provenance: dict[str, str]
+
+    @property
+    def summary(self) -> Summary:
+        prompts = len(self.fingerprint.prompts)
+        return summary_of({"prompts": prompts, "answers": self.hash}, self.provenance)
+
+
+class _ReferenceFile(_ReferenceHead):
     # Decoded one at a time: as Python lists, each token takes over 1 kB.
     prompts: list[msgspec.Raw]
     noise: dict[str, Noise] = {}
     trace: Trace | None = None
     tensors: Fingerprints = {}
+
+
+def read_reference_summary(path: Path) -> Summary:
+    return read_migrated(path, _ReferenceHead, REFERENCE_FORMAT).summary
 
 
 def read_setup(path: Path, is_reference: bool) -> Setup:
@@ -212,7 +232,8 @@ class Reference:
         return Coverage(counts, any(n.decode_gap is not None for n in self.noise.values()))
 
     def text(self) -> Iterator[str]:
-        head = {"hash": self.hash, "fingerprint": self.fingerprint, "provenance": self.provenance}
+        known = _ReferenceHead(self.hash, self.fingerprint, self.provenance)
+        head = {"summary": known.summary, **structs.asdict(known)}
         added = {"noise": self.noise, "trace": self.trace, "tensors": self.tensors}
         head |= {key: value for key, value in added.items() if value}
         rows = (_lines(answer.encode(id_, self.pieces)) for id_, answer in self.answers.items())
@@ -338,10 +359,23 @@ class Accepted(Struct, frozen=True, omit_defaults=True):
     @property
     def kl(self) -> float | None:
         """The mean KL over all positions. None if the engine gave no logprobs."""
-        positions = sum(len(prompt.logprobs) for prompt in self.prompts)
-        return sum(p.kl * len(p.logprobs) for p in self.prompts) / positions if positions else None
+        return self._mean([prompt.kl for prompt in self.prompts])
+
+    def _mean(self, by_prompt: Sequence[float]) -> float | None:
+        positions = [len(prompt.logprobs) for prompt in self.prompts]
+        return fmean(by_prompt, positions) if any(positions) else None
+
+    @property
+    def summary(self) -> Summary:
+        figures = {
+            "kl": self.kl,
+            "top1_agreement": self._mean([prompt.top1_agreement for prompt in self.prompts]),
+            "decode_gap": self.decode_gap,
+            "prompts": len(self.prompts),
+        }
+        return summary_of(figures, self.provenance)
 
     def text(self) -> Iterator[str]:
-        head = msgspec.to_builtins(structs.replace(self, prompts=[]))
+        head = {"summary": self.summary, **msgspec.to_builtins(structs.replace(self, prompts=[]))}
         del head["prompts"]
         return document(ACCEPTED_FORMAT, head, "prompts", map(compact, self.prompts))

@@ -12,7 +12,9 @@ from quantgate.masking import shell_command
 
 # Flags that a suggested command drops: they change what is stored, or hide the checks to run.
 _DROPPED_FLAGS = {"snapshot-update", "snapshot-update-new-only", "lf", "last-failed"}
-_DROPPED_FLAGS |= {"accept-speed", "accept-files", "quick"}
+_DROPPED_FLAGS |= {"accept-speed", "accept-files", "accept-regression", "quick"}
+# A plain update refuses a quantized build that fails one of these.
+_REGRESSIONS = {"kl_regression", "decode_gap", "accuracy_regression"}
 
 
 class _Argument(NamedTuple):
@@ -41,19 +43,19 @@ class Command:
             if not self._values("quant") and all("=" in one for one in self._values("checkpoint")):
                 more.append(self._option(f"quant={check.quantization}"))
         function = _tests(check)[0].partition("[")[0]
-        return self._updating(more, [function] if self._values("k") else [])
+        return self._updating(check, more, [function] if self._values("k") else [])
 
     def to_accept(self, check: Check) -> Invocation:
         if check.kind == "speed":
             return self._with([self._option("accept-speed")], _tests(check))
         if not check.update:
-            return self._updating([], _tests(check))
+            return self._updating(check, [], _tests(check))
         # A refused update stored none of the build's snapshots, so it is run again for them all.
         selected = [f"({terms})" for terms in self._values("k")[-1:] if terms]
-        return self._updating([], [" and ".join([f"{check.variant}-", *selected])])
+        return self._updating(check, [], [" and ".join([f"{check.variant}-", *selected])])
 
     def to_accept_files(self, check: Check) -> Invocation:
-        return self._updating([self._option("accept-files")], _tests(check))
+        return self._updating(check, [self._option("accept-files")], _tests(check))
 
     def to_rerun(self, check: Check) -> Invocation:
         """The command that makes the check again. Only a timing keeps the history, to join it."""
@@ -67,7 +69,11 @@ class Command:
                 kept += [option.replace("--qg-", "--", 1), *value]
         return Invocation(shell_command(kept), [check.label])
 
-    def _updating(self, more: list[str], tests: list[str]) -> Invocation:
+    def _updating(self, check: Check, more: list[str], tests: list[str]) -> Invocation:
+        failed = check.failed_gates
+        is_worse = failed - {"layer_trace"} if check.is_reference else failed & _REGRESSIONS
+        if is_worse or (check.update and self._values("accept-regression")):
+            more = [*more, self._option("accept-regression")]
         # Recording is not a night of the speed history.
         return self._with(["--snapshot-update", *more], tests, keeps_history=False)
 

@@ -19,7 +19,7 @@ SUMMARY_BYTES = 1024 * 1024
 _CUT = "\n_Cut to fit GitHub's limit: the HTML report has the rest._\n"
 _ICONS = {"pass": "✅", "fail": "❌", "invalid": "❌", "inconclusive": "⚠️", "skipped": "⏭️"}
 _ALERTS_IN_FULL, _FACTS, _BRIEF = 5, 5, 200
-_LONGEST_TEXT = 1000
+_LONGEST_TEXT, _SNAPSHOTS_LISTED = 1000, 30
 
 
 def as_markdown(runs: Runs, limit: int = COMMENT_BYTES) -> str:
@@ -47,6 +47,11 @@ def _blocks(runs: Runs) -> Iterator[str]:
     """The report's parts. Each may be the last: none leaves a fence or a tag open."""
     seen, checks = overview(runs), runs.latest.checks
     yield f"## {_ICONS[seen.verdict]} quantgate: {seen.verdict}\n"
+    if runs.base:
+        title = f"### Snapshots that have changed since {text(runs.base)}"
+        more = len(runs.accepted) - _SNAPSHOTS_LISTED
+        rest = [f"And {more} more, in the HTML report."] if more > 0 else []
+        yield from _bullets(title, [*runs.accepted[:_SNAPSHOTS_LISTED], *rest] or ["None."])
     against = f", against that of {when(runs.previous.started)}" if runs.previous else ""
     headline = text(" ".join(seen.headline))
     yield f"{headline}\n\nRun of {when(runs.latest.started)}{against}.\n"

@@ -29,7 +29,7 @@ _TRACE_GAPS: dict[TraceGap, str] = {
 
 def notes(check: Check, command: Command) -> list[str]:
     """All the caveats of a check, as sentences."""
-    found = []
+    found = [f"Updated {check.variant}, {check.subject}: {check.updated}."] if check.updated else []
     if unused := check.unused_template_kwargs:
         found.append(
             f"The chat template of {check.model} has no variable {' or '.join(unused)}, so that "

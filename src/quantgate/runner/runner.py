@@ -22,6 +22,7 @@ from quantgate.engines.engine import Engine
 from quantgate.errors import InputError, QuantgateError
 from quantgate.files import digest
 from quantgate.progress import Progress, silent
+from quantgate.report.accepted import read_summary, summary_changes
 from quantgate.report.commands import Command
 from quantgate.report.wording import worded
 from quantgate.runner.build import Build
@@ -160,8 +161,9 @@ class Runner(AbstractContextManager["Runner"]):
         On an update, the references that have to be recorded join `matrix`.
         """
         options, standby = self.options, self.matrix.standby
-        if options.accept_files and not update:
-            raise InputError("accept-files is a part of recording: add --snapshot-update")
+        if (options.accept_files or options.accept_regression) and not update:
+            name = "accept-files" if options.accept_files else "accept-regression"
+            raise InputError(f"{name} is a part of recording: add --snapshot-update")
         if options.quick and update:
             raise InputError("a quick run sees too little to be recorded: leave out --quick")
         if update and not options.shard:
@@ -186,8 +188,8 @@ class Runner(AbstractContextManager["Runner"]):
 
     def context(self, build: Build, workload: str, update: bool = False) -> Context:
         """What the steps of a check on this workload work with."""
-        accepts_files = self.options.accept_files
-        return Context(build.engine, workload, self.store, build.thresholds, update, accepts_files)
+        accepts = self.options.accept_files, self.options.accept_regression
+        return Context(build.engine, workload, self.store, build.thresholds, update, *accepts)
 
     def close(self) -> None:
         self.workloads.close()
@@ -232,12 +234,18 @@ class Runner(AbstractContextManager["Runner"]):
         pending = self._pending.pop(check.key, None)
         try:
             if pending and pending.text:
-                self.store.write_snapshot(pending.file, pending.text)
+                check = structs.replace(check, updated=self._write(pending.file, pending.text))
         except QuantgateError as error:
             return structs.replace(_stopped_by(check, error), update="refused")
         # The results file is what joins the history, so accepting a timing only marks it.
         timing = check.timing and structs.replace(check.timing, accepted=True)
         return structs.replace(check, update="stored", timing=timing)
+
+    def _write(self, file: SnapshotFile, text: Iterable[str]) -> str:
+        """Store a snapshot, and say how it differs from any that it replaces."""
+        before = file.read_before_update(read_summary)
+        self.store.write_snapshot(file, text)
+        return summary_changes(before, read_summary(file.own)) if before else ""
 
     def _measure_harmless_change(
         self, variant: Variant, workloads: Sequence[str]

@@ -110,6 +110,9 @@ class Runs:
     problems: list[str]
     # What `quantgate explain` left beside the latest run, with the check that each is of.
     attributions: Sequence[tuple[Check, Attribution]] = ()
+    # A git revision, and what the snapshots accept now that they did not then.
+    base: str | None = None
+    accepted: Sequence[str] = ()
 
 
 def find_results(place: Path) -> list[Path]:

@@ -24,6 +24,8 @@ from quantgate.store.migrations import VERSION, FormatName
 
 T = TypeVar("T")
 UNSET = "unset"
+# What a snapshot begins with, for the reader of its diff: the headline figures, then their origin.
+Summary = dict[str, float | str]
 
 
 class NotComparable(ReferenceUnusable):
@@ -203,6 +205,13 @@ def changes(before: Mapping[str, Any], after: Mapping[str, Any], prefix: str = "
         for key, (old, new) in found.items()
         if key.startswith(prefix) and key not in echoes
     ]
+
+
+def summary_of(figures: Mapping[str, float | str | None], provenance: Mapping[str, str]) -> Summary:
+    """A snapshot's summary: these figures, the hash of the weights, and the versions."""
+    origin = {k: v for k, v in provenance.items() if k == "weights" or k.startswith("version.")}
+    rounded = {k: float(f"{v:.4g}") if isinstance(v, float) else v for k, v in figures.items()}
+    return {key: value for key, value in (rounded | origin).items() if value is not None}
 
 
 def document(

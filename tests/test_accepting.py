@@ -1,0 +1,143 @@
+"""An update says what it accepts, and accepts a worse build only when it is told to."""
+
+import json
+from pathlib import Path
+
+import pytest
+from support.data import sums, write_rows
+from support.project import git
+
+import quantgate
+from quantgate.cli.main import main
+
+SOUND, WORSE = {"bf16": {}, "nf4": {"noise": 0.3}}, {"bf16": {}, "nf4": {"noise": 0.45}}
+NF4 = Path("snapshots/scripted/tiny/default/nf4.json")
+
+
+def update(kind="drift", **options):
+    results = quantgate.run(kinds=[kind], update=True, **options)
+    return {check.quantization: check for check in results.checks}
+
+
+@pytest.fixture
+def recorded(project):
+    project.configure(SOUND)
+    kl = update()["nf4"].metrics["kl"]
+    return kl, project.stored()
+
+
+def test_a_rise_in_kl_is_refused_and_then_accepted_with_both_figures(project, recorded):
+    kl, stored = recorded
+    project.configure(WORSE)
+    check = update()["nf4"]
+    assert (check.verdict, check.failed_gates) == ("fail", {"kl_regression"})
+    assert f"KL rose from the accepted {kl:.4f}" in check.reason
+    assert "--accept-regression" in check.next_steps[-1].run.command
+    assert project.stored() == stored
+
+    check = update(accept_regression=True)["nf4"]
+    assert check.update == "stored"
+    assert f"KL {kl:.4g} -> {check.metrics['kl']:.4g}" in check.notes[0]
+    assert quantgate.run(kinds=["drift"]).ok
+
+
+@pytest.mark.parametrize("change", ["reference lost", "prompt added", "fewer tokens"])
+def test_a_new_reference_does_not_hide_the_rise(project, recorded, change):
+    drift = {"prompts": "prompts.jsonl", "max_tokens": 10 if change == "fewer tokens" else 12}
+    project.configure(WORSE, drift=[drift])
+    if change == "reference lost":
+        NF4.with_name("bf16.json").unlink()
+    if change == "prompt added":
+        with Path("prompts.jsonl").open("a") as file:
+            file.write('\n{"id": "new", "prompt": "One more"}\n')
+    checks = update()
+    assert (checks["bf16"].update, checks["nf4"].failed_gates) == ("stored", {"kl_regression"})
+
+
+def test_a_build_that_has_changed_and_is_no_worse_needs_no_option(project, recorded):
+    project.configure({**SOUND, "nf4": {"noise": 0.3, "noise_seed": "another"}})
+    assert not quantgate.run(kinds=["drift"]).ok
+    assert update()["nf4"].update == "stored"
+
+
+def test_a_reference_that_has_drifted_is_refused(project, recorded):
+    project.configure({**SOUND, "bf16": {"noise": 1}})
+    checks = update()
+    assert (checks["bf16"].verdict, checks["nf4"].verdict) == ("fail", "invalid")
+    assert "--accept-regression" in checks["bf16"].next_steps[-1].run.command
+    assert project.stored() == recorded[1]
+    assert update(accept_regression=True, quant="bf16")["bf16"].update == "stored"
+
+
+@pytest.mark.parametrize("build", ["bf16", "nf4"])
+def test_a_fall_in_accuracy_is_refused_even_within_the_budget(project, build):
+    def configure(**args):
+        project.configure(
+            [
+                {"engine": "solver", "quantization": name, "args": args if name == build else {}}
+                for name in ("bf16", "nf4")
+            ],
+            tasks=[{"name": "gsm8k", "data": "sums.jsonl", "max_tokens": 12}],
+            budget={"nf4": {"accuracy_drop": 0.3}},
+        )
+
+    write_rows(Path("sums.jsonl"), sums(200))
+    configure()
+    update("accuracy")
+    stored = project.stored()
+    configure(wrong=[*range(30)])
+    assert (update("accuracy")[build].verdict, project.stored()) == ("fail", stored)
+    check = update("accuracy", accept_regression=True)[build]
+    assert (check.update, check.updated) == ("stored", "score 1.0 -> 0.85")
+
+
+def test_the_option_is_refused_without_an_update(project):
+    with pytest.raises(quantgate.InputError, match="add --snapshot-update"):
+        quantgate.run(accept_regression=True)
+
+
+class TestAgainstACommit:
+    @pytest.fixture(autouse=True)
+    def _committed(self, recorded):
+        git("init", "-q")
+        git("add", "snapshots")
+        git("commit", "-qm", "Record")
+
+    def report(self, capsys, *more):
+        capsys.readouterr()
+        assert main(["report", "quantgate-results", "--base=HEAD", *more]) == 0
+        return capsys.readouterr().out.replace("\\", "").splitlines()
+
+    def test_both_figures_lead_the_diff_and_the_summary(self, project, recorded, capsys):
+        project.configure(WORSE)
+        was, now = recorded[0], update(accept_regression=True)["nf4"].metrics["kl"]
+        assert now > 2 * was
+        top = git("diff", str(NF4)).splitlines()[:20]
+        assert {f'-  "kl": {was:.4g},', f'+  "kl": {now:.4g},'} <= {*top}
+        lines = self.report(capsys)
+        assert lines[2] == "### Snapshots that have changed since HEAD"
+        assert lines[4].startswith(f"- scripted/tiny/default/nf4.json: KL {was:.4g} -> {now:.4g}")
+        self.report(capsys, "--html=r.html")
+        assert f"KL {was:.4g} -&gt; {now:.4g}" in Path("r.html").read_text()
+
+    def test_an_edited_summary_does_not_hide_it(self, project, recorded, capsys):
+        old = json.loads(NF4.read_text())["summary"]
+        project.configure(WORSE)
+        update(accept_regression=True)
+        NF4.write_text(json.dumps(json.loads(NF4.read_text()) | {"summary": old}))
+        assert "times as much" in self.report(capsys)[4]
+
+    def test_no_change_a_removed_file_and_a_new_one(self, capsys):
+        assert self.report(capsys)[4] == "- None."
+        NF4.rename(NF4.with_name("int8.json"))
+        removed, new = self.report(capsys)[4:6]
+        assert removed.endswith("nf4.json is removed")
+        assert "int8.json is new: KL 0." in new
+
+    def test_a_folder_without_snapshots_is_not_taken_for_no_change(self, capsys):
+        assert "There are no snapshots in typo" in self.report(capsys, "--snapshots=typo")[4]
+
+    @pytest.mark.parametrize("revision", ["typo", "--output=file"])
+    def test_an_unknown_revision_is_refused(self, capsys, revision):
+        assert main(["report", "quantgate-results", f"--base={revision}"]) == 2
+        assert f"cannot read the snapshots at {revision!r}" in capsys.readouterr().err
