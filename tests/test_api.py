@@ -79,7 +79,7 @@ def test_bad_arguments_are_named_before_any_load(project, arguments, message):
     assert not (project.path / "journal").exists()
 
 
-@pytest.mark.parametrize(("options", "ok"), [({}, True), ({"no_skips": True}, False)])
+@pytest.mark.parametrize(("options", "ok"), [({}, False), ({"allow_skips": True}, True)])
 def test_skips_count_as_under_pytest(project, options, ok):
     project.configure({"bf16": {}, "nf4": {"fault": "unsupported@load"}})
     assert quantgate.run(kinds=["speed"], **options).ok is ok

@@ -59,9 +59,10 @@ def test_shards_that_cannot_work_are_refused(project, options, message):
 def test_a_shard_that_is_all_skips_is_judged_with_the_rest(project):
     project.configure({"bf16": {}, "nf4": {"fault": "unsupported@load"}})
     for index in (1, 2):
-        assert project.speed(f"--qg-shard={index}/2", f"--qg-out=parts/{index}").ret == 0
+        shard = f"--qg-shard={index}/2", f"--qg-out=parts/{index}"
+        assert project.speed(*shard, "--qg-allow-skips").ret == 0
     assert main(["merge", "parts", "--out=all"]) == 0
-    assert project.speed("--qg-shard=2/2", "--qg-no-skips").ret == 1
+    assert project.speed("--qg-shard=2/2").ret == 1
 
 
 def test_a_stale_shard_is_noticed_and_a_timing_merged_twice_counts_once(shards, capsys):

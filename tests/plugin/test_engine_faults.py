@@ -64,14 +64,14 @@ def test_a_crash_fails_its_own_tests_with_the_end_of_its_log(project):
 @pytest.mark.parametrize(
     ("fault", "reason"), [("unsupported", "add more beads"), ("import", "is not installed")]
 )
-def test_what_cannot_run_here_is_skipped_unless_strict(project, fault, reason):
+def test_what_cannot_run_here_is_red_unless_skips_are_allowed(project, fault, reason):
     project.configure({"bf16": {}, "nf4": {"fault": f"{fault}@load"}})
-    result = project.speed()
+    result = project.speed("--qg-allow-skips")
     result.assert_outcomes(passed=1, skipped=1)
     assert result.ret == 0
     result.stdout.fnmatch_lines([f"skipped: scripted-tiny-nf4, speed: *{reason}*"])
-    project.speed("--qg-strict").assert_outcomes(passed=1, failed=1)
-    assert project.speed("-k", "nf4").ret == 1
+    project.speed().assert_outcomes(passed=1, failed=1)
+    assert project.speed("-k", "nf4", "--qg-allow-skips").ret == 1
     assert project.results()["exit_status"] == 1
 
 

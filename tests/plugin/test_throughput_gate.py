@@ -75,7 +75,7 @@ class TestComparing:
 
 
 def test_timing_that_is_switched_off_is_a_skip_and_no_success(project):
-    result = project.speed("--benchmark-disable")
+    result = project.speed("--benchmark-disable", "--qg-allow-skips")
     result.assert_outcomes(skipped=2)
     assert result.ret == 1
     result.stdout.fnmatch_lines(["Nothing was judged*"])

@@ -35,15 +35,16 @@ def own(project):
 
 
 @pytest.mark.parametrize("how", SKIPS)
-def test_any_skip_fails_a_run_that_allows_none(own, project, how):
-    result = own(SKIPS[how], "--qg-no-skips")
+def test_any_skip_fails_the_run(own, project, how):
+    result = own(SKIPS[how])
     assert (result.ret, project.verdicts()) == (1, {"bf16": "skipped"})
     result.stdout.fnmatch_lines(["SKIPPED, which this run counts as a failure*"])
 
 
-def test_a_skip_is_allowed_by_default_unless_nothing_else_is_judged(own):
-    assert own(SKIPS["not run"]).ret == 0
-    result = own(SKIPS["not run"], "-k", "test_gate")
+def test_a_skip_can_be_allowed_unless_nothing_else_is_judged(own):
+    assert own(SKIPS["not run"], "--qg-allow-skips").ret == 0
+    assert own(SKIPS["not run"], "--qg-allow-skips", "--qg-no-skips").ret == 1
+    result = own(SKIPS["not run"], "--qg-allow-skips", "-k", "test_gate")
     assert result.ret == 1
     result.stdout.fnmatch_lines(["Nothing was judged*"])
 
@@ -93,7 +94,7 @@ def test_exiting_with_0_does_not_undo_a_failure(own):
     assert own(f"{GATE}\ndef test_last(qg_variant): pytest.exit('done', returncode=0)").ret == 1
 
 
-@pytest.mark.parametrize(("args", "status"), [([], 0), (["--qg-no-skips"], 1)])
+@pytest.mark.parametrize(("args", "status"), [([], 1), (["--qg-allow-skips"], 0)])
 def test_a_file_of_gates_that_skips_itself_is_named(project, args, status):
     skip = "import pytest\npytest.importorskip('no_such_engine')\n"
     project.pytester.makepyfile(

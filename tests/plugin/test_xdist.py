@@ -77,9 +77,9 @@ def test_on_a_cpu_each_worker_has_its_own_cores(parallel, project, child_process
 def test_timing_on_a_shared_device_is_a_usage_error_and_its_fix_works(parallel, project):
     result = parallel("-n2", gpus="0")
     assert result.ret == pytest.ExitCode.USAGE_ERROR
-    result.stdout.fnmatch_lines(["ERROR: *two workers would share GPU 0*(-n 1)*--benchmark-skip."])
+    result.stdout.fnmatch_lines(["ERROR: *two workers would share GPU 0*(-n 1)*not throughput*"])
     assert not project.journal("load")
-    parallel("-n2", "--benchmark-skip", "--snapshot-update", gpus="0").assert_outcomes(2, skipped=2)
+    parallel("-n2", "-k", "not throughput", "--snapshot-update", gpus="0").assert_outcomes(2)
 
 
 def test_a_bad_matrix_is_one_usage_error(parallel):

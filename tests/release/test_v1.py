@@ -42,7 +42,7 @@ def test_its_fixtures_and_names_work(gate):
 
 
 def test_an_engines_refusal_is_still_a_skip(gate):
-    found = gate("gates.py", "-k", "drift", "--qg-quant=bf16,fp16")
+    found = gate("gates.py", "-k", "drift", "--qg-quant=bf16,fp16", "--qg-allow-skips")
     assert [check["verdict"] for check in found] == ["pass", "skipped"]
 
 

@@ -86,7 +86,8 @@ RUN = {
     "snapshots": option("the folder of snapshots (default: snapshots)", "DIR"),
     "accept-regression": flag("with --snapshot-update: also accept a build that has got worse"),
     "shard": option("run only part I of N of the variants", "I/N"),
-    "no-skips": flag("fail skipped checks, such as those whose engine or GPU is missing"),
+    "allow-skips": flag("pass though checks are skipped, as where an engine or a GPU is missing"),
+    "no-skips": flag("fail skipped checks (the default), even if allow-skips is given too"),
     "strict": flag("fail inconclusive, skipped and xfailed checks too"),
 }
 GROUPS = {
@@ -100,7 +101,7 @@ ALL = {name: spec for group in GROUPS.values() for name, spec in group.items()}
 # They change what is stored, which run fails or how much it sees. `quantgate explain` does none.
 NOT_FOR_EXPLAIN = (
     *("accept-speed", "accept-files", "accept-regression"),
-    *("shard", "no-skips", "strict", "quick"),
+    *("shard", "allow-skips", "no-skips", "strict", "quick"),
 )
 
 

@@ -123,7 +123,8 @@ class Settings:
         """The verdicts that make the run fail."""
         if self.given.get("strict"):
             return {"fail", "invalid", "skipped", "inconclusive"}
-        return {"fail", "invalid", *(["skipped"] if self.given.get("no_skips") else [])}
+        allows_skips = self.given.get("allow_skips") and not self.given.get("no_skips")
+        return {"fail", "invalid"} if allows_skips else {"fail", "invalid", "skipped"}
 
     def matrix(self, detect: Detect, task_keys: Mapping[str, Any] | None = None) -> Matrix:
         """`detect` labels the checkpoints that need it. `task_keys` are set on each task."""

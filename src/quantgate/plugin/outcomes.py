@@ -20,7 +20,6 @@ _UNUSED = {
     "accuracy": "the test never looked at its scores: write `assert accuracy == snapshot`",
     "speed": "the test never timed anything: call `throughput.measure()`",
 }
-_FAILED_SKIP = "SKIPPED, which this run counts as a failure"
 _IS_LAST_OF_BUILD = pytest.StashKey[bool]()
 
 
@@ -45,8 +44,15 @@ def conclude(item: pytest.Item, check: Check) -> None:
 def _skip(item: pytest.Item, reason: str) -> None:
     __tracebackhide__ = True
     if "skipped" in plugin_of(item.config, Run).settings.failing_verdicts:
-        pytest.fail(f"{_FAILED_SKIP}: {reason}", pytrace=False)
+        pytest.fail(_failed_skip(reason), pytrace=False)
     raise pytest.skip.Exception(reason, _use_item_location=True)
+
+
+def _failed_skip(reason: str) -> str:
+    return (
+        f"SKIPPED, which this run counts as a failure: {reason}\nTo leave a check out, deselect it "
+        "with -k. To pass with skips, give --allow-skips (in pytest, --qg-allow-skips)."
+    )
 
 
 class Outcomes:
@@ -103,7 +109,7 @@ class Outcomes:
         if report.failed or check.verdict not in settings.failing_verdicts:
             return
         if check.verdict == "skipped":
-            note = f"{_FAILED_SKIP}: {check.reason}\nTo leave a check out, deselect it with -k."
+            note = _failed_skip(check.reason)
         elif not hasattr(report, "wasxfail"):
             note = (
                 f"{failure_note(check)}\n\nThe test caught this failure. To expect it, use xfail."

@@ -141,7 +141,7 @@ class Controller:
             raise InputError(
                 f"throughput cannot be timed here: two workers would share {device}. Use at most "
                 f"{most} on that host (-n {most}), or leave the timing out with "
-                "-k 'not throughput' or --benchmark-skip."
+                "-k 'not throughput'."
             )
         return dict(zip(nodes, shares, strict=True))
 
