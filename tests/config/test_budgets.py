@@ -98,16 +98,48 @@ def test_the_budget_of_a_deselected_variant_is_no_cause_for_warning(load):
     assert not load(OWN + "[budget.nf4]\nkl = 0.1", quant=["bf16"]).warnings
 
 
-def test_a_budget_that_matches_nothing_is_a_warning_everywhere(project, capsys, caplog):
-    project.configure({"bf16": {}}, budget={"awq": {"kl": 0.1}})
-    text = "matches no variant"
-    result = project.speed("--qg-shard=1/1", "--qg-strict")
+def test_a_checkpoint_that_would_lose_its_budget_is_an_idle_limit(load):
+    [idle] = load(OWN, quant=["int8"], checkpoint=["int8=org/mine"]).idle_limits
+    assert "transformers-m-int8 has the default budget" in idle
+
+
+@pytest.mark.parametrize(("quant", "is_idle"), [("nf4", False), ("fp8", True)])
+def test_a_file_with_no_variants_may_hold_the_budgets_of_other_runs(load, quant, is_idle):
+    text = "[budget.nf4]\nkl = 0.1\n[budget.int8]\nkl = 0.1"
+    assert bool(load(text, model=["org/m"], quant=[quant]).idle_limits) is is_idle
+
+
+@pytest.mark.parametrize(
+    ("tables", "cause"),
+    [
+        ({"budget": {"awq": {"kl": 0.1}}}, "awq] matches no variant.* The variants are bf16"),
+        ({"speed": {"metrics": ["goodput"]}}, "lists goodput, on which no workload"),
+    ],
+)
+def test_a_limit_that_has_no_effect_is_refused(project, tables, cause):
+    project.configure({"bf16": {}}, **tables)
+    assert project.speed().ret == pytest.ExitCode.USAGE_ERROR
+    with pytest.raises(InputError, match=cause):
+        quantgate.run()
+
+
+@pytest.mark.parametrize("name", ["Quantgate.toml", ".quantgate.toml", "quantgate.toml.txt"])
+def test_a_misnamed_matrix_is_not_passed_over(tmp_path, name):
+    (tmp_path / name).write_text(entry())
+    with pytest.raises(InputError, match=r"is not read: rename it to quantgate\.toml"):
+        Settings.at({}, tmp_path).matrix(detect_label)
+
+
+def test_a_warning_is_shown_everywhere(project, capsys, caplog):
+    own = [{"quantization": "bf16"}, {"quantization": "nf4", "budget": {"kl": 0.1}}]
+    project.configure(own)
+    text = "has the default budget"
+    result = project.speed("--qg-shard=1/1", "--qg-quant=int8")
     assert result.ret == 0
-    result.stdout.fnmatch_lines([f"Warning: quantgate.toml: [[]budget.awq] {text}*"])
-    assert text in project.results()["warnings"][0]
+    result.stdout.fnmatch_lines([f"Warning: quantgate.toml: *int8 {text}*"])
     for words in (["merge", "quantgate-results", "--out=all"], ["report", "all"]):
         capsys.readouterr()
         assert main(words) == 0
         assert text in capsys.readouterr().out
-    assert text in quantgate.run(kinds=["speed"]).warnings[0]
+    assert text in quantgate.run(kinds=["speed"], quant="int8").warnings[0]
     assert text in caplog.text

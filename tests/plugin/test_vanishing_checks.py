@@ -137,13 +137,15 @@ class TestAccuracyWithNoTask:
 
 
 def test_workers_account_for_their_checks_too(project, forked_python):
-    project.configure({"bf16": {}}, budget={"awq": {"kl": 0.1}})
+    project.configure([{"quantization": "nf4", "budget": {"kl": 0.1}}])
     skipped = SKIPS["skip"].replace("test_gate", "test_skipped")
     project.pytester.makepyfile(test_own=f"{HEAD}@pytest.mark.xfail\n{GATE}\n{skipped}")
-    result = project.pytester.runpytest_subprocess("test_own.py", "-n1", "--qg-strict")
+    result = project.pytester.runpytest_subprocess(
+        "test_own.py", "-n1", "--qg-strict", "--qg-quant=int8"
+    )
     result.assert_outcomes(passed=1, failed=1, errors=1)
     assert result.ret == 1
-    assert "matches no variant" in project.results()["warnings"][0]
+    assert "has the default budget" in project.results()["warnings"][0]
 
 
 class TestFromASubFolder:

@@ -64,6 +64,8 @@ class Matrix:
     task_options: TaskOptions = field(default_factory=TaskOptions)
     # What the user should know, though it stops nothing.
     warnings: Sequence[str] = ()
+    # Limits that the user set and that would have no effect. A run of the gates refuses them.
+    idle_limits: Sequence[str] = ()
     # The references of unlabelled checkpoints. They run only when they have to be recorded.
     standby: Sequence[Variant] = ()
 
@@ -144,10 +146,14 @@ def load_matrix(path: Path | None, selection: Selection, detect: Detect | None =
     # The shipped matrix is only a pattern for a model that is named as an option.
     listed = [] if is_pattern and selection.models else listed
     history = resolve_path(file.speed.history, path.parent) if file.speed.history else None
-    warnings = [
+    idle = [
         *_unused_budgets(budgets, listed, variants),
-        *throughput.idle_gates([*speed.values()], file.speed.metrics),
+        *throughput.idle_metrics([*speed.values()], file.speed.metrics),
     ]
+    warnings = [*throughput.likely_milliseconds([*speed.values()])]
+    for variant, text in _lost_budgets(budgets, listed, variants):
+        # A checkpoint's label is detected, so its user may not know that it has changed.
+        (idle if variant.checkpoint else warnings).append(text)
     matrix = Matrix(
         variants=by_id,
         drift=drift,
@@ -162,6 +168,7 @@ def load_matrix(path: Path | None, selection: Selection, detect: Detect | None =
         task_tables=file.tasks,
         task_options=selection.tasks,
         warnings=[f"{path.name}: {text}" for text in warnings],
+        idle_limits=[f"{path.name}: {text}" for text in idle],
     )
     for variant in variants:
         if variant.speed_against == variant.build:
@@ -260,22 +267,32 @@ def _budget(quantization: str, budgets: Mapping[str, BudgetTable]) -> Budget:
 def _unused_budgets(
     budgets: Mapping[str, BudgetTable], listed: Sequence[Variant], selected: Sequence[Variant]
 ) -> Iterator[str]:
-    """Warnings of limits that the user set, and may wrongly believe to be in force."""
+    """A sentence for each `[budget]` table that applies to no variant."""
     present = sorted({variant.quantization for variant in (*listed, *selected)})
+    # A file that lists no variants may hold the budgets of several runs.
+    if not listed and all(v.is_reference or v.quantization in budgets for v in selected):
+        return
     for name in sorted(budgets.keys() - present):
         yield (
-            f"[budget.{name}] matches no variant, so it limits nothing. "
-            f"The variants are {', '.join(present)}."
+            f"[budget.{name}] matches no variant, so it limits nothing. The variants are "
+            f"{', '.join(present)}: correct its name, list such a variant, or remove it."
         )
+
+
+def _lost_budgets(
+    budgets: Mapping[str, BudgetTable], listed: Sequence[Variant], selected: Sequence[Variant]
+) -> Iterator[tuple[Variant, str]]:
+    """Each variant that the options brought in, and that a listed variant's own budget misses."""
     with_own = [v for v in listed if v.budget != _budget(v.quantization, budgets)]
     for variant in selected:
         name = variant.quantization
         is_unlisted = all(other.quantization != name for other in listed)
         if with_own and is_unlisted and name not in budgets and not variant.is_reference:
-            yield (
+            text = (
                 f"{variant.id} has the default budget, since that of {with_own[0].id} is for "
-                f"{with_own[0].quantization}. Set its limits under [budget.{name}]."
+                f"{with_own[0].quantization}. List it under [[variants]], with its own `budget`."
             )
+            yield variant, text
 
 
 def _with_references(entries: list[tuple[Variant, bool]], reference: str) -> list[Variant]:

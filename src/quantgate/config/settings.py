@@ -128,6 +128,8 @@ class Settings:
 
     def matrix(self, detect: Detect, task_keys: Mapping[str, Any] | None = None) -> Matrix:
         """`detect` labels the checkpoints that need it. `task_keys` are set on each task."""
+        if not self.given.get("config") and self.matrix_file == default_matrix():
+            _refuse_misnamed_matrix(self.cwd)
         selection = _selection(self.given, self.cwd, task_keys or {}, detect)
         matrix = load_matrix(self.matrix_file, selection, detect)
         if self.given.get("accept_speed") and not matrix.history:
@@ -156,6 +158,13 @@ def matrix_above(start: Path) -> Path | None:
     """The nearest matrix file, in `start` or a folder above it."""
     files = (folder / options.CONFIG_NAME for folder in _upwards(start))
     return next((file for file in files if os.path.lexists(file)), None)
+
+
+def _refuse_misnamed_matrix(start: Path) -> None:
+    """Raise for a file that is named almost as the matrix file is, and would be passed over."""
+    for file in (file for folder in _upwards(start) for file in folder.glob("*.[tT][oO][mM][lL]*")):
+        if re.fullmatch(r"(?i)\.?quant[-_]?gate\.toml(\.txt)?", file.name):
+            raise InputError(f"{file} is not read: rename it to {options.CONFIG_NAME}")
 
 
 def _project(cwd: Path, root: Path | None, has_config: bool) -> Path:

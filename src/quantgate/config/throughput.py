@@ -42,11 +42,15 @@ def gated_metrics(workload: ThroughputWorkload, listed: Sequence[str]) -> list[s
     return ["latency_p50" if workload.rate else SPEED]
 
 
-def idle_gates(workloads: Sequence[ThroughputWorkload], listed: Sequence[str]) -> Iterator[str]:
-    """Warnings of gates that the user set, and that can never fail."""
+def idle_metrics(workloads: Sequence[ThroughputWorkload], listed: Sequence[str]) -> Iterator[str]:
+    """A sentence for each metric that the user listed, and that can never fail."""
     for metric in listed:
         if workloads and all(metric not in _gateable(workload) for workload in workloads):
             yield f"`metrics` under [speed] lists {metric}, on which no workload can be gated."
+
+
+def likely_milliseconds(workloads: Sequence[ThroughputWorkload]) -> Iterator[str]:
+    """A warning for each limit in seconds that is so long that milliseconds were likely meant."""
     limits = {item for workload in workloads for item in workload.max_seconds.items()}
     for metric, limit in sorted(limits):
         if limit >= _SURELY_MILLISECONDS[metric.partition("_")[0]]:

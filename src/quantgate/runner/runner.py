@@ -161,6 +161,8 @@ class Runner(AbstractContextManager["Runner"]):
         On an update, the references that have to be recorded join `matrix`.
         """
         options, standby = self.options, self.matrix.standby
+        if self.matrix.idle_limits:
+            raise InputError(" ".join(self.matrix.idle_limits))
         if (options.accept_files or options.accept_regression) and not update:
             name = "accept-files" if options.accept_files else "accept-regression"
             raise InputError(f"{name} is a part of recording: add --snapshot-update")
