@@ -37,11 +37,13 @@ def test_two_spellings_of_one_budget_are_refused(load, other):
         load(entry() + f"[budget.nf4]\nkl = 0.01\n[budget.{other}]\ntop1_agreement = 0.5")
 
 
-def test_two_spellings_of_one_checkpoint_are_refused_but_a_repeat_overrides(load):
+def test_two_spellings_of_one_checkpoint_are_refused_and_two_checkpoints_both_run(load):
     with pytest.raises(InputError, match="checkpoint is given twice for nf4"):
         load(entry(), checkpoint=["nf4=org/a", "NF4=org/b"])
-    [variant] = load(entry(), checkpoint=["nf4=org/a", "nf4=org/b"]).variants.values()
-    assert variant.checkpoint == "org/b"
+    for quant in ([], ["nf4"]):
+        variants = load(entry(), checkpoint=["nf4=org/a", "nf4=org/b"], quant=quant).variants
+        builds = {variant.build: variant.checkpoint for variant in variants.values()}
+        assert builds == {"nf4+a": "org/a", "nf4+b": "org/b"}
 
 
 @pytest.mark.parametrize("name", ["serve-c2", "Serve-C2"])

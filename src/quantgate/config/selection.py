@@ -29,7 +29,7 @@ class Selection:
     quantizations: Sequence[str] = ()
     presets: Sequence[str] = ()
     checkpoints: Mapping[str, str] = field(default_factory=dict)
-    # The checkpoints that were given no label, each with the one that was detected.
+    # The checkpoints that are named after their source, each with its given or detected label.
     unlabelled: Mapping[str, str] = field(default_factory=dict)
     args: Mapping[str, Any] = field(default_factory=dict)
     # Fields to set on every variant, and on every workload of each kind.

@@ -3,6 +3,7 @@
 import os
 import re
 from argparse import Namespace
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -210,18 +211,26 @@ def _selection(
         drift["prompts"] = str(resolve_path(drift["prompts"], cwd))
     history = given.get("history")
     checkpoints = [_checkpoint(text, cwd) for text in given.get("checkpoint", [])]
-    labelled = [(label, source) for label, source in checkpoints if label]
-    unlabelled = [resolve_source(s, cwd, "checkpoint") for label, s in checkpoints if not label]
+    labelled = [(label, source) for label, source in dict.fromkeys(checkpoints) if label]
+    # Several checkpoints of one quantization are told apart by name, as unlabelled ones are.
+    counts = Counter(label for label, _ in labelled)
+    named = {
+        resolve_source(source, cwd, "checkpoint"): canonical(label)
+        for label, source in checkpoints
+        if not label or counts[label] > 1
+    }
+    single = [(label, source) for label, source in labelled if counts[label] == 1]
+    quantizations = map(canonical, _split(given.get("quant", [])))
     return Selection(
         engines=[name.lower() for name in _split(given.get("engine", []))],
         models=[resolve_source(model, cwd, "model") for model in given.get("model", [])],
-        quantizations=[canonical(name) for name in _split(given.get("quant", []))],
+        quantizations=[name for name in quantizations if name not in named.values()],
         presets=[*dict.fromkeys(map(_preset_named, _split(given.get("preset", []))))],
         checkpoints={
             name: resolve_source(source, cwd, "checkpoint")
-            for name, source in by_quantization(labelled, "checkpoint").items()
+            for name, source in by_quantization(single, "checkpoint").items()
         },
-        unlabelled={source: detect(source, None) for source in unlabelled},
+        unlabelled={source: label or detect(source, None) for source, label in named.items()},
         args={key.replace("-", "_"): parse_value(text) for key, text in _pairs(given, "arg")},
         variant=variant,
         drift=drift,
