@@ -194,3 +194,20 @@ def test_runs_on_other_prompts_are_compared_with_a_warning(project, capsys):
     for out in "bc":
         main(["compare", "a", out])
         assert ("different prompts" in capsys.readouterr().err) is (out == "c")
+
+
+@pytest.mark.parametrize(
+    ("task", "change", "file"),
+    [
+        (["--task=gsm8k", "--data=sums.jsonl"], "--max-tokens=9", ""),
+        (["--task=gsm8k", "--data=sums.jsonl"], "--temperature=0.5", ""),
+        (["--task=greedy", "--data=prompts.jsonl"], "--max-tokens=9", "/greedy.json"),
+    ],
+)
+def test_runs_with_other_sampling_are_not_compared(project, capsys, task, change, file):
+    project.configure([{"engine": "solver", "quantization": "bf16"}])
+    write_rows(project.path / "sums.jsonl", sums(8))
+    for out, more in (("a", []), ("b", [change])):
+        assert main(["generate", *task, "--max-tokens=12", f"--out={out}", *more]) == 0
+    assert main(["compare", f"a{file}", f"b{file}"]) == 2
+    assert "INVALID: the two were generated with other settings" in capsys.readouterr().out

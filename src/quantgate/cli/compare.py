@@ -11,6 +11,7 @@ from quantgate.accuracy.batch.compare import (
     NotPaired,
     Scores,
     check_evidence,
+    check_same_sampling,
     graded_scores,
     mean_of_runs,
     read_graded,
@@ -20,6 +21,7 @@ from quantgate.accuracy.batch.greedy import compare_greedy, read_greedy
 from quantgate.accuracy.batch.outputs import (
     graded_rows,
     reference_answers,
+    stored_settings,
     unchecked_note,
     unfinished,
 )
@@ -74,6 +76,7 @@ def _greedy(parsed: Namespace, label: str) -> Report | None:
         return None
     if reference is None or new is None:
         raise NotPaired("only one of the two files holds greedy outputs")
+    check_same_sampling(stored_settings(parsed.reference), stored_settings(parsed.new))
     return greedy_report(compare_greedy(reference, new), label)
 
 
@@ -120,7 +123,7 @@ def _read(parsed: Namespace, notes: list[str]) -> Sequence[Scores]:
             has = f"has {', '.join(names)}" if any(names) else "has only one score"
             raise InputError(f"--metric and --filter choose nothing in {path}, which {has}")
         side.table.metrics = kept
-    if len({*filter(None, (side.prompts for side in sides))}) > 1:
+    if len({*filter(None, (side.settings.get("prompts") for side in sides))}) > 1:
         notes.append("The two were given different prompts, so a difference may be the prompts'.")
     return sides
 

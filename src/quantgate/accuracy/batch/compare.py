@@ -3,14 +3,15 @@
 import math
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from quantgate.accuracy.batch.outputs import stored_settings, why_mixed
+from quantgate.accuracy.batch.outputs import setting_changes, stored_settings, why_mixed
 from quantgate.accuracy.scores import Score, ScoreTable, mean_score, mostly_empty, named_score
 from quantgate.accuracy.tasks.base import model_label, score_of
+from quantgate.config.sampling import Sampling
 from quantgate.data.layouts import Row
 from quantgate.data.records import Record, read_records
 from quantgate.errors import InputError
@@ -51,10 +52,8 @@ class Scores:
     # The metrics that give an item no score of its own.
     unjudged: set[str] = field(default_factory=set)
     runs: int = 1
-    # Greedy runs repeat each other, so fewer of them show no less.
-    is_greedy: bool = False
-    # A hash of the prompts as they were sent, if there is a meta file.
-    prompts: str | None = None
+    # What it was generated with. Empty if there is no meta file.
+    settings: Mapping[str, Any] = field(default_factory=dict)
 
     def add(
         self, place: str, id_: object, scores: Mapping[str, Score], row: Row, part: str
@@ -81,7 +80,7 @@ def read_graded(path: Path) -> Scores:
     scores = graded_scores(read_records(path, _COLUMNS))
     if not scores.identity:
         raise NotPaired(f"{path} holds no answered rows")
-    return replace(scores, prompts=stored_settings(path).get("prompts"))
+    return replace(scores, settings=stored_settings(path))
 
 
 def graded_scores(records: Iterable[Record]) -> Scores:
@@ -159,21 +158,33 @@ def mean_of_runs(runs: dict[Path, Scores]) -> Scores:
         table=replace(first.table, metrics=means, lengths=lengths),
         answers=[answer for run in runs.values() for answer in run.answers],
         runs=len(runs),
-        is_greedy=stored_settings(first_path).get("temperature") == 0,
-        prompts=stored_settings(first_path).get("prompts"),
+        settings=stored_settings(first_path),
     )
 
 
 def check_evidence(reference_path: Path, reference: Scores, new_path: Path, new: Scores) -> None:
     """Raise `NotPaired` unless the two could show a drop."""
     check_same_items(reference_path, reference, new_path, new)
-    if new.runs < reference.runs and not reference.is_greedy:
+    check_same_sampling(reference.settings, new.settings)
+    # Greedy runs repeat each other, so fewer of them show no less.
+    if new.runs < reference.runs and reference.settings.get("temperature") != 0:
         raise NotPaired(
             f"{new_path} holds {new.runs} of the {reference.runs} runs that {reference_path} has, "
             "so it can show less. Add runs with `generate --run-offset`, or compare two files."
         )
     if problem := mostly_empty(reference.answers):
         raise NotPaired(f"{problem} in {reference_path}. Find out why, and generate it again.")
+
+
+def check_same_sampling(reference: Mapping[str, Any], new: Mapping[str, Any]) -> None:
+    """Raise `NotPaired` if the settings of two runs show that they chose tokens in other ways."""
+    keys = {key.name for key in fields(Sampling)} - {"seed"}
+    known = {key: value for key, value in new.items() if key in keys and key in reference}
+    if changed := setting_changes(reference, known):
+        raise NotPaired(
+            f"the two were generated with other settings ({'; '.join(changed)}), which can hide a "
+            "drop or make one. Generate them with the same."
+        )
 
 
 def check_same_items(left_path: Path, left: Scores, right_path: Path, right: Scores) -> None:
