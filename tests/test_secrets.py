@@ -7,14 +7,18 @@ import sys
 import time
 from contextlib import closing
 
+import httpx
 import pytest
 
 import quantgate
 from quantgate import masking
+from quantgate.checkpoints.cache import cached
 from quantgate.cli.main import main
+from quantgate.engines.http import Client
 from quantgate.masking import HIDDEN, hidden, mask, remember, shell_command
 from quantgate.process.group import ProcessGroup
 from quantgate.process.logs import LogWriter
+from quantgate.progress import silent
 from quantgate.store.snapshots import changes
 
 # Every planted secret holds this.
@@ -67,6 +71,7 @@ def leaks(folder):
         {"api_keys": ["first-0a1b2c", S]},
         {"servers": [{"password": S}]},
         {"extra": ["--hf-token", S, "--port", "80"]},
+        {"extra": ["-hft", S]},
         {"extra": [f"--api-key={S}"]},
         {"extra": f"--port 80 --api-key {S} --fast"},
         {"extra": ["-H", f"Authorization: Bearer {S}"]},
@@ -247,3 +252,30 @@ def test_an_update_takes_a_secret_out_of_an_old_snapshot_and_voids_nothing(proje
     [check] = quantgate.run(kinds=["drift"], update=True).checks
     # Only a snapshot that was kept has changes to list.
     assert (check.verdict, check.changes, file.read_text()) == ("pass", [], clean)
+
+
+@pytest.mark.parametrize("escaped", ["a%2Fb%2Bc", "a%2fb%2bc", "a/b%2Bc", "a%252Fb%252Bc"])
+def test_a_secret_is_found_however_it_is_escaped_for_a_url(escaped):
+    remember({"key": f"{MARK}a/b+c"})
+    assert mask(f"no route for {MARK}{escaped}.") == f"no route for {HIDDEN}."
+
+
+def test_a_builds_manifest_holds_no_secret(tmp_path):
+    key = {"arguments": ["--hf-token", S]}
+    folder = cached("secret", key, lambda draft: (draft / "weights").write_text("1"), silent)
+    assert leaks(folder) == []
+
+
+@pytest.mark.parametrize("key", ["abcdefg", "k3y"])
+def test_an_error_page_does_not_echo_a_short_key(key):
+    client = Client(key=key, key_name="KEY", timeout=1, retries=0)
+    client._http = httpx.Client(
+        transport=httpx.MockTransport(lambda _: httpx.Response(500, text=f"bad key '{key}'"))
+    )
+    with pytest.raises(quantgate.EngineError, match=r"bad key '\(hidden\)'"):
+        client.json("http://127.0.0.1/v1")
+
+
+@pytest.mark.parametrize("start", ["hf_", "sk-", "ghp_"])
+def test_a_token_is_found_by_its_form_under_any_name(start):
+    assert hidden({"login": f"{start}{MARK}{'x' * 30}"}) == {"login": HIDDEN}

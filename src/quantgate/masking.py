@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from typing import Any
-from urllib.parse import quote, unquote
+from urllib.parse import unquote
 
 HIDDEN = "(hidden)"
 # Given a secret, returns the text that takes its place.
@@ -25,12 +25,14 @@ _Known = tuple[list[str], re.Pattern[str]]
 _SECRET_NAME = re.compile(
     r"(secrets?|passw(or)?d|passphrase|credentials?|api_?keys?|(hf|hub|auth|access)_?token)(_|\d|$)"
     r"|(token|(^|_|access|secret|private)key|authorization|cookie)$"
-    r"|(^|_)(auth|bearer|pass|pwd|pat|sig|signature)$"
+    r"|(^|_)(auth|bearer|pass|pwd|pat|sig|signature|hft)$"
 )
 _ORDINARY_NAME = re.compile(
     r"_(env|file|path|dir|name|url)$|(^|_)(cache|sort|public)_key$"
     r"|(^|_)(bos|eos|pad|unk|sep|cls|mask|stop|start|end|image|video|audio|max|min|per)_token$"
 )
+# The tokens of the Hugging Face Hub, OpenAI and GitHub, which are secret under any name.
+_TOKEN = re.compile(r"hf_[A-Za-z0-9]{30,}|sk-[\w-]{30,}|(gh[pousr]|github_pat)_\w{30,}")
 # What stands where a secret could: a switch, a small number, a model's token or a customary dummy.
 _NO_SECRET = re.compile(r"(?i)|true|false|none|null|empty|dummy|-?[\d.]{1,5}|<.*>|\(hidden\)")
 
@@ -146,6 +148,8 @@ def _hide(secret: str) -> str:
 
 
 def _is_secret(name: str, value: object) -> bool:
+    if _TOKEN.fullmatch(str(value).strip()):
+        return True
     words = re.sub(r"(?<=[a-z])(?=[A-Z])|[\W_]+", "_", name).lower()
     is_named = _SECRET_NAME.search(words) and not _ORDINARY_NAME.search(words)
     return bool(is_named and not _NO_SECRET.fullmatch(str(value).strip()))
@@ -223,7 +227,6 @@ def _forms(secret: str) -> Iterator[str]:
     parts = [p for p in re.split(r"""[\s,;:"']+""", secret) if len(p) >= 12]
     for text in (secret, last, *parts):
         yield from (text, repr(text)[1:-1], json.dumps(text)[1:-1], unquote(text))
-        yield quote(text, safe="", errors="replace")
 
 
 def _is_distinctive(text: str) -> bool:
@@ -231,6 +234,16 @@ def _is_distinctive(text: str) -> bool:
     if re.fullmatch(r"[\d.-]*", text):
         return len(text) >= 12
     return len(unquote(text)) >= (8 if text.isalpha() else 6)
+
+
+def as_echoed(secret: str) -> str:
+    """A pattern for a secret as a server may repeat it: any sign may be escaped for a URL."""
+
+    def either(sign: re.Match[str]) -> str:
+        escaped = "".join(f"%(?:25)?{byte:02x}" for byte in sign[0].encode(errors="replace"))
+        return f"(?:{re.escape(sign[0])}|(?i:{escaped}))"
+
+    return re.sub("[^A-Za-z0-9]", either, secret)
 
 
 def _known() -> _Known:
@@ -241,4 +254,4 @@ def _known() -> _Known:
 def _compiled(remembered: frozenset[str], env: frozenset[tuple[str, str]]) -> _Known:
     variables = {name: value for name, value in env if name != "PWD"}
     secrets = sorted(remembered | _secrets_in(variables), key=len, reverse=True)
-    return secrets, re.compile("|".join(map(re.escape, secrets)) or "(?!)")
+    return secrets, re.compile("|".join(map(as_echoed, secrets)) or "(?!)")

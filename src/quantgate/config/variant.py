@@ -128,6 +128,7 @@ class Variant:
 
     def __post_init__(self) -> None:
         remember(self.args, self.env)
+        remember(self.recipe.quantizer_args)
         check_template_kwargs(self.chat_template_kwargs)
 
     def __repr__(self) -> str:

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
@@ -13,7 +14,7 @@ import tenacity
 from httpx_sse import EventSource
 
 from quantgate.errors import EngineError
-from quantgate.masking import HIDDEN, mask, remember
+from quantgate.masking import HIDDEN, as_echoed, hidden, mask, remember
 
 _MAX_WAIT = 60.0
 _BACKOFF = tenacity.wait_exponential(multiplier=0.5, max=_MAX_WAIT)
@@ -139,7 +140,8 @@ class Client:
             problem = "rejected the key in" if self._key else "wants a key: set"
             return Refused(f"{url} {problem} ${self._key_name} (HTTP {status})", status)
         wait = _seconds(response.headers.get("retry-after"))
-        return Refused(f"{url} answered HTTP {status}: {_excerpt(response.text)}", status, wait)
+        page = self._excerpt(response.text)
+        return Refused(f"{url} answered HTTP {status}: {page}", status, wait)
 
     def _decode(self, text: str) -> Any:
         """The JSON in `text`, without the key. None if it is not JSON."""
@@ -153,18 +155,20 @@ class Client:
         data = self._decode(text)
         if not isinstance(data, dict):
             raise EngineError(
-                f"{url} did not answer with a JSON object, but with {_excerpt(text)}. "
+                f"{url} did not answer with a JSON object, but with {self._excerpt(text)}. "
                 "Is this the API's address?"
             )
         if data.get("error"):
-            raise EngineError(f"{url} answered with an error: {_excerpt(str(data['error']))}")
+            raise EngineError(f"{url} answered with an error: {self._excerpt(str(data['error']))}")
         return data
 
-
-def _excerpt(text: str) -> str:
-    flat = " ".join(mask(text).split())
-    kind = "HTML: " if flat.startswith("<") else ""
-    return f"{kind}{flat[:_EXCERPT] or 'nothing'}"
+    def _excerpt(self, text: str) -> str:
+        """The start of an error page. The key is hidden even where it is too short for `mask`."""
+        if self._key and hidden(self._key, "key") == HIDDEN:
+            text = re.sub(rf"(?<![A-Za-z]){as_echoed(self._key)}(?![A-Za-z])", HIDDEN, text)
+        flat = " ".join(mask(text).split())
+        kind = "HTML: " if flat.startswith("<") else ""
+        return f"{kind}{flat[:_EXCERPT] or 'nothing'}"
 
 
 def _is_transient(error: BaseException) -> bool:
