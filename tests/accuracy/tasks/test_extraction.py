@@ -66,7 +66,7 @@ def test_numbers(output, gold, outcome):
     assert grade(task("gsm8k"), output, f"#### {gold}")["outcome"] == outcome
 
 
-@pytest.mark.parametrize("gold", ["3-", "#### 1,200.5-", "–3"])
+@pytest.mark.parametrize("gold", ["3-", "#### 1,200.5-", "–3", "(3)", "- 3", "($1,200)"])
 def test_a_gold_answer_never_loses_its_minus_sign(gold):
     with pytest.raises(InputError, match="looks negative"):
         grade(task("gsm8k"), "#### 3", gold)

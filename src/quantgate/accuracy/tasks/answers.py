@@ -58,8 +58,11 @@ _LATEX = (
 _HASHES = re.compile(r"####[ \t]*([^\w\n]{0,4}\d[^\n]*)")
 _HEADING = re.compile(r"\W{0,4}\d{1,2}[.):]\W{1,4}[^\W\d]")
 _SHORT_A = re.compile(r"^A:([^\w\n]{0,4}\d[\d,./]*[^\d\n]{0,20})$", re.MULTILINE)
-# A trailing minus, or a dash for a minus. `_NUMBER` would read either as positive.
-_UNREAD_MINUS = re.compile(r"[\d.,]*\d-|[–—][\d.,]+")
+# A minus that trails or stands apart, a dash for one, or an accountant's brackets. `_NUMBER` would
+# read each as positive.
+_UNREAD_MINUS = re.compile(
+    r"[$€£]?(?:[\d.,]*\d ?-|(?:[–—] *|[-−] +)[$€£]?[\d.,]+|\([$€£]?[\d.,]+\))"
+)
 # The errors of Excel and LibreOffice that hold a digit.
 _SPREADSHEET_ERROR = re.compile(r"#DIV/0!|Err:\d+")
 _SUM = re.compile(r"^[\d\s$.,()*/+×÷x\\-]*\d[\s)]*=")
