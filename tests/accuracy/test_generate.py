@@ -185,3 +185,9 @@ def test_any_table_that_a_csv_writer_made_reads_back(tmp_path_factory, rows, for
     with path.open("w", encoding=encoding, newline="") as file:
         csv.writer(file, delimiter=form[1]).writerows([("input", "output"), *rows])
     assert [tuple(r.fields.values()) for r in read_records(path, ["input", "output"])] == rows
+
+
+@pytest.mark.parametrize("words", [(*GSM8K, "--runs=10000000"), ("run", "--requests=100000000")])
+def test_a_huge_count_is_refused_before_anything_is_built(solver, capsys, words):
+    assert main(words) in (2, pytest.ExitCode.USAGE_ERROR)
+    assert "<= 1000" in capsys.readouterr().err

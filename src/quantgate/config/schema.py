@@ -218,7 +218,7 @@ PerSecond = Annotated[float, Meta(ge=1e-3, le=1e9)]
 class ThroughputWorkload(Sampled, frozen=True, kw_only=True):
     name: Name = "default"
     prompts: Text | None = None
-    requests: Count = 8
+    requests: Annotated[int, Meta(ge=1, le=100_000)] = 8
     input_len: Count | Range | None = None
     # "logged": as long as each prompt's own answer in `prompts`.
     output_len: Count | Range | Literal["logged"] | None = None

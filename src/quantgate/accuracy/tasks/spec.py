@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Self
 
-from msgspec import structs
+from msgspec import Meta, structs
 
 from quantgate.config.options import option
 from quantgate.config.parse import resolve_path, resolve_source
@@ -27,7 +27,7 @@ class TaskSpec(Sampled, frozen=True, kw_only=True):
     data_config: Text | None = None
     split: Text | None = None
     limit: Count | None = None
-    runs: Count = 1
+    runs: Annotated[int, Meta(ge=1, le=1000)] = 1
     max_tokens: Count | None = None
     stop: tuple[Text, ...] = ()
     system: Text | None = None
