@@ -175,7 +175,7 @@ def test_explain_shares_out_a_builds_drift_and_the_report_draws_it(model, quanti
     assert "Where the drift comes from" in Path("report.html").read_text()
     assert main(["explain", "--no-attribution", *PROMPTS]) == 0
     said = " ".join(capsys.readouterr().out.split())
-    assert ("has not regressed" in said, "reproduce.py" in said) == (True, False)
+    assert ("no accepted snapshot, so whether" in said, "reproduce.py" in said) == (True, False)
 
 
 def test_a_checkpoint_with_one_coarse_module_has_all_its_drift_there(model, capsys):

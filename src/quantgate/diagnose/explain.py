@@ -70,7 +70,10 @@ class Explanation:
             ending = "." if shares else ", so there is no failure to explain."
             return check, " ".join([f"{name} {state} now{ending}", *shares])
         if is_settled:
-            doubt = "It has not regressed. To rule out a bad kernel, pass --other-engine."
+            state = "It has not regressed."
+            if check.changes is None:
+                state = "It has no accepted snapshot, so whether it has regressed cannot be judged."
+            doubt = f"{state} To rule out a bad kernel, pass --other-engine."
             lead = f"{name} fails: {check.reason.removesuffix('.')}."
             return check, " ".join([lead, *(shares or [doubt])])
         verb = "fails" if check.verdict == "fail" else "cannot be judged"
