@@ -1,11 +1,11 @@
-"""Every task from data to figures, on a real model."""
+"""Every task from data to figures, on transformers with random weights."""
 
 import json
 from pathlib import Path
 
-import pytest
 from support import real
 from support.data import public, read_rows, science, write_rows
+from support.tiny import write_random_model
 
 from quantgate.cli.main import main
 
@@ -34,10 +34,10 @@ def all_five(folder):
     return [{**task, "limit": 2, "max_tokens": 12} for task in tasks]
 
 
-@pytest.mark.real
-def test_all_five_generate_score_and_gate(real_project, capsys):
+def test_all_five_generate_score_and_gate(real_project, in_this_process, capsys):
     tasks = all_five(real_project.path)
-    real_project.configure([{"quantization": "bf16"}], tasks=tasks)
+    model = write_random_model(real_project.path / "model", max_position_embeddings=16384)
+    real_project.configure([{"model": str(model), "quantization": "bf16"}], tasks=tasks)
     names = [task["name"] for task in tasks]
     assert main(["generate", "--out=out", *(f"--task={name}" for name in names)]) == 0
     graded = {}

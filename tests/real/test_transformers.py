@@ -29,7 +29,9 @@ def test_a_planted_fault_fails_and_another_batch_size_passes(real_project, in_th
     assert all(check["changes"][0].startswith("weights: ") for check in checks.values())
 
 
-def test_two_workers_give_the_verdicts_of_a_serial_run(real_project, random_model, monkeypatch):
+def test_two_workers_give_the_verdicts_of_a_serial_run(
+    real_project, random_model, monkeypatch, in_this_process
+):
     if len(visible_devices().cores) < 2:
         pytest.skip("needs two cores")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
