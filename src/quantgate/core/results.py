@@ -17,6 +17,8 @@ P = TypeVar("P", bound=Payload)
 Kind = Literal["drift", "speed", "accuracy"]
 # The `workload` of the check that pools a variant's tasks. No task can have this name.
 ALL_TASKS = "all tasks"
+# A plain update refuses a quantized build that fails one of these against the snapshot it replaces.
+REGRESSION_GATES: set[GateName] = {"kl_regression", "decode_gap", "accuracy_regression"}
 SuspectKind = Literal[
     "weights", "layer", "files", "config", "argument", "environment", "version", "device"
 ]
@@ -262,6 +264,14 @@ class Check(CheckSpec, frozen=True, kw_only=True):
     @property
     def failed_gates(self) -> set[GateName]:
         return {gate.name for gate in self.gates if gate.verdict == "fail"}
+
+    @property
+    def has_regressed(self) -> bool:
+        """Whether the build is worse than its snapshot, and has not merely changed."""
+        if self.is_reference:
+            # A block that has moved shows a change, but not that the answers have suffered.
+            return bool(self.failed_gates - {"layer_trace"})
+        return bool(self.failed_gates & REGRESSION_GATES)
 
 
 def build_verdicts(checks: Iterable[Check]) -> dict[str, Verdict]:

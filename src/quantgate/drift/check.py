@@ -7,7 +7,7 @@ from functools import partial
 from msgspec import structs
 
 from quantgate.checkpoints.served_files import Difference
-from quantgate.core.results import Check, Problem
+from quantgate.core.results import REGRESSION_GATES, Check, Problem
 from quantgate.core.rule import Estimate, Gate, Limits
 from quantgate.drift import gates
 from quantgate.drift.describe import described
@@ -128,8 +128,7 @@ class ReferenceDrift(_DriftSteps):
         """An update records the reference anew, unless it may be kept or the build is worse."""
         if not self.context.update or measurement.is_new_reference:
             return None
-        # A block that has moved shows a change, but not that the answers have suffered.
-        if check.failed_gates - {"layer_trace"} and not self.context.accepts_regression:
+        if check.has_regressed and not self.context.accepts_regression:
             return None
         if not self._may_keep(measurement.reference):
             return self._record()
@@ -244,7 +243,7 @@ class VariantDrift(_DriftSteps):
         if baseline.accepted is None:  # It is a shipped one, from another type of device.
             return []
         compared = gates.compare(prompts, baseline, thresholds, groups).gates
-        return [gate for gate in failing(compared) if gate.name in ("kl_regression", "decode_gap")]
+        return [gate for gate in failing(compared) if gate.name in REGRESSION_GATES]
 
     def describe(self, check: Check, measurement: Measurement, baseline: DriftSnapshots) -> Check:
         context, prompts = self.context, measurement.prompts

@@ -13,8 +13,6 @@ from quantgate.masking import shell_command
 # Flags that a suggested command drops: they change what is stored, or hide the checks to run.
 _DROPPED_FLAGS = {"snapshot-update", "snapshot-update-new-only", "lf", "last-failed"}
 _DROPPED_FLAGS |= {"accept-speed", "accept-files", "accept-regression", "quick"}
-# A plain update refuses a quantized build that fails one of these.
-_REGRESSIONS = {"kl_regression", "decode_gap", "accuracy_regression"}
 
 
 class _Argument(NamedTuple):
@@ -70,9 +68,7 @@ class Command:
         return Invocation(shell_command(kept), [check.label])
 
     def _updating(self, check: Check, more: list[str], tests: list[str]) -> Invocation:
-        failed = check.failed_gates
-        is_worse = failed - {"layer_trace"} if check.is_reference else failed & _REGRESSIONS
-        if is_worse or (check.update and self._values("accept-regression")):
+        if check.has_regressed or (check.update and self._values("accept-regression")):
             more = [*more, self._option("accept-regression")]
         # Recording is not a night of the speed history.
         return self._with(["--snapshot-update", *more], tests, keeps_history=False)
