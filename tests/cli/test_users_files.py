@@ -156,6 +156,9 @@ def test_an_edited_export_survives_the_same_command(capsys):
     assert main(words) == 0
     tsv, rows = Path("out/en-hi/outputs.tsv"), Path("out/en-hi/outputs.jsonl")
     edited = tsv.read_bytes().replace(b"One", b"Uno")
+    without_last_row = b"".join(tsv.read_bytes().splitlines(keepends=True)[:-1])
+    tsv.write_bytes(without_last_row)
+    assert (main(words), tsv.read_bytes()) == (0, without_last_row)
     tsv.write_bytes(edited)
     assert main(words) == 0
     assert "outputs.tsv has been edited, and is left as it is" in capsys.readouterr().err

@@ -119,7 +119,8 @@ def generate(run: PlannedRun, engine: Engine, raw_cells: bool, say: Callable[[st
         )
         if done := outputs.keep_whole_rows(path, list(answerer.requests)):
             say(f"{path.name}: {done} of {len(task.items)} rows are there already.")
-        if export and not _is_as_written(run, export):
+        is_finished = bool(meta.finished) and done == len(task.items)
+        if export and not _is_as_written(run, export, is_finished):
             if done < len(task.items):
                 raise InputError(
                     f"{shown(run.export_path)} differs from its rows, as after an edit, and is "
@@ -162,14 +163,14 @@ def _export_text(run: PlannedRun, export: Export, raw_cells: bool) -> str:
         return export.header + export.text(map(msgspec.json.decode, file), raw_cells)
 
 
-def _is_as_written(run: PlannedRun, export: Export) -> bool:
-    """Whether the export holds nothing but what its rows give, and so can be written again."""
+def _is_as_written(run: PlannedRun, export: Export, is_finished: bool) -> bool:
+    """Whether the export is what its rows give, or for an unfinished run, the start of that."""
     if not run.export_path.exists():
         return True
     with trying_to(f"read {run.export_path}"):
         found = run.export_path.read_bytes()
-    texts = (_export_text(run, export, raw_cells) for raw_cells in (False, True))
-    return any(text.encode().startswith(found) for text in texts)
+    texts = (_export_text(run, export, raw_cells).encode() for raw_cells in (False, True))
+    return any(text == found if is_finished else text.startswith(found) for text in texts)
 
 
 def _now() -> str:
