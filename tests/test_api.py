@@ -19,9 +19,9 @@ for check in results.checks:
 """
     assert project.pytester.run(sys.executable, "-c", script).outlines == [
         "bf16 drift pass",
-        "bf16 speed pass",
+        "bf16 speed measured",
         "nf4 drift pass",
-        "nf4 speed pass",
+        "nf4 speed measured",
     ]
 
 

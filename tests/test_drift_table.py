@@ -77,6 +77,7 @@ def by_the_gates(gate, given, prompts, figure):
     baseline = Baseline(
         is_reference=bool(given["is_reference"]),
         accepted=Accepted("", {}, given["accepted_gap"], rows) if given["is_accepted"] else None,
+        is_recording=not has_snapshot,
         noise={"": noise},
         reference_noise={"": Noise(kl=given["reference_noise"])},
         decode_gaps={"": given["accepted_gap"]} if has_snapshot else {},

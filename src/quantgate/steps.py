@@ -3,12 +3,13 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
+from quantgate.config.settings import RunOptions
 from quantgate.config.variant import Variant
 from quantgate.core.results import Check, Problem, Remedy
-from quantgate.core.rule import Gate, GateName, verdict_of
+from quantgate.core.rule import Gate, GateName
 from quantgate.core.thresholds import Thresholds
 from quantgate.engines.engine import Engine
 from quantgate.errors import InputError
@@ -28,10 +29,7 @@ class Context:
     thresholds: Thresholds
     # Whether this run is to become the new baseline.
     update: bool = False
-    # Whether an update also accepts the differences in a checkpoint's own files.
-    accepts_files: bool = False
-    # Whether an update also accepts a build that is worse than the snapshot which it replaces.
-    accepts_regression: bool = False
+    options: RunOptions = field(default_factory=RunOptions)
 
     @property
     def file(self) -> SnapshotFile:
@@ -116,7 +114,7 @@ class Steps(ABC, Generic[B, M]):
 
 
 def failing(gates: Iterable[Gate]) -> list[Gate]:
-    return [gate for gate in gates if verdict_of(gate.estimate, gate.limits) == "fail"]
+    return [gate for gate in gates if gate.verdict == "fail"]
 
 
 def snapshot_remedy(check: Check, refused: set[GateName]) -> Remedy | None:

@@ -55,7 +55,9 @@ def test_other_settings_or_prompts_are_invalid(gate, change):
 
 def test_a_reference_that_scores_zero_decides_nothing(gate):
     dead = {"reply": "no"}
-    assert set(gate(update=True, nf4=dead, bf16=dead).values()) == {"inconclusive"}
+    assert gate(update=True, nf4=dead, bf16=dead) == {"bf16": "inconclusive", "nf4": "invalid"}
+    found = gate(update=True, nf4=dead, bf16=dead, allow_inconclusive=True)
+    assert set(found.values()) == {"inconclusive"}
 
 
 def test_a_dead_run_does_not_replace_a_sound_reference(gate, project):
@@ -91,7 +93,13 @@ def test_a_sampled_suspect_is_confirmed_by_more_runs_as_one_cluster_an_item(gate
 def test_gpqas_questions_reach_no_file(gate, project):
     write_rows(project.path / "q.jsonl", science(20))
     echo = {"echo": True}
-    gate(update=True, bf16=echo, nf4=echo, task={"name": "gpqa", "data": "q.jsonl"})
+    gate(
+        update=True,
+        bf16=echo,
+        nf4=echo,
+        task={"name": "gpqa", "data": "q.jsonl"},
+        allow_inconclusive=True,
+    )
     assert gate.last.metrics["items"] == 20
     files = [
         *(project.path / "snapshots").rglob("*.json*"),
@@ -102,7 +110,7 @@ def test_gpqas_questions_reach_no_file(gate, project):
 
 def test_translations_with_no_references_are_held_to_their_accepted_likeness(gate, project):
     write_rows(project.path / "t.jsonl", [{"text": f"Line number {n}"} for n in range(30)])
-    task = {"name": "translation", "data": "t.jsonl", "tgt": ["hi", "ta"]}
+    task = {"name": "translation", "data": "t.jsonl", "tgt": ["hi", "ta"], "max_drop": 0.12}
     gate(update=True, nf4={"reply": "Line number"}, task=task)
     assert {check.workload for check in gate.checks} == {
         "translation-en-hi",

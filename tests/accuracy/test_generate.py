@@ -88,7 +88,7 @@ def test_runs_are_seeded_in_turn_and_an_offset_appends(solver, project, capsys):
     assert "gsm8k, 2 runs: accuracy" in capsys.readouterr().err
     assert main([*GSM8K, "--run-offset=2", "--seed=10", "--temperature=1"]) == 0
     assert project.journal("asked") == ["10 10", "10 11", "10 12"]
-    assert main(["compare", "out", "out"]) == 0
+    assert main(["compare", "out", "out", "--allow-inconclusive"]) == 0
 
 
 def test_runs_of_two_builds_are_never_averaged(solver, capsys):
@@ -97,7 +97,7 @@ def test_runs_of_two_builds_are_never_averaged(solver, capsys):
     assert "quantization: bf16 -> nf4" in capsys.readouterr().err
     other = [{**row, "quantization": "nf4"} for row in read_rows("out/gsm8k_run0.jsonl")]
     write_rows(Path("out/gsm8k_run1.jsonl"), other)
-    assert main(["compare", "out", "out"]) == 2
+    assert main(["compare", "out", "out", "--allow-inconclusive"]) == 2
     assert "not runs of one build" in capsys.readouterr().out
     assert main(["compare", "out", "out", "--out=out/gsm8k_run0_meta.json"]) == 2
     assert "is not overwritten" in capsys.readouterr().err

@@ -34,14 +34,14 @@ def write_sums(folder, name, terms, **config):
 def gate(project):
     write_sums(project.path, "sums", range(100))
 
-    def gate(update=False, name="sums", nf4=None, bf16=None, **keys):
+    def gate(update=False, name="sums", nf4=None, bf16=None, allowed=False, **keys):
         variants = [
             {"engine": "solver", "quantization": quantization, "args": args or {}}
             for quantization, args in (("bf16", bf16), ("nf4", nf4))
         ]
         spec = {"task": f"lm_eval:{name}", "include_path": "tasks", **keys}
         project.configure(variants, tasks=[spec])
-        return run_checks(project, "accuracy", update=update)[-1]
+        return run_checks(project, "accuracy", update=update, allow_inconclusive=allowed)[-1]
 
     return gate
 
@@ -101,7 +101,7 @@ def test_perplexity_fails_when_it_rises(gate, project):
 
 def test_the_gold_probability_is_that_of_the_labelled_choice(gate, project):
     harness.write_tasks(project.path)
-    gate(update=True, name="local_choice", limit=4)
+    gate(update=True, name="local_choice", limit=4, allowed=True)
     [file] = project.path.glob("quantgate-results/outputs/*nf4/*.jsonl")
     for label, row in enumerate(read_rows(file)):
         expected = softmax(row["loglikelihoods"])[label]

@@ -36,7 +36,7 @@ def test_generate_adds_only_runs_of_the_same_setup(project, capsys):
     assert "weights: " in refusal()
     weights.write_text(before)
     assert main([*SAMPLED, "--arg=batch_size=2", "--arg=device=another"]) == 0
-    assert main(["compare", "out", "out"]) == 0
+    assert main(["compare", "out", "out", "--allow-inconclusive"]) == 0
 
 
 def add_run(folder, number, row=None, **settings):
@@ -54,7 +54,7 @@ def average(tmp_path, capsys):
     """The exit status of `compare` on the folder, its output, and the summary of `score`."""
 
     def average():
-        status = main(["compare", str(tmp_path), str(tmp_path)])
+        status = main(["compare", str(tmp_path), str(tmp_path), "--allow-inconclusive"])
         compared = "".join(capsys.readouterr())
         assert main(["score", "--task=gsm8k", *map(str, sorted(tmp_path.glob("*.jsonl")))]) == 0
         return status, compared, capsys.readouterr().err

@@ -114,7 +114,7 @@ def test_compare_takes_more_runs_than_the_references_but_no_fewer_and_none_lost(
     one, two = tmp_path / "one", tmp_path / "two"
     write_run(one, 0, ()), write_run(two, 0, ())
     second = write_run(two, 5, ())
-    assert main(["compare", str(one), str(two)]) == 0
+    assert main(["compare", str(one), str(two), "--allow-inconclusive"]) == 0
     assert main(["compare", str(two), str(one)]) == 2
     assert "one holds 1 of the 2 runs that" in capsys.readouterr().out
     second.unlink()

@@ -114,7 +114,7 @@ def test_of_overlapping_tasks_the_largest_is_pooled(project):
     wrong = [1000 * at + 100 + n for at in range(3) for n in range(4)]
     tasks = [spec("smoke", limit=10), *samples, spec("again"), *(spec(n, n) for n in SIZES)]
     configure_tasks(project, {"wrong": wrong}, tasks=tasks)
-    found = run(project, update=True)["all tasks"].metrics
+    found = run(project, update=True, allow_inconclusive=True)["all tasks"].metrics
     assert (found["items"], found["right_to_wrong"]) == (600, 12)
 
 

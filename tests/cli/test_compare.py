@@ -25,11 +25,11 @@ def compare(tmp_path, capsys):
     [
         (graded(200), graded(200, range(20)), 1, "fail", "a drop of 10.0 points"),
         (graded(200, range(20)), graded(200), 0, "pass", "a drop of -10.0 points"),
-        (graded(10), graded(10), 0, "inconclusive", "63 more items"),
+        (graded(10), graded(10), 1, "inconclusive", "63 more items"),
         (
             graded(200, range(200)),
             graded(200, range(200)),
-            0,
+            1,
             "inconclusive",
             "the baseline scores only 0.0%",
         ),
@@ -155,7 +155,7 @@ def test_a_metric_of_classes_is_not_taken_for_accuracy(compare, metric):
     status, found = compare(side(sound), side(()))
     assert (status, found["new"]) == (1, 0)
     assert found["reference"] == pytest.approx({"f1": 4 / 7, "mcc": 0.5624}[metric], abs=1e-4)
-    assert compare(side(sound), side(sound - {0, 1, 2}))[0] == 0
+    assert compare(side(sound), side(sound - {0, 1, 2}))[1]["verdict"] == "inconclusive"
 
 
 def test_a_small_tasks_collapse_in_a_folder_is_never_a_pass(tmp_path, capsys):

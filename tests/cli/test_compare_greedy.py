@@ -28,10 +28,13 @@ ANSWERS = [
     ],
     ids=["same", "noise", "garbage", "decoding", "emptied", "other start", "few", "none"],
 )
-def test_exit_status_without_and_with_strict(tmp_path, capsys, reference, new, statuses, words):
+def test_exit_status_with_and_without_allowing_inconclusive(
+    tmp_path, capsys, reference, new, statuses, words
+):
     files = [tmp_path / "reference.json", tmp_path / "new.json"]
     for file, texts in zip(files, (reference, new), strict=True):
         file.write_text(json.dumps({f"q{n}": {"text": text} for n, text in enumerate(texts)}))
     command = ["compare", *map(str, files)]
-    assert (main(command), main([*command, "--strict"])) == statuses
+    assert (main([*command, "--allow-inconclusive"]), main(command)) == statuses
+    assert main([*command, "--allow-inconclusive", "--strict"]) == statuses[1]
     assert words in capsys.readouterr().out

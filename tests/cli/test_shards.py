@@ -71,7 +71,7 @@ def test_a_stale_shard_is_noticed_and_a_timing_merged_twice_counts_once(shards, 
     file.write_text(json.dumps({**json.loads(file.read_text()), "started": "2020-01-01T00:00Z"}))
     assert main(["merge", "parts", "--out=all", "--history=nights"]) == 1
     assert "A shard is stale" in capsys.readouterr().out
-    assert [len(runs) for _, runs, _ in read_history(Path("nights")).series] == [1, 1, 1]
+    assert [len(one.runs) for _, one in read_history(Path("nights")).series] == [1, 1, 1]
 
 
 def test_a_run_that_is_refused_leaves_no_earlier_pass_behind(project, capsys):

@@ -72,10 +72,10 @@ def test_green_nights_and_then_a_red_one(play, project):
     status, summary = play("nightly")
     assert status == 1
     assert "**scripted-tiny-nf4**, fail\n\n- drift: KL rose" in summary
-    assert "- speed: speed is 0.71x that of the last 4 runs" in summary
+    assert "- speed: speed is 0.71x that of the last 5 runs" in summary
     assert "Suspect: scripted (version): 1 -\\> 2" in summary
     page = (project.path / "quantgate-results" / "report.html").read_text()
-    assert "(5 runs in all)" in page
+    assert "(6 runs in all)" in page
     assert "scripted: 1 -&gt; 2" in page[page.index('id="trends"') :]
 
 

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import stats
 
-from quantgate.core.rule import WORST_FIRST, Estimate, Gate, Limits, decide, worst
+from quantgate.core.rule import WORST_FIRST, Estimate, Gate, Limits, decide, overall, worst
 from quantgate.core.thresholds import share_false_alarms
 
 LIMITS = Limits(tolerance=1.0, max_loss=2.0)
@@ -102,8 +102,12 @@ def test_no_data_is_asked_for_where_noise_spans_both_limits():
 
 
 def test_the_worst_verdict_counts():
-    assert WORST_FIRST == ("fail", "invalid", "inconclusive", "skipped", "pass")
-    assert [worst(reversed(WORST_FIRST[n:])) for n in range(6)] == [*WORST_FIRST, "pass"]
+    assert WORST_FIRST == ("fail", "invalid", "inconclusive", "skipped", "measured", "pass")
+    assert [worst(reversed(WORST_FIRST[n:])) for n in range(7)] == [*WORST_FIRST, "measured"]
+
+
+def test_a_build_passes_beside_a_measured_check_but_not_on_those_alone():
+    assert (overall(["measured", "pass"]), overall(["measured"])) == ("pass", "measured")
 
 
 def test_levels_never_sum_to_more_than_the_night_allows():

@@ -1,7 +1,7 @@
 import pytest
 
 import quantgate
-from quantgate.core.rule import ACCEPTABLE
+from quantgate.core.rule import GREEN
 
 
 @pytest.fixture
@@ -29,7 +29,7 @@ def record(run):
     def record(**options):
         checks = run(update=True, **options)
         for check in checks.values():
-            assert (check.verdict in ACCEPTABLE, check.update) == (True, "stored"), check.reason
+            assert (check.verdict in GREEN, check.update) == (True, "stored"), check.reason
         return checks
 
     return record

@@ -1,10 +1,13 @@
 """A run that can see less than its snapshot could, and a reference that can show nothing."""
 
+import random
 from contextlib import ExitStack
 
 import pytest
 import tomli_w
-from support.server import serving
+from support.server import FIRST, LAST, serving
+
+import quantgate
 
 
 @pytest.fixture
@@ -49,11 +52,31 @@ def test_a_server_that_stops_giving_logprobs_is_invalid_and_replaces_nothing(
     assert f"delete snapshots/openai/tiny/default/{name}.json" in check.next_steps[-1].text
 
 
+def answer_noise(answer):
+    for choice in answer["choices"]:
+        choice["token_ids"] = [random.randint(FIRST, LAST) for _ in choice["token_ids"]]
+
+
+@pytest.mark.parametrize("name", ["nf4", "bf16"])
+def test_noise_from_a_server_without_logprobs_is_never_recorded(project, servers, run, name):
+    for server in servers.values():
+        server.features, server.noise = {"ids", "extensions"}, 0
+    servers[name].tamper = answer_noise
+    check = run(update=True)[name]
+    assert (check.verdict, check.update) == ("inconclusive", "refused")
+    assert "100% of its answers differ" in check.reason
+    servers[name].tamper = lambda answer: None
+    assert {check.update for check in run(update=True).values()} == {"stored"}
+    servers[name].tamper = answer_noise
+    assert not quantgate.run(kinds=["drift"]).ok
+
+
 @pytest.mark.parametrize("budget", [{"kl": 0.01}, {"top1_agreement": 0.99}])
 def test_a_budget_that_cannot_be_judged_does_not_pass(project, servers, run, budget):
     for server in servers.values():
         server.features = {"ids", "extensions"}
-    assert run(update=True)["nf4"].verdict == "pass"
+    assert run(update=True, allow_inconclusive=True)["nf4"].update == "stored"
+    assert run()["nf4"].verdict == "pass"
     matrix = project.path / "quantgate.toml"
     matrix.write_text(matrix.read_text() + tomli_w.dumps({"budget": {"nf4": budget}}))
     check = run()["nf4"]

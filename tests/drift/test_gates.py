@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from quantgate import Completion
 from quantgate.config.variant import Budget
 from quantgate.core.results import Check
-from quantgate.core.rule import ACCEPTABLE, decide
+from quantgate.core.rule import RED, decide
 from quantgate.core.thresholds import Thresholds
 from quantgate.drift.gates import compare
 from quantgate.drift.limits import Baseline
@@ -140,7 +140,7 @@ def test_less_evidence_is_never_acceptable(run, loss, data):
         prompts[:some] = [replace(one, top_logprobs=kept) for one in prompts[:some]]
     else:
         prompts = [replace(one, **LOSSES[loss]) for one in prompts_of(figures)]
-    assert judged(prompts, baseline, thresholds).verdict not in ACCEPTABLE
+    assert judged(prompts, baseline, thresholds).verdict in RED
 
 
 @pytest.mark.parametrize("gaps", [NOTHING, np.zeros(TOKENS)])

@@ -8,6 +8,7 @@ from support.noisy import Gpu, NoisyProject
 
 from quantgate import EngineError
 from quantgate.config.settings import RunOptions
+from quantgate.core.rule import RED
 
 QUIET = {"kl": (0.05, 0.05), "jitter": 0.0005}
 
@@ -102,7 +103,10 @@ def test_the_users_limits_win(tmp_path):
 
 def test_a_reference_whose_noise_blinds_its_gate_says_so(tmp_path):
     """The quantized build's KL is a mean over many tokens, which still shows a doubling."""
-    project = recorded(tmp_path, Gpu(kl=(0.2, 0.2), jitter=0.15))
+    project = NoisyProject(tmp_path, Gpu(kl=(0.2, 0.2), jitter=0.15))
+    assert project.run(update=True)[0].update == "refused"
+    project.runner.options = RunOptions(failing_verdicts=frozenset(RED))
+    project.run(update=True)
     reference, quantized = project.run()
     assert (reference.verdict, quantized.verdict) == ("inconclusive", "pass")
     assert "so noisy that a KL of 0.04 from its own snapshot is not ruled out" in reference.reason
@@ -110,11 +114,17 @@ def test_a_reference_whose_noise_blinds_its_gate_says_so(tmp_path):
     assert "kl_regression" in project.run()[1].failed_gates
 
 
-def test_a_decode_gap_that_noise_does_not_explain_is_noted_on_recording(project, record, run):
-    project.configure({"bf16": {}, "nf4": {"decode_noise": 0.6}, "int8": {}})
+def test_a_decode_gap_that_noise_does_not_explain_needs_a_quantized_cache_or_activations(
+    project, record, run
+):
+    project.configure({"bf16": {}, "nf4": {"decode_noise": 0.6}})
+    check = run(update=True)["nf4"]
+    assert (check.failed_gates, check.remedy) == ({"decode_gap"}, "raise_decode_gap")
+    builds = {"bf16": {}, "w8a8": {"decode_noise": 0.6}, "int8": {}}
+    project.configure(builds, budget={"w8a8": {"kl": 0.5}})
     _, faulty, sound = record().values()
     assert ("which its noise does not explain" in faulty.notes[0], sound.notes) == (True, [])
-    check = run(quant="nf4")["nf4"]
+    check = run(quant="w8a8")["w8a8"]
     assert check.could_see.endswith("(calibrated)")
 
 
@@ -125,3 +135,12 @@ def test_a_rise_under_min_rise_is_not_called_no_worse(project, record, run):
     project.configure({"bf16": {}, "nf4": {"noise": 0.8}}, **tables)
     check = run(quant="nf4")["nf4"]
     assert (check.verdict, "up from the accepted" in check.reason) == ("pass", True)
+
+
+def test_a_build_too_noisy_for_sound_runs_to_pass_is_refused_and_its_advice_mends_it(tmp_path):
+    gpu = Gpu(kl=(0.02, 0.2), jitter=0.0005)
+    check = NoisyProject(tmp_path, gpu).run(update=True)[1]
+    assert (check.update, gate(check, "power").verdict) == ("refused", "inconclusive")
+    ratio = gate(check, "power").basis.wider_limit
+    assert f"`ratio = {ratio:g}`" in check.reason
+    recorded(tmp_path / "wider", gpu, regression={"ratio": ratio})

@@ -73,7 +73,11 @@ def pairs(costs):
 
 
 def history(past, tonight, levels):
+    return overall(history_of(past, tonight, levels))
+
+
+def history_of(past, tonight, levels):
     """Each run is the cost of a round, followed by those of the yardstick's parts."""
     past, tonight = ([RunCosts(run[0], tuple(run[1:])) for run in runs] for runs in (past, tonight))
     fit = MachineFit([past], on_cpu=True, window=20)
-    return overall(history_gates([past], tonight, Thresholds(levels=levels), fit))
+    return history_gates([past], tonight, Thresholds(levels=levels), fit)

@@ -9,7 +9,8 @@ from pathlib import Path
 
 import numpy as np
 from msgspec import structs
-from perf import replay, rules, speed_rules
+from perf import rules
+from perf.sound_nights import speed_verdict
 from support.nights import named_fastest
 from support.noisy import Gpu, NoisyProject
 
@@ -21,7 +22,7 @@ from quantgate.core.payloads import AccuracyPayload
 from quantgate.core.results import Check, CheckSpec
 from quantgate.core.rule import worst
 from quantgate.core.statistics import Flipped
-from quantgate.core.thresholds import POOLED_WEIGHT, Thresholds
+from quantgate.core.thresholds import Thresholds
 
 ITEMS, ACCURACY, LIMITS = 1319, 0.75, Thresholds()
 NIGHT = rules.NIGHT
@@ -34,13 +35,6 @@ def flips(rng, drop, size):
 def fails(down, up, alpha, items=ITEMS):
     """The accuracy gate's failures, from the counts alone. The replay runs the gate itself."""
     return Flipped(down, up, items).p_value() < alpha and (down - up) / items >= LIMITS.min_drop
-
-
-def five_tasks_fail(rng, drops, alpha):
-    """Whether a task fails alone, and whether they fail pooled."""
-    tasks = np.array([flips(rng, drop, 1)[0] for drop in drops])
-    together = fails(*tasks.sum(0), min(POOLED_WEIGHT * alpha, LIMITS.alpha), ITEMS * len(drops))
-    return any(fails(*pair, alpha) for pair in tasks), together
 
 
 def compared(before, now, alpha):
@@ -107,41 +101,13 @@ def sampled_fails(rng, drop, alpha):
     return compared(reference.tolist(), runs.mean(0).tolist(), alpha).verdict == "fail"
 
 
-def night(scratch, nights=1000):
-    """Every night, every variant gets a harmless change: the worst case for false alarms."""
-    rng, runs, nights = np.random.default_rng(0), speed_rules.unchanged_runs(), int(nights)
-    harmless = [
-        (rows, noise, "w8a8" not in build)
-        for build, name, rows, noise in replay.drift_changes()
-        if name in replay.HARMLESS_CHANGES and "360M" in build
-    ]
-
-    def drift_fails(levels):
-        """One harmless change, on prompts drawn with replacement from those it was measured on."""
-        rows, noise, is_weight_only = harmless[rng.integers(len(harmless))]
-        return rules.drift(rng.choice(rows, len(rows)), noise, is_weight_only, levels) == "fail"
-
-    def speed_fails(slowdown, levels):
-        """Nights drawn at random: a history of 20, then a run and two to confirm it."""
-        drawn = rng.choice(runs, 23, replace=False)
-        drawn[20:, 0] += math.log1p(slowdown)
-        return rules.history(drawn[:20], drawn[20:], levels) == "fail"
-
+def night_power(scratch):
+    """What sharing the false alarms over a night costs in detection."""
+    rng = np.random.default_rng(0)
     for name, level in (("each check alone", rules.ALONE | {"accuracy": 0.01}), ("shared", NIGHT)):
-        red = np.zeros((nights, 3), bool)
-        for row in red:
-            row[0] = any(drift_fails(level) for _ in range(20))
-            row[1] = any(speed_fails(0, level) for _ in range(20))
-            # Two builds, each against the reference and its accepted scores.
-            row[2] = any(any(five_tasks_fail(rng, [0] * 5, level["accuracy"])) for _ in range(4))
-        drift, speed, tasks = red.mean(0)
-        yield (
-            f"{name}: {red.any(1).mean():.2%} of {nights} nights are red "
-            f"(drift {drift:.2%}, speed {speed:.2%}, accuracy {tasks:.2%})"
-        )
         greedy = np.mean([fails(*pair, level["accuracy"]) for pair in flips(rng, 0.03, 20_000)])
-        slow = np.mean([speed_fails(0.2, level) for _ in range(1000)])
-        yield f"{name}: a 3-point drop fails {greedy:.0%}, and a 20% slowdown {slow:.0%}"
+        slow = Counter(speed_verdict(rng, level, 0.2)[0] for _ in range(1000))
+        yield f"{name}: a 3-point drop fails {greedy:.0%}, and 20% slowdowns are {dict(slow)}"
     for drop in (0, 0.03):
         rate = np.mean(
             [sampled_fails(rng, drop, NIGHT["accuracy"]) for _ in range(4000 if drop else 40_000)]

@@ -9,6 +9,7 @@ import sys
 from collections import Counter
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from unittest.mock import patch
 
@@ -152,6 +153,7 @@ def measured(name):
     return json.loads((MEASURED / name).read_text())
 
 
+@cache
 def unchanged_runs():
     return np.array([night["costs"] for night in measured("nights.json") if not night["slowdown"]])
 

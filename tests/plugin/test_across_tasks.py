@@ -49,7 +49,7 @@ def test_selecting_a_variant_keeps_its_verdict_and_selecting_tasks_gives_none(co
     whole = checks()["all tasks"]["gates"]
     assert project.run("benchmarks", "-k", "nf4").ret == 1
     assert checks()["all tasks"]["gates"] == whole
-    assert project.run("benchmarks", "-k", "nf4-a or nf4-b").ret == 0
+    assert project.run("benchmarks", "-k", "nf4-a or nf4-b", "--qg-allow-inconclusive").ret == 0
     assert "no verdict across tasks: 2 of its 3" in " ".join(checks()["a"]["notes"])
 
 
@@ -73,7 +73,7 @@ def test_the_rerun_fails_again_where_a_task_is_skipped(configure, project):
                 item.add_marker(pytest.mark.skip("no logprobs"))
     """)
     configure({}, SIZES | {"d": 20})
-    project.run("benchmarks", "--snapshot-update")
+    project.run("benchmarks", "--snapshot-update", "--qg-allow-skips")
     configure(A_LITTLE, SIZES | {"d": 20})
     project.run("benchmarks")
     rerun = convert(checks()["all tasks"]["next_steps"][0], NextStep).run

@@ -45,16 +45,17 @@ def test_a_failure_reads_in_order_and_its_command_works(project):
     project.drift().assert_outcomes(passed=2)
 
 
-def test_too_few_prompts_are_inconclusive_and_fail_when_strict(project):
+def test_too_few_prompts_are_inconclusive_and_fail_unless_that_is_allowed(project):
     project.write_prompts(["One?", "Two?"])
     project.record()
     project.configure({"bf16": {}, "nf4": {"noise": 0.8}})
-    result = project.drift()
+    project.drift().assert_outcomes(passed=1, failed=1)
+    result = project.drift("--qg-allow-inconclusive")
     result.assert_outcomes(passed=2, warnings=1)
     result.stdout.fnmatch_lines(
         ["inconclusive: *nf4, drift: KL rose*3 more prompts would decide it*"]
     )
-    project.drift("--qg-strict").assert_outcomes(passed=1, failed=1)
+    project.drift("--qg-allow-inconclusive", "--qg-strict").assert_outcomes(passed=1, failed=1)
 
 
 def test_advice_replaces_the_runs_own_selection(project):

@@ -10,6 +10,7 @@ import psutil
 import pytest
 
 import quantgate
+from quantgate.core.rule import GREEN
 from quantgate.report.failure import failure_note
 
 
@@ -34,11 +35,11 @@ def test_a_fault_fails_its_own_variant_with_the_end_of_its_log(
         broken["load_timeout" if fault.endswith("load") else "timeout"] = 2
     (project.path / "journal").write_text("")
     project.configure([{"quantization": "bf16"}, broken, {"quantization": "int8"}])
-    red = [check for check in quantgate.run().checks if check.verdict != "pass"]
+    red = [check for check in quantgate.run().checks if check.verdict not in GREEN]
     note = f"INVALID: scripted-tiny-nf4 {reason}*\nThe end of *nf4.log:\n*  | last words before*"
     assert [fnmatch(failure_note(check), note) for check in red] == [True, True]
-    for kind in ("drift", "speed"):
-        assert project.verdicts(kind) == {"bf16": "pass", "nf4": "invalid", "int8": "pass"}
+    for kind, sound in (("drift", "pass"), ("speed", "measured")):
+        assert project.verdicts(kind) == {"bf16": sound, "nf4": "invalid", "int8": sound}
     assert len(project.journal("load")) == 3
     assert not any(is_alive(int(pid)) for pid in project.journal("pid"))
 
@@ -82,7 +83,7 @@ def test_a_missing_interpreter_is_named(project):
 
 def test_an_interpreter_without_quantgate_can_run_an_engine(project):
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", "bare"], check=True)
-    assert quantgate.run(kinds=["speed"], python="bare/bin/python").verdict == "pass"
+    assert quantgate.run(kinds=["speed"], python="bare/bin/python").verdict == "measured"
     check = quantgate.run(kinds=["speed"], python="bare/bin/python", engine="transformers").checks[
         0
     ]
@@ -106,7 +107,7 @@ def test_no_process_outlives_pytest(project, forked_python, number):
             run.kill()
     wait_until(lambda: not any(is_alive(process.pid) for process in family))
     # What had finished is kept, and the file does not claim a finished, green run.
-    assert project.verdicts("speed") == {"bf16": "pass"}
+    assert project.verdicts("speed") == {"bf16": "measured"}
     assert project.results()["exit_status"] != 0
 
 

@@ -60,7 +60,7 @@ def test_a_tests_own_assertion_reaches_the_results(project):
     project.record()
     project.pytester.makepyfile(test_own="def test_it(drift): assert drift.metrics['kl'] < 0.001")
     project.run("test_own.py").assert_outcomes(passed=1, failed=1)
-    assert project.verdicts() == {"bf16": "pass", "nf4": "fail"}
+    assert project.verdicts() == {"bf16": "measured", "nf4": "fail"}
 
 
 @pytest.mark.parametrize(("items", "verdict"), [(80, "pass"), (3, "inconclusive")])
@@ -70,7 +70,7 @@ def test_an_update_stores_nothing_if_the_tests_own_assertion_fails(project, item
     project.configure([{"engine": "solver", "quantization": ["bf16", "nf4"]}], tasks=tasks)
     gate = "def test_it(accuracy, snapshot, qg_variant):\n    assert accuracy == snapshot"
     project.pytester.makepyfile(test_own=f"{gate}\n    assert qg_variant.is_reference")
-    assert project.run("test_own.py", "--snapshot-update").ret == 1
+    assert project.run("test_own.py", "--snapshot-update", "--qg-allow-inconclusive").ret == 1
     check = project.check("nf4", "accuracy")
     assert (check["verdict"], check["gates"][0]["verdict"]) == ("fail", verdict)
     assert list(project.stored()) == ["snapshots/solver/tiny/gsm8k/bf16.json"]

@@ -71,7 +71,8 @@ def test_the_gates_work_without(project, plugin):
     nf4 = {"quantization": "nf4", "args": {"noise": 0.8}, "budget": {"peak_memory_gib": 1e-6}}
     project.configure([{"quantization": "bf16"}, nf4], speed={"confirmations": 0})
     project.run("benchmarks", "-p", f"no:{plugin}").assert_outcomes(passed=2, failed=2)
-    assert project.verdicts() == project.verdicts("speed") == {"bf16": "pass", "nf4": "fail"}
+    assert project.verdicts() == {"bf16": "pass", "nf4": "fail"}
+    assert project.verdicts("speed") == {"bf16": "measured", "nf4": "fail"}
 
 
 def test_other_tests_are_told_what_is_switched_off(project):

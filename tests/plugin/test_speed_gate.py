@@ -17,7 +17,7 @@ def test_a_slowdown_fails_in_junit_until_the_suggested_command_accepts_it(projec
 
     for seconds in (1.0, 1.01, 0.99):
         configure(seconds)
-        quantgate.run(kinds=["speed"])
+        quantgate.run(kinds=["speed"], update=seconds == 1)
     configure(1.5)
     project.speed("--junitxml=junit.xml").assert_outcomes(failed=1)
     [failure] = ElementTree.parse(project.path / "junit.xml").iter("failure")

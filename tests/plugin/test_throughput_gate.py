@@ -8,7 +8,7 @@ def test_figures_add_up_and_reach_every_output(project):
     result = project.speed("--benchmark-json=bench.json", "--qg-rounds=4", "--qg-warmup=2")
     result.assert_outcomes(passed=2)
     result.stdout.fnmatch_lines(
-        ["build *tokens/s *vs bf16*verdict", "scripted-tiny-bf16 * 1.00x *pass"]
+        ["build *tokens/s *vs bf16*verdict", "scripted-tiny-bf16 * 1.00x *measured: speed"]
     )
     bf16, nf4 = (project.check(name, "speed") for name in ("bf16", "nf4"))
     metrics = nf4["metrics"]
@@ -32,7 +32,7 @@ def test_figures_add_up_and_reach_every_output(project):
 def test_an_invalid_timing_is_not_saved(project):
     project.configure({"bf16": {}, "nf4": {"short": 1}})
     project.speed("--benchmark-json=bench.json", "--qg-warmup=0")
-    assert project.verdicts("speed") == {"bf16": "pass", "nf4": "invalid"}
+    assert project.verdicts("speed") == {"bf16": "measured", "nf4": "invalid"}
     assert len(json.loads((project.path / "bench.json").read_text())["benchmarks"]) == 1
 
 

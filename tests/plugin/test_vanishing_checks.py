@@ -54,7 +54,9 @@ def test_a_strict_run_fails_what_pytest_benchmark_skips(project, option):
     project.configure({"bf16": {}})
     result = project.run("benchmarks", "--snapshot-update", "--qg-strict", option)
     assert result.ret == 1
-    assert sorted(check["verdict"] for check in project.results()["checks"]) == ["pass", "skipped"]
+    timing = "measured" if option == "--benchmark-only" else "skipped"
+    drift = "skipped" if option == "--benchmark-only" else "pass"
+    assert [check["verdict"] for check in project.results()["checks"]] == [drift, timing]
     result.stdout.fnmatch_lines(["SKIPPED, which this run counts as a failure*--benchmark-*"])
 
 

@@ -46,12 +46,16 @@ def contents(folder):
 def test_its_snapshots_give_the_same_verdicts_and_figures_and_are_left_alone(release):
     before = contents("snapshots")
     then = {key: old for key, old in checks("results").items() if old["kind"] in TRUSTED[release]}
-    assert quantgate.run(kinds=TRUSTED[release], history="unused").ok
+    # What was inconclusive then is still so, and has to be allowed now.
+    assert quantgate.run(
+        kinds=TRUSTED[release], history="new", accept_speed=True, allow_inconclusive=True
+    ).ok
     now, left_out = checks(), WALL_CLOCK + (REDEFINED_AFTER_V1 if release == "v1" else ())
     assert now.keys() == then.keys()
     for key, old in then.items():
         assert old.keys() - {"details"} <= now[key].keys()
-        for field in ("variant", "reference", "verdict", "changes"):
+        # Its timings had too short a history.
+        for field in ("variant", "reference", "changes", *["verdict"] * (key[1] != "speed")):
             assert now[key][field] == old[field], (key, field)
         figures = {k: v for k, v in old["metrics"].items() if not k.startswith(left_out)}
         assert {name: now[key]["metrics"][name] for name in figures} == pytest.approx(figures)
@@ -97,6 +101,7 @@ def test_its_tensors_and_accepted_files_still_show_what_changed(release):
 )
 def test_scores_of_a_corrected_grader_are_invalid_until_its_command_is_run(release, options):
     before = contents("snapshots")
+    options = {**options, "allow_inconclusive": True}  # One of its tasks has eight items.
     found = quantgate.run(kinds=["accuracy"], **options).checks
     assert {check.verdict for check in found} == {"invalid"}
     assert all("the grading rules have changed" in check.reason for check in found)
@@ -170,7 +175,9 @@ def test_its_generation_files_are_scored_and_compared(release, capsys):
     assert [json.loads(line)["score"] for line in graded.splitlines()] == [1] * 8
     graded = output("score", "--task=health_literacy", "generated/nf4/health.jsonl")
     assert json.loads(graded)["outcome"] == "unparsed"
-    found = json.loads(output("compare", "generated/bf16", "generated/nf4", "--json"))
+    found = json.loads(
+        output("compare", "generated/bf16", "generated/nf4", "--json", "--allow-inconclusive")
+    )
     assert found.keys() >= {"verdict", "right_to_wrong", "wrong_to_right", "p_value", "interval"}
     assert (found["n"], found["drop"]) == (8, 0)
     greedy = (f"generated/{name}/greedy.json" for name in ("bf16", "nf4"))

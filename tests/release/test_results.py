@@ -102,6 +102,10 @@ def test_a_report_has_the_verdicts_reasons_suspects_and_commands_that_it_had(fol
         return re.findall(r"(?m)^(?:\S+ \*\*.*|## .*|- (?!No suspect).*|```sh\n.*)", head)
 
     then = (folder / "report.md").read_text()
+    # An inconclusive check now explains an exit status of 1.
+    if folder.name == "weak":
+        then = then.replace("❌ quantgate: invalid", "⚠️ quantgate: inconclusive")
+        then = then.replace("- pytest exited with 1: see its output.", "")
     assert alerts(as_markdown(read_runs([folder]))) == alerts(then) != []
 
 
@@ -137,8 +141,8 @@ def test_an_attribution_is_reported():
 @pytest.mark.parametrize(("folder", "has_rates"), [("v1", False), ("v0.2", True)])
 def test_a_history_opens_and_a_redefined_metric_is_no_baseline(folder, has_rates):
     history = read_history(HERE / folder / "project" / "history")
-    assert (history.problems, [len(runs) for _, runs, _ in history.series]) == ([], [3, 3])
-    _, runs, _ = history.series[0]
+    assert (history.problems, [len(one.runs) for _, one in history.series]) == ([], [3, 3])
+    runs = history.series[0][1].runs
     assert (PHASE_RATES[0] in runs[0].metrics) is has_rates
 
 

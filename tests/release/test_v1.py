@@ -24,7 +24,7 @@ def gate(release, pytester):
     shutil.copy(V1 / "surface.py", pytester.path)
 
     def gate(*args):
-        assert pytester.runpytest_inprocess(*args).ret == 0
+        assert pytester.runpytest_inprocess(*args, "--qg-allow-inconclusive").ret == 0
         return json.loads(Path("quantgate-results/results.json").read_text())["checks"]
 
     return gate
@@ -32,13 +32,15 @@ def gate(release, pytester):
 
 def test_its_tests_keep_their_ids(gate):
     then = json.loads(Path("results/results.json").read_text())["checks"]
-    now = gate("gates.py", "--qg-history=unused", "-k", "not accuracy")
+    now = gate("gates.py", "--qg-history=new", "--qg-accept-speed", "-k", "not accuracy")
     assert [c["id"] for c in now] == [c["id"] for c in then if c["kind"] != "accuracy"]
 
 
 def test_its_fixtures_and_names_work(gate):
     gate("gates.py", "--snapshot-update", "-k", "accuracy")
-    assert len(gate("surface.py", "--qg-history=unused")) == 10 + 2  # With those across tasks.
+    assert (
+        len(gate("surface.py", "--qg-history=new", "--qg-accept-speed")) == 10 + 2
+    )  # With those across tasks.
 
 
 def test_an_engines_refusal_is_still_a_skip(gate):

@@ -93,8 +93,9 @@ def test_an_engine_that_is_down_has_one_card_whose_command_passes_once_it_is_up(
 def test_a_missing_snapshot_is_only_recorded(project, shell):
     configure(project)
     assert shell() == 1
-    [command] = {command for _, command in printed_steps()}
-    assert [shell(command), shell()] == [0, 0]
+    record, *timings = dict.fromkeys(command for _, command in printed_steps())
+    assert ("--snapshot-update" in record, len(timings)) == (True, 2)
+    assert [*map(shell, [record, *timings]), shell()] == [0] * 4
 
 
 @both_programs

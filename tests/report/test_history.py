@@ -211,7 +211,10 @@ def test_a_rerun_of_one_check_does_not_turn_the_night_green(tmp_path):
     rerun.checks = rerun.checks[12:15]
     seen = overview(written(tmp_path, troubled_night(9), rerun))
     assert seen.verdict == "inconclusive"
-    assert seen.headline[0] == f"Red in the run before, and not run again: {', '.join(DOWN)}."
+    assert (
+        seen.headline[0]
+        == f"Red in the run before, and not run again: {', '.join([UNSURE, *DOWN])}."
+    )
 
 
 def test_an_old_night_is_reported_as_it_was_then(folder):

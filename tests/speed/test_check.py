@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import time
 
 import psutil
@@ -55,7 +56,8 @@ class TestHistory:
             )
             return timed(project, **options or {})
 
-        assert [night(s).verdict for s in (1.0, 1.01, 0.99)] == ["inconclusive"] * 3
+        first = [night(s, options={"update": s == 1}) for s in (1.0, 1.01, 0.99)]
+        assert [check.verdict for check in first] == ["measured"] * 3
         return night
 
     def test_a_slowdown_fails_until_it_is_accepted(self, night, project):
@@ -65,7 +67,7 @@ class TestHistory:
             assert (check.verdict, len(project.journal("load"))) == ("fail", 3)
         assert check.reason.startswith("speed is 0.67x that of the last 4 runs")
         assert "version.scripted: 1 -> 2" in check.changes
-        assert night(1.5, options={"accept_speed": True}).verdict == "pass"
+        assert night(1.5, options={"accept_speed": True}).verdict == "measured"
         assert [night(s).verdict for s in (1.5, 2.5)] == ["pass", "fail"]
 
     def test_a_slow_run_that_a_fresh_one_does_not_confirm_passes(self, night, project):
@@ -74,8 +76,9 @@ class TestHistory:
 
     def test_a_slow_night_is_told_from_a_slow_build(self, night):
         first = night(0.99, machine=2)
-        assert first.verdict == "inconclusive"
-        assert "a machine that ran at 0.50x its usual speed; the history is" in first.reason
+        assert first.verdict == "measured"
+        assert "a machine that ran at 0.50x its usual speed, which does not rule" in first.reason
+        assert "not gated, since the machine was disturbed" in first.reason
         assert night(0.99, machine=2).verdict == "pass"
         check = night(1.25, machine=2)
         assert check.verdict == "fail"
@@ -84,12 +87,37 @@ class TestHistory:
     def test_a_change_on_the_first_slow_night_is_not_learned_as_the_machine(self, night):
         changed = {"version": "2", "feels_it": False}
         verdicts = [night(1.5, machine=m, **changed).verdict for m in (1.5, 1.5, 1)]
-        assert verdicts == ["inconclusive", "inconclusive", "fail"]
+        assert verdicts == ["measured", "measured", "fail"]
+
+    def test_the_third_disturbed_night_in_a_row_is_red_and_so_are_the_next(self, night):
+        machines = (2, 2, 1, 2, 2, 2, 2)
+        checks = [night(1, machine=m, version="2" if m > 1 else "1") for m in machines]
+        verdicts = [check.verdict for check in checks]
+        assert verdicts == [*["measured"] * 2, "pass", *["measured"] * 2, *["inconclusive"] * 2]
+        assert "has been disturbed in 3 runs in a row" in checks[-2].reason
+
+    def test_a_disturbed_night_does_not_excuse_a_plain_slowdown(self, night):
+        assert night(10, machine=2).verdict == "fail"
+
+    @pytest.mark.parametrize("loss", ["folder", "files"])
+    def test_a_lost_history_is_invalid_until_one_is_begun(self, night, project, loss):
+        shutil.rmtree("nights")
+        if loss == "files":
+            (project.path / "nights").mkdir()
+        for _ in range(2):
+            check = night(10)
+            assert (check.verdict, check.cause) == ("invalid", "lost_history")
+        assert "--accept-speed" in check.next_steps[-1].run.command
+        assert night(10, options={"accept_speed": True}).update == "stored"
+        assert night(10).verdict == "measured"
+
+    def test_a_recording_does_not_accept_a_slowdown(self, night):
+        assert night(10, options={"update": True}).verdict == "fail"
 
     def test_memory_is_held_to_its_history_too(self, night):
         assert night(1.0, memory=2**22).reason.startswith("peak memory is 2.00x")
 
-    def test_other_hardware_or_work_is_inconclusive(self, night):
+    def test_other_hardware_or_work_is_only_measured(self, night):
         assert night(9.0, device="slide rule").reason.endswith(
             "3 earlier runs ran on other hardware"
         )
@@ -108,7 +136,7 @@ class TestHistory:
         (project.path / "nights" / "other.json").write_text(json.dumps({"benchmarks": []}))
         second.write_text("")
         check = night(1.0)
-        assert "1 more run would" in check.reason
+        assert (check.verdict, check.gates[0].more_needed) == ("invalid", 1)
         [note] = check.notes
         assert f"{second.name} is damaged" in note
 
@@ -238,7 +266,7 @@ def test_a_gated_metric_that_the_engine_lacks_is_invalid(project):
 
 @pytest.mark.parametrize("options", [{}, {"throughput_prompts": "prompts.jsonl"}])
 def test_every_round_has_fresh_prompts_and_every_variant_the_same(project, options):
-    assert timed(project, rounds=4, warmup=2, **options).verdict == "pass"
+    assert timed(project, rounds=4, warmup=2, **options).verdict == "measured"
     calls = project.journal("generate")
     assert len(set(calls[:6])) == 6
     assert calls[:6] == calls[6:]

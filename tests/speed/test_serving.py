@@ -72,7 +72,7 @@ def test_an_open_loop_does_not_wait_for_answers(serve, server):
     everyone = threading.Barrier(6, timeout=20)
     server.fault = lambda handler, body: body.get("stream") and everyone.wait() is None
     [check] = serve(request_rate=500)
-    assert (check.workload, check.verdict) == ("default-r500", "pass")
+    assert (check.workload, check.verdict) == ("default-r500", "measured")
     assert check.metrics["relative_speed"] is None
 
 
@@ -100,7 +100,7 @@ def test_an_engine_that_takes_one_length_says_so(project):
     ("keys", "verdict", "words"),
     [
         ({"slo": {"ttft": 99, "attainment": 1}}, "pass", "meet the SLO is 100.0%"),
-        ({"slo": {"ttft": 1e-9}}, "pass", "0% of requests met the SLO. To fail on that"),
+        ({"slo": {"ttft": 1e-9}}, "measured", "0% of requests met the SLO. To fail on that"),
         (
             {"slo": {"ttft": 1e-9, "attainment": 0.5}},
             "fail",
@@ -157,12 +157,12 @@ def test_a_logged_request_that_is_too_long_is_traced_to_its_file(project):
 
 
 def test_goodput_under_another_slo_or_of_nothing_is_no_baseline(serve):
-    def night(ttft):
+    def night(ttft, **options):
         speed = {"history": "nights", "min_runs": 3, "metrics": ["goodput"], "confirmations": 0}
-        [check] = serve(speed=speed, request_rate=200, slo={"ttft": ttft})
+        [check] = serve(options, speed, request_rate=200, slo={"ttft": ttft})
         return check.verdict, check.reason
 
-    night(99)
+    night(99, update=True)
     assert night(1e-9)[1].endswith("only runs with the same `slo` count")
     *_, (verdict, reason) = (night(1e-9) for _ in range(3))
     assert (verdict, reason.partition(",")[0]) == ("inconclusive", "goodput is 0")

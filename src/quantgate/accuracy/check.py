@@ -13,11 +13,13 @@ from quantgate.accuracy.gates import (
     TaskMeasurement,
     compare_tables,
     compare_task,
+    deciding,
     length_gate,
     length_metrics,
 )
 from quantgate.accuracy.measure import AccuracyProbe
 from quantgate.accuracy.pooled import drop_metrics, recovery
+from quantgate.accuracy.power import power_gates
 from quantgate.accuracy.scores import (
     ACCEPTED,
     REFERENCE,
@@ -46,7 +48,8 @@ class _AccuracySteps(Steps[TaskSnapshots, TaskMeasurement]):
     """What recording a task's reference and comparing with it share."""
 
     def __init__(self, context: Context, probe: AccuracyProbe) -> None:
-        super().__init__(context)
+        thresholds = context.thresholds.with_max_drop(probe.task.spec.max_drop)
+        super().__init__(replace(context, thresholds=thresholds))
         self._probe = probe
         try:
             probe.answerer.require_engine()
@@ -70,6 +73,7 @@ class _AccuracySteps(Steps[TaskSnapshots, TaskMeasurement]):
         payload = AccuracyPayload(
             outputs_in=self._write_outputs(),
             task_notes=[*tally.notes(), *probe.answerer.notes()] if is_graded else [],
+            max_drop=probe.task.spec.max_drop,
             runs=[dict(probe.tally(rows).figures()) for rows in runs],
         )
         return structs.replace(check, metrics=metrics, payload=payload)
@@ -77,7 +81,7 @@ class _AccuracySteps(Steps[TaskSnapshots, TaskMeasurement]):
     def _to_keep_up_with(self, replaced: TaskScores | None) -> TaskScores | None:
         """The scores that an update may not fall below: those of the same questions and grader."""
         probe = self._probe
-        if replaced is None or self.context.accepts_regression:
+        if replaced is None or self.context.options.accept_regression:
             return None
         items = [item for item in replaced.items if probe.hashes.get(item.id) == item.hash]
         is_comparable = items and replaced.fingerprint == probe.fingerprint
@@ -119,7 +123,9 @@ class RecordScores(_AccuracySteps):
         return Snapshots(stored)
 
     def measure(self, baseline: TaskSnapshots) -> TaskMeasurement:
-        return TaskMeasurement(self._probe.scores(self._probe.own_answers(), keep_outputs=True))
+        probe, answers = self._probe, self._probe.own_answers()
+        two_runs = probe.two_runs(answers) if probe.sampled_runs else None
+        return TaskMeasurement(probe.scores(answers, keep_outputs=True), two_runs=two_runs)
 
     def compare(self, measurement: TaskMeasurement, baseline: TaskSnapshots) -> Comparison:
         """Only whether the scores are enough for a build to be judged against."""
@@ -128,7 +134,7 @@ class RecordScores(_AccuracySteps):
             return Comparison([], Problem("input", message))
         main, stored = self._against_itself(measurement.scores), baseline.reference
         if not main.has_weak_baseline:
-            return Comparison(self._regressions(measurement, stored))
+            return Comparison(self._regressions(measurement, stored) or self._power(measurement))
         if stored is None or self._against_itself(stored.items).has_weak_baseline:
             return Comparison([main.gate])
         message = (
@@ -160,6 +166,14 @@ class RecordScores(_AccuracySteps):
         measurement = replace(measurement, lower_is_better=self._probe.lower_is_better)
         compared = compare_task(measurement, before, None, self.context.thresholds, True)
         return failing(one.gate for one in compared.deciding)
+
+    def _power(self, measurement: TaskMeasurement) -> list[Gate]:
+        """The gate on whether the reference's own later runs can pass."""
+        runs, lower_is_better = self._probe.sampled_runs, self._probe.lower_is_better
+        sides = measurement.two_runs or (measurement.scores, measurement.scores)
+        first, second = (ScoreTable.of(side, lower_is_better) for side in sides)
+        compared = compare_tables(first, second, self.context.thresholds, is_own=True)
+        return power_gates(deciding(compared), runs, noise_scale=(runs or 1) ** -0.5)
 
     def _against_itself(self, items: Sequence[ItemScores]) -> MetricComparison:
         table = ScoreTable.of(items, self._probe.lower_is_better)
@@ -200,11 +214,16 @@ class CompareScores(_AccuracySteps):
     def measure(self, baseline: TaskSnapshots) -> TaskMeasurement:
         probe = self._probe
         scores = self._score(probe, baseline)
-        return TaskMeasurement(scores, None, probe.lacks_references, probe.lower_is_better)
+        return TaskMeasurement(
+            scores, is_likeness=probe.lacks_references, lower_is_better=probe.lower_is_better
+        )
 
     def compare(self, measurement: TaskMeasurement, baseline: TaskSnapshots) -> Comparison:
         compared, thresholds = self._compared(measurement, baseline), self.context.thresholds
         gates = [one.gate for one in compared.deciding]
+        if self.context.update and not failing(gates):
+            power = power_gates(compared.deciding, self._probe.sampled_runs)
+            gates += [gate for gate in power if gate.verdict != "pass"]
         if compared.length and thresholds.budget.length_ratio:
             gates.append(length_gate(compared.length, thresholds.budget.length_ratio, thresholds))
         return Comparison(gates, baseline.problem)
@@ -212,10 +231,13 @@ class CompareScores(_AccuracySteps):
     def measure_more(
         self, check: Check, measurement: TaskMeasurement, baseline: TaskSnapshots
     ) -> TaskMeasurement | None:
-        """A borderline result is confirmed once, on more items or more runs."""
+        """A result that is in doubt gets one more look, on more items or more runs."""
         assert baseline.reference
-        compared = self._compared(measurement, baseline).deciding
-        if measurement.confirmation or not any(one.is_borderline for one in compared):
+        is_borderline = any(c.is_borderline for c in self._compared(measurement, baseline).deciding)
+        # A user who allows it may have set `limit` to save time. A recording stores its first look.
+        must_decide = "inconclusive" in self.context.options.failing_verdicts
+        is_undecided = check.verdict == "inconclusive" and must_decide and not self.context.update
+        if measurement.confirmation or not (is_borderline or is_undecided):
             return None
         wider = self._probe.widened(baseline.reference.items)
         if wider is None:
@@ -227,8 +249,8 @@ class CompareScores(_AccuracySteps):
         self, check: Check, measurement: TaskMeasurement, baseline: TaskSnapshots
     ) -> Check:
         assert baseline.reference
-        deciding, to_reference, to_accepted, length = self._compared(measurement, baseline)
-        shown_one, accepted = _to_show(deciding), baseline.accepted
+        counted, to_reference, to_accepted, length = self._compared(measurement, baseline)
+        shown_one, accepted = _to_show(counted), baseline.accepted
         fallen = {id_ for one in (to_reference, to_accepted) if one for id_ in one.flips.fallen}
         check = self._with_figures(check).with_payload(
             reference_items=len(baseline.reference.items),
@@ -284,9 +306,9 @@ class CompareScores(_AccuracySteps):
         return probe.scores(gold, keep_outputs=False)
 
 
-def _to_show(deciding: Sequence[MetricComparison]) -> MetricComparison:
+def _to_show(counted: Sequence[MetricComparison]) -> MetricComparison:
     """The comparison that a check's metrics are from: the first that failed, or the main one."""
-    failed = [one for one in deciding if one.verdict == "fail"]
-    alike = [one for one in deciding if one.gate.group == deciding[0].gate.group]
+    failed = [one for one in counted if one.verdict == "fail"]
+    alike = [one for one in counted if one.gate.group == counted[0].gate.group]
     verdict = worst(one.verdict for one in alike)
     return failed[0] if failed else [one for one in alike if one.verdict == verdict][-1]

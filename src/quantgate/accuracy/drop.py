@@ -12,7 +12,7 @@ from scipy.special import ndtr, ndtri
 from quantgate.accuracy.scores import Column
 from quantgate.accuracy.tasks.metrics import class_figure, figure, is_perplexity
 from quantgate.core.payloads import Falls, Flips, ScoreBasis
-from quantgate.core.rule import POWER, Estimate, Gate, GateName, Limits, Verdict, finite, verdict_of
+from quantgate.core.rule import POWER, Estimate, Gate, GateName, Limits, Verdict, finite
 from quantgate.core.statistics import (
     TWO_SIDED,
     PairedTest,
@@ -87,7 +87,7 @@ class MetricComparison:
 
     @property
     def verdict(self) -> Verdict:
-        return verdict_of(self.gate.estimate, self.gate.limits)
+        return self.gate.verdict
 
     @property
     def fails_alone(self) -> bool:
@@ -101,6 +101,11 @@ class MetricComparison:
         """Whether more data is worth its cost: it would fail alone, but is in doubt here."""
         is_shared = self.test.alpha < self.test.thresholds.alpha
         return self.fails_alone and is_shared and self.statistics.p_value >= self.test.alpha / 10
+
+    @property
+    def is_in_doubt(self) -> bool:
+        """Whether more data could change what the check says."""
+        return self.is_borderline or self.verdict == "inconclusive"
 
     @property
     def has_weak_baseline(self) -> bool:

@@ -37,8 +37,10 @@ class TaskMeasurement:
     """A build's scores on one task."""
 
     scores: list[ItemScores]
-    # More items or more runs, measured to confirm a borderline result.
+    # More items or more runs, measured to settle a result that is in doubt.
     confirmation: list[ItemScores] | None = None
+    # While a sampled reference is recorded: two of its runs, which show its noise.
+    two_runs: tuple[list[ItemScores], list[ItemScores]] | None = None
     # Whether the task has no gold answers, so that scores are likeness to the reference's outputs.
     is_likeness: bool = False
     lower_is_better: frozenset[str] = frozenset()
@@ -83,7 +85,7 @@ def compare_task(
 def _with_second_look(
     stored: TaskScores, measurement: TaskMeasurement, test: DropTest, is_own: bool
 ) -> tuple[MetricComparison, list[MetricComparison]]:
-    """The main comparison, and those that count. A borderline one is redone on the confirmation."""
+    """The main comparison, and those that count. One in doubt is redone on the confirmation."""
     hashes = {item.id: item.hash for item in stored.items}
 
     def compared(items: Sequence[ItemScores]) -> list[MetricComparison]:
@@ -94,13 +96,13 @@ def _with_second_look(
         return compare_tables(before, now, test.thresholds, test.name, is_own)
 
     first = compared(measurement.scores)
-    if not (measurement.confirmation and any(one.is_borderline for one in first)):
+    if not (measurement.confirmation and any(one.is_in_doubt for one in first)):
         return first[0], deciding(first)
     runs = len(measurement.confirmation[0].outcomes)
     again = {one.gate.group: one for one in compared(measurement.confirmation)}
     final = []
     for one in first:
-        if one.is_borderline and one.gate.group in again:
+        if one.is_in_doubt and one.gate.group in again:
             one = again[one.gate.group].with_basis(first_p_value=one.statistics.p_value, runs=runs)
         final.append(one)
     return first[0], deciding(final)

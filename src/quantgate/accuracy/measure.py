@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import closing
 from functools import cached_property
 from statistics import fmean
 
@@ -12,6 +13,7 @@ from quantgate.accuracy.harness import HarnessAnswerer
 from quantgate.accuracy.scores import ItemScores
 from quantgate.accuracy.tasks.base import Tally, Task, score_of
 from quantgate.accuracy.tasks.lm_eval import LmEvalTask
+from quantgate.accuracy.tasks.spec import TaskSpec
 from quantgate.data.layouts import Row
 from quantgate.data.records import Record
 from quantgate.engines.engine import Engine
@@ -19,7 +21,7 @@ from quantgate.errors import InputError
 from quantgate.files import digest
 from quantgate.store.snapshots import WorkloadFingerprint
 
-# To confirm a borderline result, a sampled task gets this many times as many runs.
+# To settle a result that is in doubt, a sampled task gets this many times as many runs.
 _CONFIRMATION_FACTOR = 4
 _FALLEN_HASHES = 64
 
@@ -50,13 +52,30 @@ class AccuracyProbe:
         if spec.limit and len(recorded) > len(self._asked):
             limit = self.task.limit_to_hold(Counter(item.part for item in recorded))
             spec = structs.replace(spec, limit=limit)
-        elif self.task.sampling().temperature:
+        elif self.sampled_runs:
             spec = structs.replace(spec, runs=_CONFIRMATION_FACTOR * spec.runs)
         else:
             return None
-        wider = AccuracyProbe(self.engine, type(self.task)(spec))
-        wider._answered = self._answered
-        return wider
+        return self._with(spec)
+
+    def two_runs(self, fallbacks: Mapping[str, str]) -> tuple[list[ItemScores], list[ItemScores]]:
+        """The scores of the first run and of the second, which is made if the task has only one."""
+        probe = self._with(structs.replace(self.task.spec, runs=2))
+        with closing(probe.task):
+            graded = [[probe._grade(row, fallbacks) for row in rows] for rows in probe._runs]
+        first, second = (self._by_item([rows], {}) for rows in graded)
+        return first, second
+
+    @property
+    def sampled_runs(self) -> int | None:
+        """The number of runs, if the task is sampled."""
+        return self.task.spec.runs if self.task.sampling().temperature else None
+
+    def _with(self, spec: TaskSpec) -> "AccuracyProbe":
+        """A probe of the same task with other keys, which shares the answers made so far."""
+        other = AccuracyProbe(self.engine, type(self.task)(spec))
+        other._answered = self._answered
+        return other
 
     @cached_property
     def fingerprint(self) -> WorkloadFingerprint:
@@ -92,10 +111,12 @@ class AccuracyProbe:
     def scores(self, fallbacks: Mapping[str, str], keep_outputs: bool) -> list[ItemScores]:
         """Grade every run. `fallbacks` are the references for items whose data has none."""
         self.graded = [[self._grade(row, fallbacks) for row in rows] for rows in self._runs]
-        outputs = fallbacks if keep_outputs else {}
+        return self._by_item(self.graded, fallbacks if keep_outputs else {})
+
+    def _by_item(self, runs: Sequence[list[Row]], outputs: Mapping[str, str]) -> list[ItemScores]:
         return [
             _item_scores(rows, self.hashes[item.id], outputs.get(item.id))
-            for item, *rows in zip(self.task.items, *self.graded, strict=True)
+            for item, *rows in zip(self.task.items, *runs, strict=True)
             if item.prompt
         ]
 

@@ -49,6 +49,9 @@ def pooled_check(
     )
     reference = {name: t.against_reference for name, t in tasks.items() if t.against_reference}
     accepted = {name: t.against_accepted for name, t in tasks.items() if t.against_accepted}
+    if any(tasks[name].max_drop for name in reference):
+        limits = [tasks[name].max_drop or thresholds.max_drop for name in reference]
+        thresholds = thresholds.with_max_drop(fmean(limits, [f.items for f in reference.values()]))
     drop = DropTest(thresholds, "accuracy_drop", thresholds.budget.accuracy_drop, POOLED_WEIGHT)
     regression = DropTest(thresholds, "accuracy_regression", 0.0, POOLED_WEIGHT)
     sides: list[tuple[GateResult, PairedTest, Mapping[str, Falls]]] = []

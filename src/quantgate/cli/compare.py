@@ -38,14 +38,15 @@ from quantgate.report.figures import printable
 
 
 def main(parser: ArgumentParser, argv: list[str]) -> int:
-    parser.epilog = "Exits with 1 on fail, and 2 on invalid or bad input."
+    parser.epilog = "Exits with 1 on fail or inconclusive, and 2 on invalid or bad input."
     kinds = "graded rows, a folder of runs, greedy outputs, or a file or folder of lm-eval samples"
     parser.add_argument("reference", type=Path, metavar="REF", help=kinds)
     parser.add_argument("new", type=Path, metavar="NEW", help="the same kind as REF")
     parser.add_argument("--json", action="store_true", help="print JSON")
     parser.add_argument("--out", type=Path, metavar="FILE", help="write the JSON here too")
     parser.add_argument("--label", help="names the comparison (default: NEW's name)")
-    parser.add_argument("--strict", action="store_true", help="exit with 1 on inconclusive too")
+    parser.add_argument("--allow-inconclusive", action="store_true", help="exit with 0 on that")
+    parser.add_argument("--strict", action="store_true", help="override --allow-inconclusive")
     parser.add_argument("--task", metavar="NAME", help="grade the outputs as this task first")
     parser.add_argument("--config", metavar="FILE", help="the matrix, for [accuracy] and tasks")
     parser.add_argument("--filter", help="lm-eval: only this filter (default: each)")
@@ -67,7 +68,9 @@ def main(parser: ArgumentParser, argv: list[str]) -> int:
     if parsed.out:
         Output.COMPARISON.write(parsed.out, text + "\n")
     print(text if parsed.json else "\n".join(lines))
-    return {"fail": 1, "invalid": 2, "inconclusive": int(parsed.strict)}.get(verdict, 0)
+    if verdict == "inconclusive" and parsed.allow_inconclusive and not parsed.strict:
+        return 0
+    return {"pass": 0, "invalid": 2}.get(verdict, 1)
 
 
 def _greedy(parsed: Namespace, label: str) -> Report | None:

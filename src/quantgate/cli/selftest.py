@@ -45,7 +45,7 @@ def main(parser: ArgumentParser, argv: list[str]) -> int:
         drift={k: v for k, v in options.DRIFT.items() if k not in _NOT_HERE},
         throughput={k: v for k, v in options.THROUGHPUT.items() if k not in _NOT_HERE},
         accuracy=options.ACCURACY,
-        run={"out": options.RUN["out"]},
+        run={name: options.RUN[name] for name in ("out", "allow-inconclusive")},
     )
     parsed = parser.parse_args(argv)
     if not 0 <= parsed.random_layers <= 1000:
@@ -60,7 +60,8 @@ def main(parser: ArgumentParser, argv: list[str]) -> int:
     # Beside the results: a temporary folder may be too small for a model.
     with tempfile.TemporaryDirectory(prefix="scratch-", dir=out) as scratch:
         for variant in [v for v in variants if not v.is_reference] or variants:
-            selftest, findings = SelfTest(matrix, variant, Path(scratch), out, status), []
+            failing, findings = settings.failing_verdicts, []
+            selftest = SelfTest(matrix, variant, Path(scratch), out, status, failing)
             try:
                 if not all(trial.timed for trial in trials):
                     selftest.record()

@@ -87,8 +87,9 @@ RUN = {
     "accept-regression": flag("with --snapshot-update: also accept a build that has got worse"),
     "shard": option("run only part I of N of the variants", "I/N"),
     "allow-skips": flag("pass though checks are skipped, as where an engine or a GPU is missing"),
+    "allow-inconclusive": flag("pass though checks have too little evidence to pass or fail"),
     "no-skips": flag("fail skipped checks (the default), even if allow-skips is given too"),
-    "strict": flag("fail inconclusive, skipped and xfailed checks too"),
+    "strict": flag("fail xfailed checks too, and override allow-skips and allow-inconclusive"),
 }
 GROUPS = {
     "matrix": MATRIX,
@@ -101,7 +102,7 @@ ALL = {name: spec for group in GROUPS.values() for name, spec in group.items()}
 # They change what is stored, which run fails or how much it sees. `quantgate explain` does none.
 NOT_FOR_EXPLAIN = (
     *("accept-speed", "accept-files", "accept-regression"),
-    *("shard", "allow-skips", "no-skips", "strict", "quick"),
+    *("shard", "allow-skips", "allow-inconclusive", "no-skips", "strict", "quick"),
 )
 
 

@@ -36,6 +36,8 @@ class RunOptions:
     accept_regression: bool = False
     accept_speed: bool = False
     show_outputs: bool = False
+    # The verdicts that make the run fail.
+    failing_verdicts: frozenset[str] = frozenset({"fail", "invalid", "inconclusive", "skipped"})
     # As I/N.
     shard: str | None = None
     # The name of an option that was given and is only for servers.
@@ -81,6 +83,7 @@ class Settings:
             accept_regression=bool(get("accept_regression")),
             accept_speed=bool(get("accept_speed")),
             show_outputs=bool(get("show_outputs")),
+            failing_verdicts=self.failing_verdicts,
             shard=get("shard"),
             serving_option=next(filter(get, ("concurrency", "request_rate")), None),
             command=command or ["quantgate", "run", *self.words("--")],
@@ -120,12 +123,14 @@ class Settings:
         return resolve_path(named, self.matrix_file.parent) if named else None
 
     @property
-    def failing_verdicts(self) -> set[str]:
+    def failing_verdicts(self) -> frozenset[str]:
         """The verdicts that make the run fail."""
-        if self.given.get("strict"):
-            return {"fail", "invalid", "skipped", "inconclusive"}
-        allows_skips = self.given.get("allow_skips") and not self.given.get("no_skips")
-        return {"fail", "invalid"} if allows_skips else {"fail", "invalid", "skipped"}
+        get, allowed = self.given.get, set()
+        if get("allow_skips") and not get("no_skips"):
+            allowed.add("skipped")
+        if get("allow_inconclusive"):
+            allowed.add("inconclusive")
+        return RunOptions.failing_verdicts - (set() if self.is_strict else allowed)
 
     def matrix(self, detect: Detect, task_keys: Mapping[str, Any] | None = None) -> Matrix:
         """`detect` labels the checkpoints that need it. `task_keys` are set on each task."""

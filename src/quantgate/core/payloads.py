@@ -168,6 +168,8 @@ class AccuracyPayload(Struct, frozen=True, kw_only=True, omit_defaults=True, tag
     # The items in the reference snapshot, and those of this run that the accepted snapshot has.
     reference_items: int = 0
     accepted_items: int | None = None
+    # The task's own `max_drop`, if it has one.
+    max_drop: float | None = None
     # The group of the gate that the check's metrics are from, and its flips.
     group: str = ""
     flips: Flips | None = None
@@ -212,10 +214,13 @@ class PairedSpeeds(Struct, frozen=True):
 class HistoryUse(Struct, frozen=True):
     """What of the history could not be used."""
 
+    # The files that could not be read.
     problems: list[str]
     # The numbers of earlier runs that did other work, and that ran on other hardware.
     other_work: int
     other_hardware: int
+    # How many runs in a row, up to this one, were on a machine too disturbed to decide.
+    disturbed_runs: int = 0
 
 
 class SpeedPayload(Struct, frozen=True, kw_only=True, omit_defaults=True, tag="speed"):
@@ -272,6 +277,8 @@ class HistoryBasis(Struct, frozen=True, tag="history"):
     # How much slower than usual the machine was, and how much of the build's time that excuses.
     machine: float = 0.0
     allowed_for: float = 0.0
+    # How much longer the slowest of this check's runs took than the fastest.
+    spread: float = 0.0
 
 
 class PairBasis(Struct, frozen=True, tag="pairs"):
@@ -288,4 +295,16 @@ class SavedTimingBasis(Struct, frozen=True, tag="saved_timing"):
     failure: str
 
 
-Basis = KlBasis | ScoreBasis | HistoryBasis | PairBasis | SavedTimingBasis
+class PowerBasis(Struct, frozen=True, kw_only=True, tag="power"):
+    """What would let sound runs pass a gate that is too noisy for its limits."""
+
+    # The items or prompts that there are, and about how many it would take. None if none would do.
+    sample_size: int
+    needed_size: int | None
+    # For a sampled task: about how many runs would do in their place.
+    needed_runs: int | None = None
+    # Or else, the value to give `max_drop` or `ratio`.
+    wider_limit: float
+
+
+Basis = PowerBasis | KlBasis | ScoreBasis | HistoryBasis | PairBasis | SavedTimingBasis

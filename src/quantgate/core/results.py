@@ -9,7 +9,7 @@ from msgspec import Struct, field, structs
 
 from quantgate.config.variant import Variant
 from quantgate.core.payloads import BlockShift, DriftPayload, Metrics, Payload, WorstPrompt
-from quantgate.core.rule import GateName, GateResult, Verdict, worst
+from quantgate.core.rule import GateName, GateResult, Verdict, overall, worst
 from quantgate.engines.protocol import EngineInfo
 from quantgate.errors import EngineError, QuantgateError, ReferenceUnusable, Unsupported
 
@@ -30,6 +30,7 @@ Remedy = Literal[
     "raise_budget",
     "raise_decode_gap",
     "accept_speed",
+    "begin_history",
     "accept_files",
     "restore_logprobs",
 ]
@@ -37,6 +38,8 @@ Cause = Literal[
     # The reference snapshot, or the build's accepted one, is missing, damaged or stale.
     "reference",
     "not_accepted",
+    # A history is named, but holds no run of this build and workload.
+    "lost_history",
     # The run can see less than the snapshot could.
     "lost_logprobs",
     "lost_trace",
@@ -110,6 +113,8 @@ class Timing(Struct, frozen=True):
     accepted: bool = False
     # Whether it is kept out of the history, though it did not fail.
     left_out: bool = False
+    # Whether the machine was too disturbed for a gate to decide.
+    disturbed: bool = False
     # A timing may be stored more than once: in a shard, and in each merge of it.
     id: str = field(default_factory=lambda: secrets.token_hex(6))
     # The yardstick that was timed between its rounds, and the SLO of its goodput.
@@ -275,8 +280,8 @@ class Check(CheckSpec, frozen=True, kw_only=True):
 
 
 def build_verdicts(checks: Iterable[Check]) -> dict[str, Verdict]:
-    """By variant, the worst verdict of its checks."""
+    """By variant, the overall verdict of its checks."""
     found: dict[str, Verdict] = {}
     for check in checks:
-        found[check.variant] = worst([check.verdict, found.get(check.variant, "pass")])
+        found[check.variant] = overall([check.verdict, found.get(check.variant, "measured")])
     return found

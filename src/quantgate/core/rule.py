@@ -2,7 +2,7 @@
 
 1. `fail` if the whole interval is beyond the tolerance.
 2. Otherwise `pass`, if the interval rules out the largest acceptable loss.
-3. Otherwise `inconclusive`.
+3. Otherwise `inconclusive`, or `measured` where the gate does not have to decide yet.
 
 A budget is the same rule on an exact figure, with both limits at the budget.
 """
@@ -17,11 +17,13 @@ from msgspec import Struct
 
 from quantgate.core.payloads import Basis
 
-Verdict = Literal["pass", "fail", "inconclusive", "invalid", "skipped"]
-WORST_FIRST: tuple[Verdict, ...] = ("fail", "invalid", "inconclusive", "skipped", "pass")
-# The verdicts that do not stop a build, unless the run is strict.
-ACCEPTABLE: tuple[Verdict, ...] = ("pass", "inconclusive")
-# The verdicts that always stop a build.
+Verdict = Literal["pass", "fail", "inconclusive", "invalid", "skipped", "measured"]
+WORST_FIRST: tuple[Verdict, ...] = (
+    "fail", "invalid", "inconclusive", "skipped", "measured", "pass"
+)  # fmt: skip
+# The verdicts that never fail a run.
+GREEN: tuple[Verdict, ...] = ("pass", "measured")
+# The verdicts that always fail a run. The other two do unless an option allows them.
 RED: tuple[Verdict, ...] = ("fail", "invalid")
 LimitSource = Literal["default", "user", "calibrated"]
 GateName = Literal[
@@ -29,6 +31,7 @@ GateName = Literal[
     "empty_answers", "changed_answers", "files",
     "accuracy_drop", "accuracy_regression", "likeness", "length_ratio",
     "speed_limit", "speed_step", "speed_creep", "slowdown", "speedup", "saved_timing",
+    "power",
 ]  # fmt: skip
 
 # A minimum detectable effect fails this often.
@@ -37,8 +40,13 @@ _MOST_NEEDED = 1_000_000
 
 
 def worst(verdicts: Iterable[Verdict]) -> Verdict:
-    """The most severe of the verdicts, or `pass` if there are none."""
-    return min(verdicts, key=WORST_FIRST.index, default="pass")
+    """The most severe of the verdicts, or `measured` if there are none."""
+    return min(verdicts, key=WORST_FIRST.index, default="measured")
+
+
+def overall(verdicts: Iterable[Verdict]) -> Verdict:
+    """The verdict of a build or a run, from its checks'. It is `measured` only if they all are."""
+    return worst(verdict for verdict in verdicts if verdict != "measured")
 
 
 @dataclass(frozen=True)
@@ -123,6 +131,22 @@ class Gate:
     group: str = ""
     metric: str = ""
     basis: Basis | None = None
+    # If false, a figure that can neither pass nor fail is `measured`, and not `inconclusive`.
+    must_decide: bool = True
+
+    @classmethod
+    def of_power(cls, reach: float, max_loss: float, basis: Basis) -> Self:
+        """The gate that a recording adds, on whether sound runs can be relied on to pass.
+
+        `reach` is how far up the interval of a sound run may end. The build itself is not at
+        fault, so this gate never fails.
+        """
+        return cls("power", Estimate.exact(reach), Limits(math.inf, max_loss), basis=basis)
+
+    @property
+    def verdict(self) -> Verdict:
+        verdict = verdict_of(self.estimate, self.limits)
+        return "measured" if verdict == "inconclusive" and not self.must_decide else verdict
 
 
 class GateResult(Struct, frozen=True, kw_only=True):
@@ -162,8 +186,8 @@ def verdict_of(estimate: Estimate, limits: Limits) -> Verdict:
 
 def decide(gate: Gate) -> GateResult:
     """Apply the rule to a gate, and work out what the run could have seen."""
-    estimate, limits = gate.estimate, gate.limits
-    verdict = verdict_of(estimate, limits)
+    estimate, limits, verdict = gate.estimate, gate.limits, gate.verdict
+    is_open = verdict in ("inconclusive", "measured")
     low, high = estimate.interval
     return GateResult(
         name=gate.name,
@@ -177,7 +201,7 @@ def decide(gate: Gate) -> GateResult:
         limit_source=limits.source,
         min_detectable=_min_detectable(estimate, limits),
         sample_size=estimate.sample_size,
-        more_needed=_more_needed(estimate, limits) if verdict == "inconclusive" else None,
+        more_needed=_more_needed(estimate, limits) if is_open else None,
         ruined=estimate.ruined,
         basis=gate.basis,
     )

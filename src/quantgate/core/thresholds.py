@@ -1,7 +1,7 @@
 """Every threshold that a gate applies, and how a matrix shares out its false-alarm rate."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Self
 
 from quantgate.config.matrix import Matrix
@@ -129,6 +129,10 @@ class Thresholds:
             levels=levels,
             user_set=frozenset(given),
         )
+
+    def with_max_drop(self, max_drop: float | None) -> Self:
+        """With a task's own `max_drop`, if it has one."""
+        return self if max_drop is None else replace(self, max_drop=max_drop)
 
     def source(self, key: str) -> LimitSource:
         """Whether the user set this key."""

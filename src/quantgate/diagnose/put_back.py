@@ -14,7 +14,7 @@ from unittest.mock import patch
 from quantgate.checkpoints.declared import read_config
 from quantgate.config.variant import Variant
 from quantgate.core.results import Check
-from quantgate.core.rule import ACCEPTABLE
+from quantgate.core.rule import GREEN
 from quantgate.diagnose.judge import Judge
 from quantgate.diagnose.plant import ModelCopy
 from quantgate.engines.provenance import HASHED
@@ -113,7 +113,7 @@ def find_harmful(
         if alone.verdict == together.verdict == "inconclusive":
             text = f"The cause is likely {one}: with that put back it is only inconclusive{rest}."
             return Conclusion(True, text, alone)
-    if together.verdict in ACCEPTABLE:
+    if together.verdict in (*GREEN, "inconclusive"):
         tried = min(len(known), _MOST_TRIED_ALONE)
         text = f"None of the {tried} that were tried alone ends the failure, but all do: {listed}."
         return Conclusion(True, text, together)

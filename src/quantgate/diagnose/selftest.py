@@ -53,11 +53,21 @@ class Finding:
 
 
 class SelfTest:
-    """Runs trials on one variant, against snapshots of its own in `scratch`."""
+    """Runs trials on one variant, against snapshots of its own in `scratch`.
+
+    A change is flagged if its verdict is among `failing`, and so would fail a run.
+    """
 
     def __init__(
-        self, matrix: Matrix, variant: Variant, scratch: Path, out: Path, progress: Progress
+        self,
+        matrix: Matrix,
+        variant: Variant,
+        scratch: Path,
+        out: Path,
+        progress: Progress,
+        failing: frozenset[str] = RunOptions.failing_verdicts,
     ) -> None:
+        self._failing = failing
         self._matrix, self._variant = matrix, variant
         self._scratch, self._out, self._progress = scratch, out, progress
         self._snapshots = scratch / "snapshots"
@@ -93,7 +103,7 @@ class SelfTest:
         is_right = first is not None and any(_points_to(first, place) for place in self._planted_in)
         return Finding(
             trial,
-            outcomes[verdict in RED],
+            outcomes[verdict in self._failing],
             verdict,
             "; ".join(check.reason for check in checks if check.verdict == verdict),
             "; ".join(check.could_see for check in checks if check.could_see),
@@ -112,7 +122,7 @@ class SelfTest:
                 checks = [runner.run(spec, build, update=True) for spec in specs]
             checks = _judged(runner.finish(variant, checks))
         for check in checks:
-            if check.verdict in RED:
+            if check.verdict in self._failing:
                 raise EngineError(f"{variant.id}, unchanged: {check.reason}")
         payloads = [check.payload for check in checks if isinstance(check.payload, DriftPayload)]
         self._blocks = next((one.traced_blocks for one in payloads if one.traced_blocks), [])
@@ -160,8 +170,10 @@ class SelfTest:
 
     def _runner(self, out: Path, engine_factory: EngineFactory = Engine) -> Runner:
         # What is tested is the gates' response to a change, whatever the checkpoint's files are.
-        store, options = Store(self._snapshots, out), RunOptions(accept_files=True)
-        return Runner(self._matrix, store, self._progress, options, engine_factory)
+        options = RunOptions(accept_files=True, failing_verdicts=self._failing)
+        return Runner(
+            self._matrix, Store(self._snapshots, out), self._progress, options, engine_factory
+        )
 
     @contextmanager
     def _changed(self, trial: Trial) -> Iterator[Variant]:

@@ -128,7 +128,7 @@ class ReferenceDrift(_DriftSteps):
         """An update records the reference anew, unless it may be kept or the build is worse."""
         if not self.context.update or measurement.is_new_reference:
             return None
-        if check.has_regressed and not self.context.accepts_regression:
+        if check.has_regressed and not self.context.options.accept_regression:
             return None
         if not self._may_keep(measurement.reference):
             return self._record()
@@ -173,7 +173,7 @@ class ReferenceDrift(_DriftSteps):
         is_same_work = stored.fingerprint == self._probe.workload.fingerprint(self.engine.tokenizer)
         if not is_same_work or _is_useless(stored, self.context):
             return False
-        return self._may_keep(stored) or not self.context.accepts_regression
+        return self._may_keep(stored) or not self.context.options.accept_regression
 
     def _may_keep(self, stored: Reference) -> bool:
         """An update keeps a complete snapshot that still passes on the same setup.
@@ -230,7 +230,7 @@ class VariantDrift(_DriftSteps):
 
         That may be from another reference, so only the KL of the prompts that both have counts.
         """
-        if replaced is None or replaced.kl is None or self.context.accepts_regression:
+        if replaced is None or replaced.kl is None or self.context.options.accept_regression:
             return []
         rows = {row.id: row for row in replaced.prompts}
         prompts = [prompt for prompt in found.prompts if prompt.id in rows]
@@ -281,7 +281,9 @@ class VariantDrift(_DriftSteps):
         )
         if update:
             noise = noise_by_group(found.prompts, self._groups)
-            return replace(baseline, noise=noise, decode_gaps=self._control_gaps(noise))
+            return replace(
+                baseline, is_recording=True, noise=noise, decode_gaps=self._control_gaps(noise)
+            )
         if accepted is None or self._is_shipped_from_other_device(accepted.provenance):
             return baseline
         is_same_device = accepted.provenance.get("device") == self.engine.provenance.get("device")
@@ -290,7 +292,7 @@ class VariantDrift(_DriftSteps):
 
     def _failing_files(self, found: Measurement, snapshots: DriftSnapshots) -> list[Difference]:
         """The differences in the checkpoint's own files that matter, and are not accepted."""
-        if self.context.update and self.context.accepts_files:
+        if self.context.update and self.context.options.accept_files:
             return []
         earlier = snapshots.replaced or snapshots.accepted
         accepted = earlier.files if earlier else []

@@ -3,12 +3,13 @@
 A prompt that gets worse never improves a verdict: every estimate is monotone in each prompt.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from quantgate.core.payloads import KlBasis
+from quantgate.core.payloads import KlBasis, PowerBasis
 from quantgate.core.results import Problem
 from quantgate.core.rule import Estimate, Gate, GateName, Limits
 from quantgate.core.statistics import Ratio, fewest_units
@@ -85,6 +86,8 @@ def _group_gates(
     estimate = Estimate(kl, kl, kl, len(prompts), noise_below=noise, noise_above=noise)
     yield Gate("kl_budget", estimate, limits.kl)
     yield from _top1_budget(prompts, thresholds)
+    if baseline.is_recording and not baseline.is_reference:
+        yield from _power(limits, len(prompts), thresholds)
     if accepted and accepted_kl is not None:
         gate = statistical("kl_regression", kl_ratio(prompts, accepted), limits.ratio, "ratio")
         yield replace(gate, basis=KlBasis(kl, accepted_kl))
@@ -97,6 +100,25 @@ def _group_gates(
     if decoded:
         gap = Ratio.of([gaps.sum() for gaps in decoded], [len(gaps) for gaps in decoded])
         yield statistical("decode_gap", gap, limits.decode_gap, "decode_gap")
+
+
+def _power(limits: DriftLimits, prompts: int, thresholds: Thresholds) -> Iterator[Gate]:
+    """While recording: a gate, if this noise would often keep `kl_regression` from passing."""
+    highest, most = 1 + max(limits.swing, limits.chance), limits.ratio.max_loss
+    reach = highest * (1 + max(limits.swing, limits.margin))
+    if reach <= most or thresholds.source("ratio") == "user":
+        return
+    # More prompts average out the luck of single ones, but not a swing of the whole run.
+    needed = None
+    if (1 + limits.swing) ** 2 < most:
+        room = math.log(most / (1 + limits.swing))
+        needed = math.ceil(
+            prompts * (math.log((1 + limits.chance) * (1 + limits.margin)) / room) ** 2
+        )
+    basis = PowerBasis(
+        sample_size=prompts, needed_size=needed, wider_limit=math.ceil(10 * highest) / 10
+    )
+    yield Gate.of_power(reach, most, basis)
 
 
 def estimate_of(figure: Ratio, limits: Limits, ruined_nats: float) -> Estimate:
@@ -163,13 +185,13 @@ def _empty_answers(prompts: Sequence[PromptDrift], thresholds: Thresholds) -> Ga
 
 
 def _changed_answers(prompts: Sequence[PromptDrift], baseline: Baseline) -> Iterator[Gate]:
-    """Without logprobs, only unchanged text can pass. Noise changes text, so none can fail."""
-    if baseline.is_reference:
-        recorded = [digest(prompt.reference.text) for prompt in prompts]
-    elif baseline.accepted:
+    """Without logprobs, only unchanged text can pass. Noise changes text, so none can fail.
+
+    The text is that of the build's accepted answers, or if it has none, the reference's.
+    """
+    recorded = [digest(prompt.reference.text) for prompt in prompts]
+    if baseline.accepted:
         recorded = [prompt.answer for prompt in baseline.accepted.prompts]
-    else:
-        return
     changed = sum(digest(p.answer.text) != old for p, old in zip(prompts, recorded, strict=True))
     yield Gate("changed_answers", Estimate.exact(changed / len(prompts)), Limits(1.0, 0.0))
 

@@ -8,7 +8,7 @@ from scipy.special import ndtri
 
 from quantgate.core.rule import Limits, LimitSource
 from quantgate.core.thresholds import Thresholds
-from quantgate.drift.noise import Noise
+from quantgate.drift.noise import ALPHA, Noise
 from quantgate.drift.snapshot import Accepted, Coverage
 
 # Stands in for an accepted KL of zero, which has no ratio.
@@ -21,6 +21,8 @@ class Baseline:
 
     # Whether the variant is the reference, compared with its own snapshot.
     is_reference: bool = False
+    # Whether this run's own noise is about to be stored.
+    is_recording: bool = False
     # None when there is none to compare with, as while one is being recorded.
     accepted: Accepted | None = None
     # What the snapshot could see. On an update, that is the snapshot to be replaced.
@@ -104,21 +106,23 @@ class DriftLimits:
 
     @property
     def decode_gap(self) -> Limits:
-        """For the decode gap. It is as loose as the KL budget until a gap has been accepted."""
+        """For the decode gap."""
         thresholds, known = self._thresholds, self._baseline.decode_gaps
         is_users = thresholds.source("decode_gap") == "user"
         noise = 0.0 if is_users else self._noise.kl
         key = thresholds.decode_gap if is_users else thresholds.max_noise_kl
         candidates: list[tuple[float, LimitSource]] = [
             (key, thresholds.source("decode_gap")),
-            (thresholds.budget.kl, thresholds.source("kl")),
             (thresholds.noise_margin**2 * noise, "calibrated"),
         ]
+        # Rounded weights are the same in both passes, so they excuse no gap in a new snapshot.
+        if not (self._baseline.is_recording and self._baseline.is_weight_only):
+            candidates.append((thresholds.budget.kl, thresholds.source("kl")))
         tolerance, source = max(candidates)
         if self._group in known:
             if self.own_logprobs is None:
                 noise = max(noise, self._kl)
-            # An accepted gap earns no more room than an update would give.
+            # However wide an accepted gap is, it earns no more room than that.
             accepted = min(thresholds.noise_margin**2 * (known[self._group] or 0.0), tolerance)
             tolerance = max(thresholds.decode_gap + noise, accepted)
             source = self._source("decode_gap", tolerance, thresholds.decode_gap)
@@ -137,6 +141,11 @@ class DriftLimits:
         """The share by which harmless changes move it through the luck of single prompts."""
         deviations = float(ndtri(1 - self._thresholds.levels["drift"]))
         return math.expm1(min(deviations * self._noise.kl_error, 5))
+
+    @property
+    def margin(self) -> float:
+        """The share by which that luck puts the upper bound over the prompts above the figure."""
+        return math.expm1(min(float(ndtri(1 - ALPHA)) * self._noise.kl_error, 5))
 
     @property
     def ruined_nats(self) -> float:

@@ -59,6 +59,9 @@ def record_reference(engine: Engine, workload: Workload, provenance: dict[str, s
         chunk = _Chunk(engine, workload, prompts)
         recorded = chunk.as_reference()
         answers.update(zip((prompt.id for prompt in prompts), recorded, strict=True))
+        if engine.info.logprobs == "none":
+            # Later runs can then only be compared by their text, so that has to repeat.
+            chunk = _Chunk(engine, workload, prompts)
         found += chunk.drift_from(recorded, is_scored=True, calibrate={}).values()
     tokens = {token for answer in answers.values() for token in answer.completion.tokens}
     pieces = {token: engine.tokenizer.decode([token], special=True) for token in tokens}

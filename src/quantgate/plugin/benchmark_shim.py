@@ -123,7 +123,7 @@ class Benchmarks:
             self._reported.update(failures)
             if entry["extra_info"].get("work") != benchmark.extra_info["work"]:
                 unmet = "the saved timing was of another workload: save a new one"
-            elif failures:
+            else:
                 estimate, limits = Estimate.exact(len(failures)), Limits.budget(0, "user")
                 basis = SavedTimingBasis("; ".join(failures))
                 gates.append(decide(Gate("saved_timing", estimate, limits, basis=basis)))

@@ -77,7 +77,7 @@ class Run:
         self.status = StatusLine(config)
         self._updates_all = config.getoption("--snapshot-update", False)
         self._updates_new = config.getoption("--snapshot-update-new-only", False)
-        is_recording = self._updates_all or self._updates_new
+        self.is_recording = is_recording = self._updates_all or self._updates_new
         self.worker = Worker(config, self.status) if is_worker(config) else None
         store = Store(settings.snapshots, settings.out, matrix.history)
         if self.worker:
@@ -92,7 +92,7 @@ class Run:
 
     def to_record(self, variant: Variant, items: Sequence[pytest.Item]) -> list[str]:
         """The drift workloads whose snapshots these tests will write for `variant`."""
-        if not self._updates_all and not self._updates_new:
+        if not self.is_recording:
             return []
         used = {workloads_of(i).get("drift") for i in items if variant_id(i) == variant.id}
         store = self.runner.store

@@ -6,7 +6,6 @@ import pytest
 
 from quantgate.core.payloads import Metrics
 from quantgate.core.results import Kind
-from quantgate.core.rule import ACCEPTABLE
 from quantgate.plugin.benchmark_shim import Benchmarks
 from quantgate.plugin.outcomes import conclude
 from quantgate.plugin.run import Run, plugin_of
@@ -45,7 +44,7 @@ class SnapshotGate(_FixtureValue):
         if check.update == "pending":  # Whether it is written is known once the build has finished.
             self._checks.on_finish[spec.kind] = snapshot.report
         elif check.metrics:
-            snapshot.report(passed=check.verdict in ACCEPTABLE)
+            snapshot.report(passed=check.verdict not in runner.options.failing_verdicts)
         conclude(self._item, check)
         return True
 
@@ -61,12 +60,12 @@ class Throughput(_FixtureValue):
         """Run the rounds, and return the figures that `results.json` holds."""
         __tracebackhide__ = True
         runner, item, spec = self._run.runner, self._item, self._spec
-        accept, benchmark = runner.options.accept_speed, self._benchmark
+        update, benchmark = self._run.is_recording, self._benchmark
         if benchmark is None:
-            check = runner.run(spec, self._build, accept)
+            check = runner.run(spec, self._build, update)
         else:
             benchmarks = plugin_of(item.config, Benchmarks)
-            check = runner.run(spec, self._build, accept, benchmarks.timer(item, benchmark, spec))
+            check = runner.run(spec, self._build, update, benchmarks.timer(item, benchmark, spec))
             check = runner.worded(benchmarks.add_result(item, benchmark, check))
         conclude(item, check)
         return dict(check.metrics)

@@ -4,7 +4,7 @@ import statistics
 from collections import Counter
 from collections.abc import Sequence
 
-from quantgate.core.payloads import Flips, Metrics, ScoreBasis
+from quantgate.core.payloads import Flips, Metrics, PowerBasis, ScoreBasis
 from quantgate.core.rule import GateResult
 from quantgate.errors import some
 from quantgate.report.figures import Wording, percent, printable
@@ -28,6 +28,8 @@ def wording(gate: GateResult) -> Wording:
     if gate.name == "likeness":
         return Wording(_likeness(gate))
     basis, detectable = gate.basis, gate.min_detectable or 0.0
+    if isinstance(basis, PowerBasis):
+        return Wording("" if gate.verdict == "pass" else _power(gate, basis))
     if not isinstance(basis, ScoreBasis):
         return Wording("the baseline never calls a tool, so this task cannot show a lost call")
     if basis.zero_outcomes is not None:
@@ -38,6 +40,19 @@ def wording(gate: GateResult) -> Wording:
         return Wording(against + _drop(gate, basis), seen)
     seen = f"a loss of {detectable:.1%}" if detectable else ""
     return Wording(against + _relative(gate, basis), seen)
+
+
+def _power(gate: GateResult, basis: PowerBasis) -> str:
+    ways = [f"use about {basis.needed_size:,} items"] if basis.needed_size else []
+    ways += [f"set `runs = {basis.needed_runs}`"] if basis.needed_runs else []
+    if basis.wider_limit < 1:
+        ways.append(f"accept a coarser gate with `max_drop = {basis.wider_limit:g}` on this task")
+    return (
+        f"on {basis.sample_size:,} items, this task can reliably rule out only a drop of "
+        f"{100 * min(gate.value or 0, 1):.1f} points, and a pass must rule out "
+        f"{100 * (gate.max_loss or 0):.3g}. Sound builds would often be inconclusive. To mend "
+        f"that, {', or '.join(ways) or 'use more items'}"
+    )
 
 
 def _weak_baseline(gate: GateResult, basis: ScoreBasis) -> str:
@@ -91,7 +106,8 @@ def _relative(gate: GateResult, basis: ScoreBasis) -> str:
 def _likeness(gate: GateResult) -> str:
     endings = {
         "fail": ": they have next to nothing in common",
-        "inconclusive": ", which shows likeness and not quality: harmless noise changes them too",
+        "inconclusive": ", which shows likeness and not quality: harmless noise changes them too. "
+        "Give the task gold answers, or a wider `max_drop`",
     }
     text = f"chrF++ {100 * (gate.value or 0):.1f} against the reference's own outputs"
     return text + endings.get(gate.verdict, "")

@@ -6,7 +6,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from quantgate.core.results import Check, Invocation, NextStep
-from quantgate.core.rule import RED, WORST_FIRST, Verdict
+from quantgate.core.rule import GREEN, RED, WORST_FIRST, Verdict
 from quantgate.errors import some
 from quantgate.report.failure import no_suspects, not_seen
 from quantgate.report.figures import count, when
@@ -18,6 +18,7 @@ _LAST_JUDGED = {
     "fail": "It was failing when it was last judged,",
     "pass": "It last passed",
     "inconclusive": "Before that it was inconclusive,",
+    "measured": "Before that it was measured with no gate,",
 }
 
 
@@ -81,7 +82,7 @@ def alerts(checks: Sequence[Check], nights: Sequence[Night]) -> list[Alert]:
     """The alerts of a run, the worst first. `nights` end with the run of these checks."""
     groups: dict[tuple[str, str, object], list[Check]] = {}
     for check in sorted(checks, key=lambda check: WORST_FIRST.index(check.verdict)):
-        if check.verdict != "pass":
+        if check.verdict not in GREEN:
             groups.setdefault((check.variant, check.verdict, _cause(check)), []).append(check)
     wanted = {check.key for check in checks if check.verdict in (*RED, "skipped")}
     past: dict[tuple[str, str, str], list[_NightsCheck]] = {key: [] for key in wanted}

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from quantgate.checkpoints.served_files import Difference
-from quantgate.core.payloads import BlockShift, DriftPayload, KlBasis, first_beyond
+from quantgate.core.payloads import BlockShift, DriftPayload, KlBasis, PowerBasis, first_beyond
 from quantgate.core.results import Check
 from quantgate.core.rule import GateResult
 from quantgate.report.figures import Wording, count, nats
@@ -153,17 +153,32 @@ def _empty_answers(gate: GateResult, check: Check) -> Wording:
     prompts, text = gate.sample_size or 0, ""
     if gate.verdict == "fail":
         text = f"{round((gate.value or 0) * prompts)} of {prompts} answers have become empty"
-    elif len(check.gates) == 1:
-        text = "no budget applies without KL"
     return Wording(text, "half of the answers becoming empty")
 
 
 def _changed_answers(gate: GateResult, check: Check) -> Wording:
     if gate.verdict == "pass":
         return Wording("every answer is as recorded; KL is unavailable")
+    then = "the reference's"
+    if check.is_reference and check.update and check.changes is None:
+        then = "those that it gave a moment before"
+    elif check.is_reference or (check.changes is not None and not check.update):
+        then = "its snapshot's"
     return Wording(
-        "the answers have changed, and without logprobs no number of prompts tells that from "
-        "noise: switch logprobs on in the server, or gate on a task"
+        f"{gate.value:.0%} of its answers differ from {then}, and without logprobs a fault cannot "
+        "be told from harmless rounding: switch logprobs on in the server, or gate on a task"
+    )
+
+
+def _power(gate: GateResult, check: Check) -> Wording:
+    assert isinstance(gate.basis, PowerBasis)
+    needed = gate.basis.needed_size
+    first = f"use about {needed:,} prompts" if needed else "make the engine deterministic"
+    return Wording(
+        f"harmless changes move its KL so much that a run can reliably rule out only "
+        f"{gate.value:.2f} times the accepted KL, and a pass must rule out {gate.max_loss:.3g}. "
+        f"Sound runs would often be inconclusive. To mend that, {first}, or accept a coarser gate "
+        f"with `ratio = {gate.basis.wider_limit:g}` under [regression]"
     )
 
 
@@ -182,6 +197,7 @@ _WORDINGS: dict[str, Callable[[GateResult, Check], Wording]] = {
     "empty_answers": _empty_answers,
     "changed_answers": _changed_answers,
     "files": _files,
+    "power": _power,
 }
 
 

@@ -16,6 +16,10 @@ from quantgate.report.figures import nats, percent, printable, quoted
 
 _PROMPTS_SHOWN = 3
 _SUSPECTS_SHOWN = 12
+_INCONCLUSIVE = (
+    "This check neither showed a loss nor ruled one out. To let such checks through unverified, "
+    "give --allow-inconclusive (in pytest, --qg-allow-inconclusive)."
+)
 
 
 def failure_note(check: Check) -> str:
@@ -42,6 +46,8 @@ def failure_note(check: Check) -> str:
     lines += [""] if check.next_steps else []
     for step in check.next_steps:
         lines += [step.text, f"  {step.run}"]
+    if check.verdict == "inconclusive":
+        lines += ["", _INCONCLUSIVE]
     return "\n".join(lines)
 
 

@@ -17,7 +17,14 @@ from quantgate.store.history import Runs
 COMMENT_BYTES = 65_536
 SUMMARY_BYTES = 1024 * 1024
 _CUT = "\n_Cut to fit GitHub's limit: the HTML report has the rest._\n"
-_ICONS = {"pass": "✅", "fail": "❌", "invalid": "❌", "inconclusive": "⚠️", "skipped": "⏭️"}
+_ICONS = {
+    "pass": "✅",
+    "fail": "❌",
+    "invalid": "❌",
+    "inconclusive": "⚠️",
+    "skipped": "⏭️",
+    "measured": "📏",
+}
 _ALERTS_IN_FULL, _FACTS, _BRIEF = 5, 5, 200
 _LONGEST_TEXT, _SNAPSHOTS_LISTED = 1000, 30
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from quantgate.config.formats import Format
 from quantgate.core.payloads import AccuracyPayload, DriftPayload, SpeedPayload, TraceGap
 from quantgate.core.results import Check
-from quantgate.core.rule import ACCEPTABLE
+from quantgate.core.rule import RED
 from quantgate.drift.gates import MIN_PROMPTS
 from quantgate.report import speed
 from quantgate.report.accuracy import spread_line
@@ -145,7 +145,7 @@ def _recording_notes(check: Check, payload: DriftPayload) -> Iterator[str]:
 
 
 def _baseline_notes(check: Check, payload: DriftPayload, command: Command) -> Iterator[str]:
-    variant, diagnosis, is_green = check.variant, check.diagnosis, check.verdict in ACCEPTABLE
+    variant, diagnosis, is_green = check.variant, check.diagnosis, check.verdict not in RED
     if payload.is_other_device:
         yield (
             f"The noise of {variant} was measured on other hardware, so no limit is below its "

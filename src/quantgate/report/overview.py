@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from quantgate.core.results import Check, build_verdicts
-from quantgate.core.rule import RED, Verdict
+from quantgate.core.rule import GREEN, RED, Verdict
 from quantgate.errors import some
 from quantgate.report.alerts import Alert, alerts
 from quantgate.report.failure import unseen_facts
@@ -51,14 +51,15 @@ def overview(runs: Runs) -> Overview:
     moved = [
         f"{new.variant}, {new.subject}: {'; '.join(_movements(old, new))}"
         for old, new in pairs
-        if new.verdict == "pass" and any(_movements(old, new))
+        if new.verdict in GREEN and any(_movements(old, new))
     ]
     verdict, headline = latest.verdict, [*_headline(latest)]
     # A rerun of one check must not pass for the whole night.
     left = earlier.keys() - {check.key for check in latest.checks}
-    red = dict.fromkeys(c.variant for c in earlier.values() if c.key in left and c.verdict in RED)
+    failing = (*RED, "inconclusive") if previous and not previous.ok else RED
+    red = {c.variant: None for c in earlier.values() if c.key in left and c.verdict in failing}
     unanswered = f"Red in the run before, and not run again: {some([*red], most=5)}."
-    if red and verdict == "pass":
+    if red and verdict in GREEN:
         verdict, headline = "inconclusive", [unanswered, *headline]
     elif red:
         headline.append(unanswered)
@@ -84,7 +85,12 @@ def _headline(results: Results) -> Iterator[str]:
             yield f"{state}: {some(names, most=5)}."
     passed = sum(verdict == "pass" for verdict in verdicts.values())
     quick = ", in a quick run" if any(check.is_quick for check in results.checks) else ""
-    yield f"{passed} of {count(len(verdicts), 'build')} passed every check{quick}."
+    measured = sum(check.verdict == "measured" for check in results.checks)
+    gated = "gated " if measured else ""
+    if measured < len(results.checks):
+        yield f"{passed} of {count(len(verdicts), 'build')} passed every {gated}check{quick}."
+    if measured:
+        yield f"Measured with no gate: {count(measured, 'check')}."
     if results.all_problems():
         yield "The run as a whole has a problem."
 

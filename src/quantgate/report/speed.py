@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from quantgate.config.throughput import MAX_RATE, SPEED
 from quantgate.core.payloads import HistoryBasis, PairBasis, SavedTimingBasis, SpeedPayload
 from quantgate.core.results import Check
-from quantgate.core.rule import GateResult
+from quantgate.core.rule import GREEN, GateResult
 from quantgate.report.figures import Wording, count, rate
+from quantgate.speed.gates import MOST_DISTURBED_RUNS
 from quantgate.speed.metrics import SLO_RATES, is_rate
 
 _NAMES = {
@@ -25,8 +26,42 @@ _SHORT_ROUND = 0.8
 _OTHER_NIGHT = 0.05
 
 
-def headline(check: Check) -> str:
-    """The figure that a timing which passed leads with."""
+def around(reasons: list[str], check: Check) -> list[str]:
+    """The parts of a timing's reason: its gates' `reasons`, and what concerns it as a whole."""
+    parts = [_headline(check), *reasons] if check.verdict in GREEN else [*reasons]
+    history = (check.payload_as(SpeedPayload) or SpeedPayload()).history
+    in_a_row = history.disturbed_runs if history else 0
+    if check.update == "stored":
+        parts.append("accepted as the new baseline")
+    elif check.verdict == "measured" and not check.gates:
+        parts.append("not gated, since it has no limit and no history")
+    elif check.verdict == "measured" and in_a_row:
+        parts.append(
+            "not gated, since the machine was disturbed. That is red after "
+            f"{MOST_DISTURBED_RUNS} such runs in a row, and this is number {in_a_row}"
+        )
+    elif check.verdict == "measured" and all(gate.value is not None for gate in check.gates):
+        parts.append("not gated, since timings as noisy as these need a longer history")
+    elif check.verdict == "inconclusive" and in_a_row:
+        parts.append(
+            f"the machine has been disturbed in {in_a_row} runs in a row. Free it, or if it will "
+            "stay so, use --accept-speed"
+        )
+    elif check.verdict == "inconclusive" and history:
+        parts += _noisy_history(check)
+    return parts
+
+
+def _noisy_history(check: Check) -> Iterator[str]:
+    doubts = (gate for gate in check.gates if gate.verdict == "inconclusive")
+    if any(isinstance(g.basis, HistoryBasis) and check.metrics.get(g.metric) for g in doubts):
+        yield (
+            "the history's timings vary too much for this limit. Use a quieter machine or more "
+            "`rounds`, or raise `min_change` under [speed]"
+        )
+
+
+def _headline(check: Check) -> str:
     get = check.metrics.get
     text = f"{rate(get(SPEED))} output tokens/s"
     if get(MAX_RATE):
@@ -98,9 +133,11 @@ def _pair_notes(payload: SpeedPayload) -> Iterator[str]:
 def wording(gate: GateResult, check: Check) -> Wording:
     """Why a speed gate got its verdict, and what it could have detected."""
     if isinstance(gate.basis, SavedTimingBasis):
+        if gate.verdict == "pass":
+            return Wording("within the limits against the saved timing")
         return Wording(f"slower than the saved timing: {gate.basis.failure}")
     is_zero = gate.value is not None and check.metrics.get(gate.metric) == 0
-    if is_zero and gate.verdict == "inconclusive":
+    if is_zero and gate.verdict not in ("pass", "fail"):
         advice = "lower the load, or relax the `slo`"
         return Wording(f"{_metric(gate)} is 0, so it cannot get worse: {advice}")
     if isinstance(gate.basis, PairBasis):
@@ -142,7 +179,7 @@ def _amount(metric: str, value: float) -> str:
 
 
 def _too_few_runs(gate: GateResult, check: Check) -> Wording:
-    parts = [f"too little history: {count(gate.more_needed or 0, 'more run')} would decide it"]
+    parts = [f"too little history, and is gated after {count(gate.more_needed or 0, 'more run')}"]
     history = (check.payload_as(SpeedPayload) or SpeedPayload()).history
     if history and history.other_work:
         parts.append(f"{history.other_work} earlier runs did other work")
@@ -179,11 +216,8 @@ def _on_this_machine(gate: GateResult, basis: HistoryBasis) -> str:
     if abs(basis.allowed_for) >= _OTHER_NIGHT:
         usual = 1 / (1 + basis.machine)
         text = f", after allowing for a machine that ran at {usual:.2f}x its usual speed"
-    if gate.verdict == "inconclusive":
-        text += (
-            f"; the history is too noisy, or too unlike tonight, to rule out "
-            f"{_ratio(gate, gate.max_loss)}. If the machine will stay so, use --accept-speed"
-        )
+    if gate.verdict not in ("pass", "fail"):
+        text += f", which does not rule out {_ratio(gate, gate.max_loss)}"
     return text
 
 
@@ -210,7 +244,7 @@ def _speedup(gate: GateResult, basis: PairBasis) -> Wording:
 
 
 def _if_undecided(gate: GateResult, basis: PairBasis) -> str:
-    if gate.verdict != "inconclusive":
+    if gate.verdict in ("pass", "fail"):
         return ""
     if basis.by_loads:
         changes = ", ".join(f"{one:+.0%}" for one in basis.by_loads)

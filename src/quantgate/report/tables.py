@@ -9,7 +9,7 @@ from typing import NamedTuple
 from quantgate.config.throughput import SPEED
 from quantgate.core.payloads import AccuracyPayload, ScoreBasis, SpeedPayload
 from quantgate.core.results import Check, build_verdicts
-from quantgate.core.rule import Verdict, worst
+from quantgate.core.rule import Verdict, overall
 from quantgate.data.tables import guarded
 from quantgate.errors import some
 from quantgate.report import figures
@@ -80,10 +80,13 @@ class Table:
 
 
 def caveat(variant: str, checks: Sequence[Check]) -> str:
-    """The checks that have the build's verdict, unless that is a pass."""
+    """The checks that have the build's verdict. Beside a pass, those that were only measured."""
     own = [check for check in checks if check.variant == variant]
-    verdict = worst(check.verdict for check in own)
-    return some([check.subject for check in own if check.verdict == verdict != "pass"])
+    verdict = overall(check.verdict for check in own)
+    if verdict != "pass":
+        return some([check.subject for check in own if check.verdict == verdict])
+    measured = [check.subject for check in own if check.verdict == "measured"]
+    return f"{some(measured)} only measured" if measured else ""
 
 
 def evidence(metric: str, checks: Sequence[Check]) -> list[str]:

@@ -15,6 +15,7 @@ from quantgate.report.tables import Table, accuracy_table, matrix_tables, servin
 
 _COLOURS = {
     **dict.fromkeys(("pass", "caught", "quiet"), "green"),
+    "measured": "default",
     **dict.fromkeys(("fail", "invalid", "false alarm", "error"), "red"),
 }
 

@@ -143,7 +143,7 @@ def _mark_failures(axes: Any, chart: Chart, days: Sequence[str]) -> None:
             if point.verdict == "fail" and not math.isnan(point.value):
                 failures.append((at, point.value))
                 onsets += failures[-1:] if has_passed else []
-            if point.verdict in ("pass", "inconclusive", "fail"):
+            if point.verdict in ("pass", "measured", "inconclusive", "fail"):
                 has_passed = point.verdict != "fail"
     if failures:
         axes.plot(*zip(*failures, strict=True), "x", color=plots.FAIL, markeredgewidth=2)

@@ -7,7 +7,7 @@ from msgspec import structs
 from quantgate.config.quantizations import QUANTIZATIONS
 from quantgate.core.payloads import DriftPayload, ScoreBasis
 from quantgate.core.results import ALL_TASKS, Check, NextStep
-from quantgate.core.rule import ACCEPTABLE, GateResult
+from quantgate.core.rule import GREEN, RED, GateResult
 from quantgate.report import accuracy, drift, speed
 from quantgate.report.commands import Command
 from quantgate.report.figures import Wording
@@ -20,7 +20,7 @@ _FINER_GATES = {"kl_budget": "kl_regression", "empty_answers": "decode_gap"}
 def worded(check: Check, command: Command) -> Check:
     """`check`, with `reason`, `could_see`, `notes` and `next_steps` filled in."""
     steps = []
-    if check.verdict not in ACCEPTABLE:
+    if check.verdict in RED:
         steps = [*_first_steps(check, command), *_remedy(check, command)]
     return structs.replace(
         check,
@@ -54,6 +54,9 @@ def _remedy(check: Check, command: Command) -> Iterator[NextStep]:
             yield NextStep(text, record)
         case "accept" | "accept_speed" if check.verdict == "fail":
             yield NextStep("Only if the change is intended, accept it:", accept)
+        case "begin_history":
+            text = "Restore the history. Only if there has never been one, or it is gone, begin it:"
+            yield NextStep(text, accept)
         case "accept":
             yield NextStep(f"To accept this {check.kind}:", accept)
         case "raise_budget":
@@ -110,15 +113,14 @@ def reason(check: Check) -> str:
     parts = _by_group((gate.group, _wording(gate, check).reason) for gate in deciding)
     if check.problem and check.problem.verdict == check.verdict:
         parts.append(check.problem.message)
-    if check.kind == "speed" and check.verdict == "pass":
-        parts.insert(0, speed.headline(check))
-        parts += ["accepted as the new baseline"] if check.update == "stored" else []
+    if check.kind == "speed":
+        parts = speed.around(parts, check)
     text = "; ".join(parts)
     if check.is_quick:
         return f"{text} (quick: teacher-forced scoring only)"
     if check.update == "refused" or (check.update and check.kind != "speed"):
         return _with_update(text, check)
-    if check.verdict == "pass" and not check.gates and check.kind != "speed":
+    if check.verdict == "measured" and check.kind != "speed":
         return "judged by the test's own assertions only"
     return text
 
@@ -129,7 +131,9 @@ def _with_update(text: str, check: Check) -> str:
         text = f"{items} items" if score is None else f"{score:.1%} on {items} items"
     if check.update == "pending":
         return text
-    if check.update == "refused" and check.verdict in ("fail", "invalid"):
+    if check.update == "refused" and check.verdict == "inconclusive":
+        return f"{text}. Nothing was recorded"
+    if check.update == "refused" and check.verdict in RED:
         return f"{text.removesuffix('.')}, so nothing was recorded"
     if check.update == "refused":
         withheld = "not recorded, since another check of this build is red"
@@ -137,7 +141,7 @@ def _with_update(text: str, check: Check) -> str:
         return withheld if is_against_itself else f"{withheld}: {text}"
     if not check.is_reference:
         return f"accepted: {text}"
-    if check.verdict != "pass" or check.changes is not None:  # The stored reference was kept.
+    if check.verdict not in GREEN or check.changes is not None:  # The stored reference was kept.
         return text
     return (
         f"recorded the reference: {text}" if check.kind == "accuracy" else "recorded the reference"

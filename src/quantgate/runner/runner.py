@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple, get_args
 
@@ -15,7 +16,7 @@ from quantgate.config.settings import RunOptions
 from quantgate.config.throughput import SPEED
 from quantgate.config.variant import Variant
 from quantgate.core.results import Check, CheckSpec, Kind, Problem
-from quantgate.core.rule import ACCEPTABLE, RED, decide
+from quantgate.core.rule import decide
 from quantgate.drift.check import ReferenceDrift, VariantDrift, read_reference
 from quantgate.drift.probe import HarmlessLoad, with_harmless_changes
 from quantgate.engines.engine import Engine
@@ -73,10 +74,14 @@ class Runner(AbstractContextManager["Runner"]):
     def run(
         self, spec: CheckSpec, build: Build, update: bool = False, timer: Timer = run_rounds
     ) -> Check:
-        """Make one check. An error becomes its verdict. On an update, `finish` stores it."""
+        """Make one check. An error becomes its verdict. On an update, `finish` stores it.
+
+        An update does not accept a timing, which `accept_speed` does, but it begins a history.
+        """
         check, baseline = Check.begin(spec), None
         try:
             with closing(self._steps(spec, build, update, timer)) as steps:
+                update = steps.context.update
                 baseline = steps.load()
                 measurement = steps.measure(baseline)
                 while True:
@@ -88,7 +93,7 @@ class Runner(AbstractContextManager["Runner"]):
                     if more is None:
                         break
                     measurement = more
-            if update and check.verdict not in ACCEPTABLE:
+            if update and self._is_red(check):
                 check = structs.replace(check, update="refused")
             elif update:
                 text = steps.snapshot(measurement, baseline)
@@ -109,7 +114,7 @@ class Runner(AbstractContextManager["Runner"]):
         """
         thresholds, tasks = self.workloads.thresholds(variant), self.workloads.tasks.count
         checks = with_pooled_check(checks, excused, tasks, thresholds)
-        is_red = any(check.verdict in RED and check.id not in excused for check in checks)
+        is_red = any(self._is_red(check) and check.id not in excused for check in checks)
         finished = [self._stored(check, is_red) for check in checks]
         self._pending.clear()
         for check in finished:
@@ -129,8 +134,7 @@ class Runner(AbstractContextManager["Runner"]):
         checks = []
         with self.load(variant, to_record) as build:
             for spec in specs:
-                accept = self.options.accept_speed if spec.kind == "speed" else update
-                checks.append(self.run(spec, build, accept))
+                checks.append(self.run(spec, build, update))
                 on_progress(checks)
         return self.finish(variant, checks)
 
@@ -190,8 +194,7 @@ class Runner(AbstractContextManager["Runner"]):
 
     def context(self, build: Build, workload: str, update: bool = False) -> Context:
         """What the steps of a check on this workload work with."""
-        accepts = self.options.accept_files, self.options.accept_regression
-        return Context(build.engine, workload, self.store, build.thresholds, update, *accepts)
+        return Context(build.engine, workload, self.store, build.thresholds, update, self.options)
 
     def close(self) -> None:
         self.workloads.close()
@@ -209,8 +212,11 @@ class Runner(AbstractContextManager["Runner"]):
             accuracy = RecordScores if update and spec.is_reference else CompareScores
             return accuracy(context, build.accuracy_probe(name))
         reference_speed = self._speeds.get((build.variant.reference_id, name))
-        shows_outputs = self.options.show_outputs
-        return SpeedSteps(context, self.matrix, timer, build.reload, reference_speed, shows_outputs)
+        context = replace(context, update=self.options.accept_speed)
+        return SpeedSteps(context, self.matrix, timer, build.reload, reference_speed, update)
+
+    def _is_red(self, check: Check) -> bool:
+        return check.verdict in self.options.failing_verdicts
 
     def _with_engine(self, check: Check, engine: Engine) -> Check:
         info = engine.info
@@ -228,7 +234,7 @@ class Runner(AbstractContextManager["Runner"]):
     def _stored(self, check: Check, is_build_red: bool) -> Check:
         if check.update != "pending":
             return check
-        if is_build_red or check.verdict in RED:
+        if is_build_red or self._is_red(check):
             # A timing that was to be accepted has not been compared with the history.
             timing = check.timing and structs.replace(check.timing, left_out=True)
             return structs.replace(check, update="refused", timing=timing)

@@ -1,5 +1,6 @@
 """The steps of a speed check: one timing, then more while a gate is undecided."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from msgspec import structs
@@ -7,22 +8,36 @@ from msgspec import structs
 from quantgate.config.matrix import Matrix
 from quantgate.config.throughput import MAX_RATE, SPEED, gated_metrics, table_name
 from quantgate.core.payloads import HistoryBasis, HistoryUse, Level, PairedSpeeds, SpeedPayload
-from quantgate.core.results import Check, Timing
+from quantgate.core.results import Check, Problem, Timing
 from quantgate.engines import host
 from quantgate.engines.engine import Engine
 from quantgate.engines.registry import engine_spec
-from quantgate.speed.gates import SpeedBaseline, SpeedMeasurement, comparable, compare, next_pair
+from quantgate.files import shown
+from quantgate.speed.gates import (
+    SpeedBaseline,
+    SpeedMeasurement,
+    comparable,
+    compare,
+    is_disturbed,
+    next_pair,
+    strict_gates,
+)
+from quantgate.speed.history_gates import wants_another_run
 from quantgate.speed.interleave import Interleaver
 from quantgate.speed.machine import Yardstick
 from quantgate.speed.measure import ThroughputProbe, Timer
 from quantgate.steps import Comparison, Context, Reload, Steps
+from quantgate.store.history import Past
 from quantgate.store.snapshots import changes
 
 _HISTORY_GATES = ("speed_step", "speed_creep")
 
 
 class SpeedSteps(Steps[SpeedBaseline, SpeedMeasurement]):
-    """Times a build. `reference_speed` is the reference's in this same run, if it was timed."""
+    """Times a build. `reference_speed` is the reference's in this same run, if it was timed.
+
+    `is_recording` says that the run records snapshots, and so may begin a history.
+    """
 
     def __init__(
         self,
@@ -31,11 +46,11 @@ class SpeedSteps(Steps[SpeedBaseline, SpeedMeasurement]):
         timer: Timer,
         reload: Reload,
         reference_speed: float | None,
-        shows_outputs: bool = False,
+        is_recording: bool = False,
     ) -> None:
         super().__init__(context)
         self._matrix, self._timer, self._reload = matrix, timer, reload
-        self._reference_speed, self._shows_outputs = reference_speed, shows_outputs
+        self._reference_speed, self._is_recording = reference_speed, is_recording
         self._workload = matrix.throughput[context.workload]
         self._probe = self._probe_of(self.engine)
         # The other build that is being timed in turn, and what keeps the two loaded.
@@ -43,9 +58,8 @@ class SpeedSteps(Steps[SpeedBaseline, SpeedMeasurement]):
 
     def load(self) -> SpeedBaseline:
         matrix, variant, workload = self._matrix, self.variant, self._workload
-        history, provenance = self.context.store.history.of(
-            (variant.id, variant.model_name, workload.name)
-        )
+        earlier = self.context.store.history.of((variant.id, variant.model_name, workload.name))
+        is_gated = matrix.history and not self.context.update
         # Some rate has to meet a sweep's SLO.
         at_least: dict[str, float] = {MAX_RATE: 0.0} if workload.is_sweep else {}
         if workload.slo and workload.slo.attainment and not workload.is_sweep:
@@ -54,8 +68,10 @@ class SpeedSteps(Steps[SpeedBaseline, SpeedMeasurement]):
             metrics=gated_metrics(workload, matrix.speed_metrics),
             at_most={str(name): limit for name, limit in workload.max_seconds.items()},
             at_least=at_least | {str(name): limit for name, limit in workload.at_least.items()},
-            history=history if matrix.history and not self.context.update else None,
-            provenance=provenance,
+            history=earlier.runs if is_gated else None,
+            provenance=earlier.provenance,
+            disturbed_runs=earlier.disturbed,
+            problem=self._lost_history(earlier.runs) if is_gated else None,
             against=variant.speed_against,
             reference=None if variant.is_reference or workload.rate else variant.reference,
         )
@@ -86,12 +102,8 @@ class SpeedSteps(Steps[SpeedBaseline, SpeedMeasurement]):
     ) -> SpeedMeasurement | None:
         """A fresh run to confirm one that looks slow, or else one more interleaved pair."""
         thresholds = self.context.thresholds
-        looks_slow = any(
-            gate.verdict == "fail" or (gate.verdict == "inconclusive" and (gate.value or 0) > 0)
-            for gate in check.gates
-            if gate.name in ("speed_limit", *_HISTORY_GATES)
-        )
-        if looks_slow and len(measurement.runs) <= thresholds.repeats.confirmations:
+        single = [gate for gate in check.gates if gate.name in ("speed_limit", *_HISTORY_GATES)]
+        if wants_another_run(single, len(measurement.runs), thresholds):
             self.engine.unload()
             with self._reload(self.variant) as engine:
                 run = self._probe_of(engine).measure()
@@ -126,29 +138,50 @@ class SpeedSteps(Steps[SpeedBaseline, SpeedMeasurement]):
                 )
                 for build, one in measurement.interleavings.items()
             },
-            outputs=self._outputs() if self._shows_outputs else [],
+            outputs=self._outputs() if self.context.options.show_outputs else [],
         )
         timing = measurement.timing
         check = structs.replace(check, metrics=measurement.runs[0], timing=timing, payload=payload)
-        return self._with_history(check, timing, baseline)
+        return self._with_history(check, measurement, baseline)
 
-    def _with_history(self, check: Check, timing: Timing, baseline: SpeedBaseline) -> Check:
-        history = baseline.history
+    def _lost_history(self, runs: Sequence[Past]) -> Problem | None:
+        """A history that is too short is excused only while it is being built up."""
+        assert self._matrix.history
+        folder, unread = shown(self._matrix.history), self.context.store.history.problems
+        if unread and len(runs) < self.context.thresholds.repeats.min_runs:
+            message = f"the history in {folder} is too short without a file that cannot be read"
+            return Problem("input", f"{message}: restore that file, or delete it")
+        if runs or self._is_recording:
+            return None
+        return Problem("lost_history", f"the history in {folder} holds no run of this build")
+
+    def _with_history(
+        self, check: Check, measurement: SpeedMeasurement, baseline: SpeedBaseline
+    ) -> Check:
+        history, timing = baseline.history, measurement.timing
         if history is None:
             return check
         other_work = sum(past.timing.work != timing.work for past in history)
         other_hardware = len(history) - other_work - len(comparable(history, timing))
-        problems = self.context.store.history.problems
-        check = check.with_payload(history=HistoryUse(problems, other_work, other_hardware))
-        gates = [gate for gate in check.gates if gate.name in _HISTORY_GATES]
-        changed = changes(baseline.provenance, self.engine.provenance)
-        if any(gate.verdict == "fail" for gate in gates):
+        thresholds, problems = self.context.thresholds, self.context.store.history.problems
+        undecided = [gate for gate in check.gates if gate.verdict in ("inconclusive", "measured")]
+        disturbed = is_disturbed(strict_gates(measurement, baseline, thresholds).gates, thresholds)
+        in_a_row = baseline.disturbed_runs + 1 if disturbed else 0
+        used = HistoryUse(problems, other_work, other_hardware, in_a_row)
+        check, changed = (
+            check.with_payload(history=used),
+            changes(baseline.provenance, self.engine.provenance),
+        )
+        if check.failed_gates & {*_HISTORY_GATES}:
             return structs.replace(check, changes=changed, remedy="accept_speed")
+        if check.cause == "lost_history":
+            return structs.replace(check, remedy="begin_history")
         # The history would learn a slower build as the effect of a slow machine.
-        doubted = (gate.basis for gate in gates if gate.verdict == "inconclusive")
-        excused = [basis.allowed_for for basis in doubted if isinstance(basis, HistoryBasis)]
-        is_in_doubt = max(excused, default=0.0) >= self.context.thresholds.min_change
-        timing = structs.replace(timing, left_out=is_in_doubt and bool(changed))
+        excused = [g.basis.allowed_for for g in undecided if isinstance(g.basis, HistoryBasis)]
+        is_in_doubt = max(excused, default=0.0) >= thresholds.min_change
+        timing = structs.replace(
+            timing, left_out=is_in_doubt and bool(changed), disturbed=disturbed
+        )
         return structs.replace(check, timing=timing)
 
     def _outputs(self) -> list[tuple[str, str]]:

@@ -7,9 +7,9 @@ from itertools import chain
 from typing import get_args
 
 from quantgate.config.throughput import MAX_RATE, SPEED, THROUGHPUTS
-from quantgate.core.payloads import Metrics
+from quantgate.core.payloads import HistoryBasis, Metrics
 from quantgate.core.results import Problem, Timing
-from quantgate.core.rule import Estimate, Gate, Limits, verdict_of
+from quantgate.core.rule import Estimate, Gate, Limits
 from quantgate.core.thresholds import Thresholds
 from quantgate.speed.history_gates import history_gates, runs_known
 from quantgate.speed.machine import YARDSTICK_METRICS, MachineFit, RunCosts
@@ -22,6 +22,8 @@ from quantgate.store.history import Past
 _SINGLE_RUN_NOISE = 1.5
 # Short rounds are cheap, so by default a pair of loads gets a minute of them, up to this many.
 _SECONDS_A_LOAD, _MOST_SHORT_PAIRS = 60, 150
+# This many runs in a row may be left undecided by a disturbed machine. The next one is red.
+MOST_DISTURBED_RUNS = 2
 _NO_PAIRS = Interleaving("reloaded")
 
 
@@ -50,6 +52,10 @@ class SpeedBaseline:
     history: Sequence[Past] | None = None
     # What the last of those ran on.
     provenance: Mapping[str, str] = field(default_factory=dict)
+    # How many of them, in a row up to the last, were on a machine too disturbed to decide.
+    disturbed_runs: int = 0
+    # Why there is no history, though one is named.
+    problem: Problem | None = None
     # The builds that it must keep up with, and must beat by `min_speedup`.
     against: str | None = None
     reference: str | None = None
@@ -58,7 +64,17 @@ class SpeedBaseline:
 def compare(
     measurement: SpeedMeasurement, baseline: SpeedBaseline, thresholds: Thresholds
 ) -> Comparison:
-    """The gates that the matrix asks for. Each metric that they judge must be reported."""
+    """The gates that the matrix asks for. On a disturbed machine, they may be left undecided."""
+    gates, problem = strict_gates(measurement, baseline, thresholds)
+    if baseline.disturbed_runs < MOST_DISTURBED_RUNS and is_disturbed(gates, thresholds):
+        gates = [replace(gate, must_decide=False) for gate in gates]
+    return Comparison(gates, problem)
+
+
+def strict_gates(
+    measurement: SpeedMeasurement, baseline: SpeedBaseline, thresholds: Thresholds
+) -> Comparison:
+    """The gates, before a disturbance excuses any. Each metric that they judge must be reported."""
     runs = measurement.runs
     at_most = dict(baseline.at_most)
     if thresholds.budget.peak_memory_gib is not None:
@@ -82,11 +98,21 @@ def compare(
     if baseline.reference and thresholds.budget.min_speedup:
         gates.append(_speedup_gate(measurement, baseline, thresholds))
     if not unreported:
-        return Comparison(gates)
+        return Comparison(gates, baseline.problem)
     message = f"{unreported[0]} is gated, but this build does not report it"
     if unreported[0].startswith(("decode", "tpot", "itl")):
         message += ", or its answers are too short to measure it: raise `output_len`"
     return Comparison(gates, Problem("input", message))
+
+
+def is_disturbed(gates: Sequence[Gate], thresholds: Thresholds) -> bool:
+    """Whether a gate is inconclusive on a machine that was plainly disturbed.
+
+    That is one whose own speed was `min_change` off its usual, or whose runs differed by as much.
+    """
+    found = (gate.basis for gate in gates if isinstance(gate.basis, HistoryBasis))
+    is_off = any(max(abs(one.machine), one.spread) >= thresholds.min_change for one in found)
+    return is_off and any(gate.verdict == "inconclusive" for gate in gates)
 
 
 def next_pair(
@@ -98,7 +124,7 @@ def next_pair(
         # A speed-up that single runs show has no sample size.
         paired = [g for g in gates if g.name == name and g.estimate.sample_size is not None]
         # One metric's failure settles the comparison.
-        if not other or any(verdict_of(g.estimate, g.limits) == "fail" for g in paired):
+        if not other or any(g.verdict == "fail" for g in paired):
             continue
         needs = [
             _pair_test(measurement, baseline, thresholds, other, gate.metric or SPEED).need(gate)

@@ -6,12 +6,12 @@ since one accepted change, oldest first.
 
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from scipy.special import stdtrit
 
 from quantgate.core.payloads import HistoryBasis
-from quantgate.core.rule import POWER, Estimate, Gate, Limits
+from quantgate.core.rule import POWER, Estimate, Gate, GateName, GateResult, Limits
 from quantgate.core.thresholds import Thresholds
 from quantgate.speed.machine import Adjusted, MachineFit, RunCosts
 
@@ -46,7 +46,7 @@ def history_gates(
     limits, known = Limits(0.0, max_loss, thresholds.source("min_change")), runs_known(epochs)
     if known < thresholds.repeats.min_runs:
         estimate = Estimate(None, sample_size=known, min_sample_size=thresholds.repeats.min_runs)
-        return [Gate("speed_step", estimate, limits)]
+        return [Gate("speed_step", estimate, limits, must_decide=False)]
     past = [[adjusted(run).cost for run in epoch] for epoch in epochs]
     are_independent = bool(fit and fit.explains_noise and thresholds.repeats.confirmations)
     level, agreeing = _agreement(are_independent, thresholds)
@@ -55,12 +55,32 @@ def history_gates(
     best = min(runs, key=adjusted)
     machine = fit.machine_slowdown(best) if fit else 0.0
     allowed_for = math.expm1(best.own - adjusted(best).cost)
-    basis = HistoryBasis(len(runs), min(agreeing, len(runs)), machine, allowed_for)
+    spread = math.expm1(max(runs).own - min(runs).own)
+    basis = HistoryBasis(len(runs), min(agreeing, len(runs)), machine, allowed_for, spread)
     step = _step(past, now, level, fit.optimism if fit else 1.0, thresholds)
-    gates = [Gate("speed_step", step.converted(math.expm1), limits, basis=basis)]
-    if creep := _creep(past[-1], now, thresholds):
-        gates.append(Gate("speed_creep", creep.converted(math.expm1), limits, basis=basis))
-    return gates
+    # A noisy machine needs a longer history. It has until the window is full.
+    is_short = known < thresholds.repeats.window and step.standard_error > thresholds.min_change / 4
+    estimates: dict[GateName, Estimate | None] = {
+        "speed_step": step,
+        "speed_creep": _creep(past[-1], now, thresholds),
+    }
+    return [
+        Gate(name, estimate.converted(math.expm1), limits, basis=basis, must_decide=not is_short)
+        for name, estimate in estimates.items()
+        if estimate
+    ]
+
+
+def wants_another_run(gates: Iterable[GateResult], runs: int, thresholds: Thresholds) -> bool:
+    """Whether to load and time the build again, after `runs` runs that gave these gates.
+
+    A run that looks slow is confirmed. One that would end `inconclusive` gets as many runs again.
+    """
+    slow = {gate.verdict for gate in gates if gate.verdict == "fail" or (gate.value or 0) > 0}
+    planned = thresholds.repeats.confirmations
+    if "inconclusive" in slow and "fail" not in slow:
+        return runs <= 2 * planned
+    return bool(slow - {"pass"}) and runs <= planned
 
 
 def _agreement(are_independent: bool, thresholds: Thresholds) -> tuple[float, int]:
@@ -83,7 +103,7 @@ def _confirmed(costs: Sequence[float], are_independent: bool, thresholds: Thresh
     (first, *others), planned = costs, thresholds.repeats.confirmations
     # Those still to be made may yet agree.
     others += [math.inf] * (planned - len(others))
-    return min(first, sorted(others)[-math.ceil(planned / 2)])
+    return min(first, sorted(others)[-math.ceil(len(others) / 2)])
 
 
 def _step(
@@ -103,6 +123,7 @@ def _step(
         low=now.at_best - usual - below,
         high=now.at_worst - usual + float(stdtrit(freedom, 1 - _PASS_LEVEL)) * spread,
         sample_size=len(blocks[-1]),
+        standard_error=spread,
         min_detectable=below + float(stdtrit(freedom, POWER)) * spread,
     )
 

@@ -10,7 +10,7 @@ from msgspec import Struct, field
 
 from quantgate.core.payloads import Metrics
 from quantgate.core.results import Check, CheckSpec, Timing
-from quantgate.core.rule import ACCEPTABLE
+from quantgate.core.rule import RED
 from quantgate.data.stored import OtherFormat
 from quantgate.errors import InputError
 from quantgate.files import head_of
@@ -51,14 +51,25 @@ class Night(Struct):
     shard: Shard | None = None
 
 
-class History(Struct):
-    """The timings that did not fail: each series oldest first, with what its last run ran on."""
+class EarlierRuns(Struct):
+    """One series of the history."""
 
-    series: list[tuple[Series, list[Past], dict[str, str]]] = field(default_factory=list)
+    # The timings that did not fail, oldest first, and what the last of them ran on.
+    runs: list[Past] = field(default_factory=list)
+    provenance: dict[str, str] = field(default_factory=dict)
+    # How many of the latest runs, in a row, were on a machine too disturbed to decide.
+    disturbed: int = 0
+
+
+class History(Struct):
+    """The timings in a folder of runs."""
+
+    series: list[tuple[Series, EarlierRuns]] = field(default_factory=list)
+    # The files that could not be read.
     problems: list[str] = field(default_factory=list)
 
-    def of(self, series: Series) -> tuple[list[Past], dict[str, str]]:
-        return next(((runs, last) for key, runs, last in self.series if key == series), ([], {}))
+    def of(self, series: Series) -> EarlierRuns:
+        return next((earlier for key, earlier in self.series if key == series), EarlierRuns())
 
 
 def result_files(folder: Path) -> Iterator[Path]:
@@ -81,16 +92,21 @@ def read_history(folder: Path) -> History:
             continue
         except InputError as error:
             history.problems.append(f"Left out of the history: {error}")
-    runs: dict[Series, dict[str, Past]] = defaultdict(dict)
-    last = {}
+    series: dict[Series, EarlierRuns] = defaultdict(EarlierRuns)
+    seen: set[tuple[Series, str]] = set()
     for night in sorted(nights, key=lambda night: night.started):
         # Two tests of one variant and workload timed one process: that is one run.
-        timed = {(c.variant, c.model, c.workload): c for c in night.checks if c.timing}
-        for key, check in timed.items():
-            if check.timing and not check.timing.left_out and check.verdict in ACCEPTABLE:
-                runs[key][check.timing.id] = Past(check.timing, check.metrics)
-                last[key] = check.provenance
-    history.series = [(key, list(found.values()), last[key]) for key, found in runs.items()]
+        timed = {(c.variant, c.model, c.workload): (c, c.timing) for c in night.checks if c.timing}
+        for key, (check, timing) in timed.items():
+            if (key, timing.id) in seen:
+                continue
+            seen.add((key, timing.id))
+            earlier = series[key]
+            earlier.disturbed = earlier.disturbed + 1 if timing.disturbed else 0
+            if not timing.left_out and check.verdict not in RED:
+                earlier.runs.append(Past(timing, check.metrics))
+                earlier.provenance = check.provenance
+    history.series = [*series.items()]
     return history
 
 

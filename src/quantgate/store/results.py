@@ -11,7 +11,7 @@ from msgspec import Struct, field, structs
 
 from quantgate.config.throughput import SPEED
 from quantgate.core.results import Check
-from quantgate.core.rule import RED, Verdict, worst
+from quantgate.core.rule import GREEN, Verdict, overall
 from quantgate.errors import InputError
 from quantgate.files import digest
 from quantgate.ownership import Output
@@ -52,17 +52,17 @@ class Results(Struct, kw_only=True):
     def all_problems(self) -> list[str]:
         if self.exit_status is None:
             return [*self.problems, "The run did not finish."]
-        explained = self.problems or any(c.verdict in RED for c in self.checks)
+        explained = self.problems or any(c.verdict not in GREEN for c in self.checks)
         if self.exit_status and not explained:
             return [f"pytest exited with {self.exit_status}: see its output."]
         return self.problems
 
     @property
     def verdict(self) -> Verdict:
-        """The worst of the checks' verdicts. A run that is incomplete or empty is `invalid`."""
+        """The overall verdict of the checks. A run that is incomplete or empty is `invalid`."""
         verdicts = [check.verdict for check in self.checks]
         judged = any(verdict != "skipped" for verdict in verdicts)
-        return worst([*verdicts, "pass" if judged and not self.all_problems() else "invalid"])
+        return overall(verdicts if judged and not self.all_problems() else [*verdicts, "invalid"])
 
     @property
     def ok(self) -> bool:

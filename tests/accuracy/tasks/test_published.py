@@ -100,6 +100,6 @@ def test_paired_figures_in_any_row_order(tmp_path, capsys, build, flips, p, poin
 
 def test_lm_evals_samples_are_compared_filter_by_filter(capsys):
     files = [str(public("lm_eval", f"samples_{name}.jsonl")) for name in ("reference", "gptq")]
-    assert main(["compare", *files, "--json"]) == 0
+    assert main(["compare", *files, "--json"]) == 1
     found = json.loads(capsys.readouterr().out)
     assert [(f["n"], f["verdict"]) for f in found["filters"].values()] == [(12, "inconclusive")] * 2

@@ -28,6 +28,8 @@ class TaskSpec(Sampled, frozen=True, kw_only=True):
     split: Text | None = None
     limit: Count | None = None
     runs: Annotated[int, Meta(ge=1, le=1000)] = 1
+    # For this task, in place of the key under `[accuracy]`.
+    max_drop: Annotated[float, Meta(gt=0, le=1)] | None = None
     max_tokens: Count | None = None
     stop: tuple[Text, ...] = ()
     system: Text | None = None
