@@ -32,6 +32,10 @@ class ReferenceUnusable(InputError):
     """The reference snapshot is missing, damaged or stale. Recording it again is the remedy."""
 
 
+class SnapshotLost(ReferenceUnusable):
+    """A snapshot that was recorded is missing or damaged, so nothing can be compared with it."""
+
+
 class EngineError(QuantgateError):
     """An engine crashed, hung, or gave an answer that cannot be judged."""
 

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
 from quantgate.config.settings import RunOptions
@@ -34,7 +34,8 @@ class Context:
     @property
     def file(self) -> SnapshotFile:
         """The build's own snapshot."""
-        return self.store.snapshot(self.engine.variant, self.workload, self.engine.variant.build)
+        file = self.store.snapshot(self.engine.variant, self.workload, self.engine.variant.build)
+        return replace(file, may_start_over=self.options.accept_regression)
 
     @property
     def reference_file(self) -> SnapshotFile:

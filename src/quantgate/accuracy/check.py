@@ -91,8 +91,8 @@ class _AccuracySteps(Steps[TaskSnapshots, TaskMeasurement]):
         if len(stored.items) > len(self._probe.hashes):
             raise InputError(
                 f"{shown(self.context.file.own)} holds {len(stored.items)} items, and this run "
-                f"would cut it down to {len(self._probe.hashes)}. Run them all, or move the file "
-                "away."
+                f"would cut it down to {len(self._probe.hashes)}. Run them all, or delete the "
+                "file and add --accept-regression."
             )
 
     def _write_outputs(self) -> str:
@@ -140,7 +140,7 @@ class RecordScores(_AccuracySteps):
         message = (
             f"the reference scores only {main.statistics.score:.1%}, so this task cannot show a "
             f"loss. It would replace {shown(self.context.file.own)}, which can. Find out what "
-            "broke, or move the file away."
+            "broke, or delete the file and add --accept-regression."
         )
         return Comparison([], Problem("input", message))
 
@@ -203,7 +203,8 @@ class CompareScores(_AccuracySteps):
                 self._refuse_to_shrink(found.accepted)
             # Likeness to another reference's outputs is another figure.
             is_void = self._probe.lacks_references and not found.accepted
-            return Snapshots(reference, None if is_void else self._to_keep_up_with(found.replaced))
+            before = None if is_void else self._to_keep_up_with(found.replaced)
+            return Snapshots(reference, before, problem=found.problem)
         if not found.accepted:
             return found
         if lost := found.accepted.lost_runs(self._probe.task.spec.runs):

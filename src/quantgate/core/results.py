@@ -11,7 +11,13 @@ from quantgate.config.variant import Variant
 from quantgate.core.payloads import BlockShift, DriftPayload, Metrics, Payload, WorstPrompt
 from quantgate.core.rule import GateName, GateResult, Verdict, overall, worst
 from quantgate.engines.protocol import EngineInfo
-from quantgate.errors import EngineError, QuantgateError, ReferenceUnusable, Unsupported
+from quantgate.errors import (
+    EngineError,
+    QuantgateError,
+    ReferenceUnusable,
+    SnapshotLost,
+    Unsupported,
+)
 
 P = TypeVar("P", bound=Payload)
 Kind = Literal["drift", "speed", "accuracy"]
@@ -66,12 +72,14 @@ class Problem(Struct, frozen=True):
     message: str
     # The end of the engine's log.
     log: list[str] = []
+    # Whether a snapshot that was recorded is missing or damaged. A plain update refuses that.
+    is_lost: bool = False
 
     @classmethod
     def of(cls, error: QuantgateError) -> Self:
         message, *log = str(error).splitlines()
         causes = (cause for kind, cause in _ERROR_CAUSES.items() if isinstance(error, kind))
-        return cls(next(causes, "input"), message, log)
+        return cls(next(causes, "input"), message, log, isinstance(error, SnapshotLost))
 
     @property
     def verdict(self) -> Verdict:

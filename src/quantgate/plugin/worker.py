@@ -79,12 +79,18 @@ class WorkerStore(Store):
         while must_wait and not self._worker.ask("is_recorded", variant.reference_id):
             self._worker.progress(f"waiting for {variant.reference_id} to be recorded")
             time.sleep(0.2)
-        file = super().snapshot(variant, workload, build)
-        if self._worker.mirror:
-            content = self._worker.ask("read_snapshot", str(file.own.relative_to(self.snapshots)))
-            if content is not None:
-                file.own.parent.mkdir(parents=True, exist_ok=True)
-                file.own.write_bytes(content)
+        return super().snapshot(variant, workload, build)
+
+    @cached_property
+    def recorded(self) -> set[str]:
+        return {*self._worker.ask("recorded")}
+
+    def _own_file(self, relative: Path) -> Path:
+        file = self.snapshots / relative
+        content = self._worker.mirror and self._worker.ask("read_snapshot", str(relative))
+        if content is not None:
+            file.parent.mkdir(parents=True, exist_ok=True)
+            file.write_bytes(content)
         return file
 
     def is_withheld(self, variant: str, workload: str) -> bool:

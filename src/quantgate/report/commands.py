@@ -68,7 +68,11 @@ class Command:
         return Invocation(shell_command(kept), [check.label])
 
     def _updating(self, check: Check, more: list[str], tests: list[str]) -> Invocation:
-        if check.has_regressed or (check.update and self._values("accept-regression")):
+        starts_over = check.remedy == "restore_logprobs" or (
+            check.problem and check.problem.is_lost
+        )
+        was_given = check.update and self._values("accept-regression")
+        if check.has_regressed or starts_over or was_given:
             more = [*more, self._option("accept-regression")]
         # Recording is not a night of the speed history.
         return self._with(["--snapshot-update", *more], tests, keeps_history=False)

@@ -46,6 +46,12 @@ def _first_steps(check: Check, command: Command) -> Iterator[NextStep]:
 def _remedy(check: Check, command: Command) -> Iterator[NextStep]:
     record, accept = command.to_record(check), command.to_accept(check)
     match check.remedy:
+        case "record_reference" | "accept" if check.problem and check.problem.is_lost:
+            text = (
+                "Restore it from git. Only if it is meant to go, record it afresh, which accepts "
+                "the build however much worse it has become:"
+            )
+            yield NextStep(text, accept if check.remedy == "accept" else record)
         case "record_reference":
             text = f"To record the reference from {check.reference}"
             yield NextStep(f"{text}, and accept the rest against it:", record)

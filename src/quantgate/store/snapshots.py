@@ -2,7 +2,6 @@
 
 import filecmp
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from json import dumps
@@ -16,9 +15,11 @@ from quantgate.config.variant import Variant
 from quantgate.core.results import Problem
 from quantgate.data.stored import MAX_STORED_BYTES, Damaged
 from quantgate.engines.provenance import NOT_RECORDED
-from quantgate.errors import InputError, ReferenceUnusable, some
+from quantgate.errors import InputError, ReferenceUnusable, SnapshotLost, some
 from quantgate.files import shipped_root, shown, write_atomic
 from quantgate.masking import differ, hidden_text
+from quantgate.ownership import Output
+from quantgate.store import ledger
 from quantgate.store.history import History, read_history
 from quantgate.store.migrations import VERSION, FormatName
 
@@ -79,10 +80,15 @@ class SnapshotFile:
 
     own: Path
     shipped: Path
+    # Whether `own` was recorded, and is gone. The shipped one then does not stand in for it.
+    is_lost: bool = False
+    # Whether an update may replace a lost or damaged file, with nothing to compare with.
+    may_start_over: bool = False
 
     @property
     def existing(self) -> Path | None:
-        return next((path for path in (self.own, self.shipped) if path.exists()), None)
+        paths = [self.own] if self.is_lost else [self.own, self.shipped]
+        return next((path for path in paths if path.exists()), None)
 
     @property
     def is_shipped(self) -> bool:
@@ -93,39 +99,48 @@ class SnapshotFile:
     def read_reference(self, read: Callable[[Path], T]) -> tuple[Path, T]:
         """The path and the content of a reference snapshot, which a check cannot do without."""
         path = self.existing
-        if path is None:
+        if path is None and not self.is_lost:
             raise ReferenceUnusable(f"no reference snapshot at {shown(self.own)}.")
-        try:
-            return path, read(path)
-        except Damaged as error:
-            raise ReferenceUnusable(f"{error} Restore it from git, or record it again.") from None
+        return path or self.own, self._read(path or self.own, read)
 
     def read_accepted(
         self, reference: R, read: Callable[[Path], A], update: bool
     ) -> Snapshots[R, A]:
         """The baseline of a quantized build: `reference`, and what was accepted against it."""
-        replaced = self.read_before_update(read) if update else None
-        path, own = self.existing, shown(self.own)
+        path, own = self.own if self.is_lost else self.existing, shown(self.own)
         try:
-            accepted = replaced or (read(path) if path else None)
-        except Damaged as error:
-            problem = Problem("not_accepted", f"{error} Restore it from git, or accept it again.")
+            replaced = self.read_before_update(read) if update else None
+            accepted = replaced if update else path and self._read(path, read)
+        except SnapshotLost as error:
+            return Snapshots(reference, problem=Problem("not_accepted", str(error), is_lost=True))
         except InputError as error:
-            problem = Problem.of(error)
-        else:
-            if accepted and accepted.reference == reference.hash:
-                return Snapshots(reference, accepted, replaced, provenance=accepted.provenance)
-            message = f"no accepted snapshot at {own}."
-            if path == self.own:
-                message = f"{own} was accepted against another reference, since recorded again."
-            problem = Problem("not_accepted", message)
-        return Snapshots(reference, replaced=replaced, problem=None if update else problem)
+            if update:
+                raise
+            return Snapshots(reference, problem=Problem.of(error))
+        if accepted and accepted.reference == reference.hash:
+            return Snapshots(reference, accepted, replaced, provenance=accepted.provenance)
+        message = f"no accepted snapshot at {own}."
+        if path == self.own:
+            message = f"{own} was accepted against another reference, since recorded again."
+        problem = None if update else Problem("not_accepted", message)
+        return Snapshots(reference, replaced=replaced, problem=problem)
 
     def read_before_update(self, read: Callable[[Path], T]) -> T | None:
         """What an update would replace. A newer format or another kind of file raises."""
-        with suppress(Damaged):
-            return read(self.own) if self.own.exists() else None
-        return None
+        try:
+            return self._read(self.own, read) if self.is_lost or self.own.exists() else None
+        except SnapshotLost:
+            if self.may_start_over:
+                return None
+            raise
+
+    def _read(self, path: Path, read: Callable[[Path], T]) -> T:
+        if not path.exists():
+            raise SnapshotLost(f"{shown(path)} was recorded, and is now missing.")
+        try:
+            return read(path)
+        except Damaged as error:
+            raise SnapshotLost(str(error)) from None
 
 
 class Setup(Struct, frozen=True):
@@ -241,16 +256,28 @@ class Store:
     def snapshot(self, variant: Variant, workload: str, build: str) -> SnapshotFile:
         """The snapshot of `build`, which is `variant`'s own or that of its reference."""
         relative = variant.folder / workload / f"{build}.json"
-        return SnapshotFile(self.snapshots / relative, shipped_root() / "snapshots" / relative)
+        own = self._own_file(relative)
+        is_lost = not own.exists() and relative.as_posix() in self.recorded
+        return SnapshotFile(own, shipped_root() / "snapshots" / relative, is_lost)
+
+    @cached_property
+    def recorded(self) -> set[str]:
+        """The snapshots that had been recorded before this run."""
+        return ledger.recorded_in(self.snapshots)
 
     def is_withheld(self, variant: str, workload: str) -> bool:
         return self.withheld.get((variant, workload), False)
 
     def write_snapshot(self, file: SnapshotFile, pieces: Iterable[str]) -> None:
+        Output.LEDGER.check_replaceable(self.snapshots / ledger.NAME)
         write_atomic(file.own, _within_size_limit(pieces, file.own))
+        ledger.update_ledger(self.snapshots)
 
     def publish(self, output: Path) -> None:
         """Called when a file under `out` is complete."""
+
+    def _own_file(self, relative: Path) -> Path:
+        return self.snapshots / relative
 
 
 def _within_size_limit(pieces: Iterable[str], path: Path) -> Iterator[str]:

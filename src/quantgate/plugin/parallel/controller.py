@@ -22,6 +22,7 @@ from quantgate.plugin.run import plugin_of, settings_of
 from quantgate.plugin.summary import Summary
 from quantgate.plugin.xdist_shim import Node, is_stopping, replace_scheduler, worker_name
 from quantgate.store.history import History, read_history
+from quantgate.store.ledger import recorded_in, update_ledger
 
 
 class Controller:
@@ -78,6 +79,10 @@ class Controller:
 
     def _on_write_snapshot(self, node: Node, relative: str, text: str) -> None:
         write_atomic(_within(self._settings.snapshots, relative), text)
+        update_ledger(self._settings.snapshots)
+
+    def _on_recorded(self, node: Node) -> list[str]:
+        return [*recorded_in(self._settings.snapshots)]
 
     def _on_write_output(self, node: Node, relative: str, text: str) -> None:
         write_atomic(_within(self._settings.out, relative), text)
