@@ -6,13 +6,15 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
+from quantgate.checkpoints.gguf import is_gguf
 from quantgate.config.settings import RunOptions
 from quantgate.config.variant import Variant
 from quantgate.core.results import Check, Problem, Remedy
 from quantgate.core.rule import Gate, GateName
 from quantgate.core.thresholds import Thresholds
 from quantgate.engines.engine import Engine
-from quantgate.errors import InputError
+from quantgate.engines.provenance import model_weights
+from quantgate.errors import InputError, ReferenceUnusable
 from quantgate.store.snapshots import SnapshotFile, Store
 
 # Starts a variant in a process of its own, beside or in place of the check's engine.
@@ -30,6 +32,8 @@ class Context:
     # Whether this run is to become the new baseline.
     update: bool = False
     options: RunOptions = field(default_factory=RunOptions)
+    # Whether the matrix makes the build from the same model and revision as its reference.
+    shares_model: bool = False
 
     @property
     def file(self) -> SnapshotFile:
@@ -48,6 +52,20 @@ class Context:
                 "check, or leave it out with -k."
             )
         return file
+
+    def require_weights_of(self, reference: "HasProvenance") -> None:
+        """On an update, raise if the model's weights are no longer those of its reference."""
+        engine = self.engine
+        if not (self.update and self.shares_model and engine.weights):
+            return
+        sides = reference.provenance, engine.provenance
+        then, now = (model_weights(facts, is_gguf(engine.weights)) for facts in sides)
+        if then and now and then != now:
+            raise ReferenceUnusable(
+                f"the weights of {engine.variant.model_name} have changed since "
+                f"{engine.variant.reference} was recorded ({then} -> {now}), as when a branch on "
+                "the Hub moves. Pin the old commit with `revision`, or record the reference again."
+            )
 
 
 class Comparison(NamedTuple):

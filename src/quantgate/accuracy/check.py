@@ -196,6 +196,7 @@ class CompareScores(_AccuracySteps):
             raise ReferenceUnusable(f"{problem} in {shown(path)}, so it shows too little.")
         if self.variant.is_reference:
             return Snapshots(reference, provenance=reference.provenance)
+        context.require_weights_of(reference)
         read = partial(TaskScores.read, name=ACCEPTED)
         found = context.file.read_accepted(reference, read, context.update)
         if context.update:

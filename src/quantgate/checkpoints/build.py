@@ -13,14 +13,14 @@ from typing import Any
 from quantgate.checkpoints.cache import cached, file_digest, source_digest
 from quantgate.checkpoints.declared import declared_format
 from quantgate.checkpoints.fetch import fetch_gguf, fetch_weights
-from quantgate.checkpoints.gguf import read_gguf
+from quantgate.checkpoints.gguf import is_gguf, read_gguf
 from quantgate.config.variant import Recipe, Variant
 from quantgate.data.layouts import LeftOut, in_own_layout
 from quantgate.data.prompts import Prompt, prompt_from
 from quantgate.data.records import Record, read_source
 from quantgate.data.tokenizer import Tokenizer
 from quantgate.errors import InputError, Unsupported, nearest
-from quantgate.files import shipped_root
+from quantgate.files import cache_root, shipped_root
 from quantgate.process.group import run_command
 from quantgate.process.remote import Remote, Wait
 from quantgate.progress import Progress
@@ -51,6 +51,16 @@ def locate_weights(
     if variant.checkpoint or quantized or scheme.builder is None:
         return weights
     return compressed_checkpoint(variant, weights, tokenizer, log, progress)
+
+
+def source_of(variant: Variant, weights: Path, progress: Progress) -> Path | None:
+    """The model's own weights, if quantgate built `weights` from them."""
+    folder = weights if weights.is_dir() else weights.parent
+    if variant.checkpoint or folder.parent != cache_root() / "checkpoints":
+        return None
+    model, revision = variant.model, variant.revision
+    ready = is_gguf(weights) and fetch_gguf(model, revision, str(variant.scheme.gguf), progress)
+    return ready or fetch_weights(model, revision, progress)
 
 
 class Compressor:

@@ -197,6 +197,7 @@ class VariantDrift(_DriftSteps):
 
     def load(self) -> DriftSnapshots:
         context, reference = self.context, read_reference(self.context, self._probe)
+        context.require_weights_of(reference)
         read = partial(Accepted.read, against=reference)
         found = context.file.read_accepted(reference, read, context.update)
         if context.update or context.file.existing:

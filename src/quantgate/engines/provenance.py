@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from quantgate.checkpoints.build import source_of
 from quantgate.checkpoints.cache import MANIFEST, file_digest, weights_digest
 from quantgate.checkpoints.declared import read_config
 from quantgate.checkpoints.served_files import TOKENIZER_FILES
@@ -68,11 +69,24 @@ def provenance_before_load(
     return dict(_flat(hidden(facts), ""))
 
 
+def model_weights(facts: Mapping[str, str], is_gguf: bool) -> str | None:
+    """From a build's provenance, the hash of the model's own weights. None if that is unknown."""
+    source = facts.get("source_weights")
+    if "checkpoint" in facts:
+        return None
+    if source not in (None, NOT_RECORDED):
+        return source
+    # A repository may hold a GGUF file of each type.
+    return None if is_gguf else facts.get("weights")
+
+
 def _loaded_from(variant: Variant, weights: Path | None, progress: Progress) -> dict[str, Any]:
     # The Hub's cache keeps each commit in `snapshots/COMMIT`.
     commit = weights.name if weights and weights.parent.name == "snapshots" else None
+    source = weights and source_of(variant, weights, progress)
     return {
         "weights": weights and weights_digest(weights, progress),
+        "source_weights": source and weights_digest(source, progress),
         "checkpoint": variant.checkpoint,
         "revision": commit or variant.revision,
     }

@@ -194,7 +194,13 @@ class Runner(AbstractContextManager["Runner"]):
 
     def context(self, build: Build, workload: str, update: bool = False) -> Context:
         """What the steps of a check on this workload work with."""
-        return Context(build.engine, workload, self.store, build.thresholds, update, self.options)
+        variant, options = build.variant, self.options
+        # A reference that is not listed is the variant's own model.
+        reference = self.matrix.all_variants.get(variant.reference_id, variant)
+        is_shared = (variant.model, variant.revision) == (reference.model, reference.revision)
+        return Context(
+            build.engine, workload, self.store, build.thresholds, update, options, is_shared
+        )
 
     def close(self) -> None:
         self.workloads.close()

@@ -52,10 +52,16 @@ def _from_version_1(name: FormatName, data: bytes) -> bytes:
 
 
 def _provenance(old: dict[str, str]) -> dict[str, str]:
-    """Release 0.1 hid fewer secrets, and recorded neither variables nor files."""
-    if not old or old.pop("records", ""):
+    """Neither release recorded what a build was made from.
+
+    Release 0.1 hid fewer secrets, and recorded neither variables nor files.
+    """
+    if not old:
         return old
-    unknown = {"env": NOT_RECORDED, "file": NOT_RECORDED}
+    unknown = {"source_weights": NOT_RECORDED}
+    if old.pop("records", ""):
+        return old | unknown
+    unknown |= {"env": NOT_RECORDED, "file": NOT_RECORDED}
     return {key: hidden_text(key, value) for key, value in old.items()} | unknown
 
 
