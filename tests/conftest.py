@@ -20,6 +20,7 @@ from quantgate import masking
 from quantgate.data.tokenizer import Tokenizer
 from quantgate.engines import loading
 from quantgate.speed.machine import Reading, Yardstick
+from quantgate.store import shards
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -88,7 +89,7 @@ def _own_caches(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         if "QUANTGATE_CACHE" not in os.environ:
             patch.setenv("QUANTGATE_CACHE", str(tmp_path_factory.mktemp("cache")))
-        for name in ("GITHUB_STEP_SUMMARY", "PYTEST_XDIST_WORKER"):
+        for name in ("GITHUB_STEP_SUMMARY", "PYTEST_XDIST_WORKER", *shards._RUN_VARIABLES):
             patch.delenv(name, raising=False)
         # pytester moves HOME, and the models should not be downloaded again.
         patch.setenv("HF_HOME", constants.HF_HOME)

@@ -1,4 +1,5 @@
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -70,7 +71,7 @@ def test_a_stale_shard_is_noticed_and_a_timing_merged_twice_counts_once(shards, 
     file = Path("parts/2/results.json")
     file.write_text(json.dumps({**json.loads(file.read_text()), "started": "2020-01-01T00:00Z"}))
     assert main(["merge", "parts", "--out=all", "--history=nights"]) == 1
-    assert "A shard is stale" in capsys.readouterr().out
+    assert "Shard 2 is left from an earlier run" in capsys.readouterr().out
     assert [len(one.runs) for _, one in read_history(Path("nights")).series] == [1, 1, 1]
 
 
@@ -80,3 +81,40 @@ def test_a_run_that_is_refused_leaves_no_earlier_pass_behind(project, capsys):
     capsys.readouterr()
     main(["report", "quantgate-results"])
     assert "quantgate: invalid" in capsys.readouterr().out
+
+
+def run_shards(*indices):
+    for index in indices:
+        assert quantgate.run(kinds=["drift"], shard=f"{index}/2", out=f"parts/{index}").ok
+
+
+@pytest.mark.parametrize("is_merged", [True, False])
+@pytest.mark.parametrize(("again", "stale"), [((1,), 2), ((2,), 1), ((1, 2), None)])
+def test_a_shard_that_never_started_is_not_replaced_by_its_last_run(
+    shards, capsys, again, stale, is_merged
+):
+    if is_merged:
+        assert main(["merge", "parts", "--out=all"]) == 0
+    run_shards(*again)
+    for _ in range(2):
+        assert main(["merge", "parts", "--out=all"]) == bool(stale)
+    assert (f"Shard {stale} is left from an earlier run" in capsys.readouterr().out) == bool(stale)
+
+
+@pytest.mark.parametrize("index", [1, 2])
+def test_a_leftover_beside_a_shard_from_a_fresh_machine_is_noticed(shards, index):
+    assert main(["merge", "parts", "--out=all"]) == 0
+    shutil.rmtree(f"parts/{index}")
+    run_shards(index)
+    assert [main(["merge", "parts", "--out=all"]) for _ in range(2)] == [1, 1]
+
+
+@pytest.mark.parametrize("variable", ["QUANTGATE_RUN_ID", "GITHUB_RUN_ID"])
+def test_shards_with_one_id_may_be_repeated_and_another_id_is_stale(shards, monkeypatch, variable):
+    monkeypatch.setenv(variable, "41")
+    run_shards(2, 1, 2)
+    assert main(["merge", "parts", "--out=all"]) == 0
+    monkeypatch.setenv(variable, "42")
+    shutil.rmtree("parts/1")
+    run_shards(1)
+    assert main(["merge", "parts", "--out=elsewhere"]) == 1

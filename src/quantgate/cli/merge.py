@@ -2,6 +2,7 @@
 
 import sys
 from argparse import ArgumentParser
+from contextlib import suppress
 from pathlib import Path
 
 from quantgate.errors import InputError
@@ -11,18 +12,20 @@ from quantgate.report.figures import printable
 from quantgate.report.terminal import closing_lines
 from quantgate.store.history import add_to_history, find_results
 from quantgate.store.recorder import Recorder
-from quantgate.store.results import Results, merge_shards
+from quantgate.store.results import Results, timestamp
+from quantgate.store.shards import merge_shards
 
 
 def main(parser: ArgumentParser, argv: list[str]) -> int:
-    parser.epilog = "Exits with 1 if a shard failed, did not finish, is empty or is missing."
+    parser.epilog = "Exits with 1 if a shard failed, did not finish, is empty, stale or missing."
     parser.add_argument("shards", nargs="+", type=Path, metavar="DIR", help="searched for results")
     parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="gets results.json")
     parser.add_argument("--history", type=Path, metavar="DIR", help="add the run to this history")
     parsed = parser.parse_args(argv)
     target = parsed.out / "results.json"
     try:
-        merged = merge_shards(_read_parts(parsed.shards, target))
+        merged = merge_shards(_read_parts(parsed.shards, target), _last_merge(target))
+        merged.ended = timestamp()
         Output.RESULTS.check_replaceable(target)
         with locked(target):
             merged.write(target)
@@ -49,6 +52,14 @@ def _read_parts(places: list[Path], target: Path) -> list[Results]:
     if not parts:
         raise InputError(f"there are no shards in {', '.join(map(str, places))}")
     return list(parts.values())
+
+
+def _last_merge(target: Path) -> str:
+    """When a whole run was last merged into `target`. One with a problem may yet be completed."""
+    with suppress(InputError):
+        last = Results.read(target)
+        return last.follows if last.problems else last.ended
+    return ""
 
 
 def _is_shard(file: Path) -> bool:

@@ -33,6 +33,7 @@ from quantgate.speed.check import SpeedSteps
 from quantgate.speed.measure import RequestsFailed, Timer, run_rounds
 from quantgate.steps import Context, Steps
 from quantgate.store.results import Shard
+from quantgate.store.shards import shared_run_id
 from quantgate.store.snapshots import SnapshotFile, Store
 
 # Makes an engine from a variant, a folder for its log and a progress callback.
@@ -183,7 +184,7 @@ class Runner(AbstractContextManager["Runner"]):
         index, count = parse_shard(options.shard)
         work = [everything, *map(self.workloads.names, get_args(Kind))]
         mine = shard_of([*self.matrix.variants.values()], index, count, update)
-        return Shard(index, count, digest([work, update]), everything), mine
+        return Shard(index, count, digest([work, update]), everything, shared_run_id()), mine
 
     @contextmanager
     def load(self, variant: Variant, to_record: Sequence[str] = ()) -> Iterator[Build]:

@@ -16,7 +16,8 @@ from quantgate.errors import InputError
 from quantgate.files import head_of
 from quantgate.store.attribution import Attribution, attributions_of
 from quantgate.store.migrations import read_migrated
-from quantgate.store.results import FORMAT, Results, Shard, merge_shards
+from quantgate.store.results import FORMAT, Results, Shard
+from quantgate.store.shards import merge_shards
 
 # The variant, its model and the workload.
 Series = tuple[str, str, str]

@@ -1,21 +1,29 @@
 """Keeps `results.json` and the history up to date while a run goes on."""
 
 from collections.abc import Sequence
-from contextlib import ExitStack
-from datetime import UTC, datetime
+from contextlib import ExitStack, suppress
 from importlib.metadata import version
 from pathlib import Path
+
+from msgspec import Struct
 
 from quantgate.core.results import Check, CheckSpec
 from quantgate.errors import InputError, some
 from quantgate.ownership import Busy, Output, locked
 from quantgate.store.history import add_to_history
-from quantgate.store.results import Results, Shard, with_relative_speeds
+from quantgate.store.migrations import read_migrated
+from quantgate.store.results import FORMAT, Results, Shard, timestamp, with_relative_speeds
 
 # pytest's exit statuses.
 FAILED, USAGE_ERROR = 1, 4
 # Where the workflows and the manual put reports on a run, beside its results.
 _REPORTS = {"report.html": Output.HTML, "report.md": Output.MARKDOWN}
+
+
+class _Times(Struct):
+    started: str
+    ended: str = ""
+    shard: Shard | None = None
 
 
 class Recorder:
@@ -26,8 +34,7 @@ class Recorder:
 
     def __init__(self, out: Path) -> None:
         self.path = out / "results.json"
-        started = datetime.now(UTC).isoformat(timespec="milliseconds")
-        self.results = Results(quantgate=version("pytest-quantgate"), started=started)
+        self.results = Results(quantgate=version("pytest-quantgate"), started=timestamp())
         self._planned: dict[tuple[str, str], int] = {}
         self._history: Path | None = None
         self._is_claimed = False
@@ -90,6 +97,7 @@ class Recorder:
                 f"The run stopped early, and {len(missing)} of {len(self._planned)} checks were "
                 f"never made or stored: {some(missing)}."
             )
+        results.ended = timestamp()
         results.exit_status = exit_status or (FAILED if results.problems else 0)
         if problem := self._try_to_write():
             results.problems.append(problem)
@@ -113,6 +121,7 @@ class Recorder:
             self._lock.enter_context(locked(self.path))
             for name, output in _REPORTS.items():
                 output.discard(self.path.with_name(name))
+            self.results.follows = self.results.follows or _end_of_run(self.path)
             self.results.write(self.path)
         except Busy:
             raise
@@ -129,6 +138,14 @@ class Recorder:
         except InputError as error:
             return str(error)
         return None
+
+
+def _end_of_run(path: Path) -> str:
+    """When the shard whose results are in `path` ended. Empty for any other file."""
+    with suppress(InputError):
+        found = read_migrated(path, _Times, FORMAT)
+        return (found.ended or found.started) if found.shard else ""
+    return ""
 
 
 def _key(check: CheckSpec) -> tuple[str, str]:
