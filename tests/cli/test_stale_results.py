@@ -1,5 +1,6 @@
 """The last run's passes are never left to be taken for this run's."""
 
+import signal
 from contextlib import suppress
 from pathlib import Path
 
@@ -163,3 +164,21 @@ class TestMergeAndReport:
         assert main(["report", "all", "--markdown=r.md"]) == 0
         assert main(["report", "nights", "typo", "--markdown=r.md"]) == 2
         assert not Path("r.md").exists()
+
+
+@pytest.mark.parametrize(
+    ("number", "options"),
+    [("SIGTERM", []), ("SIGTERM", ["--qg-quant=nf4"]), ("SIGKILL", ["--qg-quant=nf4"])],
+)
+@pytest.mark.parametrize("name", ["conftest", "test_gates"])
+def test_pytest_is_ended_while_it_imports_a_file(project, forked_python, name, number, options):
+    project.pytester.makepyfile(**{name: f"import signal\nsignal.raise_signal(signal.{number})"})
+    result = project.pytester.runpytest_subprocess("--ignore=benchmarks", *options)
+    assert (result.ret, is_superseded()) == (-getattr(signal, number), True)
+
+
+def test_other_tests_run_with_the_usual_handler(project):
+    project.pytester.makepyfile(
+        test_unit="import signal\ndef test_it(): assert signal.getsignal(15) == signal.SIG_DFL"
+    )
+    assert (project.run("test_unit.py").ret, is_superseded()) == (0, False)

@@ -120,11 +120,11 @@ def test_a_decode_gap_that_noise_does_not_explain_needs_a_quantized_cache_or_act
     project.configure({"bf16": {}, "nf4": {"decode_noise": 0.6}})
     check = run(update=True)["nf4"]
     assert (check.failed_gates, check.remedy) == ({"decode_gap"}, "raise_decode_gap")
-    builds = {"bf16": {}, "w8a8": {"decode_noise": 0.6}, "int8": {}}
-    project.configure(builds, budget={"w8a8": {"kl": 0.5}})
+    builds = {"bf16": {}, "int8": {"decode_noise": 0.6}, "nf4": {}}
+    project.configure(builds, budget={"int8": {"kl": 0.5}})
     _, faulty, sound = record().values()
     assert ("which its noise does not explain" in faulty.notes[0], sound.notes) == (True, [])
-    check = run(quant="w8a8")["w8a8"]
+    check = run(quant="int8")["int8"]
     assert check.could_see.endswith("(calibrated)")
 
 

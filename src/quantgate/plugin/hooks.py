@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import argparse
+import os
 import re
+import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from typing import TYPE_CHECKING, Any
 
 import pytest
@@ -72,12 +74,38 @@ class LazyHooks:
         self._controller: Controller | None = None
         self._workers_in_touch: set[Node] = set()
         self._lock = threading.Lock()
-        self._has_run = False
+        self._has_run, self._pid = False, os.getpid()
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_load_initial_conftests(self) -> Generator[None]:
+        """A conftest.py may import for minutes, and a run that is killed then must not pass."""
+        if self._has_own_option():
+            self.supersede_results()
+        is_main = threading.current_thread() is threading.main_thread()
+        if is_main and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+            signal.signal(signal.SIGTERM, self._on_termination)
+            self._config.add_cleanup(self.pytest_collection_finish)
+        return (yield)
+
+    def pytest_collection_finish(self) -> None:
+        """By now it is known whether the run is quantgate's."""
+        if signal.getsignal(signal.SIGTERM) == self._on_termination:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+    def _on_termination(self, number: int, frame: object) -> None:
+        signal.signal(number, signal.SIG_DFL)
+        try:
+            if os.getpid() == self._pid:  # A forked child inherits the handler.
+                self.supersede_results()
+        finally:
+            signal.raise_signal(number)
 
     def pytest_sessionstart(self) -> None:
-        words = map(str, self._config.invocation_params.args)
-        if any(word.startswith("--qg-") for word in words) and keeps_results(self._config):
+        if self._has_own_option() and keeps_results(self._config):
             self._summary()
+
+    def _has_own_option(self) -> bool:
+        return any(str(word).startswith("--qg-") for word in self._config.invocation_params.args)
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         """Record a file of gates that is skipped or cannot be imported. Only its text can tell."""

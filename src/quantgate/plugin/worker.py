@@ -87,7 +87,7 @@ class WorkerStore(Store):
 
     def _own_file(self, relative: Path) -> Path:
         file = self.snapshots / relative
-        content = self._worker.mirror and self._worker.ask("read_snapshot", str(relative))
+        content = self._worker.ask("read_snapshot", str(relative)) if self._worker.mirror else None
         if content is not None:
             file.parent.mkdir(parents=True, exist_ok=True)
             file.write_bytes(content)

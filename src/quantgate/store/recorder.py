@@ -23,6 +23,7 @@ _REPORTS = {"report.html": Output.HTML, "report.md": Output.MARKDOWN}
 class _Times(Struct):
     started: str
     ended: str = ""
+    follows: str = ""
     shard: Shard | None = None
 
 
@@ -141,10 +142,10 @@ class Recorder:
 
 
 def _end_of_run(path: Path) -> str:
-    """When the shard whose results are in `path` ended. Empty for any other file."""
+    """When the last shard that wrote `path` ended. Empty if none has."""
     with suppress(InputError):
         found = read_migrated(path, _Times, FORMAT)
-        return (found.ended or found.started) if found.shard else ""
+        return (found.ended or found.started) if found.shard else found.follows
     return ""
 
 

@@ -69,8 +69,7 @@ def merge_shards(parts: Sequence[Results], last_merge: str = "") -> Results:
 def _leftovers(by_index: Mapping[int, Results], last_merge: str) -> Iterator[str]:
     """A sentence for each shard that is from an earlier run than another."""
     for (index, old), (other, new) in permutations(by_index.items(), 2):
-        assert old.shard and new.shard
-        ids = old.shard.run, new.shard.run
+        ids = [part.shard.run for part in (old, new) if part.shard]
         if _time(old.started) > _time(new.started) or (ids[0] and ids[0] == ids[1]):
             continue
         if any(ids) or _is_earlier_round(old, new, last_merge, is_later_shard=index > other):
