@@ -82,6 +82,7 @@ def pytest_collection_modifyitems(items):
 def _own_secrets(monkeypatch):
     """A secret that one test has had hidden would be hidden in every later one."""
     monkeypatch.setattr(masking, "_remembered", {*masking._remembered})
+    monkeypatch.setattr(masking, "_suspected", set())
 
 
 @pytest.fixture(scope="session", autouse=True)

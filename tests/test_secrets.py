@@ -15,6 +15,7 @@ from quantgate import masking
 from quantgate.checkpoints.cache import cached
 from quantgate.cli.main import main
 from quantgate.engines.http import Client
+from quantgate.engines.provenance import stored_value
 from quantgate.masking import HIDDEN, hidden, mask, remember, shell_command
 from quantgate.process.group import ProcessGroup
 from quantgate.process.logs import LogWriter
@@ -279,3 +280,48 @@ def test_an_error_page_does_not_echo_a_short_key(key):
 @pytest.mark.parametrize("start", ["hf_", "sk-", "ghp_"])
 def test_a_token_is_found_by_its_form_under_any_name(start):
     assert hidden({"login": f"{start}{MARK}{'x' * 30}"}) == {"login": HIDDEN}
+
+
+@pytest.mark.parametrize(
+    ("key", "text"),
+    [
+        ("arg.kv_cache_dtype", "fp8_e4m3"),
+        ("arg.max_model_len", "131072"),
+        ("arg.kv_cache_memory_bytes", "80000000000"),
+        ("arg.speculative_config.model", "owner/Draft-0.5B-v2b"),
+        ("arg.compilation_config.custom_ops", '["none", "+rms_norm"]'),
+        ("arg.base_url", "http://host.invalid:8000/v1"),
+        ("arg.extra_args", '["-ctk", "q8_0", "--flash-attn=off", "-ub", 13, "--rope-scale", "2"]'),
+    ],
+)
+def test_an_engines_ordinary_arguments_are_stored_as_they_are(key, text):
+    assert stored_value(key, text) == text
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda value: {"licence": value},
+        lambda value: {"plugin": {"account": value}},
+        lambda value: {"extra": ["-Z", value, "--port", "80"]},
+        lambda value: {"extra": [f"--tenant={value}"]},
+    ],
+    ids=["name", "table", "flag", "flag with ="],
+)
+@pytest.mark.parametrize("form", ["{}-9f8e7d6c5b4a", "open {} sesame"])
+def test_an_unknown_value_is_not_stored_and_a_change_in_it_is_seen(project, make, form):
+    project.configure({"bf16": make(form.format(MARK))})
+    assert quantgate.run(kinds=["drift"], update=True).ok
+    project.configure({"bf16": make(form.format(f"{MARK}x"))})
+    [change] = quantgate.run(kinds=["drift"]).checks[0].changes
+    assert (change.count("(hash "), leaks(project.path)) == (2, [])
+
+
+def test_an_unknown_value_that_an_old_snapshot_holds_is_no_change():
+    assert changes({"arg.licence": "plain"}, {"arg.licence": stored_value("arg.x", "plain")}) == []
+
+
+def test_a_value_that_looks_like_a_key_is_masked_in_free_text_under_any_name():
+    args = {"licence": "9f8e7d6c5b4a3f", "style": "quantization"}
+    quantgate.Variant(engine="vllm", model="a/b", quantization="bf16", args=args)
+    assert mask(str(args)) == str(args | {"licence": HIDDEN})

@@ -15,6 +15,8 @@ from functools import lru_cache
 from typing import Any
 from urllib.parse import unquote
 
+from quantgate.allow_list import opaque_values
+
 HIDDEN = "(hidden)"
 # Given a secret, returns the text that takes its place.
 _Replace = Callable[[str], str]
@@ -52,6 +54,8 @@ _CUT_SHORT = re.compile(r"(?<![\w-])[\w-]{6,}(?=\.{3})|(?<=\.{3})[\w-]{6,}")
 
 # The secrets of every run in this process.
 _remembered: set[str] = set()
+# Values that may be secrets. They are masked in free text, but a change in one is still a change.
+_suspected: set[str] = set()
 
 
 def remember(settings: Any, env: Mapping[str, str] | None = None) -> None:
@@ -65,14 +69,20 @@ def remember(settings: Any, env: Mapping[str, str] | None = None) -> None:
             _remembered.update(_secrets_in({key.removesuffix("_env"): value}))
 
 
+def suspect(arguments: Any, env: Mapping[str, str] | None = None) -> None:
+    """Have `mask` hide the values in `arguments` and `env` that look like keys, under any name."""
+    values = opaque_values([arguments, env or {}])
+    _suspected.update(value for value in values if _is_distinctive(value))
+
+
 def mask(text: str) -> str:
     """`text` without the remembered secrets, those of the environment, or those in a URL."""
     return masker()(text)
 
 
-def masker() -> Callable[[str], str]:
+def masker(with_suspected: bool = True) -> Callable[[str], str]:
     """`mask` with the secrets that are known now, for many texts or for another thread."""
-    secrets, known = _known()
+    secrets, known = _known(with_suspected)
 
     def hide_part(match: re.Match[str]) -> str:
         return HIDDEN if any(match[0] in secret for secret in secrets) else match[0]
@@ -80,9 +90,9 @@ def masker() -> Callable[[str], str]:
     return lambda text: _in_urls(_CUT_SHORT.sub(hide_part, known.sub(HIDDEN, text)), _hide)
 
 
-def masked(data: Any) -> Any:
+def masked(data: Any, with_suspected: bool = True) -> Any:
     """Plain data with `mask` applied to each string in it. Keys and numbers are left alone."""
-    mask_text = masker()
+    mask_text = masker(with_suspected)
 
     def walk(value: Any) -> Any:
         if isinstance(value, Mapping):
@@ -96,7 +106,7 @@ def masked(data: Any) -> Any:
 
 def hidden(settings: Any, name: str = "") -> Any:
     """`settings` with each secret replaced, however short it is. `name` is their key."""
-    return masked(_in_settings(settings, name, _hide))
+    return masked(_in_settings(settings, name, _hide), with_suspected=False)
 
 
 def hidden_text(name: str, text: str) -> str:
@@ -246,11 +256,12 @@ def as_echoed(secret: str) -> str:
     return re.sub("[^A-Za-z0-9]", either, secret)
 
 
-def _known() -> _Known:
-    return _compiled(frozenset(_remembered), frozenset(os.environ.items()))
+def _known(with_suspected: bool = True) -> _Known:
+    values = _remembered | _suspected if with_suspected else _remembered
+    return _compiled(frozenset(values), frozenset(os.environ.items()))
 
 
-@lru_cache(maxsize=1)
+@lru_cache(maxsize=2)
 def _compiled(remembered: frozenset[str], env: frozenset[tuple[str, str]]) -> _Known:
     variables = {name: value for name, value in env if name != "PWD"}
     secrets = sorted(remembered | _secrets_in(variables), key=len, reverse=True)

@@ -15,7 +15,7 @@ from quantgate.checkpoints.gguf import shards
 from quantgate.data.stored import Damaged, compact, read_stored
 from quantgate.errors import trying_to
 from quantgate.files import cache_root, digest, remembered, write_atomic
-from quantgate.masking import hidden
+from quantgate.masking import hidden, masked
 from quantgate.progress import Progress, ticking
 
 FORMAT, VERSION = "quantgate-checkpoint", 1
@@ -50,7 +50,7 @@ def cached(
                     shutil.rmtree(stale, ignore_errors=True)
                 draft.mkdir()
                 build(draft)
-                manifest = _Manifest(key=hidden(key), sizes=_sizes(draft))
+                manifest = _Manifest(key=masked(hidden(key)), sizes=_sizes(draft))
                 write_atomic(draft / MANIFEST, compact(manifest))
                 draft.rename(folder)
         finally:

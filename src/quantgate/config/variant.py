@@ -8,7 +8,7 @@ from typing import Any
 
 from quantgate.config.quantizations import Quantization, labelled
 from quantgate.errors import InputError
-from quantgate.masking import hidden, remember
+from quantgate.masking import hidden, remember, suspect
 
 # Arguments of `apply_chat_template` that are no variables of the template.
 _NOT_TEMPLATE_VARIABLES = re.compile(
@@ -129,6 +129,7 @@ class Variant:
     def __post_init__(self) -> None:
         remember(self.args, self.env)
         remember(self.recipe.quantizer_args)
+        suspect([self.args, self.recipe.quantizer_args], self.env)
         check_template_kwargs(self.chat_template_kwargs)
 
     def __repr__(self) -> str:

@@ -11,13 +11,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
+from quantgate.allow_list import HASHED
 from quantgate.checkpoints.declared import read_config
 from quantgate.config.variant import Variant
 from quantgate.core.results import Check
 from quantgate.core.rule import GREEN
 from quantgate.diagnose.judge import Judge
 from quantgate.diagnose.plant import ModelCopy
-from quantgate.engines.provenance import HASHED
 from quantgate.errors import some
 from quantgate.masking import HIDDEN
 from quantgate.store.snapshots import UNSET
@@ -46,7 +46,7 @@ class Setting:
             value = value.get(key) if isinstance(value, Mapping) else None
         is_path = isinstance(value, str) and Path(value).is_absolute()
         return self.old == UNSET or not (
-            is_path or HIDDEN in self.old or self.old.startswith(HASHED)
+            is_path or any(mark in self.old for mark in (HIDDEN, *HASHED))
         )
 
     def __str__(self) -> str:

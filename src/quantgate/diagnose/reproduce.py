@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from quantgate.allow_list import HASHED
 from quantgate.checkpoints.declared import declared_format, read_config
 from quantgate.config.quantizations import quantization_named
 from quantgate.core.payloads import DriftPayload
@@ -19,10 +20,9 @@ from quantgate.drift.metrics import chosen_logprobs, token_mean
 from quantgate.drift.workload import Workload
 from quantgate.engines.engine import Engine
 from quantgate.engines.logprobs import Floats
-from quantgate.engines.provenance import HASHED
 from quantgate.engines.vllm import plugin_method
 from quantgate.files import shown, write_atomic
-from quantgate.masking import HIDDEN, hidden, mask
+from quantgate.masking import HIDDEN, hidden, mask, masked
 
 # A script is written if the fault is this many times what noise may give on one prompt.
 _CLEARLY = 1.5
@@ -142,4 +142,6 @@ def _arguments(engine: Engine) -> dict[str, Any]:
 
 
 def _without_secrets(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in hidden(arguments).items() if HIDDEN not in str(value)}
+    return {
+        key: value for key, value in masked(hidden(arguments)).items() if HIDDEN not in str(value)
+    }

@@ -56,7 +56,7 @@ def load(variant: Variant, log: Path, progress: Progress, adapter: str) -> Loade
         )
         reply = remote.call("load", launch, wait=wait, meanwhile=lambda: tokenizer.fingerprint)
         info: EngineInfo = remote.call("describe", wait=wait).value
-        fields = masked(vars(info)) | {"settings": hidden(info.settings)}
+        fields = masked(vars(info) | {"settings": hidden(info.settings)})
         info = _with_files(replace(info, **fields), variant, weights)
         _check_label(variant, info)
     except BaseException as error:

@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from quantgate.allow_list import ENGINE_VARIABLE, stored_argument, stored_variable
 from quantgate.checkpoints.build import source_of
 from quantgate.checkpoints.cache import MANIFEST, file_digest, weights_digest
 from quantgate.checkpoints.declared import read_config
@@ -22,22 +23,12 @@ from quantgate.progress import Progress
 
 # The value of a whole section, such as `env`, of which nothing is known.
 NOT_RECORDED = "(not recorded)"
-# How a value starts if only its hash is kept.
-HASHED = ("(long; hash ", "(hash ")
 _BOOKKEEPING = {"_name_or_path", "transformers_version", "transformers.js_config"}
-# The variables of engines, kernels and drivers, and among them those that only place a run.
-_ENGINE_VARIABLE = re.compile(
-    r"(VLLM|PYTORCH|TORCH(INDUCTOR|DYNAMO)?|CUDA|CUBLAS(LT)?|CUDNN|NVIDIA_TF32|NCCL|TRITON"
-    r"|FLASHINFER|FLASH_ATTENTION|HIP(BLASLT)?|HSA|ROCM|ROCBLAS|GGML|LLAMA_ARG|MKL|ONEDNN|DNNL"
-    r"|ATEN|BNB)_.*"
-)
+# The variables that only place a run.
 _PLACEMENT = re.compile(
     r"VISIBLE_DEVICES|DEVICE_ORDER|NUM_THREADS|_BIND$|_(LOG|LOGS|LOGGING|USAGE)(_|$)"
     r"|_(PORT|HOST|IP|ADDR|IFNAME|DIR|(?<!LIBRARY_)PATH|HOME|ROOT|ID)$"
 )
-_SWITCH = re.compile(r"(?i)|true|false|on|off|-?[\d.]{1,5}")
-# Words and small numbers, such as FLASH_ATTN, fp8_e4m3, :4096:8 or expandable_segments:True.
-_WORDS = re.compile(r"(?i)([_:,=.+^ -]*([a-z]{1,14}\d{0,3}|e\dm\d|\d{1,5})(?![a-z\d])){1,8}")
 # A JSON file up to this size is recorded key by key.
 _SMALL_FILE_BYTES = 2048
 
@@ -58,7 +49,7 @@ def provenance(
         **_asked_for(variant, weights),
         "file": _files(tokenizer, weights),
     }
-    return dict(_flat(hidden(facts), ""))
+    return _as_stored(facts)
 
 
 def provenance_before_load(
@@ -66,7 +57,21 @@ def provenance_before_load(
 ) -> dict[str, str]:
     """The part that is known of a variant that failed to load."""
     facts = {**_loaded_from(variant, weights, progress), **_asked_for(variant, weights)}
-    return dict(_flat(hidden(facts), ""))
+    return _as_stored(facts)
+
+
+def whole_arguments(variant: Variant) -> dict[str, str]:
+    """The `arg` keys of the provenance with their unlisted values too. They are only for hashing."""
+    return dict(_flat(hidden({"arg": variant.args}), ""))
+
+
+def stored_value(key: str, text: str) -> str:
+    """One value of a provenance as it may be stored and shown."""
+    return stored_argument(key, text) if key.startswith("arg.") else text
+
+
+def _as_stored(facts: Mapping[str, Any]) -> dict[str, str]:
+    return {key: stored_value(key, text) for key, text in _flat(hidden(facts), "")}
 
 
 def model_weights(facts: Mapping[str, str], is_gguf: bool) -> str | None:
@@ -106,18 +111,15 @@ def _without_bookkeeping(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _environment(variant: Variant) -> dict[str, str]:
-    """A variable may hold a secret under any name, so few values are kept, and the rest hashed."""
-
-    def shown(name: str, value: str) -> str:
-        is_plain = _SWITCH.fullmatch(value) or (
-            _ENGINE_VARIABLE.fullmatch(name) and _WORDS.fullmatch(value)
-        )
-        return value if is_plain or value == HIDDEN else f"(hash {digest(value)[:4]})"
-
+    """The variant's own variables, and those of engines that it inherits."""
     is_local = engine_spec(variant.engine).weights is not None
-    inherited = {k: v for k, v in os.environ.items() if is_local and _ENGINE_VARIABLE.fullmatch(k)}
+    inherited = {k: v for k, v in os.environ.items() if is_local and ENGINE_VARIABLE.fullmatch(k)}
     variables = sorted(hidden({**inherited, **variant.env}).items())
-    return {name: shown(name, value) for name, value in variables if not _PLACEMENT.search(name)}
+    return {
+        name: stored_variable(name, value)
+        for name, value in variables
+        if not _PLACEMENT.search(name)
+    }
 
 
 def _files(tokenizer: Path, weights: Path | None) -> dict[str, Any]:

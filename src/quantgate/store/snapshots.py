@@ -14,7 +14,7 @@ from quantgate.config.sampling import Sampling
 from quantgate.config.variant import Variant
 from quantgate.core.results import Problem
 from quantgate.data.stored import MAX_STORED_BYTES, Damaged
-from quantgate.engines.provenance import NOT_RECORDED
+from quantgate.engines.provenance import NOT_RECORDED, stored_value
 from quantgate.errors import InputError, ReferenceUnusable, SnapshotLost, some
 from quantgate.files import shipped_root, shown, write_atomic
 from quantgate.masking import differ, hidden_text
@@ -205,7 +205,7 @@ def changed_values(
 
 
 def _shown(key: str, value: object) -> object:
-    return hidden_text(key, value) if isinstance(value, str) else value
+    return stored_value(key, hidden_text(key, value)) if isinstance(value, str) else value
 
 
 def changes(before: Mapping[str, Any], after: Mapping[str, Any], prefix: str = "") -> list[str]:

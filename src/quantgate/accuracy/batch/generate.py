@@ -24,6 +24,7 @@ from quantgate.accuracy.tasks.base import TIME, Export, Task
 from quantgate.config.variant import Variant
 from quantgate.data.stored import compact
 from quantgate.engines.engine import Engine
+from quantgate.engines.provenance import whole_arguments
 from quantgate.engines.registry import engine_spec
 from quantgate.errors import InputError, trying_to
 from quantgate.files import digest, shown, write_atomic
@@ -145,7 +146,7 @@ def generate(run: PlannedRun, engine: Engine, raw_cells: bool, say: Callable[[st
 
 def _engine_settings(engine: Engine) -> dict[str, str | None]:
     """The weights, config and arguments that affect answers. Capacity arguments do not."""
-    facts = engine.provenance
+    facts = engine.provenance | whole_arguments(engine.variant)
     capacity = engine_spec(engine.variant.engine).capacity_arguments
     relevant = {
         key: value
