@@ -1,6 +1,8 @@
 """An update says what it accepts, and accepts a worse build only when it is told to."""
 
 import json
+import random
+import shutil
 from pathlib import Path
 
 import pytest
@@ -41,12 +43,10 @@ def test_a_rise_in_kl_is_refused_and_then_accepted_with_both_figures(project, re
     assert quantgate.run(kinds=["drift"]).ok
 
 
-@pytest.mark.parametrize("change", ["reference lost", "prompt added", "fewer tokens"])
+@pytest.mark.parametrize("change", ["prompt added", "fewer tokens"])
 def test_a_new_reference_does_not_hide_the_rise(project, recorded, change):
     drift = {"prompts": "prompts.jsonl", "max_tokens": 10 if change == "fewer tokens" else 12}
     project.configure(WORSE, drift=[drift])
-    if change == "reference lost":
-        NF4.with_name("bf16.json").unlink()
     if change == "prompt added":
         with Path("prompts.jsonl").open("a") as file:
             file.write('\n{"id": "new", "prompt": "One more"}\n')
@@ -94,6 +94,84 @@ def test_a_fall_in_accuracy_is_refused_even_within_the_budget(project, build):
 def test_the_option_is_refused_without_an_update(project):
     with pytest.raises(quantgate.InputError, match="add --snapshot-update"):
         quantgate.run(accept_regression=True)
+
+
+@pytest.mark.parametrize("lost", ["snapshots", "snapshots/scripted"])
+def test_git_or_the_list_remembers_a_whole_folder(project, recorded, lost):
+    if lost == "snapshots":
+        git("init", "-q")
+        git("add", "snapshots")
+        git("commit", "-qm", "Record")
+    shutil.rmtree(lost)
+    assert {check.verdict for check in update().values()} == {"invalid"}
+    assert {check.update for check in update(accept_regression=True).values()} == {"stored"}
+
+
+def test_a_new_build_needs_no_option(project, recorded):
+    project.configure({**SOUND, "int8": {}})
+    assert update()["int8"].update == "stored"
+
+
+def test_a_file_of_the_users_in_the_lists_place_is_kept(project):
+    Path("snapshots").mkdir()
+    Path("snapshots/recorded.txt").write_text("mine")
+    assert "is not overwritten" in update()["bf16"].reason
+    assert (Path("snapshots/recorded.txt").read_text(), project.stored()) == ("mine", {})
+
+
+@pytest.mark.parametrize("kind", ["drift", "accuracy"])
+def test_a_build_is_not_accepted_once_the_models_weights_have_changed(project, kind):
+    write_rows(Path("sums.jsonl"), sums(80))
+    tasks = [{"name": "gsm8k", "data": "sums.jsonl", "max_tokens": 12}]
+    entry = {"engine": "solver", "quantization": ["bf16", "nf4"], "budget": {"kl": 99}}
+    project.configure([entry], tasks=tasks)
+    update(kind, quant="bf16")
+    weights = project.model / "model.safetensors"
+    before = weights.read_text()
+    weights.write_text(before + "moved")
+    check = update(kind, quant="nf4")["nf4"]
+    assert (check.verdict, "have changed since bf16 was" in check.reason) == ("invalid", True)
+    weights.write_text(before)
+    assert update(kind, quant="nf4")["nf4"].update == "stored"
+
+
+LOSSES = {
+    "delete": Path.unlink,
+    "empty": lambda file: file.write_bytes(b""),
+    "cut": lambda file: file.write_bytes(file.read_bytes()[:200]),
+}
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_no_sequence_of_a_worse_build_a_lost_file_and_plain_updates_is_green(project, seed):
+    rng, builds = random.Random(seed), {"bf16": {}, "nf4": {"noise": 0.3}}
+    write_rows(Path("sums.jsonl"), sums(100))
+
+    def configure():
+        project.configure(
+            [{"engine": "solver", "quantization": q, "args": args} for q, args in builds.items()],
+            tasks=[{"name": "gsm8k", "data": "sums.jsonl", "max_tokens": 12}],
+            # Only the snapshots stand in the way.
+            budget={"nf4": {"kl": 99, "accuracy_drop": 0.9}},
+            throughput=[],
+        )
+
+    configure()
+    assert quantgate.run(update=True).ok
+    build, kind = rng.choice([*builds]), rng.choice(["drift", "accuracy"])
+    builds[build] = builds[build] | {"noise": 0.7} if kind == "drift" else {"wrong": [*range(30)]}
+    configure()
+    for _ in range(3):
+        files = sorted(Path("snapshots").rglob("*.json"))
+        own = [file for file in files if file.stem == build]
+        rng.choice([*LOSSES.values()])(rng.choice(rng.choice([own or files, files])))
+        quantgate.run(
+            update=True,
+            quant=rng.choice([None, "bf16", "nf4"]),
+            kinds=rng.choice([None, ["drift"], ["accuracy"]]),
+        )
+        assert not quantgate.run(update=True).ok
+        assert not quantgate.run().ok
 
 
 class TestAgainstACommit:

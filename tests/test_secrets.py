@@ -155,10 +155,10 @@ def test_a_suggested_command_runs_once_its_variables_are_set(monkeypatch):
             [f'arg.extra: ["--hf-token", "{HIDDEN}", "--fast"] -> ["--hf-token", "{HIDDEN}"]'],
         ),
         (
-            "arg.proxy",
+            "arg.server",
             f"http://me:{S}@old",
             f"http://{HIDDEN}@new",
-            [f"arg.proxy: http://{HIDDEN}@old -> http://{HIDDEN}@new"],
+            [f"arg.server: http://{HIDDEN}@old -> http://{HIDDEN}@new"],
         ),
     ],
 )

@@ -45,7 +45,7 @@ def test_two_changes_that_each_do_harm_are_named_together(project, explain):
 
 def test_an_argument_that_stops_the_load_is_found(project, explain):
     project.configure({"nf4": {"memory": 5, "fault": "oom@load"}})
-    assert "The cause is the argument fault (unset -> oom@load)" in explain()
+    assert "The cause is the argument fault (unset -> hash 873b)" in explain()
 
 
 def test_settings_that_do_not_explain_it_cost_one_load(project, explain):

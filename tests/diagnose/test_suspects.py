@@ -107,7 +107,7 @@ def test_a_build_that_no_longer_loads_has_suspects(project):
     project.configure({"nf4": {"fault": "oom@load"}})
     (project.model / "config.json").write_text('{"rope_theta": 5}')
     found = [(one.where, one.evidence) for one in drift_of_nf4().suspects]
-    assert found == [("rope_theta", "10000 -> 5"), ("fault", "unset -> oom@load")]
+    assert found == [("rope_theta", "10000 -> 5"), ("fault", "unset -> (hash 873b)")]
 
 
 @pytest.mark.parametrize("name", ["VLLM_ATTENTION_BACKEND", "NCCL_ALGO"])

@@ -80,6 +80,8 @@ def test_a_new_reference_voids_accepted_drift(project, record, run, verdicts):
 def test_a_missing_snapshot_is_named_with_its_fix(project, record, run, name):
     record()
     (project.snapshots / f"{name}.json").unlink()
+    assert run(quant=name)[name].reason.endswith("was recorded, and is now missing.")
+    (project.path / "snapshots" / "recorded.txt").unlink()
     check = run(quant=name)[name]
     assert check.verdict == "invalid"
     assert check.reason.endswith(f" snapshot at snapshots/scripted/tiny/default/{name}.json.")
@@ -104,9 +106,11 @@ def test_a_damaged_snapshot_is_named_with_its_fix(project, record, run, name, da
     path.write_bytes(damage(good))
     check = run(quant=name)[name]
     assert check.verdict == "invalid"
-    pytest.LineMatcher([check.reason]).fnmatch_lines([f"*{name}.json is damaged*from git*"])
-    assert "--snapshot-update" in check.next_steps[-1].run.command
-    record(quant=name)
+    pytest.LineMatcher([check.reason]).fnmatch_lines([f"*{name}.json is damaged*"])
+    assert check.next_steps[-1].text.startswith("Restore it from git")
+    assert "--snapshot-update --accept-regression" in check.next_steps[-1].run.command
+    assert (run(True, quant=name)[name].verdict, path.read_bytes()) == ("invalid", damage(good))
+    record(quant=name, accept_regression=True)
     assert path.read_bytes() == good
 
 

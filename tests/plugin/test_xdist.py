@@ -131,7 +131,9 @@ def test_an_update_stores_nothing_for_a_build_that_crashed_a_worker(parallel, pr
     gate = "def test_then(drift, snapshot): assert drift == snapshot"
     project.pytester.makepyfile(**{"benchmarks/test_crash": f"import os\n{crash}\n{gate}"})
     (project.snapshots / "nf4.json").unlink()
-    assert parallel("-n1", "--snapshot-update", "-k", "test_crash").ret == 1
+    assert (
+        parallel("-n1", "--snapshot-update", "--qg-accept-regression", "-k", "test_crash").ret == 1
+    )
     *_, crashed, drift = project.results()["checks"]
     assert (crashed["verdict"], drift["verdict"], drift["update"]) == ("invalid", "pass", "refused")
     assert not (project.snapshots / "nf4.json").exists()

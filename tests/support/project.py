@@ -90,7 +90,8 @@ class Project:
         return [line.partition(" ")[2] for line in lines if line.startswith(f"{event} ")]
 
     def stored(self):
-        files = (self.path / "snapshots").rglob("*")
+        """The snapshots, and any other file in their folder but the list of them."""
+        files = (f for f in (self.path / "snapshots").rglob("*") if f.name != "recorded.txt")
         return {str(f.relative_to(self.path)): f.read_bytes() for f in files if f.is_file()}
 
     def _files(self):

@@ -61,7 +61,7 @@ def provenance_before_load(
 
 
 def whole_arguments(variant: Variant) -> dict[str, str]:
-    """The `arg` keys of the provenance with their unlisted values too. They are only for hashing."""
+    """The `arg` keys of the provenance, with unlisted values too. They are only for hashing."""
     return dict(_flat(hidden({"arg": variant.args}), ""))
 
 
