@@ -2,12 +2,14 @@
 
 import json
 import shutil
+from collections import Counter
 from pathlib import Path
 
 import pytest
 from support.data import read_rows, sums, write_rows
 from support.project import CHECKOUT
 
+from quantgate.accuracy.tasks.base import Task
 from quantgate.cli.main import main
 
 RELEASED = CHECKOUT / "tests/release/v1/project/generated/nf4/gsm8k_run0.jsonl"
@@ -102,3 +104,13 @@ def test_files_with_no_meta_file_are_averaged_with_a_warning_beside_ours(
     status, compared, scored = average()
     assert (status, "2 runs: accuracy" in scored) == (0, True)
     assert ("unchecked" in compared) == ("unchecked" in scored) == bool(with_meta)
+
+
+@pytest.mark.parametrize("runs", [4, 16])
+def test_each_run_is_read_a_fixed_number_of_times(tmp_path, average, monkeypatch, runs):
+    for number in range(runs):
+        add_run(tmp_path, number, row={"finish_reason": "length"})
+    reads, read = Counter(), Task.read_outputs
+    monkeypatch.setattr(Task, "read_outputs", lambda t, path: reads.update([path]) or read(t, path))
+    average()
+    assert max(reads.values()) == 5

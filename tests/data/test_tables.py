@@ -1,10 +1,12 @@
 import csv
+import json
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from quantgate import InputError
+from quantgate.data.prompts import read_prompts
 from quantgate.data.records import read_records
 
 COLUMNS = ["prompt", "text", "id", "tags"]
@@ -99,3 +101,47 @@ def test_columns_by_number_are_counted_in_rows_and_not_lines(tmp_path, suffix, d
         {"1": "a\nb", "2": "c\nd", "3": "e"},
         {"1": "f", "2": "g", "3": "h"},
     ]
+
+
+@pytest.mark.parametrize("answer", ["1,125", "1.125", "-12,500", "#### 1,125"])
+def test_a_number_that_semicolons_make_ambiguous_is_refused_by_its_row(tmp_path, answer):
+    path = tmp_path / "t.csv"
+    path.write_text(f"question;answer\nA?;0.125\nB?;{answer}\n")
+    with pytest.raises(InputError, match="line 3: in a file with semicolons"):
+        [*read_records(path, ["question", "answer"], ["answer"])]
+    path.write_text(f'question,answer\nA?,"{answer}"\n')
+    assert len([*read_records(path, ["question", "answer"], ["answer"])]) == 1
+
+
+@pytest.mark.parametrize("last", ["Total,7", "Grand total:,12", "Gesamt,40", "Среднее итого,40"])
+def test_a_row_of_totals_is_refused(tmp_path, last):
+    path = tmp_path / "t.csv"
+    path.write_text("question,answer\n" + "What is 5+5?,10\n" * 4 + last)
+    with pytest.raises(InputError, match=r"line 6: .* looks like a row of totals"):
+        [*read_records(path, ["question", "answer"])]
+
+
+def test_short_rows_and_the_word_total_are_no_totals(tmp_path):
+    path = tmp_path / "t.csv"
+    path.write_text("question,answer\napple,1\npear,1\nplum,2\nTotal,Gesamt\nTotal of 2 and 2?,4")
+    assert len([*read_records(path, ["question", "answer"])]) == 5
+
+
+@pytest.mark.parametrize(
+    ("item", "words"),
+    [("[" * 100_000, "item 2: nested more than 64"), (str([0] * 999), "item 2: it holds over 500")],
+    ids=["deep", "wide"],
+)
+def test_a_streamed_item_is_refused_before_it_is_built(tmp_path, monkeypatch, item, words):
+    monkeypatch.setattr("quantgate.data.records._STREAMED", 0)
+    monkeypatch.setattr("quantgate.data.records._MOST_VALUES", 500)
+    (tmp_path / "t.json").write_text(f'[{{"prompt": "a", "b": [1]}}, {item}')
+    with pytest.raises(InputError, match=words):
+        [*read_records(tmp_path / "t.json", ["prompt"])]
+
+
+@pytest.mark.parametrize("key", ["prompt", "text"])
+def test_a_huge_prompt_is_refused_before_it_is_tokenized(tmp_path, key):
+    (tmp_path / "t.jsonl").write_text(json.dumps({key: "a " * 2_100_000}))
+    with pytest.raises(InputError, match=r"line 1: the prompt has 4,200,0\d\d characters"):
+        read_prompts(str(tmp_path / "t.jsonl"))

@@ -19,6 +19,7 @@ from quantgate.accuracy.batch.compare import (
 )
 from quantgate.accuracy.batch.greedy import compare_greedy, read_greedy
 from quantgate.accuracy.batch.outputs import (
+    Peers,
     graded_rows,
     reference_answers,
     stored_settings,
@@ -88,7 +89,10 @@ def _paired(parsed: Namespace) -> Report:
     reference, new = _read(parsed, notes)
     check_evidence(parsed.reference, reference, parsed.new, new)
     matrix = arguments.matrix_file(parsed)[0]
-    thresholds = Thresholds.of(matrix.limits)
+    own = (table.get("max_drop") for table in matrix.tasks if table.get("name") == parsed.task)
+    thresholds = Thresholds.of(matrix.limits).with_max_drop(
+        next(own, None) if parsed.task else None
+    )
     if len({*reference.table.parts.values()}) > 1:  # Many tasks are many chances of a false alarm.
         level = max(matrix.false_alarms, thresholds.alpha)
         thresholds = replace(thresholds, levels={"accuracy": level})
@@ -157,7 +161,7 @@ def _graded_now(parsed: Namespace, task_name: str | None, notes: list[str]) -> l
     paths = parsed.reference, parsed.new
     sides = [run_files(path, task_name) if path.is_dir() else [path] for path in paths]
     references: dict[str, str] = {}
-    found = []
+    found, peers = [], Peers([*sides[0], *sides[1]])
     for path, files in zip(paths, sides, strict=True):
         if path.is_file() and not task_name:
             found.append(read_graded(path))
@@ -168,7 +172,7 @@ def _graded_now(parsed: Namespace, task_name: str | None, notes: list[str]) -> l
             with closing(arguments.task_for_grading(parsed, name, file)) as task:
                 if file == sides[0][0]:
                     references = reference_answers(task, file)
-                graded = graded_rows(task, file, [*sides[0], *sides[1]], references)
+                graded = graded_rows(task, file, peers, references)
                 rows = [Record(f"{file}, row {n}", row) for n, row in enumerate(graded, 1)]
             if problem := unfinished(file, len(rows)):
                 raise NotPaired(problem)

@@ -8,7 +8,13 @@ from pathlib import Path
 
 import msgspec
 
-from quantgate.accuracy.batch.outputs import graded_rows, unchecked_note, unfinished, why_mixed
+from quantgate.accuracy.batch.outputs import (
+    Peers,
+    graded_rows,
+    unchecked_note,
+    unfinished,
+    why_mixed,
+)
 from quantgate.accuracy.tasks.base import Task, model_label
 from quantgate.cli import arguments
 from quantgate.cli.arguments import say, terminal_status
@@ -44,11 +50,11 @@ def main(parser: ArgumentParser, argv: list[str]) -> int:
 
 def summarize(task: Task, files: Sequence[Path], print_rows: bool = False) -> int:
     """Grade each file and print its summary. Returns the number of rows with an error."""
-    status, runs = terminal_status(), []
+    status, runs, peers = terminal_status(), [], Peers(files)
     models: dict[Path, set[str]] = {file: set() for file in files}
     for file in files:
         tally = task.tally()
-        for number, row in enumerate(graded_rows(task, file, files), 1):
+        for number, row in enumerate(graded_rows(task, file, peers), 1):
             tally.add(row)
             if number == 1:
                 models[file].add(model_label(row))

@@ -20,6 +20,8 @@ from quantgate.text import read_text
 
 # Past the prompts that are used, a file is read no further than this, to count its rows.
 COUNTED_ROWS = 10_000
+# About a million tokens of English.
+MAX_PROMPT_CHARACTERS = 4_000_000
 COLUMNS = (
     *BODIES, "id", "tags", "system", "tools", "chat_template_kwargs",
     "instruction", "input", "output", "conversations",
@@ -52,6 +54,14 @@ class Prompt:
         with suppress(InputError):  # A tool may answer with any list.
             content = "\n".join(text_parts(content)) if isinstance(content, list) else content
         return str(content)
+
+    def check_size(self) -> None:
+        """Refuse a prompt that would take gigabytes to tokenize."""
+        size = len(self.text or "") + sum(map(_characters, (self.messages, self.tools)))
+        if size > MAX_PROMPT_CHARACTERS:
+            raise InputError(
+                f"the prompt has {size:,} characters, and the limit is {MAX_PROMPT_CHARACTERS:,}"
+            )
 
     def with_defaults(self, chat_template_kwargs: Mapping[str, Any]) -> Self:
         """Add a workload's or a task's template variables. The prompt's own take precedence."""
@@ -159,7 +169,15 @@ def prompt_from(record: Record, number: int = 1) -> Prompt:
             for name in (*BODIES, "instruction"):
                 if name in record.fields:
                     raise InputError(f"`{name}` is empty")
-        return _prompt(fields, number)
+        prompt = _prompt(fields, number)
+        prompt.check_size()
+        return prompt
+
+
+def _characters(value: object) -> int:
+    if isinstance(value, Mapping):
+        value = [*value.values()]
+    return sum(map(_characters, value)) if isinstance(value, list | tuple) else len(str(value))
 
 
 def _blank(value: object) -> bool:

@@ -2,9 +2,10 @@
 
 import json
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from functools import lru_cache
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,6 +18,8 @@ MAX_NESTING = 64
 _TOO_DEEP = f"nested more than {MAX_NESTING} levels deep"
 # A JSON array of more bytes than this is read an item at a time, at any size.
 _STREAMED = 16_000_000
+_MOST_VALUES = 4_000_000
+_LEVEL_CHANGES = {"start_array": 1, "start_map": 1, "end_array": -1, "end_map": -1}
 _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 _DATASETS_ONLY = {".parquet": "parquet", ".arrow": "arrow"}
 
@@ -47,17 +50,19 @@ def text_of(row: dict[str, Any], column: str) -> str:
     return "" if value is None else str(value)
 
 
-def read_records(path: Path, columns: Collection[str]) -> Iterator[Record]:
+def read_records(
+    path: Path, columns: Collection[str], numeric: Collection[str] = ()
+) -> Iterator[Record]:
     """Yield the rows of `path`, in the format that its suffix names.
 
     `columns` are the names that the caller knows. They find the header of a table, and keys that
     differ from one only in case or spacing are renamed to it. A line of plain text, or a bare
-    JSON string, goes under the first.
+    JSON string, goes under the first. `numeric` are those that will be read as numbers.
     """
     suffix = path.suffix.lower()
     rows: Iterator[tuple[str, object]]
     if suffix in (".csv", ".tsv", ".tab"):
-        rows = ((f"line {number}", row) for number, row in read_table(path, columns))
+        rows = ((f"line {number}", row) for number, row in read_table(path, columns, numeric))
     elif suffix in (".json", ".jsonl", ".ndjson"):
         rows = _json(path)
     elif suffix in (".txt", ".text", "", ".dev", ".devtest"):  # The last two are FLORES's.
@@ -107,14 +112,32 @@ def _streamed_array(path: Path) -> Iterator[tuple[str, Any]]:
 
     number = 0
     with open_utf8(path) as file:
+        # Event by event, so that an item is refused before it has been built.
+        events = ijson.basic_parse(file, use_float=True)
         try:
-            for number, item in enumerate(ijson.items(file, "item", use_float=True), 1):
-                if _deeper_than(item, MAX_NESTING):
-                    raise InputError(f"{path}, item {number}: {_TOO_DEEP}")
-                yield f"item {number}", item
+            next(events)
+            for first in events:
+                if first[0] != "end_array":
+                    with located(f"{path}, item {number + 1}"):
+                        item = _built(ijson.ObjectBuilder(), chain([first], events))
+                    number += 1
+                    yield f"item {number}", item
         except (ijson.JSONError, UnicodeError) as error:
             cause = str(error).partition("\n")[0]
             raise InputError(f"{path}, after item {number}: not valid JSON ({cause})") from None
+
+
+def _built(builder: Any, events: Iterable[tuple[str, Any]]) -> Any:
+    """The one JSON value that these parser events begin with."""
+    levels = 0
+    for event, value in islice(events, _MOST_VALUES):
+        builder.event(event, value)
+        levels += _LEVEL_CHANGES.get(event, 0)
+        if levels > MAX_NESTING:
+            raise InputError(_TOO_DEEP)
+        if not levels:
+            return builder.value
+    raise InputError(f"it holds over {_MOST_VALUES:,} values")
 
 
 def parse_json(text: str, path: Path, first_line: int = 1) -> Any:
@@ -162,11 +185,12 @@ def read_source(
     config: str | None = None,
     split: str = "train",
     stream: bool = False,
+    numeric: Collection[str] = (),
 ) -> Iterator[Record]:
     """Yield the rows of a file, a folder or a Hub data set. A local path must be absolute."""
     path = _config_table(source, config) or Path(source)
     if is_file(str(path)) and path.suffix.lower() not in _DATASETS_ONLY:
-        yield from read_records(path, columns)
+        yield from read_records(path, columns, numeric)
         return
     with _using_datasets(source) as datasets:
         rows = datasets.load_dataset(**_load_arguments(source, config, split), streaming=stream)

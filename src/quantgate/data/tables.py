@@ -4,7 +4,9 @@ Cells are never converted: `NA` and `007` stay text.
 """
 
 import csv
+import math
 import re
+from collections import defaultdict
 from collections.abc import Collection, Iterator
 from itertools import islice
 from pathlib import Path
@@ -19,6 +21,10 @@ _DELIMITERS = ",;\t|"
 # Leading apostrophes match too, so that escaping can always be undone.
 _FORMULA = re.compile(r"'*(?:[\t\r\n]|\s*[=+\-@＝＋－＠])")
 _PLAIN_NUMBER = re.compile(r"[+-]?\d+(?:\.\d+)?")
+# Spreadsheets write semicolons where the decimal mark is a comma, but so may any script.
+_THOUSANDS_OR_DECIMALS = re.compile(r"(#### *)?[^\w\s]?[1-9]\d{0,2}[.,]\d{3}")
+_TOTAL = re.compile(r"(?i)((grand|sub)[ -]?)?(totals?|sum|average|mean):?")
+_LABEL = re.compile(r"[^\W\d]+( [^\W\d]+)?:?")
 
 
 class _Row(NamedTuple):
@@ -42,12 +48,42 @@ class _Row(NamedTuple):
         return sum(column_key(cell) in keys for cell in self.cells)
 
 
+class _Totals:
+    """Finds a spreadsheet's row of totals: a short label, and nothing else but numbers."""
+
+    def __init__(self) -> None:
+        self._sums: dict[int, float] = defaultdict(float)
+        self._largest: dict[int, float] = defaultdict(float)
+
+    def is_total(self, cells: list[str]) -> bool:
+        """Takes each row in turn. A label in another language is told by its sums."""
+        numbers = {at: float(c) for at, c in enumerate(cells) if _PLAIN_NUMBER.fullmatch(c)}
+        first = next((at for at, cell in enumerate(cells) if cell), 0)
+        is_labelled = numbers and sum(map(bool, cells)) == len(numbers) + 1
+        if is_labelled and _LABEL.fullmatch(cells[first]):
+            is_sum = all(
+                math.isclose(value, self._sums[at]) and value > 2 * self._largest[at] > 0
+                for at, value in numbers.items()
+            )
+            if is_sum or _TOTAL.fullmatch(cells[first]):
+                return True
+        for at, value in numbers.items():
+            self._sums[at] += value
+            self._largest[at] = max(self._largest[at], value)
+        return False
+
+
 class _MalformedQuotes(InputError):
     pass
 
 
-def read_table(path: Path, columns: Collection[str]) -> Iterator[tuple[int, dict[str, str]]]:
-    """Yield each row with its line number. If a column is a number, the file has no header."""
+def read_table(
+    path: Path, columns: Collection[str], numeric: Collection[str] = ()
+) -> Iterator[tuple[int, dict[str, str]]]:
+    """Yield each row with its line number. If a column is a number, the file has no header.
+
+    A cell in one of the `numeric` columns is refused if it could be either of two numbers.
+    """
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
     is_tsv = path.suffix.lower() != ".csv"
     if any(name.isdecimal() for name in columns):
@@ -61,12 +97,26 @@ def read_table(path: Path, columns: Collection[str]) -> Iterator[tuple[int, dict
         # A header typed as "id, prompt" shows that a space belongs to each delimiter.
         spaced = len(names) > 1 and all(cell.startswith(" ") for cell in header.cells[1:])
         rows = _quoted_rows(path, header.last_line, header.delimiter, spaced)
+    totals, numeric_keys = _Totals(), {*map(column_key, numeric)}
+    doubtful = [n for n, name in enumerate(names) if column_key(name) in numeric_keys]
     for number, delimiter, cells, _ in rows:
         stripped = [cell.strip() for cell in cells]
         if any(stripped[len(names) :]):
             raise InputError(
                 f"{path}, line {number}: {len(cells)} cells under {len(names)} columns. "
                 f"Put quotes around a cell that holds {delimiter!r}."
+            )
+        for cell in (stripped[n] for n in doubtful if delimiter == ";" and n < len(cells)):
+            if _THOUSANDS_OR_DECIMALS.fullmatch(cell):
+                raise InputError(
+                    f"{path}, line {number}: in a file with semicolons, {cell!r} could be "
+                    f"{re.sub('[.,]', '', cell)} or a decimal fraction. Write whole numbers with "
+                    "no separator, or save the file with commas between its cells."
+                )
+        if totals.is_total(stripped):
+            raise InputError(
+                f"{path}, line {number}: {next(filter(None, stripped))!r} looks like a row of "
+                "totals. Delete it."
             )
         repeats_header = bool(header.source) and len(names) > 1 and stripped == names
         if any(stripped) and not repeats_header:

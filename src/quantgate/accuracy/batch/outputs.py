@@ -4,8 +4,7 @@ import os
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import cache
-from itertools import combinations
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -107,11 +106,23 @@ def keep_whole_rows(path: Path, ids: Sequence[str]) -> int:
     return count
 
 
+class Peers:
+    """Output files that answer the same prompts. They are examined together, at most once."""
+
+    def __init__(self, paths: Sequence[Path]) -> None:
+        self._paths = [*dict.fromkeys(paths)]
+        self._marks: list[str | None] = []
+
+    def mark_left_open(self, task: Task) -> str | None:
+        self._marks = self._marks or [_mark_left_open(task, self._paths)]
+        return self._marks[0]
+
+
 def graded_rows(
-    task: Task, path: Path, peers: Sequence[Path] = (), references: Mapping[str, str] | None = None
+    task: Task, path: Path, peers: Peers | None = None, references: Mapping[str, str] | None = None
 ) -> Iterator[Row]:
-    """Grade an output file. `peers` answer the same prompts. `references` are by `problem_id`."""
-    opened = cache(lambda: _mark_left_open(task, [*dict.fromkeys([*peers, path])]))
+    """Grade an output file, which is one of `peers`. `references` are by `problem_id`."""
+    opened = partial((peers or Peers([path])).mark_left_open, task)
     row = None
     for record in task.read_outputs(path):
         row = record.fields
@@ -179,7 +190,14 @@ def conflict(stored: Mapping[str, Any], other: Mapping[str, Any]) -> str | None:
 def why_mixed(models: Mapping[Path, set[str]]) -> str | None:
     """Why these files may not be averaged. `models` has the labels in each file's rows."""
     settings = {path: stored_settings(path) for path in models}
-    for left, right in combinations(models, 2):
+    # Each is compared with the first, the first that has settings, and the first with its seed.
+    firsts: dict[object, Path] = {}
+    pairs = (
+        (firsts.setdefault(kind, path), path)
+        for path, own in settings.items()
+        for kind in ("any", *(["described", repr(own.get("seed"))] if own else []))
+    )
+    for left, right in (pair for pair in pairs if pair[0] != pair[1]):
         ours, theirs = models[left], models[right]
         if settings[left] and settings[right]:
             # The meta files identify the weights, whose folder may differ between machines.

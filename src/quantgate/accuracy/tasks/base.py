@@ -180,12 +180,17 @@ class Task(ABC):
     def read_outputs(self, path: Path) -> Iterator[Record]:
         """The rows of an output file, ready for `grade`."""
         common = ("problem_id", "finish_reason", "n_tokens", "error", "skipped", MARKS)
-        return read_records(path, (*self.graded_columns, *common))
+        return read_records(path, (*self.graded_columns, *common), self.numeric_columns)
 
     @property
     def has_local_data(self) -> bool:
         """Whether `items` reads one local file, which is quick enough to do up front."""
         return is_file(self.spec.data or "")
+
+    @property
+    def numeric_columns(self) -> Collection[str]:
+        """The columns, of its data and of its outputs, that hold a gold answer as a number."""
+        return ()
 
     @property
     def private(self) -> bool:
@@ -207,6 +212,9 @@ class Task(ABC):
         [(id_, times)] = Counter(item.id for item in items).most_common(1)
         if times > 1:
             raise InputError(f"{spec.data}: the id {id_!r} is used {times} times")
+        for prompt in (item.prompt for item in items if item.prompt):
+            with located(f"{spec.data or spec.name}, {prompt.id}"):
+                prompt.check_size()
         kwargs = spec.chat_template_kwargs
         return [replace(i, prompt=i.prompt.with_defaults(kwargs)) if i.prompt else i for i in items]
 
@@ -260,7 +268,9 @@ class Task(ABC):
         """Read input rows, from the task's own configuration and split unless `split` is given."""
         config = self.spec.data_config or self.default_config
         split = split or self.spec.split or self.default_split
-        return read_source(source, columns, config=config, split=split)
+        return read_source(
+            source, columns, config=config, split=split, numeric=self.numeric_columns
+        )
 
 
 def score_of(graded: Mapping[str, Any]) -> Any:

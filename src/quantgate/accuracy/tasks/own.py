@@ -5,7 +5,7 @@ import json
 import pkgutil
 import runpy
 import unicodedata
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -110,6 +110,11 @@ class OwnTask(QuestionTask):
         with suppress(OSError, TypeError):
             code = inspect.getsource(self._function)
         return f"{str(self.spec.scorer).rpartition(':')[2]} {digest(code)} {GRADER_VERSION}"
+
+    @property
+    def numeric_columns(self) -> Collection[str]:
+        is_numeric = str(self.spec.scorer).lower() == "numeric"
+        return (self.spec.answer_column or "answer", "gold_answer") if is_numeric else ()
 
     @property
     def _is_function(self) -> bool:

@@ -3,7 +3,7 @@
 import hashlib
 import re
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from itertools import islice, permutations
 from typing import ClassVar, NamedTuple
 
@@ -67,6 +67,10 @@ class ReasoningTask(QuestionTask):
     shots_split: ClassVar[str | None] = None
     columns: ClassVar[tuple[str, ...]]
     instruction: ClassVar[str]
+
+    @property
+    def numeric_columns(self) -> Collection[str]:
+        return "answer", "gold_answer"
 
     @abstractmethod
     def problem(self, record: Record) -> Exercise: ...
