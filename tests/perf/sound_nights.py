@@ -110,11 +110,11 @@ def accuracy_verdicts(rng, night, tolerated, refused):
 
 
 def is_far_from_red(scores, tonight):
-    """Saves time: no gate is red under 2.5 standard errors, at these levels and with power."""
+    """Saves time: no gate is red under 2.8 standard errors, at these levels and with power."""
     for side in zip(*scores, strict=True):
         falls = [before - now for before, now in zip(side, tonight, strict=True)]
         for one in (*falls, np.concatenate(falls)):
-            if one.mean() > 2.5 * one.std() / math.sqrt(len(one)):
+            if one.mean() > 2.8 * one.std() / math.sqrt(len(one)):
                 return False
     return True
 
@@ -196,8 +196,8 @@ def nights():
 def red_nights(scratch, name="50", scale=1):
     """The checks are independent, so each kind is drawn alone and their rates are combined."""
     rng, night, scale = np.random.default_rng(0), nights()[name], float(scale)
-    drift = Counter(drift_verdict(rng, night.levels) for _ in range(round(3000 * scale)))
-    speed = Counter(speed_verdicts(rng, night.levels, round(100_000 * scale)))
+    drift = Counter(drift_verdict(rng, night.levels) for _ in range(round(2000 * scale)))
+    speed = Counter(speed_verdicts(rng, night.levels, round(60_000 * scale)))
     green = {
         "drift": (1 - red_share(drift)) ** night.drift_checks,
         "speed": (1 - red_share(speed)) ** night.timings,

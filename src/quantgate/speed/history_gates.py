@@ -49,14 +49,15 @@ def history_gates(
         return [Gate("speed_step", estimate, limits, must_decide=False)]
     past = [[adjusted(run).cost for run in epoch] for epoch in epochs]
     are_independent = bool(fit and fit.explains_noise and thresholds.repeats.confirmations)
-    level, agreeing = _agreement(are_independent, thresholds)
+    level = _level_of_one_run(are_independent, thresholds)
+    agreeing = 1 + len(runs) // 2 if are_independent else len(runs)
     by_bound = zip(*map(adjusted, runs), strict=True)
     now = Adjusted._make(_confirmed(costs, are_independent, thresholds) for costs in by_bound)
     best = min(runs, key=adjusted)
     machine = fit.machine_slowdown(best) if fit else 0.0
     allowed_for = math.expm1(best.own - adjusted(best).cost)
     spread = math.expm1(max(runs).own - min(runs).own)
-    basis = HistoryBasis(len(runs), min(agreeing, len(runs)), machine, allowed_for, spread)
+    basis = HistoryBasis(len(runs), agreeing, machine, allowed_for, spread)
     step = _step(past, now, level, fit.optimism if fit else 1.0, thresholds)
     # A noisy machine needs a longer history. It has until the window is full.
     is_short = known < thresholds.repeats.window and step.standard_error > thresholds.min_change / 4
@@ -74,26 +75,30 @@ def history_gates(
 def wants_another_run(gates: Iterable[GateResult], runs: int, thresholds: Thresholds) -> bool:
     """Whether to load and time the build again, after `runs` runs that gave these gates.
 
-    A run that looks slow is confirmed. One that would end `inconclusive` gets as many runs again.
+    A run that looks slow is confirmed. If that leaves it inconclusive, or failing on runs that
+    disagree, it gets as many confirmations again.
     """
-    slow = {gate.verdict for gate in gates if gate.verdict == "fail" or (gate.value or 0) > 0}
+    slow = [g for g in gates if g.verdict == "fail" or (g.verdict != "pass" and (g.value or 0) > 0)]
+    failed = [gate for gate in slow if gate.verdict == "fail"]
+    is_in_doubt = any(gate.verdict == "inconclusive" for gate in slow)
+    if failed:
+        spreads = (g.basis.spread if isinstance(g.basis, HistoryBasis) else 0.0 for g in failed)
+        is_in_doubt = min(spreads) >= thresholds.min_change
     planned = thresholds.repeats.confirmations
-    if "inconclusive" in slow and "fail" not in slow:
-        return runs <= 2 * planned
-    return bool(slow - {"pass"}) and runs <= planned
+    return bool(slow) and runs <= (2 * planned if is_in_doubt else planned)
 
 
-def _agreement(are_independent: bool, thresholds: Thresholds) -> tuple[float, int]:
-    """The significance level for one run, and how many runs must be slow for a failure.
+def _level_of_one_run(are_independent: bool, thresholds: Thresholds) -> float:
+    """The significance level for one run, given how many must be slow for a failure.
 
     Runs on one night share its speed, so all must agree, and each confirmation counts as half a
     run. Once a yardstick has taken that out, the first and half of the others are enough.
     """
     level, planned = thresholds.levels["speed"], thresholds.repeats.confirmations
     if not are_independent:
-        return min(level ** (1 / (1 + planned / 2)), _LAXEST_LEVEL), 1 + planned
+        return min(math.pow(level, 1 / (1 + planned / 2)), _LAXEST_LEVEL)
     needed = math.ceil(planned / 2)
-    return (level / math.comb(planned, needed)) ** (1 / (1 + needed)), 1 + needed
+    return math.pow(level / math.comb(planned, needed), 1 / (1 + needed))
 
 
 def _confirmed(costs: Sequence[float], are_independent: bool, thresholds: Thresholds) -> float:
@@ -102,7 +107,7 @@ def _confirmed(costs: Sequence[float], are_independent: bool, thresholds: Thresh
         return min(costs)
     (first, *others), planned = costs, thresholds.repeats.confirmations
     # Those still to be made may yet agree.
-    others += [math.inf] * (planned - len(others))
+    others += [math.inf] * ((planned if len(others) <= planned else 2 * planned) - len(others))
     return min(first, sorted(others)[-math.ceil(len(others) / 2)])
 
 
