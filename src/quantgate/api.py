@@ -86,13 +86,13 @@ def _as_test(spec: CheckSpec) -> CheckSpec:
 
 
 def _kinds_without_work(runner: Runner, settings: Settings, asked: list[Kind]) -> list[str]:
-    """A warning for each kind that was asked for by name and would not be checked."""
+    """Refuse a kind that was asked for and would not be checked, or if skips may pass, warn."""
     found = [
         f"{runner.matrix.path} has no workload for {kind}: add one, or take it out of `kinds`"
         for kind in asked
         if not runner.workloads.names(kind)
     ]
-    if found and settings.is_strict:
+    if found and "skipped" in settings.failing_verdicts:
         raise InputError(found[0])
     return found
 

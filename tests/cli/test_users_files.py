@@ -29,6 +29,8 @@ USERS_FILES = {
     "mine/prompts.csv": b"run,prompt\n1,Hello\n",
     "mine/labels.json": b'{\n "label": "cat",\n "count": 3\n}',
     "mine/wide.json": '{"format": "quantgate-accepted"}'.encode("utf-16"),
+    "mine/recorded.txt": b"Recorded on Tuesday\n",
+    "mine/quantgate.toml": b"# Ours\n",
     "newer/results.json": NEWER.encode(),
 }
 ROWS = [{"problem_id": n, "output": "1", "gold_answer": "1"} for n in range(9)]
@@ -81,6 +83,9 @@ COMMANDS = st.one_of(
     command("generate", "--task=gsm8k", "--data=sums.jsonl", "--max-tokens=4", OUT),
     command("run", "-k", "throughput", OUT, one_of("--rounds=1", "--rounds=many", "--quant=nf5")),
     command("selftest", "--only=reload", "--quant=nf5", OUT),
+    command("run", "-k", "drift", "--snapshot-update", options(snapshots=FOLDERS, out=FOLDERS)),
+    command("explain", OUT),
+    command("tune", "--quant=w4a16", "--max-kl=0.1", "--model=missing/", OUT),
     command("init", FOLDERS.map(lambda folder: [folder])),
 )
 

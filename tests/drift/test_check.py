@@ -198,6 +198,10 @@ def test_template_variables_reach_the_prompts_and_a_mismatch_is_named(project, r
     thinking = {"quantization": ["bf16", "nf4"], "chat_template_kwargs": {"enable_thinking": True}}
     workload = {"prompts": "prompts.jsonl", "max_tokens": 4, "chat_template_kwargs": {"thnk": 1}}
     project.configure([thinking], drift=[workload])
+    assert "has no variable thnk" in run(update=True)["bf16"].reason
+    # It may be meant for the other model.
+    shutil.copytree(project.model, "other")
+    project.configure([thinking, {"model": "other", "quantization": "bf16"}], drift=[workload])
     assert "has no variable thnk" in record()["nf4"].notes[0]
     project.configure([{"quantization": ["bf16", "nf4"]}], drift=[workload])
     check = run()["nf4"]

@@ -112,11 +112,11 @@ def test_a_file_of_gates_that_skips_itself_is_named(project, args, status):
 class TestAccuracyWithNoTask:
     TEST = "def test_scores(accuracy, snapshot): assert accuracy == snapshot"
 
-    def test_it_is_a_warning_and_a_strict_run_refuses_it_unless_it_is_deselected(self, own):
-        result = own(self.TEST)
+    def test_it_is_refused_unless_it_is_deselected_or_skips_are_allowed(self, own):
+        result = own(self.TEST, "--qg-allow-skips")
         assert result.ret == 0
         result.stdout.fnmatch_lines(["Warning: test_own.py::test_scores checks nothing*"])
-        result = own(self.TEST, "--qg-strict")
+        result = own(self.TEST)
         assert result.ret == pytest.ExitCode.USAGE_ERROR
         assert "the matrix has no task" in result.stderr.str()
         assert own(self.TEST, "--qg-strict", "-k", "not scores").ret == 0
@@ -135,7 +135,7 @@ class TestAccuracyWithNoTask:
 
     def test_from_python(self, project):
         with pytest.raises(quantgate.InputError, match="no workload for accuracy"):
-            quantgate.run(kinds=["drift", "accuracy"], strict=True)
+            quantgate.run(kinds=["drift", "accuracy"])
 
 
 def test_workers_account_for_their_checks_too(project, forked_python):

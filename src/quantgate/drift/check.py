@@ -73,7 +73,12 @@ class _DriftSteps(Steps[DriftSnapshots, Measurement]):
         return found
 
     def _compare(self, found: Measurement, baseline: Baseline) -> Comparison:
-        return gates.compare(found.prompts, baseline, self.context.thresholds, self._groups)
+        compared = gates.compare(found.prompts, baseline, self.context.thresholds, self._groups)
+        is_asked_for = self.context.update and self.variant.trace and self._probe.can_trace
+        if not (is_asked_for and found.traced.error):
+            return compared
+        message = f"the layer trace that was asked for cannot be taken: {found.traced.error}"
+        return compared.joined(Comparison([], Problem("input", message)))
 
     def _traces(self, found: Measurement, snapshots: DriftSnapshots) -> TracePair:
         """This run's trace and that of the build's own snapshot, unless the run replaces it."""

@@ -108,7 +108,7 @@ class Collector:
         return None
 
     def _tests_without_tasks(self, items: list[pytest.Item]) -> list[str]:
-        """A warning for each selected accuracy test that has nothing to check."""
+        """Refuse a selected accuracy test that has nothing to check, or if skips may pass, warn."""
         idle = [item for item in items if workloads_of(item).get("accuracy") == ""]
         names = dict.fromkeys(i.nodeid.partition("[")[0] for i in idle if self._needs_task(i))
         found = [
@@ -116,7 +116,7 @@ class Collector:
             "deselect the test with -k"
             for name in names
         ]
-        if found and self._run.settings.is_strict:
+        if found and "skipped" in self._run.settings.failing_verdicts:
             raise InputError(found[0])
         return found
 

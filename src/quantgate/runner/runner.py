@@ -87,6 +87,7 @@ class Runner(AbstractContextManager["Runner"]):
                 measurement = steps.measure(baseline)
                 while True:
                     gates, problem = steps.compare(measurement, baseline)
+                    problem = problem or self._idle_template_variable(build.engine)
                     check = Check.begin(spec).judged(map(decide, gates), problem)
                     check = steps.describe(check, measurement, baseline)
                     check = self._with_engine(check, build.engine)
@@ -221,6 +222,23 @@ class Runner(AbstractContextManager["Runner"]):
         reference_speed = self._speeds.get((build.variant.reference_id, name))
         context = replace(context, update=self.options.accept_speed)
         return SpeedSteps(context, self.matrix, timer, build.reload, reference_speed, update)
+
+    def _idle_template_variable(self, engine: Engine) -> Problem | None:
+        """The problem if the matrix sets a variable for this model alone, to no effect."""
+        variant, matrix = engine.variant, self.matrix
+        given = {*variant.chat_template_kwargs}
+        # A workload's variables may be meant for another model of the matrix.
+        if len({one.model for one in matrix.all_variants.values()}) == 1:
+            tasks = (task.spec for task in self.workloads.tasks.selected.values())
+            tables = (*matrix.drift.values(), *matrix.throughput.values(), *tasks)
+            given.update(name for table in tables for name in table.chat_template_kwargs)
+        if not (idle := sorted(given & engine.tokenizer.template.unused_kwargs)):
+            return None
+        message = (
+            f"the chat template of {variant.model_name} has no variable {' or '.join(idle)}, so "
+            "that part of `chat_template_kwargs` changes nothing: correct it, or remove it"
+        )
+        return Problem("input", message)
 
     def _is_red(self, check: Check) -> bool:
         return check.verdict in self.options.failing_verdicts
