@@ -13,11 +13,12 @@ from quantgate import Completion
 from quantgate.config.variant import Budget
 from quantgate.core.rule import decide
 from quantgate.core.thresholds import Thresholds
+from quantgate.drift.accepted import Accepted, AcceptedPrompt
 from quantgate.drift.gates import compare
+from quantgate.drift.kl import Divergence
 from quantgate.drift.limits import Baseline
-from quantgate.drift.metrics import Divergence, PromptDrift
+from quantgate.drift.metrics import PromptDrift
 from quantgate.drift.noise import Noise
-from quantgate.drift.snapshot import Accepted, AcceptedPrompt
 
 PAGE = (CHECKOUT / "docs" / "gates.md").read_text()
 TOKENS = 4

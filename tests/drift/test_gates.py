@@ -12,11 +12,12 @@ from quantgate.config.variant import Budget
 from quantgate.core.results import Check
 from quantgate.core.rule import RED, decide
 from quantgate.core.thresholds import Thresholds
+from quantgate.drift.accepted import Accepted
 from quantgate.drift.gates import compare
+from quantgate.drift.kl import Divergence
 from quantgate.drift.limits import Baseline
-from quantgate.drift.metrics import Divergence, PromptDrift
+from quantgate.drift.metrics import PromptDrift
 from quantgate.drift.noise import Noise
-from quantgate.drift.snapshot import Accepted
 from quantgate.report.wording import reason
 
 TOKENS = 32

@@ -8,7 +8,7 @@ from quantgate import Position
 from quantgate.core.statistics import mean_prefix_kept
 from quantgate.drift import metrics
 from quantgate.drift.metrics import is_looping
-from quantgate.drift.snapshot import as_stored
+from quantgate.drift.reference import as_stored
 from quantgate.engines.logprobs import Logprobs
 from quantgate.engines.protocol import PackedPositions
 

@@ -6,7 +6,8 @@ from scipy.special import log_softmax
 from support.project import CHECKOUT
 
 from quantgate import Completion, Position
-from quantgate.drift.snapshot import Accepted, Reference, ReferenceAnswer
+from quantgate.drift.accepted import Accepted
+from quantgate.drift.reference import Reference, ReferenceAnswer
 from quantgate.engines.logprobs import Logprobs
 from quantgate.engines.protocol import PackedPositions
 from quantgate.store.snapshots import WorkloadFingerprint

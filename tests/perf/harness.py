@@ -15,7 +15,7 @@ from quantgate import Engine, Launch, Variant
 from quantgate.config.schema import ThroughputWorkload
 from quantgate.data.prompts import read_prompts
 from quantgate.data.tokenizer import Tokenizer
-from quantgate.drift.snapshot import Reference
+from quantgate.drift.reference import Reference
 from quantgate.speed.measure import ThroughputProbe
 from quantgate.speed.requests import Requests
 

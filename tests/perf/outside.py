@@ -11,7 +11,8 @@ from pathlib import Path
 from perf.harness import throughput, timed
 from support import real
 
-from quantgate.drift.metrics import divergence, token_mean
+from quantgate.drift.metrics import best_divergence, token_mean
+from quantgate.drift.reference import ReferenceAnswer, as_stored
 from quantgate.engines.devices import visible_devices
 from quantgate.engines.llamacpp.api import MOST_LANES
 
@@ -66,13 +67,14 @@ def llama_kl(scratch):
     """Both score the second half of each chunk of the same wikitext tokens."""
     prompts, answers = scored_halves(scratch)
 
-    def score(name):
+    def score(name, wanted):
         with real.engine("llamacpp", scratch, name, args={"threads": THREADS}) as engine:
-            return engine.score_tokens(prompts, answers)
+            return engine.score_tokens(prompts, answers, wanted)
 
-    reference = score("bf16")
+    reference = [ReferenceAnswer.of(None, one) for one in score("bf16", [None] * len(prompts))]
     for name in ("q8_0", "q4_k_m", "q2_k"):
-        found = list(map(divergence, reference, score(name)))
+        scored = map(as_stored, score(name, [one.wanted for one in reference]))
+        found = list(map(best_divergence, (one.logprobs for one in reference), scored))
         ours = token_mean(d.kl for d in found)
         # Large batches go through BLAS, which leaves the activations unrounded. Decoding rounds
         # them to 8 bits, as small batches do. That matters only where the weights lose as little.

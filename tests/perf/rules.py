@@ -14,11 +14,12 @@ from quantgate.core.thresholds import (
     Thresholds,
     share_false_alarms,
 )
+from quantgate.drift.accepted import Accepted, AcceptedPrompt
 from quantgate.drift.gates import compare
+from quantgate.drift.kl import Divergence
 from quantgate.drift.limits import Baseline
-from quantgate.drift.metrics import Divergence, PromptDrift
+from quantgate.drift.metrics import PromptDrift
 from quantgate.drift.noise import Noise
-from quantgate.drift.snapshot import Accepted, AcceptedPrompt
 from quantgate.speed.history_gates import history_gates
 from quantgate.speed.machine import MachineFit, RunCosts
 from quantgate.speed.paired_gates import PairTest

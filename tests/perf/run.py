@@ -19,6 +19,7 @@ from perf import (
     sound_nights,
     speed_rules,
     tasks,
+    true_kl,
     tuning,
     verdict,
 )
@@ -58,6 +59,7 @@ ON_REQUEST = {
     "tune-cost": tuning.cost,
     "vllm-steps": serving.step_times,
     "vllm-tools": serving.other_tools,
+    "true-kl": true_kl.against_exact,
     "llama-kl": outside.llama_kl,
     "llama-forced": outside.llama_forced,
     "llama-speed": outside.llama_speed,

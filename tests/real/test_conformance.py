@@ -12,8 +12,8 @@ from quantgate import InputError, Prompt
 from quantgate.accuracy.measure import AccuracyProbe
 from quantgate.config.schema import Range, ThroughputWorkload
 from quantgate.data.prompts import read_prompts
-from quantgate.drift.metrics import divergence
-from quantgate.drift.snapshot import Reference
+from quantgate.drift.kl import divergence
+from quantgate.drift.reference import Reference
 from quantgate.speed.machine import Yardstick
 from quantgate.speed.measure import ThroughputProbe
 

@@ -16,7 +16,7 @@ from quantgate.checkpoints import build
 from quantgate.checkpoints.gguf import pick_gguf, shards
 from quantgate.cli.main import main
 from quantgate.config.variant import Recipe
-from quantgate.drift.metrics import divergence
+from quantgate.drift.kl import divergence
 from quantgate.engines.transformers.adapter import TransformersAdapter
 from quantgate.progress import silent
 

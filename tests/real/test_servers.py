@@ -4,7 +4,7 @@ import pytest
 from support import real
 
 from quantgate import EngineError, Prompt
-from quantgate.drift.metrics import divergence
+from quantgate.drift.kl import divergence
 
 SERVERS = [
     pytest.param("vllm_server", marks=pytest.mark.vllm),

@@ -77,7 +77,7 @@ class NoisyEngine(Engine):
         decode = self.tokenizer.decode
         return [Completion(tokens=t, finish_reason="length", text=decode(t)) for t in tokens], rows
 
-    def score_tokens(self, prompts, answers):
+    def score_tokens(self, prompts, answers, wanted=()):
         encoded = self._encode(prompts, [0] * len(prompts))
         if self.gpu.swings_by == "request":
             self.kl = self.gpu.rng.uniform(*self.gpu.kl)

@@ -6,6 +6,9 @@ from dataclasses import dataclass
 from quantgate.errors import InputError
 
 MAX_LOGPROBS = 20
+# For KL over the whole vocabulary: the tokens that are drawn from the rest at each position, and
+# how many top tokens an engine is asked for if it cannot look up chosen ones.
+TAIL_TOKENS, WIDE_LOGPROBS = 4, 256
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -102,6 +102,8 @@ class DriftPayload(Struct, frozen=True, kw_only=True, omit_defaults=True, tag="d
     # The build's own snapshot.
     snapshot: str = ""
     is_quick: bool = False
+    # Whether KL is over the whole vocabulary. If not, it is the lower bound from the top tokens.
+    is_whole: bool = False
     # By the prompts' tags, or by band of positions.
     kl_by_tag: Metrics = {}
     # The usable prompts in the file, whether counting stopped early, and by cause, those left out.

@@ -275,6 +275,12 @@ class Check(CheckSpec, frozen=True, kw_only=True):
         return isinstance(self.payload, DriftPayload) and self.payload.is_quick
 
     @property
+    def has_kl_bound(self) -> bool:
+        """Whether it has a KL that is only a lower bound, from the top tokens."""
+        is_whole = isinstance(self.payload, DriftPayload) and self.payload.is_whole
+        return self.metrics.get("kl") is not None and not is_whole
+
+    @property
     def failed_gates(self) -> set[GateName]:
         return {gate.name for gate in self.gates if gate.verdict == "fail"}
 

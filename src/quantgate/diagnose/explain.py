@@ -14,10 +14,11 @@ from quantgate.diagnose.other_engine import Recorded, Seen, compare, on_other_en
 from quantgate.diagnose.put_back import find_harmful
 from quantgate.diagnose.reproduce import write_script
 from quantgate.diagnose.sensitivity.protocol import ScoredText
+from quantgate.drift.accepted import Accepted
 from quantgate.drift.check import read_reference
 from quantgate.drift.measure import Measurement, measure
 from quantgate.drift.metrics import PromptDrift, chosen_logprobs
-from quantgate.drift.snapshot import Accepted, Reference
+from quantgate.drift.reference import Reference
 from quantgate.drift.workload import Workload
 from quantgate.engines.registry import engine_spec
 from quantgate.errors import QuantgateError

@@ -10,12 +10,13 @@ from quantgate.checkpoints.served_files import Difference
 from quantgate.core.results import REGRESSION_GATES, Check, Problem
 from quantgate.core.rule import Estimate, Gate, Limits
 from quantgate.drift import gates
+from quantgate.drift.accepted import Accepted, read_setup, under_another_label
 from quantgate.drift.describe import described
 from quantgate.drift.limits import Baseline
 from quantgate.drift.measure import Measurement
 from quantgate.drift.noise import Noise, noise_by_group
 from quantgate.drift.probe import DriftProbe
-from quantgate.drift.snapshot import Accepted, Reference, read_setup, under_another_label
+from quantgate.drift.reference import Reference
 from quantgate.drift.trace import TracePair
 from quantgate.drift.workload import Group
 from quantgate.errors import InputError
@@ -186,8 +187,9 @@ class ReferenceDrift(_DriftSteps):
         Recording mere noise would void every snapshot that was accepted against it.
         """
         lacks_trace = self._probe.wants_trace and self._probe.can_trace and not stored.trace
+        lacks_tails = self._probe.workload.can_see_tail(self.engine) and not stored.has_tails
         has_changed = changed_values(stored.provenance, self.engine.provenance)
-        return bool(stored.noise) and not lacks_trace and not has_changed
+        return bool(stored.noise) and not (lacks_trace or lacks_tails or has_changed)
 
     def _record(self) -> Measurement:
         recorded = self._probe.record()
@@ -218,7 +220,8 @@ class VariantDrift(_DriftSteps):
         return replace(found, problem=Problem("not_accepted", message), provenance=provenance)
 
     def measure(self, baseline: DriftSnapshots) -> Measurement:
-        return self._measure(baseline, calibrate=self.context.update)
+        found = self._measure(baseline, calibrate=self.context.update)
+        return found if self.context.update else found.like(baseline.accepted)
 
     def compare(self, measurement: Measurement, baseline: DriftSnapshots) -> Comparison:
         gated = self._baseline(measurement, baseline, self.context.update)
@@ -239,7 +242,7 @@ class VariantDrift(_DriftSteps):
         if replaced is None or replaced.kl is None or self.context.options.accept_regression:
             return []
         rows = {row.id: row for row in replaced.prompts}
-        prompts = [prompt for prompt in found.prompts if prompt.id in rows]
+        prompts = [prompt for prompt in found.like(replaced).prompts if prompt.id in rows]
         if not prompts:
             return []
         shared = [structs.replace(rows[p.id], logprobs=p.own_logprobs.tolist()) for p in prompts]

@@ -7,12 +7,12 @@ from msgspec import structs
 from quantgate.core.payloads import DriftPayload, TraceGap, WorstPrompt, first_beyond
 from quantgate.core.results import Check
 from quantgate.data.tokenizer import Tokenizer
+from quantgate.drift.accepted import Accepted
 from quantgate.drift.gates import own_logprob_shift
 from quantgate.drift.limits import Baseline
-from quantgate.drift.metrics import PromptDrift, drift_metrics, kl_by_tag, token_mean
+from quantgate.drift.metrics import PromptDrift, drift_metrics, is_whole, kl_by_tag, token_mean
 from quantgate.drift.noise import Noise
 from quantgate.drift.probe import DriftProbe
-from quantgate.drift.snapshot import Accepted
 from quantgate.drift.trace import TracePair
 from quantgate.drift.workload import Workload
 from quantgate.files import shown
@@ -44,6 +44,7 @@ def described(
     payload = DriftPayload(
         snapshot=shown(context.file.own),
         is_quick=workload.is_quick,
+        is_whole=is_whole(prompts),
         kl_by_tag=kl_by_tag(prompts),
         forgotten=_forgotten_groups(prompts, workload),
         logprob_noise=max((one.logprob_shift for one in noise.values()), default=0.0),

@@ -14,10 +14,10 @@ from quantgate.core.results import Problem
 from quantgate.core.rule import Estimate, Gate, GateName, Limits
 from quantgate.core.statistics import Ratio, fewest_units
 from quantgate.core.thresholds import Thresholds
+from quantgate.drift.accepted import Accepted
 from quantgate.drift.limits import LEAST_KL, Baseline, DriftLimits
-from quantgate.drift.metrics import PromptDrift, is_empty, token_mean
+from quantgate.drift.metrics import PromptDrift, is_empty, is_whole, token_mean
 from quantgate.drift.noise import ALPHA
-from quantgate.drift.snapshot import Accepted
 from quantgate.drift.workload import Group
 from quantgate.files import digest
 from quantgate.steps import Comparison
@@ -163,6 +163,12 @@ def lost_coverage(prompts: Sequence[PromptDrift], baseline: Baseline) -> Problem
                 f"{where}the engine gives {now[is_short].mean():.4g} top logprobs where the "
                 f"snapshot has {then[is_short].mean():.4g}, which understates KL"
             )
+        return Problem("lost_logprobs", message)
+    if before.is_whole and not is_whole(prompts):
+        message = (
+            "the engine shows only its top tokens, where the snapshot's KL is over the whole "
+            "vocabulary, which understates KL"
+        )
         return Problem("lost_logprobs", message)
     if before.has_decode_gap and not has_decode_gap:
         message = "the engine no longer gives logprobs while decoding, as it did for the snapshot"

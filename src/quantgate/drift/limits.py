@@ -8,8 +8,9 @@ from scipy.special import ndtri
 
 from quantgate.core.rule import Limits, LimitSource
 from quantgate.core.thresholds import Thresholds
+from quantgate.drift.accepted import Accepted
 from quantgate.drift.noise import ALPHA, Noise
-from quantgate.drift.snapshot import Accepted, Coverage
+from quantgate.drift.reference import Coverage
 
 # Stands in for an accepted KL of zero, which has no ratio.
 LEAST_KL = 1e-6

@@ -2,17 +2,19 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Self
 
 from quantgate.checkpoints.served_files import Difference
 from quantgate.data.prompts import Prompt
+from quantgate.drift.accepted import Accepted
 from quantgate.drift.metrics import PromptDrift, Repeat
 from quantgate.drift.noise import has_moved, noise_by_group
-from quantgate.drift.snapshot import Reference, ReferenceAnswer, as_stored
+from quantgate.drift.reference import Reference, ReferenceAnswer, as_stored
 from quantgate.drift.trace import Sample, Traced
 from quantgate.drift.workload import Workload
-from quantgate.engines.engine import Engine
+from quantgate.engines.engine import AnyPrompt, Engine
 from quantgate.engines.logprobs import Logprobs
-from quantgate.engines.protocol import Completion, Tokens
+from quantgate.engines.protocol import Completion, Tokens, Wanted
 from quantgate.errors import InputError
 
 _NO_LOGPROBS = Logprobs.unknown(())
@@ -33,6 +35,12 @@ class Measurement:
     # Whether the reference has just been recorded, from this build's own answers.
     is_new_reference: bool = False
 
+    def like(self, accepted: Accepted | None) -> Self:
+        """With the same kind of KL as `accepted`, which may hold only a lower bound."""
+        if accepted is None or accepted.is_whole:
+            return self
+        return replace(self, prompts=[prompt.as_lower_bound() for prompt in self.prompts])
+
 
 def measure(
     engine: Engine, workload: Workload, reference: Reference, calibrate: OtherLoads | None = None
@@ -44,10 +52,12 @@ def measure(
     if workload.is_quick:
         return _measure_quickly(engine, workload, reference)
     found: dict[str, PromptDrift] = {}
-    is_scored = reference.has_logprobs
+    is_scored, is_whole = reference.has_logprobs, _is_whole(engine, workload, reference)
     for prompts in workload.chunks(engine):
         expected = [reference.answers[prompt.id] for prompt in prompts]
-        found |= _Chunk(engine, workload, prompts).drift_from(expected, is_scored, calibrate)
+        found |= _Chunk(engine, workload, prompts, is_whole).drift_from(
+            expected, is_scored, calibrate
+        )
     return Measurement(reference, [found[id_] for id_ in reference.answers])
 
 
@@ -55,13 +65,14 @@ def record_reference(engine: Engine, workload: Workload, provenance: dict[str, s
     """The engine's own answers and noise as a new reference, and its drift from them."""
     answers: dict[str, ReferenceAnswer] = {}
     found: list[PromptDrift] = []
+    is_whole = workload.can_see_tail(engine)
     for prompts in workload.chunks(engine):
-        chunk = _Chunk(engine, workload, prompts)
+        chunk = _Chunk(engine, workload, prompts, is_whole)
         recorded = chunk.as_reference()
         answers.update(zip((prompt.id for prompt in prompts), recorded, strict=True))
         if engine.info.logprobs == "none":
             # Later runs can then only be compared by their text, so that has to repeat.
-            chunk = _Chunk(engine, workload, prompts)
+            chunk = _Chunk(engine, workload, prompts, is_whole)
         found += chunk.drift_from(recorded, is_scored=True, calibrate={}).values()
     tokens = {token for answer in answers.values() for token in answer.completion.tokens}
     pieces = {token: engine.tokenizer.decode([token], special=True) for token in tokens}
@@ -75,10 +86,26 @@ def score_reference(
     """The engine's teacher-forced logprobs of the reference's answer to each prompt."""
     if engine.info.logprobs == "none" or not reference.has_logprobs:
         return
+    is_whole = _is_whole(engine, workload, reference)
     for prompts in workload.chunks(engine):
         ids = [prompt.id for prompt in prompts]
-        answers = [reference.answers[id_].completion.tokens for id_ in ids]
-        yield from zip(ids, map(as_stored, engine.score_tokens(prompts, answers)), strict=True)
+        expected = [reference.answers[id_] for id_ in ids]
+        yield from zip(ids, _forced(engine, prompts, expected, is_whole), strict=True)
+
+
+def _is_whole(engine: Engine, workload: Workload, reference: Reference) -> bool:
+    return reference.has_tails and workload.can_see_tail(engine)
+
+
+def _forced(
+    engine: Engine,
+    prompts: Sequence[AnyPrompt],
+    expected: Sequence[ReferenceAnswer],
+    is_whole: bool,
+) -> list[Logprobs]:
+    answers = [one.completion.tokens for one in expected]
+    wanted = [one.wanted for one in expected] if is_whole else []
+    return [*map(as_stored, engine.score_tokens(prompts, answers, wanted))]
 
 
 def trace_sample(engine: Engine, workload: Workload, reference: Reference) -> Sample:
@@ -108,8 +135,12 @@ def _measure_quickly(engine: Engine, workload: Workload, reference: Reference) -
 class _Chunk:
     """The passes over prompts that are sent together. Only calibration scores an answer twice."""
 
-    def __init__(self, engine: Engine, workload: Workload, prompts: Sequence[Prompt]) -> None:
+    def __init__(
+        self, engine: Engine, workload: Workload, prompts: Sequence[Prompt], is_whole: bool
+    ) -> None:
+        """`is_whole` says that KL from the reference is to be over the whole vocabulary."""
         self._engine, self._workload, self._prompts = engine, workload, prompts
+        self._is_whole = is_whole
         self._encoded = [engine.tokenizer.encode(prompt) for prompt in prompts]
         self._scored: dict[tuple[Tokens, Tokens], Logprobs] = {}
         self._answers, decoded = engine.generate_with_logprobs(self._encoded, workload.sampling)
@@ -117,9 +148,10 @@ class _Chunk:
 
     def as_reference(self) -> list[ReferenceAnswer]:
         """The engine's answers, with teacher-forced logprobs: that is how variants are scored."""
+        scores = self._score(self._answers, wanted=[None] * len(self._answers))
         return [
             ReferenceAnswer.of(answer, scored or Logprobs.unknown(answer.tokens))
-            for answer, scored in zip(self._answers, self._score(self._answers), strict=True)
+            for answer, scored in zip(self._answers, scores, strict=True)
         ]
 
     def drift_from(
@@ -130,7 +162,8 @@ class _Chunk:
         if is_scored:
             # In one call, so that the engine can compute what the two answers share once.
             also = self._answers if self._is_rescored_together else ()
-            forced = self._score([answer.completion for answer in expected], also)
+            wanted = [answer.wanted for answer in expected] if self._is_whole else []
+            forced = self._score([answer.completion for answer in expected], also, wanted)
         rescored = self._rescore()
         repeats: list[dict[str, Repeat]] = [{} for _ in expected]
         if calibrate is not None and any(forced):
@@ -180,26 +213,30 @@ class _Chunk:
                     found[at][name] = Repeat.of(expected[at].logprobs, forced[at], scored[id_])
         order = range(len(expected))
         for name, places in ("reversed", order[::-1]), ("shuffled", [*order[1::2], *order[::2]]):
-            again = self._engine.score_tokens(
-                [self._encoded[at] for at in places],
-                [expected[at].completion.tokens for at in places],
-            )
+            prompts = [self._encoded[at] for at in places]
+            again = _forced(self._engine, prompts, [expected[at] for at in places], self._is_whole)
             for at, logprobs in zip(places, again, strict=True):
-                found[at][name] = Repeat.of(expected[at].logprobs, forced[at], as_stored(logprobs))
+                found[at][name] = Repeat.of(expected[at].logprobs, forced[at], logprobs)
             # A second repeat is worth its time only on an engine that does not repeat itself.
             if self._engine.info.scores_by_decoding or not any(has_moved(r[name]) for r in found):
                 break
         return found
 
     def _score(
-        self, answers: Sequence[Completion], also: Sequence[Completion] = ()
+        self,
+        answers: Sequence[Completion],
+        also: Sequence[Completion] = (),
+        wanted: Sequence[Wanted] = (),
     ) -> list[Logprobs]:
         """Score `answers`. Those in `also` are scored with them, and kept for a later call."""
         if self._engine.info.logprobs == "none":
             return [_NO_LOGPROBS] * len(answers)
         pairs = [(p, a.tokens) for p, a in zip(self._encoded * 2, [*answers, *also], strict=False)]
         new = [pair for pair in dict.fromkeys(pairs) if pair not in self._scored]
+        asked = dict(zip(pairs, wanted if self._is_whole else (), strict=False))
         if new:
-            scored = self._engine.score_tokens(*zip(*new, strict=True))
+            prompts, tokens = zip(*new, strict=True)
+            more = [asked.get(pair, ()) for pair in new] if asked else []
+            scored = self._engine.score_tokens(prompts, tokens, more)
             self._scored.update(zip(new, map(as_stored, scored), strict=True))
         return [self._scored[pair] for pair in pairs[: len(answers)]]

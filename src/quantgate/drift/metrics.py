@@ -1,4 +1,4 @@
-"""The figures of drift: KL between top-logprob lists, and comparisons of greedy answers."""
+"""The figures of drift, for each prompt and over a workload."""
 
 import statistics
 from collections.abc import Iterable, Mapping, Sequence
@@ -10,84 +10,14 @@ from numpy.typing import NDArray
 
 from quantgate.core.payloads import Metrics
 from quantgate.core.statistics import common_prefix, mean_prefix_kept
+from quantgate.drift.kl import Divergence, divergence, logit_gaps, whole_kl
 from quantgate.engines.logprobs import NO_TOKEN, Floats, Logprobs
 from quantgate.engines.protocol import Completion
 
-# Below this, the probability outside the top tokens is rounding error.
-_LEAST_MASS = 1e-6
 # Rounding in 16 bits can swap top tokens that are this close in logprob.
 _NEAR_TIE = 0.25
 _LOOP_TOKENS = 16
 _LOOP_REPEATS = 3
-
-
-class Divergence(NamedTuple):
-    """How far two models' distributions differ, with one value for each position."""
-
-    # KL(reference || other) in nats. A lower bound on the KL over the whole vocabulary.
-    kl: Floats
-    # The reference's probability on the tokens that both sides list.
-    mass: Floats
-    same_top: NDArray[np.bool_]
-
-
-def divergence(reference: Logprobs, other: Logprobs) -> Divergence:
-    """KL over the tokens that both list, plus one bucket for all the rest."""
-    length = min(len(reference), len(other))
-    reference, other = reference[:length], other[:length]
-    # A server may name tokens by a text that several share, and then lists none. The bound is 0
-    # there, and so is the mass that it covers.
-    known = (reference.counts > 0) & (other.counts > 0)
-    found = Divergence(np.zeros(length), np.zeros(length), np.ones(length, bool))
-    found.kl[known], found.mass[known], found.same_top[known] = _divergence(
-        *_listed(reference, known), *_listed(other, known)
-    )
-    return found
-
-
-def _listed(logprobs: Logprobs, rows: NDArray[np.bool_]) -> tuple[NDArray[np.int32], Floats]:
-    """The top tokens, and in a last column the chosen token if it is known and not among them."""
-    is_extra = (logprobs.top_ids != logprobs.tokens[:, None]).all(1) & (logprobs.chosen > -np.inf)
-    ids = np.column_stack([logprobs.top_ids, np.where(is_extra, logprobs.tokens, NO_TOKEN)])
-    values = np.column_stack([logprobs.top, np.where(is_extra, logprobs.chosen, -np.inf)])
-    return ids[rows], values[rows]
-
-
-def _divergence(
-    p_ids: NDArray[np.int32], log_p: Floats, q_ids: NDArray[np.int32], log_q: Floats
-) -> Divergence:
-    # [position, rank in p, rank in q]
-    same = (p_ids[:, :, None] == q_ids[:, None, :]) & (p_ids != NO_TOKEN)[:, :, None]
-    shared, p, q = same.any(2), np.exp(log_p), np.exp(log_q)
-    q_only = (q * ~same.any(1)).sum(1)
-    aligned_log_q = np.take_along_axis(log_q, same.argmax(2), 1)
-
-    # If q does not list p's top token, the bound could be 0 however wrong q is. That token gets
-    # the most that q could have given it, which keeps the bound valid.
-    unlisted = np.maximum(1 - q.sum(1), _LEAST_MASS)
-    p_unshared = np.maximum(1 - (p * shared).sum(1), _LEAST_MASS)
-    last_listed = np.where(q_ids == NO_TOKEN, np.inf, log_q)[:, :-1].min(1)
-    proportional = log_p[:, 0] + np.log((unlisted + q_only) / p_unshared)
-    at_most = np.min([last_listed, np.log(unlisted), proportional], axis=0)
-    aligned_log_q[:, 0] = np.where(shared[:, 0], aligned_log_q[:, 0], at_most)
-    shared[:, 0] = True
-
-    mass = (p * shared).sum(1)
-    p_rest = np.maximum(1 - mass, (p * ~shared).sum(1)).clip(_LEAST_MASS)
-    q_rest = np.maximum(1 - (np.exp(aligned_log_q) * shared).sum(1), q_only).clip(_LEAST_MASS)
-    kl = _kl_terms(np.where(shared, log_p, 0), np.where(shared, aligned_log_q, 0)).sum(1)
-    kl += _kl_terms(np.log(p_rest), np.log(q_rest))
-    # bf16 logits often tie, so any of the tokens that tie for the top counts.
-    p_best, q_best = log_p[:, :-1] == log_p[:, :1], log_q[:, :-1] == log_q[:, :1]
-    same_top = (same[:, :-1, :-1] & p_best[:, :, None] & q_best[:, None, :]).any((1, 2))
-    return Divergence(kl.clip(0), mass.clip(max=1), same_top)
-
-
-def _kl_terms(log_p: Floats, log_q: Floats) -> Floats:
-    # `- p + q` sums to 0 over a whole distribution, and cancels the first-order effect of
-    # rounded logprobs.
-    p = np.exp(log_p)
-    return np.asarray(p * (log_p - log_q) - p + np.exp(log_q))
 
 
 def chosen_logprobs(logprobs: Logprobs) -> Floats:
@@ -107,6 +37,12 @@ def decode_gaps(rescored: Logprobs, decoded: Logprobs, is_greedy: bool = True) -
     return kl + (behind - _NEAR_TIE).clip(0) if is_greedy else kl
 
 
+def best_divergence(reference: Logprobs, other: Logprobs) -> Divergence:
+    """With KL over the whole vocabulary if both sides allow that, and else its lower bound."""
+    found, whole = divergence(reference, other), whole_kl(reference, other)
+    return found if whole is None else found._replace(kl=np.maximum(whole, found.kl))
+
+
 class Repeat(NamedTuple):
     """The same tokens, teacher-forced again after a harmless change. One value for each."""
 
@@ -118,7 +54,7 @@ class Repeat(NamedTuple):
     @classmethod
     def of(cls, reference: Logprobs, first: Logprobs, again: Logprobs) -> Self:
         shifts = np.abs(chosen_logprobs(first) - chosen_logprobs(again))
-        return cls(divergence(first, again).kl, shifts, divergence(reference, again).kl)
+        return cls(divergence(first, again).kl, shifts, best_divergence(reference, again).kl)
 
 
 @dataclass(frozen=True, eq=False)
@@ -145,6 +81,9 @@ class PromptDrift:
     repeats: Mapping[str, Repeat] = field(default_factory=dict)
     # False in a quick run, where the reference's answer stands in for the variant's.
     is_decoded: bool = True
+    # If the forced KL is over the whole vocabulary: its lower bound, from the top tokens alone.
+    kl_bound: Floats | None = None
+    logit_gaps: Floats = field(default_factory=lambda: np.empty(0))
 
     @classmethod
     def of(
@@ -164,7 +103,11 @@ class PromptDrift:
             id,
             tags,
             *answers,
-            forced=divergence(reference, forced),
+            forced=best_divergence(reference, forced),
+            kl_bound=divergence(reference, forced).kl
+            if reference.others and forced.others
+            else None,
+            logit_gaps=logit_gaps(reference, forced),
             own_logprobs=chosen_logprobs(forced),
             decode_kl=divergence(reference[:same_context], decoded).kl,
             decode_gaps=decode_gaps(rescored, decoded, is_greedy),
@@ -177,11 +120,19 @@ class PromptDrift:
         return replace(
             self,
             forced=Divergence._make(values[part] for values in self.forced),
+            kl_bound=None if self.kl_bound is None else self.kl_bound[part],
+            logit_gaps=self.logit_gaps[part],
             own_logprobs=self.own_logprobs[part],
             decode_kl=self.decode_kl[part],
             decode_gaps=self.decode_gaps[part],
             repeats={name: Repeat._make(v[part] for v in r) for name, r in self.repeats.items()},
         )
+
+    def as_lower_bound(self) -> Self:
+        """With the KL that the top tokens alone give, to compare with a figure of that kind."""
+        if self.kl_bound is None:
+            return self
+        return replace(self, forced=self.forced._replace(kl=self.kl_bound), kl_bound=None)
 
     @property
     def positions(self) -> int:
@@ -203,10 +154,13 @@ def drift_metrics(prompts: Sequence[PromptDrift]) -> Metrics:
     """A check's metrics: teacher-forced means over positions, and those of text over prompts."""
     positions = sum(p.positions for p in prompts)
     partings = [p.first_divergence for p in prompts if p.first_divergence is not None]
+    each = np.concatenate([np.empty(0), *(p.forced.kl for p in prompts)])
     forced: Metrics = {
         "kl": token_mean(p.forced.kl for p in prompts),
         "kl_mass_covered": token_mean(p.forced.mass for p in prompts),
-        "kl_max": max((float(p.forced.kl.max()) for p in prompts if p.positions), default=None),
+        "kl_p99": float(np.quantile(each, 0.99)) if positions else None,
+        "kl_max": float(each.max()) if positions else None,
+        "logit_gap": token_mean(p.logit_gaps for p in prompts),
         "top1_agreement": token_mean(p.forced.same_top for p in prompts),
         "positions": positions,
         "prompts": len(prompts),
@@ -224,6 +178,11 @@ def drift_metrics(prompts: Sequence[PromptDrift]) -> Metrics:
         "decode_gap": token_mean(p.decode_gaps for p in prompts),
     }
     return forced | (decoded if all(p.is_decoded for p in prompts) else dict.fromkeys(decoded))
+
+
+def is_whole(prompts: Sequence[PromptDrift]) -> bool:
+    """Whether their KL is over the whole vocabulary, and not a lower bound."""
+    return all(prompt.kl_bound is not None for prompt in prompts)
 
 
 def kl_by_tag(prompts: Sequence[PromptDrift]) -> Metrics:

@@ -13,7 +13,7 @@ from quantgate.drift.measure import (
     trace_sample,
 )
 from quantgate.drift.noise import CALIBRATING_CHANGES
-from quantgate.drift.snapshot import Reference
+from quantgate.drift.reference import Reference
 from quantgate.drift.trace import Traced
 from quantgate.drift.workload import Workload
 from quantgate.engines.engine import Engine

@@ -22,6 +22,7 @@ SCORER_VERSION = 1
 # The engine is given about this many tokens at a time. Only a few figures for each token outlive
 # their chunk, which bounds the memory that a large workload takes.
 CHUNK_TOKENS = 32_768
+_LONGEST_WIDE_PROMPT = 4096
 # Each length, or each band of positions, is this many times the one before.
 _STEP = 4
 _SHORTEST_CONTEXT = 256
@@ -92,6 +93,15 @@ class Workload:
     def fingerprint(self, tokenizer: Tokenizer) -> WorkloadFingerprint:
         hashes = {prompt.id: digest(tokenizer.encode(prompt)) for prompt in self.prompts}
         return WorkloadFingerprint.of(SCORER_VERSION, tokenizer.fingerprint, self.sampling, hashes)
+
+    def can_see_tail(self, engine: Engine) -> bool:
+        """Whether the engine can give KL over the whole vocabulary, at a reasonable cost."""
+        info = engine.info
+        if info.beyond_top != "wide" or info.scores_by_decoding:
+            return info.beyond_top != "none"
+        # It would list hundreds of tokens at each position of the prompts too.
+        lengths = (len(engine.tokenizer.encode(prompt)) for prompt in self.prompts)
+        return max(lengths) <= _LONGEST_WIDE_PROMPT
 
     def chunks(self, engine: Engine) -> Iterator[Sequence[Prompt]]:
         size = max(engine.info.batch_size, CHUNK_TOKENS // self.sampling.max_tokens)

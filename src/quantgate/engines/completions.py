@@ -37,6 +37,7 @@ class Api(ABC):
     # How it scores, in words, and the fields of `EngineInfo` that follow from that.
     scoring: str
     logprobs: Literal["full", "partial", "none"] = "full"
+    beyond_top: Literal["any", "wide", "none"] = "none"
     scores_by_decoding = False
 
     def __init__(self, client: Client, url: str, workers: int, progress: StepProgress) -> None:

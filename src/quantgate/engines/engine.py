@@ -28,6 +28,7 @@ from quantgate.engines.protocol import (
     Served,
     Tokens,
     Traffic,
+    Wanted,
 )
 from quantgate.engines.provenance import provenance, provenance_before_load
 from quantgate.engines.registry import engine_spec
@@ -84,10 +85,15 @@ class Engine:
         return [logprobs.positions() for logprobs in self.score_tokens(prompts, forced)]
 
     def score_tokens(
-        self, prompts: Sequence[AnyPrompt], answers: Sequence[Tokens]
+        self, prompts: Sequence[AnyPrompt], answers: Sequence[Tokens], wanted: Sequence[Wanted] = ()
     ) -> list[Logprobs]:
-        """Teacher-forced logprobs of each answer, as arrays."""
+        """Teacher-forced logprobs of each answer, as arrays. With `wanted`, they have `others`."""
         encoded = self._encode(prompts, [len(answer) for answer in answers])
+        if wanted:
+            reply = self._call(
+                "scoring", "score_beyond_top", encoded, answers, MAX_LOGPROBS, wanted
+            )
+            return self._logprobs(reply.value, answers, MAX_LOGPROBS, has_others=True)
         packed = self._call("scoring", "score", encoded, answers, MAX_LOGPROBS).value
         return self._logprobs(packed, answers, MAX_LOGPROBS)
 
@@ -328,13 +334,17 @@ class Engine:
         )
 
     def _logprobs(
-        self, packed: Sequence[PackedPositions], answers: Sequence[Tokens], keep: int
+        self,
+        packed: Sequence[PackedPositions],
+        answers: Sequence[Tokens],
+        keep: int,
+        has_others: bool = False,
     ) -> list[Logprobs]:
         """The logprobs of each answer's tokens, with the `keep` likeliest at each position."""
         _check_count(packed, answers)
         full = self.info.logprobs == "full"
         checked = [
-            checked_logprobs(rows, tokens, number, full).keeping(keep)
+            checked_logprobs(rows, tokens, number, full, has_others).keeping(keep)
             for number, (rows, tokens) in enumerate(zip(packed, answers, strict=True), 1)
         ]
         if checked and not any(logprobs.counts.any() for logprobs in checked):

@@ -10,14 +10,15 @@ import pkgutil
 import traceback
 import zlib
 from array import array
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import repeat
+from itertools import accumulate, repeat
 from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 
 from quantgate.config.formats import Format
-from quantgate.config.sampling import Sampling
+from quantgate.config.sampling import TAIL_TOKENS, WIDE_LOGPROBS, Sampling
 from quantgate.config.variant import Variant
 from quantgate.errors import InputError
 from quantgate.process.child import rare_collections
@@ -33,6 +34,10 @@ RawTrace = dict[str, list[list[float]]]
 TRACE_DIRECTIONS = 8
 # The `top` of a call to `score` that needs each answer token's own logprob, however unlikely it is.
 OWN_LOGPROB = 1
+# For each position of an answer, the tokens whose logprobs are wanted. None asks for a sample.
+Wanted = Sequence[Sequence[int]] | None
+# A long list of top tokens takes about 25 kB a position, so only this many are scored at a time.
+_WIDE_POSITIONS = 4096
 
 
 @dataclass(frozen=True)
@@ -44,6 +49,10 @@ class Position:
     logprob: float | None
     # (token, logprob), likeliest first.
     top: tuple[tuple[int, float], ...]
+    # Further tokens that quantgate asked for, or had drawn from the rest of the vocabulary.
+    others: tuple[tuple[int, float], ...] = ()
+    # If they were looked up in a longer list of top tokens: the logprob at which that ended.
+    floor: float = -math.inf
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -144,6 +153,8 @@ class EngineInfo:
     max_in_flight: int | None = None
     # "partial": only when scoring, and without tokens that the engine names by an ambiguous text.
     logprobs: Literal["full", "partial", "none"] = "full"
+    # What scoring can show beyond the top tokens: any chosen token, a long list, or nothing.
+    beyond_top: Literal["any", "wide", "none"] = "none"
     # Whether teacher-forced scoring goes a token at a time, through the decoding kernels.
     scores_by_decoding: bool = False
     # Whether it can give a layer trace, as it is loaded now.
@@ -223,25 +234,66 @@ def fill_batches(items: Iterable[T], fits: Callable[[list[T]], bool]) -> Iterato
         yield batch
 
 
+def tail_quantiles(token: int, place: int) -> list[float]:
+    """Where to draw a position's sample from its tail: evenly spaced, from a fixed offset."""
+    offset = (token + place + 1) * (math.sqrt(5) - 1) / 2 % 1
+    return [(step + offset) / TAIL_TOKENS for step in range(TAIL_TOKENS)]
+
+
+def narrowed(wide: Sequence[Position], top: int, wanted: Wanted) -> tuple[Position, ...]:
+    """Cut long lists of top tokens down to `top`, and to the tokens that are wanted of the rest."""
+    found = []
+    for place, position in enumerate(wide):
+        ranked = sorted(position.top, key=lambda entry: -entry[1])
+        rest = ranked[top:]
+        if wanted is None:
+            totals = [*accumulate(math.exp(logprob) for _, logprob in rest)]
+            shares = tail_quantiles(position.token, place) if rest and totals[-1] else []
+            others = [rest[bisect_left(totals, share * totals[-1])] for share in shares]
+        else:
+            asked = set(wanted[place]) if wanted else set()
+            others = [entry for entry in rest if entry[0] in asked]
+        floor = ranked[-1][1] if ranked else -math.inf
+        found.append(replace(position, top=(*ranked[:top],), others=(*others,), floor=floor))
+    return tuple(found)
+
+
+@dataclass(frozen=True)
+class PackedLists:
+    """A list of tokens with their logprobs for each position, in flat arrays."""
+
+    # How many entries of `ids` and `logprobs` belong to each position.
+    counts: "array[int]"
+    ids: "array[int]"
+    logprobs: "array[float]"
+
+    @classmethod
+    def of(cls, lists: Sequence[Sequence[tuple[int, float]]]) -> "PackedLists":
+        return cls(
+            array("i", map(len, lists)),
+            array("i", [token for entries in lists for token, _ in entries]),
+            array("d", [logprob for entries in lists for _, logprob in entries]),
+        )
+
+
 @dataclass(frozen=True)
 class PackedPositions:
     """Positions in flat arrays. As tuples, each would take 3 kB in the receiving process."""
 
     tokens: "array[int]"
     chosen: "array[float]"
-    # How many entries of `top_ids` and `top` belong to each position.
-    counts: "array[int]"
-    top_ids: "array[int]"
-    top: "array[float]"
+    top: PackedLists
+    others: PackedLists
+    floors: "array[float]"
 
     @classmethod
     def of(cls, positions: Sequence[Position]) -> "PackedPositions":
         return cls(
             array("i", [p.token for p in positions]),
             array("d", [-math.inf if p.logprob is None else p.logprob for p in positions]),
-            array("i", [len(p.top) for p in positions]),
-            array("i", [token for p in positions for token, _ in p.top]),
-            array("d", [logprob for p in positions for _, logprob in p.top]),
+            PackedLists.of([p.top for p in positions]),
+            PackedLists.of([p.others for p in positions]),
+            array("d", [p.floor for p in positions]),
         )
 
 
@@ -304,3 +356,25 @@ class AdapterHost:
         self, prompts: Sequence[Tokens], answers: Sequence[Tokens], top: int
     ) -> list[PackedPositions]:
         return [PackedPositions.of(rows) for rows in self._adapter.score(prompts, answers, top)]
+
+    def score_beyond_top(
+        self,
+        prompts: Sequence[Tokens],
+        answers: Sequence[Tokens],
+        top: int,
+        wanted: Sequence[Wanted],
+    ) -> list[PackedPositions]:
+        """`score`, with each position's `others`."""
+        adapter: Any = self._adapter
+        if "wanted" in inspect.signature(adapter.score).parameters:
+            return [*map(PackedPositions.of, adapter.score(prompts, answers, top, wanted=wanted))]
+
+        def fits(batch: list[int]) -> bool:
+            return sum(len(answers[at]) for at in batch) <= _WIDE_POSITIONS
+
+        found = []
+        for batch in fill_batches(range(len(prompts)), fits):
+            some = [prompts[at] for at in batch], [answers[at] for at in batch]
+            for at, wide in zip(batch, adapter.score(*some, WIDE_LOGPROBS), strict=False):
+                found.append(PackedPositions.of(narrowed(wide, top, wanted[at])))
+        return found

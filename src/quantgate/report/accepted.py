@@ -9,20 +9,27 @@ from pathlib import Path
 
 from quantgate.accuracy import scores
 from quantgate.data.stored import OtherFormat
-from quantgate.drift import snapshot
+from quantgate.drift.accepted import Accepted
+from quantgate.drift.reference import read_reference_summary
 from quantgate.errors import InputError, trying_to
 from quantgate.files import shown
 from quantgate.store.snapshots import UNSET, Summary
 
-_LABELS = {"kl": "KL", "top1_agreement": "top-1 agreement", "decode_gap": "decode gap"}
+_LABELS = {
+    "kl": "KL",
+    "top1_agreement": "top-1 agreement",
+    "decode_gap": "decode gap",
+    "kl_over": "KL over",
+    "plain_kl": "plain rounding's KL",
+}
 
 
 def read_summary(path: Path) -> Summary:
     """The summary of any snapshot. It is worked out from the content, so an edit cannot fake it."""
     with suppress(OtherFormat):
-        return snapshot.read_reference_summary(path)
+        return read_reference_summary(path)
     with suppress(OtherFormat):
-        return snapshot.Accepted.read(path).summary
+        return Accepted.read(path).summary
     with suppress(OtherFormat):
         return scores.TaskScores.read(path, scores.REFERENCE).summary
     return scores.TaskScores.read(path, scores.ACCEPTED).summary

@@ -93,9 +93,11 @@ def not_seen(provenance: Mapping[str, str]) -> str:
 
 def _drift_lines(check: Check) -> list[str]:
     metrics = check.metrics
+    aside = f"99th percentile {nats(metrics.get('kl_p99'))}"
+    if check.has_kl_bound:
+        aside = f"a lower bound, on {percent(metrics['kl_mass_covered'])} of the probability"
     lines = [
-        f"{check.variant} on {metrics['prompts']} prompts: KL {nats(metrics['kl'])} "
-        f"(a lower bound, on {percent(metrics['kl_mass_covered'])} of the probability), "
+        f"{check.variant} on {metrics['prompts']} prompts: KL {nats(metrics['kl'])} ({aside}), "
         f"top-1 {percent(metrics['top1_agreement'])}, exact {percent(metrics['exact_match'])}"
     ]
     if check.verdict != "invalid":

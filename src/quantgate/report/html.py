@@ -12,7 +12,7 @@ from quantgate.report import exhibits, figures, plots, trends
 from quantgate.report.accuracy import flip_lines
 from quantgate.report.drift import attribution_sentences, block_change
 from quantgate.report.overview import overview
-from quantgate.report.tables import accuracy_table, matrix_tables, serving_table
+from quantgate.report.tables import accuracy_table, kl_legend, matrix_tables, serving_table
 from quantgate.report.tradeoff import CONFIDENCE, tradeoffs
 from quantgate.store.history import Runs
 
@@ -61,6 +61,7 @@ def as_html(runs: Runs) -> str:
         runs=runs,
         overview=overview(runs),
         matrix=list(matrix_tables(in_order)),
+        kl_legend=kl_legend(in_order),
         serving=serving_table(in_order),
         accuracy=accuracy_table(in_order),
         notes=list(dict.fromkeys(note for check in in_order for note in check.notes)),

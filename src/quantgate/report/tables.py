@@ -89,6 +89,14 @@ def caveat(variant: str, checks: Sequence[Check]) -> str:
     return f"{some(measured)} only measured" if measured else ""
 
 
+def kl_legend(checks: Sequence[Check]) -> str:
+    """What the KL of these checks is taken over."""
+    bounded = [*dict.fromkeys(check.variant for check in checks if check.has_kl_bound)]
+    if not bounded:
+        return "KL is in nats, over the whole vocabulary."
+    return f"KL is in nats. For {some(bounded)} it is a lower bound, from the top 20 tokens."
+
+
 def evidence(metric: str, checks: Sequence[Check]) -> list[str]:
     """The budget and the sample size of one of the matrix's figures."""
     limits = [

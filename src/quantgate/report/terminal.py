@@ -11,7 +11,7 @@ from rich.text import Text
 from quantgate.core.payloads import SpeedPayload
 from quantgate.core.results import Check
 from quantgate.report.figures import printable, quoted
-from quantgate.report.tables import Table, accuracy_table, matrix_tables, serving_table
+from quantgate.report.tables import Table, accuracy_table, kl_legend, matrix_tables, serving_table
 
 _COLOURS = {
     **dict.fromkeys(("pass", "caught", "quiet"), "green"),
@@ -28,7 +28,7 @@ def closing_lines(checks: Sequence[Check], colour: bool) -> list[str]:
     for table in (serving_table(checks), accuracy_table(checks)):
         lines += [*_lines_of(table, colour), ""] if table.rows else []
     if any(check.metrics.get("kl") is not None for check in checks):
-        lines.append("KL is in nats, and a lower bound: it is taken over the top 20 tokens.")
+        lines.append(printable(kl_legend(checks)))
     if sighted := [check for check in checks if check.could_see]:
         lines.append("The smallest regression that each check could detect:")
         lines += [printable(f"  {c.variant}, {c.subject}: {c.could_see}") for c in sighted]

@@ -9,8 +9,8 @@ from quantgate.accuracy.measure import AccuracyProbe
 from quantgate.config.quantizations import default_kl
 from quantgate.config.variant import Variant
 from quantgate.core.thresholds import Thresholds
+from quantgate.drift.accepted import read_setup, under_another_label
 from quantgate.drift.probe import DriftProbe, HarmlessLoad
-from quantgate.drift.snapshot import read_setup, under_another_label
 from quantgate.engines.engine import Engine
 from quantgate.errors import InputError
 from quantgate.progress import Progress, ticking

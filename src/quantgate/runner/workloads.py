@@ -13,7 +13,7 @@ from quantgate.config.variant import Variant
 from quantgate.core.results import Kind
 from quantgate.core.thresholds import Thresholds, count_tests, share_false_alarms
 from quantgate.data.prompts import PromptSample, sample_prompts
-from quantgate.drift.snapshot import Reference
+from quantgate.drift.reference import Reference
 from quantgate.drift.workload import Workload, build_workload, count_groups, plain_workload
 from quantgate.engines.engine import Engine
 from quantgate.engines.registry import check_engines, engine_spec

@@ -79,6 +79,7 @@ class LlamaCppAdapter:
             kernels="dense" if facts.is_dense else "quantized",
             weight_bytes=facts.weight_bytes,
             max_length=min(self._max_length, self._context) - _SPARE_TOKENS,
+            beyond_top="wide",
             scores_by_decoding=True,
             batch_size=4 * self._untimed_size[0],
             settings={"tensor_types": facts.mix},

@@ -34,6 +34,7 @@ MOST_LANES = 8
 
 class LlamaApi(Api):
     scoring = "stepwise (llama.cpp)"
+    beyond_top = "wide"
     scores_by_decoding = True
 
     def __init__(self, client: Client, root: str, launch: Launch, workers: int, slots: int) -> None:

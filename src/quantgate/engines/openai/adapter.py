@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
-from quantgate.config.sampling import MAX_LOGPROBS, Sampling
+from quantgate.config.sampling import MAX_LOGPROBS, WIDE_LOGPROBS, Sampling
 from quantgate.engines.completions import Api
 from quantgate.engines.http import Client, Refused, expecting_shape
 from quantgate.engines.llamacpp.api import LlamaApi
@@ -63,6 +63,7 @@ class OpenAiAdapter:
             # Scoring makes the server generate one extra token.
             max_length=self._settings.max_length or (limit - 1 if limit else None),
             logprobs=self._api.logprobs,
+            beyond_top=self._api.beyond_top,
             scores_by_decoding=self._api.scores_by_decoding,
             keeps_cache=True,
             batch_size=2 * self._settings.workers * self._api.batch_size,
@@ -153,6 +154,10 @@ class _ProbedApi(OpenAiApi):
             self.logprobs = "none"
         elif not rows or stated_id(rows[0]) is None or not self._token_ids:
             self.logprobs = "partial"
+        elif top == MAX_LOGPROBS:  # vLLM's server lists more under `--max-logprobs`.
+            wide = [row["top_logprobs"] for row in logprob_rows(ask(logprobs=WIDE_LOGPROBS))]
+            if wide and len(wide[0]) >= WIDE_LOGPROBS:
+                self._top_logprobs, self.beyond_top = WIDE_LOGPROBS, "wide"
 
     def _probe_field(self, name: str) -> bool:
         """Whether an extreme value of one sampling field changes the answer as it must."""

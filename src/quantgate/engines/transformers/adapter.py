@@ -27,6 +27,7 @@ from quantgate.engines.protocol import (
     Position,
     RawTrace,
     Tokens,
+    Wanted,
     samplings,
 )
 from quantgate.engines.transformers import layers, loading, scoring
@@ -85,6 +86,7 @@ class TransformersAdapter:
             weight_bytes=self._weight_bytes or layers.weight_bytes(self._model),
             max_length=getattr(config.get_text_config(), "max_position_embeddings", None),
             batch_size=self._batch_size,
+            beyond_top="any",
             traces=True,
             settings={
                 "batch_size": str(self._batch_size),
@@ -114,11 +116,15 @@ class TransformersAdapter:
         return [done[index] for index in range(len(prompts))]
 
     def score(
-        self, prompts: Sequence[Tokens], answers: Sequence[Tokens], top: int
+        self,
+        prompts: Sequence[Tokens],
+        answers: Sequence[Tokens],
+        top: int,
+        wanted: Sequence[Wanted] = (),
     ) -> list[tuple[Position, ...]]:
         with torch.no_grad(), self._kernels():
             return scoring.score(
-                self._model, prompts, answers, top, self._batching, self._launch.progress
+                self._model, prompts, answers, top, self._batching, self._launch.progress, wanted
             )
 
     def trace(

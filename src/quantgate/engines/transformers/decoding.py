@@ -15,9 +15,8 @@ from quantgate.config.sampling import Sampling
 from quantgate.engines.protocol import Completion, Position, Tokens
 
 
-def positions(logits: torch.Tensor, tokens: torch.Tensor, top: int) -> list[Position]:
-    """Turn each row of `logits` into its token's logprob and the `top` likeliest tokens."""
-    logprobs = logits.float().log_softmax(-1)
+def listed(logprobs: torch.Tensor, tokens: torch.Tensor, top: int) -> list[Position]:
+    """Turn each row of `logprobs` into its token's logprob and the `top` likeliest tokens."""
     values, ids = logprobs.topk(min(top, logprobs.shape[-1]))
     own = logprobs.gather(-1, tokens[:, None])[:, 0]
     rows = zip(tokens.tolist(), own.tolist(), ids.tolist(), values.tolist(), strict=True)
@@ -49,7 +48,7 @@ class Decoder:
         scores = self._penalized(logits)
         chosen = self._sample(scores) if self._sampling.temperature else scores.argmax(-1)
         top = self._sampling.logprobs
-        seen = positions(logits, chosen, top) if top else None
+        seen = listed(logits.float().log_softmax(-1), chosen, top) if top else None
         # Copying to the host waits for the device, so the clock is read after it.
         tokens = chosen.tolist()
         self._step_times.append(time.perf_counter())

@@ -1,15 +1,16 @@
 """Teacher-forced scoring, in slices that bound the memory taken by logits."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
 import torch
 
-from quantgate.engines.protocol import Position, Tokens, fill_batches
+from quantgate.engines.protocol import Position, Tokens, Wanted, fill_batches, tail_quantiles
 from quantgate.engines.transformers.batching import Batching, reporting_layers, sharing_prefixes
-from quantgate.engines.transformers.decoding import positions
+from quantgate.engines.transformers.decoding import listed
 from quantgate.progress import StepProgress
 
 # 128 MiB in fp32: 223 positions of a 150,000-token vocabulary.
@@ -25,6 +26,14 @@ class _Request(NamedTuple):
     targets: Tokens
 
 
+class _Row(NamedTuple):
+    """A position to score, and the further tokens to look up there, or else where to draw them."""
+
+    token: int
+    wanted: Sequence[int] = ()
+    quantiles: Sequence[float] = ()
+
+
 def score(
     model: Any,
     prompts: Sequence[Tokens],
@@ -32,6 +41,7 @@ def score(
     top: int,
     batching: Batching,
     progress: StepProgress,
+    wanted: Sequence[Wanted] = (),
 ) -> list[tuple[Position, ...]]:
     """Teacher-force each answer: the `top` likeliest tokens at each of its positions."""
     limit = max(1, MAX_LOGITS // model.config.get_text_config().vocab_size)
@@ -58,11 +68,10 @@ def score(
             sharing_prefixes(model, contexts, pad_left=False),
         ):
             hidden, logits = final_states(model, contexts, counts, limit)
-        targets = torch.tensor([token for request in batch for token in request.targets])
+        rows = [row for r in batch for row in _rows(r.targets, wanted[r.number] if wanted else ())]
         slices = chain([logits], map(partial(logits_of, model), torch.split(hidden, limit)[1:]))
-        found = chain.from_iterable(
-            map(partial(_positions, top=top), slices, torch.split(targets, limit))
-        )
+        parts = (rows[at : at + limit] for at in range(0, len(rows), limit))
+        found = chain.from_iterable(map(partial(_positions, top=top), slices, parts))
         for request in batch:
             scored[request.number] = tuple(islice(found, len(request.targets)))
         done += size
@@ -107,9 +116,46 @@ def logits_of(model: Any, hidden: torch.Tensor) -> torch.Tensor:
     return logits[0]
 
 
-def _positions(logits: torch.Tensor, targets: torch.Tensor, top: int) -> list[Position]:
+def _rows(tokens: Tokens, wanted: Wanted) -> list[_Row]:
+    if wanted is None:
+        return [_Row(token, (), tail_quantiles(token, at)) for at, token in enumerate(tokens)]
+    return [_Row(token, wanted[at] if wanted else ()) for at, token in enumerate(tokens)]
+
+
+def _positions(logits: torch.Tensor, rows: Sequence[_Row], top: int) -> list[Position]:
     # On a CPU, a few rows at a time stay in its cache.
-    size = _CPU_ROWS if logits.is_cpu else len(targets)
-    targets = targets.to(logits.device)
-    slices = zip(torch.split(logits, size), torch.split(targets, size), strict=True)
-    return [position for some, tokens in slices for position in positions(some, tokens, top)]
+    size = _CPU_ROWS if logits.is_cpu else len(rows)
+    found = []
+    for at in range(0, len(rows), size):
+        logprobs, some = logits[at : at + size].float().log_softmax(-1), rows[at : at + size]
+        tokens = torch.tensor([row.token for row in some], device=logits.device)
+        plain = listed(logprobs, tokens, top)
+        found += _with_others(plain, logprobs, some) if any(any(r[1:]) for r in some) else plain
+    return found
+
+
+def _with_others(
+    plain: Sequence[Position], logprobs: torch.Tensor, rows: Sequence[_Row]
+) -> list[Position]:
+    ids = [
+        _drawn(own, position, row.quantiles) if row.quantiles else [*row.wanted]
+        for own, position, row in zip(logprobs, plain, rows, strict=True)
+    ]
+    width = max(map(len, ids))
+    index = torch.tensor([some + [0] * (width - len(some)) for some in ids], dtype=torch.long)
+    # The reference's engine may have padded the vocabulary.
+    values = logprobs.gather(-1, index.clamp(max=logprobs.shape[-1] - 1).to(logprobs.device))
+    return [
+        replace(position, others=tuple(zip(some, found, strict=False)))
+        for position, some, found in zip(plain, ids, values.tolist(), strict=True)
+    ]
+
+
+def _drawn(logprobs: torch.Tensor, position: Position, quantiles: Sequence[float]) -> list[int]:
+    """The tokens at these quantiles of the distribution, with its top tokens left out."""
+    shares = logprobs.double().exp()
+    shares[[token for token, _ in position.top]] = 0
+    totals = shares.cumsum(0)
+    if not totals[-1] > 0:
+        return []
+    return list(torch.searchsorted(totals, totals[-1] * totals.new_tensor(quantiles)).tolist())

@@ -14,7 +14,7 @@ import torch
 import vllm
 
 from quantgate.config.formats import Scheme
-from quantgate.config.sampling import Sampling
+from quantgate.config.sampling import MAX_LOGPROBS, WIDE_LOGPROBS, Sampling
 from quantgate.config.variant import Variant
 from quantgate.engines import host
 from quantgate.engines.protocol import (
@@ -36,7 +36,7 @@ _PROBE = "quantgate.engines.vllm.probe.Probe"
 _OLDEST_RELEASE = (0, 32)
 _ON_THE_VARIANT = ("model", "revision", "tokenizer", "trust_remote_code")
 # vLLM returns Python objects for every prompt position, so scoring goes in slices.
-_SCORED_TOKENS_PER_CALL = 32_768
+_LOGPROBS_PER_CALL = 32_768 * MAX_LOGPROBS
 
 
 class VllmAdapter:
@@ -100,6 +100,7 @@ class VllmAdapter:
             weight_bytes=sum(worker["weight_bytes"] for worker in workers) or None,
             max_length=config.model_config.max_model_len,
             batch_size=config.scheduler_config.max_num_seqs,
+            beyond_top="wide" if _lists_widely(config.model_config) else "none",
             traces=self._traces,
             settings={
                 "max_num_seqs": str(config.scheduler_config.max_num_seqs),
@@ -123,13 +124,15 @@ class VllmAdapter:
         whole = [prompt + answer for prompt, answer in zip(prompts, answers, strict=True)]
         limit = self._llm.llm_engine.vllm_config.model_config.max_model_len
         texts = [tokens[: limit - 1] for tokens in whole]
-        size = max(1, _SCORED_TOKENS_PER_CALL // max(map(len, texts), default=1))
+        size = max(
+            1, _LOGPROBS_PER_CALL // max(top, MAX_LOGPROBS) // max(map(len, texts), default=1)
+        )
         self._steps.begin(len(texts))
         scored = []
         for at in range(0, len(texts), size):
             some = texts[at : at + size]
-            asked = Sampling(max_tokens=1, logprobs=top)
-            outputs = self._run(some, self._parameters(asked, prompt_logprobs=top))
+            asked = self._parameters(Sampling(max_tokens=1), prompt_logprobs=top, logprobs=top)
+            outputs = self._run(some, asked)
             for index, output in enumerate(outputs, at):
                 rows = [*output.prompt_logprobs, *output.outputs[0].logprobs][len(prompts[index]) :]
                 scored.append(tuple(map(_position, answers[index], rows)))
@@ -203,10 +206,9 @@ class VllmAdapter:
             stop=list(sampling.stop),
             stop_token_ids=[] if sampling.ignore_eos else list(self._launch.end_ids),
             ignore_eos=sampling.ignore_eos,
-            logprobs=sampling.logprobs or None,
             detokenize=bool(sampling.stop),
             skip_special_tokens=False,
-            **more,
+            **{"logprobs": sampling.logprobs or None, **more},
         )
 
 
@@ -246,8 +248,14 @@ def _llm_arguments(launch: Launch) -> dict[str, Any]:
         # The times of each request are kept only with the statistics on.
         "disable_log_stats": False,
         "worker_extension_cls": _PROBE,
+        "max_logprobs": WIDE_LOGPROBS,
         **variant.args,
     }
+
+
+def _lists_widely(config: Any) -> bool:
+    most = config.max_logprobs if config.max_logprobs >= 0 else WIDE_LOGPROBS
+    return bool(min(most, config.get_vocab_size()) >= WIDE_LOGPROBS)
 
 
 def _whole(parts: Sequence[list[list[float]]]) -> list[list[float]]:

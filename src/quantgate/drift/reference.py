@@ -1,12 +1,10 @@
-"""The two drift snapshots: the reference's answers, and a variant's accepted drift from them."""
+"""The reference's drift snapshot: its answers, with the logprobs that builds are compared with."""
 
 import hashlib
 import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from statistics import fmean
 from typing import Annotated, Literal, Self
 
 import msgspec
@@ -15,20 +13,15 @@ from msgspec import Meta, Struct, structs
 from numpy.typing import NDArray
 
 from quantgate.checkpoints.fingerprints import Fingerprints
-from quantgate.config.variant import Variant, portable_name
+from quantgate.config.sampling import TAIL_TOKENS
 from quantgate.data.stored import compact, damaged
-from quantgate.drift.metrics import PromptDrift, is_empty, token_mean
-from quantgate.drift.noise import Noise, noise_by_group
+from quantgate.drift.metrics import is_empty
+from quantgate.drift.noise import Noise
 from quantgate.drift.trace import Trace
-from quantgate.drift.workload import Group
-from quantgate.engines.logprobs import NO_TOKEN, Floats, Logprobs
+from quantgate.engines.logprobs import NO_TOKEN, Floats, Logprobs, Others
 from quantgate.engines.protocol import Completion
-from quantgate.errors import InputError
-from quantgate.files import digest
 from quantgate.store.migrations import FormatName, read_migrated
 from quantgate.store.snapshots import (
-    Setup,
-    Store,
     Summary,
     WorkloadFingerprint,
     document,
@@ -36,8 +29,9 @@ from quantgate.store.snapshots import (
 )
 
 REFERENCE_FORMAT: FormatName = "quantgate-reference"
-ACCEPTED_FORMAT: FormatName = "quantgate-accepted"
 _PIECE_CHARACTERS = 16
+# A sampled token of a tail, as the file holds it in base64.
+_TAIL_ENTRY = np.dtype([("id", "<i4"), ("fall", "<u2")])
 _TokenId = Annotated[int, Meta(ge=0, lt=2**31)]
 
 
@@ -48,6 +42,8 @@ class Coverage:
     # By prompt id, the mean number of top logprobs at a position.
     top_logprobs: Mapping[str, float]
     has_decode_gap: bool
+    # Whether its KL is over the whole vocabulary.
+    is_whole: bool = False
 
 
 def as_stored(logprobs: Logprobs) -> Logprobs:
@@ -55,7 +51,17 @@ def as_stored(logprobs: Logprobs) -> Logprobs:
     best, falls = _best_and_falls(logprobs)
     top = np.where(logprobs.top_ids == NO_TOKEN, -np.inf, best.round(6)[:, None] - falls / 1000)
     listed = _from_top(logprobs.tokens, logprobs.top_ids, top)
-    return replace(listed, chosen=np.where(listed.chosen > -np.inf, listed.chosen, logprobs.chosen))
+    chosen = np.where(listed.chosen > -np.inf, listed.chosen, logprobs.chosen)
+    others = logprobs.others
+    if others:
+        rounded = best.round(6)[:, None] - _falls_of(others, best) / 1000
+        others = others._replace(logprobs=np.where(others.ids == NO_TOKEN, -np.inf, rounded))
+    return replace(listed, chosen=chosen, others=others)
+
+
+def _falls_of(others: Others, best: Floats) -> Floats:
+    """How far each of these tokens is below the top one, in thousandths that fit in 16 bits."""
+    return np.asarray(((best[:, None] - others.logprobs) * 1000).round().clip(0, 2**16 - 1))
 
 
 def _best_and_falls(logprobs: Logprobs) -> tuple[Floats, Floats]:
@@ -107,26 +113,11 @@ class _ReferenceFile(_ReferenceHead):
     noise: dict[str, Noise] = {}
     trace: Trace | None = None
     tensors: Fingerprints = {}
+    tails: dict[str, bytes] = {}
 
 
 def read_reference_summary(path: Path) -> Summary:
     return read_migrated(path, _ReferenceHead, REFERENCE_FORMAT).summary
-
-
-def read_setup(path: Path, is_reference: bool) -> Setup:
-    """What a snapshot was recorded on."""
-    return read_migrated(path, Setup, REFERENCE_FORMAT if is_reference else ACCEPTED_FORMAT)
-
-
-def under_another_label(store: Store, variant: Variant, workload: str) -> Path | None:
-    """A snapshot of the variant's checkpoint from when another format was detected in it."""
-    folder = store.snapshot(variant, workload, variant.build).own.parent
-    for path in sorted(folder.glob(f"*+{variant.name}.json")) if variant.checkpoint else ():
-        with suppress(InputError):
-            recorded = read_setup(path, is_reference=False).provenance.get("checkpoint")
-            if recorded == portable_name(variant.checkpoint or ""):
-                return path
-    return None
 
 
 @dataclass(frozen=True, eq=False)
@@ -138,7 +129,35 @@ class ReferenceAnswer:
     def of(cls, completion: Completion, logprobs: Logprobs) -> Self:
         """An answer as the file holds it, which leaves out the logprob of an unlisted token."""
         stored = as_stored(logprobs)
-        return cls(completion, _from_top(stored.tokens, stored.top_ids, stored.top))
+        listed = _from_top(stored.tokens, stored.top_ids, stored.top)
+        answer = cls(completion, replace(listed, others=stored.others))
+        return answer.with_tail(answer.tail) if stored.others else answer
+
+    @property
+    def tail(self) -> bytes:
+        """The tokens that were drawn from outside the top ones. Empty if there are none."""
+        others = self.logprobs.others
+        if others is None:
+            return b""
+        entries = np.zeros((len(others.ids), TAIL_TOKENS), _TAIL_ENTRY)
+        entries["id"], width = NO_TOKEN, others.ids.shape[1]
+        entries["id"][:, :width] = others.ids
+        entries["fall"][:, :width] = _falls_of(others, _best_and_falls(self.logprobs)[0])
+        return entries.tobytes()
+
+    def with_tail(self, tail: bytes) -> Self:
+        entries = np.frombuffer(tail, _TAIL_ENTRY).reshape(len(self.logprobs), TAIL_TOKENS)
+        ids, best = entries["id"].astype(np.int32), self.logprobs.top[:, :1]
+        logprobs = np.where(ids == NO_TOKEN, -np.inf, best - entries["fall"] / 1000)
+        others = Others(ids, logprobs, np.full(len(ids), -np.inf))
+        return replace(self, logprobs=replace(self.logprobs, others=others))
+
+    @property
+    def wanted(self) -> list[list[int]]:
+        """At each position, the tokens whose logprobs a build is asked for."""
+        logprobs = self.logprobs
+        ids = np.hstack([logprobs.top_ids, *([logprobs.others.ids] if logprobs.others else [])])
+        return [[id_ for id_ in row if id_ != NO_TOKEN] for row in ids.tolist()]
 
     @classmethod
     def decode(cls, stored: _StoredAnswer) -> Self:
@@ -179,8 +198,8 @@ class Reference:
     answers: dict[str, ReferenceAnswer]
     # The text of each token that the answers use.
     pieces: dict[int, str]
-    # These three are outside the hash, so that adding them voids no accepted snapshot. The noise
-    # is by group.
+    # These, and the answers' tails, are outside the hash, so that adding them voids no accepted
+    # snapshot. The noise is by group.
     noise: dict[str, Noise] = field(default_factory=dict)
     trace: Trace | None = None
     tensors: Fingerprints = field(default_factory=dict)
@@ -211,6 +230,10 @@ class Reference:
 
         try:
             is_intact = file.hash == _content_hash(file.fingerprint, decoded())
+            if file.tails:
+                answers = {
+                    id_: one.with_tail(file.tails.get(id_, b"")) for id_, one in answers.items()
+                }
         except (msgspec.DecodeError, ValueError, OverflowError) as error:
             raise damaged(path, str(error)) from None
         if not is_intact:
@@ -223,18 +246,25 @@ class Reference:
         return any(answer.logprobs.counts.any() for answer in self.answers.values())
 
     @property
+    def has_tails(self) -> bool:
+        """Whether KL from it can be taken over the whole vocabulary."""
+        return all(answer.logprobs.others for answer in self.answers.values())
+
+    @property
     def empty_answers(self) -> int:
         return sum(is_empty(answer.completion) for answer in self.answers.values())
 
     @property
     def coverage(self) -> Coverage:
         counts = {id_: float(one.logprobs.counts.mean()) for id_, one in self.answers.items()}
-        return Coverage(counts, any(n.decode_gap is not None for n in self.noise.values()))
+        has_decode_gap = any(noise.decode_gap is not None for noise in self.noise.values())
+        return Coverage(counts, has_decode_gap, self.has_tails)
 
     def text(self) -> Iterator[str]:
         known = _ReferenceHead(self.hash, self.fingerprint, self.provenance)
         head = {"summary": known.summary, **structs.asdict(known)}
-        added = {"noise": self.noise, "trace": self.trace, "tensors": self.tensors}
+        tails = {id_: answer.tail for id_, answer in self.answers.items() if self.has_tails}
+        added = {"noise": self.noise, "trace": self.trace, "tensors": self.tensors, "tails": tails}
         head |= {key: value for key, value in added.items() if value}
         rows = (_lines(answer.encode(id_, self.pieces)) for id_, answer in self.answers.items())
         return document(REFERENCE_FORMAT, head, "prompts", rows)
@@ -257,125 +287,3 @@ def _content_hash(fingerprint: WorkloadFingerprint, answers: Iterable[_StoredAns
         running.update((b", " if number else b"") + encoded(answer))
     running.update(b"]]")
     return running.hexdigest()[:16]
-
-
-class AcceptedPrompt(Struct, frozen=True, omit_defaults=True):
-    id: str
-    kl: Annotated[float, Meta(ge=0)]
-    top1_agreement: float
-    first_divergence: int | None
-    # A hash of the variant's own answer.
-    answer: str
-    # The variant's teacher-forced logprob of each of the reference's tokens.
-    logprobs: list[float]
-    # The mean number of top logprobs at a position.
-    top_logprobs: Annotated[float, Meta(ge=0)]
-    # The KL in each group that is a band of positions.
-    bands: dict[str, Annotated[float, Meta(ge=0)]] = {}
-
-    @classmethod
-    def of(cls, prompt: PromptDrift, groups: Sequence[Group]) -> Self:
-        return cls(
-            id=prompt.id,
-            kl=round(prompt.kl, 6),
-            top1_agreement=round(token_mean([prompt.forced.same_top]) or 0.0, 4),
-            first_divergence=prompt.first_divergence,
-            answer=digest(prompt.answer.text),
-            logprobs=[round(value, 3) + 0.0 for value in prompt.own_logprobs.tolist()],
-            top_logprobs=round(prompt.top_logprobs, 2),
-            bands={g.name: round(prompt.between(g.start, g.stop).kl, 6) for g in groups if g.stop},
-        )
-
-
-class Accepted(Struct, frozen=True, omit_defaults=True):
-    """A variant's drift when it was last accepted: the baseline for later runs."""
-
-    # The hash of the reference that this was measured against.
-    reference: str
-    provenance: dict[str, str]
-    # None without logprobs.
-    decode_gap: Annotated[float, Meta(ge=0)] | None
-    prompts: list[AcceptedPrompt]
-    # By group.
-    noise: dict[str, Noise] = {}
-    # The keys of the differences in the checkpoint's own files that were accepted.
-    files: list[str] = []
-    trace: Trace | None = None
-    tensors: Fingerprints = {}
-
-    @classmethod
-    def of(
-        cls,
-        reference: str,
-        provenance: dict[str, str],
-        prompts: Sequence[PromptDrift],
-        groups: Sequence[Group] = (Group(),),
-        files: Iterable[str] = (),
-    ) -> Self:
-        gap = token_mean(prompt.decode_gaps for prompt in prompts)
-        return cls(
-            reference,
-            provenance,
-            decode_gap=None if gap is None else round(gap, 6),
-            prompts=[AcceptedPrompt.of(prompt, groups) for prompt in prompts],
-            noise=noise_by_group(prompts, groups),
-            files=sorted(files),
-        )
-
-    @classmethod
-    def read(cls, path: Path, against: Reference | None = None) -> Self:
-        """Read the file. It is damaged if it names the reference `against`, and does not fit it."""
-        accepted = read_migrated(path, cls, ACCEPTED_FORMAT)
-        if against and accepted.reference == against.hash:
-            is_scored = accepted.kl is not None
-            lengths = [len(one.logprobs) if is_scored else 0 for one in against.answers.values()]
-            found = [(prompt.id, len(prompt.logprobs)) for prompt in accepted.prompts]
-            if found != [*zip(against.answers, lengths, strict=True)]:
-                raise damaged(path, "it does not cover the reference's tokens")
-        return accepted
-
-    def select(self, group: Group) -> Self:
-        """With the prompts and the positions of this group alone."""
-        part = slice(group.start, group.stop)
-        rows = [
-            structs.replace(row, kl=row.bands.get(group.name, row.kl), logprobs=row.logprobs[part])
-            for row in self.prompts
-            if group.includes(row.id)
-        ]
-        return structs.replace(self, prompts=rows)
-
-    @property
-    def coverage(self) -> Coverage:
-        counts = {row.id: row.top_logprobs for row in self.prompts}
-        return Coverage(counts, has_decode_gap=self.decode_gap is not None)
-
-    @property
-    def decode_gaps(self) -> dict[str, float | None]:
-        """The accepted decode gap of each group. Empty without logprobs."""
-        if self.kl is None:
-            return {}
-        return {name: one.decode_gap for name, one in self.noise.items()} or {"": self.decode_gap}
-
-    @property
-    def kl(self) -> float | None:
-        """The mean KL over all positions. None if the engine gave no logprobs."""
-        return self._mean([prompt.kl for prompt in self.prompts])
-
-    def _mean(self, by_prompt: Sequence[float]) -> float | None:
-        positions = [len(prompt.logprobs) for prompt in self.prompts]
-        return fmean(by_prompt, positions) if any(positions) else None
-
-    @property
-    def summary(self) -> Summary:
-        figures = {
-            "kl": self.kl,
-            "top1_agreement": self._mean([prompt.top1_agreement for prompt in self.prompts]),
-            "decode_gap": self.decode_gap,
-            "prompts": len(self.prompts),
-        }
-        return summary_of(figures, self.provenance)
-
-    def text(self) -> Iterator[str]:
-        head = {"summary": self.summary, **msgspec.to_builtins(structs.replace(self, prompts=[]))}
-        del head["prompts"]
-        return document(ACCEPTED_FORMAT, head, "prompts", map(compact, self.prompts))
