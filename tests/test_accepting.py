@@ -219,3 +219,30 @@ class TestAgainstACommit:
     def test_an_unknown_revision_is_refused(self, capsys, revision):
         assert main(["report", "quantgate-results", f"--base={revision}"]) == 2
         assert f"cannot read the snapshots at {revision!r}" in capsys.readouterr().err
+
+
+def test_a_rise_that_too_few_prompts_leave_in_doubt_is_refused_too(project):
+    project.write_prompts(["One?", "Two?", "Three?", "Four?"])
+    project.configure(SOUND, budget={"nf4": {"kl": 9}})
+    update()
+    project.configure({**SOUND, "nf4": {"noise": 0.5}}, budget={"nf4": {"kl": 9}})
+    check = update()["nf4"]
+    assert (check.verdict, check.update) == ("inconclusive", "refused")
+    assert "--accept-regression" in check.next_steps[-1].run.command
+    assert update(accept_regression=True)["nf4"].update == "stored"
+
+
+def test_a_reference_cannot_slide_down_by_steps_that_are_each_in_doubt(project):
+    def record(wrong, **options):
+        entry = {"engine": "solver", "quantization": "bf16", "args": {"wrong": [*range(wrong)]}}
+        project.configure(
+            [entry], tasks=[{"name": "gsm8k", "data": "sums.jsonl", "max_tokens": 12}]
+        )
+        return update("accuracy", **options)["bf16"]
+
+    write_rows(Path("sums.jsonl"), sums(100))
+    record(0)
+    check = record(6)
+    assert (check.verdict, check.update) == ("inconclusive", "refused")
+    assert "--accept-regression" in check.next_steps[-1].run.command
+    assert record(6, accept_regression=True).update == "stored"

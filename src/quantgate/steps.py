@@ -136,6 +136,10 @@ def failing(gates: Iterable[Gate]) -> list[Gate]:
     return [gate for gate in gates if gate.verdict == "fail"]
 
 
+def not_passing(gates: Iterable[Gate]) -> list[Gate]:
+    return [gate for gate in gates if gate.verdict != "pass"]
+
+
 def snapshot_remedy(check: Check, refused: set[GateName]) -> Remedy | None:
     """What to do about a drift or accuracy check. `refused` are the gates that an update fails."""
     if check.cause == "lost_logprobs":

@@ -35,7 +35,7 @@ from quantgate.core.rule import Gate, worst
 from quantgate.data.stored import compact
 from quantgate.errors import EngineError, InputError, ReferenceUnusable, Unsupported
 from quantgate.files import shown, write_atomic
-from quantgate.steps import Comparison, Context, Steps, failing, snapshot_remedy
+from quantgate.steps import Comparison, Context, Steps, failing, not_passing, snapshot_remedy
 from quantgate.store.snapshots import NotComparable, Snapshots, changes
 
 TaskSnapshots = Snapshots[TaskScores, TaskScores]
@@ -134,7 +134,8 @@ class RecordScores(_AccuracySteps):
             return Comparison([], Problem("input", message))
         main, stored = self._against_itself(measurement.scores), baseline.reference
         if not main.has_weak_baseline:
-            return Comparison(self._regressions(measurement, stored) or self._power(measurement))
+            power = self._power(measurement)
+            return Comparison(not_passing(power) or self._regressions(measurement, stored) or power)
         if stored is None or self._against_itself(stored.items).has_weak_baseline:
             return Comparison([main.gate])
         message = (
@@ -147,7 +148,7 @@ class RecordScores(_AccuracySteps):
     def describe(
         self, check: Check, measurement: TaskMeasurement, baseline: TaskSnapshots
     ) -> Check:
-        remedy = "record_all" if check.failed_gates else None
+        remedy = "record_all" if check.has_regressed else None
         check = structs.replace(self._with_figures(check), remedy=remedy)
         falls = self._against_itself(measurement.scores).falls
         if falls and check.metrics["score"] is None:
@@ -159,13 +160,13 @@ class RecordScores(_AccuracySteps):
         return TaskScores(fingerprint, None, provenance, measurement.scores).text(REFERENCE)
 
     def _regressions(self, measurement: TaskMeasurement, stored: TaskScores | None) -> list[Gate]:
-        """The gates on which the reference is worse than the snapshot to be replaced."""
+        """The gates on which the reference may be worse than the snapshot to be replaced."""
         before = None if self._probe.lacks_references else self._to_keep_up_with(stored)
         if before is None:
             return []
         measurement = replace(measurement, lower_is_better=self._probe.lower_is_better)
         compared = compare_task(measurement, before, None, self.context.thresholds, True)
-        return failing(one.gate for one in compared.deciding)
+        return not_passing(one.gate for one in compared.deciding)
 
     def _power(self, measurement: TaskMeasurement) -> list[Gate]:
         """The gate on whether the reference's own later runs can pass."""

@@ -286,11 +286,12 @@ class Check(CheckSpec, frozen=True, kw_only=True):
 
     @property
     def has_regressed(self) -> bool:
-        """Whether the build is worse than its snapshot, and has not merely changed."""
+        """Whether the build is worse than its snapshot, or may be, and has not merely changed."""
+        names = {gate.name for gate in self.gates if gate.verdict in ("fail", "inconclusive")}
         if self.is_reference:
             # A block that has moved shows a change, but not that the answers have suffered.
-            return bool(self.failed_gates - {"layer_trace"})
-        return bool(self.failed_gates & REGRESSION_GATES)
+            return bool(names - {"layer_trace", "power"})
+        return bool(names & REGRESSION_GATES)
 
 
 def build_verdicts(checks: Iterable[Check]) -> dict[str, Verdict]:

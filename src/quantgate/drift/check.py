@@ -21,7 +21,7 @@ from quantgate.drift.trace import TracePair
 from quantgate.drift.workload import Group
 from quantgate.errors import InputError
 from quantgate.files import shown
-from quantgate.steps import Comparison, Context, Steps, failing, snapshot_remedy
+from quantgate.steps import Comparison, Context, Steps, failing, not_passing, snapshot_remedy
 from quantgate.store.snapshots import NotComparable, Snapshots, changed_values, changes
 
 DriftSnapshots = Snapshots[Reference, Accepted]
@@ -136,12 +136,8 @@ class ReferenceDrift(_DriftSteps):
             return None
         if check.has_regressed and not self.context.options.accept_regression:
             return None
-        if not self._may_keep(measurement.reference):
-            return self._record()
-        # Recording again cannot mend a reference that is only too noisy to pass.
-        doubts = [gate for gate in check.gates if gate.verdict != "pass"]
-        is_only_noisy = all((g.name, g.verdict) == ("kl_budget", "inconclusive") for g in doubts)
-        return None if is_only_noisy and not check.problem else self._record()
+        is_kept = check.verdict == "pass" and self._may_keep(measurement.reference)
+        return None if is_kept else self._record()
 
     def describe(self, check: Check, measurement: Measurement, baseline: DriftSnapshots) -> Check:
         stored, new = baseline.reference, measurement.reference
@@ -235,7 +231,7 @@ class VariantDrift(_DriftSteps):
         return found.joined(traces).joined(Comparison(regressions, baseline.problem))
 
     def _regressions(self, found: Measurement, replaced: Accepted | None) -> list[Gate]:
-        """On an update, the gates on which the build is worse than the snapshot to be replaced.
+        """On an update, the gates on which the build may be worse than the snapshot to be replaced.
 
         That may be from another reference, so only the KL of the prompts that both have counts.
         """
@@ -252,7 +248,7 @@ class VariantDrift(_DriftSteps):
         if baseline.accepted is None:  # It is a shipped one, from another type of device.
             return []
         compared = gates.compare(prompts, baseline, thresholds, groups).gates
-        return [gate for gate in failing(compared) if gate.name in REGRESSION_GATES]
+        return [gate for gate in not_passing(compared) if gate.name in REGRESSION_GATES]
 
     def describe(self, check: Check, measurement: Measurement, baseline: DriftSnapshots) -> Check:
         context, prompts = self.context, measurement.prompts

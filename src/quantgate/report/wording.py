@@ -22,6 +22,8 @@ def worded(check: Check, command: Command) -> Check:
     steps = []
     if check.verdict in RED:
         steps = [*_first_steps(check, command), *_remedy(check, command)]
+    elif check.verdict == "inconclusive" and check.has_regressed and check.remedy:
+        steps = [*_remedy(check, command)]
     return structs.replace(
         check,
         reason=reason(check),
@@ -58,7 +60,7 @@ def _remedy(check: Check, command: Command) -> Iterator[NextStep]:
         case "record_all":
             text = "Only if the change is intended, record the reference and accept the rest again:"
             yield NextStep(text, record)
-        case "accept" | "accept_speed" if check.verdict == "fail":
+        case "accept" | "accept_speed" if check.verdict != "invalid":
             yield NextStep("Only if the change is intended, accept it:", accept)
         case "begin_history":
             text = "Restore the history. Only if there has never been one, or it is gone, begin it:"
