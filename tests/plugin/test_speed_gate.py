@@ -31,3 +31,8 @@ def test_the_engine_is_there_again_for_a_later_test(project):
     project.configure({"bf16": {}}, budget={"bf16": {"peak_memory_gib": 1e-6}})
     project.pytester.makepyfile(test_z="def test_it(engine): assert engine.generate(['Hi'])")
     project.run("benchmarks/test_throughput.py", "test_z.py").assert_outcomes(passed=1, failed=1)
+
+
+def test_recording_only_new_snapshots_begins_no_history(project):
+    assert project.speed("--qg-history=nights", "--snapshot-update-new-only").ret == 1
+    assert project.speed("--qg-history=nights", "--snapshot-update").ret == 0

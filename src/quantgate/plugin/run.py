@@ -75,9 +75,9 @@ class Run:
         self.settings = settings = settings_of(config)
         matrix = settings.matrix(detect_label)
         self.status = StatusLine(config)
-        self._updates_all = config.getoption("--snapshot-update", False)
+        self.updates_all = config.getoption("--snapshot-update", False)
         self._updates_new = config.getoption("--snapshot-update-new-only", False)
-        self.is_recording = is_recording = self._updates_all or self._updates_new
+        is_recording = self.updates_all or self._updates_new
         self.worker = Worker(config, self.status) if is_worker(config) else None
         store = Store(settings.snapshots, settings.out, matrix.history)
         if self.worker:
@@ -92,7 +92,7 @@ class Run:
 
     def to_record(self, variant: Variant, items: Sequence[pytest.Item]) -> list[str]:
         """The drift workloads whose snapshots these tests will write for `variant`."""
-        if not self.is_recording:
+        if not self.updates_all and not self._updates_new:
             return []
         used = {workloads_of(i).get("drift") for i in items if variant_id(i) == variant.id}
         store = self.runner.store
@@ -100,7 +100,7 @@ class Run:
             name
             for name in self.matrix.drift
             if name in used
-            and (self._updates_all or not store.snapshot(variant, name, variant.build).existing)
+            and (self.updates_all or not store.snapshot(variant, name, variant.build).existing)
         ]
 
     def checks(self, item: pytest.Item) -> ChecksOfTest:

@@ -60,7 +60,8 @@ class Throughput(_FixtureValue):
         """Run the rounds, and return the figures that `results.json` holds."""
         __tracebackhide__ = True
         runner, item, spec = self._run.runner, self._item, self._spec
-        update, benchmark = self._run.is_recording, self._benchmark
+        # A job may pass --snapshot-update-new-only every night, so that begins no history.
+        update, benchmark = self._run.updates_all, self._benchmark
         if benchmark is None:
             check = runner.run(spec, self._build, update)
         else:

@@ -67,7 +67,7 @@ def compare(
     """The gates that the matrix asks for. On a disturbed machine, they may be left undecided."""
     gates, problem = strict_gates(measurement, baseline, thresholds)
     if baseline.disturbed_runs < MOST_DISTURBED_RUNS and is_disturbed(gates, thresholds):
-        gates = [replace(gate, must_decide=False) for gate in gates]
+        gates = [replace(gate, must_decide=False) if _is_time(gate) else gate for gate in gates]
     return Comparison(gates, problem)
 
 
@@ -106,13 +106,17 @@ def strict_gates(
 
 
 def is_disturbed(gates: Sequence[Gate], thresholds: Thresholds) -> bool:
-    """Whether a gate is inconclusive on a machine that was plainly disturbed.
+    """Whether a time is inconclusive, on a machine that was `min_change` off its usual speed.
 
-    That is one whose own speed was `min_change` off its usual, or whose runs differed by as much.
+    Only the yardstick can show that. A slow run of the build itself must never excuse it.
     """
     found = (gate.basis for gate in gates if isinstance(gate.basis, HistoryBasis))
-    is_off = any(max(abs(one.machine), one.spread) >= thresholds.min_change for one in found)
-    return is_off and any(gate.verdict == "inconclusive" for gate in gates)
+    is_off = any(abs(one.machine) >= thresholds.min_change for one in found)
+    return is_off and any(gate.verdict == "inconclusive" and _is_time(gate) for gate in gates)
+
+
+def _is_time(gate: Gate) -> bool:
+    return not gate.metric.endswith("_bytes")
 
 
 def next_pair(
