@@ -50,6 +50,7 @@ def run(
         recorder.claim()
         try:
             settings = Settings.at(_given({"config": config, **options}), Path.cwd())
+            recorder.results.allowed += settings.allowed_verdicts
             matrix = settings.matrix(detect_label)
             store = Store(settings.snapshots, settings.out, matrix.history)
             with Runner(matrix, store, options=settings.run_options()) as runner:

@@ -115,6 +115,7 @@ def test_shards_with_one_id_may_be_repeated_and_another_id_is_stale(shards, monk
     run_shards(2, 1, 2)
     assert main(["merge", "parts", "--out=all"]) == 0
     monkeypatch.setenv(variable, "42")
+    assert main(["merge", "parts", "--out=all"]) == 1
     shutil.rmtree("parts/1")
     run_shards(1)
     assert main(["merge", "parts", "--out=elsewhere"]) == 1

@@ -102,10 +102,6 @@ def test_a_report_has_the_verdicts_reasons_suspects_and_commands_that_it_had(fol
         return re.findall(r"(?m)^(?:\S+ \*\*.*|## .*|- (?!No suspect).*|```sh\n.*)", head)
 
     then = (folder / "report.md").read_text()
-    # An inconclusive check now explains an exit status of 1.
-    if folder.name == "weak":
-        then = then.replace("❌ quantgate: invalid", "⚠️ quantgate: inconclusive")
-        then = then.replace("- pytest exited with 1: see its output.", "")
     assert alerts(as_markdown(read_runs([folder]))) == alerts(then) != []
 
 

@@ -13,7 +13,7 @@ from quantgate.report.terminal import closing_lines
 from quantgate.store.history import add_to_history, find_results
 from quantgate.store.recorder import Recorder
 from quantgate.store.results import Results, timestamp
-from quantgate.store.shards import merge_shards
+from quantgate.store.shards import merge_shards, shared_run_id
 
 
 def main(parser: ArgumentParser, argv: list[str]) -> int:
@@ -24,7 +24,9 @@ def main(parser: ArgumentParser, argv: list[str]) -> int:
     parsed = parser.parse_args(argv)
     target = parsed.out / "results.json"
     try:
-        merged = merge_shards(_read_parts(parsed.shards, target), _last_merge(target))
+        merged = merge_shards(
+            _read_parts(parsed.shards, target), _last_merge(target), shared_run_id()
+        )
         merged.ended = timestamp()
         Output.RESULTS.check_replaceable(target)
         with locked(target):

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Self, get_args
+from typing import Any, Literal, Self, get_args
 
 from quantgate.config import options
 from quantgate.config.formats import UNKNOWN
@@ -123,14 +123,20 @@ class Settings:
         return resolve_path(named, self.matrix_file.parent) if named else None
 
     @property
+    def allowed_verdicts(self) -> list[Literal["inconclusive", "skipped"]]:
+        """The verdicts that an option lets through."""
+        get = self.given.get
+        allowed: list[Literal["inconclusive", "skipped"]] = []
+        if get("allow_inconclusive"):
+            allowed.append("inconclusive")
+        if get("allow_skips") and not get("no_skips"):
+            allowed.append("skipped")
+        return [] if self.is_strict else allowed
+
+    @property
     def failing_verdicts(self) -> frozenset[str]:
         """The verdicts that make the run fail."""
-        get, allowed = self.given.get, set()
-        if get("allow_skips") and not get("no_skips"):
-            allowed.add("skipped")
-        if get("allow_inconclusive"):
-            allowed.add("inconclusive")
-        return RunOptions.failing_verdicts - (set() if self.is_strict else allowed)
+        return RunOptions.failing_verdicts.difference(self.allowed_verdicts)
 
     def matrix(self, detect: Detect, task_keys: Mapping[str, Any] | None = None) -> Matrix:
         """`detect` labels the checkpoints that need it. `task_keys` are set on each task."""

@@ -24,6 +24,7 @@ class Summary:
         self._config, self._settings = config, settings_of(config)
         self.recorder = Recorder(self._settings.out)
         config.add_cleanup(self.recorder.close)
+        self.recorder.results.allowed += self._settings.allowed_verdicts
         self.recorder.claim()
         if junit := config.getoption("xmlpath", None):  # pytest replaces it only at the very end.
             Output.JUNIT.discard(config.invocation_params.dir / Path(junit).expanduser())

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from quantgate.core.results import Check, build_verdicts
-from quantgate.core.rule import GREEN, RED, Verdict
+from quantgate.core.rule import GREEN, Verdict
 from quantgate.errors import some
 from quantgate.report.alerts import Alert, alerts
 from quantgate.report.failure import unseen_facts
@@ -56,8 +56,8 @@ def overview(runs: Runs) -> Overview:
     verdict, headline = latest.verdict, [*_headline(latest)]
     # A rerun of one check must not pass for the whole night.
     left = earlier.keys() - {check.key for check in latest.checks}
-    failing = (*RED, "inconclusive") if previous and not previous.ok else RED
-    red = {c.variant: None for c in earlier.values() if c.key in left and c.verdict in failing}
+    was_red = filter(previous.is_red, previous.checks) if previous else ()
+    red = dict.fromkeys(check.variant for check in was_red if check.key in left)
     unanswered = f"Red in the run before, and not run again: {some([*red], most=5)}."
     if red and verdict in GREEN:
         verdict, headline = "inconclusive", [unanswered, *headline]

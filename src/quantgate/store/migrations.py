@@ -48,6 +48,8 @@ def _from_version_1(name: FormatName, data: bytes) -> bytes:
     if name == "quantgate-accepted":
         steps["prompts"] = lambda prompts: [_accepted_prompt(prompt) for prompt in prompts]
     migrated = {key: step(json.decode(fields[key])) for key, step in steps.items() if key in fields}
+    if name == "quantgate-results":  # Those releases let both through by default.
+        migrated["allowed"] = ["inconclusive", "skipped"]
     return json.encode(fields | migrated)
 
 

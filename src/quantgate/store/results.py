@@ -46,16 +46,22 @@ class Results(Struct, kw_only=True):
     # As pytest's. None while the run is going, and so also if it was killed.
     exit_status: int | None = None
     shard: Shard | None = None
+    # The verdicts that an option let through.
+    allowed: list[Verdict] = field(default_factory=list)
     # What is wrong with the run as a whole.
     problems: list[str] = field(default_factory=list)
     # What the user should know, though it fails nothing.
     warnings: list[str] = field(default_factory=list)
     checks: list[Check] = field(default_factory=list)
 
+    def is_red(self, check: Check) -> bool:
+        """Whether a check's verdict is one that fails this run."""
+        return check.verdict not in (*GREEN, *self.allowed)
+
     def all_problems(self) -> list[str]:
         if self.exit_status is None:
             return [*self.problems, "The run did not finish."]
-        explained = self.problems or any(c.verdict not in GREEN for c in self.checks)
+        explained = self.problems or any(map(self.is_red, self.checks))
         if self.exit_status and not explained:
             return [f"pytest exited with {self.exit_status}: see its output."]
         return self.problems

@@ -21,10 +21,11 @@ def shared_run_id() -> str:
     return digest(found)[:8] if found else ""
 
 
-def merge_shards(parts: Sequence[Results], last_merge: str = "") -> Results:
+def merge_shards(parts: Sequence[Results], last_merge: str = "", run_id: str = "") -> Results:
     """Join shards into one run. A missing, unfinished, empty or stale shard is a problem of it.
 
-    `last_merge` is when a whole run was last merged in the same place.
+    `last_merge` is when a whole run was last merged in the same place, and `run_id` is the
+    `shared_run_id` of the run that is merging them.
     """
     # A run that ended before it had planned any check does not say which shard it was.
     unstarted = [part for part in parts if not (part.shard or part.checks)]
@@ -54,6 +55,11 @@ def merge_shards(parts: Sequence[Results], last_merge: str = "") -> Results:
     if all(check.verdict == "skipped" for check in checks):
         problems.append("Nothing was judged.")
     problems += islice(_leftovers(by_index, last_merge), 1)
+    if run_id and all(shard.run not in ("", run_id) for shard in shards):
+        problems.append(
+            "Every shard is left from another run than this one. If you mean to merge that run, "
+            "set QUANTGATE_RUN_ID to its id."
+        )
     return Results(
         quantgate=parts[0].quantgate,
         run=digest(sorted(part.run for part in parts))[:8],
@@ -61,6 +67,7 @@ def merge_shards(parts: Sequence[Results], last_merge: str = "") -> Results:
         follows=last_merge,
         exit_status=max(int(bool(problems)), *(part.exit_status or 0 for part in parts)),
         problems=problems,
+        allowed=[one for one in parts[0].allowed if all(one in p.allowed for p in parts)],
         warnings=list(dict.fromkeys(warning for part in parts for warning in part.warnings)),
         checks=checks,
     )
@@ -70,7 +77,8 @@ def _leftovers(by_index: Mapping[int, Results], last_merge: str) -> Iterator[str
     """A sentence for each shard that is from an earlier run than another."""
     for (index, old), (other, new) in permutations(by_index.items(), 2):
         ids = [part.shard.run for part in (old, new) if part.shard]
-        if _time(old.started) > _time(new.started) or (ids[0] and ids[0] == ids[1]):
+        age = _time(new.started) - _time(old.started)
+        if age < timedelta(0) or (ids[0] and ids[0] == ids[1] and age <= _ONE_NIGHT):
             continue
         if any(ids) or _is_earlier_round(old, new, last_merge, is_later_shard=index > other):
             yield (
