@@ -4,6 +4,7 @@ import re
 
 import pytest
 from support.data import sums, write_rows
+from support.gated import configure_tasks
 
 import quantgate
 
@@ -72,3 +73,15 @@ def test_an_undecided_subset_is_decided_on_all_the_items_unless_doubt_is_allowed
     decided = gate(200, limit=20).checks[1]
     assert (decided.verdict, decided.gates[0].sample_size) == ("pass", 200)
     assert gate(200, limit=20, nf4={"wrong": [*range(20, 60)]}).checks[1].verdict == "fail"
+
+
+def test_no_wider_limit_is_advised_where_the_scores_are_too_low_for_it(gate):
+    builds = {"bf16": {"wrong": [*range(138)]}, "nf4": {"wrong": [*range(35, 173)]}}
+    check = gate(198, update=True, **builds).checks[1]
+    assert ("use about" in check.reason, "max_drop" in check.reason) == (True, False)
+
+
+def test_the_verdict_across_tasks_takes_their_second_looks(project):
+    configure_tasks(project, {})
+    assert quantgate.run(update=True).ok
+    assert quantgate.run(limit=20).ok

@@ -211,3 +211,15 @@ def test_runs_with_other_sampling_are_not_compared(project, capsys, task, change
         assert main(["generate", *task, "--max-tokens=12", f"--out={out}", *more]) == 0
     assert main(["compare", f"a{file}", f"b{file}"]) == 2
     assert "INVALID: the two were generated with other settings" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("metric", ["f1", "mcc"])
+@pytest.mark.parametrize("always", [0, 1])
+def test_one_class_for_every_item_does_not_pass_against_a_reference_near_zero(
+    compare, metric, always
+):
+    def side(chosen):
+        return samples(300, **{metric: lambda n: [int(n < 6), int(chosen(n))]})
+
+    status, found = compare(side(lambda n: n == 0 or n > 230), side(lambda n: always))
+    assert (status, found["verdict"]) == (1, "inconclusive")

@@ -48,12 +48,15 @@ class DropTest:
         """The largest acceptable loss, unless the baseline scores too little for it."""
         return self.tolerated + self.thresholds.max_drop
 
+    def most_on(self, baseline: float) -> float:
+        """The cap on the largest acceptable loss. On a low baseline, a dead model must not pass."""
+        baseline = max(baseline, 0.0)
+        return (min(self.tolerated, baseline) + baseline) / 2
+
     def gate(self, found: PairedTest, tasks: int = 0) -> Gate:
         """The gate on a drop in points. `tasks` is their number, if several are pooled."""
         thresholds, tolerated = self.thresholds, self.tolerated
-        # On a low baseline, a dead model would lose less than `max_drop`, and must not pass.
-        baseline = max(found.baseline, 0.0)
-        max_loss = min(self.usual_max_loss, (min(tolerated, baseline) + baseline) / 2)
+        max_loss = min(self.usual_max_loss, self.most_on(found.baseline))
         # The standard error is 0 if nothing flipped, but a failure still takes several flips.
         by_noise = float(ndtri(1 - self.alpha) + ndtri(POWER)) * found.standard_error
         by_count = fewest_units(self.alpha) / found.items

@@ -45,13 +45,17 @@ class TaskMeasurement:
     is_likeness: bool = False
     lower_is_better: frozenset[str] = frozenset()
 
+    @property
+    def most_scores(self) -> list[ItemScores]:
+        return self.confirmation or self.scores
+
 
 class TaskComparison(NamedTuple):
     """A task's scores against the reference's and the accepted ones."""
 
     # Those that make the verdict. The first is the task's main one, against the reference.
     deciding: list[MetricComparison]
-    # The main ones before any second look, for the verdict across tasks.
+    # The main ones, for the verdict across tasks.
     against_reference: MetricComparison | None
     against_accepted: MetricComparison | None
     # The tokens in its answers over the reference's, if they were counted.
@@ -66,7 +70,7 @@ def compare_task(
     is_reference: bool = False,
 ) -> TaskComparison:
     """Compare a task with the reference, and with the accepted scores where those add anything."""
-    length = length_ratio(ScoreTable.of(reference.items), ScoreTable.of(measurement.scores))
+    length = length_ratio(ScoreTable.of(reference.items), ScoreTable.of(measurement.most_scores))
     main_accepted = None
     regressions: list[MetricComparison] = []
     if accepted and {item.id for item in accepted.items} & {s.id for s in measurement.scores}:
@@ -105,7 +109,7 @@ def _with_second_look(
         if one.is_in_doubt and one.gate.group in again:
             one = again[one.gate.group].with_basis(first_p_value=one.statistics.p_value, runs=runs)
         final.append(one)
-    return first[0], deciding(final)
+    return final[0], deciding(final)
 
 
 def compare_tables(
@@ -215,7 +219,7 @@ def _likeness(
     those for these items, a pass has to rule out `max_drop`.
     """
     before = ScoreTable.of(reference.items).metrics[""]
-    now = ScoreTable.of(measurement.scores).metrics[""]
+    now = ScoreTable.of(measurement.most_scores).metrics[""]
     found = compare_scores(before, now, DropTest(thresholds))
     full = found.statistics.baseline
     if not full:

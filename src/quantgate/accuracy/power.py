@@ -54,11 +54,12 @@ def _power(one: MetricComparison, sampled_runs: int | None, noise_scale: float) 
         if sampled_runs and by_chance and _MARGIN * steady < room:
             growth = max(growth, (_MARGIN * by_chance / (room - steady)) ** 2)
             needed_runs = math.ceil(growth * sampled_runs)
+    wider = reach + (_MARGIN - 1) * (by_chance + width)
+    can_widen = wider <= test.most_on(found.baseline)
     basis = PowerBasis(
         sample_size=found.items,
         needed_size=needed_size,
         needed_runs=needed_runs,
-        wider_limit=math.ceil(100 * (reach + (_MARGIN - 1) * (by_chance + width) - test.tolerated))
-        / 100,
+        wider_limit=math.ceil(100 * (wider - test.tolerated)) / 100 if can_widen else None,
     )
     return replace(Gate.of_power(reach, max_loss, basis), group=one.gate.group)

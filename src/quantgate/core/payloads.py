@@ -305,8 +305,8 @@ class PowerBasis(Struct, frozen=True, kw_only=True, tag="power"):
     needed_size: int | None
     # For a sampled task: about how many runs would do in their place.
     needed_runs: int | None = None
-    # Or else, the value to give `max_drop` or `ratio`.
-    wider_limit: float
+    # Or else, the value to give `max_drop` or `ratio`. None if the scores are too low for any.
+    wider_limit: float | None
 
 
 Basis = PowerBasis | KlBasis | ScoreBasis | HistoryBasis | PairBasis | SavedTimingBasis

@@ -45,7 +45,7 @@ def wording(gate: GateResult) -> Wording:
 def _power(gate: GateResult, basis: PowerBasis) -> str:
     ways = [f"use about {basis.needed_size:,} items"] if basis.needed_size else []
     ways += [f"set `runs = {basis.needed_runs}`"] if basis.needed_runs else []
-    if basis.wider_limit < 1:
+    if basis.wider_limit:
         ways.append(f"accept a coarser gate with `max_drop = {basis.wider_limit:g}` on this task")
     return (
         f"on {basis.sample_size:,} items, this task can reliably rule out only a drop of "
