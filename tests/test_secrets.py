@@ -322,6 +322,6 @@ def test_an_unknown_value_that_an_old_snapshot_holds_is_no_change():
 
 
 def test_a_value_that_looks_like_a_key_is_masked_in_free_text_under_any_name():
-    args = {"licence": "9f8e7d6c5b4a3f", "style": "quantization"}
+    args = {"licence": "9f8e7d/6c5b4a3f", "style": "quantization"}
     quantgate.Variant(engine="vllm", model="a/b", quantization="bf16", args=args)
     assert mask(str(args)) == str(args | {"licence": HIDDEN})

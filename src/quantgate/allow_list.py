@@ -53,7 +53,7 @@ def opaque_values(arguments: Any) -> Iterator[str]:
     """The unlisted values that are neither words nor paths, and so are also masked in free text."""
     unlisted: set[str] = set()
     _in_value("", arguments, unlisted)
-    return (one for one in unlisted if not (_WORDS.fullmatch(one) or re.search(r"[/\s]", one)))
+    return (one for one in unlisted if not (_WORDS.fullmatch(one) or re.search(r"^[./~]|\s", one)))
 
 
 def _in_value(name: str, value: Any, unlisted: set[str]) -> Any:

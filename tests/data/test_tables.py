@@ -113,18 +113,23 @@ def test_a_number_that_semicolons_make_ambiguous_is_refused_by_its_row(tmp_path,
     assert len([*read_records(path, ["question", "answer"], ["answer"])]) == 1
 
 
-@pytest.mark.parametrize("last", ["Total,7", "Grand total:,12", "Gesamt,40", "Среднее итого,40"])
+@pytest.mark.parametrize(
+    "last",
+    ["Total,7", 'Total,"1,234"', "Total,$10", "Grand total:,12", "Gesamt,40", "Среднее итого,40"],
+)
 def test_a_row_of_totals_is_refused(tmp_path, last):
     path = tmp_path / "t.csv"
     path.write_text("question,answer\n" + "What is 5+5?,10\n" * 4 + last)
-    with pytest.raises(InputError, match=r"line 6: .* looks like a row of totals"):
+    with pytest.raises(InputError, match=r"line 6: this looks like a row of totals"):
         [*read_records(path, ["question", "answer"])]
 
 
 def test_short_rows_and_the_word_total_are_no_totals(tmp_path):
     path = tmp_path / "t.csv"
-    path.write_text("question,answer\napple,1\npear,1\nplum,2\nTotal,Gesamt\nTotal of 2 and 2?,4")
-    assert len([*read_records(path, ["question", "answer"])]) == 5
+    path.write_text(
+        "question,answer\nant,1\ncat,1\ndog,1\nbanana,3\nTotal,Gesamt\nTotal of 2 and 2?,4"
+    )
+    assert len([*read_records(path, ["question", "answer"])]) == 6
 
 
 @pytest.mark.parametrize(

@@ -24,6 +24,8 @@ _PLAIN_NUMBER = re.compile(r"[+-]?\d+(?:\.\d+)?")
 # Spreadsheets write semicolons where the decimal mark is a comma, but so may any script.
 _THOUSANDS_OR_DECIMALS = re.compile(r"(#### *)?[^\w\s]?[1-9]\d{0,2}[.,]\d{3}")
 _TOTAL = re.compile(r"(?i)((grand|sub)[ -]?)?(totals?|sum|average|mean):?")
+_AMOUNT = re.compile(r"[$€£]?([+-]?\d[\d,]*(?:\.\d+)?) ?[%€]?")
+_FEWEST_SUMMED = 3
 _LABEL = re.compile(r"[^\W\d]+( [^\W\d]+)?:?")
 
 
@@ -52,21 +54,26 @@ class _Totals:
     """Finds a spreadsheet's row of totals: a short label, and nothing else but numbers."""
 
     def __init__(self) -> None:
+        # Among rows that are all labels, one may equal a sum by chance.
+        self._rows, self._has_sentences = 0, False
         self._sums: dict[int, float] = defaultdict(float)
         self._largest: dict[int, float] = defaultdict(float)
 
     def is_total(self, cells: list[str]) -> bool:
         """Takes each row in turn. A label in another language is told by its sums."""
-        numbers = {at: float(c) for at, c in enumerate(cells) if _PLAIN_NUMBER.fullmatch(c)}
-        first = next((at for at, cell in enumerate(cells) if cell), 0)
-        is_labelled = numbers and sum(map(bool, cells)) == len(numbers) + 1
-        if is_labelled and _LABEL.fullmatch(cells[first]):
-            is_sum = all(
+        amounts = {at: _AMOUNT.fullmatch(cell) for at, cell in enumerate(cells) if cell}
+        numbers = {at: float(found[1].replace(",", "")) for at, found in amounts.items() if found}
+        labels = [at for at in amounts if at not in numbers]
+        totals = {at: value for at, value in numbers.items() if labels and at > labels[0]}
+        self._rows += 1
+        if totals and len(labels) == 1 and _LABEL.fullmatch(cells[labels[0]]):
+            is_sum = self._rows > _FEWEST_SUMMED and all(
                 math.isclose(value, self._sums[at]) and value > 2 * self._largest[at] > 0
-                for at, value in numbers.items()
+                for at, value in totals.items()
             )
-            if is_sum or _TOTAL.fullmatch(cells[first]):
+            if _TOTAL.fullmatch(cells[labels[0]]) or (is_sum and self._has_sentences):
                 return True
+        self._has_sentences |= not all(_LABEL.fullmatch(cells[at]) for at in labels)
         for at, value in numbers.items():
             self._sums[at] += value
             self._largest[at] = max(self._largest[at], value)
@@ -114,10 +121,7 @@ def read_table(
                     "no separator, or save the file with commas between its cells."
                 )
         if totals.is_total(stripped):
-            raise InputError(
-                f"{path}, line {number}: {next(filter(None, stripped))!r} looks like a row of "
-                "totals. Delete it."
-            )
+            raise InputError(f"{path}, line {number}: this looks like a row of totals. Delete it.")
         repeats_header = bool(header.source) and len(names) > 1 and stripped == names
         if any(stripped) and not repeats_header:
             padded = cells + [""] * (len(names) - len(cells))
