@@ -53,6 +53,15 @@ class Context:
             )
         return file
 
+    def nothing_in_common(self, units: str) -> Problem:
+        """The problem of an update that shares no prompt or item with the snapshot it replaces."""
+        message = (
+            f"none of these {units} is in {shown(self.file.own)} with the same id and tokens, so "
+            "the update cannot show that the build is no worse. If you have replaced them all, or "
+            "changed the chat template, add --accept-regression."
+        )
+        return Problem("input", message)
+
     def require_weights_of(self, reference: "HasProvenance") -> None:
         """On an update, raise if the model's weights are no longer those of its reference."""
         engine = self.engine
@@ -64,7 +73,8 @@ class Context:
             raise ReferenceUnusable(
                 f"the weights of {engine.variant.model_name} have changed since "
                 f"{engine.variant.reference} was recorded ({then} -> {now}), as when a branch on "
-                "the Hub moves. Pin the old commit with `revision`, or record the reference again."
+                "the Hub moves. Restore them, which on the Hub is done with `revision`, or record "
+                "the reference again."
             )
 
 

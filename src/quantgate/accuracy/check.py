@@ -79,13 +79,17 @@ class _AccuracySteps(Steps[TaskSnapshots, TaskMeasurement]):
         return structs.replace(check, metrics=metrics, payload=payload)
 
     def _to_keep_up_with(self, replaced: TaskScores | None) -> TaskScores | None:
-        """The scores that an update may not fall below: those of the same questions and grader."""
-        probe = self._probe
+        """The scores that an update may not fall below: those of the same questions.
+
+        Another grader or a lower `max_tokens` can hide a loss, so neither excuses a fall.
+        """
         if replaced is None or self.context.options.accept_regression:
             return None
-        items = [item for item in replaced.items if probe.hashes.get(item.id) == item.hash]
-        is_comparable = items and replaced.fingerprint == probe.fingerprint
-        return structs.replace(replaced, items=items) if is_comparable else None
+        items = [item for item in replaced.items if self._probe.hashes.get(item.id) == item.hash]
+        return structs.replace(replaced, items=items)
+
+    def _unpaired(self, before: TaskScores | None) -> Problem | None:
+        return self.context.nothing_in_common("items") if before and not before.items else None
 
     def _refuse_to_shrink(self, stored: TaskScores) -> None:
         if len(stored.items) > len(self._probe.hashes):
@@ -111,15 +115,14 @@ class RecordScores(_AccuracySteps):
     """Records the reference variant's scores."""
 
     def load(self) -> TaskSnapshots:
-        """The snapshot that is to be replaced, if it holds the same questions."""
+        """The snapshot that is to be replaced."""
         stored = self.context.file.read_before_update(partial(TaskScores.read, name=REFERENCE))
         if stored is None:
             return Snapshots(None)
         # A corrected grader is no reason to lose items.
         regraded = structs.replace(self._probe.fingerprint, scorer=stored.fingerprint.scorer)
-        if stored.differences(regraded, self._probe.hashes):
-            return Snapshots(None)
-        self._refuse_to_shrink(stored)
+        if not stored.differences(regraded, self._probe.hashes):
+            self._refuse_to_shrink(stored)
         return Snapshots(stored)
 
     def measure(self, baseline: TaskSnapshots) -> TaskMeasurement:
@@ -135,7 +138,9 @@ class RecordScores(_AccuracySteps):
         main, stored = self._against_itself(measurement.scores), baseline.reference
         if not main.has_weak_baseline:
             power = self._power(measurement)
-            return Comparison(not_passing(power) or self._regressions(measurement, stored) or power)
+            before = None if self._probe.lacks_references else self._to_keep_up_with(stored)
+            gates = not_passing(power) or self._regressions(measurement, before) or power
+            return Comparison(gates, self._unpaired(before))
         if stored is None or self._against_itself(stored.items).has_weak_baseline:
             return Comparison([main.gate])
         message = (
@@ -159,10 +164,9 @@ class RecordScores(_AccuracySteps):
         fingerprint, provenance = self._probe.fingerprint, self.engine.provenance
         return TaskScores(fingerprint, None, provenance, measurement.scores).text(REFERENCE)
 
-    def _regressions(self, measurement: TaskMeasurement, stored: TaskScores | None) -> list[Gate]:
+    def _regressions(self, measurement: TaskMeasurement, before: TaskScores | None) -> list[Gate]:
         """The gates on which the reference may be worse than the snapshot to be replaced."""
-        before = None if self._probe.lacks_references else self._to_keep_up_with(stored)
-        if before is None:
+        if before is None or not before.items:
             return []
         measurement = replace(measurement, lower_is_better=self._probe.lower_is_better)
         compared = compare_task(measurement, before, None, self.context.thresholds, True)
@@ -206,6 +210,8 @@ class CompareScores(_AccuracySteps):
             # Likeness to another reference's outputs is another figure.
             is_void = self._probe.lacks_references and not found.accepted
             before = None if is_void else self._to_keep_up_with(found.replaced)
+            if problem := self._unpaired(before):
+                return Snapshots(reference, problem=problem)
             return Snapshots(reference, before, problem=found.problem)
         if not found.accepted:
             return found

@@ -13,12 +13,12 @@ from quantgate.drift import gates
 from quantgate.drift.accepted import Accepted, read_setup, under_another_label
 from quantgate.drift.describe import described
 from quantgate.drift.limits import Baseline
-from quantgate.drift.measure import Measurement
+from quantgate.drift.measure import Measurement, measure
 from quantgate.drift.noise import Noise, noise_by_group
 from quantgate.drift.probe import DriftProbe
 from quantgate.drift.reference import Reference
 from quantgate.drift.trace import TracePair
-from quantgate.drift.workload import Group
+from quantgate.drift.workload import Group, Workload
 from quantgate.errors import InputError
 from quantgate.files import shown
 from quantgate.steps import Comparison, Context, Steps, failing, not_passing, snapshot_remedy
@@ -126,6 +126,8 @@ class ReferenceDrift(_DriftSteps):
 
     def compare(self, measurement: Measurement, baseline: DriftSnapshots) -> Comparison:
         found = self._compare(measurement, self._baseline(measurement, baseline.reference))
+        if measurement.is_new_reference and baseline.reference:
+            found = found.joined(self._on_shared_prompts(baseline.reference))
         return found.joined(self._traces(measurement, baseline).compare())
 
     def measure_more(
@@ -148,6 +150,8 @@ class ReferenceDrift(_DriftSteps):
         if stored and stored.hash != new.hash:
             check = check.with_payload(replaced=stored.fingerprint.differences(new.fingerprint))
         remedy = "restore_logprobs" if check.cause == "lost_logprobs" else None
+        if stored and "kl_budget" in check.failed_gates:
+            return structs.replace(check, remedy="record_all")
         return structs.replace(check, remedy=remedy)
 
     def snapshot(self, measurement: Measurement, baseline: DriftSnapshots) -> Iterable[str] | None:
@@ -168,6 +172,25 @@ class ReferenceDrift(_DriftSteps):
             noise=noise,
             reference_noise=noise,
             decode_gaps=gaps,
+        )
+
+    def _on_shared_prompts(self, stored: Reference) -> Comparison:
+        """Whether the build is worse than a reference of another workload, which it replaces."""
+        context, workload = self.context, self._probe.workload
+        then, now = stored.fingerprint, workload.fingerprint(self.engine.tokenizer)
+        if then == now or context.options.accept_regression or _is_useless(stored, context):
+            return Comparison([])
+        shared = [p for p in workload.prompts if then.prompts.get(p.id) == now.prompts[p.id]]
+        if not (shared and then.tokenizer == now.tokenizer):
+            return Comparison([], context.nothing_in_common("prompts"))
+        if not stored.has_logprobs or self.engine.info.logprobs == "none":
+            return Comparison([])
+        part = replace(stored, answers={p.id: stored.answers[p.id] for p in shared})
+        found = measure(self.engine, Workload(shared, workload.sampling, None, is_quick=True), part)
+        noise = max(stored.noise.values(), key=lambda one: one.kl, default=Noise())
+        baseline = Baseline(is_reference=True, reference_noise={"": noise})
+        return Comparison(
+            not_passing(gates.compare(found.prompts, baseline, context.thresholds).gates)
         )
 
     def _is_compared_first(self, stored: Reference) -> bool:
@@ -227,28 +250,28 @@ class VariantDrift(_DriftSteps):
         count = len(self._failing_files(measurement, baseline))
         files = Gate("files", Estimate.exact(count), Limits.budget(0, "default"))
         found = Comparison([files] if count else []).joined(self._compare(measurement, gated))
-        regressions = self._regressions(measurement, baseline.replaced)
-        return found.joined(traces).joined(Comparison(regressions, baseline.problem))
+        found = found.joined(traces).joined(Comparison([], baseline.problem))
+        return found.joined(self._regressions(measurement, baseline.replaced))
 
-    def _regressions(self, found: Measurement, replaced: Accepted | None) -> list[Gate]:
+    def _regressions(self, found: Measurement, replaced: Accepted | None) -> Comparison:
         """On an update, the gates on which the build may be worse than the snapshot to be replaced.
 
         That may be from another reference, so only the KL of the prompts that both have counts.
         """
         if replaced is None or replaced.kl is None or self.context.options.accept_regression:
-            return []
+            return Comparison([])
         rows = {row.id: row for row in replaced.prompts}
         prompts = [prompt for prompt in found.like(replaced).prompts if prompt.id in rows]
         if not prompts:
-            return []
+            return Comparison([], self.context.nothing_in_common("prompts"))
         shared = [structs.replace(rows[p.id], logprobs=p.own_logprobs.tolist()) for p in prompts]
         before = Snapshots(found.reference, structs.replace(replaced, prompts=shared))
         groups = self._groups if len(prompts) == len(found.prompts) else [Group()]
         baseline, thresholds = self._baseline(found, before, update=False), self.context.thresholds
         if baseline.accepted is None:  # It is a shipped one, from another type of device.
-            return []
+            return Comparison([])
         compared = gates.compare(prompts, baseline, thresholds, groups).gates
-        return [gate for gate in not_passing(compared) if gate.name in REGRESSION_GATES]
+        return Comparison([one for one in not_passing(compared) if one.name in REGRESSION_GATES])
 
     def describe(self, check: Check, measurement: Measurement, baseline: DriftSnapshots) -> Check:
         context, prompts = self.context, measurement.prompts
