@@ -68,7 +68,7 @@ def run(
 
 
 def _run_checks(runner: Runner, recorder: Recorder, kinds: list[Kind], update: bool) -> None:
-    shard, ids = runner.shard(update)
+    shard, ids = runner.shard(update, kinds)
     matrix = runner.matrix
     planned = {id_: [*map(_as_test, runner.plan(matrix.variants[id_], kinds))] for id_ in ids}
     if not any(planned.values()):

@@ -4,6 +4,7 @@ import shlex
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TypeVar
 
 import pytest
@@ -86,7 +87,9 @@ class Run:
         options = settings.run_options(command_words(config))
         self.runner = Runner(matrix, store, self.status, options, engine_factory)
         config.add_cleanup(self.runner.close)
-        self.shard, self.variant_ids = self.runner.shard(is_recording)
+        tests = [[Path(place).name for place in config.args], config.option.deselect]
+        selected = [config.option.keyword, config.option.markexpr, *tests]
+        self.shard, self.variant_ids = self.runner.shard(is_recording, selected)
         self.matrix = self.runner.matrix
         self._checks: dict[pytest.Item, ChecksOfTest] = {}
 

@@ -161,10 +161,11 @@ class Runner(AbstractContextManager["Runner"]):
             for name in self.workloads.names(kind, variant)
         ]
 
-    def shard(self, update: bool) -> tuple[Shard | None, list[str]]:
+    def shard(self, update: bool, selected: object = None) -> tuple[Shard | None, list[str]]:
         """The shard that the options name, if any, and the ids of the variants to run.
 
-        On an update, the references that have to be recorded join `matrix`.
+        On an update, the references that have to be recorded join `matrix`. `selected` is whatever
+        else narrows the checks, and so must be the same in every shard.
         """
         options, standby = self.options, self.matrix.standby
         if self.matrix.idle_limits:
@@ -185,7 +186,8 @@ class Runner(AbstractContextManager["Runner"]):
         index, count = parse_shard(options.shard)
         work = [everything, *map(self.workloads.names, get_args(Kind))]
         mine = shard_of([*self.matrix.variants.values()], index, count, update)
-        return Shard(index, count, digest([work, update]), everything, shared_run_id()), mine
+        same = digest([work, update, selected])
+        return Shard(index, count, same, everything, shared_run_id()), mine
 
     @contextmanager
     def load(self, variant: Variant, to_record: Sequence[str] = ()) -> Iterator[Build]:

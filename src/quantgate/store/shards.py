@@ -60,6 +60,11 @@ def merge_shards(parts: Sequence[Results], last_merge: str = "", run_id: str = "
             "Every shard is left from another run than this one. If you mean to merge that run, "
             "set QUANTGATE_RUN_ID to its id."
         )
+    if last_merge and not run_id and all(_time(p.started) < _time(last_merge) for p in parts):
+        problems.append(
+            f"Every shard began before the last merge in this place, at {_time(last_merge):%F %T}, "
+            "so none is from a new run. To merge them again, choose another --out."
+        )
     return Results(
         quantgate=parts[0].quantgate,
         run=digest(sorted(part.run for part in parts))[:8],
