@@ -63,7 +63,7 @@ def _remedy(check: Check, command: Command) -> Iterator[NextStep]:
         case "accept" | "accept_speed" if check.verdict != "invalid":
             yield NextStep("Only if the change is intended, accept it:", accept)
         case "begin_history":
-            text = "Restore the history. Only if there has never been one, or it is gone, begin it:"
+            text = "Restore the history. Only if there has never been one for this, begin it:"
             yield NextStep(text, accept)
         case "accept":
             yield NextStep(f"To accept this {check.kind}:", accept)

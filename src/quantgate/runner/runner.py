@@ -77,7 +77,8 @@ class Runner(AbstractContextManager["Runner"]):
     ) -> Check:
         """Make one check. An error becomes its verdict. On an update, `finish` stores it.
 
-        An update does not accept a timing, which `accept_speed` does, but it begins a history.
+        An update does not accept a timing, which `accept_speed` does, but it begins the history of
+        a build that is new.
         """
         check, baseline = Check.begin(spec), None
         try:
@@ -96,7 +97,7 @@ class Runner(AbstractContextManager["Runner"]):
                         break
                     measurement = more
             if update and self._is_red(check):
-                check = structs.replace(check, update="refused")
+                check = structs.replace(check, update="refused", updated="")
             elif update:
                 text = steps.snapshot(measurement, baseline)
                 self._pending[spec.key] = _Pending(steps.context.file, text, check)
@@ -223,7 +224,9 @@ class Runner(AbstractContextManager["Runner"]):
             return accuracy(context, build.accuracy_probe(name))
         reference_speed = self._speeds.get((build.variant.reference_id, name))
         context = replace(context, update=self.options.accept_speed)
-        return SpeedSteps(context, self.matrix, timer, build.reload, reference_speed, update)
+        is_new = self.options.accept_regression or not self.store.was_recorded(build.variant)
+        may_begin = update and is_new
+        return SpeedSteps(context, self.matrix, timer, build.reload, reference_speed, may_begin)
 
     def _idle_template_variable(self, engine: Engine) -> Problem | None:
         """The problem if the matrix sets a variable for this model alone, to no effect."""
@@ -264,7 +267,7 @@ class Runner(AbstractContextManager["Runner"]):
         if is_build_red or self._is_red(check):
             # A timing that was to be accepted has not been compared with the history.
             timing = check.timing and structs.replace(check.timing, left_out=True)
-            return structs.replace(check, update="refused", timing=timing)
+            return structs.replace(check, update="refused", updated="", timing=timing)
         # Two tests of one workload share a snapshot.
         pending = self._pending.pop(check.key, None)
         try:
@@ -278,9 +281,14 @@ class Runner(AbstractContextManager["Runner"]):
 
     def _write(self, file: SnapshotFile, text: Iterable[str]) -> str:
         """Store a snapshot, and say how it differs from any that it replaces."""
-        before = file.read_before_update(read_summary)
+        before, is_new = (
+            file.read_before_update(read_summary),
+            not (file.is_lost or file.own.exists()),
+        )
         self.store.write_snapshot(file, text)
-        return summary_changes(before, read_summary(file.own)) if before else ""
+        if before is None:
+            return "" if is_new else "recorded afresh, in place of a lost or damaged snapshot"
+        return summary_changes(before, read_summary(file.own))
 
     def _measure_harmless_change(
         self, variant: Variant, workloads: Sequence[str]

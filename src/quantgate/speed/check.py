@@ -27,7 +27,7 @@ from quantgate.speed.interleave import Interleaver
 from quantgate.speed.machine import Yardstick
 from quantgate.speed.measure import ThroughputProbe, Timer
 from quantgate.steps import Comparison, Context, Reload, Steps
-from quantgate.store.history import Past
+from quantgate.store.history import EarlierRuns, Past
 from quantgate.store.snapshots import changes
 
 _HISTORY_GATES = ("speed_step", "speed_creep")
@@ -36,7 +36,7 @@ _HISTORY_GATES = ("speed_step", "speed_creep")
 class SpeedSteps(Steps[SpeedBaseline, SpeedMeasurement]):
     """Times a build. `reference_speed` is the reference's in this same run, if it was timed.
 
-    `is_recording` says that the run records snapshots, and so may begin a history.
+    `may_begin` says that the run records the build afresh, and so may begin its history.
     """
 
     def __init__(
@@ -46,11 +46,11 @@ class SpeedSteps(Steps[SpeedBaseline, SpeedMeasurement]):
         timer: Timer,
         reload: Reload,
         reference_speed: float | None,
-        is_recording: bool = False,
+        may_begin: bool = False,
     ) -> None:
         super().__init__(context)
         self._matrix, self._timer, self._reload = matrix, timer, reload
-        self._reference_speed, self._is_recording = reference_speed, is_recording
+        self._reference_speed, self._may_begin = reference_speed, may_begin
         self._workload = matrix.throughput[context.workload]
         self._probe = self._probe_of(self.engine)
         # The other build that is being timed in turn, and what keeps the two loaded.
@@ -58,7 +58,7 @@ class SpeedSteps(Steps[SpeedBaseline, SpeedMeasurement]):
 
     def load(self) -> SpeedBaseline:
         matrix, variant, workload = self._matrix, self.variant, self._workload
-        earlier = self.context.store.history.of((variant.id, variant.model_name, workload.name))
+        earlier = self._earlier
         is_gated = matrix.history and not self.context.update
         # Some rate has to meet a sweep's SLO.
         at_least: dict[str, float] = {MAX_RATE: 0.0} if workload.is_sweep else {}
@@ -71,7 +71,6 @@ class SpeedSteps(Steps[SpeedBaseline, SpeedMeasurement]):
             history=earlier.runs if is_gated else None,
             provenance=earlier.provenance,
             disturbed_runs=earlier.disturbed,
-            problem=self._lost_history(earlier.runs) if is_gated else None,
             against=variant.speed_against,
             reference=None if variant.is_reference or workload.rate else variant.reference,
         )
@@ -95,7 +94,12 @@ class SpeedSteps(Steps[SpeedBaseline, SpeedMeasurement]):
         return SpeedMeasurement([metrics], timing, on_cpu=info.device_type == "cpu")
 
     def compare(self, measurement: SpeedMeasurement, baseline: SpeedBaseline) -> Comparison:
-        return compare(measurement, baseline, self.context.thresholds)
+        found = compare(measurement, baseline, self.context.thresholds)
+        if baseline.history is None:
+            return found
+        return found.joined(
+            Comparison([], self._lost_history(baseline.history, measurement.timing))
+        )
 
     def measure_more(
         self, check: Check, measurement: SpeedMeasurement, baseline: SpeedBaseline
@@ -144,23 +148,40 @@ class SpeedSteps(Steps[SpeedBaseline, SpeedMeasurement]):
         check = structs.replace(check, metrics=measurement.runs[0], timing=timing, payload=payload)
         return self._with_history(check, measurement, baseline)
 
-    def _lost_history(self, runs: Sequence[Past]) -> Problem | None:
+    @property
+    def _earlier(self) -> EarlierRuns:
+        variant = self.variant
+        return self.context.store.history.of((variant.id, variant.model_name, self._workload.name))
+
+    def _accepted_change(self, measurement: SpeedMeasurement) -> str:
+        """The speed that this timing replaces as the baseline, and its own."""
+        runs = comparable(self._earlier.runs, measurement.timing)
+        if not (runs and self.context.update):
+            return ""
+        before, now = (one.get(SPEED) or 0.0 for one in (runs[-1].metrics, measurement.runs[0]))
+        return f"tokens/s {before:,.1f} -> {now:,.1f}"
+
+    def _lost_history(self, runs: Sequence[Past], now: Timing) -> Problem | None:
         """A history that is too short is excused only while it is being built up."""
         assert self._matrix.history
         folder, unread = shown(self._matrix.history), self.context.store.history.problems
         if unread and len(runs) < self.context.thresholds.repeats.min_runs:
             message = f"the history in {folder} is too short without a file that cannot be read"
             return Problem("input", f"{message}: restore that file, or delete it")
-        if runs or self._is_recording:
+        if comparable(runs, now) or self._may_begin:
             return None
-        return Problem("lost_history", f"the history in {folder} holds no run of this build")
+        message = f"the history in {folder} holds no run of this build"
+        if runs:
+            is_same_work = any(past.timing.work == now.work for past in runs)
+            message += " on this hardware" if is_same_work else " that did the same work"
+        return Problem("lost_history", message)
 
     def _with_history(
         self, check: Check, measurement: SpeedMeasurement, baseline: SpeedBaseline
     ) -> Check:
         history, timing = baseline.history, measurement.timing
         if history is None:
-            return check
+            return structs.replace(check, updated=self._accepted_change(measurement))
         other_work = sum(past.timing.work != timing.work for past in history)
         other_hardware = len(history) - other_work - len(comparable(history, timing))
         thresholds, problems = self.context.thresholds, self.context.store.history.problems

@@ -54,8 +54,6 @@ class SpeedBaseline:
     provenance: Mapping[str, str] = field(default_factory=dict)
     # How many of them, in a row up to the last, were on a machine too disturbed to decide.
     disturbed_runs: int = 0
-    # Why there is no history, though one is named.
-    problem: Problem | None = None
     # The builds that it must keep up with, and must beat by `min_speedup`.
     against: str | None = None
     reference: str | None = None
@@ -98,7 +96,7 @@ def strict_gates(
     if baseline.reference and thresholds.budget.min_speedup:
         gates.append(_speedup_gate(measurement, baseline, thresholds))
     if not unreported:
-        return Comparison(gates, baseline.problem)
+        return Comparison(gates)
     message = f"{unreported[0]} is gated, but this build does not report it"
     if unreported[0].startswith(("decode", "tpot", "itl")):
         message += ", or its answers are too short to measure it: raise `output_len`"

@@ -21,6 +21,8 @@ _CREEP_RUNS = 10
 _LAXEST_LEVEL = 0.025
 # The level of the upper bound, which has to rule out the largest acceptable loss.
 _PASS_LEVEL = 0.05
+# Sound runs on a shared machine have differed by a factor of 2.
+_GROSS_FACTOR = 3
 
 
 def runs_known(epochs: Sequence[Sequence[object]]) -> int:
@@ -45,8 +47,7 @@ def history_gates(
     max_loss = thresholds.max_loss_factor * thresholds.min_change
     limits, known = Limits(0.0, max_loss, thresholds.source("min_change")), runs_known(epochs)
     if known < thresholds.repeats.min_runs:
-        estimate = Estimate(None, sample_size=known, min_sample_size=thresholds.repeats.min_runs)
-        return [Gate("speed_step", estimate, limits, must_decide=False)]
+        return [_on_few_runs(epochs[-1], runs, known, limits, thresholds)]
     past = [[adjusted(run).cost for run in epoch] for epoch in epochs]
     are_independent = bool(fit and fit.explains_noise and thresholds.repeats.confirmations)
     level = _level_of_one_run(are_independent, thresholds)
@@ -70,6 +71,22 @@ def history_gates(
         for name, estimate in estimates.items()
         if estimate
     ]
+
+
+def _on_few_runs(
+    past: Sequence[RunCosts],
+    runs: Sequence[RunCosts],
+    known: int,
+    limits: Limits,
+    thresholds: Thresholds,
+) -> Gate:
+    """Too few runs show no noise, so only a gross slowdown fails, and nothing passes."""
+    if past and min(runs).own - max(past).own > math.log(_GROSS_FACTOR):
+        change = math.expm1(min(runs).own - statistics.fmean(run.own for run in past))
+        basis = HistoryBasis(len(runs), len(runs))
+        return Gate("speed_step", Estimate.exact(change, len(past)), limits, basis=basis)
+    estimate = Estimate(None, sample_size=known, min_sample_size=thresholds.repeats.min_runs)
+    return Gate("speed_step", estimate, limits, must_decide=False)
 
 
 def wants_another_run(gates: Iterable[GateResult], runs: int, thresholds: Thresholds) -> bool:

@@ -265,6 +265,11 @@ class Store:
         """The snapshots that had been recorded before this run."""
         return ledger.recorded_in(self.snapshots)
 
+    def was_recorded(self, variant: Variant) -> bool:
+        """Whether the variant had any snapshot before this run."""
+        own = variant.folder, f"{variant.build}.json"
+        return any((path.parent.parent, path.name) == own for path in map(Path, self.recorded))
+
     def is_withheld(self, variant: str, workload: str) -> bool:
         return self.withheld.get((variant, workload), False)
 
