@@ -281,6 +281,8 @@ class HistoryBasis(Struct, frozen=True, tag="history"):
     allowed_for: float = 0.0
     # How much longer the slowest of this check's runs took than the fastest.
     spread: float = 0.0
+    # The furthest that the machine was from its usual speed, in any of them.
+    disturbance: float = 0.0
 
 
 class PairBasis(Struct, frozen=True, tag="pairs"):

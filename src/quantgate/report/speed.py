@@ -37,8 +37,8 @@ def around(reasons: list[str], check: Check) -> list[str]:
         parts.append("not gated, since it has no limit and no history")
     elif check.verdict == "measured" and in_a_row:
         parts.append(
-            "not gated, since the machine was disturbed. That is red after "
-            f"{MOST_DISTURBED_RUNS} such runs in a row, and this is number {in_a_row}"
+            "not gated, since the machine was disturbed. "
+            f"{MOST_DISTURBED_RUNS + 1} such runs in a row are red, and this is number {in_a_row}"
         )
     elif check.verdict == "measured" and all(gate.value is not None for gate in check.gates):
         parts.append("not gated, since timings as noisy as these need a longer history")

@@ -109,7 +109,7 @@ def is_disturbed(gates: Sequence[Gate], thresholds: Thresholds) -> bool:
     Only the yardstick can show that. A slow run of the build itself must never excuse it.
     """
     found = (gate.basis for gate in gates if isinstance(gate.basis, HistoryBasis))
-    is_off = any(abs(one.machine) >= thresholds.min_change for one in found)
+    is_off = any(one.disturbance >= thresholds.min_change for one in found)
     return is_off and any(gate.verdict == "inconclusive" and _is_time(gate) for gate in gates)
 
 

@@ -58,7 +58,8 @@ def history_gates(
     machine = fit.machine_slowdown(best) if fit else 0.0
     allowed_for = math.expm1(best.own - adjusted(best).cost)
     spread = math.expm1(max(runs).own - min(runs).own)
-    basis = HistoryBasis(len(runs), agreeing, machine, allowed_for, spread)
+    disturbance = max(abs(fit.machine_slowdown(run)) for run in runs) if fit else 0.0
+    basis = HistoryBasis(len(runs), agreeing, machine, allowed_for, spread, disturbance)
     step = _step(past, now, level, fit.optimism if fit else 1.0, thresholds)
     # A noisy machine needs a longer history. It has until the window is full.
     is_short = known < thresholds.repeats.window and step.standard_error > thresholds.min_change / 4
