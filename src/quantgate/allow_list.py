@@ -31,6 +31,8 @@ _PLACE = re.compile(
 _SWITCH = re.compile(r"(?i)|true|false|on|off|auto|none|null|-?[\d.]{1,5}")
 _NUMBER = re.compile(r"-?\d{1,12}(\.\d+)?(e[+-]?\d+)?")
 _FLAG = re.compile(r"(--?[a-zA-Z][a-zA-Z-]{0,39})(?:=(.*))?", re.DOTALL)
+_URL = re.compile(r"(https?://[^/?]+)(.*)")
+_URL_PART = re.compile(r"([/=])([^/?&=]+)")
 # Words and small numbers, such as FLASH_ATTN, fp8_e4m3, :4096:8 or expandable_segments:True.
 _WORDS = re.compile(r"(?i)([_:,=.+^ -]*([a-z]{1,14}\d{0,3}|e\dm\d|\d{1,5})(?![a-z\d])){1,8}")
 
@@ -67,11 +69,22 @@ def _in_value(name: str, value: Any, unlisted: set[str]) -> Any:
     text = str(value)
     if flag := _FLAG.fullmatch(text):
         return text if flag[2] is None else f"{flag[1]}={_in_value(flag[1], flag[2], unlisted)}"
+    if url := _URL.fullmatch(text):
+        return url[1] + _URL_PART.sub(lambda part: _in_url(part, unlisted), url[2])
     is_listed = _PLACE.search(name) or (_CHOICE.search(name) and _WORDS.fullmatch(text))
     if is_listed or _SWITCH.fullmatch(text) or _NUMBER.fullmatch(text) or _is_covered(text):
         return value
     unlisted.add(text)
     return _hashed(text)
+
+
+def _in_url(part: re.Match[str], unlisted: set[str]) -> str:
+    """Gateways take their key as a part of the path, or in the query."""
+    lead, text = part.groups()
+    if (_WORDS if lead == "/" else _SWITCH).fullmatch(text) or _is_covered(text):
+        return part[0]
+    unlisted.add(text)
+    return lead + _hashed(text)
 
 
 def _is_covered(text: str) -> bool:
