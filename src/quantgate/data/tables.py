@@ -22,9 +22,10 @@ _DELIMITERS = ",;\t|"
 _FORMULA = re.compile(r"'*(?:[\t\r\n]|\s*[=+\-@＝＋－＠])")
 _PLAIN_NUMBER = re.compile(r"[+-]?\d+(?:\.\d+)?")
 # Spreadsheets write semicolons where the decimal mark is a comma, but so may any script.
-_THOUSANDS_OR_DECIMALS = re.compile(r"(#### *)?[^\w\s]?[1-9]\d{0,2}[.,]\d{3}")
-_TOTAL = re.compile(r"(?i)((grand|sub)[ -]?)?(totals?|sum|average|mean):?")
+_THOUSANDS_OR_DECIMALS = re.compile(r"(.*#### *)?\D*\d{1,3}[.,]\d{3}(?![.,]?\d)\D*", re.DOTALL)
+_TOTAL = re.compile(r"(?i)((grand|sub)[ -]?)?(totals?|sum|average|mean)( \(.*\))?:?")
 _AMOUNT = re.compile(r"[$€£]?([+-]?\d[\d,]*(?:\.\d+)?) ?[%€]?")
+_FAILED_FORMULA = re.compile(r"#(N/A|DIV/0!|NAME\?|(NULL|NUM|REF|VALUE|SPILL|CALC)!)|Err:\d+")
 _FEWEST_SUMMED = 3
 _LABEL = re.compile(r"[^\W\d]+( [^\W\d]+)?:?")
 
@@ -66,12 +67,15 @@ class _Totals:
         labels = [at for at in amounts if at not in numbers]
         totals = {at: value for at, value in numbers.items() if labels and at > labels[0]}
         self._rows += 1
-        if totals and len(labels) == 1 and _LABEL.fullmatch(cells[labels[0]]):
+        if totals and len(labels) == 1 and self._rows > 1:
+            label = cells[labels[0]]
             is_sum = self._rows > _FEWEST_SUMMED and all(
                 math.isclose(value, self._sums[at]) and value > 2 * self._largest[at] > 0
                 for at, value in totals.items()
             )
-            if _TOTAL.fullmatch(cells[labels[0]]) or (is_sum and self._has_sentences):
+            if _TOTAL.fullmatch(label) or (
+                is_sum and self._has_sentences and _LABEL.fullmatch(label)
+            ):
                 return True
         self._has_sentences |= not all(_LABEL.fullmatch(cells[at]) for at in labels)
         for at, value in numbers.items():
@@ -105,6 +109,7 @@ def read_table(
         spaced = len(names) > 1 and all(cell.startswith(" ") for cell in header.cells[1:])
         rows = _quoted_rows(path, header.last_line, header.delimiter, spaced)
     totals, numeric_keys = _Totals(), {*map(column_key, numeric)}
+    read = [n for n, name in enumerate(names) if column_key(name) in {*map(column_key, columns)}]
     doubtful = [n for n, name in enumerate(names) if column_key(name) in numeric_keys]
     for number, delimiter, cells, _ in rows:
         stripped = [cell.strip() for cell in cells]
@@ -113,6 +118,10 @@ def read_table(
                 f"{path}, line {number}: {len(cells)} cells under {len(names)} columns. "
                 f"Put quotes around a cell that holds {delimiter!r}."
             )
+        if error := next(
+            filter(_FAILED_FORMULA.fullmatch, (stripped[n] for n in read if n < len(cells))), None
+        ):
+            raise InputError(f"{path}, line {number}: {error} is a formula's error, not a value")
         for cell in (stripped[n] for n in doubtful if delimiter == ";" and n < len(cells)):
             if _THOUSANDS_OR_DECIMALS.fullmatch(cell):
                 raise InputError(
@@ -121,7 +130,10 @@ def read_table(
                     "no separator, or save the file with commas between its cells."
                 )
         if totals.is_total(stripped):
-            raise InputError(f"{path}, line {number}: this looks like a row of totals. Delete it.")
+            raise InputError(
+                f"{path}, line {number}: this looks like a row of totals. Delete it, "
+                "or if it is a question, word it as one."
+            )
         repeats_header = bool(header.source) and len(names) > 1 and stripped == names
         if any(stripped) and not repeats_header:
             padded = cells + [""] * (len(names) - len(cells))
