@@ -35,7 +35,7 @@ class Output(Enum):
     CSV = "CSV report", rb"run,started,id,kind,"
     COMPARISON = "comparison", rb'\{\n "label": ".*",\n "(verdict|prompts)": '
     TUNED_MATRIX = "tuned matrix", rb"# KL [\d.]+ at [\d.]+ bits a weight, on this matrix's"
-    LEDGER = "list of snapshots", rb"(?s).*# The snapshots that quantgate has recorded here"
+    LEDGER = "list of snapshots", rb"(?s).*# The snapshots that quantgate|(\S+/){3}\S+\.json\s"
     # pytest writes this one, at the end of a run.
     JUNIT = "JUnit report", rb"(<\?xml[^>]*>\s*)?<testsuites\b"
 

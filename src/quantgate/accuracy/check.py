@@ -232,7 +232,7 @@ class CompareScores(_AccuracySteps):
         gates = [one.gate for one in compared.deciding]
         if self.context.update and not failing(gates):
             power = power_gates(compared.deciding, self._probe.sampled_runs)
-            gates += [gate for gate in power if gate.verdict != "pass"]
+            gates += not_passing(power)
         if compared.length and thresholds.budget.length_ratio:
             gates.append(length_gate(compared.length, thresholds.budget.length_ratio, thresholds))
         return Comparison(gates, baseline.problem)

@@ -43,7 +43,8 @@ def wording(gate: GateResult) -> Wording:
 
 
 def _power(gate: GateResult, basis: PowerBasis) -> str:
-    ways = [f"use about {basis.needed_size:,} items"] if basis.needed_size else []
+    more = f"use {basis.needed_size or 0:,} items or more, raising `limit` if it is set"
+    ways = [more] if basis.needed_size else []
     ways += [f"set `runs = {basis.needed_runs}`"] if basis.needed_runs else []
     if basis.wider_limit:
         ways.append(f"accept a coarser gate with `max_drop = {basis.wider_limit:g}` on this task")
@@ -51,7 +52,7 @@ def _power(gate: GateResult, basis: PowerBasis) -> str:
         f"on {basis.sample_size:,} items, this task can reliably rule out only a drop of "
         f"{100 * min(gate.value or 0, 1):.1f} points, and a pass must rule out "
         f"{100 * (gate.max_loss or 0):.3g}. Sound builds would often be inconclusive. To mend "
-        f"that, {', or '.join(ways) or 'use more items'}"
+        f"that, {', or '.join(ways) or 'use more items'}. A noisier build may need more"
     )
 
 
