@@ -6,7 +6,9 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
+from quantgate.files import shown
 from quantgate.checkpoints.gguf import is_gguf
+from quantgate.config.selection import plain_reference
 from quantgate.config.settings import RunOptions
 from quantgate.config.variant import Variant
 from quantgate.core.results import Check, Problem, Remedy
@@ -14,6 +16,7 @@ from quantgate.core.rule import Gate, GateName
 from quantgate.core.thresholds import Thresholds
 from quantgate.engines.engine import Engine
 from quantgate.engines.provenance import model_weights
+from quantgate.engines.registry import engine_spec
 from quantgate.errors import InputError, ReferenceUnusable
 from quantgate.store.snapshots import SnapshotFile, Store
 
@@ -32,8 +35,16 @@ class Context:
     # Whether this run is to become the new baseline.
     update: bool = False
     options: RunOptions = field(default_factory=RunOptions)
-    # Whether the matrix makes the build from the same model and revision as its reference.
-    shares_model: bool = False
+    # The variant that the build is compared with, if the matrix lists it.
+    listed_reference: Variant | None = None
+
+    @property
+    def reference(self) -> Variant:
+        """The variant that the build is compared with."""
+        variant = self.engine.variant
+        return (
+            variant if variant.is_reference else self.listed_reference or plain_reference(variant)
+        )
 
     @property
     def file(self) -> SnapshotFile:
@@ -64,11 +75,12 @@ class Context:
 
     def require_weights_of(self, reference: "HasProvenance") -> None:
         """On an update, raise if the model's weights are no longer those of its reference."""
-        engine = self.engine
-        if not (self.update and self.shares_model and engine.weights):
+        engine, other = self.engine, self.reference
+        is_shared = (engine.variant.model, engine.variant.revision) == (other.model, other.revision)
+        if not (self.update and is_shared and engine.weights):
             return
-        sides = reference.provenance, engine.provenance
-        then, now = (model_weights(facts, is_gguf(engine.weights)) for facts in sides)
+        then = model_weights(reference.provenance, engine_spec(other.engine).weights == "gguf")
+        now = model_weights(engine.provenance, is_gguf(engine.weights))
         if then and now and then != now:
             raise ReferenceUnusable(
                 f"the weights of {engine.variant.model_name} have changed since "

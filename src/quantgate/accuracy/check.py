@@ -210,8 +210,8 @@ class CompareScores(_AccuracySteps):
             # Likeness to another reference's outputs is another figure.
             is_void = self._probe.lacks_references and not found.accepted
             before = None if is_void else self._to_keep_up_with(found.replaced)
-            if problem := self._unpaired(before):
-                return Snapshots(reference, problem=problem)
+            if unpaired := self._unpaired(before):
+                return Snapshots(reference, problem=unpaired)
             return Snapshots(reference, before, problem=found.problem)
         if not found.accepted:
             return found

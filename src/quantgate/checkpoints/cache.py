@@ -4,8 +4,9 @@ import hashlib
 import re
 import shutil
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 from filelock import FileLock
@@ -13,11 +14,12 @@ from filelock import FileLock
 from quantgate.checkpoints.fetch import weight_files
 from quantgate.checkpoints.gguf import shards
 from quantgate.data.stored import Damaged, compact, read_stored
-from quantgate.errors import trying_to
+from quantgate.errors import InputError, trying_to
 from quantgate.files import cache_root, digest, remembered, write_atomic
 from quantgate.masking import hidden, masked
 from quantgate.progress import Progress, ticking
 
+T = TypeVar("T")
 FORMAT, VERSION = "quantgate-checkpoint", 1
 MANIFEST = "quantgate-checkpoint.json"
 _SHA256 = re.compile(r"[0-9a-f]{64}")
@@ -57,6 +59,17 @@ def cached(
             shutil.rmtree(draft, ignore_errors=True)
             lock.release()
     return folder
+
+
+def cached_value(folder: str, key: object, kind: type[T], work_out: Callable[[], T]) -> T:
+    """A result that is kept as JSON in a folder of the cache, and worked out if it is not there."""
+    file = cache_root() / folder / f"{digest(key)}.json"
+    with suppress(OSError, msgspec.DecodeError):
+        return msgspec.json.decode(file.read_bytes(), type=kind)
+    result = work_out()
+    with suppress(InputError):  # A read-only cache only costs time.
+        write_atomic(file, compact(result))
+    return result
 
 
 def _is_complete(folder: Path) -> bool:

@@ -56,6 +56,14 @@ def declared_format(checkpoint: Path) -> Format:
     return Format((Scheme(next((_DTYPES[d] for d in dtypes if d in _DTYPES), "bf16")),))
 
 
+def declared_group_size(checkpoint: Path) -> int | None:
+    """The largest group size of integer weights that a folder's config states, if any."""
+    config = read_config(checkpoint)
+    tables = [table for table in (config, config.get("text_config")) if isinstance(table, dict)]
+    text = json.dumps(_quantization_config(checkpoint, tables))
+    return max(map(int, re.findall(r'"(?:q_)?group_size": ([1-9]\d*)', text)), default=None)
+
+
 def format_of_config(config: Config) -> Format:
     """Parse a `quantization_config`. A method or layout that is not recognized is `unknown`."""
     method = str(config.get("quant_method") or _unnamed_method(config)).lower().replace("_", "-")

@@ -51,6 +51,16 @@ def fetch_weights(source: str, revision: str | None, progress: Progress) -> Path
     return folder
 
 
+def is_downloaded(source: str, revision: str | None) -> bool:
+    """Whether a model's weights are on this machine already."""
+    if Path(source).is_absolute():
+        return bool(weight_files(Path(source)))
+    from huggingface_hub import try_to_load_from_cache
+
+    config = try_to_load_from_cache(source, "config.json", revision=revision)
+    return isinstance(config, str) and bool(weight_files(Path(config).parent))
+
+
 def detect_label(source: str, revision: str | None) -> str:
     """Detect a checkpoint's quantization label. From the Hub, only its configs are fetched."""
     if is_gguf(Path(source)):

@@ -14,6 +14,7 @@ from quantgate.files import remembered
 
 _PLAIN = {"bf16": "bf16", "f16": "fp16", "f32": "fp32"}
 _LISTS = re.compile(r"tokenizer\.ggml\.(tokens|token_type|scores|merges)")
+_HUB_ID = re.compile(r"(?:https://huggingface\.co/)?([\w.-]+/[\w.-]+)/?")
 _SHARD = re.compile(r"-\d{5}(-of-\d{5}\.gguf)$")
 
 
@@ -27,6 +28,11 @@ class GgufFacts:
     eos_id: int | None
     # How many of the layers' weights each tensor type has: a "q4_k_m" file may be mostly q5_0.
     sizes: dict[str, int]
+    architecture: str
+    # The type of each matrix, by its name.
+    types: dict[str, str]
+    # The Hub id of the model that it says it was made from.
+    base_model: str | None
 
     @property
     def mix(self) -> str:
@@ -82,7 +88,7 @@ def _named(kind: str) -> re.Pattern[str]:
 
 def read_gguf(path: Path) -> GgufFacts:
     """Read a GGUF file's quantization and metadata. Cached, as a vocabulary is slow to parse."""
-    facts = remembered("gguf-2", shards(path), lambda: json.dumps(asdict(_read(path))))
+    facts = remembered("gguf-3", shards(path), lambda: json.dumps(asdict(_read(path))))
     return GgufFacts(**json.loads(facts))
 
 
@@ -133,4 +139,23 @@ def _read(path: Path) -> GgufFacts:
         chat_template=fields.get("tokenizer.chat_template"),
         eos_id=fields.get("tokenizer.ggml.eos_token_id"),
         sizes=dict(sizes.most_common()),
+        architecture=str(fields.get("general.architecture")),
+        types={t.name: _type_of(t) for t in tensors if len(t.shape) > 1},
+        base_model=_base_model(fields),
     )
+
+
+def _type_of(tensor: Any) -> str:
+    name: str = tensor.tensor_type.name.lower()
+    return _PLAIN.get(name, name)
+
+
+def _base_model(fields: dict[str, Any]) -> str | None:
+    """`general.base_model` is not read: a converter copies there what the model was tuned from."""
+    keys = (
+        "general.source.repo_url",
+        "general.source.url",
+        "general.source.huggingface.repository",
+    )
+    found = (_HUB_ID.fullmatch(str(fields.get(key))) for key in keys)
+    return next((match[1] for match in found if match), None)

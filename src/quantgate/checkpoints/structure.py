@@ -97,6 +97,23 @@ def is_expert_bank(module: Any) -> bool:
     return not is_convolution and any(fused)
 
 
+def is_matrix(module: Any, key: str) -> bool:
+    """Whether this parameter is that of a linear layer, or of a fused bank of experts."""
+    if is_expert_bank(module):
+        return bool(getattr(module, key).ndim == 3)
+    return key == "weight" and (isinstance(module, torch.nn.Linear) or _is_gpt2_linear(module))
+
+
+def _is_gpt2_linear(module: Any) -> bool:
+    return type(module).__name__ == "Conv1D"
+
+
+def as_rows(module: Any, tensor: Any) -> Any:
+    """View a module's weight as [..., outputs, inputs]. A second call undoes the first."""
+    is_transposed = getattr(module, "is_transposed", False) or _is_gpt2_linear(module)
+    return tensor.mT if is_transposed else tensor
+
+
 def _block_modules(model: Any) -> Iterator[tuple[str, Any]]:
     """The modules of the decoder's blocks, which are the items of its outermost lists."""
     decoder, head = model.get_decoder(), model.get_output_embeddings()

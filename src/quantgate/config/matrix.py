@@ -32,7 +32,7 @@ from quantgate.config.schema import (
     ThroughputWorkload,
     as_list,
 )
-from quantgate.config.selection import Selection, TaskOptions, adjusted, rebuilt, select
+from quantgate.config.selection import Selection, TaskOptions, adjusted, plain_reference, select
 from quantgate.config.variant import Budget, Recipe, Variant, check_template_kwargs, checkpoint_name
 from quantgate.errors import InputError, located, nearest
 from quantgate.files import shipped_root
@@ -87,7 +87,7 @@ class Matrix:
         """The variant's reference: the listed one, or else the unquantized model on its engine."""
         if must_be_listed or any(other.is_reference for other in self.family(variant)):
             return self.sibling(variant, variant.reference)
-        return rebuilt(variant, variant.reference, _budget(variant.reference, {}))
+        return plain_reference(variant)
 
     def sibling(self, variant: Variant, build: str) -> Variant:
         builds = {other.build: other for other in self.family(variant)}

@@ -150,6 +150,7 @@ class Entry(TomlTable, frozen=True, kw_only=True):
     # Another build of this engine and model, to time in alternation with this one.
     speed_against: Text | None = None
     trace: bool | None = None
+    ladder: bool = True
 
 
 Preset = Literal["long-context", "long-answers", "under-load"]

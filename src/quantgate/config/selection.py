@@ -7,6 +7,7 @@ from functools import reduce
 from pathlib import Path
 from typing import Any
 
+from quantgate.config.quantizations import labelled
 from quantgate.config.variant import Budget, Variant, checkpoint_name
 from quantgate.errors import InputError
 
@@ -131,6 +132,11 @@ def rebuilt(like: Variant, quantization: str, budget: Budget) -> Variant:
         speed_against=None,
         budget=budget,
     )
+
+
+def plain_reference(variant: Variant) -> Variant:
+    """The reference of a variant whose matrix lists none: the unquantized model."""
+    return rebuilt(variant, variant.reference, Budget(kl=labelled(variant.reference).max_kl))
 
 
 def _along(

@@ -125,6 +125,8 @@ class Variant:
     speed_against: str | None = None
     # Whether to take a layer trace. Unset, it is taken where that needs no further load.
     trace: bool | None = None
+    # Whether recording may run the unquantized model on transformers, for the ladder and the peer.
+    ladder: bool = True
 
     def __post_init__(self) -> None:
         remember(self.args, self.env)

@@ -119,6 +119,9 @@ class DriftPayload(Struct, frozen=True, kw_only=True, omit_defaults=True, tag="d
     # A decode gap that is being accepted, though the noise does not explain it.
     wide_decode_gap: float | None = None
     has_improved: bool = False
+    # While recording: why a reference has no ladder, or why a build has no plain peer.
+    ladder_error: str | None = None
+    peer_error: str | None = None
     # The type of device that the shipped snapshot is from, if it is not this run's.
     shipped_from: str | None = None
     # If an update replaces the reference: how the new workload differs from the old one.

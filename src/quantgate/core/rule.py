@@ -25,10 +25,11 @@ WORST_FIRST: tuple[Verdict, ...] = (
 GREEN: tuple[Verdict, ...] = ("pass", "measured")
 # The verdicts that always fail a run. The other two do unless an option allows them.
 RED: tuple[Verdict, ...] = ("fail", "invalid")
-LimitSource = Literal["default", "user", "calibrated"]
+LimitSource = Literal["default", "user", "calibrated", "peer"]
 GateName = Literal[
     "kl_budget", "top1_budget", "kl_regression", "own_logprobs", "decode_gap", "layer_trace",
-    "empty_answers", "changed_answers", "files",
+    "empty_answers", "changed_answers", "files", "block_error", "degenerate_answers",
+    "trusted_reference",
     "accuracy_drop", "accuracy_regression", "likeness", "length_ratio",
     "speed_limit", "speed_step", "speed_creep", "slowdown", "speedup", "saved_timing",
     "power",

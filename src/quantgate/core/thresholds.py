@@ -62,6 +62,14 @@ class Thresholds:
     max_loss_factor: float = 2.0
     # The nats beyond that loss at which a prompt is ruined: its answer is 20 times less likely.
     ruined_nats: float = 3.0
+    # The default KL budget, in multiples of the plain peer's. Sound builds are at about 1 or less.
+    peer_factor: float = 1.5
+    # How far a block may be from the reference's, in multiples of the peer's distance.
+    block_error: float = 2.5
+    # The KL that is always allowed between two engines' unquantized models. They differ by 0.002.
+    other_engine_kl: float = 0.01
+    # The share of the answers that may loop or be empty where the reference's are not.
+    degenerate_share: float = 0.1
     # The share of the answers that may be empty. Beyond it, most prompts show nothing.
     empty_share: float = 0.5
 

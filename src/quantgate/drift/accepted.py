@@ -70,6 +70,8 @@ class Accepted(Struct, frozen=True, omit_defaults=True):
     prompts: list[AcceptedPrompt]
     # Whether its KL is over the whole vocabulary. If not, it is the top tokens' lower bound.
     is_whole: bool = False
+    # The KL of its plain peer, which sets its default budget. None if it had no peer.
+    plain_kl: Annotated[float, Meta(ge=0)] | None = None
     # By group.
     noise: dict[str, Noise] = {}
     # The keys of the differences in the checkpoint's own files that were accepted.

@@ -9,17 +9,18 @@ from msgspec import structs
 from quantgate.checkpoints.served_files import Difference
 from quantgate.core.results import REGRESSION_GATES, Check, Problem
 from quantgate.core.rule import Estimate, Gate, Limits
-from quantgate.drift import gates
+from quantgate.drift import gates, soundness
 from quantgate.drift.accepted import Accepted, read_setup, under_another_label
-from quantgate.drift.describe import described
+from quantgate.drift.describe import described, with_scale
 from quantgate.drift.limits import Baseline
 from quantgate.drift.measure import Measurement, measure
+from quantgate.drift.metrics import is_whole
 from quantgate.drift.noise import Noise, noise_by_group
 from quantgate.drift.probe import DriftProbe
 from quantgate.drift.reference import Reference
 from quantgate.drift.trace import TracePair
 from quantgate.drift.workload import Group, Workload
-from quantgate.errors import InputError
+from quantgate.errors import InputError, QuantgateError
 from quantgate.files import shown
 from quantgate.steps import Comparison, Context, Steps, failing, not_passing, snapshot_remedy
 from quantgate.store.snapshots import NotComparable, Snapshots, changed_values, changes
@@ -64,6 +65,7 @@ class _DriftSteps(Steps[DriftSnapshots, Measurement]):
     def __init__(self, context: Context, probe: DriftProbe) -> None:
         super().__init__(context)
         self._probe, self._groups = probe, probe.workload.groups
+        self._plain = probe.plain_model(context.reference)
 
     def _measure(self, snapshots: DriftSnapshots, calibrate: bool) -> Measurement:
         """The drift from the reference, and the trace if there is one to compare or to store."""
@@ -126,6 +128,9 @@ class ReferenceDrift(_DriftSteps):
 
     def compare(self, measurement: Measurement, baseline: DriftSnapshots) -> Comparison:
         found = self._compare(measurement, self._baseline(measurement, baseline.reference))
+        if measurement.is_new_reference:
+            ladder, thresholds = measurement.reference.ladder, self.context.thresholds
+            found = found.joined(Comparison(soundness.trusted_reference(ladder, thresholds)))
         if measurement.is_new_reference and baseline.reference:
             found = found.joined(self._on_shared_prompts(baseline.reference))
         return found.joined(self._traces(measurement, baseline).compare())
@@ -147,6 +152,7 @@ class ReferenceDrift(_DriftSteps):
         check = described(check, self.context, self._probe, measurement.prompts, traces, gated)
         if not measurement.is_new_reference:
             return structs.replace(check, remedy=snapshot_remedy(check, set()))
+        check = check.with_payload(ladder_error=new.ladder.error if new.ladder else None)
         if stored and stored.hash != new.hash:
             check = check.with_payload(replaced=stored.fingerprint.differences(new.fingerprint))
         remedy = "restore_logprobs" if check.cause == "lost_logprobs" else None
@@ -208,13 +214,17 @@ class ReferenceDrift(_DriftSteps):
         lacks_trace = self._probe.wants_trace and self._probe.can_trace and not stored.trace
         lacks_tails = self._probe.workload.can_see_tail(self.engine) and not stored.has_tails
         has_changed = changed_values(stored.provenance, self.engine.provenance)
-        return bool(stored.noise) and not (lacks_trace or lacks_tails or has_changed)
+        lacks_ladder = self._plain.is_wanted and stored.has_logprobs and not stored.ladder
+        lacks_a_part = lacks_trace or lacks_tails or lacks_ladder or not stored.noise
+        return not (lacks_a_part or has_changed)
 
     def _record(self) -> Measurement:
         recorded = self._probe.record()
         _refuse_useless(recorded.reference, "the reference", self.context)
         traced = self._probe.trace(recorded.reference, calibrate=True)
-        reference = replace(recorded.reference, trace=traced.stored())
+        reference = replace(
+            recorded.reference, trace=traced.stored(), ladder=self._plain.ladder(recorded.reference)
+        )
         return replace(recorded, reference=reference, traced=traced)
 
 
@@ -240,7 +250,23 @@ class VariantDrift(_DriftSteps):
 
     def measure(self, baseline: DriftSnapshots) -> Measurement:
         found = self._measure(baseline, calibrate=self.context.update)
-        return found if self.context.update else found.like(baseline.accepted)
+        return self._with_peer(found) if self.context.update else found.like(baseline.accepted)
+
+    def _with_peer(self, found: Measurement) -> Measurement:
+        ladder, loaded = found.reference.ladder, self.engine.info.format
+        is_dense = loaded and not (loaded.quantized or loaded.kv_cache)
+        has_kl = all(prompt.positions for prompt in found.prompts)
+        if is_dense or not has_kl or self.context.thresholds.source("kl") == "user":
+            return found
+        if not self._plain.is_wanted:
+            return found
+        if not ladder or ladder.error:
+            cause = ladder.error if ladder else "its reference was recorded without a ladder"
+            return replace(found, peer_error=cause)
+        try:
+            return replace(found, peer=self._plain.peer(found.reference, bool(found.traced.values)))
+        except QuantgateError as error:
+            return replace(found, peer_error=error.headline)
 
     def compare(self, measurement: Measurement, baseline: DriftSnapshots) -> Comparison:
         gated = self._baseline(measurement, baseline, self.context.update)
@@ -250,6 +276,9 @@ class VariantDrift(_DriftSteps):
         count = len(self._failing_files(measurement, baseline))
         files = Gate("files", Estimate.exact(count), Limits.budget(0, "default"))
         found = Comparison([files] if count else []).joined(self._compare(measurement, gated))
+        if self.context.update:
+            sound = soundness.build_gates(measurement, self.context.thresholds)
+            found = found.joined(Comparison(sound))
         found = found.joined(traces).joined(Comparison([], baseline.problem))
         return found.joined(self._regressions(measurement, baseline.replaced))
 
@@ -286,7 +315,8 @@ class VariantDrift(_DriftSteps):
         )
         on_update = self._compare(measurement, self._baseline(measurement, baseline, update=True))
         refused = {gate.name for gate in failing(on_update.gates)}
-        refused |= check.failed_gates & {"files"}
+        refused |= check.failed_gates & {"files", "block_error", "degenerate_answers"}
+        check = with_scale(check, measurement, gated, context.thresholds)
         return structs.replace(check, remedy=snapshot_remedy(check, refused))
 
     def snapshot(self, measurement: Measurement, baseline: DriftSnapshots) -> Iterable[str]:
@@ -294,7 +324,8 @@ class VariantDrift(_DriftSteps):
         reference, provenance = measurement.reference.hash, self.engine.provenance
         accepted = Accepted.of(reference, provenance, measurement.prompts, self._groups, files)
         trace = measurement.traced.stored()
-        return structs.replace(accepted, trace=trace, tensors=self._tensors()).text()
+        plain_kl, tensors = _plain_kl(measurement, None), self._tensors()
+        return structs.replace(accepted, plain_kl=plain_kl, trace=trace, tensors=tensors).text()
 
     def _baseline(self, found: Measurement, snapshots: DriftSnapshots, update: bool) -> Baseline:
         info, scheme, accepted = self.engine.info, self.variant.scheme, snapshots.accepted
@@ -305,6 +336,8 @@ class VariantDrift(_DriftSteps):
             coverage=earlier.coverage if earlier else None,
             reference_noise=found.reference.noise,
             is_weight_only=is_weight_only and has_dense_cache,
+            plain_kl=_plain_kl(found, None if self.context.update else accepted),
+            ladder=found.reference.ladder,
             is_unverified=info.quantization is None and not scheme.dtype,
         )
         if update:
@@ -325,6 +358,13 @@ class VariantDrift(_DriftSteps):
         earlier = snapshots.replaced or snapshots.accepted
         accepted = earlier.files if earlier else []
         return [one for one in found.differences if not one.is_harmless and one.key not in accepted]
+
+
+def _plain_kl(found: Measurement, accepted: Accepted | None) -> float | None:
+    """The KL of the peer that has just been measured, or else of the one that was accepted."""
+    if found.peer:
+        return found.peer.kl.of_kind(is_whole(found.prompts))
+    return accepted.plain_kl if accepted else None
 
 
 def _has_improved(found: Measurement, baseline: Baseline) -> bool:

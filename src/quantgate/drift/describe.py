@@ -6,13 +6,16 @@ from msgspec import structs
 
 from quantgate.core.payloads import DriftPayload, TraceGap, WorstPrompt, first_beyond
 from quantgate.core.results import Check
+from quantgate.core.thresholds import Thresholds
 from quantgate.data.tokenizer import Tokenizer
 from quantgate.drift.accepted import Accepted
 from quantgate.drift.gates import own_logprob_shift
 from quantgate.drift.limits import Baseline
+from quantgate.drift.measure import Measurement
 from quantgate.drift.metrics import PromptDrift, drift_metrics, is_whole, kl_by_tag, token_mean
 from quantgate.drift.noise import Noise
 from quantgate.drift.probe import DriftProbe
+from quantgate.drift.soundness import block_errors
 from quantgate.drift.trace import TracePair
 from quantgate.drift.workload import Workload
 from quantgate.files import shown
@@ -65,6 +68,21 @@ def described(
             left_out=dict(sample.left_out),
         )
     return _with_origin(check, context, traces.then, noise) if traces.then else check
+
+
+def with_scale(
+    check: Check, found: Measurement, baseline: Baseline, thresholds: Thresholds
+) -> Check:
+    """A build's `check`, with its place on the ladder and how it compares with its plain peer."""
+    kl, ladder = check.metrics["kl"], baseline.ladder
+    bits = (
+        ladder.equivalent_bits(kl, is_whole(found.prompts)) if ladder and kl is not None else None
+    )
+    metrics = check.metrics | {"equivalent_bits": bits, "plain_kl": baseline.plain_kl}
+    check = structs.replace(check, metrics=metrics).with_payload(peer_error=found.peer_error)
+    if "block_error" not in check.failed_gates:
+        return check
+    return structs.replace(check, blocks=block_errors(found, thresholds))
 
 
 def _with_origin(

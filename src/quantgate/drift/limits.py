@@ -9,6 +9,7 @@ from scipy.special import ndtri
 from quantgate.core.rule import Limits, LimitSource
 from quantgate.core.thresholds import Thresholds
 from quantgate.drift.accepted import Accepted
+from quantgate.drift.ladder import Ladder
 from quantgate.drift.noise import ALPHA, Noise
 from quantgate.drift.reference import Coverage
 
@@ -38,8 +39,23 @@ class Baseline:
     # False if activations or the KV cache are quantized. A harmless change may then move the
     # variant's logprobs as far from its own as from the reference's.
     is_weight_only: bool = True
+    # The KL of the build's plain peer, and its reference's ladder.
+    plain_kl: float | None = None
+    ladder: Ladder | None = None
+    # Whether the build is unquantized, and is compared with another engine's reference.
+    is_other_engines_dense: bool = False
     # Whether the engine cannot show that the weights are quantized, as on a server.
     is_unverified: bool = False
+
+
+def other_engine_limits(ladder: Ladder | None, thresholds: Thresholds) -> Limits:
+    """For the KL between the unquantized model on two engines."""
+    if thresholds.source("kl") == "user":
+        return Limits.budget(thresholds.budget.kl, "user")
+    measured = 2 * thresholds.peer_factor * (ladder.noise if ladder else 0.0)
+    if measured > thresholds.other_engine_kl:
+        return Limits.budget(measured, "calibrated")
+    return Limits.budget(thresholds.other_engine_kl, "default")
 
 
 class DriftLimits:
@@ -64,7 +80,12 @@ class DriftLimits:
     @property
     def kl(self) -> Limits:
         """The budget. The reference is compared with itself, so its noise also has to be small."""
-        thresholds = self._thresholds
+        thresholds, baseline = self._thresholds, self._baseline
+        if baseline.is_other_engines_dense:
+            return other_engine_limits(baseline.ladder, thresholds)
+        if baseline.plain_kl is not None and thresholds.source("kl") != "user":
+            floor = max(Thresholds.min_rise, self._with_margin(self.reference_noise))
+            return Limits.budget(thresholds.peer_factor * baseline.plain_kl + floor, "peer")
         budget = max(thresholds.budget.kl, self._with_margin(self.reference_noise))
         source = self._source("kl", budget, thresholds.budget.kl)
         if not self._baseline.is_reference:

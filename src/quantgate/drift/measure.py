@@ -7,6 +7,7 @@ from typing import Self
 from quantgate.checkpoints.served_files import Difference
 from quantgate.data.prompts import Prompt
 from quantgate.drift.accepted import Accepted
+from quantgate.drift.ladder import PlainPeer
 from quantgate.drift.metrics import PromptDrift, Repeat
 from quantgate.drift.noise import has_moved, noise_by_group
 from quantgate.drift.reference import Reference, ReferenceAnswer, as_stored
@@ -34,6 +35,9 @@ class Measurement:
     differences: Sequence[Difference] = ()
     # Whether the reference has just been recorded, from this build's own answers.
     is_new_reference: bool = False
+    # While a build is recorded or checked: its plain peer, or else why it has none.
+    peer: PlainPeer | None = None
+    peer_error: str | None = None
 
     def like(self, accepted: Accepted | None) -> Self:
         """With the same kind of KL as `accepted`, which may hold only a lower bound."""

@@ -13,6 +13,7 @@ from quantgate.drift.measure import (
     trace_sample,
 )
 from quantgate.drift.noise import CALIBRATING_CHANGES
+from quantgate.drift.plain import PlainModel
 from quantgate.drift.reference import Reference
 from quantgate.drift.trace import Traced
 from quantgate.drift.workload import Workload
@@ -119,6 +120,9 @@ class DriftProbe:
             repeats = [*traced.repeats, self.harmless.traced.values]
             self._traced[reference.hash, calibrate] = replace(traced, repeats=repeats)
         return self._traced[reference.hash, calibrate]
+
+    def plain_model(self, reference: Variant) -> PlainModel:
+        return PlainModel(self.engine, reference, self.workload, self._reload)
 
     def as_harmless_load(self, change: str, reference: Reference) -> HarmlessLoad:
         """Score and trace the reference's answers, on an engine that has this harmless change.

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from quantgate.checkpoints.fingerprints import Fingerprints
 from quantgate.config.sampling import TAIL_TOKENS
 from quantgate.data.stored import compact, damaged
+from quantgate.drift.ladder import Ladder
 from quantgate.drift.metrics import is_empty
 from quantgate.drift.noise import Noise
 from quantgate.drift.trace import Trace
@@ -113,6 +114,7 @@ class _ReferenceFile(_ReferenceHead):
     noise: dict[str, Noise] = {}
     trace: Trace | None = None
     tensors: Fingerprints = {}
+    ladder: Ladder | None = None
     tails: dict[str, bytes] = {}
 
 
@@ -203,6 +205,7 @@ class Reference:
     noise: dict[str, Noise] = field(default_factory=dict)
     trace: Trace | None = None
     tensors: Fingerprints = field(default_factory=dict)
+    ladder: Ladder | None = None
 
     @classmethod
     def of(
@@ -238,7 +241,7 @@ class Reference:
             raise damaged(path, str(error)) from None
         if not is_intact:
             raise damaged(path, "its content does not match its hash")
-        added = file.noise, file.trace, file.tensors
+        added = file.noise, file.trace, file.tensors, file.ladder
         return cls(file.hash, file.fingerprint, file.provenance, answers, pieces, *added)
 
     @property
@@ -264,7 +267,13 @@ class Reference:
         known = _ReferenceHead(self.hash, self.fingerprint, self.provenance)
         head = {"summary": known.summary, **structs.asdict(known)}
         tails = {id_: answer.tail for id_, answer in self.answers.items() if self.has_tails}
-        added = {"noise": self.noise, "trace": self.trace, "tensors": self.tensors, "tails": tails}
+        added = {
+            "ladder": self.ladder,
+            "noise": self.noise,
+            "trace": self.trace,
+            "tensors": self.tensors,
+            "tails": tails,
+        }
         head |= {key: value for key, value in added.items() if value}
         rows = (_lines(answer.encode(id_, self.pieces)) for id_, answer in self.answers.items())
         return document(REFERENCE_FORMAT, head, "prompts", rows)

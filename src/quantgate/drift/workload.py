@@ -87,8 +87,12 @@ class Workload:
     @property
     def is_traced(self) -> bool:
         """Whether it gets a layer trace. A preset's would only repeat a plain workload's."""
-        is_plain = [*self.groups] == [Group()] and not self.sampling.temperature
-        return is_plain and not self.is_quick
+        return self.is_plain and not self.is_quick
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is a set of prompts with greedy answers, and no preset."""
+        return [*self.groups] == [Group()] and not self.sampling.temperature
 
     def fingerprint(self, tokenizer: Tokenizer) -> WorkloadFingerprint:
         hashes = {prompt.id: digest(tokenizer.encode(prompt)) for prompt in self.prompts}

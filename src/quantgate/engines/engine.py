@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from quantgate.checkpoints.fingerprints import Fingerprints, fingerprints
+from quantgate.config.grids import Peer, Rung
 from quantgate.config.sampling import MAX_LOGPROBS, Sampling
 from quantgate.config.variant import Variant
 from quantgate.data.prompts import Prompt
@@ -134,6 +135,16 @@ class Engine:
         """The layer trace at these positions of these texts, or why it could not be taken."""
         found: RawTrace | str = self._call("tracing", "trace", texts, places, dither).value
         return found
+
+    @contextmanager
+    def rounded_like(self, like: Rung | Peer) -> Iterator[None]:
+        """While this is open, a dense model on transformers computes as a plain rounding of it."""
+        self._call("rounding", "round_like", like)
+        try:
+            yield
+        finally:
+            with suppress(QuantgateError):  # An engine that has died needs no undoing.
+                self._call("rounding", "round_like", None)
 
     def generate_timed(
         self, prompts: Sequence[AnyPrompt], sampling: Sampling, doing: str = "generating"

@@ -20,7 +20,6 @@ _LABELS = {
     "top1_agreement": "top-1 agreement",
     "decode_gap": "decode gap",
     "kl_over": "KL over",
-    "plain_kl": "plain rounding's KL",
 }
 
 

@@ -13,9 +13,9 @@ from quantgate.report.figures import Wording, count, nats
 from quantgate.store.attribution import Attribution
 
 # Where a limit came from, as the words before "limit" or "budget".
-_SOURCES = {"default": "the default", "calibrated": "the calibrated", "user": "your"}
+_SOURCES = {"default": "the default", "calibrated": "the calibrated", "user": "your", "peer": "the"}
 # The same, after a minimum detectable effect.
-_SOURCE_MARKS = {"default": "", "calibrated": " (calibrated)", "user": " (your limit)"}
+_SOURCE_MARKS = {"default": "", "calibrated": " (calibrated)", "user": " (your limit)", "peer": ""}
 # A ratio to a KL that is printed as zero would mean nothing.
 _LEAST_SHOWN_KL = 5e-5
 _NAMED = 4
@@ -76,7 +76,38 @@ def _kl_budget(gate: GateResult, check: Check) -> Wording:
         side = "not surely over"
     name = "noise limit" if check.is_reference else "budget"
     limit = f"{_SOURCES[gate.limit_source]} {name} of {gate.limit:.3g}"
+    if gate.limit_source == "peer":
+        limit += f" (plain rounding to the same format gives {check.metrics['plain_kl']:.4f})"
     return Wording(f"KL {gate.value:.4f} is {side} {limit}", could_see)
+
+
+def _trusted_reference(gate: GateResult, check: Check) -> Wording:
+    text = (
+        f"its KL from the same model on transformers is {gate.value:.4f}, and "
+        f"{_SOURCES[gate.limit_source]} limit is {gate.limit:.3g}. The engine, its arguments or "
+        "the conversion has changed the model. If that is intended, set `kl` under "
+        f"[budget.{check.quantization}]"
+    )
+    return Wording("" if gate.verdict == "pass" else text)
+
+
+def _block_error(gate: GateResult, check: Check) -> Wording:
+    first = first_beyond(check.blocks) if gate.verdict == "fail" else None
+    if first is None:
+        return Wording("")
+    return Wording(
+        f"the output of {first.name} is {first.excess:.1f} times as far from the reference's as "
+        f"plain rounding puts it (the limit is {gate.limit:g})"
+    )
+
+
+def _degenerate_answers(gate: GateResult, check: Check) -> Wording:
+    own, theirs = (
+        sum(check.metrics[f"{side}{kind}_rate"] or 0 for kind in ("looping", "empty"))
+        for side in ("", "reference_")
+    )
+    text = f"{own:.0%} of its answers loop or are empty, against {theirs:.0%} of the reference's"
+    return Wording("" if gate.verdict == "pass" else text)
 
 
 def _top1_budget(gate: GateResult, check: Check) -> Wording:
@@ -197,6 +228,9 @@ _WORDINGS: dict[str, Callable[[GateResult, Check], Wording]] = {
     "empty_answers": _empty_answers,
     "changed_answers": _changed_answers,
     "files": _files,
+    "trusted_reference": _trusted_reference,
+    "block_error": _block_error,
+    "degenerate_answers": _degenerate_answers,
     "power": _power,
 }
 

@@ -35,6 +35,13 @@ percent = _or_dash("{:.1%}")
 nats = _or_dash("{:.4f}")
 
 
+def equivalent_bits(value: float | None) -> str:
+    """A place on the ladder, which ends at 8 bits."""
+    if value is None:
+        return "-"
+    return "8+ bits" if value >= 8 else f"{value:.1f} bits"
+
+
 def rate(value: float | None) -> str:
     if value is None:
         return "-"

@@ -94,6 +94,16 @@ def _scheme_notes(name: str, found: Format, bits: float | None) -> Iterator[str]
 
 def _workload_notes(check: Check, payload: DriftPayload) -> Iterator[str]:
     used = check.metrics["prompts"] or 0
+    if payload.ladder_error:
+        yield (
+            f"{check.variant} has no ladder, and was not compared with the model on transformers: "
+            f"{payload.ladder_error}"
+        )
+    if payload.peer_error:
+        yield (
+            f"{check.variant} has no plain peer, so its budget is a fixed one that is loose for "
+            f"large models. Set `kl` in its budget to tighten it. The cause: {payload.peer_error}"
+        )
     if payload.is_quick:
         yield (
             "This was a quick run: drift was judged by teacher-forced scoring alone. It did not "

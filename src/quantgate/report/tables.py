@@ -22,6 +22,7 @@ _MATRIX_COLUMNS = {
     "output_tokens_per_second": ("tokens/s", figures.rate),
     "relative_speed": ("vs {}", figures.times),
     "bits_per_weight": ("bits", figures.hundredths),
+    "equivalent_bits": ("as good as", figures.equivalent_bits),
     "weight_bytes": ("weights", figures.size),
     "peak_memory_bytes": ("peak", figures.size),
     "kl": ("KL", figures.nats),

@@ -199,13 +199,9 @@ class Runner(AbstractContextManager["Runner"]):
 
     def context(self, build: Build, workload: str, update: bool = False) -> Context:
         """What the steps of a check on this workload work with."""
-        variant, options = build.variant, self.options
-        # A reference that is not listed is the variant's own model.
-        reference = self.matrix.all_variants.get(variant.reference_id, variant)
-        is_shared = (variant.model, variant.revision) == (reference.model, reference.revision)
-        return Context(
-            build.engine, workload, self.store, build.thresholds, update, options, is_shared
-        )
+        reference = self.matrix.all_variants.get(build.variant.reference_id)
+        thresholds, options = build.thresholds, self.options
+        return Context(build.engine, workload, self.store, thresholds, update, options, reference)
 
     def close(self) -> None:
         self.workloads.close()

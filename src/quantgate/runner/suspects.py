@@ -149,7 +149,9 @@ def rank_suspects(
     if "weights" in changed:
         weights = _weights(tensors, changed["weights"], block, check.blocks)
         ranked += [(rank // 3 if check.kind == "speed" else rank, one) for rank, one in weights]
-    if block:
+    if "block_error" in check.failed_gates:
+        ranked += map(_far_from_peer, [one for one in check.blocks if one.is_beyond][:1])
+    elif block:
         ranked.append(_layer(block, check.blocks))
     return [suspect for _, suspect in sorted(ranked, key=lambda entry: -entry[0])]
 
@@ -174,6 +176,15 @@ def _layer(block: BlockShift, blocks: Sequence[BlockShift]) -> _Ranked:
     # A setting of the whole model shows in the first layer, and is then the better answer.
     rank = _LOCATED if _is_past_first_layer(block, blocks) else _SYMPTOM
     return rank, Suspect("layer", block.name, f"{lead}: {block_change(block)}")
+
+
+def _far_from_peer(block: BlockShift) -> _Ranked:
+    evidence = (
+        f"the first block with a large error: its output is {block.distance:.0%} off the "
+        f"reference's and {block.gain:.2f} times its size, where plain rounding is "
+        f"{block.noise:.0%} off"
+    )
+    return _LOCATED, Suspect("layer", block.name, evidence)
 
 
 def _served_files(check: Check) -> Iterator[_Ranked]:

@@ -3,20 +3,16 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
-import msgspec
-
-from quantgate.checkpoints.cache import source_digest
+from quantgate.checkpoints.cache import cached_value, source_digest
 from quantgate.config.variant import Variant
 from quantgate.data.stored import compact
 from quantgate.diagnose.sensitivity.protocol import Effect, Form, Layout, ScoredText, Source
 from quantgate.engines.protocol import fill_batches
 from quantgate.errors import EngineError
-from quantgate.files import cache_root, digest, write_atomic
 from quantgate.process.remote import Remote, Wait
 from quantgate.progress import Progress
 
@@ -32,12 +28,7 @@ _BATCH_TOKENS, _ENOUGH_TOKENS = 2048, 8192
 
 def cached_step(key: object, kind: type[T], work_out: Callable[[], T]) -> T:
     """Compute a step's result, or read it from the disk cache if the step has finished before."""
-    file = cache_root() / "sensitivity" / f"{digest([_VERSION, compact(key)])}.json"
-    with suppress(OSError, msgspec.DecodeError):
-        return msgspec.json.decode(file.read_bytes(), type=kind)
-    result = work_out()
-    write_atomic(file, compact(result))
-    return result
+    return cached_value("sensitivity", [_VERSION, compact(key)], kind, work_out)
 
 
 def child_process(variant: Variant, log: Path, progress: Progress) -> Remote:

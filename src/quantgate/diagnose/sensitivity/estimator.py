@@ -148,7 +148,7 @@ class Estimator:
         self, weight: Weight, module: Any, args: Sequence[Any], kwargs: dict[str, Any]
     ) -> Iterator[tuple[Form, Any]]:
         key = "weight" if weight.name == weight.module else weight.name.rpartition(".")[2]
-        original = sources.as_rows(module, getattr(module, key))
+        original = structure.as_rows(module, getattr(module, key))
         exact = module(*args, **kwargs) if key != "weight" else None
         forms = {reader.form(weight): reader for reader in self._opened.values()}
         for form, reader in forms.items():
@@ -158,7 +158,7 @@ class Estimator:
             if exact is None:
                 yield form, args[0] @ (values - original).to(args[0].dtype).T
             else:
-                changed = {key: sources.as_rows(module, values.to(original.dtype)).contiguous()}
+                changed = {key: structure.as_rows(module, values.to(original.dtype)).contiguous()}
                 yield form, torch.func.functional_call(module, changed, (*args,), kwargs) - exact
 
 
@@ -193,8 +193,8 @@ def _weights_of(model: Any, modules: dict[str, Any], left_alone: Sequence[str]) 
         bank = next((one for one in banks if f"{name}.".startswith(f"{one}.")), "")
         is_free = name not in left_alone and bank not in left_alone
         for key, parameter in module.named_parameters(recurse=False):
-            if sources.is_matrix(module, key):
-                width = sources.as_rows(module, parameter).shape[-1]
+            if structure.is_matrix(module, key):
+                width = structure.as_rows(module, parameter).shape[-1]
                 yield Weight(
                     name=name if key == "weight" else f"{name}.{key}",
                     rows=parameter.numel() // width,

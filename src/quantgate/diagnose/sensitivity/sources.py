@@ -10,6 +10,7 @@ from transformers import AutoConfig
 
 from quantgate.checkpoints import structure
 from quantgate.checkpoints.gguf import shards
+from quantgate.checkpoints.structure import as_rows, is_matrix
 from quantgate.diagnose.sensitivity.protocol import (
     Form,
     GgufFile,
@@ -41,23 +42,6 @@ def reader(source: Source, model: Any) -> Reader:
     if isinstance(source, Rounding):
         return _Rounder(source)
     return _Gguf(Path(source.path)) if isinstance(source, GgufFile) else _Folder(source.path, model)
-
-
-def is_matrix(module: Any, key: str) -> bool:
-    """Whether this parameter is that of a linear layer, or of a fused bank of experts."""
-    if structure.is_expert_bank(module):
-        return bool(getattr(module, key).ndim == 3)
-    return key == "weight" and (isinstance(module, torch.nn.Linear) or _is_gpt2_linear(module))
-
-
-def _is_gpt2_linear(module: Any) -> bool:
-    return type(module).__name__ == "Conv1D"
-
-
-def as_rows(module: Any, tensor: Any) -> Any:
-    """View a module's weight as [..., outputs, inputs]. A second call undoes the first."""
-    is_transposed = getattr(module, "is_transposed", False) or _is_gpt2_linear(module)
-    return tensor.mT if is_transposed else tensor
 
 
 def _is_near(values: Any, original: Any) -> bool:

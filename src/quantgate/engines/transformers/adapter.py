@@ -14,6 +14,7 @@ from transformers import AutoTokenizer, GenerationConfig, LogitsProcessorList, S
 
 from quantgate.checkpoints.builders import rounded
 from quantgate.checkpoints.declared import declared_format
+from quantgate.config.grids import Peer, Rung
 from quantgate.config.sampling import Sampling
 from quantgate.config.variant import Variant
 from quantgate.engines import host, torch_facts
@@ -38,6 +39,7 @@ from quantgate.engines.transformers.batching import (
     sharing_prefixes,
 )
 from quantgate.engines.transformers.decoding import Decoder
+from quantgate.engines.transformers.rounding import rounding
 from quantgate.errors import Unsupported
 
 # With fewer input rows, converting the weights to fp32 costs more than it saves.
@@ -63,6 +65,7 @@ class TransformersAdapter:
         self._batch_size: int = args.get("batch_size", 8 if self._devices[0].type == "cpu" else 32)
         self._upcast: bool = args.get("upcast", _emulates_16_bits(self._devices[0]))
         self._timed = False
+        self._rounded_like: Rung | Peer | None = None
         self._weight_bytes: int | None = None
         if args.get("sparse_kernels") and launch.variant.quantization == "sparse24":
             self._use_sparse_kernels()
@@ -147,6 +150,10 @@ class TransformersAdapter:
         silent = [name for name in self._blocks.by_name if name not in trace]
         return trace | {name: [] for name in silent}
 
+    def round_like(self, like: Rung | Peer | None) -> None:
+        """From now on, compute as this plain rounding of the model. None ends that."""
+        self._rounded_like = like
+
     def scale_block(self, name: str, factor: float) -> None:
         self._blocks.scale(name, factor)
 
@@ -174,6 +181,10 @@ class TransformersAdapter:
                 changes.enter_context(_upcast_linear_layers())
             if self._devices[0].type == "cpu" and not self._timed:
                 changes.enter_context(grouping_queries())
+            if self._rounded_like:
+                changes.enter_context(
+                    rounding(self._model, self._rounded_like, self._launch.variant.recipe.ignore)
+                )
             yield
 
     def _use_sparse_kernels(self) -> None:

@@ -37,9 +37,9 @@ def survey(
         # A quantizer may replace a layer with several, but a parent's size excludes its children.
         holders = [module] if name in parents else module.modules()
         layer = _layer(module, count, [t for one in holders for t in _tensors(one)], declared)
-        packed = on_disk.get(_place(name))
+        packed = on_disk.get(place_of(name))
         if layer.kernels == "dense" and packed:
-            scheme = _nearest(declared, 8 * packed / count)
+            scheme = nearest_scheme(declared, 8 * packed / count)
             layer = Layer(Scheme(scheme.weights), "expanded", count, packed)
         yield layer
 
@@ -63,12 +63,18 @@ def quantized_bytes(folder: Path) -> dict[Place, int]:
     for file in folder.glob("*.safetensors"):
         for name, tensor in safetensors_header(file).items():
             if found := _IN_BLOCK.fullmatch(name.rpartition(".")[0]):
-                sizes[found[1]][_place(found[0])] += tensor.size
+                sizes[found[1]][place_of(found[0])] += tensor.size
                 if tensor.dtype not in _WIDE_TYPES:
-                    narrow.add((found[1], _place(found[0])))
+                    narrow.add((found[1], place_of(found[0])))
     # Towers and draft heads have blocks too, and are smaller.
     decoder = max(sizes, key=lambda root: sizes[root].total(), default="")
     return {place: size for place, size in sizes[decoder].items() if (decoder, place) in narrow}
+
+
+def has_quantized_head(folder: Path) -> bool:
+    headers = map(safetensors_header, folder.glob("*.safetensors"))
+    heads = (one for header in headers for name, one in header.items() if "lm_head." in name)
+    return any(tensor.dtype not in _WIDE_TYPES for tensor in heads)
 
 
 def weight_bytes(model: Any) -> int:
@@ -83,7 +89,7 @@ def is_two_of_four(weight: Any) -> bool:
     return all(count <= 2 for count in most_nonzero) and bool(weight.any())
 
 
-def _place(name: str) -> Place:
+def place_of(name: str) -> Place:
     """transformers renames the modules between a block and its layers, so those are left out."""
     found = _IN_BLOCK.fullmatch(name)
     block, path = (found[2], found[3].split(".")) if found else ("", [name])
@@ -93,7 +99,7 @@ def _place(name: str) -> Place:
     return block, f"{path[-1]}*" if is_shared else path[-1]
 
 
-def _nearest(declared: Format, bits: float) -> Scheme:
+def nearest_scheme(declared: Format, bits: float) -> Scheme:
     """The declared scheme that best explains so many stored bits a weight."""
     schemes = declared.quantized or [Scheme(UNKNOWN)]
     return min(schemes, key=lambda scheme: abs((bits_of(scheme.weights) or 0) + 0.3 - bits))
@@ -136,7 +142,7 @@ def _layer(module: Any, count: int, tensors: list[torch.Tensor], declared: Forma
             return Layer(Scheme("sparse24"), "expanded", count, stored)
         return Layer(Scheme(DTYPE_NAMES[largest.dtype]), "dense", count, stored)
     # Another library's layer. Its size shows that it is quantized, and the config says how.
-    scheme = _nearest(declared, 8 * stored / count)
+    scheme = nearest_scheme(declared, 8 * stored / count)
     if scheme.weights == UNKNOWN and largest is not None and narrow_type(largest.dtype) == "fp8":
         scheme = Scheme("fp8")
     # Triton's MXFP4 kernels hold the weights outside the module's tensors.

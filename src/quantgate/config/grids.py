@@ -1,0 +1,105 @@
+"""The number formats that plain rounding can imitate, and what it is asked to imitate.
+
+Engines' processes import this module, so it uses the standard library alone.
+"""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+from quantgate.config.formats import Format, bits_of
+
+# The group size of the ladder, and of a peer whose build has none. A build's own is taken up to
+# the second: a coarser one is a choice that its budget should not excuse.
+GROUP, LARGEST_GROUP = 64, 128
+Levels = Literal["symmetric", "affine", "nf4", "fp4", "fp8", "llm.int8", "sparse24"]
+
+
+@dataclass(frozen=True)
+class Grid:
+    """The values that numbers are rounded to, with one scale for each group of them."""
+
+    levels: Levels
+    bits: int
+    # 0 stands for a whole row of a matrix, or for a whole token of activations.
+    group: int = 0
+    # How the scale itself is stored, if that matters.
+    scale: Literal["exact", "fp8", "power of 2"] = "exact"
+
+
+_GRIDS = {
+    "nf4": Grid("nf4", 4, 64),
+    "fp4": Grid("fp4", 4, 64),
+    "nvfp4": Grid("fp4", 4, 16, "fp8"),
+    "mxfp4": Grid("fp4", 4, 32, "power of 2"),
+    "mxfp8": Grid("fp8", 8, 32, "power of 2"),
+    "fp8": Grid("fp8", 8),
+    "fp8_block": Grid("fp8", 8),
+    "llm.int8": Grid("llm.int8", 8),
+    "sparse24": Grid("sparse24", 16, 4),
+    # llama.cpp's. Its K and I types search for their scales, and so do better than these.
+    "q8_0": Grid("symmetric", 8, 32),
+    "q6_k": Grid("symmetric", 6, 16),
+    "q5_0": Grid("symmetric", 5, 32),
+    "q5_1": Grid("affine", 5, 32),
+    "q5_k": Grid("affine", 5, 32),
+    "q4_0": Grid("symmetric", 4, 32),
+    "q4_1": Grid("affine", 4, 32),
+    "q4_k": Grid("affine", 4, 32),
+    "iq4_nl": Grid("nf4", 4, 32),
+    "iq4_xs": Grid("nf4", 4, 32),
+    "q3_k": Grid("symmetric", 3, 16),
+    "iq3_s": Grid("symmetric", 3, 32),
+    "iq3_xxs": Grid("symmetric", 3, 32),
+    "q2_k": Grid("affine", 2, 16),
+}
+
+
+def grid_of(data_type: str, group: int = 0) -> Grid | None:
+    """The grid of a data type such as "int4" or "nvfp4". None if plain rounding has no like."""
+    if re.fullmatch(r"int[2-8]", data_type):
+        return Grid("symmetric", bits_of(data_type) or 0, group)
+    return _GRIDS.get(data_type)
+
+
+def weight_grid(data_type: str, own_group: int | None) -> Grid | None:
+    """The grid for weights. Only at 8 bits is one scale for a whole row sound."""
+    usual = 0 if bits_of(data_type) == 8 else GROUP
+    return grid_of(data_type, min(own_group, LARGEST_GROUP) if own_group else usual)
+
+
+@dataclass(frozen=True)
+class Rung:
+    """Every linear layer of the decoder, rounded to this many bits."""
+
+    bits: int
+
+    @property
+    def grid(self) -> Grid:
+        return Grid("affine", self.bits, GROUP)
+
+
+@dataclass(frozen=True)
+class Peer:
+    """The model, rounded plainly to a build's own number formats."""
+
+    format: Format
+    # The build's group size, if its config states one.
+    group: int | None = None
+    # A folder that shows which layers have which scheme. Without it, all have the main one.
+    checkpoint: str | None = None
+    # For a GGUF file: its architecture, and the type of each matrix by its name there.
+    architecture: str = ""
+    tensor_types: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def unknown_types(self) -> list[str]:
+        """The data types of the build that plain rounding cannot imitate."""
+        schemes = self.format.quantized
+        used = [
+            *(s.weights for s in schemes),
+            *(s.activations for s in schemes),
+            self.format.kv_cache,
+        ]
+        return sorted({name for name in used if name and not grid_of(name)})

@@ -1,0 +1,147 @@
+"""Runs the unquantized model on transformers: for a reference's ladder, and for builds' peers."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from quantgate.checkpoints.cache import cached_value
+from quantgate.checkpoints.declared import declared_format, declared_group_size, read_config
+from quantgate.checkpoints.fetch import is_downloaded
+from quantgate.checkpoints.gguf import is_gguf, read_gguf
+from quantgate.config.grids import Peer, Rung
+from quantgate.config.variant import Recipe, Variant
+from quantgate.data.stored import compact
+from quantgate.drift.kl import divergence
+from quantgate.drift.ladder import RUNGS, Divergences, Ladder, PlainPeer
+from quantgate.drift.measure import score_reference, trace_sample
+from quantgate.drift.metrics import best_divergence, token_mean
+from quantgate.drift.reference import Reference
+from quantgate.drift.trace import Traced
+from quantgate.drift.workload import Workload
+from quantgate.engines.engine import Engine
+from quantgate.engines.logprobs import Logprobs
+from quantgate.errors import QuantgateError, Unsupported
+from quantgate.steps import Reload
+
+# Raise this when a change alters what a peer is, or what is measured of it.
+_VERSION = 1
+
+
+@dataclass(frozen=True)
+class PlainModel:
+    """The trusted model, as one build needs it on one workload."""
+
+    engine: Engine
+    # The build's reference, whose weights and data type the model has.
+    like: Variant
+    workload: Workload
+    reload: Reload
+
+    @property
+    def is_wanted(self) -> bool:
+        """A preset is too long to score six times, and a model's files may name no architecture."""
+        is_switched_on = self.engine.variant.ladder and self.like.ladder
+        is_known = "model_type" in read_config(self.engine.tokenizer.folder)
+        return is_switched_on and is_known and self.workload.is_plain
+
+    def ladder(self, reference: Reference) -> Ladder | None:
+        """Score the reference's answers on each rung. An error is kept in place of them."""
+        if not (self.is_wanted and reference.has_logprobs):
+            return None
+        try:
+            with self._loaded() as model:
+                exact, rungs, noise = self._scored(model, reference, is_known=True), {}, 0.0
+                for bits in RUNGS:
+                    with model.rounded_like(Rung(bits)):
+                        scored = self._scored(model, reference)
+                    rungs[bits] = _divergences(reference, scored)
+                    if bits == RUNGS[0]:
+                        noise = token_mean(divergence(exact[i], scored[i]).kl for i in exact) or 0.0
+                is_own = model is self.engine
+        except QuantgateError as error:
+            return Ladder(error=error.headline)
+        return Ladder(
+            rungs, None if is_own else _divergences(reference, exact).best, round(noise, 6)
+        )
+
+    def peer(self, reference: Reference, with_trace: bool) -> PlainPeer:
+        """The build's plain peer. Raises if none can be made."""
+        peer = self._as_peer()
+
+        def measured() -> PlainPeer:
+            with self._loaded() as model:
+                sample = trace_sample(model, self.workload, reference)
+                exact = Traced.of(model, sample, calibrate=False) if with_trace else Traced()
+                with model.rounded_like(peer):
+                    scored = self._scored(model, reference)
+                    traced = Traced.of(model, sample, calibrate=False) if exact.values else Traced()
+            trace = replace(exact, repeats=[traced.values]).stored() if traced.values else None
+            return PlainPeer(_divergences(reference, scored), trace)
+
+        own = peer.checkpoint and self.engine.provenance.get("weights")
+        parts = [reference.hash, reference.has_tails, replace(peer, checkpoint=own), with_trace]
+        return cached_value("peers", [_VERSION, compact(parts)], PlainPeer, measured)
+
+    def _as_peer(self) -> Peer:
+        found, weights = self.engine.info.format, self.engine.weights
+        if found is None:
+            raise Unsupported("its number format cannot be seen")
+        peer = Peer(found)
+        if weights and is_gguf(weights):
+            facts = read_gguf(weights)
+            peer = Peer(found, architecture=facts.architecture, tensor_types=facts.types)
+        elif weights and declared_format(weights).method:
+            peer = Peer(found, declared_group_size(weights), str(weights))
+        if peer.unknown_types:
+            raise Unsupported(f"plain rounding has nothing like {' or '.join(peer.unknown_types)}")
+        return peer
+
+    def _scored(
+        self, model: Engine, reference: Reference, is_known: bool = False
+    ) -> dict[str, Logprobs]:
+        """The model's logprobs of the reference's answers. The reference's own need no pass."""
+        if is_known and model is self.engine:
+            return {id_: answer.logprobs for id_, answer in reference.answers.items()}
+        return dict(score_reference(model, self.workload, reference))
+
+    @contextmanager
+    def _loaded(self) -> Iterator[Engine]:
+        engine, like = self.engine, self.like
+        if not like.scheme.dtype:
+            raise Unsupported(f"the reference is {like.quantization}, and not unquantized")
+        if engine.variant.is_reference and like.engine == "transformers":
+            yield engine
+            return
+        variant = _on_transformers(like)
+        source = variant.checkpoint or variant.model
+        revision = variant.checkpoint_revision if variant.checkpoint else variant.revision
+        if engine.weights is None and not is_downloaded(source, revision):
+            raise Unsupported(f"{source} is not on this machine, and is not fetched for a server")
+        if engine.info.device_type not in ("cpu", "server"):
+            engine.unload()
+        with self.reload(variant) as model:
+            yield model
+
+
+def _on_transformers(like: Variant) -> Variant:
+    """The reference's weights on transformers. It also runs where a checkpoint's builder would."""
+    if like.engine == "transformers":
+        return replace(like, name="plain")
+    is_folder = like.checkpoint and not is_gguf(Path(like.checkpoint))
+    return replace(
+        like,
+        engine="transformers",
+        name="plain",
+        checkpoint=like.checkpoint if is_folder else None,
+        python=like.recipe.python,
+        args={},
+        recipe=Recipe(),
+    )
+
+
+def _divergences(reference: Reference, scored: dict[str, Logprobs]) -> Divergences:
+    pairs = [(answer.logprobs, scored[id_]) for id_, answer in reference.answers.items()]
+    kinds = (best_divergence, divergence)
+    means = (token_mean(kind(*pair).kl for pair in pairs) or 0.0 for kind in kinds)
+    return Divergences(*(float(f"{mean:.6g}") for mean in means))

@@ -1,0 +1,63 @@
+"""The gates that say whether a build was right to begin with, besides its KL budget.
+
+They are applied when it is recorded or checked. Later runs are held to what was accepted then.
+"""
+
+import statistics
+from collections.abc import Sequence
+
+from quantgate.core.payloads import BlockShift
+from quantgate.core.rule import Estimate, Gate, Limits
+from quantgate.core.statistics import Flipped
+from quantgate.core.thresholds import Thresholds
+from quantgate.drift.ladder import Ladder
+from quantgate.drift.limits import other_engine_limits
+from quantgate.drift.measure import Measurement
+from quantgate.drift.metrics import PromptDrift, is_empty, is_looping
+from quantgate.engines.protocol import Completion
+
+# Outputs that are this far from the reference's, relative to its size, are unrelated to it.
+_UNRELATED = 1.0
+
+
+def build_gates(found: Measurement, thresholds: Thresholds) -> list[Gate]:
+    """A quantized build's gates on its answers and its blocks. A budget of the user's ends both."""
+    if thresholds.source("kl") == "user":
+        return []
+    gates = [_degenerate_answers(found.prompts, thresholds)]
+    if blocks := block_errors(found, thresholds):
+        largest = Estimate.exact(max(block.excess for block in blocks), len(blocks))
+        gates.append(Gate("block_error", largest, Limits.budget(thresholds.block_error, "peer")))
+    return gates
+
+
+def block_errors(found: Measurement, thresholds: Thresholds) -> list[BlockShift]:
+    """How far each block is from the reference's, with the peer's distance as its noise.
+
+    There are none for a rotated checkpoint, whose blocks write in another basis.
+    """
+    blocks = found.traced.shifts(found.peer.trace, thresholds.block_error) if found.peer else []
+    is_rotated = blocks and statistics.median(block.distance for block in blocks) > _UNRELATED
+    return [] if is_rotated else blocks
+
+
+def trusted_reference(ladder: Ladder | None, thresholds: Thresholds) -> list[Gate]:
+    """The gate on how far another engine's reference is from the model on transformers."""
+    if ladder is None or ladder.unrounded is None:
+        return []
+    limits = other_engine_limits(ladder, thresholds)
+    return [Gate("trusted_reference", Estimate.exact(ladder.unrounded), limits)]
+
+
+def _degenerate_answers(prompts: Sequence[PromptDrift], thresholds: Thresholds) -> Gate:
+    """Its figure is the rise in the share of the answers that loop or are empty."""
+
+    def is_degenerate(answer: Completion) -> bool:
+        return is_empty(answer) or is_looping(answer.tokens)
+
+    changes = [is_degenerate(p.answer) - is_degenerate(p.reference) for p in prompts]
+    flips = Flipped(changes.count(1), changes.count(-1), len(prompts))
+    low, rise = flips.lower_bound(thresholds.levels["drift"]), statistics.fmean(changes)
+    # Only a clear rise counts. Lesser ones are left to the KL.
+    limits = Limits(thresholds.degenerate_share, max_loss=1.0)
+    return Gate("degenerate_answers", Estimate(rise, low, rise, len(prompts)), limits)
