@@ -6,7 +6,6 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
-from quantgate.files import shown
 from quantgate.checkpoints.gguf import is_gguf
 from quantgate.config.selection import plain_reference
 from quantgate.config.settings import RunOptions
@@ -18,6 +17,7 @@ from quantgate.engines.engine import Engine
 from quantgate.engines.provenance import model_weights
 from quantgate.engines.registry import engine_spec
 from quantgate.errors import InputError, ReferenceUnusable
+from quantgate.files import shown
 from quantgate.store.snapshots import SnapshotFile, Store
 
 # Starts a variant in a process of its own, beside or in place of the check's engine.
@@ -49,14 +49,14 @@ class Context:
     @property
     def file(self) -> SnapshotFile:
         """The build's own snapshot."""
-        file = self.store.snapshot(self.engine.variant, self.workload, self.engine.variant.build)
+        file = self.store.snapshot(self.engine.variant, self.workload)
         return replace(file, may_start_over=self.options.accept_regression)
 
     @property
     def reference_file(self) -> SnapshotFile:
         """The reference's snapshot. Nothing is judged against one that was to be replaced."""
         variant = self.engine.variant
-        file = self.store.snapshot(variant, self.workload, variant.reference)
+        file = self.store.reference_snapshot(variant, self.workload)
         if not variant.is_reference and self.store.is_withheld(variant.reference_id, self.workload):
             raise InputError(
                 f"{variant.reference} was not recorded, since one of its checks is red. Fix that "

@@ -66,7 +66,8 @@ class Matrix:
     warnings: Sequence[str] = ()
     # Limits that the user set and that would have no effect. A run of the gates refuses them.
     idle_limits: Sequence[str] = ()
-    # The references of unlabelled checkpoints. They run only when they have to be recorded.
+    # The references of unlabelled checkpoints, and those on another engine. They run only when
+    # they have to be recorded.
     standby: Sequence[Variant] = ()
 
     @classmethod
@@ -85,6 +86,7 @@ class Matrix:
 
     def reference_of(self, variant: Variant, must_be_listed: bool = False) -> Variant:
         """The variant's reference: the listed one, or else the unquantized model on its engine."""
+        variant = variant.on_reference_engine
         if must_be_listed or any(other.is_reference for other in self.family(variant)):
             return self.sibling(variant, variant.reference)
         return plain_reference(variant)
@@ -162,7 +164,7 @@ def load_matrix(path: Path | None, selection: Selection, detect: Detect | None =
         speed_metrics=file.speed.metrics,
         history=Path(selection.history) if selection.history else history,
         false_alarms=file.false_alarms,
-        all_variants={v.id: adjusted(v, selection) for v in listed} | by_id,
+        all_variants={v.id: _as_selected(v, selection) for v in listed} | by_id,
         all_drift=all_drift,
         path=path,
         task_tables=file.tasks,
@@ -175,17 +177,25 @@ def load_matrix(path: Path | None, selection: Selection, detect: Detect | None =
             raise InputError(f"{path}: {variant.id} cannot be timed against itself")
         if variant.speed_against:
             matrix.sibling(variant, variant.speed_against)
-    alone = [v for v in variants if v.checkpoint in unlabelled and v.reference_id not in by_id]
+    alone = [v for v in variants if v.reference_engine or v.checkpoint in unlabelled]
+    alone = [variant for variant in alone if variant.reference_id not in by_id]
     references = {found.id: found for found in map(matrix.reference_of, alone)}
     all_variants = {**references, **matrix.all_variants}
     return replace(matrix, standby=[*references.values()], all_variants=all_variants)
 
 
+def _as_selected(listed: Variant, selection: Selection) -> Variant:
+    """With the options applied. Arguments and interpreters are for the chosen engines alone."""
+    is_chosen = not selection.engines or listed.engine in selection.engines
+    return adjusted(listed, selection) if is_chosen else listed
+
+
 def _in_running_order(variants: Sequence[Variant]) -> dict[str, Variant]:
-    groups = list(dict.fromkeys((v.engine, v.model) for v in variants))
-    ordered = sorted(
-        variants, key=lambda v: (groups.index((v.engine, v.model)), not v.is_reference)
-    )
+    def group(variant: Variant) -> tuple[str, str]:
+        return variant.reference_engine or variant.engine, variant.model
+
+    groups = list(dict.fromkeys(map(group, variants)))
+    ordered = sorted(variants, key=lambda v: (groups.index(group(v)), not v.is_reference))
     return {variant.id: variant for variant in ordered}
 
 
@@ -229,6 +239,7 @@ def _expand(entry: Entry, budgets: Mapping[str, BudgetTable], base: Path) -> Ite
             quantization_named(name)
         resolved: dict[str, Any] = {
             "engine": engine.lower(),
+            "reference_engine": entry.reference_engine and entry.reference_engine.lower(),
             "model": resolve_source(model, base, "model"),
             "quantization": quantization,
             "name": entry.name or "",
@@ -304,7 +315,8 @@ def _with_references(entries: list[tuple[Variant, bool]], reference: str) -> lis
 
     def reference_of(variant: Variant) -> str:
         builds = (reference, replace(variant, quantization=reference).build)
-        return next((b for b in builds if (variant.engine, variant.model, b) in present), reference)
+        engine = variant.reference_engine or variant.engine
+        return next((b for b in builds if (engine, variant.model, b) in present), reference)
 
     return [replace(variant, reference=reference_of(variant)) for variant, _ in entries]
 

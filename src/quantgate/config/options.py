@@ -24,6 +24,7 @@ MATRIX = {
         "the matrix file (default: the nearest quantgate.toml, else the shipped one)", "FILE"
     ),
     "engine": option("run this engine; may be repeated", "NAME", many=True),
+    "reference-engine": option("compare drift and tasks with this engine's bf16", "NAME"),
     "model": option("run this Hub id or folder; may be repeated", "MODEL", many=True),
     "quant": option("run this quantization; may be repeated", "QUANT", many=True),
     "revision": option("the model's branch, tag or commit on the Hub", "REV"),

@@ -151,6 +151,7 @@ class Entry(TomlTable, frozen=True, kw_only=True):
     speed_against: Text | None = None
     trace: bool | None = None
     ladder: bool = True
+    reference_engine: Text | None = None
 
 
 Preset = Literal["long-context", "long-answers", "under-load"]

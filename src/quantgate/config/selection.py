@@ -136,7 +136,8 @@ def rebuilt(like: Variant, quantization: str, budget: Budget) -> Variant:
 
 def plain_reference(variant: Variant) -> Variant:
     """The reference of a variant whose matrix lists none: the unquantized model."""
-    return rebuilt(variant, variant.reference, Budget(kl=labelled(variant.reference).max_kl))
+    budget = Budget(kl=labelled(variant.reference).max_kl)
+    return rebuilt(variant.on_reference_engine, variant.reference, budget)
 
 
 def _along(
@@ -173,7 +174,7 @@ def parse_shard(text: str) -> tuple[int, int]:
 
 def shard_of(variants: Sequence[Variant], index: int, count: int, recording: bool) -> list[str]:
     """The ids of shard `index`. While recording, a variant stays with its reference."""
-    keys = [(v.folder, v.reference) if recording else v.id for v in variants]
+    keys = [v.reference_id if recording else v.id for v in variants]
     groups = list(dict.fromkeys(keys))
     if count > len(groups):
         references = "references, and each variant is recorded beside its own"

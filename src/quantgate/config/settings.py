@@ -207,6 +207,8 @@ def _selection(
 ) -> Selection:
     remember(given)  # Before an error can quote an option.
     variant = _subset(given, ["revision", "python", "timeout", "trust-remote-code", "trace"])
+    if given.get("reference_engine"):
+        variant["reference_engine"] = given["reference_engine"].lower()
     if "python" in variant:
         variant["python"] = resolve_program(variant["python"], cwd)
     if not 0 < variant.get("timeout", 1) <= 1e7:

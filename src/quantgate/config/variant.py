@@ -122,6 +122,8 @@ class Variant:
     budget: Budget = Budget(kl=0.0)
     # The `build` of the variant that this one is compared with.
     reference: str = "bf16"
+    # The engine of that variant, if it is not this one's. Speed is still compared on its own.
+    reference_engine: str | None = None
     speed_against: str | None = None
     # Whether to take a layer trace. Unset, it is taken where that needs no further load.
     trace: bool | None = None
@@ -129,6 +131,8 @@ class Variant:
     ladder: bool = True
 
     def __post_init__(self) -> None:
+        if self.reference_engine == self.engine:
+            object.__setattr__(self, "reference_engine", None)
         remember(self.args, self.env)
         remember(self.recipe.quantizer_args)
         suspect([self.args, self.recipe.quantizer_args], self.env)
@@ -160,7 +164,14 @@ class Variant:
 
     @property
     def is_reference(self) -> bool:
-        return self.build == self.reference
+        return self.build == self.reference and not self.reference_engine
+
+    @property
+    def on_reference_engine(self) -> "Variant":
+        """The same build on its reference's engine, without what suits only its own."""
+        if not self.reference_engine:
+            return self
+        return replace(self, engine=self.reference_engine, args={}, env={}, python=None, gpus=None)
 
     @property
     def id(self) -> str:
@@ -170,7 +181,7 @@ class Variant:
     @property
     def reference_id(self) -> str:
         quantization, _, name = self.reference.partition("+")
-        return replace(self, quantization=quantization, name=name).id
+        return replace(self.on_reference_engine, quantization=quantization, name=name).id
 
     @property
     def folder(self) -> Path:

@@ -162,6 +162,8 @@ class CheckSpec(Struct, frozen=True, kw_only=True):
     name: str = ""
     # The build that this one is compared with; its own, for a reference.
     reference: str = "bf16"
+    # That build's engine, if it is not this one's.
+    reference_engine: str | None = None
     workload: str
 
     @staticmethod
@@ -175,6 +177,7 @@ class CheckSpec(Struct, frozen=True, kw_only=True):
             quantization=variant.quantization,
             name=variant.name,
             reference=variant.reference,
+            reference_engine=None if kind == "speed" else variant.reference_engine,
             workload=workload,
         )
 
@@ -184,7 +187,7 @@ class CheckSpec(Struct, frozen=True, kw_only=True):
 
     @property
     def is_reference(self) -> bool:
-        return self.build == self.reference
+        return self.build == self.reference and not self.reference_engine
 
     @property
     def subject(self) -> str:

@@ -150,7 +150,7 @@ class Explanation:
 
 def _is_no_regression(check: Check, variant: Variant) -> bool:
     """Whether it is a quantized build's drift, which fails nothing but its budget."""
-    fails_only_budgets = check.failed_gates <= {"kl_budget", "top1_budget"}
+    fails_only_budgets = check.failed_gates <= {"kl_budget", "top1_budget", "block_error"}
     is_quantized = not (check.is_reference or variant.scheme.dtype)
     return bool(check.metrics.get("kl") and is_quantized and fails_only_budgets)
 

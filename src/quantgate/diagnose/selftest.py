@@ -81,7 +81,7 @@ class SelfTest:
     def record(self) -> None:
         """Record the reference, unless an earlier self-test did, and then the variant."""
         variant = self._variant
-        marker = self._snapshots / variant.folder / variant.reference
+        marker = self._snapshots / variant.on_reference_engine.folder / variant.reference
         if not variant.is_reference and not marker.exists():
             self._record(self._matrix.reference_of(variant))
             write_atomic(marker, "")

@@ -166,7 +166,7 @@ def read_setup(path: Path, is_reference: bool) -> Setup:
 
 def under_another_label(store: Store, variant: Variant, workload: str) -> Path | None:
     """A snapshot of the variant's checkpoint from when another format was detected in it."""
-    folder = store.snapshot(variant, workload, variant.build).own.parent
+    folder = store.snapshot(variant, workload).own.parent
     for path in sorted(folder.glob(f"*+{variant.name}.json")) if variant.checkpoint else ():
         with suppress(InputError):
             recorded = read_setup(path, is_reference=False).provenance.get("checkpoint")

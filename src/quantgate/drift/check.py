@@ -338,6 +338,8 @@ class VariantDrift(_DriftSteps):
             is_weight_only=is_weight_only and has_dense_cache,
             plain_kl=_plain_kl(found, None if self.context.update else accepted),
             ladder=found.reference.ladder,
+            is_other_engine=bool(self.variant.reference_engine),
+            is_dense=bool(scheme.dtype),
             is_unverified=info.quantization is None and not scheme.dtype,
         )
         if update:

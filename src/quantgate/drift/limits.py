@@ -42,8 +42,9 @@ class Baseline:
     # The KL of the build's plain peer, and its reference's ladder.
     plain_kl: float | None = None
     ladder: Ladder | None = None
-    # Whether the build is unquantized, and is compared with another engine's reference.
-    is_other_engines_dense: bool = False
+    # Whether the reference is another engine's, and whether the build is unquantized.
+    is_other_engine: bool = False
+    is_dense: bool = False
     # Whether the engine cannot show that the weights are quantized, as on a server.
     is_unverified: bool = False
 
@@ -81,10 +82,11 @@ class DriftLimits:
     def kl(self) -> Limits:
         """The budget. The reference is compared with itself, so its noise also has to be small."""
         thresholds, baseline = self._thresholds, self._baseline
-        if baseline.is_other_engines_dense:
+        if baseline.is_other_engine and baseline.is_dense:
             return other_engine_limits(baseline.ladder, thresholds)
         if baseline.plain_kl is not None and thresholds.source("kl") != "user":
-            floor = max(Thresholds.min_rise, self._with_margin(self.reference_noise))
+            least = thresholds.other_engine_kl if baseline.is_other_engine else Thresholds.min_rise
+            floor = max(least, self._with_margin(self.reference_noise))
             return Limits.budget(thresholds.peer_factor * baseline.plain_kl + floor, "peer")
         budget = max(thresholds.budget.kl, self._with_margin(self.reference_noise))
         source = self._source("kl", budget, thresholds.budget.kl)

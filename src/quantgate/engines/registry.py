@@ -128,6 +128,8 @@ def _installed_spec(name: str, search_path: tuple[str, ...]) -> EngineSpec:
 def check_engines(matrix: "Matrix") -> None:
     """Refuse an unknown engine or argument before anything is loaded."""
     variants = matrix.variants.values()
+    for variant in variants:
+        engine_spec(variant.on_reference_engine.engine)
     for name in dict.fromkeys(variant.engine for variant in variants):
         engine_spec(name).check_variants([v for v in variants if v.engine == name])
 

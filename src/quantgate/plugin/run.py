@@ -102,8 +102,7 @@ class Run:
         return [
             name
             for name in self.matrix.drift
-            if name in used
-            and (self.updates_all or not store.snapshot(variant, name, variant.build).existing)
+            if name in used and (self.updates_all or not store.snapshot(variant, name).existing)
         ]
 
     def checks(self, item: pytest.Item) -> ChecksOfTest:

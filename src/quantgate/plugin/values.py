@@ -38,7 +38,7 @@ class SnapshotGate(_FixtureValue):
         """Run the check. A failure ends the test here, as pytest would cut a diff short."""
         __tracebackhide__ = True
         runner, spec = self._run.runner, self._spec
-        file = runner.store.snapshot(self._build.variant, spec.workload, spec.build)
+        file = runner.store.snapshot(self._build.variant, spec.workload)
         snapshot = Snapshot(other, file)
         check = runner.run(spec, self._build, snapshot.wants_update)
         if check.update == "pending":  # Whether it is written is known once the build has finished.

@@ -73,13 +73,13 @@ class WorkerStore(Store):
     def history(self) -> History:
         return msgspec.json.decode(self._worker.ask("history"), type=History)
 
-    def snapshot(self, variant: Variant, workload: str, build: str) -> SnapshotFile:
+    def reference_snapshot(self, variant: Variant, workload: str) -> SnapshotFile:
         # The reference may still be recording, on another worker.
-        must_wait = self._is_recording and build != variant.build
+        must_wait = self._is_recording and not variant.is_reference
         while must_wait and not self._worker.ask("is_recorded", variant.reference_id):
             self._worker.progress(f"waiting for {variant.reference_id} to be recorded")
             time.sleep(0.2)
-        return super().snapshot(variant, workload, build)
+        return super().reference_snapshot(variant, workload)
 
     @cached_property
     def recorded(self) -> set[str]:

@@ -36,7 +36,8 @@ class Command:
         """The command that records the reference, and accepts every variant against it."""
         more = []
         own = check.build.replace("+", "-")
-        if check.variant.removesuffix(own) + check.reference.replace("+", "-") not in self.variants:
+        reference = check.variant.removesuffix(own) + check.reference.replace("+", "-")
+        if not check.reference_engine and reference not in self.variants:
             more.append(self._option(f"quant={check.reference.partition('+')[0]}"))
             if not self._values("quant") and all("=" in one for one in self._values("checkpoint")):
                 more.append(self._option(f"quant={check.quantization}"))

@@ -109,6 +109,7 @@ def _drift_lines(check: Check) -> list[str]:
 
 def _prompt_lines(prompt: WorstPrompt, check: Check) -> list[str]:
     then, now = ("snapshot", "now") if check.is_reference else (check.reference, check.build)
+    then = f"{check.reference_engine} {then}" if check.reference_engine else then
     rows = {"prompt": quoted(prompt.prompt), then: quoted(prompt.reference_text)}
     if not check.is_quick:
         rows[now] = quoted(prompt.text)

@@ -71,7 +71,7 @@ class Build:
         """What each of the build's drift snapshots was recorded on, from the workload `first`."""
         variant = self.variant
         for name in sorted(self._workloads.names("drift"), key=lambda name: name != first):
-            own = store.snapshot(variant, name, variant.build).existing
+            own = store.snapshot(variant, name).existing
             path = own or under_another_label(store, variant, name)
             if path:
                 with suppress(InputError):

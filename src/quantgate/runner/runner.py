@@ -218,7 +218,8 @@ class Runner(AbstractContextManager["Runner"]):
         if spec.kind == "accuracy":
             accuracy = RecordScores if update and spec.is_reference else CompareScores
             return accuracy(context, build.accuracy_probe(name))
-        reference_speed = self._speeds.get((build.variant.reference_id, name))
+        own_reference = replace(build.variant, reference_engine=None).reference_id
+        reference_speed = self._speeds.get((own_reference, name))
         context = replace(context, update=self.options.accept_speed)
         is_new = self.options.accept_regression or not self.store.was_recorded(build.variant)
         may_begin = update and is_new

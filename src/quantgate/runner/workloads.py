@@ -54,12 +54,12 @@ class Workloads:
         """Whether a snapshot of `reference` is missing, or is of other prompts or graders."""
         try:
             for name, task in self.tasks.selected.items():
-                file = store.snapshot(reference, name, reference.build)
+                file = store.snapshot(reference, name)
                 _, scores = file.read_reference(partial(TaskScores.read, name=REFERENCE))
                 if scores.fingerprint.scorer != task.scorer_identity:
                     return True
             for name, table in self._matrix.drift.items():
-                file = store.snapshot(reference, name, reference.build)
+                file = store.snapshot(reference, name)
                 _, stored = file.read_reference(Reference.read)
                 if table.preset:  # Its lengths follow the engine, which is not loaded yet.
                     continue

@@ -49,6 +49,8 @@ class SpeedSteps(Steps[SpeedBaseline, SpeedMeasurement]):
         may_begin: bool = False,
     ) -> None:
         super().__init__(context)
+        # Speed is compared on the build's own engine, whichever its drift is compared with.
+        self.variant = replace(self.variant, reference_engine=None)
         self._matrix, self._timer, self._reload = matrix, timer, reload
         self._reference_speed, self._may_begin = reference_speed, may_begin
         self._workload = matrix.throughput[context.workload]

@@ -253,12 +253,20 @@ class Store:
     def history(self) -> History:
         return read_history(self._history_folder) if self._history_folder else History()
 
-    def snapshot(self, variant: Variant, workload: str, build: str) -> SnapshotFile:
-        """The snapshot of `build`, which is `variant`'s own or that of its reference."""
-        relative = variant.folder / workload / f"{build}.json"
+    def snapshot(self, variant: Variant, workload: str) -> SnapshotFile:
+        """The variant's own snapshot."""
+        return self._file(variant.folder / workload / f"{variant.build}.json")
+
+    def _file(self, relative: Path) -> SnapshotFile:
         own = self._own_file(relative)
         is_lost = not own.exists() and relative.as_posix() in self.recorded
         return SnapshotFile(own, shipped_root() / "snapshots" / relative, is_lost)
+
+    def reference_snapshot(self, variant: Variant, workload: str) -> SnapshotFile:
+        """The snapshot of the variant's reference."""
+        return self._file(
+            variant.on_reference_engine.folder / workload / f"{variant.reference}.json"
+        )
 
     @cached_property
     def recorded(self) -> set[str]:

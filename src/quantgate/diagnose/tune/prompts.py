@@ -74,11 +74,11 @@ class HeldOut:
     ) -> None:
         """Records the reference, unless the cache has it. `key` stands for the model's weights."""
         self._split, self._progress = split, progress
-        self._reference = replace(reference, trace=False)
+        self._reference = replace(reference, trace=False, ladder=False)
         self._table = structs.replace(split.table, name=_WORKLOAD)
         self._key = [key, repr(reference), split.held_out, split.tuning, split.table.tokens]
         self._store = Store(cache_root() / "sensitivity" / digest(compact(self._key)), out)
-        is_recorded = self._store.snapshot(reference, _WORKLOAD, reference.build).existing
+        is_recorded = self._store.snapshot(reference, _WORKLOAD).existing
         recorded = None if is_recorded else self._record()
         self._answers = cached_step(
             self._key, list[Tokens], lambda: self._record() if recorded is None else recorded
