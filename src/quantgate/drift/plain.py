@@ -135,7 +135,7 @@ def _on_transformers(like: Variant) -> Variant:
         name="plain",
         checkpoint=like.checkpoint if is_folder else None,
         python=like.recipe.python,
-        args={},
+        args={"device": "auto"},
         recipe=Recipe(),
     )
 

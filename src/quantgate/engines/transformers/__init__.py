@@ -7,6 +7,7 @@ SPEC = EngineSpec(
     extra="transformers",
     arguments={
         "device": str,
+        "max_memory_gib": float,
         "batch_size": int,
         "threads": int,
         "dtype": str,
@@ -15,7 +16,7 @@ SPEC = EngineSpec(
         "upcast": bool,
         "model_args": dict,
     },
-    capacity_arguments=("device", "batch_size", "threads"),
+    capacity_arguments=("device", "max_memory_gib", "batch_size", "threads"),
     harmless_changes={
         "threads": toggle("threads", 1, 2),
         "batch": toggle("batch_size", 13, 8),

@@ -1,5 +1,9 @@
 """Loads a variant with transformers."""
 
+import atexit
+import shutil
+import tempfile
+from collections.abc import Mapping
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -29,7 +33,7 @@ def load_model(launch: Launch) -> tuple[Any, list[Layer]]:
     config = AutoConfig.from_pretrained(folder, trust_remote_code=trust)
     dense = structure.skeleton(config, trust)
     dtype = _dtype(args.get("dtype") or variant.scheme.dtype or "bfloat16")
-    options = {"dtype": dtype, "device_map": _device(args.get("device"))}
+    options = {"dtype": dtype, **_placement(args)}
     compressed = None
     if declared.method == "compressed-tensors":
         from quantgate.engines.transformers.compressed import CompressedCheckpoint
@@ -101,6 +105,25 @@ def _dtype(name: str) -> torch.dtype:
         raise InputError(f"dtype must be bf16, fp16 or fp32, not {name!r}")
     dtype: torch.dtype = getattr(torch, torch_name)
     return dtype
+
+
+def _placement(args: Mapping[str, Any]) -> dict[str, Any]:
+    """Where the weights go. accelerate reads those that do not fit when their layer runs."""
+    device, most = _device(args.get("device")), args.get("max_memory_gib")
+    if device != "auto" and not most:
+        return {"device_map": device}
+    # Weights that it has to convert are written here. Others are read from their own files.
+    scratch = tempfile.mkdtemp(prefix="quantgate-offload-")
+    atexit.register(shutil.rmtree, scratch, ignore_errors=True)
+    options: dict[str, Any] = {"device_map": "auto", "offload_folder": scratch}
+    if most:
+        from accelerate.utils import get_max_memory
+
+        free = get_max_memory()
+        gpus = [key for key in free if key != "cpu" and device in ("auto", "cuda", f"cuda:{key}")]
+        limited = {key: min(free[key], int(most * 2**30)) for key in gpus or ["cpu"]}
+        options["max_memory"] = {"cpu": free["cpu"]} | limited
+    return options
 
 
 def _device(chosen: str | None) -> str:
