@@ -246,3 +246,38 @@ def test_a_reference_cannot_slide_down_by_steps_that_are_each_in_doubt(project):
     assert (check.verdict, check.update) == ("inconclusive", "refused")
     assert "--accept-regression" in check.next_steps[-1].run.command
     assert record(6, accept_regression=True).update == "stored"
+
+
+@pytest.mark.parametrize("change", ["prompt added", "more tokens"])
+def test_a_change_of_the_workload_does_not_hide_a_broken_reference(project, recorded, change):
+    drift = {"prompts": "prompts.jsonl", "max_tokens": 13 if change == "more tokens" else 12}
+    project.configure({"bf16": {"noise": 3}}, drift=[drift])
+    project.write_prompts([f"Question {n}?" for n in range(13 if "prompt" in change else 12)])
+    check = update()["bf16"]
+    assert (check.verdict, project.stored()) == ("fail", recorded[1])
+    assert "--accept-regression" in check.next_steps[-1].run.command
+
+
+def test_an_update_with_no_prompt_in_common_needs_the_option(project, recorded):
+    Path("prompts.jsonl").write_text(Path("prompts.jsonl").read_text().replace('"q', '"p'))
+    assert "add --accept-regression" in update()["bf16"].reason
+    assert update(accept_regression=True, quant="bf16")["bf16"].update == "stored"
+    assert "add --accept-regression" in update()["nf4"].reason
+
+
+@pytest.mark.parametrize("change", ["row added", "fewer tokens", "all new"])
+def test_a_change_of_the_task_does_not_hide_a_fall(project, change):
+    def configure(rows, max_tokens=12, **args):
+        write_rows(Path("sums.jsonl"), rows)
+        task = {"name": "gsm8k", "data": "sums.jsonl", "max_tokens": max_tokens}
+        project.configure(
+            [{"engine": "solver", "quantization": "bf16", "args": args}], tasks=[task]
+        )
+
+    configure(sums(300))
+    update("accuracy")
+    stored = project.stored()
+    rows = {"row added": sums(301), "all new": sums(600)[300:]}.get(change, sums(300))
+    configure(rows, 11 if change == "fewer tokens" else 12, wrong=[*range(0, 600, 3)])
+    check = update("accuracy")["bf16"]
+    assert (check.verdict, project.stored()) == ("invalid" if "new" in change else "fail", stored)

@@ -305,8 +305,10 @@ def test_an_engines_ordinary_arguments_are_stored_as_they_are(key, text):
         lambda value: {"plugin": {"account": value}},
         lambda value: {"extra": ["-Z", value, "--port", "80"]},
         lambda value: {"extra": [f"--tenant={value}"]},
+        lambda value: {"server": f"http://127.0.0.1:9/v1?code={value}"},
+        lambda value: {"quantizer_args": ["--tenant", value]},
     ],
-    ids=["name", "table", "flag", "flag with ="],
+    ids=["name", "table", "flag", "flag with =", "query", "recipe"],
 )
 @pytest.mark.parametrize("form", ["{}-9f8e7d6c5b4a", "open {} sesame"])
 def test_an_unknown_value_is_not_stored_and_a_change_in_it_is_seen(project, make, form):
@@ -315,6 +317,12 @@ def test_an_unknown_value_is_not_stored_and_a_change_in_it_is_seen(project, make
     project.configure({"bf16": make(form.format(f"{MARK}x"))})
     [change] = quantgate.run(kinds=["drift"]).checks[0].changes
     assert (change.count("(hash "), leaks(project.path)) == (2, [])
+
+
+def test_a_key_in_the_path_of_a_url_is_not_stored():
+    stored = stored_value("arg.base_url", "http://127.0.0.1:9/openai/v1/k8Jd92LmQx0PzA7")
+    assert stored.startswith("http://127.0.0.1:9/openai/v1/(hash ")
+    assert stored_value("arg.base_url", stored) == stored
 
 
 def test_an_unknown_value_that_an_old_snapshot_holds_is_no_change():

@@ -9,7 +9,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from quantgate.api import run
+    from quantgate.api import check, run
     from quantgate.config.sampling import Sampling
     from quantgate.config.variant import Variant
     from quantgate.data.prompts import Prompt
@@ -32,6 +32,7 @@ __all__ = [
     "Sampling",
     "Unsupported",
     "Variant",
+    "check",
     "run",
 ]
 

@@ -1,4 +1,4 @@
-"""`quantgate.run`: the checks of a matrix from Python, without pytest."""
+"""`quantgate.run` and `quantgate.check`: the checks from Python, without pytest."""
 
 import json
 import logging
@@ -16,7 +16,9 @@ from quantgate.config import options as declared
 from quantgate.config.settings import Settings
 from quantgate.core.results import CheckSpec, Kind
 from quantgate.errors import InputError, nearest
+from quantgate.progress import silent
 from quantgate.runner.runner import Runner
+from quantgate.standalone.check import OPTIONS, check_targets
 from quantgate.store.recorder import FAILED, Recorder
 from quantgate.store.results import Results
 from quantgate.store.snapshots import Store
@@ -65,6 +67,20 @@ def run(
         status = FAILED if verdicts & settings.failing_verdicts else 0
         recorder.finish(status, all_skipped=verdicts == {"skipped"})
     return recorder.results
+
+
+def check(
+    *targets: str | os.PathLike[str], card: str | os.PathLike[str] | None = None, **options: Any
+) -> Results:
+    """Say whether checkpoints are sound, as `quantgate check` does, and return the results.
+
+    `options` are those of that command, with underscores. No snapshot is read or written.
+    """
+    given = _given(options)
+    if unused := sorted(given.keys() - {name.replace("-", "_") for name in OPTIONS}):
+        raise InputError(f"{unused[0]} is an option of `run`, and has no effect on a check")
+    settings, file = Settings.at(given, Path.cwd()), Path(card) if card else None
+    return check_targets([*map(str, targets)], settings, file, silent)
 
 
 def _run_checks(runner: Runner, recorder: Recorder, kinds: list[Kind], update: bool) -> None:

@@ -33,6 +33,7 @@ class Output(Enum):
     HTML = "HTML report", rb"(?is)\s*<!doctype html>.*<title>quantgate: "
     MARKDOWN = "Markdown report", rb"## \S+ quantgate: \w+\r?\n"
     CSV = "CSV report", rb"run,started,id,kind,"
+    CARD = "section of a model card", rb"<!-- Written by quantgate check\. -->"
     COMPARISON = "comparison", rb'\{\n "label": ".*",\n "(verdict|prompts)": '
     TUNED_MATRIX = "tuned matrix", rb"# KL [\d.]+ at [\d.]+ bits a weight, on this matrix's"
     LEDGER = "list of snapshots", rb"(?s).*# The snapshots that quantgate|(\S+/){3}\S+\.json\s"

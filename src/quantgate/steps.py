@@ -47,6 +47,11 @@ class Context:
         )
 
     @property
+    def is_first_look(self) -> bool:
+        """Whether the build has to show that it is sound, and not only that it is unchanged."""
+        return self.update or self.options.is_standalone
+
+    @property
     def file(self) -> SnapshotFile:
         """The build's own snapshot."""
         file = self.store.snapshot(self.engine.variant, self.workload)

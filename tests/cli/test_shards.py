@@ -39,7 +39,7 @@ def test_a_missing_repeated_or_foreign_shard_is_noticed(shards, project, capsys)
     main(["report", "parts/2"])
     assert "quantgate: invalid" in capsys.readouterr().out
     for shard, message in (("2/2", "shard 2 is there twice"), ("3/3", "of different matrices")):
-        quantgate.run(kinds=["speed"], shard=shard, out="other")
+        quantgate.run(shard=shard, out="other")
         assert main(["merge", "parts", "other", "--out=all"]) == 2
         assert message in capsys.readouterr().err
 
@@ -85,7 +85,7 @@ def test_a_run_that_is_refused_leaves_no_earlier_pass_behind(project, capsys):
 
 def run_shards(*indices):
     for index in indices:
-        assert quantgate.run(kinds=["drift"], shard=f"{index}/2", out=f"parts/{index}").ok
+        assert quantgate.run(shard=f"{index}/2", out=f"parts/{index}").ok
 
 
 @pytest.mark.parametrize("is_merged", [True, False])
@@ -96,7 +96,7 @@ def test_a_shard_that_never_started_is_not_replaced_by_its_last_run(
     if is_merged:
         assert main(["merge", "parts", "--out=all"]) == 0
     run_shards(*again)
-    for _ in range(2):
+    for _ in range(2 if stale else 1):
         assert main(["merge", "parts", "--out=all"]) == bool(stale)
     assert (f"Shard {stale} is left from an earlier run" in capsys.readouterr().out) == bool(stale)
 
@@ -119,3 +119,18 @@ def test_shards_with_one_id_may_be_repeated_and_another_id_is_stale(shards, monk
     shutil.rmtree("parts/1")
     run_shards(1)
     assert main(["merge", "parts", "--out=elsewhere"]) == 1
+
+
+def test_shards_that_have_been_merged_do_not_stand_for_the_next_run(shards, capsys):
+    assert [main(["merge", "parts", "--out=all"]) for _ in range(3)] == [0, 1, 1]
+    assert "Every shard began before the last merge" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    "other", [["-k", "throughput"], ["--deselect", "benchmarks/test_drift.py"]]
+)
+def test_shards_that_select_other_tests_are_not_merged(shards, project, other, capsys):
+    project.run("benchmarks", "--qg-shard=1/2", "--qg-out=own/1")
+    project.run("benchmarks", "--qg-shard=2/2", "--qg-out=own/2", *other)
+    assert main(["merge", "own", "--out=all"]) == 2
+    assert "different matrices, options" in capsys.readouterr().err

@@ -122,8 +122,9 @@ def test_the_command_is_refused(words, capsys):
     assert_untouched()
 
 
-def test_each_output_replaces_an_earlier_one_even_through_a_link():
+def test_each_output_replaces_an_earlier_one_even_through_a_link(monkeypatch):
     Path("link.md").symlink_to("r.md")
+    monkeypatch.setenv("QUANTGATE_RUN_ID", "1")  # Lets the same shard be merged twice.
     for _ in range(2):
         assert main(["merge", "shard", "--out=all"]) == 0
         assert main(["report", "all", "--html=r.html", "--markdown=link.md", "--csv=r.csv"]) == 0

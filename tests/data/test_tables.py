@@ -103,7 +103,9 @@ def test_columns_by_number_are_counted_in_rows_and_not_lines(tmp_path, suffix, d
     ]
 
 
-@pytest.mark.parametrize("answer", ["1,125", "1.125", "-12,500", "#### 1,125"])
+@pytest.mark.parametrize(
+    "answer", ["1,125", "1.125", "-12,500", "#### 1,125", "1,125 €", "0,125 kg"]
+)
 def test_a_number_that_semicolons_make_ambiguous_is_refused_by_its_row(tmp_path, answer):
     path = tmp_path / "t.csv"
     path.write_text(f"question;answer\nA?;0.125\nB?;{answer}\n")
@@ -115,7 +117,15 @@ def test_a_number_that_semicolons_make_ambiguous_is_refused_by_its_row(tmp_path,
 
 @pytest.mark.parametrize(
     "last",
-    ["Total,7", 'Total,"1,234"', "Total,$10", "Grand total:,12", "Gesamt,40", "Среднее итого,40"],
+    [
+        "Total,7",
+        "Total (4 questions),7",
+        'Total,"1,234"',
+        "Total,$10",
+        "Grand total:,12",
+        "Gesamt,40",
+        "Среднее итого,40",
+    ],
 )
 def test_a_row_of_totals_is_refused(tmp_path, last):
     path = tmp_path / "t.csv"
@@ -124,10 +134,18 @@ def test_a_row_of_totals_is_refused(tmp_path, last):
         [*read_records(path, ["question", "answer"])]
 
 
+@pytest.mark.parametrize("error", ["#N/A", "#REF!", "#NAME?", "Err:502"])
+def test_a_formulas_error_is_refused_in_a_column_that_is_read(tmp_path, error):
+    path = tmp_path / "t.csv"
+    path.write_text(f"question,answer,notes\nA?,a,{error}\nB?,{error},")
+    with pytest.raises(InputError, match=r"line 3: .* is a formula's error"):
+        [*read_records(path, ["question", "answer"])]
+
+
 def test_short_rows_and_the_word_total_are_no_totals(tmp_path):
     path = tmp_path / "t.csv"
     path.write_text(
-        "question,answer\nant,1\ncat,1\ndog,1\nbanana,3\nTotal,Gesamt\nTotal of 2 and 2?,4"
+        "question,answer\nsum,1\ncat,1\ndog,1\nbanana,3\nTotal,Gesamt\nTotal of 2 and 2?,4"
     )
     assert len([*read_records(path, ["question", "answer"])]) == 6
 

@@ -55,7 +55,7 @@ def test_the_reference_joins_only_when_it_has_to_be_recorded(project, unlabelled
     assert quantgate.run(kinds=["drift"], checkpoint=[first, second]).ok
     assert project.journal("load")[-2:] == ["scripted-tiny-w4a16-A", "scripted-tiny-w4a16-lr_2"]
     assert "scripted-tiny-bf16" not in project.journal("load")
-    project.write_prompts([f"Another {number}?" for number in range(6)])
+    project.write_prompts([f"Question {number}?" for number in range(13)])
     assert "bf16" in record(checkpoint=first)
 
 

@@ -85,7 +85,7 @@ def llama_kl(scratch):
             )
             same = float(re.search(r"Same top p:\s+([\d.]+)", report)[1])
             yield (
-                f"{' '.join([name, *more])}, {len(found)} positions: "
+                f"{' '.join([name, *more])}, {len(found)} chunks: "
                 f"KL {ours:.4f} against {kl:.4f} ± {error:.4f} ({ours / kl:.0%}); "
                 f"top-1 {token_mean(d.same_top for d in found):.1%} against {same:.1f}%"
             )

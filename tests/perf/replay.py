@@ -18,7 +18,7 @@ from support.noisy import Gpu, NoisyProject
 
 MEASURED = Path(__file__).with_name("measured")
 FROZEN = MEASURED / "verdicts.json"
-LETTERS = {"pass": "p", "inconclusive": "?", "fail": "F", "invalid": "X"}
+LETTERS = {"pass": "p", "inconclusive": "?", "fail": "F", "invalid": "X", "measured": "m"}
 HARMLESS_CHANGES = ("reload", "threads", "batch", "precision", "kernel")
 LEVELS = {"alone": rules.ALONE, "night": rules.NIGHT}
 

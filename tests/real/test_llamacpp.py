@@ -9,6 +9,7 @@ import pytest
 from gguf import GGUFReader
 from support import real
 
+import quantgate
 from quantgate import Engine, EngineError, Variant
 from quantgate.cli.main import main
 
@@ -26,8 +27,8 @@ def test_a_matrix_converts_quantizes_times_and_gates(real_project):
         drift={"max_prompts": 3, "max_tokens": 12},
         throughput=[SMALL, {"name": "serve", "concurrency": 2, **SMALL}],
     )
-    checks = real_project.run("--snapshot-update")
-    assert {c["verdict"] for key, c in checks.items() if key[0] != "nf4"} == {"pass"}
+    checks = real_project.run("--snapshot-update", "--qg-allow-skips")
+    assert {c["verdict"] for key, c in checks.items() if key[0] != "nf4"} == {"pass", "measured"}
     assert checks["nf4", "drift"]["verdict"] == "skipped"
     kl = [checks[name, "drift"]["metrics"]["kl"] for name in ("bf16", "q8_0", "q4_k_m")]
     assert kl[0] == 0 < kl[1] < kl[2]
@@ -141,3 +142,18 @@ def test_extra_arguments_reach_the_server(logs):
     with real.engine("llamacpp", logs, "q8_0", args={"extra_args": ["--no-such-flag"]}) as engine:
         with pytest.raises(EngineError, match=r"(?s)exited with status 1.*--no-such-flag"):
             engine.generate(["Hello"])
+
+
+def test_a_pair_of_files_with_the_wrong_rope_base_is_refused(logs, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("bf16", "q8_0"):
+        shutil.copyfile(real.weights("llamacpp", name, logs), f"{name}.gguf")
+        field = GGUFReader(f"{name}.gguf", "r+").fields["llama.rope.freq_base"]
+        field.parts[field.data[0]][0] = 10_000
+    options = {"model": real.MODEL, "max_prompts": 3, "max_tokens": 12}
+    sound = real.weights("llamacpp", "q8_0", logs)
+    checks = quantgate.check(sound, "q8_0.gguf", **options).checks
+    assert [check.verdict for check in checks] == ["pass", "fail"]
+    options |= {"engine": "llamacpp", "quant": "bf16", "checkpoint": "bf16=bf16.gguf"}
+    [check] = quantgate.run(kinds=["drift"], update=True, **options).checks
+    assert (check.failed_gates, check.update) == ({"trusted_reference"}, "refused")

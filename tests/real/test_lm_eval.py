@@ -50,4 +50,4 @@ def test_tool_calls_run_on_a_real_model(pytester, in_this_process):
     assert main(["generate", "--task=tool_calls", *words]) == 0
     rows = read_rows("out/tool_calls_run0.jsonl")
     assert all(row["output"].strip() and row["gold_calls"] is not None for row in rows)
-    assert main(["compare", "out", "out"]) == 0
+    assert main(["compare", "out", "out", "--allow-inconclusive"]) == 0

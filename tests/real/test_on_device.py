@@ -52,10 +52,13 @@ def configure(device, tmp_path, monkeypatch):
     return configure
 
 
+GREEN = {"drift": "pass", "speed": "measured"}
+
+
 def passing(**options):
     """The checks by build and kind, all of which have passed."""
     checks = quantgate.run(strict=True, **options).checks
-    assert [(c.variant, c.reason) for c in checks if c.verdict != "pass"] == []
+    assert [(c.variant, c.reason) for c in checks if c.verdict != GREEN[c.kind]] == []
     return {(check.build, check.kind): check for check in checks}
 
 
@@ -86,7 +89,9 @@ def test_harmless_changes_pass_and_a_fault_fails(configure, device, architecture
     status = main(["selftest", "--only=reload,batch,kernel,precision,layer-2bit"])
     show(capsys, device, capsys.readouterr().out)
     trials = json.loads(Path("quantgate-results/selftest/selftest.json").read_text())["trials"]
-    assert (status, [trial["outcome"] for trial in trials]) == (0, [*["quiet"] * 4, "caught"])
+    assert (status, [trial["outcome"] for trial in trials]) == (0, [*["quiet"] * 4, "caught"]), (
+        " | ".join([trial["reason"] for trial in trials])
+    )
 
 
 @pytest.mark.parametrize("device", TRANSFORMERS)

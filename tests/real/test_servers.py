@@ -22,10 +22,10 @@ def test_drift_throughput_and_serving_twice_over(request, real_project, server):
         drift={"max_prompts": 5, "max_tokens": 8},
         throughput=[SMALL, {"name": "serve", "concurrency": [1, 2], **SMALL}, OPEN_LOOP],
     )
-    assert real.verdicts(real_project.run("--snapshot-update")) == {"pass"}
+    assert real.verdicts(real_project.run("--snapshot-update")) == {"pass", "measured"}
     # The server's prefix cache is warm now, and must not serve these rounds.
     checks = real_project.run("--junitxml=junit.xml")
-    assert (len(checks), real.verdicts(checks)) == (5, {"pass"})
+    assert (len(checks), real.verdicts(checks)) == (5, {"pass", "measured"})
     serving = checks["bf16", "serve-c2"]["metrics"]
     assert (serving["errors"], serving["output_tokens"]) == (0, 12)
     assert 0 < serving["tpot_p50"] < serving["latency_p50"]

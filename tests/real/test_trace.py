@@ -137,7 +137,8 @@ def test_a_block_that_is_no_longer_traced_is_named_and_hides_no_other(model, mon
     assert (check.verdict, "such as model.layers.2.self_attn" in check.reason) == ("invalid", True)
     model.scale_down_proj(1.04)
     assert gate().suspects[1].where == "model.layers.2.mlp"
-    assert any("leaves out 1 of its blocks" in note for note in gate(update=True).notes)
+    _, again = quantgate.run(kinds=["drift"], update=True, accept_regression=True).checks
+    assert any("leaves out 1 of its blocks" in note for note in again.notes)
 
 
 @pytest.mark.parametrize("quant", ["bf16", "nf4"])
@@ -205,7 +206,7 @@ def test_a_copy_of_the_reference_may_move_by_its_noise(tmp_path, monkeypatch):
     [same] = quantgate.run(kinds=["drift"], **options).checks
     assert (same.metrics["kl"], same.payload.has_improved) == (pytest.approx(0, abs=1e-6), False)
     [moved] = quantgate.run(kinds=["drift"], arg="attn_implementation=eager", **options).checks
-    assert (moved.verdict, moved.metrics["kl"] > 0.001) == ("pass", True)
+    assert (moved.verdict, moved.metrics["kl"] > 0.001) == ("pass", True), moved.reason
 
 
 def test_weights_that_no_longer_load_are_named(model):

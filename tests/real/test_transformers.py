@@ -45,7 +45,8 @@ def test_two_workers_give_the_verdicts_of_a_serial_run(
     )
     parallel = json.loads(Path("quantgate-results/results.json").read_text())["checks"]
     serial = real_project.run("-k", "drift")
-    assert real.verdicts(serial) == {check["verdict"] for check in parallel} == {"pass"}
+    assert real.verdicts(serial) == {"pass"}
+    assert [check["verdict"] for check in parallel] == ["pass", "measured"] * 2
     assert serial["nf4", "drift"]["metrics"]["kl"] == pytest.approx(
         parallel[2]["metrics"]["kl"], rel=0.05
     )

@@ -28,7 +28,7 @@ def test_what_vllm_cannot_run_is_explained_and_the_rest_completes(real_project, 
         throughput={"requests": 1},
     )
     checks = real_project.run("-k", "throughput", "--qg-rounds=1", "--qg-warmup=0")
-    assert [check["verdict"] for check in checks.values()] == ["invalid", "skipped", "pass"]
+    assert [check["verdict"] for check in checks.values()] == ["invalid", "skipped", "measured"]
     assert "needs AVX-512" in checks["w4a16", "speed"]["reason"]
     assert "pip install vllm-bnb-plugin" in checks["nf4", "speed"]["reason"]
 

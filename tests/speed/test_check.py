@@ -9,6 +9,7 @@ import psutil
 import pytest
 from support.gated import run_checks
 
+import quantgate
 from quantgate import Engine, InputError
 from quantgate.checkpoints.fetch import detect_label
 from quantgate.config.settings import Settings
@@ -117,13 +118,25 @@ class TestHistory:
     def test_memory_is_held_to_its_history_too(self, night):
         assert night(1.0, memory=2**22).reason.startswith("peak memory is 2.00x")
 
-    def test_other_hardware_or_work_is_only_measured(self, night):
-        assert night(9.0, device="slide rule").reason.endswith(
-            "3 earlier runs ran on other hardware"
-        )
-        assert night(9.0, options={"output_len": 2}).reason.endswith(
-            "4 earlier runs did other work"
-        )
+    def test_other_hardware_or_work_needs_a_history_of_its_own(self, night):
+        assert "no run of this build on this hardware" in night(9.0, device="slide rule").reason
+        assert "that did the same work" in night(9.0, options={"output_len": 2}).reason
+        accepted = night(9.0, device="slide rule", options={"accept_speed": True})
+        assert (accepted.update, night(9.0, device="slide rule").verdict) == ("stored", "measured")
+
+    def test_a_history_that_is_cut_short_still_fails_a_gross_slowdown(self, night, project):
+        for file in sorted((project.path / "nights").iterdir())[1:]:
+            file.unlink()
+        assert [night(seconds).verdict for seconds in (10, 2)] == ["fail", "measured"]
+
+    def test_a_recording_begins_a_history_only_for_a_new_build(self, night):
+        assert quantgate.run(kinds=["drift"], update=True).ok
+        shutil.rmtree("nights")
+        assert night(10, options={"update": True}).cause == "lost_history"
+
+    def test_an_accepted_timing_gives_both_speeds(self, night):
+        before, now = night(10, options={"accept_speed": True}).updated.split()[1::2]
+        assert float(before) == pytest.approx(10 * float(now), rel=0.1)
 
     def test_what_histories_are_filed_under_never_changes(self, night):
         timing = night(1.0).timing

@@ -201,6 +201,8 @@ class CompareScores(_AccuracySteps):
             raise ReferenceUnusable(f"{problem} in {shown(path)}, so it shows too little.")
         if self.variant.is_reference:
             return Snapshots(reference, provenance=reference.provenance)
+        if context.options.is_standalone:
+            return Snapshots(reference)
         context.require_weights_of(reference)
         read = partial(TaskScores.read, name=ACCEPTED)
         found = context.file.read_accepted(reference, read, context.update)

@@ -96,7 +96,7 @@ class AccuracyProbe:
         """
         asked, sampling = self.answerer.requests, self.fingerprint.sampling
         first = sorted(digest([asked[item.id], sampling]) for item in self._asked[:4])
-        worse = sorted(digest([asked[id_], sampling]) for id_ in fallen)
+        worse = sorted(digest([asked[id_], sampling]) for id_ in fallen if id_ in asked)
         return [*first, *worse[:_FALLEN_HASHES]]
 
     @property

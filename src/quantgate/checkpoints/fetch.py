@@ -74,6 +74,11 @@ def detect_label(source: str, revision: str | None) -> str:
     return declared_format(folder).label
 
 
+def fetch_description(source: str) -> Path:
+    """The local folder with a checkpoint's model card and config."""
+    return _fetch(source, None, ["README.md", "config.json"], silent)
+
+
 def fetch_gguf(source: str, revision: str | None, kind: str, progress: Progress) -> Path | None:
     """Find or download a GGUF file: `source` itself, or the one of type `kind` in `source`."""
     if is_gguf(Path(source)):

@@ -12,6 +12,7 @@ from quantgate.errors import QuantgateError
 
 # Each is a module beside this one, with `main(parser, argv)`. Only the one in use is imported.
 _COMMANDS = {
+    "check": "say whether checkpoints are sound, with nothing recorded first",
     "run": "measure throughput and gate drift, with the shipped tests",
     "explain": "confirm why a check fails, or show where a build's drift comes from",
     "tune": "choose each module's precision, and build the best checkpoint within a budget",

@@ -35,6 +35,8 @@ class RunOptions:
     accept_files: bool = False
     accept_regression: bool = False
     accept_speed: bool = False
+    # Whether builds are judged against their reference alone, with no snapshot of their own.
+    is_standalone: bool = False
     show_outputs: bool = False
     # The verdicts that make the run fail.
     failing_verdicts: frozenset[str] = frozenset({"fail", "invalid", "inconclusive", "skipped"})

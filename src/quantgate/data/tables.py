@@ -22,7 +22,7 @@ _DELIMITERS = ",;\t|"
 _FORMULA = re.compile(r"'*(?:[\t\r\n]|\s*[=+\-@＝＋－＠])")
 _PLAIN_NUMBER = re.compile(r"[+-]?\d+(?:\.\d+)?")
 # Spreadsheets write semicolons where the decimal mark is a comma, but so may any script.
-_THOUSANDS_OR_DECIMALS = re.compile(r"(.*#### *)?\D*\d{1,3}[.,]\d{3}(?![.,]?\d)\D*", re.DOTALL)
+_THOUSANDS_OR_DECIMALS = re.compile(r"(.*#### *)?\D*([1-9]\d{0,2}[.,]|0,)\d{3}\D*", re.DOTALL)
 _TOTAL = re.compile(r"(?i)((grand|sub)[ -]?)?(totals?|sum|average|mean)( \(.*\))?:?")
 _AMOUNT = re.compile(r"[$€£]?([+-]?\d[\d,]*(?:\.\d+)?) ?[%€]?")
 _FAILED_FORMULA = re.compile(r"#(N/A|DIV/0!|NAME\?|(NULL|NUM|REF|VALUE|SPILL|CALC)!)|Err:\d+")

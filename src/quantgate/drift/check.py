@@ -71,7 +71,7 @@ class _DriftSteps(Steps[DriftSnapshots, Measurement]):
         """The drift from the reference, and the trace if there is one to compare or to store."""
         assert snapshots.reference
         found = self._probe.measure(snapshots.reference, calibrate)
-        if calibrate or self._traces(found, snapshots).stored:
+        if calibrate or self.context.is_first_look or self._traces(found, snapshots).stored:
             return replace(found, traced=self._probe.trace(snapshots.reference, calibrate))
         return found
 
@@ -233,6 +233,8 @@ class VariantDrift(_DriftSteps):
 
     def load(self) -> DriftSnapshots:
         context, reference = self.context, read_reference(self.context, self._probe)
+        if context.options.is_standalone:
+            return Snapshots(reference)
         context.require_weights_of(reference)
         read = partial(Accepted.read, against=reference)
         found = context.file.read_accepted(reference, read, context.update)
@@ -250,7 +252,9 @@ class VariantDrift(_DriftSteps):
 
     def measure(self, baseline: DriftSnapshots) -> Measurement:
         found = self._measure(baseline, calibrate=self.context.update)
-        return self._with_peer(found) if self.context.update else found.like(baseline.accepted)
+        if self.context.is_first_look:
+            return self._with_peer(found)
+        return found.like(baseline.accepted)
 
     def _with_peer(self, found: Measurement) -> Measurement:
         ladder, loaded = found.reference.ladder, self.engine.info.format
@@ -276,7 +280,7 @@ class VariantDrift(_DriftSteps):
         count = len(self._failing_files(measurement, baseline))
         files = Gate("files", Estimate.exact(count), Limits.budget(0, "default"))
         found = Comparison([files] if count else []).joined(self._compare(measurement, gated))
-        if self.context.update:
+        if self.context.is_first_look:
             sound = soundness.build_gates(measurement, self.context.thresholds)
             found = found.joined(Comparison(sound))
         found = found.joined(traces).joined(Comparison([], baseline.problem))

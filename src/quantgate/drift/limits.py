@@ -88,7 +88,9 @@ class DriftLimits:
             least = thresholds.other_engine_kl if baseline.is_other_engine else Thresholds.min_rise
             floor = max(least, self._with_margin(self.reference_noise))
             return Limits.budget(thresholds.peer_factor * baseline.plain_kl + floor, "peer")
-        budget = max(thresholds.budget.kl, self._with_margin(self.reference_noise))
+        # All the drift of an unquantized build is noise, so its own counts too.
+        own = self._noise.kl if baseline.is_dense and thresholds.source("kl") != "user" else 0.0
+        budget = max(thresholds.budget.kl, self._with_margin(max(self.reference_noise, own)))
         source = self._source("kl", budget, thresholds.budget.kl)
         if not self._baseline.is_reference:
             return Limits.budget(budget, source)

@@ -16,6 +16,8 @@ from quantgate.engines.protocol import Completion
 
 # Rounding in 16 bits can swap top tokens that are this close in logprob.
 _NEAR_TIE = 0.25
+# A smaller KL is mostly the rounding of stored logprobs.
+_LEAST_TO_SCALE = 1e-5
 _LOOP_TOKENS = 16
 _LOOP_REPEATS = 3
 
@@ -54,7 +56,10 @@ class Repeat(NamedTuple):
     @classmethod
     def of(cls, reference: Logprobs, first: Logprobs, again: Logprobs) -> Self:
         shifts = np.abs(chosen_logprobs(first) - chosen_logprobs(again))
-        return cls(divergence(first, again).kl, shifts, best_divergence(reference, again).kl)
+        whole, bound = best_divergence(reference, again).kl, divergence(reference, again).kl
+        # Two passes share only their top tokens. Those show as much of this KL as of the other.
+        scale = whole.sum() / bound.sum() if bound.sum() > _LEAST_TO_SCALE * len(bound) else 1.0
+        return cls(scale * divergence(first, again).kl, shifts, whole)
 
 
 @dataclass(frozen=True, eq=False)

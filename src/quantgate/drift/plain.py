@@ -1,12 +1,17 @@
 """Runs the unquantized model on transformers: for a reference's ladder, and for builds' peers."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from quantgate.checkpoints.cache import cached_value
-from quantgate.checkpoints.declared import declared_format, declared_group_size, read_config
+from quantgate.checkpoints.declared import (
+    declared_format,
+    declared_group_size,
+    read_config,
+    safetensors_header,
+)
 from quantgate.checkpoints.fetch import is_downloaded
 from quantgate.checkpoints.gguf import is_gguf, read_gguf
 from quantgate.config.grids import Peer, Rung
@@ -79,8 +84,14 @@ class PlainModel:
             trace = replace(exact, repeats=[traced.values]).stored() if traced.values else None
             return PlainPeer(_divergences(reference, scored), trace)
 
-        own = peer.checkpoint and self.engine.provenance.get("weights")
-        parts = [reference.hash, reference.has_tails, replace(peer, checkpoint=own), with_trace]
+        own = peer.checkpoint and _layout(Path(peer.checkpoint))
+        parts = [
+            reference.hash,
+            reference.has_tails,
+            replace(peer, checkpoint=None),
+            own,
+            with_trace,
+        ]
         return cached_value("peers", [_VERSION, compact(parts)], PlainPeer, measured)
 
     def _as_peer(self) -> Peer:
@@ -122,6 +133,13 @@ class PlainModel:
             engine.unload()
         with self.reload(variant) as model:
             yield model
+
+
+def _layout(checkpoint: Path) -> list[object]:
+    """All that a peer takes from a checkpoint: the name and the size of each tensor."""
+    with suppress(ValueError):
+        return [*map(safetensors_header, sorted(checkpoint.glob("*.safetensors")))]
+    return [str(checkpoint)]
 
 
 def _on_transformers(like: Variant) -> Variant:

@@ -70,7 +70,7 @@ def _blocks(runs: Runs) -> Iterator[str]:
     advice = {found.model: found.advice for found in tradeoffs(checks, runs.nights)}
     for table in (*matrix_tables(checks), serving_table(checks), accuracy_table(checks)):
         if table.rows:
-            yield from _table(table)
+            yield from table_blocks(table)
         if table.title in advice:
             yield f"{text(advice[table.title])}\n"
     yield from _bullets("### Figures that moved, and passed", seen.moved)
@@ -127,9 +127,10 @@ def _bullets(title: str, lines: Sequence[str]) -> Iterator[str]:
         yield ""
 
 
-def _table(table: Table) -> Iterator[str]:
+def table_blocks(table: Table) -> Iterator[str]:
     alignments = [":--", *["--:"] * (len(table.heads) - 2), ":--"]
-    yield f"### {text(table.title)}\n\n{_row([*map(text, table.heads)])}\n{_row(alignments)}"
+    title = f"### {text(table.title)}\n\n" if table.title else ""
+    yield f"{title}{_row([*map(text, table.heads)])}\n{_row(alignments)}"
     for row in table.rows:
         texts = map(text, [row.name, *map(str, row.cells)])
         yield _row([*texts, f"{_ICONS[row.verdict]} {text(row.outcome)}"])

@@ -24,9 +24,9 @@ def closing_lines(checks: Sequence[Check], colour: bool) -> list[str]:
     """The summary that ends a run: its tables, its notes, and each check that did not pass."""
     lines = [line for check in checks for line in _outputs(check)]
     for table in matrix_tables(checks):
-        lines += [printable(table.title), *_lines_of(table, colour), ""]
+        lines += [printable(table.title), *lines_of(table, colour), ""]
     for table in (serving_table(checks), accuracy_table(checks)):
-        lines += [*_lines_of(table, colour), ""] if table.rows else []
+        lines += [*lines_of(table, colour), ""] if table.rows else []
     if any(check.metrics.get("kl") is not None for check in checks):
         lines.append(printable(kl_legend(checks)))
     if sighted := [check for check in checks if check.could_see]:
@@ -44,7 +44,7 @@ def closing_lines(checks: Sequence[Check], colour: bool) -> list[str]:
     return lines
 
 
-def _lines_of(table: Table, colour: bool) -> list[str]:
+def lines_of(table: Table, colour: bool) -> list[str]:
     rows = [[row.name, *(c.text or "-" for c in row.cells), row.outcome] for row in table.rows]
     return table_lines(table.heads, rows, colour)
 

@@ -18,6 +18,7 @@ from quantgate.drift.workload import Workload, build_workload, count_groups, pla
 from quantgate.engines.engine import Engine
 from quantgate.engines.registry import check_engines, engine_spec
 from quantgate.errors import InputError, located
+from quantgate.files import digest
 from quantgate.progress import Progress
 from quantgate.speed.requests import check_files
 from quantgate.store.snapshots import Store
@@ -70,6 +71,14 @@ class Workloads:
         except InputError:
             return True
         return False
+
+    def identity(self, kind: Kind, name: str) -> str:
+        """A hash of what a workload asks. A data set on the Hub goes by its name."""
+        if kind == "drift":
+            return digest([repr(self._matrix.drift[name]), repr(self._drift_prompts(name).prompts)])
+        task = self.tasks.selected[name]
+        items = task.items if task.has_local_data else []
+        return digest([repr(task.spec), task.scorer_identity, [*map(repr, items)]])
 
     def close(self) -> None:
         for task in self.tasks.selected.values():

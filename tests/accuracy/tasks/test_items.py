@@ -115,5 +115,5 @@ def test_a_tasks_template_variables_are_on_its_prompts(tmp_path):
 @pytest.mark.parametrize("cell", ["#DIV/0!", "Err:502", "#N/A"])
 def test_a_spreadsheets_error_is_not_a_gold_number(tmp_path, cell):
     (tmp_path / "sums.csv").write_text(f"question,answer\nWhat is 6/2?,{cell}\n")
-    with pytest.raises(InputError, match=r"line 2: the gold answer .* must be one number"):
+    with pytest.raises(InputError, match=r"line 2: .* is a formula's error"):
         _ = task("gsm8k", data=str(tmp_path / "sums.csv")).items

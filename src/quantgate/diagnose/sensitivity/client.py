@@ -18,7 +18,7 @@ from quantgate.progress import Progress
 
 T = TypeVar("T")
 # Raise this when a change alters what is measured.
-_VERSION = 1
+_VERSION = 2
 _ESTIMATOR = "quantgate.diagnose.sensitivity.estimator:Estimator"
 # glibc would keep freed activations in its heap, between the tensors that stay: 2 GB for 135M.
 _RETURN_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**20)}

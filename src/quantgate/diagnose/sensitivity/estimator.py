@@ -18,7 +18,6 @@ from torch.utils.checkpoint import checkpoint
 from transformers import AutoConfig
 
 from quantgate.checkpoints import structure
-from quantgate.config.sampling import MAX_LOGPROBS
 from quantgate.config.variant import Variant
 from quantgate.diagnose.sensitivity import sources
 from quantgate.diagnose.sensitivity.protocol import (
@@ -131,15 +130,13 @@ class Estimator:
             return final_states(self._model, contexts, counts, limit=1)[0]
 
     def _probe_gradient(self, hidden: Any, seed: int) -> Any:
-        """The gradient of a sum of ±2√p over the top tokens and one bucket for the rest."""
+        """The gradient of a sum of ±2√p over the whole vocabulary."""
         generator, parts = torch.Generator().manual_seed(seed), []
         rows = max(1, _LOGITS // self._model.config.get_text_config().vocab_size)
         for some in hidden.split(rows):
             some = some.clone().requires_grad_()
             logprobs = logits_of(self._model, some).float().log_softmax(-1)
-            top, ids = logprobs.topk(MAX_LOGPROBS)
-            rest = logprobs.scatter(1, ids, -1e30).logsumexp(-1, keepdim=True)
-            roots = (torch.cat([top, rest], 1) / 2).exp()
+            roots = (logprobs / 2).exp()
             signs = 2 * torch.randint(2, roots.shape, generator=generator) - 1
             parts += torch.autograd.grad((2 * roots * signs.to(roots.device)).sum(), some)
         return torch.cat(parts)

@@ -60,8 +60,9 @@ class TransformersAdapter:
             torch.set_num_threads(args["threads"])
         self._model, self._layers = loading.load_model(launch)
         found = {parameter.device for parameter in self._model.parameters()}
+        self._is_offloaded = any(device.type == "meta" for device in found)
         gpus = sorted((device for device in found if device.type == "cuda"), key=str)
-        self._devices = gpus or [self._model.device]
+        self._devices = gpus or [scoring.input_device(self._model)]
         self._batch_size: int = args.get("batch_size", 8 if self._devices[0].type == "cpu" else 32)
         self._upcast: bool = args.get("upcast", _emulates_16_bits(self._devices[0]))
         self._timed = False
@@ -71,7 +72,7 @@ class TransformersAdapter:
             self._use_sparse_kernels()
         # Weights are repacked or expanded on first use. That is load time, not part of a round.
         with torch.no_grad():
-            self._model(torch.zeros((1, 2), dtype=torch.long, device=self._model.device))
+            self._model(scoring.padded(self._model, [(0, 0)]))
 
     def describe(self) -> EngineInfo:
         found = torch_facts.summarize(self._layers, layers.kv_cache_type(self._model))
@@ -96,6 +97,7 @@ class TransformersAdapter:
                 "threads": str(torch.get_num_threads()),
                 "attention": str(config._attn_implementation),
                 "upcast": str(self._upcast).lower(),
+                **({"offloaded": "true"} if self._is_offloaded else {}),
             },
         )
 
@@ -218,8 +220,8 @@ class TransformersAdapter:
                 prefill.enter_context(sharing_prefixes(model, prompts, pad_left=True))
             decoder = Decoder(prompts, each, self._end_rule(each[0]), on_step)
             model.generate(
-                input_ids=torch.tensor(input_ids, device=model.device),
-                attention_mask=torch.tensor(mask, device=model.device),
+                input_ids=torch.tensor(input_ids, device=scoring.input_device(model)),
+                attention_mask=torch.tensor(mask, device=scoring.input_device(model)),
                 generation_config=GenerationConfig(
                     max_new_tokens=steps, do_sample=False, use_cache=True, pad_token_id=0
                 ),

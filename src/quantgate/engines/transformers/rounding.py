@@ -73,7 +73,9 @@ def _on_grid(groups: torch.Tensor, grid: Grid) -> Any:
     if grid.levels == "fp8":
         return (groups / scale).clamp_(-448, 448).to(torch.float8_e4m3fn).float().mul_(scale)
     levels = groups.new_tensor(_NF4 if grid.levels == "nf4" else _FP4)
-    return levels[torch.bucketize(groups / scale, (levels[1:] + levels[:-1]) / 2)].mul_(scale)
+    return levels[
+        torch.bucketize((groups / scale).contiguous(), (levels[1:] + levels[:-1]) / 2)
+    ].mul_(scale)
 
 
 def _as_stored(scale: torch.Tensor, grid: Grid) -> torch.Tensor:

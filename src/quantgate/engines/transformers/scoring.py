@@ -78,11 +78,16 @@ def score(
     return scored
 
 
+def input_device(model: Any) -> torch.device:
+    """Where inputs go. An offloaded model has no device of its own, and moves them itself."""
+    return torch.device("cpu" if model.device.type == "meta" else model.device)
+
+
 def padded(model: Any, texts: Sequence[Tokens]) -> torch.Tensor:
     """Input ids. Padding on the right needs no mask: a causal model never looks ahead."""
     width = max(map(len, texts))
     ids = [[*text, *[0] * (width - len(text))] for text in texts]
-    return torch.tensor(ids, device=model.device)
+    return torch.tensor(ids, device=input_device(model))
 
 
 def final_states(
@@ -111,7 +116,7 @@ def final_states(
 def logits_of(model: Any, hidden: torch.Tensor) -> torch.Tensor:
     """Turn final hidden states into logits, with any scaling or soft-capping of the model's."""
     with model.get_output_embeddings().register_forward_pre_hook(lambda *_: (hidden[None],)):
-        token = torch.tensor([[0]], device=model.device)
+        token = torch.tensor([[0]], device=input_device(model))
         logits: torch.Tensor = model(token, use_cache=False).logits
     return logits[0]
 

@@ -1,0 +1,1 @@
+"""`quantgate check`: whether builds are sound, with nothing recorded first."""

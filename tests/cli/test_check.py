@@ -1,0 +1,101 @@
+"""What `quantgate check` accepts as targets, and what it keeps between calls."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from support.data import sums, write_rows
+
+import quantgate
+from quantgate.checkpoints.origin import base_model
+from quantgate.cli.main import main
+from quantgate.progress import silent
+
+FP8 = {"quantization_config": {"quant_method": "fp8"}}
+
+
+def checkpoint(name, card=None, **config):
+    folder = shutil.copytree("tiny", name)
+    Path(folder, "config.json").write_text(json.dumps(FP8 | config))
+    if card:
+        Path(folder, "README.md").write_text(f"---\n{card}\n---\n", "utf-8")
+    return str(Path(folder).absolute())
+
+
+def checked(**options):
+    return quantgate.check("tiny", quant="nf4", reference_engine="scripted", **options)
+
+
+@pytest.mark.parametrize(
+    ("card", "config", "expected"),
+    [
+        ("base_model: org/model", {"_name_or_path": "org/older"}, "org/model"),
+        ("base_model:\n- org/model\nbase_model_relation: quantized", {}, "org/model"),
+        ("base_model: org/base\nbase_model_relation: finetune", {}, None),
+        ("base_model: [org/a, org/b]", {}, None),
+        ("base_model: [", {"_name_or_path": "org/model"}, "org/model"),
+        (None, {"_name_or_path": "/another/machine/model"}, None),
+    ],
+)
+def test_the_base_model_is_read_from_the_card_or_the_config(project, card, config, expected):
+    assert base_model(checkpoint("c", card, **config), silent) == expected
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["unnamed"], "name that with --model"),
+        (["a", "b"], "made from different models: a from org/a and b from org/b"),
+        (["tiny"], "tiny is not quantized"),
+        (["a", "--quant=nf4"], "--quant builds from one unquantized model"),
+        (["./missing"], "there is nothing at"),
+        (["http://127.0.0.1:9/v1"], "with --model"),
+        (["a", "--card=prompts.jsonl"], "prompts.jsonl is not overwritten"),
+    ],
+)
+def test_what_cannot_be_checked_is_refused_before_any_load(project, words, message, capsys):
+    checkpoint("unnamed")
+    for name in "ab":
+        checkpoint(name, f"base_model: org/{name}")
+    assert main(["check", *words]) == 2
+    assert message in capsys.readouterr().err
+    assert project.results()["exit_status"]
+
+
+def test_the_reference_is_run_once_until_its_weights_or_the_prompts_change(project):
+    def loads():
+        Path("journal").write_text("")
+        assert checked().ok
+        return sum(name.endswith("bf16") for name in project.journal("load"))
+
+    Path("tiny/model.safetensors").write_text(str(project.path))
+    assert [loads(), loads()] == [1, 0]
+    Path("tiny/model.safetensors").write_text(f"{project.path}, trained further")
+    assert loads() == 1
+    project.write_prompts([f"Another {number}?" for number in range(12)])
+    assert loads() == 1
+    assert not Path("snapshots").exists()
+
+
+def test_a_task_adds_accuracy(project):
+    write_rows(Path("sums.jsonl"), sums(200))
+    entries = [{"quantization": "bf16"}, {"quantization": "nf4", "args": {"wrong": [*range(60)]}}]
+    tasks = [{"name": "gsm8k", "data": "sums.jsonl", "max_tokens": 12}]
+    project.configure([{"engine": "solver", **entry} for entry in entries], tasks=tasks)
+    results = quantgate.check("tiny", quant="nf4", reference_engine="solver", task="gsm8k")
+    assert {c.kind: c.verdict for c in results.checks} == {"drift": "pass", "accuracy": "fail"}
+
+
+def test_an_option_that_a_check_does_not_use_is_refused(project):
+    with pytest.raises(quantgate.InputError, match="history is an option of `run`"):
+        checked(history="nights")
+
+
+@pytest.mark.parametrize(("noise", "verdict"), [(0.01, "pass"), (0.3, "fail")])
+def test_a_run_may_compare_one_engines_bf16_with_anothers(project, noise, verdict):
+    entry = {"engine": "solver", "quantization": "bf16", "reference_engine": "scripted"}
+    project.configure([{**entry, "args": {"noise": noise}}])
+    reference, other = quantgate.run(kinds=["drift"], update=True).checks
+    assert (reference.engine, reference.is_reference, other.verdict) == ("scripted", True, verdict)
+    assert quantgate.run(kinds=["drift"]).ok == (verdict == "pass")
