@@ -117,6 +117,7 @@ def test_a_kl_budget_is_met_by_the_calibrated_methods(model, quantization):
     assert quantization.upper() in Path("tuned/recipe.yaml").read_text()
     written = tomllib.loads(Path("tuned/quantgate.toml").read_text())
     assert written["variants"][1]["budget"] == {"kl": 0.02}
+    assert {entry["model"] for entry in written["variants"]} == {"./../model"}
 
 
 @pytest.mark.parametrize("budget", ["--max-bits=4", "--max-kl=1e-7"])

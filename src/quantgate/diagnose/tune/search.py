@@ -223,7 +223,7 @@ def _publish(best: Built, target: Target, request: Request, split: Split) -> lis
     table = {key: value for key, value in to_builtins(split.table).items() if value != plain[key]}
     matrix = {
         "reference": request.reference.quantization,
-        "variants": [_entry(request.reference), _entry(variant) | entry],
+        "variants": [_entry(request.reference, out), _entry(variant, out) | entry],
         # Under a name of its own, recording it replaces no reference of the project's.
         "drift": [table | {"name": f"held-out-{name}"}],
     }
@@ -238,9 +238,12 @@ def _publish(best: Built, target: Target, request: Request, split: Split) -> lis
     return [out / weights, out / target.recipe_name, out / MATRIX]
 
 
-def _entry(variant: Variant) -> dict[str, Any]:
+def _entry(variant: Variant, out: Path) -> dict[str, Any]:
     """What loads it as it was measured. A secret is left for the user to fill in."""
     entry = {key: value for key in _LOADING_KEYS if (value := getattr(variant, key))}
+    for key in entry.keys() & {"model", "tokenizer", "checkpoint"}:
+        if Path(entry[key]).is_absolute():  # So that the folder works in another checkout.
+            entry[key] = f"./{os.path.relpath(entry[key], out)}"
     if variant.engine == "llamacpp":
         default = type(variant.recipe)()
         tools = {k: getattr(variant.recipe, k) for k in ("converter", "python")}
