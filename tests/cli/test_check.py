@@ -9,7 +9,9 @@ from support.data import sums, write_rows
 
 import quantgate
 from quantgate.checkpoints.origin import base_model
+from quantgate.checkpoints.served_files import compare_files
 from quantgate.cli.main import main
+from quantgate.data.tokenizer import Tokenizer
 from quantgate.progress import silent
 
 FP8 = {"quantization_config": {"quant_method": "fp8"}}
@@ -99,3 +101,16 @@ def test_a_run_may_compare_one_engines_bf16_with_anothers(project, noise, verdic
     reference, other = quantgate.run(kinds=["drift"], update=True).checks
     assert (reference.engine, reference.is_reference, other.verdict) == ("scripted", True, verdict)
     assert quantgate.run(kinds=["drift"]).ok == (verdict == "pass")
+
+
+@pytest.mark.parametrize(
+    ("config", "wrong"),
+    [
+        ({"rope_parameters": {"rope_theta": 10000.0, "rope_type": "default"}}, None),
+        ({"rope_parameters": {"rope_theta": 1000.0}}, "rope_theta"),
+        ({"rope_theta": 10000, "rope_scaling": {"type": "yarn", "factor": 4}}, "rope_factor"),
+    ],
+)
+def test_a_checkpoints_constants_are_the_models(project, tiny_tokenizer, config, wrong):
+    found = compare_files(Tokenizer(project.model), Path(checkpoint("c", **config)), [])
+    assert [one.where for one in found] == ([wrong] if wrong else [])

@@ -4,12 +4,14 @@ The gates give every build the model's token ids and end tokens, so that their o
 server uses the checkpoint's own tokenizer, chat template and generation config instead.
 """
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any, Literal
 
+from quantgate.checkpoints.declared import read_config
 from quantgate.checkpoints.gguf import read_gguf
 from quantgate.data.prompts import Prompt
 from quantgate.data.tokenizer import Tokenizer
@@ -53,7 +55,7 @@ _PROBES = (
 )
 
 Subject = Literal[
-    "unreadable", "vocabulary", "prompt_tokens", "end_tokens", "stopping",
+    "unreadable", "vocabulary", "prompt_tokens", "end_tokens", "stopping", "constant",
     "sampling", "no_tokenizer", "no_effect",
 ]  # fmt: skip
 
@@ -83,7 +85,7 @@ class Difference:
 def compare_files(
     model: Tokenizer, checkpoint: Path, prompts: Sequence[Prompt]
 ) -> list[Difference]:
-    """Find where a checkpoint's tokenizer, template or generation config is not its model's."""
+    """Find where a checkpoint's tokenizer, template or configs are not its model's."""
     if checkpoint.is_file():
         return list(_gguf_differences(model, checkpoint, prompts))
     changed = [n for n in TOKENIZER_FILES if _content(model.folder / n) != _content(checkpoint / n)]
@@ -96,7 +98,30 @@ def compare_files(
         except InputError as error:
             return [Difference(" or ".join(changed), "unreadable", after=str(error), state="any")]
         found += _tokenizer_differences(model, own, changed, prompts)
-    return [*found, *_generation_differences(model, own, checkpoint)]
+    found += _generation_differences(model, own, checkpoint)
+    ours, theirs = (_constants(read_config(folder)) for folder in (model.folder, checkpoint))
+    for key in sorted(ours.keys() & theirs.keys()):
+        if not math.isclose(ours[key], theirs[key], rel_tol=1e-6):
+            found.append(
+                Difference("config.json", "constant", f"{ours[key]:g}", f"{theirs[key]:g}", key)
+            )
+    return found
+
+
+def _constants(config: Mapping[str, Any]) -> dict[str, float]:
+    """The decoder's real-valued settings, and those of RoPE, in any version's layout.
+
+    A wrong size would stop the weights from loading. A wrong constant may show only at length.
+    """
+    text = {**config, **(config.get("text_config") or {})}
+    rope = text.get("rope_parameters") or text.get("rope_scaling") or {}
+    flat = {"rope_factor": 1.0} if text.get("rope_theta") or rope else {}
+    flat |= text | {f"rope_{key.removeprefix('rope_')}": value for key, value in rope.items()}
+    return {
+        key: value
+        for key, value in flat.items()
+        if isinstance(value, float) or (key.startswith("rope_") and type(value) is int)
+    }
 
 
 def _content(file: Path) -> bytes | None:

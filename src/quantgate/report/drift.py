@@ -54,6 +54,7 @@ def file_difference(one: Difference) -> str:
         "prompt_tokens": "changes the tokens of {where}: {before} becomes {after}",
         "end_tokens": "ends answers at {after}, where the model ends them at {before}",
         "stopping": "changes where answers stop: {where} is {after}, and the model's is {before}",
+        "constant": "has {where} = {after}, where the model has {before}",
         "sampling": "has {where} = {after}, where the model has {before}. That is a server's "
         "default, and the gates set their own",
         "no_tokenizer": "is missing, so it has to be served with the model's tokenizer",
