@@ -92,3 +92,13 @@ def test_an_offloaded_model_gives_the_same_reference(random_model):
 
     whole, offloaded = recorded("whole"), recorded("offloaded", max_memory_gib=0.0001)
     assert (whole[0], offloaded[0], whole[1:]) == (None, "true", offloaded[1:])
+
+
+def test_a_model_that_fails_while_it_is_rounded_is_not_excused(random_model, monkeypatch):
+    def out_of_memory(*_):
+        raise MemoryError
+
+    monkeypatch.setattr("quantgate.engines.transformers.rounding.rounded", out_of_memory)
+    options = {"model": random_model, "quant": "bf16", "kinds": ["drift"], **SMALL}
+    [check] = quantgate.run(update=True, **options).checks
+    assert (check.verdict, "`ladder = false`" in check.reason) == ("invalid", True)

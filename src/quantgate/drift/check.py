@@ -20,7 +20,7 @@ from quantgate.drift.probe import DriftProbe
 from quantgate.drift.reference import Reference
 from quantgate.drift.trace import TracePair
 from quantgate.drift.workload import Group, Workload
-from quantgate.errors import InputError, QuantgateError
+from quantgate.errors import InputError, Unsupported
 from quantgate.files import shown
 from quantgate.steps import Comparison, Context, Steps, failing, not_passing, snapshot_remedy
 from quantgate.store.snapshots import NotComparable, Snapshots, changed_values, changes
@@ -263,13 +263,14 @@ class VariantDrift(_DriftSteps):
         if is_dense or not has_kl or self.context.thresholds.source("kl") == "user":
             return found
         if not self._plain.is_wanted:
-            return found
+            cause = "`ladder` is false, the workload is a preset, or the model has no `model_type`"
+            return replace(found, peer_error=cause if self.context.options.is_standalone else None)
         if not ladder or ladder.error:
             cause = ladder.error if ladder else "its reference was recorded without a ladder"
             return replace(found, peer_error=cause)
         try:
             return replace(found, peer=self._plain.peer(found.reference, bool(found.traced.values)))
-        except QuantgateError as error:
+        except Unsupported as error:
             return replace(found, peer_error=error.headline)
 
     def compare(self, measurement: Measurement, baseline: DriftSnapshots) -> Comparison:

@@ -125,7 +125,7 @@ def _trace_gap(
     context: Context, probe: DriftProbe, traces: TracePair
 ) -> tuple[TraceGap | None, str | None]:
     """Why the layer trace is not gated in full, where the user may expect it to be."""
-    traced, is_recording = traces.traced, context.update
+    traced, is_recording = traces.traced, context.is_first_look
     if is_recording and traced.silent:
         return "partial", f"{len(traced.silent)} of its blocks, such as {traced.silent[0]}"
     if first_beyond(traces.blocks) and traces.waiver:

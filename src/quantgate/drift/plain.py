@@ -26,7 +26,7 @@ from quantgate.drift.trace import Traced
 from quantgate.drift.workload import Workload
 from quantgate.engines.engine import Engine
 from quantgate.engines.logprobs import Logprobs
-from quantgate.errors import QuantgateError, Unsupported
+from quantgate.errors import EngineError, InputError, Unsupported
 from quantgate.steps import Reload
 
 # Raise this when a change alters what a peer is, or what is measured of it.
@@ -51,7 +51,7 @@ class PlainModel:
         return is_switched_on and is_known and self.workload.is_plain
 
     def ladder(self, reference: Reference) -> Ladder | None:
-        """Score the reference's answers on each rung. An error is kept in place of them."""
+        """Score the reference's answers on each rung. Where none can be made, it says why."""
         if not (self.is_wanted and reference.has_logprobs):
             return None
         try:
@@ -64,7 +64,7 @@ class PlainModel:
                     if bits == RUNGS[0]:
                         noise = token_mean(divergence(exact[i], scored[i]).kl for i in exact) or 0.0
                 is_own = model is self.engine
-        except QuantgateError as error:
+        except Unsupported as error:
             return Ladder(error=error.headline)
         return Ladder(
             rungs, None if is_own else _divergences(reference, exact).best, round(noise, 6)
@@ -118,6 +118,18 @@ class PlainModel:
 
     @contextmanager
     def _loaded(self) -> Iterator[Engine]:
+        """A failure is an error: the looser budget must not stand in for want of memory."""
+        try:
+            with self._model() as model:
+                yield model
+        except (EngineError, InputError) as error:
+            raise EngineError(
+                "the unquantized model, which sets the default budgets, failed on transformers. "
+                f"To gate on fixed budgets instead, set `ladder = false` on this variant. {error}"
+            ) from None
+
+    @contextmanager
+    def _model(self) -> Iterator[Engine]:
         engine, like = self.engine, self.like
         if not like.scheme.dtype:
             raise Unsupported(f"the reference is {like.quantization}, and not unquantized")

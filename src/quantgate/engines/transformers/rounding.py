@@ -112,7 +112,7 @@ def rounding(model: Any, like: Rung | Peer, ignore: tuple[str, ...]) -> Iterator
             method = "_old_forward" if hasattr(module, "_old_forward") else "forward"
             forward = partial(_forward, module, getattr(module, method), how)
             changes.enter_context(patch.object(module, method, forward))
-            if how.inputs and structure.is_expert_bank(module):
+            if how.inputs and structure.is_expert_bank(module) and hasattr(module, "config"):
                 # Only this way of running the experts shows the inputs of each of their layers.
                 changes.enter_context(
                     patch.object(module.config, "_experts_implementation_internal", "eager")
