@@ -16,6 +16,7 @@ from quantgate.core.thresholds import Thresholds
 from quantgate.drift.accepted import Accepted, AcceptedPrompt
 from quantgate.drift.gates import compare
 from quantgate.drift.kl import Divergence
+from quantgate.drift.ladder import Ladder
 from quantgate.drift.limits import Baseline
 from quantgate.drift.metrics import PromptDrift
 from quantgate.drift.noise import Noise
@@ -83,6 +84,10 @@ def by_the_gates(gate, given, prompts, figure):
         reference_noise={"": Noise(kl=given["reference_noise"])},
         decode_gaps={"": given["accepted_gap"]} if has_snapshot else {},
         is_weight_only=bool(given["is_weight_only"] or given["is_reference"]),
+        plain_kl=given["plain_kl"] or None,
+        ladder=Ladder(noise=given["rung_kl"]),
+        is_dense=bool(given["is_dense"]),
+        is_other_engine=bool(given["is_other_engine"]),
     )
     gates = compare(drifts, baseline, Thresholds(budget=Budget(kl=given["budget"]))).gates
     for found in (decide(one) for one in gates if one.name == gate):
@@ -123,6 +128,9 @@ def test_the_table_gives_the_verdict_of_any_build(gate):
         given = {name: 10 ** rng.uniform(-3, -1) for name in (*sizes, "reference_noise")}
         given |= {name: rng.choice([0, 0.01, 0.3]) for name in ("kl_swing", "kl_error")}
         given |= {name: rng.random() < 0.5 for name in ("is_calibrated", "is_weight_only")}
+        if role != "is_reference":
+            kind, size = rng.choice(["plain_kl", "is_dense", "other"]), 10 ** rng.uniform(-3, -1)
+            given |= {kind: size, "rung_kl": size / 5, "is_other_engine": rng.random() < 0.5}
         prompts = rng.choice([3, 8])
         given |= {role: True, "has_improved": prompts > 4 and rng.random() < 0.2}
         figure = (

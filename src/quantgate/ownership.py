@@ -12,7 +12,7 @@ from enum import Enum
 from pathlib import Path
 
 from quantgate.errors import InputError
-from quantgate.files import head_of, shown, write_atomic
+from quantgate.files import digest, head_of, shown, write_atomic
 
 
 class Busy(InputError):
@@ -33,7 +33,7 @@ class Output(Enum):
     HTML = "HTML report", rb"(?is)\s*<!doctype html>.*<title>quantgate: "
     MARKDOWN = "Markdown report", rb"## \S+ quantgate: \w+\r?\n"
     CSV = "CSV report", rb"run,started,id,kind,"
-    CARD = "section of a model card", rb"<!-- Written by quantgate check\. -->"
+    CARD = "section of a model card", rb"<!-- Written by quantgate: "
     COMPARISON = "comparison", rb'\{\n "label": ".*",\n "(verdict|prompts)": '
     TUNED_MATRIX = "tuned matrix", rb"# KL [\d.]+ at [\d.]+ bits a weight, on this matrix's"
     LEDGER = "list of snapshots", rb"(?s).*# The snapshots that quantgate|(\S+/){3}\S+\.json\s"
@@ -45,7 +45,11 @@ class Output(Enum):
 
     def is_at(self, path: Path) -> bool:
         """Whether `path` holds an earlier output of this kind."""
-        return path.is_file() and bool(self._start.match(head_of(path)))
+        if not (path.is_file() and self._start.match(head_of(path))):
+            return False
+        # People go on writing in a model card, and it is then theirs.
+        text = path.read_text("utf-8", "replace") if self is Output.CARD else None
+        return text is None or text == sealed(text.partition("\n")[2])
 
     def check_replaceable(self, path: Path) -> None:
         """Raise unless `path` is free, is empty, or holds an earlier output of this kind."""
@@ -72,6 +76,11 @@ class Output(Enum):
                     path.write_bytes(b"")
             return True
         return False
+
+
+def sealed(markdown: str) -> str:
+    """With a first line by which any later edit can be told."""
+    return f"<!-- Written by quantgate: {digest(markdown)} -->\n{markdown}"
 
 
 @contextmanager

@@ -11,8 +11,10 @@ import quantgate
 from quantgate.checkpoints.origin import base_model
 from quantgate.checkpoints.served_files import compare_files
 from quantgate.cli.main import main
+from quantgate.config.settings import Settings
 from quantgate.data.tokenizer import Tokenizer
 from quantgate.progress import silent
+from quantgate.standalone.targets import as_options, matrix_of
 
 FP8 = {"quantization_config": {"quant_method": "fp8"}}
 
@@ -26,13 +28,16 @@ def checkpoint(name, card=None, **config):
 
 
 def checked(**options):
-    return quantgate.check("tiny", quant="nf4", reference_engine="scripted", **options)
+    return quantgate.check(
+        "tiny", quant="nf4", engine="scripted", reference_engine="scripted", **options
+    )
 
 
 @pytest.mark.parametrize(
     ("card", "config", "expected"),
     [
-        ("base_model: org/model", {"_name_or_path": "org/older"}, "org/model"),
+        ("base_model: org/model", {"_name_or_path": "org/model"}, "org/model"),
+        ("base_model: org/base", {"_name_or_path": "org/model"}, None),
         ("base_model:\n- org/model\nbase_model_relation: quantized", {}, "org/model"),
         ("base_model: org/base\nbase_model_relation: finetune", {}, None),
         ("base_model: [org/a, org/b]", {}, None),
@@ -53,6 +58,8 @@ def test_the_base_model_is_read_from_the_card_or_the_config(project, card, confi
         (["a", "--quant=nf4"], "--quant builds from one unquantized model"),
         (["./missing"], "there is nothing at"),
         (["http://127.0.0.1:9/v1"], "with --model"),
+        (["a", "--model=tiny", "--engine=openai"], "openai loads no files"),
+        (["http://[::1/v1", "--model=tiny"], "needs the argument base_url"),
         (["a", "--card=prompts.jsonl"], "prompts.jsonl is not overwritten"),
     ],
 )
@@ -85,7 +92,9 @@ def test_a_task_adds_accuracy(project):
     entries = [{"quantization": "bf16"}, {"quantization": "nf4", "args": {"wrong": [*range(60)]}}]
     tasks = [{"name": "gsm8k", "data": "sums.jsonl", "max_tokens": 12}]
     project.configure([{"engine": "solver", **entry} for entry in entries], tasks=tasks)
-    results = quantgate.check("tiny", quant="nf4", reference_engine="solver", task="gsm8k")
+    results = quantgate.check(
+        "tiny", quant="nf4", engine="solver", reference_engine="solver", task="gsm8k"
+    )
     assert {c.kind: c.verdict for c in results.checks} == {"drift": "pass", "accuracy": "fail"}
 
 
@@ -114,3 +123,28 @@ def test_a_run_may_compare_one_engines_bf16_with_anothers(project, noise, verdic
 def test_a_checkpoints_constants_are_the_models(project, tiny_tokenizer, config, wrong):
     found = compare_files(Tokenizer(project.model), Path(checkpoint("c", **config)), [])
     assert [one.where for one in found] == ([wrong] if wrong else [])
+
+
+def test_a_card_that_has_been_edited_is_kept(project):
+    assert [checked(card="card.md").ok for _ in range(2)] == [True, True]
+    Path("card.md").write_text(edited := Path("card.md").read_text() + "Our own words.")
+    with pytest.raises(quantgate.InputError, match="is not overwritten"):
+        checked(card="card.md")
+    assert Path("card.md").read_text() == edited
+
+
+def test_a_password_in_the_url_is_not_shown(project, capsys):
+    assert main(["check", "http://bob:S3cr!t@127.0.0.1:9/v1", "--model=tiny"]) == 2
+    assert "S3cr" not in capsys.readouterr().err + str(project.results())
+
+
+def test_other_variants_of_the_project_do_not_decide_how_targets_run(project):
+    server = {"engine": "openai", "quantization": "fp8", "args": {"base_url": "http://127.0.0.1:9"}}
+    other = {"engine": "transformers", "model": "org/other", "quantization": "fp8"}
+    project.configure([server, other | {"budget": {"kl": 9}}])
+    sources = [checkpoint("one/final"), checkpoint("two/final")]
+    settings = as_options(sources, Settings.at({"model": ["tiny"]}, project.path), silent)
+    _, *builds = matrix_of(settings)[0].variants.values()
+    assert [(one.engine, one.name, one.budget.user_limits) for one in builds] == [
+        ("transformers", name, {}) for name in ("one-final", "two-final")
+    ]

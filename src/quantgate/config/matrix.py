@@ -112,6 +112,8 @@ def load_matrix(path: Path | None, selection: Selection, detect: Detect | None =
     """
     path = path or default_matrix()
     file = parse_matrix(path)
+    if selection.only_engines:
+        file = structs.replace(file, variants=[*_own_entries(file, selection, path.parent)])
     is_pattern = path == default_matrix() or not file.variants
     if is_pattern and selection.unlabelled and not selection.models:
         raise InputError("name the model that the checkpoint was made from, with the model option")
@@ -182,6 +184,16 @@ def load_matrix(path: Path | None, selection: Selection, detect: Detect | None =
     references = {found.id: found for found in map(matrix.reference_of, alone)}
     all_variants = {**references, **matrix.all_variants}
     return replace(matrix, standby=[*references.values()], all_variants=all_variants)
+
+
+def _own_entries(file: MatrixFile, selection: Selection, base: Path) -> Iterator[Entry]:
+    """The entries of the selected model. Another's budget or server says nothing about it."""
+    for entry in file.variants:
+        names = as_list(entry.engine or "transformers")
+        engines = [name for name in names if name.lower() in selection.only_engines]
+        for model in as_list(entry.model) if engines else ():
+            if {model, str(resolve_path(model, base))} & {*selection.models}:
+                yield structs.replace(entry, model=model, engine=engines)
 
 
 def _as_selected(listed: Variant, selection: Selection) -> Variant:

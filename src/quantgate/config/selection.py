@@ -1,7 +1,7 @@
 """Narrows a matrix to the variants that the options and the shard select."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import reduce
 from pathlib import Path
@@ -39,6 +39,8 @@ class Selection:
     throughput: Mapping[str, Any] = field(default_factory=dict)
     tasks: TaskOptions = field(default_factory=TaskOptions)
     history: str | None = None
+    # If set, the file's variants count only where they have a selected model and such an engine.
+    only_engines: Sequence[str] = ()
 
     @property
     def own_labels(self) -> set[str]:
@@ -98,7 +100,7 @@ def _ready_made(
             f"a checkpoint is made from one model: name {' or '.join(models)} with the model option"
         )
     for source, label in selection.unlabelled.items():
-        name, candidates = checkpoint_name(source), list(pool)
+        name, candidates = _distinct_name(source, selection.unlabelled), list(pool)
         if source.lower().endswith(".gguf") and not selection.engines:
             candidates = _along(candidates, "engine", ["llamacpp"], derive)
         elif not selection.engines:
@@ -111,6 +113,13 @@ def _ready_made(
             if like.build != f"{label}+{name}":
                 like = derive(like, "quantization", label)
             yield replace(like, name=name, checkpoint=source, checkpoint_revision=None)
+
+
+def _distinct_name(source: str, sources: Iterable[str]) -> str:
+    """The end of a checkpoint's path, with as many folders as tell it from the others."""
+    parts, others = Path(source).parts, [Path(one).parts for one in sources if one != source]
+    sizes = (n for n in range(1, len(parts)) if all(one[-n:] != parts[-n:] for one in others))
+    return "-".join(map(checkpoint_name, parts[-next(sizes, len(parts)) :]))
 
 
 def _nearest_listed(derived: Variant, listed: Sequence[Variant]) -> list[Variant]:

@@ -255,6 +255,7 @@ def _selection(
             keys={**_subset(given, options.TASK_DATA), **task},
             cwd=cwd,
         ),
+        only_engines=given.get("only_engines", ()),
         history=history and str(resolve_path(history, cwd)),
     )
 

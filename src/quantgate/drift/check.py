@@ -263,8 +263,8 @@ class VariantDrift(_DriftSteps):
         if is_dense or not has_kl or self.context.thresholds.source("kl") == "user":
             return found
         if not self._plain.is_wanted:
-            cause = "`ladder` is false, the workload is a preset, or the model has no `model_type`"
-            return replace(found, peer_error=cause if self.context.options.is_standalone else None)
+            why = "`ladder` is false, the workload is a preset, or the model has no `model_type`"
+            return replace(found, peer_error=why if self.context.options.is_standalone else None)
         if not ladder or ladder.error:
             cause = ladder.error if ladder else "its reference was recorded without a ladder"
             return replace(found, peer_error=cause)

@@ -56,10 +56,15 @@ def as_card(results: Results) -> str:
         f"{''.join(f', {name} {one}' for name, one in versions.items())}"
         f"{''.join(f', on {device}' for device in devices)}."
     )
+    notes = dict.fromkeys(note for check in checks for note in check.notes)
     blocks = [
-        "<!-- Written by quantgate check. -->\n## Quantization quality\n",
+        "## Quantization quality\n",
         *(block for table in _tables(checks) for block in markdown.table_blocks(table)),
-        *(f"{markdown.text(text)}\n" for text in (" ".join(_legend(checks)), method) if text),
+        *(
+            f"{markdown.text(text)}\n"
+            for text in (" ".join(_legend(checks)), method, *notes)
+            if text
+        ),
     ]
     return "\n".join(blocks)
 

@@ -19,7 +19,7 @@ from quantgate.engines import host
 from quantgate.errors import InputError
 from quantgate.files import cache_root, digest, shown, write_atomic
 from quantgate.masking import shell_command
-from quantgate.ownership import Output
+from quantgate.ownership import Output, sealed
 from quantgate.progress import Progress
 from quantgate.report.accepted import read_summary
 from quantgate.report.card import as_card
@@ -33,7 +33,7 @@ from quantgate.store.snapshots import SnapshotFile, Store
 OPTIONS = (
     *("config", "engine", "reference-engine", "model", "quant", "revision", "arg", "python"),
     *("timeout", "trust-remote-code", "prompts", "max-prompts", "prompt-seed", "max-tokens"),
-    *("task", "data", "limit", "out", "allow-inconclusive"),
+    *("trace", "task", "data", "limit", "out", "allow-inconclusive"),
 )
 
 
@@ -72,7 +72,6 @@ def check_targets(
         try:
             if card:
                 Output.CARD.check_replaceable(card)
-                Output.CARD.discard(card)
             recorder.results.allowed += settings.allowed_verdicts
             _judge(as_options(targets, settings, progress), recorder, progress)
         except InputError as error:
@@ -84,7 +83,7 @@ def check_targets(
         )
         recorder.finish(FAILED if is_red else 0, all_skipped=False)
     if card:
-        Output.CARD.write(card, as_card(recorder.results))
+        Output.CARD.write(card, sealed(as_card(recorder.results)))
     return recorder.results
 
 

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Sequence
 from dataclasses import replace
-from urllib.parse import urlsplit
 
 from quantgate.checkpoints.fetch import detect_label
 from quantgate.checkpoints.origin import base_model
@@ -12,10 +11,12 @@ from quantgate.config.parse import resolve_source
 from quantgate.config.quantizations import labelled
 from quantgate.config.settings import Settings
 from quantgate.config.variant import Variant, checkpoint_name
+from quantgate.engines.registry import engine_spec
 from quantgate.errors import InputError
 from quantgate.progress import Progress
 
 _TRUSTED_ENGINE = "transformers"
+_DEFAULT_ENGINES = (_TRUSTED_ENGINE, "llamacpp")
 
 
 def as_options(targets: Sequence[str], settings: Settings, progress: Progress) -> Settings:
@@ -63,8 +64,8 @@ def _shared_base(sources: dict[str, str], progress: Progress) -> str:
             found.setdefault(model, target)
     if not found:
         raise InputError(
-            f"{next(iter(sources))} does not say which model it was made from: name that with "
-            "--model, as a Hub id or a folder"
+            f"{next(iter(sources))} does not say clearly which model it was made from: name "
+            "that with --model, as a Hub id or a folder"
         )
     if len(found) > 1:
         pairs = " and ".join(f"{target} from {model}" for model, target in found.items())
@@ -74,10 +75,15 @@ def _shared_base(sources: dict[str, str], progress: Progress) -> str:
 
 def matrix_of(settings: Settings) -> tuple[Matrix, Variant]:
     """A matrix of the builds, and their reference, which is offloaded where it does not fit."""
-    matrix = settings.matrix(detect_label)
+    given = settings.given
+    chosen = ",".join([*given.get("engine", _DEFAULT_ENGINES), given["reference_engine"]])
+    only = {"only_engines": chosen.lower().split(",")}
+    matrix = replace(settings, given={**given, **only}).matrix(detect_label)
     builds = [_named_by_server(one) for one in matrix.variants.values() if not one.is_reference]
     if not builds:
         raise InputError("that build is the reference itself, so there is nothing to check")
+    if served := [one for one in builds if one.checkpoint and not engine_spec(one.engine).weights]:
+        raise InputError(f"{served[0].engine} loads no files: give the server's URL as the target")
     reference = matrix.reference_of(builds[0])
     if reference.engine == _TRUSTED_ENGINE:
         reference = replace(reference, args={"device": "auto", **reference.args})
@@ -87,4 +93,5 @@ def matrix_of(settings: Settings) -> tuple[Matrix, Variant]:
 
 def _named_by_server(variant: Variant) -> Variant:
     url = variant.args.get("base_url")
-    return replace(variant, name=checkpoint_name(urlsplit(url).netloc)) if url else variant
+    host = re.match(r"\w+://(?:.*@)?([^/?#]*)", str(url))
+    return replace(variant, name=checkpoint_name(host[1])) if host else variant
