@@ -64,8 +64,9 @@ class Thresholds:
     ruined_nats: float = 3.0
     # The default KL budget, in multiples of the plain peer's. Sound builds are at about 1 or less.
     peer_factor: float = 1.5
-    # How far a block may be from the reference's, in multiples of the peer's distance.
-    block_error: float = 2.5
+    # How far a block may be from the reference's, in multiples of the peer's distance. GPTQ, which
+    # moves error between blocks, reaches 1.6.
+    block_error: float = 2.0
     # The KL that is always allowed between two engines' unquantized models. They differ by 0.002.
     other_engine_kl: float = 0.01
     # The share of the answers that may loop or be empty where the reference's are not.
