@@ -201,7 +201,7 @@ class SpeedSteps(Steps[SpeedBaseline, SpeedMeasurement]):
             return structs.replace(check, remedy="begin_history")
         # The history would learn a slower build as the effect of a slow machine.
         excused = [g.basis.allowed_for for g in undecided if isinstance(g.basis, HistoryBasis)]
-        is_in_doubt = max(excused, default=0.0) >= thresholds.min_change
+        is_in_doubt = disturbed or max(excused, default=0.0) >= thresholds.min_change
         timing = structs.replace(
             timing, left_out=is_in_doubt and bool(changed), disturbed=disturbed
         )
