@@ -65,6 +65,7 @@ def test_targets_are_ranked_and_the_broken_one_gets_a_suspect(random_model, eigh
 
 def test_the_command_that_a_pass_suggests_records_the_build(random_model, eight_bits):
     [check] = quantgate.check(eight_bits, model=random_model, **SMALL).checks
+    assert check.metrics["weight_bytes"] == (eight_bits / "model.safetensors").stat().st_size
     words = check.next_steps[0].run.command.split()[1:]
     assert main([*words, "-k", "drift"]) == main([*words[:-1], "-k", "drift"]) == 0
 

@@ -10,6 +10,7 @@ from msgspec import structs
 
 from quantgate.accuracy.check import CompareScores, RecordScores
 from quantgate.accuracy.pooled import with_pooled_check
+from quantgate.checkpoints.fetch import weight_files
 from quantgate.config.matrix import Matrix
 from quantgate.config.selection import parse_shard, shard_of
 from quantgate.config.settings import RunOptions
@@ -250,6 +251,9 @@ class Runner(AbstractContextManager["Runner"]):
         if check.kind == "speed":
             self._speeds[check.variant, check.workload] = check.metrics[SPEED]
         sizes = {"weight_bytes": info.weight_bytes, "bits_per_weight": info.bits_per_weight}
+        if self.options.is_standalone and engine.weights and info.kernels == "expanded":
+            # A check is about the checkpoint, and not about this engine's way of loading it.
+            sizes["weight_bytes"] = sum(f.stat().st_size for f in weight_files(engine.weights))
         return structs.replace(
             check,
             ran=info,
