@@ -117,7 +117,7 @@ def verdicts(scratch, model=real.MODEL, builds=f"{SOUND},faults", prompts=35, to
         )
 
 
-def offloaded(scratch, model="HuggingFaceTB/SmolLM2-1.7B-Instruct", gib=0.5, prompts=8):
+def offloaded(scratch, model="HuggingFaceTB/SmolLM2-1.7B-Instruct", gib=0.5, prompts=6):
     """The time and the peak resident memory of scoring, with and without a limit on the weights."""
     size = sum(file.stat().st_size for file in weight_files(fetch_weights(model, None, silent)))
     for args in ({}, {"max_memory_gib": float(gib)}):
