@@ -8,7 +8,6 @@ from support.tiny import TEMPLATE
 from support.vendor_configs import CONFIGS
 
 import quantgate
-from quantgate import InputError
 from quantgate.cli.main import main
 
 SETTINGS, GENERATION = "tokenizer_config.json", "generation_config.json"
@@ -74,9 +73,10 @@ def test_the_other_commands_take_one_too(project, unlabelled, capsys):
     assert "Caught 1 of 1 faults" in capsys.readouterr().out
 
 
-def test_two_with_one_name_are_refused(unlabelled, run):
-    with pytest.raises(InputError, match="two variants are both scripted-tiny-w4a16-final"):
-        run(checkpoint=[unlabelled(f"{folder}/final") for folder in "ab"])
+def test_two_with_one_name_are_told_apart_by_their_folders(unlabelled):
+    checkpoints = [unlabelled(f"{folder}/final") for folder in "ab"]
+    checks = quantgate.run(kinds=["drift"], checkpoint=checkpoints).checks
+    assert [check.name for check in checks] == ["a-final", "b-final"]
 
 
 @pytest.mark.parametrize("label", ["nvfp4", "w4a8", "Our-Best"])

@@ -119,7 +119,7 @@ def test_a_change_under_the_minimum_passes_however_steady_the_history():
 
 
 def test_too_little_history_says_how_much_is_missing():
-    [gate] = history([STEADY[:3]], [2.0])
+    [gate] = history([STEADY[:3]], [1.0])
     assert (gate.verdict, gate.more_needed) == ("measured", 2)
 
 

@@ -139,7 +139,11 @@ class RecordScores(_AccuracySteps):
         if not main.has_weak_baseline:
             power = self._power(measurement)
             before = None if self._probe.lacks_references else self._to_keep_up_with(stored)
-            gates = not_passing(power) or self._regressions(measurement, before) or power
+            worse = self._regressions(measurement, before)
+            if before and stored and len(before.items) == len(stored.items):
+                # Adding items is how a small task is mended, so its few need only show no fall.
+                worse = [gate for gate in worse if (gate.estimate.value or 0.0) > 0]
+            gates = not_passing(power) or worse or power
             return Comparison(gates, self._unpaired(before))
         if stored is None or self._against_itself(stored.items).has_weak_baseline:
             return Comparison([main.gate])
