@@ -160,6 +160,8 @@ def put_back(
         if weights and any(one.section == "config" for one in settings):
             copy = ModelCopy(weights, Path(folder, weights.name))
             copy.write("config.json", json.dumps(tables["config"]))
+            if not (variant.checkpoint or variant.tokenizer):  # It stands in for the model itself.
+                variant = replace(variant, tokenizer=str(copy.folder))
             variant = replace(variant, checkpoint=str(copy.folder), checkpoint_revision=None)
         yield variant
 

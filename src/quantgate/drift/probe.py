@@ -89,6 +89,8 @@ class DriftProbe:
         differences = []
         if variant.checkpoint and weights and not variant.is_reference:
             differences = compare_files(self.engine.tokenizer, weights, self.workload.prompts)
+        if variant.tokenizer:  # The config beside it need not be the model's.
+            differences = [one for one in differences if one.subject != "constant"]
         other_loads = {self.harmless.change: self.harmless.logprobs} if calibrate else None
         with self._running() as engine:
             found = measure(engine, self.workload, reference, other_loads)
