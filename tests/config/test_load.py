@@ -118,3 +118,9 @@ def test_every_shipped_matrix_loads(path):
     variants = load_matrix(path, Selection()).variants.values()
     assert next(iter(variants)).is_reference
     check_engines(load_matrix(path, Selection()))
+
+
+def test_checkpoints_that_their_labels_tell_apart_keep_their_own_names():
+    selection = Selection(models=["org/m"], unlabelled={"/a/final": "w4a16", "/b/final": "fp8"})
+    builds = [variant.build for variant in load_matrix(None, selection).variants.values()]
+    assert builds == ["w4a16+final", "fp8+final"]

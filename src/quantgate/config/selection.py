@@ -100,7 +100,8 @@ def _ready_made(
             f"a checkpoint is made from one model: name {' or '.join(models)} with the model option"
         )
     for source, label in selection.unlabelled.items():
-        name, candidates = _distinct_name(source, selection.unlabelled), list(pool)
+        same_label = [other for other, its in selection.unlabelled.items() if its == label]
+        name, candidates = _distinct_name(source, same_label), list(pool)
         if source.lower().endswith(".gguf") and not selection.engines:
             candidates = _along(candidates, "engine", ["llamacpp"], derive)
         elif not selection.engines:
