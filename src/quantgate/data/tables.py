@@ -25,7 +25,7 @@ _PLAIN_NUMBER = re.compile(r"[+-]?\d+(?:\.\d+)?")
 _THOUSANDS_OR_DECIMALS = re.compile(r"(.*#### *)?\D*([1-9]\d{0,2}[.,]|0,)\d{3}\D*", re.DOTALL)
 _TOTAL = re.compile(r"(?i)((grand|sub)[ -]?)?(totals?|sum|average|mean)( \(.*\))?:?")
 _AMOUNT = re.compile(r"[$€£]?([+-]?\d[\d,]*(?:\.\d+)?) ?[%€]?")
-_FAILED_FORMULA = re.compile(r"#(N/A|DIV/0!|NAME\?|(NULL|NUM|REF|VALUE|SPILL|CALC)!)|Err:\d+")
+FORMULA_ERROR = re.compile(r"#(N/A|DIV/0!|NAME\?|(NULL|NUM|REF|VALUE|SPILL|CALC)!)|Err:\d+")
 _FEWEST_SUMMED = 3
 _LABEL = re.compile(r"[^\W\d]+( [^\W\d]+)?:?")
 
@@ -118,10 +118,9 @@ def read_table(
                 f"{path}, line {number}: {len(cells)} cells under {len(names)} columns. "
                 f"Put quotes around a cell that holds {delimiter!r}."
             )
-        if error := next(
-            filter(_FAILED_FORMULA.fullmatch, (stripped[n] for n in read if n < len(cells))), None
-        ):
-            raise InputError(f"{path}, line {number}: {error} is a formula's error, not a value")
+        for cell in (stripped[n] for n in read if n < len(cells)):
+            if FORMULA_ERROR.fullmatch(cell):
+                raise InputError(f"{path}, line {number}: {cell} is a formula's error, not a value")
         for cell in (stripped[n] for n in doubtful if delimiter == ";" and n < len(cells)):
             if _THOUSANDS_OR_DECIMALS.fullmatch(cell):
                 raise InputError(

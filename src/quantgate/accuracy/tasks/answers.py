@@ -11,6 +11,7 @@ from itertools import islice, pairwise
 from typing import Any, NamedTuple
 
 from quantgate.data.layouts import Row
+from quantgate.data.tables import FORMULA_ERROR
 from quantgate.errors import InputError
 
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
@@ -63,8 +64,6 @@ _SHORT_A = re.compile(r"^A:([^\w\n]{0,4}\d[\d,./]*[^\d\n]{0,20})$", re.MULTILINE
 _UNREAD_MINUS = re.compile(
     r"[$€£]?(?:[\d.,]*\d ?-|(?:[–—] *|[-−] +)[$€£]?[\d.,]+|\([$€£]?[\d.,]+\))"
 )
-# The errors of Excel and LibreOffice that hold a digit.
-_SPREADSHEET_ERROR = re.compile(r"#DIV/0!|Err:\d+")
 _SUM = re.compile(r"^[\d\s$.,()*/+×÷x\\-]*\d[\s)]*=")
 
 
@@ -310,7 +309,7 @@ def gold_number(answer: str) -> str:
     if _UNREAD_MINUS.fullmatch(text):
         raise InputError(f"the gold answer {text!r} looks negative: write it with '-' in front")
     numbers = numbers_in(text)
-    if len(numbers) != 1 or _SPREADSHEET_ERROR.fullmatch(text):
+    if len(numbers) != 1 or FORMULA_ERROR.fullmatch(text):
         raise InputError(
             f"the gold answer {answer[-60:]!r} must be one number, or end in '#### NUMBER'"
         )
