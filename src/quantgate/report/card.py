@@ -6,7 +6,7 @@ from quantgate.core.results import Check, build_verdicts
 from quantgate.core.rule import GREEN
 from quantgate.report import figures, markdown
 from quantgate.report.figures import count, printable
-from quantgate.report.tables import Cell, Table, TableRow, accuracy_table, kl_legend
+from quantgate.report.tables import Cell, Table, TableRow, accuracy_table, figure_cell, kl_legend
 from quantgate.report.terminal import lines_of
 from quantgate.store.results import Results
 
@@ -104,8 +104,7 @@ def _name(check: Check, checks: Sequence[Check]) -> str:
 
 def _tables(checks: Sequence[Check]) -> list[Table]:
     def cells(check: Check) -> list[Cell]:
-        values = ((show, check.metrics.get(name)) for name, (_, show) in _COLUMNS.items())
-        return [Cell("" if value is None else show(value)) for show, value in values]
+        return [figure_cell(show, check.metrics.get(name)) for name, (_, show) in _COLUMNS.items()]
 
     drift = (check for check in _ranked(checks) if check.kind == "drift")
     rows = [TableRow(_name(check, checks), cells(check), check.verdict) for check in drift]

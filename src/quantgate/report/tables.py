@@ -120,7 +120,7 @@ def evidence(metric: str, checks: Sequence[Check]) -> list[str]:
     return parts
 
 
-def _cell(
+def figure_cell(
     show: Callable[[float | None], str], value: float | None, evidence: Sequence[str] = ()
 ) -> Cell:
     return Cell("") if value is None else Cell(show(value), evidence)
@@ -151,7 +151,7 @@ def matrix_tables(checks: Sequence[Check]) -> Iterator[Table]:
 def _matrix_cells(checks: Sequence[Check]) -> list[Cell]:
     metrics = {k: v for c in reversed(checks) for k, v in c.metrics.items() if v is not None}
     return [
-        _cell(show, metrics.get(name), evidence(name, checks))
+        figure_cell(show, metrics.get(name), evidence(name, checks))
         for name, (_, show) in _MATRIX_COLUMNS.items()
     ]
 
@@ -170,7 +170,7 @@ def serving_table(checks: Sequence[Check]) -> Table:
             ]
             is_known = get(f"{span}_p50") is not None
             cells.append(Cell(f"{' / '.join(levels)} ms" if is_known else "", limits))
-        cells += [_cell(show, get(name)) for name, (_, show) in _SERVING_COLUMNS.items()]
+        cells += [figure_cell(show, get(name)) for name, (_, show) in _SERVING_COLUMNS.items()]
         rows.append(TableRow(f"{check.variant}, {check.workload}", cells, check.verdict))
     spans = [f"{label}: p50 / p90 / p99" for label in _SPANS.values()]
     heads = [*spans, *(head for head, _ in _SERVING_COLUMNS.values())]
@@ -185,8 +185,8 @@ def accuracy_table(checks: Sequence[Check]) -> Table:
         metric = payload.group if payload else ""
         gate = next((g for g in check.gates if g.group == metric and g.basis), None)
         scores = [
-            _cell(figures.percent, get("score")),
-            _cell(figures.percent, get("reference_score")),
+            figure_cell(figures.percent, get("score")),
+            figure_cell(figures.percent, get("reference_score")),
         ]
         drop, unit = with_interval(check.metrics, "drop", 100, 1), ""
         if gate and isinstance(gate.basis, ScoreBasis) and not gate.basis.is_share:
@@ -196,7 +196,7 @@ def accuracy_table(checks: Sequence[Check]) -> Table:
         down, up = get("right_to_wrong"), get("wrong_to_right")
         lengths = [f"at most {g.limit:g}" for g in check.gates if g.name == "length_ratio"]
         cells = [
-            _cell(figures.whole, get("items")),
+            figure_cell(figures.whole, get("items")),
             *scores,
             Cell(drop + unit, limit),
             Cell("" if down is None else f"{down:.0f}/{up:.0f}"),
