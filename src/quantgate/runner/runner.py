@@ -222,8 +222,8 @@ class Runner(AbstractContextManager["Runner"]):
         own_reference = replace(build.variant, reference_engine=None).reference_id
         reference_speed = self._speeds.get((own_reference, name))
         context = replace(context, update=self.options.accept_speed)
-        is_new = self.options.accept_regression or not self.store.was_recorded(build.variant)
-        may_begin = update and is_new
+        starts_over = self.options.accept_regression
+        may_begin = update and (starts_over or not self.store.was_recorded(build.variant))
         return SpeedSteps(context, self.matrix, timer, build.reload, reference_speed, may_begin)
 
     def _idle_template_variable(self, engine: Engine) -> Problem | None:
@@ -282,10 +282,8 @@ class Runner(AbstractContextManager["Runner"]):
 
     def _write(self, file: SnapshotFile, text: Iterable[str]) -> str:
         """Store a snapshot, and say how it differs from any that it replaces."""
-        before, is_new = (
-            file.read_before_update(read_summary),
-            not (file.is_lost or file.own.exists()),
-        )
+        before = file.read_before_update(read_summary)
+        is_new = not (file.is_lost or file.own.exists())
         self.store.write_snapshot(file, text)
         if before is None:
             return "" if is_new else "recorded afresh, in place of a lost or damaged snapshot"
