@@ -30,7 +30,9 @@ def base_model(source: str, progress: Progress) -> str | None:
     card = _card(folder)
     named, relation = card.get("base_model"), card.get("base_model_relation")
     named = named[0] if isinstance(named, list) and len(named) == 1 else named
-    claims = {"quantized": [named], "None": [named, own]}.get(str(relation), [own])
+    claims = [named, own]
+    if relation is not None:  # The card of a fine-tune names the model that it was trained from.
+        claims = [named if relation == "quantized" else own]
     names = {name for name in claims if isinstance(name, str) and name != source}
     found = [name for name in names if _HUB_ID.fullmatch(name) or _is_model(name)]
     return found[0] if len(found) == 1 else None
