@@ -13,9 +13,12 @@ from support.real import as_arrays
 
 from quantgate import Engine, EngineError, InputError, Launch, Variant
 from quantgate.checkpoints import build
+from quantgate.checkpoints.builders import _with_own_answers
+from quantgate.checkpoints.calibration import calibration_samples
 from quantgate.checkpoints.gguf import pick_gguf, shards
 from quantgate.cli.main import main
 from quantgate.config.variant import Recipe
+from quantgate.data.prompts import read_prompts
 from quantgate.drift.kl import divergence
 from quantgate.engines.transformers.adapter import TransformersAdapter
 from quantgate.progress import silent
@@ -124,16 +127,27 @@ def test_a_checkpoint_labelled_awq_that_is_bf16_is_refused(random_model, tmp_pat
             engine.generate(["Hello"])
 
 
+def test_the_default_calibration_is_the_models_own_text_in_long_rows(random_model, tiny_tokenizer):
+    from transformers import AutoModelForCausalLM
+
+    variant = Variant(engine="transformers", model=str(random_model), quantization="gptq")
+    prompts = calibration_samples(variant.recipe, tiny_tokenizer)
+    rows = _with_own_answers(AutoModelForCausalLM, variant.model, variant, prompts)
+    assert all(any(tuple(row[: len(prompt)]) == prompt for prompt in prompts) for row in rows)
+    assert 512 < len(rows[0]) <= variant.recipe.sample_tokens
+    assert not {*prompts} & {*map(tiny_tokenizer.encode, read_prompts(None))}
+
+
 def test_calibration_comes_through_datasets(tiny_tokenizer, tmp_path):
     rows = [{"body": ""}, {"body": "first text"}, {"body": "second"}, {"body": "third"}]
     (tmp_path / "train.jsonl").write_text("\n".join(map(json.dumps, rows)))
     recipe = Recipe(
         calibration=str(tmp_path), calibration_column="body", samples=2, sample_tokens=7
     )
-    samples = build.calibration_samples(recipe, tiny_tokenizer)
+    samples = calibration_samples(recipe, tiny_tokenizer)
     assert [tiny_tokenizer.decode(sample) for sample in samples] == ["first ", "second"]
     with pytest.raises(InputError, match=r"no column 'text'; set `calibration_column`.*body"):
-        build.calibration_samples(replace(recipe, calibration_column=None), tiny_tokenizer)
+        calibration_samples(replace(recipe, calibration_column=None), tiny_tokenizer)
 
 
 def test_a_gguf_file_is_picked_by_its_type(tmp_path):

@@ -2,25 +2,23 @@
 
 import shutil
 import sys
-from collections.abc import Callable, Sequence
-from contextlib import closing, suppress
+from collections.abc import Callable
+from contextlib import closing
 from dataclasses import asdict
 from functools import partial
-from itertools import islice, product
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 from quantgate.checkpoints.cache import cached, file_digest, source_digest
+from quantgate.checkpoints.calibration import calibration_file, calibration_samples
 from quantgate.checkpoints.declared import declared_format
 from quantgate.checkpoints.fetch import fetch_gguf, fetch_weights
 from quantgate.checkpoints.gguf import is_gguf, read_gguf
-from quantgate.config.variant import Recipe, Variant
-from quantgate.data.layouts import LeftOut, in_own_layout
-from quantgate.data.prompts import Prompt, prompt_from
-from quantgate.data.records import Record, read_source
+from quantgate.config.variant import Variant
 from quantgate.data.tokenizer import Tokenizer
-from quantgate.errors import InputError, Unsupported, nearest
-from quantgate.files import cache_root, shipped_root
+from quantgate.errors import InputError, Unsupported
+from quantgate.files import cache_root
 from quantgate.process.group import run_command
 from quantgate.process.remote import Remote, Wait
 from quantgate.progress import Progress
@@ -28,7 +26,6 @@ from quantgate.progress import Progress
 # Raise this when a change to the builders changes what they build.
 _BUILDERS_VERSION = 2
 _BUILDERS = "quantgate.checkpoints.builders"
-_CALIBRATION_COLUMNS = ("text", "messages", "prompt")
 _FILE = "model.gguf"
 
 
@@ -37,8 +34,7 @@ def locate_weights(
 ) -> Path:
     """Fetch or build the weights to load. `gguf` is set for an engine that loads nothing else."""
     scheme = variant.scheme
-    source = variant.checkpoint or variant.model
-    revision = variant.checkpoint_revision if variant.checkpoint else variant.revision
+    source, revision = variant.source
     if gguf or variant.is_gguf:
         ready = fetch_gguf(source, revision, str(scheme.gguf), progress)
         # Only an unquantized file of the model itself is quantized further.
@@ -126,56 +122,6 @@ def _recipe_key(variant: Variant, tokenizer: Tokenizer) -> dict[str, Any]:
         files = sorted(f for f in local.rglob("*") if f.is_file()) if local.is_dir() else [local]
         settings["calibration"] = [file_digest(file) for file in files]
     return {**settings, "tokenizer": tokenizer.fingerprint}
-
-
-def calibration_file(recipe: Recipe) -> Path | None:
-    """The local text that GPTQ and AWQ calibrate on, or None for a data set on the Hub."""
-    if recipe.calibration is None:
-        return shipped_root() / "fixtures" / "calibration.jsonl"
-    return Path(recipe.calibration) if Path(recipe.calibration).is_absolute() else None
-
-
-def calibration_samples(recipe: Recipe, tokenizer: Tokenizer) -> list[tuple[int, ...]]:
-    """Token ids of the first `recipe.samples` non-empty rows. Messages use the chat template."""
-    source = str(calibration_file(recipe) or recipe.calibration)
-    columns = [recipe.calibration_column] if recipe.calibration_column else _CALIBRATION_COLUMNS
-    rows = read_source(
-        source,
-        columns,
-        config=recipe.calibration_config,
-        split=recipe.calibration_split,
-        stream=True,
-    )
-    samples = []
-    for record in islice(rows, 100 * recipe.samples):
-        with suppress(LeftOut):
-            if prompt := _calibration_prompt(record, columns):
-                samples.append(tokenizer.encode(prompt)[: recipe.sample_tokens])
-        if len(samples) == recipe.samples:
-            break
-    if not samples:
-        raise InputError(f"{source} holds no calibration text")
-    return samples
-
-
-def _calibration_prompt(record: Record, columns: Sequence[str]) -> Prompt | None:
-    """A row as a prompt, with its answers, which calibration should cover too."""
-    place, fields = record
-    column = next((name for name in columns if name in fields), None)
-    if column is None:
-        if len(columns) > 1 and in_own_layout(fields) is not fields:
-            return prompt_from(record)
-        raise InputError(
-            f"{place}: no column {columns[0]!r}; set `calibration_column`. "
-            f"{nearest(columns[0], fields)}"
-        )
-    value = fields[column]
-    if not value or not str(value).strip():
-        return None
-    kind = column if column in _CALIBRATION_COLUMNS else "text"
-    if isinstance(value, list):
-        kind = "conversations" if column == "conversations" else "messages"
-    return prompt_from(Record(place, {kind: value}))
 
 
 class GgufBuilder:

@@ -1,17 +1,24 @@
 """Quantizes and prunes weights. Builds run in a child process, perhaps of another interpreter."""
 
+import gc
+import math
 import shutil
 from collections.abc import Sequence
 from importlib import metadata
+from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
 from quantgate.config.formats import bits_of
-from quantgate.config.variant import Variant
+from quantgate.config.variant import Recipe, Variant
 from quantgate.errors import InputError
 
 GROUP_SIZES = (128, 64, 32)
 _ROUNDING_GROUP = 64
+# Tokens of the model's own text, for each input of its widest layer. GPTQ estimates the covariance
+# of those inputs, and overfits to fewer. The other methods need only the size of each input.
+_GPTQ_TOKENS, _OTHER_TOKENS = 4, 1
+_SHORTEST_ANSWER, _BATCH = 128, 64
 
 
 def tool_versions(quantization: str) -> dict[str, str]:
@@ -44,6 +51,8 @@ def build(
     else:
         from llmcompressor.modeling.moe.linearize import load_quantizable_moe
 
+        if samples and variant.recipe.calibration is None:
+            samples = _with_own_answers(kind, source, variant, samples)
         # Fused experts become linear layers, which is all that llm-compressor quantizes.
         with load_quantizable_moe(kind):
             model = kind.from_pretrained(source, dtype="auto", trust_remote_code=trust)
@@ -54,6 +63,58 @@ def build(
         small = file.suffix in (".json", ".txt", ".model", ".jinja", ".tiktoken", ".py")
         if small and ".index" not in file.suffixes and not Path(target, file.name).exists():
             shutil.copyfile(file, Path(target, file.name))
+
+
+def _with_own_answers(
+    kind: Any, source: str, variant: Variant, prompts: Sequence[Sequence[int]]
+) -> list[list[int]]:
+    """Calibration text like that which the model will see: prompts, and its sampled answers."""
+    import psutil
+    import torch
+    from transformers import GenerationConfig
+
+    from quantgate.checkpoints import structure
+
+    recipe, trust = variant.recipe, variant.trust_remote_code
+    model = kind.from_pretrained(source, dtype="auto", device_map="auto", trust_remote_code=trust)
+    is_small = 4 * model.num_parameters() < psutil.virtual_memory().available / 2
+    if is_small and all(parameter.is_cpu for parameter in model.parameters()):
+        model.to(torch.float32)  # Most CPUs emulate 16-bit arithmetic, slowly.
+    widest = max(
+        structure.as_rows(module, matrix).shape[-1]
+        for module in map(model.get_submodule, structure.block_weights(model))
+        for matrix in module.parameters(recurse=False)
+        if matrix.ndim > 1
+    )
+    per_input = _GPTQ_TOKENS if variant.quantization == "gptq" else _OTHER_TOKENS
+    length = min(recipe.sample_tokens, max(_SHORTEST_ANSWER, per_input * widest // recipe.samples))
+    count = min(recipe.samples, math.ceil(per_input * widest / length))
+    rows = sorted(islice(cycle(prompts), count), key=len)
+    # An answer runs on past its end token, into what the model expects of a next turn.
+    sampling = GenerationConfig(do_sample=True, top_k=50, max_new_tokens=length, pad_token_id=0)
+    model.generation_config, texts = sampling, []
+    device = "cpu" if model.device.type == "meta" else model.device
+    for batch in (rows[at : at + _BATCH] for at in range(0, count, _BATCH)):
+        width = len(batch[-1])
+        ids = torch.tensor([[*[0] * (width - len(row)), *row] for row in batch], device=device)
+        starts = ids.new_tensor([[width - len(row)] for row in batch])
+        mask = (torch.arange(width, device=device) >= starts).long()
+        answers = model.generate(input_ids=ids, attention_mask=mask)[:, width:].tolist()
+        texts += [[*row, *answer] for row, answer in zip(batch, answers, strict=True)]
+    del model
+    gc.collect()
+    # The first token of a row has activations thousands of times the usual size. With many short
+    # rows, GPTQ fits those tokens at the cost of all others, and does worse than plain rounding.
+    joined = [texts[0]]
+    for text in texts[1:]:
+        has_room = len(joined[-1]) + len(text) <= recipe.sample_tokens
+        joined[-1:] = [joined[-1] + text] if has_room else [joined[-1], text]
+    return [row[: recipe.sample_tokens] for row in joined]
+
+
+def gptq_options(recipe: Recipe) -> dict[str, float]:
+    """The model's own text is little beside a data set, so GPTQ is damped more than usual."""
+    return {} if recipe.calibration else {"dampening_frac": 0.1}
 
 
 def _quantize(
@@ -116,7 +177,7 @@ def _modifiers(model: Any, variant: Variant, ignored: list[str]) -> list[Any]:
         "ignore": ignored,
     }
     if name == "gptq":
-        return [GPTQModifier(**scheme)]
+        return [GPTQModifier(**scheme, **gptq_options(recipe))]
     if name == "awq":
         return [AWQModifier(), QuantizationModifier(**scheme)]
     return [QuantizationModifier(**scheme)]

@@ -30,7 +30,7 @@ class Recipe:
     group_size: int | None = None
     # More layers to leave alone: a module's name, or "re:" and a regular expression for one.
     ignore: tuple[str, ...] = ()
-    # GPTQ, AWQ and nvfp4: a prompt file or a `datasets` source. Unset, the shipped text.
+    # GPTQ, AWQ and nvfp4: a prompt file or a `datasets` source. Unset, the model's own text.
     calibration: str | None = None
     calibration_config: str | None = None
     calibration_split: str = "train"
@@ -146,6 +146,13 @@ class Variant:
     @property
     def scheme(self) -> Quantization:
         return labelled(self.quantization)
+
+    @property
+    def source(self) -> tuple[str, str | None]:
+        """Where its weights come from, and at which revision: its checkpoint, or its model."""
+        if self.checkpoint:
+            return self.checkpoint, self.checkpoint_revision
+        return self.model, self.revision
 
     @property
     def is_gguf(self) -> bool:
