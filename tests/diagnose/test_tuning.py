@@ -34,3 +34,9 @@ def test_a_budget_under_the_engines_noise_is_refused_after_few_builds(noise):
     with pytest.raises(InputError, match="nearest budget"):
         smallest_within_kl(Knapsack(options, 320, 0), 0.002, build)
     assert len(plans) <= 4
+
+
+def test_uniform_plans_are_those_that_every_group_can_take():
+    forms = [Option("g128", 4, 0.3), Option("g64", 5, 0.2), Option("g32", 6, 0.1)]
+    plans = Knapsack({"a": forms, "b": forms[1:]}, 16, 0).uniform_within(6)
+    assert [{*plan.choices.values()} for plan in plans] == [{"g32"}, {"g64"}]

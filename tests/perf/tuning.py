@@ -1,12 +1,14 @@
 """What `quantgate tune` gains over other ways to spend the same bits, and what it costs."""
 
+import io
+import json
 import os
 import random
 import re
 import subprocess
 import sys
 import time
-from contextlib import closing, suppress
+from contextlib import closing, redirect_stdout, suppress
 
 import psutil
 from perf.outside import perplexity
@@ -44,7 +46,7 @@ def against_others(scratch, size="135M"):
         target = Compressed(variant, folder, tokenizer, sensitivities, (), scratch, silent)
         problem = target.problem(texts)
     reference = Variant(engine="transformers", model=variant.model, quantization="bf16")
-    split = split_prompts(DriftWorkload(), tokenizer)
+    split = split_prompts(DriftWorkload(), tokenizer, variant.recipe)
     held_out = HeldOut(reference, split, sensitivities.key, scratch / "logs", silent)
     two = {
         g: {o.label: o for o in options if o.label in (PLAIN, WIDE)}
@@ -116,6 +118,25 @@ def against_stock_gguf(scratch, *names):
             )
             size = f"{read_gguf(file).bits_per_weight} bits, {file.stat().st_size / 1e6:.1f} MB"
             yield f"{name}, {kind}: {size}, KL {' '.join(kl[1].split())}"
+
+
+def promise(scratch, size="135M", budgets="kl=0.15,bits=5", prompts=12, tokens=16):
+    """Whether the gate that tuning prints passes, for each budget."""
+    words = [f"--model={model_of(size)}", "--quant=w4a16", f"--max-prompts={prompts}"]
+    os.chdir(scratch)
+    for budget in budgets.split(","):
+        out, said = scratch / budget.replace("=", "-"), io.StringIO()
+        with redirect_stdout(said):
+            options = [f"--max-{budget}", f"--max-tokens={tokens}", f"--out={out}"]
+            assert main(["tune", *words, *options]) == 0
+        command = said.getvalue().rpartition("quantgate run")[2].split()
+        gate = [sys.executable, "-m", "quantgate", "run", *command, f"--out={out / 'results'}"]
+        status = subprocess.run(gate, capture_output=True, check=False).returncode
+        check = json.loads((out / "results" / "results.json").read_text())["checks"][-1]
+        yield (
+            f"{size}, --max-{budget}: {' '.join(said.getvalue().splitlines()[:2])} The gate exits "
+            f"with {status}, at KL {check['metrics'].get('kl') or 0:.4f}. {check['reason']}"
+        )
 
 
 def cost(scratch, size="135M", quantization="w4a16", bits=5.25):

@@ -53,6 +53,13 @@ class Knapsack:
     def closest(self) -> Plan:
         return self.plan({g: min(o, key=lambda x: (x.kl, x.size)) for g, o in self.options.items()})
 
+    def uniform_within(self, bits: float) -> list[Plan]:
+        """The plans that give all groups the same form and fit into `bits`, from the largest."""
+        forms = {g: {one.label: one for one in options} for g, options in self.options.items()}
+        shared = set.intersection(*map(set, forms.values()))
+        plans = (self.plan({g: own[label] for g, own in forms.items()}) for label in sorted(shared))
+        return sorted((plan for plan in plans if plan.bits <= bits), key=lambda plan: -plan.bits)
+
     def within_bits(self, bits: float) -> Plan:
         """The plan with the least KL within `bits` per weight, or else the smallest plan."""
         return self._solve("kl", "size", bits * self.count / 8 - self.fixed_size) or self.smallest

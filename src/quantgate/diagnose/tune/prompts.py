@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 from msgspec import structs
 
-from quantgate.checkpoints.build import calibration_samples
+from quantgate.checkpoints.calibration import calibration_samples
 from quantgate.config.matrix import Matrix
 from quantgate.config.schema import DriftWorkload
 from quantgate.config.settings import RunOptions
-from quantgate.config.variant import Variant
+from quantgate.config.variant import Recipe, Variant
 from quantgate.core.results import CheckSpec
 from quantgate.data.prompts import sample_prompts
 from quantgate.data.stored import compact
@@ -26,6 +26,7 @@ from quantgate.store.snapshots import Store
 
 # With fewer on either side, a KL says little about other prompts.
 _FEWEST, _MOST_FOR_TUNING = 4, 32
+_SHIPPED_ANSWER_TOKENS = 64
 _WORKLOAD = "held-out"
 
 
@@ -39,11 +40,11 @@ class Split:
     # The drift workload that gates on the held-out prompts.
     table: DriftWorkload
     held_out: list[Tokens]
-    # Empty if the user gave no prompts. The calibration text is used then.
+    # Empty where the recipe's own calibration text is used instead.
     tuning: list[Tokens]
 
 
-def split_prompts(table: DriftWorkload, tokenizer: Tokenizer) -> Split:
+def split_prompts(table: DriftWorkload, tokenizer: Tokenizer, recipe: Recipe) -> Split:
     """The workload's own prompts are held out, and further ones of its file are for tuning."""
 
     def encoded(table: DriftWorkload, count: int) -> list[Tokens]:
@@ -51,7 +52,8 @@ def split_prompts(table: DriftWorkload, tokenizer: Tokenizer) -> Split:
         return [tokenizer.encode(p.with_defaults(table.chat_template_kwargs)) for p in prompts]
 
     if not table.prompts:
-        return Split(table, encoded(table, table.prompt_count), [])
+        shipped = [] if recipe.calibration else calibration_samples(recipe, tokenizer)
+        return Split(table, encoded(table, table.prompt_count), shipped[:_MOST_FOR_TUNING])
     everything = encoded(table, table.prompt_count + _MOST_FOR_TUNING)
     if len(everything) < table.prompt_count + min(table.prompt_count, _MOST_FOR_TUNING):
         half = max(len(everything) // 2, 1)
@@ -114,7 +116,7 @@ class HeldOut:
                 raise InputError(f"{reference.id} cannot be the reference: {check.reason}")
             if check.metrics["kl"] is None:
                 raise InputError(f"{reference.id} gives no logprobs, so no KL can be measured")
-            tokens = split.table.tokens
+            tokens = max(split.table.tokens, 0 if split.table.prompts else _SHIPPED_ANSWER_TOKENS)
             answers = build.engine.generate(split.tuning, max_tokens=tokens) if split.tuning else []
         return [answer.tokens for answer in answers]
 

@@ -31,7 +31,11 @@ from quantgate.progress import Progress
 CHECKPOINT, MATRIX = "checkpoint", "quantgate.toml"
 _WORK = "quantgate-tune-work"
 # A KL budget is aimed at from just below. A build far below it is followed by a smaller one.
-_AIM, _NEAR_ENOUGH, _MOST_REFINEMENTS = 0.95, 0.8, 3
+_AIM, _NEAR_ENOUGH, _MOST_REFINEMENTS = 0.97, 0.85, 3
+# The gate records its own reference. Other hardware gives it other answers, and so another KL.
+_KL_MARGIN = 1.06
+# In bits a weight.
+_NEARLY_AS_LARGE = 0.5
 _NEARBY_BITS = (-1.0, -0.5, -0.25, 0.25, 0.5, 1.0, 2.0)
 _LOADING_KEYS = (
     *("engine", "model", "quantization", "revision", "tokenizer", "python", "checkpoint"),
@@ -49,6 +53,15 @@ class Request:
     max_bits: float | None
     max_kl: float | None
     widths: Sequence[int] = ()
+
+    def admits(self, build: Measured) -> bool:
+        return build.bits <= (self.max_bits or math.inf) and (
+            build.kl <= (self.max_kl or math.inf) / _KL_MARGIN
+        )
+
+    def cost(self, build: Measured) -> float:
+        """What is to be as small as the budget allows."""
+        return build.bits if self.max_kl else build.kl
 
 
 @dataclass(frozen=True)
@@ -77,7 +90,7 @@ def tune(request: Request, progress: Progress, say: Callable[[str], None]) -> Tu
     except (InputError, Unsupported) as error:
         raise InputError(f"cannot tune: {error}") from None
     tokenizer = load_tokenizer(variant, progress)
-    split = split_prompts(request.table, tokenizer)
+    split = split_prompts(request.table, tokenizer, variant.recipe)
     with _working_in(request.out, kind.recipe_name) as work:
         log = work / "logs" / "sensitivity.log"
         sensitivities = Sensitivities(variant, model, log, progress)
@@ -89,25 +102,30 @@ def tune(request: Request, progress: Progress, say: Callable[[str], None]) -> Tu
             problem = target.problem(held_out.tuning_texts(variant, tokenizer))
         _refuse_under(problem.smallest.bits, request)
 
-        kept: Path | None = None
+        kept: list[Built] = []
 
         def build(plan: Plan) -> Built:
-            """Of the trials, only the latest that is within the budget stays on disk."""
-            nonlocal kept
+            """Of the trials, only the best that is within the budget stays on disk."""
             made = build_and_measure(plan, target, held_out)
-            if made.measured.kl > (request.max_kl or math.inf):
-                shutil.rmtree(made.folder)
-            else:
-                if kept and kept != made.folder:
-                    shutil.rmtree(kept)
-                kept = made.folder
+            trials = {one.folder: one for one in (*kept, made)}.values()
+            fitting = (one for one in trials if request.admits(one.measured))
+            kept[:] = sorted(fitting, key=lambda one: request.cost(one.measured))[:1]
+            for one in trials:
+                if one not in kept:
+                    shutil.rmtree(one.folder)
             say(f"Built {made.measured.bits:.2f} bits a weight: KL {made.measured.kl:.4f}.")
             return made
 
         if request.max_kl is not None:
-            best = smallest_within_kl(problem, request.max_kl, build)
+            mixed = smallest_within_kl(problem, request.max_kl, build)
         else:
-            best = closest_within_bits(problem, request.max_bits or 0.0, build)
+            mixed = closest_within_bits(problem, request.max_bits or 0.0, build)
+        # The estimates cannot tell close forms apart, such as two group sizes. So a build in one
+        # form throughout is measured too, where it is nearly as large as the mix.
+        for plan in problem.uniform_within(request.max_bits or mixed.plan.bits)[:1]:
+            if plan.bits > mixed.plan.bits - _NEARLY_AS_LARGE and plan != mixed.plan:
+                build(plan)
+        [best] = kept
         files = _publish(best, target, request, split)
     return Tuned(
         best.measured, len(split.held_out), _forms(best.plan), _nearby(problem, best), files
@@ -124,10 +142,11 @@ def closest_within_bits(problem: Knapsack, limit: float, build: Callable[[Plan],
     return made
 
 
-def smallest_within_kl(problem: Knapsack, limit: float, build: Callable[[Plan], Built]) -> Built:
+def smallest_within_kl(problem: Knapsack, budget: float, build: Callable[[Plan], Built]) -> Built:
     """Each measurement corrects the scale of the estimates. Only a measured build is returned."""
     within: list[Built] = []
     over: list[Built] = []
+    limit = budget / _KL_MARGIN
     aim = _AIM * limit
     while True:
         plan = problem.within_kl(aim)
@@ -143,8 +162,9 @@ def smallest_within_kl(problem: Knapsack, limit: float, build: Callable[[Plan], 
         if not within and plan.kl <= problem.closest.kl:
             nearest = min(over, key=lambda one: one.measured.kl).measured
             raise InputError(
-                f"no mix has a KL of {limit:g} or less. The nearest budget that can be met is "
-                f"--max-kl {_rounded_up(nearest.kl, 4):g}, at {nearest.bits:.2f} bits a weight."
+                f"no mix has a KL safely under {budget:g}. The nearest budget that can be met is "
+                f"--max-kl {_rounded_up(nearest.kl * _KL_MARGIN, 4):g}, at {nearest.bits:.2f} bits "
+                "a weight."
             )
         # Part of a KL is the engine's own noise, which no bit removes. So misses aim ever lower.
         margin = _AIM ** (2 ** max(len(over) - 1, 0) if not within else 1)

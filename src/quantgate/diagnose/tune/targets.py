@@ -16,7 +16,7 @@ from typing import Any
 import msgspec
 
 from quantgate.checkpoints import build
-from quantgate.checkpoints.builders import GROUP_SIZES
+from quantgate.checkpoints.builders import GROUP_SIZES, gptq_options
 from quantgate.checkpoints.cache import file_digest
 from quantgate.checkpoints.gguf import layer_tensors, read_gguf
 from quantgate.config.formats import bits_of
@@ -176,9 +176,13 @@ class Compressed(Target):
                     "targets": _targets(chosen[label]),
                     "weights": weights,
                 }
-        scheme = {"config_groups": groups, "ignore": self.sensitivities.layout.left_alone}
+        scheme: dict[str, Any] = {
+            "config_groups": groups,
+            "ignore": self.sensitivities.layout.left_alone,
+        }
         method = self.variant.quantization
         modifiers: dict[str, Any] = {"AWQModifier": {}} if method == "awq" else {}
+        scheme |= gptq_options(self.variant.recipe) if method == "gptq" else {}
         name = "GPTQModifier" if method == "gptq" else "QuantizationModifier"
         stage = {"default_modifiers": modifiers | {name: scheme}}
         return msgspec.yaml.encode({"default_stage": stage}).decode()
