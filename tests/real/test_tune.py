@@ -171,6 +171,7 @@ def test_explain_shares_out_a_builds_drift_and_the_report_draws_it(model, quanti
     said = " ".join(capsys.readouterr().out.split())
     # AWQ is made to take the outliers away.
     assert ("By module: model.layers.1.mlp.down_proj" in said) is (quantization != "awq")
+    assert ("A group size of 32 divides every layer" in said) is (quantization != "nf4")
     # Estimates leave out errors that add up across positions, as in this model's flat attention.
     # nf4 rounds the outliers well, so those are a large part of its KL.
     least = 50 if quantization == "nf4" else 70

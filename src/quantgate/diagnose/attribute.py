@@ -1,5 +1,6 @@
 """Shares out a build's KL from the reference among its modules."""
 
+import re
 import shutil
 from collections.abc import Sequence
 from contextlib import closing
@@ -8,7 +9,8 @@ from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from quantgate.checkpoints.declared import declared_format, read_config
+from quantgate.checkpoints.builders import GROUP_SIZES
+from quantgate.checkpoints.declared import declared_format, declared_group_size, read_config
 from quantgate.checkpoints.fetch import fetch_weights, weight_files
 from quantgate.checkpoints.gguf import is_gguf
 from quantgate.config.variant import Variant
@@ -19,6 +21,7 @@ from quantgate.diagnose.sensitivity.protocol import (
     GgufFile,
     ScoredText,
     Source,
+    Weight,
     place_of,
 )
 from quantgate.drift.metrics import PromptDrift, token_mean
@@ -107,4 +110,14 @@ def attribute(
         modules=modules,
         # An expert that no token reached has no share, and is no gap.
         unmatched=[w.name for w in everything if w.name not in found and w.bank in ("", w.module)],
+        finer_groups=_finer_groups(weights, everything),
     )
+
+
+def _finer_groups(checkpoint: Path, layers: Sequence[Weight]) -> list[int]:
+    schemes = declared_format(checkpoint).quantized if checkpoint.is_dir() else ()
+    if not any(re.fullmatch("int[2-7]", scheme.weights) for scheme in schemes):
+        return []
+    own, widths = declared_group_size(checkpoint), {w.width for w in layers if w.is_quantizable}
+    fitting = (size for size in GROUP_SIZES if not any(width % size for width in widths))
+    return [size for size in fitting if own is None or size < own]

@@ -43,6 +43,8 @@ class Attribution(Struct, kw_only=True):
     modules: list[ModuleShare]
     # The modules whose quantized values could not be set beside the model's.
     unmatched: list[str]
+    # For integer weights under 8 bits: the smaller group sizes that divide every layer.
+    finer_groups: list[int] = []
 
     @property
     def estimated_kl(self) -> float:
