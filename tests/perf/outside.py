@@ -6,15 +6,21 @@ import re
 import statistics
 import struct
 import subprocess
+import sys
+from functools import partial
 from pathlib import Path
 
 from perf.harness import throughput, timed
 from support import real
+from support.data import write_rows
 
+from quantgate import Variant
+from quantgate.checkpoints.fetch import load_tokenizer
 from quantgate.drift.metrics import best_divergence, token_mean
 from quantgate.drift.reference import ReferenceAnswer, as_stored
 from quantgate.engines.devices import visible_devices
 from quantgate.engines.llamacpp.api import MOST_LANES
+from quantgate.progress import silent
 
 CONTEXT, CHUNKS, THREADS = 256, 4, len(visible_devices().cores)
 
@@ -61,6 +67,32 @@ def llama_forced(scratch, name="q8_0", pairs=3):
         f"{name}: {statistics.median(ratios):.2f} times as long; one answer at a time takes "
         f"{singly:.1f} s, and llama-perplexity in its default batches {blas:.1f} s"
     )
+
+
+def check_time(scratch, chunks=4, context=128):
+    """`quantgate check` with an empty cache, and then on a second file, on as many tokens."""
+    shape = {"context": int(context), "chunks": int(chunks)}
+    prompts, answers = scored_halves(scratch, **shape)
+    tokenizer = load_tokenizer(
+        Variant(engine="llamacpp", model=real.MODEL, quantization="bf16"), silent
+    )
+    write_rows(scratch / "prompts.jsonl", [{"text": tokenizer.decode(one)} for one in prompts])
+    command = [sys.executable, "-m", "quantgate", "check", f"--model={real.MODEL}"]
+    command += ["--prompts=prompts.jsonl", f"--max-tokens={len(answers[0])}"]
+    env = os.environ | {"QUANTGATE_CACHE": str(scratch / "cache")}
+    run = partial(subprocess.run, cwd=scratch, env=env, capture_output=True, check=True)
+    files = [real.weights("llamacpp", name, scratch) for name in ("bf16", "q4_k_m", "q8_0")]
+    first, second = (timed(run, [*command, file]) for file in files[1:])
+    for more in ([], ["-ub", MOST_LANES]):
+        base = timed(partial(perplexity, scratch, files[0], *more, **shape))
+        one, other = (
+            timed(partial(perplexity, scratch, file, "--kl-divergence", *more, **shape))
+            for file in files[1:]
+        )
+        yield (
+            f"against llama-perplexity {' '.join(map(str, more))}: the first check {first:.0f} s "
+            f"to {base + one:.0f} s, and the second {second:.0f} s to {other:.0f} s"
+        )
 
 
 def llama_kl(scratch):

@@ -14,6 +14,7 @@ import quantgate
 from quantgate import Engine, Variant
 from quantgate.checkpoints.builders import rounded
 from quantgate.checkpoints.fetch import fetch_weights, load_tokenizer, weight_files
+from quantgate.config.variant import Recipe
 from quantgate.data.prompts import read_prompts
 from quantgate.diagnose.plant import ModelCopy
 from quantgate.engines import host
@@ -21,6 +22,8 @@ from quantgate.engines.loading import weights_for
 from quantgate.progress import silent
 
 SOUND = "nf4,int8,w8a8,w4a16,gptq,awq,fp8,q8_0,q4_k_m"
+BY_ROW = "one scale a row"
+DOWN = "(down_proj|output_linear)"
 
 
 def edited(pattern, change):
@@ -32,9 +35,12 @@ def swap(copy):
 
     [file] = copy.folder.glob("*.safetensors")
     tensors = load_file(file)
-    for up in copy._in_layer(r"\.up_proj\."):
-        gate = up.replace("up_proj", "gate_proj")
-        tensors[up], tensors[gate] = tensors[gate], tensors[up]
+    # Some models store the first two as one tensor.
+    has_up = any(".up_proj." in name for name in tensors)
+    first, second = ("up_proj", "gate_proj") if has_up else ("k_proj", "v_proj")
+    for one in copy._in_layer(rf"\.{first}\."):
+        other = one.replace(first, second)
+        tensors[one], tensors[other] = tensors[other], tensors[one]
     file.unlink()
     save_file(tensors, file, metadata={"format": "pt"})
 
@@ -62,13 +68,13 @@ def on_packed(change):
 
 
 FAULTS = {
-    "a layer at 2 bits": on_packed(("proj", lambda values: rounded(values, 2))),
-    "scales doubled": lambda copy: copy.scale_down_proj(2),
-    "scales halved": lambda copy: copy.scale_down_proj(0.5),
+    "a layer at 2 bits": on_packed(("(proj|linear)", lambda values: rounded(values, 2))),
+    "scales doubled": edited(rf"{DOWN}\.weight_scale$", lambda scales: scales * 2),
+    "scales halved": edited(rf"{DOWN}\.weight_scale$", lambda scales: scales / 2),
     "a zeroed projection": edited(r"o_proj\.weight_scale$", torch.zeros_like),
     "swapped tensors": swap,
     "permuted rows": on_packed(("v_proj", lambda values: values.roll(1, 0))),
-    "wrong zero points": on_packed(("down_proj", lambda values: values + 1)),
+    "wrong zero points": on_packed((DOWN, lambda values: values + 1)),
     "a wrong RoPE base": lambda copy: copy.set_config("rope_theta", lambda base: base / 10),
     "a wrong epsilon": lambda copy: copy.set_config("rms_norm_eps", lambda _: 1e-2),
 }
@@ -76,27 +82,31 @@ FAULTS = {
 
 def built(model, quantization, scratch):
     engine = "llamacpp" if quantization.startswith("q") else "transformers"
-    variant = Variant(engine=engine, model=model, quantization=quantization)
+    # Little calibration text saves time, and leaves larger errors for the gates to let through.
+    few = Recipe(samples=8 if quantization == "gptq" else 2, sample_tokens=256)
+    recipe = few if quantization in ("gptq", "awq") and model != real.MODEL else Recipe()
+    variant = Variant(engine=engine, model=model, quantization=quantization, recipe=recipe)
     return weights_for(variant, load_tokenizer(variant, silent), scratch / "build.log", silent)
 
 
-def targets(model, sound, scratch):
+def targets(model, names, scratch):
     """Each build's name, and the arguments that check it. The faults are planted in w4a16."""
-    for name in filter(None, sound.split(",")):
+    names = names.replace("faults", ",".join([*FAULTS, BY_ROW])).split(",")
+    for name in names:
         if name in ("nf4", "int8"):
             yield name, model, {"quant": name}
-        elif name != "faults":
+        elif name in FAULTS:
+            copy = ModelCopy(built(model, "w4a16", scratch), scratch / name.replace(" ", "-"))
+            FAULTS[name](copy)
+            yield name, copy.folder, {"model": model}
+        elif name != BY_ROW:
             yield name, built(model, name, scratch), {"model": model}
-    if "faults" not in sound:
+    if BY_ROW not in names:
         return
-    for number, (name, plant) in enumerate(FAULTS.items()):
-        copy = ModelCopy(built(model, "w4a16", scratch), scratch / f"fault-{number}")
-        plant(copy)
-        yield name, copy.folder, {"model": model}
     by_row = {"targets": ["Linear"], "weights": {"num_bits": 4, "strategy": "channel"}}
     source = fetch_weights(model, None, silent)
     made = compress(source, scratch / "by-row", {"config_groups": {"all": by_row}})
-    yield "one scale a row", made, {"model": model}
+    yield BY_ROW, made, {"model": model}
 
 
 def verdicts(scratch, model=real.MODEL, builds=f"{SOUND},faults", prompts=35, tokens=32):
@@ -108,12 +118,13 @@ def verdicts(scratch, model=real.MODEL, builds=f"{SOUND},faults", prompts=35, to
                 target, max_prompts=prompts, max_tokens=tokens, **options
             ).checks
         kl, plain = check.metrics.get("kl") or 0.0, check.metrics.get("plain_kl") or float("nan")
-        block = next((gate.value for gate in check.gates if gate.name == "block_error"), 0.0)
+        values = {gate.name: gate.value for gate in check.gates}
+        block, matrix = (values.get(name, 0.0) for name in ("block_error", "weight_error"))
         yield (
             f"{name}: {check.verdict} {sorted(check.failed_gates) or check.problem or ''}; KL "
             f"{kl:.4f}, {kl / plain:.2f} times its peer's; as good as "
             f"{check.metrics.get('equivalent_bits') or 0:.1f} bits; worst block {block:.2f} times; "
-            f"{''.join(one.where for one in check.suspects[:1])}"
+            f"worst matrix {matrix:.2f} times; {''.join(one.where for one in check.suspects[:1])}"
         )
 
 

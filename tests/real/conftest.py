@@ -22,6 +22,7 @@ class InProcessCompressor(InProcess):
 def in_this_process(monkeypatch):
     """For a test with many loads, each of which would import torch again in a child process."""
     monkeypatch.setattr("quantgate.engines.loading.Remote", InProcess)
+    monkeypatch.setattr("quantgate.drift.plain.Remote", InProcess)
     monkeypatch.setattr("quantgate.checkpoints.build.Remote", InProcessCompressor)
     monkeypatch.setattr("quantgate.diagnose.sensitivity.client.Remote", InProcess)
 

@@ -58,7 +58,7 @@ def test_targets_are_ranked_and_the_broken_one_gets_a_suspect(random_model, eigh
     verdicts = [line.split()[:2] for line in screen.splitlines() if line[4:6] == ": "]
     assert [verdict for verdict, _ in verdicts] == ["pass:", "pass:", "fail:"]
     assert verdicts[-1][1] == "broken"
-    assert "Suspect: model.layers.1.mlp" in screen
+    assert "Suspect: model.layers.1.mlp.down_proj (weights)" in screen
     assert Path("card.md").read_text().count("✅") == 2
     assert not Path("snapshots").exists()
 
@@ -68,6 +68,30 @@ def test_the_command_that_a_pass_suggests_records_the_build(random_model, eight_
     assert check.metrics["weight_bytes"] == (eight_bits / "model.safetensors").stat().st_size
     words = check.next_steps[0].run.command.split()[1:]
     assert main([*words, "-k", "drift"]) == main([*words[:-1], "-k", "drift"]) == 0
+
+
+def test_zero_points_that_are_off_by_one_in_one_matrix_are_found(random_model, eight_bits):
+    from safetensors.torch import load_file, save_file
+
+    tensors, name = load_file(eight_bits / "model.safetensors"), "model.layers.0.self_attn.q_proj"
+    packed = tensors[f"{name}.weight_packed"].view(torch.uint8)
+    packed += packed < 255
+    save_file(tensors, eight_bits / "model.safetensors", {"format": "pt"})
+    [check] = quantgate.check(eight_bits, model=random_model, **SMALL).checks
+    assert ("weight_error" in check.failed_gates, check.suspects[0].where) == (True, name)
+
+
+@pytest.mark.parametrize("method", ["smoothed", "rotated"])
+def test_a_sound_checkpoint_whose_weights_were_transformed_passes(random_model, method):
+    from llmcompressor.modifiers.transform import SpinQuantModifier
+    from llmcompressor.modifiers.transform.smoothquant import SmoothQuantModifier
+
+    first = SmoothQuantModifier() if method == "smoothed" else SpinQuantModifier(rotations=["R1"])
+    samples = 4 if method == "smoothed" else 0
+    made = compress(random_model, Path(method), recipes(64)["W8A16"][1], samples, [first])
+    [check] = quantgate.check(made, model=random_model, **SMALL).checks
+    assert check.verdict == "pass", check.reason
+    assert "weight_error" in {gate.name for gate in check.gates}
 
 
 def test_a_users_budget_wins(random_model, eight_bits):

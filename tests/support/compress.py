@@ -25,7 +25,7 @@ def recipes(group_size):
     }
 
 
-def compress(source, target, arguments, samples=0):
+def compress(source, target, arguments, samples=0, transforms=()):
     import torch
     from llmcompressor import oneshot
     from llmcompressor.modifiers.quantization import QuantizationModifier
@@ -34,9 +34,8 @@ def compress(source, target, arguments, samples=0):
     model = AutoModelForCausalLM.from_pretrained(source, dtype="auto")
     rows = [{"input_ids": torch.arange(n + 3, n + 35)[None]} for n in range(samples)]
     loader = torch.utils.data.DataLoader(rows, batch_size=None) if rows else None
-    oneshot(
-        model=model, recipe=QuantizationModifier(ignore=["lm_head"], **arguments), dataset=loader
-    )
+    recipe = [*transforms, QuantizationModifier(ignore=["lm_head"], **arguments)]
+    oneshot(model=model, recipe=recipe, dataset=loader)
     model.save_pretrained(target, save_compressed=True)
     for file in source.glob("tokenizer*"):
         shutil.copyfile(file, target / file.name)

@@ -4,13 +4,17 @@ import json
 import re
 from collections import Counter
 from dataclasses import asdict, dataclass, replace
+from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from quantgate.config.formats import Format, Scheme
 from quantgate.config.quantizations import QUANTIZATIONS
 from quantgate.errors import InputError
 from quantgate.files import remembered
+
+if TYPE_CHECKING:
+    from gguf import TensorNameMap
 
 _PLAIN = {"bf16": "bf16", "f16": "fp16", "f32": "fp32"}
 _LISTS = re.compile(r"tokenizer\.ggml\.(tokens|token_type|scores|merges)")
@@ -90,6 +94,27 @@ def read_gguf(path: Path) -> GgufFacts:
     """Read a GGUF file's quantization and metadata. Cached, as a vocabulary is slow to parse."""
     facts = remembered("gguf-3", shards(path), lambda: json.dumps(asdict(_read(path))))
     return GgufFacts(**json.loads(facts))
+
+
+def name_in_gguf(architecture: str, module: str) -> str | None:
+    """What GGUF calls the module that has this name in transformers, without `.weight`."""
+    block = re.fullmatch(r".*?\.(\d+)\.(.+)", module)
+    # The names of every block follow those of the first, so a map for one block serves.
+    names = _name_map(architecture)
+    if not block:
+        return names.get_name(module)
+    own = f"{module[: block.start(1)]}0.{block[2]}"
+    spellings = own, f"model.layers.0.{block[2]}", own.partition(".")[2]
+    found = next(filter(None, map(names.get_name, spellings)), None)
+    return found and found.replace(".0.", f".{block[1]}.", 1)
+
+
+@cache
+def _name_map(architecture: str) -> "TensorNameMap":
+    import gguf
+
+    known = (key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
+    return gguf.get_tensor_name_map(next(known, gguf.MODEL_ARCH.LLAMA), 1)
 
 
 class Tensor(NamedTuple):

@@ -1,4 +1,4 @@
-"""The number formats that plain rounding can imitate, and what it is asked to imitate.
+"""The number formats that plain rounding can imitate, and what is compared with it.
 
 Engines' processes import this module, so it uses the standard library alone.
 """
@@ -103,3 +103,16 @@ class Peer:
             self.format.kv_cache,
         ]
         return sorted({name for name in used if name and not grid_of(name)})
+
+
+@dataclass(frozen=True)
+class WeightError:
+    """How far one quantized matrix is from the model's, relative to the norm of the model's."""
+
+    name: str
+    as_stored: float
+    # Allowing for any smoothing, and for any change in the order of the rows.
+    rescaled: float
+    reordered: float
+    # The error of plain rounding to the same number format.
+    plain: float

@@ -96,6 +96,18 @@ def layer_of(name: str) -> int | None:
     return int(found[1]) if found else None
 
 
+class OddMatrix(Struct, frozen=True):
+    """A quantized matrix, with its relative error and the error that was to be expected of it."""
+
+    name: str
+    error: float
+    expected: float
+
+    @property
+    def excess(self) -> float:
+        return self.error / self.expected
+
+
 class DriftPayload(Struct, frozen=True, kw_only=True, omit_defaults=True, tag="drift"):
     """What a drift check found, besides its gates and metrics."""
 
@@ -122,6 +134,8 @@ class DriftPayload(Struct, frozen=True, kw_only=True, omit_defaults=True, tag="d
     # While recording: why a reference has no ladder, or why a build has no plain peer.
     ladder_error: str | None = None
     peer_error: str | None = None
+    # The matrices that fail `weight_error`, from the worst.
+    odd_matrices: list[OddMatrix] = []
     # The type of device that the shipped snapshot is from, if it is not this run's.
     shipped_from: str | None = None
     # If an update replaces the reference: how the new workload differs from the old one.

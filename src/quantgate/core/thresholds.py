@@ -67,6 +67,8 @@ class Thresholds:
     # How far a block may be from the reference's, in multiples of the peer's distance. GPTQ, which
     # moves error between blocks, reaches 1.6.
     block_error: float = 2.0
+    # The error of a matrix, in multiples of plain rounding's or of that usual for its kind.
+    weight_error: float = 2.0
     # The KL that is always allowed between two engines' unquantized models. They differ by 0.002.
     other_engine_kl: float = 0.01
     # The share of the answers that may loop or be empty where the reference's are not.

@@ -30,6 +30,8 @@ from quantgate.runner.runner import Runner
 from quantgate.steps import Context
 from quantgate.store.attribution import FILE
 
+_BUDGETS = {"kl_budget", "top1_budget", "block_error", "weight_error"}
+
 
 class Explanation:
     """Explains one variant. `say` is told the result of each load."""
@@ -150,7 +152,7 @@ class Explanation:
 
 def _is_no_regression(check: Check, variant: Variant) -> bool:
     """Whether it is a quantized build's drift, which fails nothing but its budget."""
-    fails_only_budgets = check.failed_gates <= {"kl_budget", "top1_budget", "block_error"}
+    fails_only_budgets = check.failed_gates <= _BUDGETS
     is_quantized = not (check.is_reference or variant.scheme.dtype)
     return bool(check.metrics.get("kl") and is_quantized and fails_only_budgets)
 

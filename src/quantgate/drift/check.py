@@ -269,9 +269,10 @@ class VariantDrift(_DriftSteps):
             cause = ladder.error if ladder else "its reference was recorded without a ladder"
             return replace(found, peer_error=cause)
         try:
-            return replace(found, peer=self._plain.peer(found.reference, bool(found.traced.values)))
+            peer = self._plain.peer(found.reference, bool(found.traced.values))
         except Unsupported as error:
             return replace(found, peer_error=error.headline)
+        return replace(found, peer=peer, weight_errors=self._plain.weight_errors())
 
     def compare(self, measurement: Measurement, baseline: DriftSnapshots) -> Comparison:
         gated = self._baseline(measurement, baseline, self.context.update)
@@ -320,7 +321,12 @@ class VariantDrift(_DriftSteps):
         )
         on_update = self._compare(measurement, self._baseline(measurement, baseline, update=True))
         refused = {gate.name for gate in failing(on_update.gates)}
-        refused |= check.failed_gates & {"files", "block_error", "degenerate_answers"}
+        refused |= check.failed_gates & {
+            "files",
+            "block_error",
+            "weight_error",
+            "degenerate_answers",
+        }
         check = with_scale(check, measurement, gated, context.thresholds)
         return structs.replace(check, remedy=snapshot_remedy(check, refused))
 

@@ -15,14 +15,14 @@ from quantgate.drift.measure import Measurement
 from quantgate.drift.metrics import PromptDrift, drift_metrics, is_whole, kl_by_tag, token_mean
 from quantgate.drift.noise import Noise
 from quantgate.drift.probe import DriftProbe
-from quantgate.drift.soundness import block_errors
+from quantgate.drift.soundness import block_errors, judged_matrices
 from quantgate.drift.trace import TracePair
 from quantgate.drift.workload import Workload
 from quantgate.files import shown
 from quantgate.steps import Context
 from quantgate.store.snapshots import changes
 
-_WORST_PROMPTS = 5
+_WORST_PROMPTS, _WORST_MATRICES = 5, 5
 _GIST_CHARACTERS = 300
 
 
@@ -80,6 +80,10 @@ def with_scale(
     )
     metrics = check.metrics | {"equivalent_bits": bits, "plain_kl": baseline.plain_kl}
     check = structs.replace(check, metrics=metrics).with_payload(peer_error=found.peer_error)
+    if "weight_error" in check.failed_gates:
+        worst = judged_matrices(found.weight_errors)[:_WORST_MATRICES]
+        odd = [matrix for matrix in worst if matrix.excess > thresholds.weight_error]
+        check = check.with_payload(odd_matrices=odd)
     if "block_error" not in check.failed_gates:
         return check
     return structs.replace(check, blocks=block_errors(found, thresholds))

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Self
 
 from quantgate.checkpoints.served_files import Difference
+from quantgate.config.grids import WeightError
 from quantgate.data.prompts import Prompt
 from quantgate.drift.accepted import Accepted
 from quantgate.drift.ladder import PlainPeer
@@ -38,6 +39,7 @@ class Measurement:
     # While a build is recorded or checked: its plain peer, or else why it has none.
     peer: PlainPeer | None = None
     peer_error: str | None = None
+    weight_errors: Sequence[WeightError] = ()
 
     def like(self, accepted: Accepted | None) -> Self:
         """With the same kind of KL as `accepted`, which may hold only a lower bound."""

@@ -1,20 +1,20 @@
 """Runs the unquantized model on transformers: for a reference's ladder, and for builds' peers."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from quantgate.checkpoints.cache import cached_value
+from quantgate.checkpoints.cache import cached_value, source_digest
 from quantgate.checkpoints.declared import (
     declared_format,
     declared_group_size,
     read_config,
     safetensors_header,
 )
-from quantgate.checkpoints.fetch import is_downloaded
+from quantgate.checkpoints.fetch import fetch_weights, is_downloaded
 from quantgate.checkpoints.gguf import is_gguf, read_gguf
-from quantgate.config.grids import Peer, Rung
+from quantgate.config.grids import Peer, Rung, WeightError
 from quantgate.config.variant import Recipe, Variant
 from quantgate.data.stored import compact
 from quantgate.drift.kl import divergence
@@ -27,10 +27,13 @@ from quantgate.drift.workload import Workload
 from quantgate.engines.engine import Engine
 from quantgate.engines.logprobs import Logprobs
 from quantgate.errors import EngineError, InputError, Unsupported
+from quantgate.process.remote import Remote, Wait
 from quantgate.steps import Reload
 
 # Raise this when a change alters what a peer is, or what is measured of it.
 _VERSION = 1
+_COMPARER = "quantgate.engines.transformers.weight_errors:WeightComparer"
+_COMPRESSED, _EXTRA = "compressed-tensors", "transformers"
 
 
 @dataclass(frozen=True)
@@ -94,6 +97,26 @@ class PlainModel:
         ]
         return cached_value("peers", [_VERSION, compact(parts)], PlainPeer, measured)
 
+    def weight_errors(self) -> list[WeightError]:
+        """How far each of the build's matrices is from the model's. Some formats give none."""
+        build, model = self.engine.weights, _on_transformers(self.like)
+        if not (build and (is_gguf(build) or declared_format(build).method == _COMPRESSED)):
+            return []
+        progress, source = self.engine.progress, fetch_weights(*model.source, self.engine.progress)
+
+        def measured() -> list[WeightError]:
+            wait = Wait(
+                "comparing its weights with the model's", model.load_timeout, "load_timeout"
+            )
+            name, log = self.engine.variant.id, self.engine.log
+            with closing(Remote(name, log, progress, model.python, model.env, _EXTRA)) as child:
+                child.call("build", _COMPARER, wait=wait)
+                found: list[WeightError] = child.call("errors", source, build, wait=wait).value
+            return found
+
+        key = [_VERSION, source_digest(source, progress), source_digest(build, progress)]
+        return cached_value("weight-errors", key, list[WeightError], measured)
+
     def _as_peer(self) -> Peer:
         found, weights = self.engine.info.format, self.engine.weights
         if found is None:
@@ -137,8 +160,7 @@ class PlainModel:
             yield engine
             return
         variant = _on_transformers(like)
-        source = variant.checkpoint or variant.model
-        revision = variant.checkpoint_revision if variant.checkpoint else variant.revision
+        source, revision = variant.source
         if engine.weights is None and not is_downloaded(source, revision):
             raise Unsupported(f"{source} is not on this machine, and is not fetched for a server")
         if engine.info.device_type not in ("cpu", "server"):

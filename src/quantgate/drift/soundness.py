@@ -3,10 +3,15 @@
 They are applied when it is recorded or checked. Later runs are held to what was accepted then.
 """
 
+import re
 import statistics
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 
-from quantgate.core.payloads import BlockShift
+import numpy as np
+
+from quantgate.config.grids import WeightError
+from quantgate.core.payloads import BlockShift, OddMatrix
 from quantgate.core.rule import Estimate, Gate, Limits
 from quantgate.core.statistics import Flipped
 from quantgate.core.thresholds import Thresholds
@@ -18,17 +23,46 @@ from quantgate.engines.protocol import Completion
 
 # Outputs that are this far from the reference's, relative to its size, are unrelated to it.
 _UNRELATED = 1.0
+_MUCH_CLOSER = 0.8
+# The relative error of storing a matrix or its scales in bf16.
+_LEAST_ERROR = 0.004
 
 
 def build_gates(found: Measurement, thresholds: Thresholds) -> list[Gate]:
-    """A quantized build's gates on its answers and its blocks. A budget of the user's ends both."""
+    """A quantized build's gates on its answers, blocks and weights. A user's budget ends all."""
     if thresholds.source("kl") == "user":
         return []
     gates = [_degenerate_answers(found.prompts, thresholds)]
     if blocks := block_errors(found, thresholds):
         largest = Estimate.exact(max(block.excess for block in blocks), len(blocks))
         gates.append(Gate("block_error", largest, Limits.budget(thresholds.block_error, "peer")))
+    if matrices := judged_matrices(found.weight_errors):
+        largest = Estimate.exact(matrices[0].excess, len(matrices))
+        gates.append(Gate("weight_error", largest, Limits.budget(thresholds.weight_error, "peer")))
     return gates
+
+
+def judged_matrices(errors: Sequence[WeightError]) -> list[OddMatrix]:
+    """Each matrix's error beside what is expected of it, from the worst.
+
+    Calibration, smoothing, rotation and fine-tuning change all the matrices of a kind, such as
+    every `down_proj`. So a matrix may be as far from the model's as the others of its kind are.
+    """
+    kinds = defaultdict(list)
+    for one in errors:
+        kinds[re.sub(r"\d+(?=\.)", "*", one.name)].append(one)
+    found = [matrix for kind in kinds.values() for matrix in _among_its_kind(kind)]
+    return sorted(found, key=lambda matrix: -matrix.excess)
+
+
+def _among_its_kind(kind: Sequence[WeightError]) -> Iterator[OddMatrix]:
+    forms = np.array([[one.as_stored, one.rescaled, one.reordered] for one in kind])
+    # Scales or an order that only one matrix needs undone are a fault, and no method.
+    is_method = (forms < _MUCH_CLOSER * forms[:, :1]).sum(0) > 1
+    errors = np.where(is_method, forms, forms[:, :1]).min(1)
+    for at, one in enumerate(kind if len(kind) > 1 else ()):
+        usual = float(np.median(np.delete(errors, at)))
+        yield OddMatrix(one.name, float(errors[at]), max(one.plain, usual, _LEAST_ERROR))
 
 
 def block_errors(found: Measurement, thresholds: Thresholds) -> list[BlockShift]:

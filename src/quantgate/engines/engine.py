@@ -51,7 +51,7 @@ class Engine:
     def __init__(self, variant: Variant, logs: Path, progress: Progress = silent) -> None:
         self.variant = variant
         self.log = logs / f"{variant.id}.log"
-        self._progress = progress
+        self.progress = progress
         # None while it is unloaded.
         self._state: Loaded | QuantgateError | None = None
         try:
@@ -221,7 +221,7 @@ class Engine:
     @cached_property
     def provenance(self) -> dict[str, str]:
         folder = self.tokenizer.folder
-        return provenance(self.variant, self.info, self.weights, folder, self._progress)
+        return provenance(self.variant, self.info, self.weights, folder, self.progress)
 
     @property
     def has_loaded(self) -> bool:
@@ -231,14 +231,14 @@ class Engine:
         """The weights and the provenance, or after a failed load, what is known of them."""
         if isinstance(self._state, QuantgateError):
             weights = self._state.weights
-            return weights, provenance_before_load(self.variant, weights, self._progress)
+            return weights, provenance_before_load(self.variant, weights, self.progress)
         return self.weights, self.provenance
 
     def fingerprints(self) -> Fingerprints | InputError:
         """The fingerprint of each weight tensor, or the error that stopped their reading."""
         weights, _ = self.known_setup()
         try:
-            return fingerprints(weights, self._progress) if weights else {}
+            return fingerprints(weights, self.progress) if weights else {}
         except InputError as error:
             return error
 
@@ -268,7 +268,7 @@ class Engine:
     def _loaded(self) -> Loaded:
         if self._state is None:
             try:
-                self._state = load(self.variant, self.log, self._progress, self._adapter())
+                self._state = load(self.variant, self.log, self.progress, self._adapter())
             except QuantgateError as error:
                 self._state = error
         if isinstance(self._state, QuantgateError):

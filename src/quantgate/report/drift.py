@@ -102,6 +102,16 @@ def _block_error(gate: GateResult, check: Check) -> Wording:
     )
 
 
+def _weight_error(gate: GateResult, check: Check) -> Wording:
+    payload = check.payload_as(DriftPayload)
+    if not (payload and payload.odd_matrices):
+        return Wording("")
+    return Wording(
+        f"the weights of {payload.odd_matrices[0].name} are {gate.value:.1f} times as far from the "
+        f"model's as quantization explains (the limit is {gate.limit:g})"
+    )
+
+
 def _degenerate_answers(gate: GateResult, check: Check) -> Wording:
     own, theirs = (
         sum(check.metrics[f"{side}{kind}_rate"] or 0 for kind in ("looping", "empty"))
@@ -231,6 +241,7 @@ _WORDINGS: dict[str, Callable[[GateResult, Check], Wording]] = {
     "files": _files,
     "trusted_reference": _trusted_reference,
     "block_error": _block_error,
+    "weight_error": _weight_error,
     "degenerate_answers": _degenerate_answers,
     "power": _power,
 }
@@ -250,7 +261,15 @@ def attribution_sentences(found: Attribution) -> list[str]:
         f"By layer: {_largest(found.shares(lambda module: f'layer {module.layer}'))}.",
         f"By module: {_largest(found.shares(lambda module: module.name))}.",
         _fit(found),
+        *([_finer_groups(found.finer_groups)] if found.finer_groups else []),
     ]
+
+
+def _finer_groups(sizes: list[int]) -> str:
+    return (
+        f"Smaller groups lower the KL of all modules for at most half a bit a weight. A group size "
+        f"of {' or '.join(map(str, sizes))} divides every layer: `recipe.group_size` sets it."
+    )
 
 
 def _largest(shares: Counter[Any]) -> str:

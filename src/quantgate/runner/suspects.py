@@ -145,7 +145,7 @@ def rank_suspects(
     """
     changed = changed_values(before, now) if before else {}
     block = _first_block(check.blocks)
-    ranked = [*_served_files(check), *_settings(check, changed)]
+    ranked = [*_served_files(check), *_odd_matrices(check), *_settings(check, changed)]
     if "weights" in changed:
         weights = _weights(tensors, changed["weights"], block, check.blocks)
         ranked += [(rank // 3 if check.kind == "speed" else rank, one) for rank, one in weights]
@@ -185,6 +185,16 @@ def _far_from_peer(block: BlockShift) -> _Ranked:
         f"{block.noise:.0%} off"
     )
     return _LOCATED, Suspect("layer", block.name, evidence)
+
+
+def _odd_matrices(check: Check) -> Iterator[_Ranked]:
+    payload = check.payload_as(DriftPayload)
+    for one in payload.odd_matrices if payload else ():
+        evidence = (
+            f"its weights are {_share(one.error)} off the model's, where quantization explains "
+            f"{_share(one.expected)}"
+        )
+        yield _CONFIRMED, Suspect("weights", one.name, evidence)
 
 
 def _served_files(check: Check) -> Iterator[_Ranked]:

@@ -114,8 +114,7 @@ def _judge(settings: Settings, recorder: Recorder, progress: Progress) -> None:
 
 
 def _setup_of(reference: Variant, progress: Progress) -> list[object]:
-    source = reference.checkpoint or reference.model
-    revision = reference.checkpoint_revision if reference.checkpoint else reference.revision
+    source, revision = reference.source
     is_file = Path(source).is_file()
     weights = Path(source) if is_file else fetch_weights(source, revision, progress)
     versions = [version("pytest-quantgate"), host.versions("torch", reference.engine)]

@@ -87,6 +87,8 @@ def matrix_of(settings: Settings) -> tuple[Matrix, Variant]:
     reference = matrix.reference_of(builds[0])
     if reference.engine == _TRUSTED_ENGINE:
         reference = replace(reference, args={"device": "auto", **reference.args})
+    # A build's blocks are compared with its peer's trace, so the reference needs none.
+    reference = replace(reference, trace=False)
     variants = {variant.id: variant for variant in (reference, *builds)}
     return replace(matrix, variants=variants, all_variants=variants, standby=()), reference
 

@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 
 from quantgate.checkpoints import structure
-from quantgate.checkpoints.gguf import shards
+from quantgate.checkpoints.gguf import name_in_gguf, shards
 from quantgate.checkpoints.structure import as_rows, is_matrix
 from quantgate.diagnose.sensitivity.protocol import (
     Form,
@@ -21,12 +21,11 @@ from quantgate.diagnose.sensitivity.protocol import (
 )
 from quantgate.engines.protocol import Launch
 from quantgate.engines.transformers.loading import load_model
+from quantgate.engines.transformers.weight_errors import reordered, rescaled
 
 # Quantized values that are further than this from the model's, relative to their size, are
 # another matrix: rotated, or in a layout that was not found. Two bits give about half as much.
 _FURTHEST = 0.8
-# Rows are matched by this many of their first columns.
-_MATCHED_COLUMNS = 256
 _NORMS = "norms.safetensors"
 
 
@@ -78,10 +77,7 @@ class _Gguf:
 
         files = [gguf.GGUFReader(file) for file in shards(path)]
         self._tensors = {tensor.name: tensor for file in files for tensor in file.tensors}
-        name = files[0].fields["general.architecture"].contents()
-        blocks = files[0].fields[f"{name}.block_count"].contents()
-        known = (key for key, value in gguf.MODEL_ARCH_NAMES.items() if value == name)
-        self._names = gguf.get_tensor_name_map(next(known, gguf.MODEL_ARCH.LLAMA), blocks)
+        self._architecture = files[0].fields["general.architecture"].contents()
 
     def form(self, weight: Weight) -> Form | None:
         for names in self._possible_names(weight):
@@ -98,8 +94,7 @@ class _Gguf:
             projection = rest.rpartition(".")[2].removesuffix("_proj")
             for parts in ([projection], projection.split("_")):
                 yield [f"blk.{block}.ffn_{part}_exps" for part in parts]
-        for name in (weight.name, f"model.layers.{block}.{rest}", weight.name.partition(".")[2]):
-            yield [self._names.get_name(name)]
+        yield [name_in_gguf(self._architecture, weight.name)]
 
     def values(self, weight: Weight, original: Any) -> Any:
         from gguf import dequantize
@@ -111,15 +106,8 @@ class _Gguf:
         if values.shape != original.shape:
             return None
         if not _is_near(values, original):
-            values = values[..., _row_order(values, original), :]
+            values = reordered(values, original)
         return values if _is_near(values, original) else None
-
-
-def _row_order(values: Any, original: Any) -> Any:
-    """For each row of `original`, the nearest of `values`. Converters reorder rows, as for RoPE."""
-    theirs = values.reshape(-1, *values.shape[-2:])[0, :, :_MATCHED_COLUMNS].float()
-    ours = original.reshape(-1, *original.shape[-2:])[0, :, :_MATCHED_COLUMNS].float()
-    return torch.cat([torch.cdist(some, theirs).argmin(1) for some in ours.split(1024)])
 
 
 class _Folder:
@@ -140,12 +128,7 @@ class _Folder:
         values = values.to(original.device, torch.float32)
         if values.shape != original.shape:
             return None
-        # Smoothing is undone by fitting a scale to the columns and to the rows, in turn.
-        passes = 4 if self._is_smoothed else 0
-        for dimension in (-2, -1) * passes:
-            norm = original.float().norm(dim=dimension, keepdim=True)
-            overlap = (original * values).sum(dimension, keepdim=True)
-            values = values * torch.where(overlap != 0, norm.square() / overlap, 1.0)
+        values = rescaled(values, original) if self._is_smoothed else values
         return values if _is_near(values, original) else None
 
 

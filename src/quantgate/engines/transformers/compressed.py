@@ -124,18 +124,24 @@ class CompressedCheckpoint:
         return [key for key, _ in bank.named_parameters(recurse=False)]
 
     def _expanded(self, layer: str, tensors: dict[str, Any]) -> Any:
-        if match_targets(layer, _ANY_LINEAR, self._config.ignore):
-            return tensors["weight"]
-        groups = self._config.config_groups.values()
-        by_target = {target: group for group in groups for target in group.targets}
-        targets = match_targets(layer, _ANY_LINEAR, by_target)
-        if not targets:
-            return tensors["weight"]
-        if "weight_scale" not in tensors:
+        scheme = scheme_of(layer, self._config)
+        if scheme and "weight_scale" not in tensors:
             raise InputError(f"{self._folder} lacks {layer}.weight_scale")
-        scheme = by_target[targets[0]]
-        form = scheme.format or infer_module_format(torch.nn.Linear, scheme)
-        return BaseCompressor.get_value_from_registry(form).decompress(tensors, scheme)["weight"]
+        return decompressed(tensors, scheme) if scheme else tensors["weight"]
+
+
+def scheme_of(layer: str, config: QuantizationConfig) -> Any:
+    """The scheme that a config gives to the linear layer of this name, or None."""
+    if match_targets(layer, _ANY_LINEAR, config.ignore):
+        return None
+    by_target = {t: group for group in config.config_groups.values() for t in group.targets}
+    return next((by_target[t] for t in match_targets(layer, _ANY_LINEAR, by_target)), None)
+
+
+def decompressed(tensors: dict[str, Any], scheme: Any) -> Any:
+    """The dense matrix of one layer, from its stored tensors by their last names."""
+    form = scheme.format or infer_module_format(torch.nn.Linear, scheme)
+    return BaseCompressor.get_value_from_registry(form).decompress(tensors, scheme)["weight"]
 
 
 def _slots(bank: Any, expert: int, kind: str) -> tuple[Any, Any]:

@@ -16,6 +16,7 @@ import torch
 from torch.nn import functional
 
 from quantgate.checkpoints import structure
+from quantgate.checkpoints.gguf import name_in_gguf
 from quantgate.config.formats import Format, Scheme, bits_of
 from quantgate.config.grids import Grid, Peer, Rung, grid_of, weight_grid
 from quantgate.engines.transformers import layers
@@ -203,18 +204,12 @@ def _is_excused(scheme: Scheme, peer: Peer) -> bool:
 
 def _gguf_plan(model: Any, peer: Peer, usual: list[str]) -> dict[str, _Rounding]:
     """Each layer in the type of its tensor. GGUF files quantize the embeddings and the head too."""
-    import gguf
-
     types, schemes = peer.tensor_types, peer.format.schemes
-    known = (key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == peer.architecture)
-    blocks = model.config.get_text_config().num_hidden_layers
-    names = gguf.get_tensor_name_map(next(known, gguf.MODEL_ARCH.LLAMA), blocks)
     excused = {s.weights for s in schemes if s.is_dense or _is_excused(s, peer)}
     found = {}
     for name in usual:
         block, _ = layers.place_of(name)
-        spellings = (name, f"model.layers.{block}.{name.partition(f'.{block}.')[2]}")
-        tensors = [*map(names.get_name, spellings), f"blk.{block}.ffn_up_exps"]
+        tensors = [name_in_gguf(peer.architecture, name), f"blk.{block}.ffn_up_exps"]
         own = next((types[f"{one}.weight"] for one in tensors if f"{one}.weight" in types), "")
         found[name] = own if own in excused else schemes[0].weights
     table = types.get("token_embd.weight", "")
