@@ -2,6 +2,7 @@
 
 import os
 import time
+from contextlib import closing
 from unittest.mock import patch
 
 import psutil
@@ -12,6 +13,7 @@ from support.in_process import InProcess
 
 import quantgate
 from quantgate import Engine, Variant
+from quantgate.checkpoints.build import Compressor
 from quantgate.checkpoints.builders import rounded
 from quantgate.checkpoints.fetch import fetch_weights, load_tokenizer, weight_files
 from quantgate.config.variant import Recipe
@@ -22,6 +24,17 @@ from quantgate.engines.loading import weights_for
 from quantgate.progress import silent
 
 SOUND = "nf4,int8,w8a8,w4a16,gptq,awq,fp8,q8_0,q4_k_m"
+# llm-compressor has no AWQ mappings for an MLP whose first two projections are one.
+FUSED_AWQ = """
+default_stage:
+  default_modifiers:
+    AWQModifier:
+      mappings:
+        - smooth_layer: "re:.*input_layernorm$"
+          balance_layers: ["re:.*q_proj$", "re:.*k_proj$", "re:.*v_proj$"]
+        - {smooth_layer: "re:.*post_attention_layernorm$", balance_layers: ["re:.*input_linear$"]}
+    QuantizationModifier: {targets: [Linear], scheme: W4A16_ASYM, ignore: [lm_head]}
+"""
 BY_ROW = "one scale a row"
 DOWN = "(down_proj|output_linear)"
 
@@ -86,7 +99,13 @@ def built(model, quantization, scratch):
     few = Recipe(samples=8 if quantization == "gptq" else 2, sample_tokens=256)
     recipe = few if quantization in ("gptq", "awq") and model != real.MODEL else Recipe()
     variant = Variant(engine=engine, model=model, quantization=quantization, recipe=recipe)
-    return weights_for(variant, load_tokenizer(variant, silent), scratch / "build.log", silent)
+    tokenizer, log = load_tokenizer(variant, silent), scratch / "build.log"
+    if quantization != "awq" or "granite" not in model:
+        return weights_for(variant, tokenizer, log, silent)
+    (scratch / "recipe.yaml").write_text(FUSED_AWQ)
+    with closing(Compressor(variant, log, silent)) as compressor:
+        compressor.build(tokenizer.folder, tokenizer, scratch / "awq", scratch / "recipe.yaml")
+    return scratch / "awq"
 
 
 def targets(model, names, scratch):

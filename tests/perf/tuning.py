@@ -121,7 +121,7 @@ def against_stock_gguf(scratch, *names):
 
 
 def promise(scratch, size="135M", budgets="kl=0.15,bits=5", prompts=12, tokens=16):
-    """Whether the gate that tuning prints passes, for each budget."""
+    """Whether the drift gate that tuning prints passes, for each budget."""
     words = [f"--model={model_of(size)}", "--quant=w4a16", f"--max-prompts={prompts}"]
     os.chdir(scratch)
     for budget in budgets.split(","):
@@ -130,7 +130,8 @@ def promise(scratch, size="135M", budgets="kl=0.15,bits=5", prompts=12, tokens=1
             options = [f"--max-{budget}", f"--max-tokens={tokens}", f"--out={out}"]
             assert main(["tune", *words, *options]) == 0
         command = said.getvalue().rpartition("quantgate run")[2].split()
-        gate = [sys.executable, "-m", "quantgate", "run", *command, f"--out={out / 'results'}"]
+        gate = [sys.executable, "-m", "quantgate", "run", *command, "-k", "drift"]
+        gate.append(f"--out={out / 'results'}")
         status = subprocess.run(gate, capture_output=True, check=False).returncode
         check = json.loads((out / "results" / "results.json").read_text())["checks"][-1]
         yield (

@@ -88,8 +88,11 @@ def test_a_sound_checkpoint_whose_weights_were_transformed_passes(random_model, 
 
     first = SmoothQuantModifier() if method == "smoothed" else SpinQuantModifier(rotations=["R1"])
     samples = 4 if method == "smoothed" else 0
-    made = compress(random_model, Path(method), recipes(64)["W8A16"][1], samples, [first])
-    [check] = quantgate.check(made, model=random_model, **SMALL).checks
+    # SpinQuant centres the embeddings, which changes a model as narrow as this one.
+    model = ModelCopy(random_model, Path("centred"))
+    model._edit(["model.embed_tokens.weight"], lambda rows: rows - rows.mean(1, keepdim=True), "")
+    made = compress(model.folder, Path(method), recipes(64)["W8A16"][1], samples, [first])
+    [check] = quantgate.check(made, model=model.folder, **SMALL).checks
     assert check.verdict == "pass", check.reason
     assert "weight_error" in {gate.name for gate in check.gates}
 

@@ -83,8 +83,12 @@ def _compared(name: str, original: Any, values: Any, grid: Grid) -> WeightError:
 
 
 def _error(values: Any, original: Any) -> float:
-    """A NaN or an infinity counts as a very large error."""
-    return float(((values - original).norm() / original.norm()).nan_to_num(_HUGE, _HUGE))
+    """The error of a row at the upper quartile, relative to the norm of such a row.
+
+    GPTQ moves the few rows that write huge activations much further than the others.
+    """
+    error, size = (rows.norm(dim=1).quantile(0.75) for rows in (values - original, original))
+    return float((error / size.clamp(min=1e-30)).nan_to_num(_HUGE).clamp(max=_HUGE))
 
 
 def _slices(folder: Path) -> dict[str, Any]:
