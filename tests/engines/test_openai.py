@@ -9,6 +9,7 @@ import pytest
 from support.real import free_port
 from support.server import greedy, serving, text
 
+import quantgate
 from quantgate import Engine, EngineError, InputError, Variant
 
 KEY = "sk-very-secret-0123456789"
@@ -270,3 +271,26 @@ def test_a_timing_says_when_not_all_of_its_requests_were_in_flight(served):
     assert "only 32 of the 40 requests were in flight" in " ".join(check["notes"])
     served.speed("--qg-requests=40", "--qg-rounds=1", "--qg-arg=workers=5")
     assert "in flight" not in " ".join(served.check("bf16", "speed")["notes"])
+
+
+def test_sglang_is_scored_by_token_ids_through_its_own_route(server, connect):
+    server.noise = 0.5
+    answers = [greedy(prompt, 4) for prompt in PROMPTS[:3]]
+    expected = connect().score(PROMPTS[:3], answers)
+    server.kind, server.features = "sglang", {"logprobs", "extensions"}
+    engine = connect()
+    assert (engine.info.versions, engine.info.logprobs) == ({"sglang": "1.0.0"}, "full")
+    assert engine.score(PROMPTS[:3], answers) == expected
+    [own] = engine.generate(PROMPTS[:1], max_tokens=4, logprobs=20)
+    assert own.logprobs == engine.score(PROMPTS[:1], [own.tokens])[0]
+
+
+def test_behaviours_of_the_completions_route_are_gated_too(served, server):
+    def stream_other_text(handler, body):
+        return body.get("stream") and handler.stream(body | {"prompt": [1]})
+
+    assert quantgate.run(kinds=["drift"], update=True).ok
+    server.fault = stream_other_text
+    [check] = quantgate.run(kinds=["drift"]).checks
+    assert (check.failed_gates, check.reason[:11]) == ({"behaviour"}, "streaming: ")
+    assert [str(step.run)[:4] for step in check.next_steps] == ["curl", "quan"]

@@ -10,6 +10,7 @@ import threading
 from contextlib import contextmanager, suppress
 from functools import cache
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from itertools import chain
 
 # In the tiny tokenizer, tokens 3 to 96 are the printable ASCII characters.
 FIRST, LAST, OFFSET = 3, 96, 30
@@ -38,17 +39,33 @@ def text(tokens):
     return "".join(chr(token + OFFSET) for token in tokens)
 
 
+def as_sglang(body, noise):
+    """The answer of SGLang's `/generate`. Input logprobs begin with a row that has none."""
+    prompt, top = body["input_ids"], body.get("top_logprobs_num", 0)
+    tokens = [*prompt, *greedy(prompt, body["sampling_params"]["max_new_tokens"], noise)]
+    meta, start = {"finish_reason": {"type": "length"}}, body.get("logprob_start_len", -1)
+    spans = {"input": range(start + 1, len(prompt)), "output": range(len(prompt), len(tokens))}
+    for side, span in spans.items() if top else ():
+        rows = {at: distribution(tokens[:at], noise) for at in span}
+        own = [[row.get(tokens[at], -50), tokens[at], None] for at, row in rows.items()]
+        listed = [[[row[t], t, None] for t in list(row)[:top]] for row in rows.values()]
+        lead = side == "input"
+        meta[f"{side}_token_logprobs"] = [[None, tokens[start], None]] * lead + own
+        meta[f"{side}_top_logprobs"] = [None] * lead + listed
+    return {"output_ids": tokens[len(prompt) :], "meta_info": meta}
+
+
 class Server(ThreadingHTTPServer):
     daemon_threads = True
     request_queue_size = 128
 
-    def __init__(self):
-        super().__init__(("127.0.0.1", 0), Handler)
+    def __init__(self, handler=None):
+        super().__init__(("127.0.0.1", 0), handler or Handler)
         self.url = f"http://127.0.0.1:{self.server_port}/v1"
         # Any of: ids, prompt_logprobs, logprobs, extensions.
         self.features = {"ids", "prompt_logprobs", "logprobs", "extensions"}
         self.noise = 0.0
-        self.models = ["tiny"]
+        self.models, self.kind = ["tiny"], "server"
         # Called with the handler and the request's body. True if it has answered.
         self.fault = lambda handler, body: False
         # Called with each whole answer, to change it in place.
@@ -71,7 +88,15 @@ class Handler(BaseHTTPRequestHandler):
         if self.server.fault(self, {}):
             return
         if self.path == "/v1/models":
-            self.reply({"data": [{"id": name} for name in self.server.models]})
+            self.reply(
+                {
+                    "data": [
+                        {"id": name, "owned_by": self.server.kind} for name in self.server.models
+                    ]
+                }
+            )
+        elif self.path == "/server_info" and self.server.kind == "sglang":
+            self.reply({"version": "1.0.0"})
         else:
             self.reply("no such page", 404)
 
@@ -81,7 +106,12 @@ class Handler(BaseHTTPRequestHandler):
         self.server.connections.add(self.client_address)
         if self.server.fault(self, body):
             return
-        if "extensions" not in self.server.features and "ignore_eos" in body:
+        self.answer(body)
+
+    def answer(self, body):
+        if self.path == "/generate":
+            self.reply(as_sglang(body, self.server.noise))
+        elif "extensions" not in self.server.features and "ignore_eos" in body:
             self.reply({"error": "unknown field"}, 400)
         elif body.get("stream"):
             self.stream(body)
@@ -118,17 +148,21 @@ class Handler(BaseHTTPRequestHandler):
 
     def stream(self, body, cut=False):
         count = body["max_tokens"]
+        pieces = text(greedy(body["prompt"], count, self.server.noise))
         # U+2028 is a line break to Python, and must not be one to the client.
-        events = [{"choices": [{"index": 0, "text": "a\u2028"}]}] * (count - 1)
-        if not cut:
-            events.append({"choices": [{"index": 0, "text": "z", "finish_reason": "length"}]})
-            events.append({"choices": [], "usage": {"completion_tokens": count}})
+        events = [{"id": "\u2028", "choices": [{"index": 0, "text": piece}]} for piece in pieces]
+        events[-1]["choices"][0]["finish_reason"] = "length"
+        usage = {"choices": [], "usage": {"completion_tokens": count}}
+        return self.send_events(events[:-1] if cut else [*events, usage])
+
+    def send_events(self, events):
         self.send_response(200)
         self.send_header("Content-Type", "text/event-stream")
         self.send_header("Transfer-Encoding", "chunked")
         self.end_headers()
-        for event in [*(json.dumps(event, ensure_ascii=False) for event in events), "[DONE]"]:
-            data = f"data: {event}\r\n\r\n".encode()
+        for event in chain(events, ["[DONE]"]):
+            line = event if isinstance(event, str) else json.dumps(event, ensure_ascii=False)
+            data = f"data: {line}\r\n\r\n".encode()
             self.wfile.write(b"%x\r\n%s\r\n" % (len(data), data))
         self.wfile.write(b"0\r\n\r\n")
         return True
@@ -152,8 +186,8 @@ class Handler(BaseHTTPRequestHandler):
 
 
 @contextmanager
-def serving():
-    with Server() as server:
+def serving(handler=None):
+    with Server(handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
         try:
             yield server

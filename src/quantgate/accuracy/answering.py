@@ -21,7 +21,7 @@ class Answerer:
     @cached_property
     def _prompts(self) -> dict[str, Tokens]:
         """The token ids of each item's prompt, by the item's id. A skipped item has none."""
-        encode = self.engine.tokenizer.encode
+        encode = self.engine.as_sent
         return {item.id: encode(item.prompt) if item.prompt else () for item in self.task.items}
 
     @property

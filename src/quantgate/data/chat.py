@@ -9,8 +9,9 @@ import json
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from datetime import datetime
-from functools import cache, reduce
+from functools import cache, cached_property, reduce
 from itertools import combinations
 from pathlib import Path
 from typing import Any
@@ -68,6 +69,28 @@ class ChatTemplate:
         except Exception as error:  # A template is a program, and may raise anything.
             raise InputError(f"the chat template rejects prompt {prompt.id!r}: {error}") from None
         return text
+
+    def request_fields(self, prompt: Prompt) -> dict[str, Any]:
+        """What a chat server is sent, for its template to give the tokens that `render` gives."""
+        kwargs = {**self._kwargs, **prompt.chat_template_kwargs}
+        if prompt.tools and not self.writes_tools:
+            prompt = with_tools_as_text(prompt)
+        messages = [
+            {**one, "tool_calls": _with_arguments(one, _as_text)} if one.get("tool_calls") else one
+            for one in prompt.messages
+        ]
+        fields = {"messages": messages, "tools": [*prompt.tools], "chat_template_kwargs": kwargs}
+        return {name: value for name, value in fields.items() if value}
+
+    @cached_property
+    def writes_tools(self) -> bool:
+        """Whether the template has a place for tools."""
+        tool = {"name": "probe", "description": "Does nothing", "parameters": {"type": "object"}}
+        messages = [self._adapted({"role": "user", "content": _MARKER})]
+        with suppress(Exception):
+            text = self._render(messages, [{"type": "function", "function": tool}], self._kwargs)
+            return not self._ignores_tools(text, messages, self._kwargs)
+        return False
 
     def turn(self, answer: Messages, tools: Tools = ()) -> str:
         """Render the assistant's turn alone. Empty if the template rejects `answer`.
@@ -156,6 +179,11 @@ class ChatTemplate:
         return str(apply(messages, tools=listed, **{**options, **kwargs}))
 
 
+def with_tools_as_text(prompt: Prompt) -> Prompt:
+    """The prompt with any tools described in its system message, where no parser acts on them."""
+    return replace(prompt, messages=_with_tools([*prompt.messages], prompt.tools), tools=())
+
+
 def _with_fixed_day(template: str) -> str:
     """Redefines `strftime_now` in the template, as transformers 5.27 passes it no functions."""
     if "strftime_now" not in template:
@@ -226,13 +254,13 @@ def _without_system_role(messages: Messages) -> Messages:
     return [{**user, "content": _joined(system["content"], user["content"])}, *rest]
 
 
-def _with_arguments_as_text(messages: Messages) -> Messages:
-    def as_text(arguments: Any) -> Any:
-        is_object = isinstance(arguments, dict)
-        return json.dumps(arguments, ensure_ascii=False) if is_object else arguments
+def _as_text(arguments: Any) -> Any:
+    return json.dumps(arguments, ensure_ascii=False) if isinstance(arguments, dict) else arguments
 
+
+def _with_arguments_as_text(messages: Messages) -> Messages:
     return [
-        {**m, "tool_calls": _with_arguments(m, as_text)} if m.get("tool_calls") else m
+        {**m, "tool_calls": _with_arguments(m, _as_text)} if m.get("tool_calls") else m
         for m in messages
     ]
 

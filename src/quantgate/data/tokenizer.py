@@ -1,5 +1,6 @@
 """The model's own tokenizer. Prompts become token ids here and nowhere else."""
 
+import json
 import logging
 import re
 from collections import Counter
@@ -18,6 +19,12 @@ from quantgate.files import digest, read_json_object
 
 # transformers 5 warns on import if torch is missing, but tokenizers do not need it.
 logging.getLogger("transformers").addFilter(lambda r: "PyTorch was not found" not in str(r.msg))
+_FROM_THE_TEMPLATE = (
+    *("marks", "call_format", "control_texts", "template_size"),
+    *("_around_reasoning", "_dropped_ids"),
+)
+# Enough random tokens to keep two messages apart in a prefix cache.
+_FEWEST_IN_MESSAGE = 4
 
 
 class Tokenizer:
@@ -49,7 +56,7 @@ class Tokenizer:
 
     def with_template(self, template: str | None) -> "Tokenizer":
         other = copy(self)
-        for learnt in ("marks", "call_format", "_dropped_ids"):
+        for learnt in _FROM_THE_TEMPLATE:
             vars(other).pop(learnt, None)
         other._inner = copy(self._inner)
         other._inner.chat_template = template
@@ -102,25 +109,79 @@ class Tokenizer:
     @cached_property
     def marks(self) -> Marks | None:
         """The delimiters of the model's reasoning, such as `<think>` and `</think>`, if any."""
-        thought = dict.fromkeys(("reasoning_content", "reasoning", "thinking"), "THOUGHT")
-        turn = self.template.turn([{"role": "assistant", "content": "REPLY", **thought}])
-        found = re.match(r"(.*)THOUGHT(.*)REPLY", turn, re.DOTALL)
-        rendered = marks_around(*found.groups()) if found else None
+        rendered = marks_around(*self._around_reasoning) if self._around_reasoning else None
         return rendered or marks_among([str(self.template.source), *self._special_texts.values()])
 
     @cached_property
     def call_format(self) -> CallFormat:
         def render(call: Call, schema: Mapping[str, Any]) -> str:
-            about = {"name": call.name, "description": "Does nothing", "parameters": schema}
-            tools, id_ = [{"type": "function", "function": about}], "call00001"
-            made = {"id": id_, "type": "function", "function": call._asdict()}
-            turn = {"role": "assistant", "content": "", "tool_calls": [made]}
-            # Mistral's tokenizer renders no conversation that ends with the model's turn.
-            result = {"role": "tool", "tool_call_id": id_, "name": call.name, "content": "done"}
-            text = self.template.turn([turn], tools) or self.template.turn([turn, result], tools)
-            return text.removeprefix(self.template.turn([], tools))
+            return self._with_call(call.name, call.arguments, schema)
 
         return format_of(render)
+
+    def as_written(
+        self, prompt: Sequence[int], reasoning: str, reply: str, calls: Sequence[tuple[str, str]]
+    ) -> str:
+        """Put together again what a server's parsers have taken apart, as the model wrote it."""
+        reply += "".join(self._as_call(name, arguments) for name, arguments in calls)
+        marks = self.marks_after(prompt)
+        if not (reasoning and marks):
+            return reply
+        before, between = self._around_reasoning or (marks.start, marks.reply)
+        start = before[max(before.find(marks.start), 0) :] if marks.start else ""
+        if not reply:
+            return start + (reasoning.lstrip() if start[-1:].isspace() else reasoning)
+        return f"{start}{reasoning.strip()}{between}{reply.lstrip()}"
+
+    def as_message(self, tokens: Sequence[int]) -> Prompt:
+        """The text of these tokens as a user's message, which in the template is about as long."""
+        room = max(len(tokens) - self.template_size, _FEWEST_IN_MESSAGE)
+        text = self.decode(self.encode_text(self.decode(tokens))[:room])
+        return Prompt(messages=[{"role": "user", "content": text.strip() or "Hello"}])
+
+    @cached_property
+    def max_length(self) -> int | None:
+        """The longest context that the model's config states."""
+        config = read_json_object(self.folder / "config.json")
+        found = (config.get("text_config") or config).get("max_position_embeddings")
+        return found if isinstance(found, int) else None
+
+    @cached_property
+    def template_size(self) -> int:
+        """The tokens that the template adds to one message of a user."""
+        return len(self.encode(Prompt(messages=[{"role": "user", "content": "a"}]))) - 1
+
+    @cached_property
+    def control_texts(self) -> list[str]:
+        """The text of each special token of the template, and of each end token."""
+        used = self.encode(Prompt(messages=[{"role": "user", "content": "Hello"}]))
+        ids = (self.special_ids & {*used}) | {*self.end_ids}
+        texts = (self.decode([id_], special=True) for id_ in sorted(ids))
+        return [text for text in texts if text.strip()]
+
+    @cached_property
+    def _around_reasoning(self) -> tuple[str, str] | None:
+        """What the template writes before the model's reasoning, and between that and its reply."""
+        thought = dict.fromkeys(("reasoning_content", "reasoning", "thinking"), "THOUGHT")
+        turn = self.template.turn([{"role": "assistant", "content": "REPLY", **thought}])
+        found = re.match(r"(.*)THOUGHT(.*)REPLY", turn, re.DOTALL)
+        return (found[1], found[2]) if found else None
+
+    def _as_call(self, name: str, arguments: str) -> str:
+        text = self._with_call(name, arguments, {"type": "object", "properties": {}})
+        plain = f'{{"name": {json.dumps(name)}, "arguments": {arguments or "{}"}}}'
+        return text if self.template.writes_tools and name in text else plain
+
+    def _with_call(self, name: str, arguments: object, schema: Mapping[str, Any]) -> str:
+        """The model's turn, as the template writes it with this one call."""
+        about = {"name": name, "description": "Does nothing", "parameters": schema}
+        tools, id_ = [{"type": "function", "function": about}], "call00001"
+        made = {"id": id_, "type": "function", "function": {"name": name, "arguments": arguments}}
+        turn = {"role": "assistant", "content": "", "tool_calls": [made]}
+        # Mistral's tokenizer renders no conversation that ends with the model's turn.
+        result = {"role": "tool", "tool_call_id": id_, "name": name, "content": "done"}
+        text = self.template.turn([turn], tools) or self.template.turn([turn, result], tools)
+        return text.removeprefix(self.template.turn([], tools))
 
     def marks_after(self, prompt: Sequence[int]) -> Marks | None:
         """The reasoning marks to expect in an answer. `start` is empty if `prompt` ends in it."""

@@ -46,13 +46,13 @@ class Api(ABC):
         # By thread, how much of its request is done.
         self._shares: dict[int, float] = {}
 
-    def require(self, sampling: Sampling) -> None:  # noqa: B027
+    def require_sampling(self, sampling: Sampling) -> None:  # noqa: B027
         """Raise `InputError` if the server would ignore one of these sampling fields."""
 
     def generate(
         self, prompts: Sequence[Tokens], sampling: Sampling, lengths: Sequence[int] = ()
     ) -> list[Completion]:
-        self.require(sampling)
+        self.require_sampling(sampling)
         requests = [*map(ApiRequest, prompts, samplings(prompts, sampling, lengths))]
         if lengths:  # A call has only one length.
             return self._map(self._complete, requests, 1, self._workers * self.batch_size)
@@ -63,7 +63,7 @@ class Api(ABC):
 
         In an open loop, a request's time starts when it was due, even if it went out later.
         """
-        self.require(traffic.sampling)
+        self.require_sampling(traffic.sampling)
         prompts, errors, lag = traffic.prompts, list[str](), 0.0
         requests = map(ApiRequest, prompts, samplings(prompts, traffic.sampling, traffic.lengths))
         # A dead server would cost a timeout for each remaining request.
@@ -102,6 +102,10 @@ class Api(ABC):
                 futures.append(submit(stream, request, due))
             answers = self._results(futures, 1, len(prompts))
         return Served(answers, errors, time.process_time() - busy, lag)
+
+    def each(self, work: Callable[[T], R], items: Sequence[T]) -> list[R]:
+        """Run `work` on each item, with as many at a time as there are workers."""
+        return self._map(lambda one: [work(one[0])], items, 1, self._workers)
 
     @abstractmethod
     def score(

@@ -20,13 +20,16 @@ from quantgate.engines.logprobs import Logprobs, checked_logprobs
 from quantgate.engines.protocol import (
     OWN_LOGPROB,
     Completion,
+    Conversation,
     EngineInfo,
     Load,
     Memory,
     PackedPositions,
     Position,
+    Question,
     RawTrace,
     Served,
+    ServerReply,
     Tokens,
     Traffic,
     Wanted,
@@ -40,6 +43,10 @@ from quantgate.progress import Progress, silent
 
 # A string is one user message. A list of integers is token ids, sent as they are.
 AnyPrompt = str | Prompt | Sequence[int]
+_NEEDS_MESSAGES = (
+    'a chat server takes messages, and not plain text or token ids. Use engine = "openai" for this '
+    "workload."
+)
 
 
 class Engine:
@@ -52,6 +59,8 @@ class Engine:
         self.variant = variant
         self.log = logs / f"{variant.id}.log"
         self.progress = progress
+        # The prompt tokens and the completion tokens that `ask` has used.
+        self.tokens_asked = 0, 0
         # None while it is unloaded.
         self._state: Loaded | QuantgateError | None = None
         try:
@@ -156,12 +165,46 @@ class Engine:
     def run_round(self, traffic: Traffic, doing: str) -> tuple[Served, float]:
         """Run and time one round of requests. Answers are checked only if none failed."""
         lengths = traffic.answer_lengths
-        prompts = self._encode(traffic.prompts, lengths)
+        given: Sequence[AnyPrompt] = traffic.prompts
+        sampling, shared = traffic.sampling, 0
+        if self.takes_messages:
+            given = [self.tokenizer.as_message(tokens) for tokens in traffic.prompts]
+            # Not every chat server can be made to ignore its end token.
+            sampling, shared = replace(sampling, ignore_eos=False), self.tokenizer.template_size
+        prompts = self._encode(given, lengths)
         served, seconds = self._call(doing, "run_round", replace(traffic, prompts=prompts))
         if not served.errors:
-            checked = self._completions(served.completions, traffic.sampling, lengths)
+            # All conversations begin with the same template, so that much may be in a cache.
+            checked = [
+                replace(answer, cached_tokens=max(answer.cached_tokens - shared, 0))
+                for answer in self._completions(served.completions, sampling, lengths)
+            ]
             served = replace(served, completions=checked)
         return served, seconds
+
+    def ask(self, questions: Sequence[Question], doing: str) -> list[ServerReply]:
+        """A server's replies just as it gives them. Make each prompt with `as_sent`."""
+        replies: list[ServerReply] = self._call(doing, "ask", questions).value
+        given, made = self.tokens_asked
+        for question, reply in zip(questions, replies, strict=True):
+            text = reply.reasoning + reply.content
+            given += 0 if reply.refusal else reply.prompt_tokens or len(question.prompt)
+            made += reply.completion_tokens or len(self.tokenizer.encode_text(text))
+        self.tokens_asked = given, made
+        return replies
+
+    def as_sent(self, prompt: Prompt) -> Tokens:
+        """The prompt's token ids. For a chat server they carry its messages."""
+        tokenizer = self.tokenizer
+        if not self.takes_messages:
+            return tokenizer.encode(prompt)
+        if prompt.text is not None:
+            raise InputError(_NEEDS_MESSAGES)
+        return Conversation.of(tokenizer.encode(prompt), tokenizer.template.request_fields(prompt))
+
+    @property
+    def takes_messages(self) -> bool:
+        return engine_spec(self.variant.engine).takes_messages
 
     @contextmanager
     def timing(self, load: Load) -> Iterator[None]:
@@ -297,7 +340,10 @@ class Engine:
         for number, (prompt, more) in enumerate(zip(prompts, added, strict=True), 1):
             if isinstance(prompt, str):
                 prompt = Prompt(messages=[{"role": "user", "content": prompt}])
-            tokens = self.tokenizer.encode(prompt) if isinstance(prompt, Prompt) else tuple(prompt)
+            if self.takes_messages and not isinstance(prompt, Prompt | Conversation):
+                raise InputError(_NEEDS_MESSAGES)
+            tokens = self.as_sent(prompt) if isinstance(prompt, Prompt) else prompt
+            tokens = tokens if isinstance(tokens, tuple) else tuple(tokens)
             if not tokens or not all(isinstance(token, int) for token in tokens):
                 raise InputError("a prompt is a string, a quantgate.Prompt or a list of token ids")
             if problem := self.overflow(tokens, more):

@@ -3,11 +3,13 @@
 import json
 import math
 import re
-from collections.abc import Iterator, Mapping
+import shlex
+import time
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
-from typing import Any
+from typing import Any, TypeVar
 
 import httpx
 import tenacity
@@ -16,6 +18,7 @@ from httpx_sse import EventSource
 from quantgate.errors import EngineError
 from quantgate.masking import HIDDEN, as_echoed, hidden, mask, remember
 
+T = TypeVar("T")
 _MAX_WAIT = 60.0
 _BACKOFF = tenacity.wait_exponential(multiplier=0.5, max=_MAX_WAIT)
 _EXCERPT = 300
@@ -27,6 +30,11 @@ class Refused(EngineError):
     def __init__(self, message: str, status: int, retry_after: float | None = None) -> None:
         super().__init__(message)
         self.status, self.retry_after = status, retry_after
+
+    @property
+    def is_unsupported(self) -> bool:
+        """Whether the server rejects what was asked, and is not merely busy or broken."""
+        return self.status in (400, 404, 405, 413, 422, 501)
 
 
 class _Reset(EngineError):
@@ -47,6 +55,8 @@ class Client:
     ) -> None:
         self.retries = retries
         self._is_llama = False
+        # When the last wait that the server asked for ends. It holds back all threads.
+        self._quiet_until = 0.0
         remember({"key": key})
         self._key, self._key_name, self._timeout = key, key_name, timeout
         self._http = httpx.Client(
@@ -78,7 +88,7 @@ class Client:
             return {}
 
     def events(self, url: str, body: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
-        """Stream the server-sent events of a POST. Never retried: streams are for timing."""
+        """Stream the server-sent events of a POST. They are not retried here."""
         with self._open(url, body) as response:
             if "text/event-stream" not in response.headers.get("content-type", ""):
                 response.read()
@@ -88,20 +98,45 @@ class Client:
                 if event.data.strip() not in ("", "[DONE]"):
                     yield self._object(event.data, url)
 
-    def _request_with_retries(self, url: str, body: Mapping[str, Any] | None) -> str:
-        """429, 5xx and broken connections are retried."""
+    def retrying(self, request: Callable[[], T], after_reset: bool = True) -> T:
+        """Make a request. 429 and 5xx are retried, and with `after_reset` a broken connection."""
+
+        def is_transient(error: BaseException) -> bool:
+            if isinstance(error, Refused):
+                return error.status == 429 or (error.status >= 500 and not error.is_unsupported)
+            return after_reset and isinstance(error, _Reset)
+
+        def when_allowed() -> T:
+            time.sleep(max(self._quiet_until - time.monotonic(), 0) if self.retries else 0)
+            return request()
+
         retrying = tenacity.Retrying(
-            retry=tenacity.retry_if_exception(_is_transient),
+            retry=tenacity.retry_if_exception(is_transient),
             stop=tenacity.stop_after_attempt(self.retries + 1),
             wait=_wait,
             reraise=True,
         )
         try:
-            return retrying(self._request, url, body)
+            return retrying(when_allowed)
         except EngineError as error:
-            if _is_transient(error) and self.retries:
+            if is_transient(error) and self.retries:
                 error.args = (f"{error} ({self.retries + 1} attempts)",)
             raise
+
+    def as_curl(self, url: str, body: Mapping[str, Any]) -> str:
+        """A shell command that posts `body`. It reads the key from its variable."""
+        data = shlex.quote(json.dumps(body, separators=(",", ":")))
+        # The shell writes out a long run of one word, so that the line stays short.
+        data = re.sub(
+            r"( [a-z]{1,9})\1{49,}",
+            lambda run: f"""'"$(printf '{run[1]}%.0s' $(seq {len(run[0]) // len(run[1])}))"'""",
+            data,
+        )
+        key = f' --oauth2-bearer "${self._key_name}"' if self._key else ""
+        return f"curl -sS {shlex.quote(url)}{key} -H 'Content-Type: application/json' -d {data}"
+
+    def _request_with_retries(self, url: str, body: Mapping[str, Any] | None) -> str:
+        return self.retrying(lambda: self._request(url, body))
 
     def _request(self, url: str, body: Mapping[str, Any] | None) -> str:
         with self._open(url, body) as response:
@@ -140,6 +175,8 @@ class Client:
             problem = "rejected the key in" if self._key else "wants a key: set"
             return Refused(f"{url} {problem} ${self._key_name} (HTTP {status})", status)
         wait = _seconds(response.headers.get("retry-after"))
+        if wait and wait <= _MAX_WAIT:
+            self._quiet_until = max(self._quiet_until, time.monotonic() + wait)
         page = self._excerpt(response.text)
         return Refused(f"{url} answered HTTP {status}: {page}", status, wait)
 
@@ -169,12 +206,6 @@ class Client:
         flat = " ".join(mask(text).split())
         kind = "HTML: " if flat.startswith("<") else ""
         return f"{kind}{flat[:_EXCERPT] or 'nothing'}"
-
-
-def _is_transient(error: BaseException) -> bool:
-    if isinstance(error, Refused):
-        return error.status == 429 or error.status >= 500
-    return isinstance(error, _Reset)
 
 
 def _wait(state: tenacity.RetryCallState) -> float:

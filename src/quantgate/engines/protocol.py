@@ -77,6 +77,62 @@ class Completion:
         return len(self.tokens) if self.token_count is None else self.token_count
 
 
+class Conversation(tuple[int, ...]):
+    """A prompt's token ids in the model's own template, with what a chat server is sent for it."""
+
+    # The fields of the request: `messages`, and any `tools` and `chat_template_kwargs`.
+    fields: Mapping[str, Any]
+
+    @classmethod
+    def of(cls, tokens: Tokens, fields: Mapping[str, Any]) -> "Conversation":
+        conversation = cls(tokens)
+        conversation.fields = fields
+        return conversation
+
+
+@dataclass(frozen=True)
+class Question:
+    """One request to a server, whose reply is wanted just as the server gives it."""
+
+    prompt: Tokens
+    sampling: Sampling
+    stream: bool = False
+    # A JSON schema that the answer must fit.
+    schema: Mapping[str, Any] | None = None
+
+
+class ListedToken(NamedTuple):
+    """A token in a server's logprobs. A server gives its id, or else only its text."""
+
+    id: int | None
+    text: str
+    logprob: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerReply:
+    """What a server made of a `Question`."""
+
+    # A shell command that repeats the request. It names the key's variable, and not the key.
+    curl: str
+    # The error, if the server refused the request as one that it does not support.
+    refusal: str | None = None
+    content: str = ""
+    reasoning: str = ""
+    # The name of each tool that was called, and its arguments as JSON text.
+    calls: tuple[tuple[str, str], ...] = ()
+    finish_reason: str = ""
+    # These are None or empty where the server does not show them.
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+    cached_tokens: int = 0
+    tokens: Tokens = ()
+    # For each token: that token, and then the likeliest ones.
+    logprobs: tuple[tuple[ListedToken, ...], ...] = ()
+    # As for `Completion`, if it was streamed.
+    times: tuple[float, ...] | None = None
+
+
 @dataclass(frozen=True)
 class Load:
     """The size of the timed rounds that are about to begin."""
@@ -159,6 +215,9 @@ class EngineInfo:
     scores_by_decoding: bool = False
     # Whether it can give a layer trace, as it is loaded now.
     traces: bool = False
+    # Whether it is a server that answers a `Question`, and whether it takes a temperature of 0.
+    replies: bool = False
+    decodes_greedily: bool = True
     # Whether a prefix cache may outlive this run.
     keeps_cache: bool = False
     # Settings in force that the user may not have chosen, such as the number of threads.

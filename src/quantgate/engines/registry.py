@@ -23,7 +23,7 @@ Args = Mapping[str, Any]
 ArgsChange = Callable[[Args], Args]
 
 # Each is a folder beside this file, whose `__init__.py` defines `SPEC`.
-_BUILT_IN = ("transformers", "vllm", "llamacpp", "openai")
+_BUILT_IN = ("transformers", "vllm", "llamacpp", "openai", "chat")
 
 # The defaults below follow the names that most engines share.
 _PARALLEL_SIZES = ("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size")
@@ -71,6 +71,8 @@ class EngineSpec:
     plugins: Callable[[Variant], Sequence[str]] = lambda _: ()
     # Whether it streams, so that it can run a serving workload.
     streams: bool = False
+    # Whether it is sent messages and not token ids, and so applies a chat template of its own.
+    takes_messages: bool = False
     # The URL of the server that these arguments name. Variants on one server take turns.
     server_url: Callable[[Args], str] | None = None
     # Further checks, over all the matrix's variants on this engine.

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from urllib.parse import urlsplit
 
 from quantgate.config.variant import Variant
@@ -11,6 +11,11 @@ from quantgate.errors import InputError, nearest
 
 # Best first.
 SCORING_ROUTES = ("prompt_logprobs", "echo", "stepwise", "none")
+# What is gated of a server besides its model. docs/chat.md says what each one means.
+BEHAVIOURS = (
+    *("prompt_tokens", "long_prompt", "text", "end_token", "stop_strings", "max_tokens", "marks"),
+    *("streaming", "tool_calls", "json_schema", "temperature", "top_p"),
+)
 
 
 @dataclass(frozen=True)
@@ -26,6 +31,10 @@ class ServerSettings:
     scoring: str = ""
     # For llama-server, where each request says whether it may use the cache.
     prefix_cache: bool = False
+    # For a chat server. False if it samples even at a temperature of 0.
+    greedy: bool = True
+    # The names of the behaviours that are not to be gated, such as "tool_calls".
+    skip: list[str] = field(default_factory=list)
 
     @property
     def api(self) -> str:
@@ -47,7 +56,7 @@ class ServerSettings:
         return key or None
 
 
-def _check_servers(variants: Sequence[Variant]) -> None:
+def check_servers(variants: Sequence[Variant]) -> None:
     served: dict[tuple[str, str], Variant] = {}
     for variant in variants:
         settings = ServerSettings(**variant.args)
@@ -70,6 +79,9 @@ def _check_servers(variants: Sequence[Variant]) -> None:
         if settings.scoring and settings.scoring not in SCORING_ROUTES:
             advice = nearest(settings.scoring, SCORING_ROUTES)
             raise InputError(f"{variant.id}: unknown scoring {settings.scoring!r}. {advice}")
+        if unknown := [name for name in settings.skip if name not in BEHAVIOURS]:
+            advice = nearest(str(unknown[0]), BEHAVIOURS)
+            raise InputError(f"{variant.id}: `skip` names no behaviour {unknown[0]!r}. {advice}")
         other = served.setdefault((settings.api, settings.served_model), variant)
         if (other.model, other.quantization) != (variant.model, variant.quantization):
             raise InputError(
@@ -78,14 +90,15 @@ def _check_servers(variants: Sequence[Variant]) -> None:
             )
 
 
+ARGUMENTS = {one.name: one.type for one in fields(ServerSettings)} | {"skip": list}
 SPEC = EngineSpec(
     adapter="quantgate.engines.openai.adapter:OpenAiAdapter",
     weights=None,
     streams=True,
-    arguments={field.name: field.type for field in fields(ServerSettings)},
+    arguments={name: kind for name, kind in ARGUMENTS.items() if name != "greedy"},
     zero_allowed=("retries",),
     server_url=lambda args: ServerSettings(**args).api,
-    check=_check_servers,
+    check=check_servers,
     serving_changes=lambda args: {"prefix_cache": True, "workers": max(args.get("workers", 0), 16)},
     harmless_changes={"batch": toggle("batch_size", 3, 8)},
 )

@@ -82,7 +82,7 @@ class OpenAiApi(Api):
                 token_count=count,
                 finish_reason="stop" if reason == "stop" else "length",
                 times=(start, *(moment for moment, _ in chunks)),
-                cached_tokens=_cached(usage),
+                cached_tokens=cached_tokens(usage),
             )
 
     def _score(
@@ -155,7 +155,7 @@ class OpenAiApi(Api):
             token_count=None if self._token_ids else int(usage["completion_tokens"]),
             finish_reason=choice["finish_reason"],
             logprobs=tuple(self._position(token, row, True) for token, row in rows),
-            cached_tokens=_cached(usage),
+            cached_tokens=cached_tokens(usage),
         )
 
     def _body(self, prompts: Sequence[Tokens], sampling: Sampling) -> dict[str, Any]:
@@ -188,6 +188,12 @@ class OpenAiApi(Api):
         entries = ((self._id(entry), json_float(entry["logprob"])) for entry in row["top_logprobs"])
         top = {id_: value for id_, value in entries if id_ is not None}
         own = json_float(row["logprob"]) if is_own else top.get(token)
+        if is_own and self._id(row) not in (None, token):
+            # As where it drops a leading space. KL would then be taken over the wrong tokens.
+            raise EngineError(
+                f"{self.url} names tokens by a text that stands for another token, so its logprobs "
+                'cannot be read. Use engine = "chat", which judges it by its text.'
+            )
         return Position(token, own, tuple(top.items()))
 
     def _id(self, entry: Mapping[str, Any]) -> int | None:
@@ -232,5 +238,5 @@ def _prompt_position(token: int, row: Mapping[str, Any]) -> Position:
     return Position(token, top[token], tuple(top.items()))
 
 
-def _cached(usage: Mapping[str, Any]) -> int:
+def cached_tokens(usage: Mapping[str, Any]) -> int:
     return int((usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0)
