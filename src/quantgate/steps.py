@@ -171,7 +171,7 @@ def snapshot_remedy(check: Check, refused: set[GateName]) -> Remedy | None:
     """What to do about a drift or accuracy check. `refused` are the gates that an update fails."""
     if check.cause == "lost_logprobs":
         return "restore_logprobs"
-    if check.cause in ("input", "engine"):
+    if check.cause in ("input", "engine") or check.misbehaves:
         return None
     if check.is_reference:
         return "record_all"

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
-from quantgate.config.formats import Format, bits_of
+from quantgate.config.formats import Format, Scheme, bits_of
 
 # The group size of the ladder, and of a peer whose build has none. A build's own is taken up to
 # the second: a coarser one is a choice that its budget should not excuse.
@@ -69,6 +69,27 @@ def weight_grid(data_type: str, own_group: int | None) -> Grid | None:
     return grid_of(data_type, min(own_group, LARGEST_GROUP) if own_group else usual)
 
 
+def claimed_format(label: str, bits: int) -> Format | None:
+    """What a label stands for, where the weights cannot be seen. `bits` are GPTQ's or AWQ's.
+
+    None for an unquantized label, and for one that plain rounding cannot imitate.
+    """
+    label = f"w{bits}a16" if label in ("gptq", "awq") else label
+    if found := re.fullmatch(r"w(\d)a(\d+|fp\d)", label):
+        inputs = {"16": None}.get(found[2], f"int{found[2]}" if found[2].isdigit() else found[2])
+        scheme = Scheme(f"int{found[1]}", inputs)
+    elif re.match(r"i?q\d", label):  # A GGUF mix, such as q4_k_m, is mostly of the type q4_k.
+        scheme = Scheme(re.sub(r"(?<=_k)_\w$", "", label), "q8_0")
+    elif label == "int8":
+        scheme = Scheme("llm.int8", "int8")
+    else:
+        weights = label.removesuffix("a16")
+        rounds_inputs = weights == label and re.fullmatch(r"(nv|mx)fp\d|fp8\w*", label)
+        scheme = Scheme(weights, weights if rounds_inputs else None)
+    claimed = Format((scheme,))
+    return None if scheme.is_dense or Peer(claimed).unknown_types else claimed
+
+
 @dataclass(frozen=True)
 class Rung:
     """Every linear layer of the decoder, rounded to this many bits."""
@@ -107,7 +128,7 @@ class Peer:
 
 @dataclass(frozen=True)
 class WeightError:
-    """How far one quantized matrix is from the model's, relative to the norm of the model's."""
+    """How far one quantized matrix is from the model's, relative to the size of its rows."""
 
     name: str
     as_stored: float

@@ -108,6 +108,31 @@ class OddMatrix(Struct, frozen=True):
         return self.error / self.expected
 
 
+class Behaviour(Struct, frozen=True, omit_defaults=True):
+    """How a server did one thing that its clients rely on, such as ending at a stop string."""
+
+    name: str
+    # "absent": the server does not offer it. "untested": the model gave no occasion to see it.
+    outcome: Literal["pass", "fail", "absent", "untested"]
+    # Unless it passed: what was seen, and a shell command that shows it.
+    detail: str = ""
+    curl: str = ""
+    # Whether it fails only because it passed when the server was accepted.
+    is_lost: bool = False
+
+
+class ChatPayload(Struct, frozen=True, kw_only=True, omit_defaults=True, tag="chat"):
+    """What a drift check of a chat server found, besides its gates and metrics."""
+
+    snapshot: str = ""
+    # What the server showed of its answers. None if they were not compared with the model's.
+    shown: Literal["text", "token ids", "logprobs"] | None = None
+    is_greedy: bool = True
+    behaviours: list[Behaviour] = []
+    # Why no plain peer could be made for the quantization that it claims.
+    peer_error: str | None = None
+
+
 class DriftPayload(Struct, frozen=True, kw_only=True, omit_defaults=True, tag="drift"):
     """What a drift check found, besides its gates and metrics."""
 
@@ -136,6 +161,8 @@ class DriftPayload(Struct, frozen=True, kw_only=True, omit_defaults=True, tag="d
     peer_error: str | None = None
     # The matrices that fail `weight_error`, from the worst.
     odd_matrices: list[OddMatrix] = []
+    # Those of a server.
+    behaviours: list[Behaviour] = []
     # The type of device that the shipped snapshot is from, if it is not this run's.
     shipped_from: str | None = None
     # If an update replaces the reference: how the new workload differs from the old one.
@@ -258,7 +285,7 @@ class SpeedPayload(Struct, frozen=True, kw_only=True, omit_defaults=True, tag="s
     outputs: list[tuple[str, str]] = []
 
 
-Payload = DriftPayload | AccuracyPayload | PooledPayload | SpeedPayload
+Payload = DriftPayload | ChatPayload | AccuracyPayload | PooledPayload | SpeedPayload
 
 
 class KlBasis(Struct, frozen=True, tag="kl"):

@@ -8,7 +8,15 @@ from typing import Literal, Self, TypeVar
 from msgspec import Struct, field, structs
 
 from quantgate.config.variant import Variant
-from quantgate.core.payloads import BlockShift, DriftPayload, Metrics, Payload, WorstPrompt
+from quantgate.core.payloads import (
+    Behaviour,
+    BlockShift,
+    ChatPayload,
+    DriftPayload,
+    Metrics,
+    Payload,
+    WorstPrompt,
+)
 from quantgate.core.rule import GateName, GateResult, Verdict, overall, worst
 from quantgate.engines.protocol import EngineInfo
 from quantgate.errors import (
@@ -24,7 +32,12 @@ Kind = Literal["drift", "speed", "accuracy"]
 # The `workload` of the check that pools a variant's tasks. No task can have this name.
 ALL_TASKS = "all tasks"
 # A plain update refuses a quantized build that fails one of these against the snapshot it replaces.
-REGRESSION_GATES: set[GateName] = {"kl_regression", "decode_gap", "accuracy_regression"}
+REGRESSION_GATES: set[GateName] = {
+    "kl_regression",
+    "identity_regression",
+    "decode_gap",
+    "accuracy_regression",
+}
 SuspectKind = Literal[
     "weights", "layer", "files", "config", "argument", "environment", "version", "device"
 ]
@@ -271,6 +284,17 @@ class Check(CheckSpec, frozen=True, kw_only=True):
     @property
     def cause(self) -> Cause | None:
         return self.problem.cause if self.problem else None
+
+    @property
+    def behaviours(self) -> list[Behaviour]:
+        """Those of a server. Other engines have none."""
+        payload = self.payload
+        return payload.behaviours if isinstance(payload, DriftPayload | ChatPayload) else []
+
+    @property
+    def misbehaves(self) -> bool:
+        """Whether a behaviour is faulty, and not only gone. No update accepts that."""
+        return any(one.outcome == "fail" and not one.is_lost for one in self.behaviours)
 
     @property
     def is_quick(self) -> bool:

@@ -30,6 +30,7 @@ GateName = Literal[
     "kl_budget", "top1_budget", "kl_regression", "own_logprobs", "decode_gap", "layer_trace",
     "empty_answers", "changed_answers", "files", "block_error", "degenerate_answers",
     "weight_error", "trusted_reference",
+    "identity", "identity_regression", "token_ranks", "behaviour",
     "accuracy_drop", "accuracy_regression", "likeness", "length_ratio",
     "speed_limit", "speed_step", "speed_creep", "slowdown", "speedup", "saved_timing",
     "power",

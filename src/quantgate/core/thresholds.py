@@ -73,6 +73,11 @@ class Thresholds:
     other_engine_kl: float = 0.01
     # The share of the answers that may loop or be empty where the reference's are not.
     degenerate_share: float = 0.1
+    # For a chat server: the tolerated rise from its accepted figure, whose text may vary by night.
+    identity_rise: float = 0.25
+    # The tolerated shift in the mean quantile of sampled tokens, which is 0.5 if all is well.
+    # Ignoring a temperature of 0.5 or a `top_p` of 0.5 shifts it by over 0.1.
+    rank_shift: float = 0.04
     # The share of the answers that may be empty. Beyond it, most prompts show nothing.
     empty_share: float = 0.5
 

@@ -76,6 +76,8 @@ class Accepted(Struct, frozen=True, omit_defaults=True):
     noise: dict[str, Noise] = {}
     # The keys of the differences in the checkpoint's own files that were accepted.
     files: list[str] = []
+    # On a server, the names of those that passed.
+    behaviours: list[str] = []
     trace: Trace | None = None
     tensors: Fingerprints = {}
 

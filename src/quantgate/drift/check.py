@@ -7,10 +7,12 @@ from functools import partial
 from msgspec import structs
 
 from quantgate.checkpoints.served_files import Difference
+from quantgate.core.payloads import Behaviour
 from quantgate.core.results import REGRESSION_GATES, Check, Problem
 from quantgate.core.rule import Estimate, Gate, Limits
 from quantgate.drift import gates, soundness
 from quantgate.drift.accepted import Accepted, read_setup, under_another_label
+from quantgate.drift.behaviour import behaviour_gates, passing, with_losses
 from quantgate.drift.describe import described, with_scale
 from quantgate.drift.limits import Baseline
 from quantgate.drift.measure import Measurement, measure
@@ -83,6 +85,16 @@ class _DriftSteps(Steps[DriftSnapshots, Measurement]):
         message = f"the layer trace that was asked for cannot be taken: {found.traced.error}"
         return compared.joined(Comparison([], Problem("input", message)))
 
+    def _behaviours(self, snapshots: DriftSnapshots) -> list[Behaviour]:
+        """Those of a server. One that its own snapshot has, and that is gone, has failed."""
+        own = (
+            snapshots.reference
+            if self.variant.is_reference
+            else snapshots.replaced or snapshots.accepted
+        )
+        is_waived = self.context.update and self.context.options.accept_regression
+        return with_losses(self._probe.behaviours, own.behaviours if own and not is_waived else ())
+
     def _traces(self, found: Measurement, snapshots: DriftSnapshots) -> TracePair:
         """This run's trace and that of the build's own snapshot, unless the run replaces it."""
         own: Reference | Accepted | None = None
@@ -133,6 +145,7 @@ class ReferenceDrift(_DriftSteps):
             found = found.joined(Comparison(soundness.trusted_reference(ladder, thresholds)))
         if measurement.is_new_reference and baseline.reference:
             found = found.joined(self._on_shared_prompts(baseline.reference))
+        found = found.joined(Comparison(behaviour_gates(self._behaviours(baseline))))
         return found.joined(self._traces(measurement, baseline).compare())
 
     def measure_more(
@@ -150,6 +163,7 @@ class ReferenceDrift(_DriftSteps):
         stored, new = baseline.reference, measurement.reference
         traces, gated = self._traces(measurement, baseline), self._baseline(measurement, stored)
         check = described(check, self.context, self._probe, measurement.prompts, traces, gated)
+        check = check.with_payload(behaviours=self._behaviours(baseline))
         if not measurement.is_new_reference:
             return structs.replace(check, remedy=snapshot_remedy(check, set()))
         check = check.with_payload(ladder_error=new.ladder.error if new.ladder else None)
@@ -165,7 +179,8 @@ class ReferenceDrift(_DriftSteps):
         # One that is kept may hold a secret that is now known, and hidden.
         if not measurement.is_new_reference and reference.provenance == provenance:
             return None
-        return replace(reference, provenance=provenance, tensors=self._tensors()).text()
+        passed, tensors = passing(self._probe.behaviours), self._tensors()
+        return replace(reference, provenance=provenance, tensors=tensors, behaviours=passed).text()
 
     def _baseline(self, measurement: Measurement, stored: Reference | None) -> Baseline:
         noise = measurement.reference.noise
@@ -285,6 +300,7 @@ class VariantDrift(_DriftSteps):
         if self.context.is_first_look:
             sound = soundness.build_gates(measurement, self.context.thresholds)
             found = found.joined(Comparison(sound))
+        found = found.joined(Comparison(behaviour_gates(self._behaviours(baseline))))
         found = found.joined(traces).joined(Comparison([], baseline.problem))
         return found.joined(self._regressions(measurement, baseline.replaced))
 
@@ -315,6 +331,7 @@ class VariantDrift(_DriftSteps):
         check = described(check, context, self._probe, prompts, traces, gated, baseline.accepted)
         files = self._failing_files(measurement, baseline)
         check = check.with_payload(
+            behaviours=self._behaviours(baseline),
             failing_files=files,
             passing_files=[one for one in measurement.differences if one not in files],
             has_improved=_has_improved(measurement, gated),
@@ -334,6 +351,7 @@ class VariantDrift(_DriftSteps):
         files = [one.key for one in measurement.differences if not one.is_harmless]
         reference, provenance = measurement.reference.hash, self.engine.provenance
         accepted = Accepted.of(reference, provenance, measurement.prompts, self._groups, files)
+        accepted = structs.replace(accepted, behaviours=passing(self._probe.behaviours))
         trace = measurement.traced.stored()
         plain_kl, tensors = _plain_kl(measurement, None), self._tensors()
         return structs.replace(accepted, plain_kl=plain_kl, trace=trace, tensors=tensors).text()

@@ -26,7 +26,7 @@ from quantgate.drift.trace import Traced
 from quantgate.drift.workload import Workload
 from quantgate.engines.engine import Engine
 from quantgate.engines.logprobs import Logprobs
-from quantgate.errors import EngineError, InputError, Unsupported
+from quantgate.errors import EngineError, InputError, QuantgateError, Unsupported
 from quantgate.process.remote import Remote, Wait
 from quantgate.steps import Reload
 
@@ -96,6 +96,20 @@ class PlainModel:
             with_trace,
         ]
         return cached_value("peers", [_VERSION, compact(parts)], PlainPeer, measured)
+
+    @contextmanager
+    def as_scorer(self) -> Iterator[Engine]:
+        """The model, to score a chat server's answers. It is fetched if it is not here."""
+        with self.reload(_on_transformers(self.like)) as model:
+            try:
+                _ = model.info
+            except QuantgateError as error:
+                raise EngineError(
+                    "the unquantized model, which scores the server's answers, failed on "
+                    "transformers. To gate only the server's behaviours, set `ladder = false` on "
+                    f"this variant. {error}"
+                ) from None
+            yield model
 
     def weight_errors(self) -> list[WeightError]:
         """How far each of the build's matrices is from the model's. Some formats give none."""

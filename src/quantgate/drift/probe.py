@@ -2,9 +2,12 @@
 
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from quantgate.checkpoints.served_files import compare_files
 from quantgate.config.variant import Variant
+from quantgate.core.payloads import Behaviour
+from quantgate.drift.behaviour import behaviours_of
 from quantgate.drift.measure import (
     Measurement,
     measure,
@@ -122,6 +125,12 @@ class DriftProbe:
             repeats = [*traced.repeats, self.harmless.traced.values]
             self._traced[reference.hash, calibrate] = replace(traced, repeats=repeats)
         return self._traced[reference.hash, calibrate]
+
+    @cached_property
+    def behaviours(self) -> list[Behaviour]:
+        """Those of a server. A preset's would only repeat a plain workload's."""
+        is_wanted = self.engine.info.replies and self.workload.is_traced
+        return behaviours_of(self.engine) if is_wanted else []
 
     def plain_model(self, reference: Variant) -> PlainModel:
         return PlainModel(self.engine, reference, self.workload, self._reload)

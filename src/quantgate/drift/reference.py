@@ -115,6 +115,7 @@ class _ReferenceFile(_ReferenceHead):
     trace: Trace | None = None
     tensors: Fingerprints = {}
     ladder: Ladder | None = None
+    behaviours: list[str] = []
     tails: dict[str, bytes] = {}
 
 
@@ -206,6 +207,8 @@ class Reference:
     trace: Trace | None = None
     tensors: Fingerprints = field(default_factory=dict)
     ladder: Ladder | None = None
+    # On a server, the names of those that passed.
+    behaviours: list[str] = field(default_factory=list)
 
     @classmethod
     def of(
@@ -241,7 +244,7 @@ class Reference:
             raise damaged(path, str(error)) from None
         if not is_intact:
             raise damaged(path, "its content does not match its hash")
-        added = file.noise, file.trace, file.tensors, file.ladder
+        added = file.noise, file.trace, file.tensors, file.ladder, file.behaviours
         return cls(file.hash, file.fingerprint, file.provenance, answers, pieces, *added)
 
     @property
@@ -269,6 +272,7 @@ class Reference:
         tails = {id_: answer.tail for id_, answer in self.answers.items() if self.has_tails}
         added = {
             "ladder": self.ladder,
+            "behaviours": self.behaviours,
             "noise": self.noise,
             "trace": self.trace,
             "tensors": self.tensors,

@@ -10,6 +10,7 @@ from pathlib import Path
 from quantgate.accuracy import scores
 from quantgate.data.stored import OtherFormat
 from quantgate.drift.accepted import Accepted
+from quantgate.drift.chat.accepted import AcceptedChat
 from quantgate.drift.reference import read_reference_summary
 from quantgate.errors import InputError, trying_to
 from quantgate.files import shown
@@ -19,6 +20,7 @@ _LABELS = {
     "kl": "KL",
     "top1_agreement": "top-1 agreement",
     "decode_gap": "decode gap",
+    "logit_gap": "logit gap",
     "kl_over": "KL over",
 }
 
@@ -29,6 +31,8 @@ def read_summary(path: Path) -> Summary:
         return read_reference_summary(path)
     with suppress(OtherFormat):
         return Accepted.read(path).summary
+    with suppress(OtherFormat):
+        return AcceptedChat.read(path).summary
     with suppress(OtherFormat):
         return scores.TaskScores.read(path, scores.REFERENCE).summary
     return scores.TaskScores.read(path, scores.ACCEPTED).summary
@@ -76,7 +80,7 @@ def _worsening(before: Summary, now: Summary) -> float:
     for key, new in now.items():
         old = before.get(key)
         if isinstance(old, float) and isinstance(new, float) and key != "decode_gap":
-            worse, better = (new, old) if key == "kl" else (old, new)
+            worse, better = (new, old) if key in ("kl", "logit_gap") else (old, new)
             factors.append(worse / max(better, 1e-9))
     return max(factors)
 

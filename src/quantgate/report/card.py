@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 
+from quantgate.core.payloads import ChatPayload, Metrics
 from quantgate.core.results import Check, build_verdicts
 from quantgate.core.rule import GREEN
 from quantgate.report import figures, markdown
 from quantgate.report.figures import count, printable
 from quantgate.report.tables import Cell, Table, TableRow, accuracy_table, figure_cell, kl_legend
 from quantgate.report.terminal import lines_of
+from quantgate.report.wording import curl_steps
 from quantgate.store.results import Results
 
 # By metric: the heading, and how the figure is shown.
@@ -15,6 +17,7 @@ _COLUMNS = {
     "weight_bytes": ("size", figures.size),
     "bits_per_weight": ("bits", figures.hundredths),
     "equivalent_bits": ("as good as", figures.equivalent_bits),
+    "logit_gap": ("logit gap", figures.nats),
     "kl": ("KL", figures.nats),
     "plain_kl": ("plain KL", figures.nats),
     "kl_p99": ("KL p99", figures.nats),
@@ -22,6 +25,7 @@ _COLUMNS = {
 }
 _MEANINGS = {
     "equivalent_bits": '"As good as" is the width at which plain rounding drifts as far.',
+    "logit_gap": '"Logit gap" is how much less likely its tokens are than the model\'s, in nats.',
     "plain_kl": '"Plain KL" is that of plain rounding to the build\'s own format.',
     "top1_agreement": '"Top-1" is how often it would choose the same token as the model.',
 }
@@ -40,7 +44,8 @@ def as_screen(results: Results, colour: bool) -> list[str]:
         lines += [f"  {printable(line)}" for line in (check.problem.log if check.problem else ())]
     lines += dict.fromkeys(printable(note) for check in checks for note in check.notes)
     worst_first = sorted(checks, key=lambda check: check.verdict in GREEN)
-    for step in [step for check in worst_first for step in check.next_steps][:1]:
+    curls = [step for check in checks for step in curl_steps(check)]
+    for step in curls or [step for check in worst_first for step in check.next_steps][:1]:
         lines += ["", step.text, f"  {step.run}"]
     return lines
 
@@ -50,9 +55,12 @@ def as_card(results: Results) -> str:
     checks = results.checks
     versions = {name: one for c in checks if c.ran for name, one in c.ran.versions.items()}
     devices = dict.fromkeys(check.ran.device for check in checks if check.ran)
+    how = "The model answered each prompt greedily, and the build scored the same tokens."
+    if any(check.payload_as(ChatPayload) for check in checks):
+        how = "The server answered each prompt, and the model scored its tokens."
     method = (
-        f"{_against(checks)} The model answered each prompt greedily, and the build scored the "
-        f"same tokens. Measured on {results.started[:10]} with quantgate {results.quantgate}"
+        f"{_against(checks)} {how} Measured on {results.started[:10]} with quantgate "
+        f"{results.quantgate}"
         f"{''.join(f', {name} {one}' for name, one in versions.items())}"
         f"{''.join(f', on {device}' for device in devices)}."
     )
@@ -78,9 +86,16 @@ def _against(checks: Sequence[Check]) -> str:
 
 
 def _legend(checks: Sequence[Check]) -> list[str]:
-    shown = {name for check in checks for name, value in check.metrics.items() if value is not None}
+    shown = {
+        name for check in checks for name, value in _figures(check).items() if value is not None
+    }
     meanings = [text for name, text in _MEANINGS.items() if name in shown]
-    return [kl_legend(checks), *meanings] if "kl" in shown else []
+    return [*([kl_legend(checks)] if "kl" in shown else []), *meanings]
+
+
+def _figures(check: Check) -> Metrics:
+    """Beside a KL, the logit gap would say little more."""
+    return check.metrics if check.metrics.get("kl") is None else check.metrics | {"logit_gap": None}
 
 
 def _ranked(checks: Sequence[Check]) -> list[Check]:
@@ -104,7 +119,9 @@ def _name(check: Check, checks: Sequence[Check]) -> str:
 
 def _tables(checks: Sequence[Check]) -> list[Table]:
     def cells(check: Check) -> list[Cell]:
-        return [figure_cell(show, check.metrics.get(name)) for name, (_, show) in _COLUMNS.items()]
+        return [
+            figure_cell(show, _figures(check).get(name)) for name, (_, show) in _COLUMNS.items()
+        ]
 
     drift = (check for check in _ranked(checks) if check.kind == "drift")
     rows = [TableRow(_name(check, checks), cells(check), check.verdict) for check in drift]

@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from quantgate.core.payloads import WorstPrompt
+from quantgate.core.payloads import ChatPayload, WorstPrompt
 from quantgate.core.results import Check
 from quantgate.core.statistics import common_prefix
 from quantgate.report.figures import nats
@@ -34,6 +34,8 @@ class Exhibit(NamedTuple):
 
 
 def ordering(check: Check) -> str:
+    if check.payload_as(ChatPayload):
+        return "by their logit gap, each beside the token that the model would choose"
     if _is_by_decode_gap(check):
         return "by their decode gap"
     is_accepted = any(prompt.accepted_kl is not None for prompt in check.worst_prompts)

@@ -1,9 +1,10 @@
 """The note that a failed check leaves: verdict and figure, worst cases, suspects, next step."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from quantgate.core.payloads import (
     AccuracyPayload,
+    ChatPayload,
     DriftPayload,
     PooledPayload,
     SpeedPayload,
@@ -26,8 +27,10 @@ def failure_note(check: Check) -> str:
     """The text that a failed test shows."""
     lines = [f"{check.verdict.upper()}: {printable(check.reason)}"]
     match check.payload:
-        case DriftPayload():
+        case DriftPayload() if check.failed_gates != {"behaviour"}:
             lines += _drift_lines(check)
+        case ChatPayload() if check.failed_gates & {"identity", "identity_regression"}:
+            lines += _chat_lines(check)
         case AccuracyPayload(flips=flips, outputs_in=folder) if flips:
             lines += [*flip_lines(flips), f"  The graded answers are in {folder}."]
         case PooledPayload(drops=drops):
@@ -105,6 +108,17 @@ def _drift_lines(check: Check) -> list[str]:
         for prompt in check.worst_prompts[:_PROMPTS_SHOWN]:
             lines += _prompt_lines(prompt, check)
     return lines
+
+
+def _chat_lines(check: Check) -> Iterator[str]:
+    yield from ["", "The answers that are least like the model's:"]
+    for prompt in check.worst_prompts[:_PROMPTS_SHOWN]:
+        yield f"  {printable(prompt.id)}: {quoted(prompt.text)}"
+        if prompt.first_divergence is not None:
+            yield (
+                f"    Token {prompt.first_divergence + 1} is {quoted(prompt.token or '')}, where "
+                f"the model would choose {quoted(prompt.reference_token or '')}."
+            )
 
 
 def _prompt_lines(prompt: WorstPrompt, check: Check) -> list[str]:

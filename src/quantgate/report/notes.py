@@ -3,11 +3,17 @@
 from collections.abc import Iterator
 
 from quantgate.config.formats import Format
-from quantgate.core.payloads import AccuracyPayload, DriftPayload, SpeedPayload, TraceGap
+from quantgate.core.payloads import (
+    AccuracyPayload,
+    ChatPayload,
+    DriftPayload,
+    SpeedPayload,
+    TraceGap,
+)
 from quantgate.core.results import Check
 from quantgate.core.rule import RED
 from quantgate.drift.gates import MIN_PROMPTS
-from quantgate.report import speed
+from quantgate.report import chat, speed
 from quantgate.report.accuracy import spread_line
 from quantgate.report.commands import Command
 from quantgate.report.drift import file_difference
@@ -41,11 +47,13 @@ def notes(check: Check, command: Command) -> list[str]:
             found += _workload_notes(check, payload)
             found += _recording_notes(check, payload) if check.update else []
             found += _baseline_notes(check, payload, command)
+        case ChatPayload() as payload:
+            found += chat.notes(check, payload)
         case AccuracyPayload() as payload:
             found += _accuracy_notes(check, payload, command)
         case SpeedPayload() as payload:
             found += speed.notes(check, payload)
-    return found
+    return [*found, *chat.behaviour_notes(check)]
 
 
 def _format_notes(check: Check) -> Iterator[str]:
@@ -59,7 +67,7 @@ def _format_notes(check: Check) -> Iterator[str]:
             f"{name} is in a format that quantgate does not know{method}. It is judged on its "
             "outputs, and its label is unverified."
         )
-    elif ran.quantization is None:
+    elif ran.quantization is None and not check.payload_as(ChatPayload):
         yield f"{name}: the weights cannot be seen, so its label is unverified."
     if ran.kernels == "expanded":
         yield (

@@ -5,10 +5,10 @@ from collections.abc import Iterable, Iterator
 from msgspec import structs
 
 from quantgate.config.quantizations import QUANTIZATIONS
-from quantgate.core.payloads import DriftPayload, ScoreBasis
-from quantgate.core.results import ALL_TASKS, Check, NextStep
+from quantgate.core.payloads import ChatPayload, DriftPayload, ScoreBasis
+from quantgate.core.results import ALL_TASKS, Check, Invocation, NextStep
 from quantgate.core.rule import GREEN, RED, GateResult
-from quantgate.report import accuracy, drift, speed
+from quantgate.report import accuracy, chat, drift, speed
 from quantgate.report.commands import Command
 from quantgate.report.figures import Wording
 from quantgate.report.notes import notes
@@ -35,14 +35,26 @@ def worded(check: Check, command: Command) -> Check:
 
 def _first_steps(check: Check, command: Command) -> Iterator[NextStep]:
     """The steps that change no snapshot. One that is missing or stale needs neither."""
+    yield from curl_steps(check)
     has_failed = bool(check.failed_gates)
     is_down = check.verdict == "invalid" and check.cause == "engine"
     if (has_failed or is_down) and not check.update:
         text = "Once its engine is up, run it again:" if is_down else "Run it again:"
         yield NextStep(text, command.to_rerun(check))
     has_changed = is_down and check.diagnosis and check.diagnosis.changed
-    if (has_failed or has_changed) and check.workload != ALL_TASKS:
+    if (has_failed or has_changed) and check.workload != ALL_TASKS and _can_be_explained(check):
         yield NextStep("Find the cause:", command.to_explain(check))
+
+
+def curl_steps(check: Check) -> list[NextStep]:
+    """For each behaviour of a server that failed, the request that shows it."""
+    failed = (one for one in check.behaviours if one.outcome == "fail" and one.curl)
+    return [NextStep(f"To see the fault in {one.name}:", Invocation(one.curl)) for one in failed]
+
+
+def _can_be_explained(check: Check) -> bool:
+    """`explain` works on teacher-forced logprobs, which say nothing more about these."""
+    return check.failed_gates != {"behaviour"} and not check.payload_as(ChatPayload)
 
 
 def _remedy(check: Check, command: Command) -> Iterator[NextStep]:
@@ -123,6 +135,8 @@ def reason(check: Check) -> str:
         parts.append(check.problem.message)
     if check.kind == "speed":
         parts = speed.around(parts, check)
+    if check.verdict == "pass" and check.behaviours and not parts:
+        parts = ["it behaves as it should"]
     text = "; ".join(parts)
     if check.is_quick:
         return f"{text} (quick: teacher-forced scoring only)"
@@ -147,7 +161,7 @@ def _with_update(text: str, check: Check) -> str:
         withheld = "not recorded, since another check of this build is red"
         is_against_itself = check.is_reference and check.kind == "drift"
         return withheld if is_against_itself else f"{withheld}: {text}"
-    if not check.is_reference:
+    if not check.is_reference or check.payload_as(ChatPayload):
         return f"accepted: {text}"
     if check.verdict not in GREEN or check.changes is not None:  # The stored reference was kept.
         return text
@@ -177,4 +191,6 @@ def _by_group(texts: Iterable[tuple[str, str]]) -> list[str]:
 def _wording(gate: GateResult, check: Check) -> Wording:
     if check.kind == "accuracy":
         return accuracy.wording(gate)
+    if gate.name in chat.WORDINGS:
+        return chat.WORDINGS[gate.name](gate, check)
     return drift.wording(gate, check) if check.kind == "drift" else speed.wording(gate, check)

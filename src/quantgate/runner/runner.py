@@ -18,6 +18,7 @@ from quantgate.config.throughput import SPEED
 from quantgate.config.variant import Variant
 from quantgate.core.results import Check, CheckSpec, Kind, Problem
 from quantgate.core.rule import decide
+from quantgate.drift.chat.check import ChatDrift
 from quantgate.drift.check import ReferenceDrift, VariantDrift, read_reference
 from quantgate.drift.probe import HarmlessLoad, with_harmless_changes
 from quantgate.engines.engine import Engine
@@ -213,6 +214,8 @@ class Runner(AbstractContextManager["Runner"]):
     def _steps(self, spec: CheckSpec, build: Build, update: bool, timer: Timer) -> Steps[Any, Any]:
         # This asks the engine first, so that a variant that cannot run here is always a skip.
         context, name = self.context(build, spec.workload, update), spec.workload
+        if spec.kind == "drift" and build.engine.takes_messages:
+            return ChatDrift(context, build.drift_probe(name))
         if spec.kind == "drift":
             drift = ReferenceDrift if spec.is_reference else VariantDrift
             return drift(context, build.drift_probe(name))

@@ -16,6 +16,7 @@ from quantgate.config.variant import Variant
 from quantgate.core.results import Check, CheckSpec, Invocation, Kind, NextStep
 from quantgate.core.rule import GREEN
 from quantgate.engines import host
+from quantgate.engines.registry import engine_spec
 from quantgate.errors import InputError
 from quantgate.files import cache_root, digest, shown, write_atomic
 from quantgate.masking import shell_command
@@ -23,6 +24,7 @@ from quantgate.ownership import Output, sealed
 from quantgate.progress import Progress
 from quantgate.report.accepted import read_summary
 from quantgate.report.card import as_card
+from quantgate.report.wording import curl_steps
 from quantgate.runner.runner import Runner
 from quantgate.standalone.targets import as_options, matrix_of
 from quantgate.store.recorder import FAILED, Recorder
@@ -102,10 +104,12 @@ def _judge(settings: Settings, recorder: Recorder, progress: Progress) -> None:
         if not own:
             raise InputError(f"{matrix.path} has no drift workload, so there is nothing to check")
         recorder.begin([spec for specs in plans.values() for spec in specs], None, None)
-        setup = _setup_of(reference, progress)
+        if all(engine_spec(variant.engine).takes_messages for variant in plans):
+            own = [spec for spec in own if spec.kind != "drift"]  # The server answers first.
+        setup = _setup_of(reference, progress) if own else []
         store.keys = {
             spec.workload: digest([setup, runner.workloads.identity(spec.kind, spec.workload)])
-            for spec in own
+            for spec in runner.plan(reference, kinds)
         }
         _record(runner, reference, [s for s in own if not store.holds(reference, s.workload)])
         for variant, specs in plans.items():
@@ -139,4 +143,4 @@ def _with_next_step(check: Check, settings: Settings) -> Check:
         text, out = "To see the prompts and the tokens on which it goes wrong:", settings.out
         words = ["quantgate", "report", shown(out), "--html", shown(out / "report.html")]
     steps = [NextStep(text, Invocation(shell_command(words)))] if check.gates else []
-    return structs.replace(check, next_steps=steps)
+    return structs.replace(check, next_steps=[*curl_steps(check), *steps])

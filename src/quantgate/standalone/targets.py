@@ -32,7 +32,7 @@ def as_options(targets: Sequence[str], settings: Settings, progress: Progress) -
             raise InputError("a server is checked by itself: give its URL as the only target")
         if "model" not in given:
             raise InputError("name the model that the server claims to serve, with --model")
-        server = {"engine": ["openai"], "quant": ["bf16"]} | given
+        server = {"engine": ["chat"], "quant": ["bf16"]} | given
         return replace(
             settings, given=server | {"arg": [*given.get("arg", []), f"base_url={urls[0]}"]}
         )

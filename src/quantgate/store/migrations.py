@@ -24,6 +24,7 @@ Json = dict[str, Any]
 FormatName = Literal[
     "quantgate-reference",
     "quantgate-accepted",
+    "quantgate-chat-accepted",
     "quantgate-task-reference",
     "quantgate-task-accepted",
     "quantgate-results",

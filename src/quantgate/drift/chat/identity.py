@@ -1,0 +1,167 @@
+"""Whether a server runs the model that it claims to, from the model's scores of its answers.
+
+Pure functions. The prompt is the unit, and the evidence is looked at after 12 prompts, 24, 48 and
+so on. The error rates are shared out among those looks, so it may stop at any of them.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
+
+import numpy as np
+from msgspec import Struct
+
+from quantgate.config.sampling import Sampling
+from quantgate.core.rule import Estimate, Gate, Limits
+from quantgate.core.statistics import Ratio, fewest_units
+from quantgate.core.thresholds import Thresholds
+from quantgate.drift.chat.answers import LARGEST_GAP, Scored
+from quantgate.drift.ladder import Divergences, Ladder
+from quantgate.drift.noise import ALPHA
+from quantgate.engines.logprobs import Logprobs
+
+_FIRST_LOOK = 12
+# Over all the looks, the chance that a gate fails a server which is just at its tolerance.
+_FALSE_ALARMS = 0.01
+# A figure has to come from this share of the tokens that were scored.
+_LEAST_SHOWN = 0.5
+
+
+class Total(Struct, frozen=True, array_like=True):
+    """One figure of one answer, summed over its tokens."""
+
+    nats: float
+    tokens: int
+
+
+# By metric, and then by prompt id.
+Totals = Mapping[str, Mapping[str, Total]]
+
+
+def totals_of(scored: Sequence[Scored], others: Sequence[Logprobs] = ()) -> Totals:
+    """The figures of the server, or of `others` in its place. KL needs the server's logprobs."""
+    found: dict[str, dict[str, Total]] = {"logit_gap": {}, "kl": {}}
+    for at, one in enumerate(scored):
+        for metric, values in one.figures(others[at] if others else None).items():
+            if len(values):
+                found[metric][one.answer.prompt.id] = Total(
+                    round(float(values.sum()), 5), len(values)
+                )
+    least = _LEAST_SHOWN * sum(len(one.model) for one in scored)
+    return {k: by_id for k, by_id in found.items() if sum(t.tokens for t in by_id.values()) > least}
+
+
+def mean_of(totals: Mapping[str, Total]) -> float:
+    return _ratio(totals).value
+
+
+def _ratio(totals: Mapping[str, Total]) -> Ratio:
+    return Ratio.of([one.nats for one in totals.values()], [one.tokens for one in totals.values()])
+
+
+def looks_at(prompts: int) -> list[int]:
+    """After how many prompts the evidence is looked at."""
+    sizes = (_FIRST_LOOK * 2**n for n in range(prompts.bit_length()))
+    return [*(size for size in sizes if size < prompts), prompts]
+
+
+@dataclass(frozen=True)
+class Judge:
+    """Makes the gates of one server."""
+
+    thresholds: Thresholds
+    # How many looks the error rates are shared among.
+    looks: int
+
+    def identity(self, totals: Totals, peer: Totals | None, is_dense: bool) -> list[Gate]:
+        """Each figure against what the claimed quantization explains, which `peer` has measured."""
+        if not totals:
+            return [Gate("identity", Estimate(None), self._budget(None), metric="logit_gap")]
+        gates = []
+        for metric, by_id in totals.items():
+            limits = self._budget(mean_of(peer[metric]) if peer else 0.0 if is_dense else None)
+            gates.append(
+                Gate("identity", self._estimate(_ratio(by_id), limits), limits, metric=metric)
+            )
+        return gates
+
+    def regression(self, totals: Totals, accepted: Totals) -> Iterator[Gate]:
+        """The rise in each figure since it was accepted, paired by prompt."""
+        thresholds = self.thresholds
+        for metric in (metric for metric in totals if metric in accepted):
+            then, was = accepted[metric], mean_of(accepted[metric])
+            rises = {
+                id_: Total(now.nats - now.tokens * then[id_].nats / then[id_].tokens, now.tokens)
+                for id_, now in totals[metric].items()
+                if id_ in then
+            }
+            source = thresholds.source("ratio")
+            share = thresholds.ratio - 1 if source == "user" else thresholds.identity_rise
+            tolerance = max(share * was, thresholds.other_engine_kl)
+            # A pass rules out a doubled figure, as it does for other engines.
+            most = max(thresholds.max_loss_factor * tolerance, 0 if source == "user" else was)
+            limits = Limits(tolerance, most, source)
+            estimate = self._estimate(_ratio(rises), limits, 2 * was) if rises else Estimate(None)
+            yield Gate("identity_regression", estimate, limits, metric=metric)
+
+    def ranks(self, name: str, scored: Sequence[Scored], sampling: Sampling, gap: float) -> Gate:
+        """How far the sampled tokens' mean quantile is from 0.5. `gap` is what the weights cost."""
+        each = [one.quantiles(sampling) - 0.5 for one in scored if len(one.model)]
+        shift = self.thresholds.rank_shift
+        limits = Limits(shift + gap / 2, 3 * shift + gap / 2)
+        if not each:
+            return Gate("token_ranks", Estimate(None), limits, group=name)
+        sums, counts = np.array([*map(np.sum, each)]), [*map(len, each)]
+        up, down = (self._bounds(Ratio.of(sign * sums, counts)) for sign in (1, -1))
+        is_up = sums.sum() > 0
+        shifted = replace(up if is_up else down, high=max(up.high, down.high))
+        return Gate("token_ranks", shifted, limits, name, "rise" if is_up else "fall")
+
+    def _budget(self, usual: float | None) -> Limits:
+        """`usual` is the figure that the claimed format gives, if that is known."""
+        thresholds, source = self.thresholds, self.thresholds.source("kl")
+        if source == "user" or usual is None:
+            return Limits.budget(thresholds.budget.kl, source)
+        tolerance = thresholds.peer_factor * usual + thresholds.other_engine_kl
+        return Limits(
+            tolerance, thresholds.max_loss_factor * tolerance, "peer" if usual else source
+        )
+
+    def _estimate(self, figure: Ratio, limits: Limits, usual: float = 0.0) -> Estimate:
+        """A prompt is ruined if it is far over the limit by more than two tokens can explain."""
+        allowed = 2 * (limits.max_loss + usual) * figure.denominators + 2 * LARGEST_GAP
+        return replace(self._bounds(figure), ruined=int((figure.numerators > allowed).sum()))
+
+    def _bounds(self, figure: Ratio) -> Estimate:
+        to_fail, to_pass = _FALSE_ALARMS / self.looks, ALPHA / self.looks
+        return Estimate(
+            figure.value,
+            low=figure.lower_bound(to_fail),
+            high=figure.upper_bound(to_pass),
+            sample_size=figure.units,
+            min_sample_size=fewest_units(to_pass),
+            standard_error=figure.standard_error,
+        )
+
+
+class Placing(NamedTuple):
+    """A server's equivalent bits, with their 95% interval."""
+
+    bits: float | None
+    low: float | None
+    high: float | None
+
+    @classmethod
+    def on(cls, rungs: Mapping[int, Totals], totals: Totals) -> Self:
+        """By KL where the server shows its logprobs, and else by the logit gap."""
+        metric = "kl" if "kl" in totals else "logit_gap"
+        means, figure = {}, _ratio(totals[metric])
+        least, coarser = 0.0, min(rungs)
+        for bits in sorted(rungs):
+            # A fine rung may choose no other token at all. A bit leaves at least a sixth.
+            least = max(mean_of(rungs[bits][metric]), least / 6 ** (bits - coarser))
+            means[bits], coarser = Divergences(least, least), bits
+        # The rungs are measured on as few tokens as the server, so the error counts twice.
+        spread = np.exp(2 * np.sqrt(2) * figure.standard_error / (figure.value or 1))
+        ends = figure.value, figure.value * spread, figure.value / spread
+        return cls(*(Ladder(means).equivalent_bits(float(end), is_whole=False) for end in ends))
