@@ -7,6 +7,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from perf import (
+    chat,
     diagnosis,
     drift_memory,
     drift_rules,
@@ -62,6 +63,8 @@ ON_REQUEST = {
     "vllm-steps": serving.step_times,
     "vllm-tools": serving.other_tools,
     "soundness": soundness.verdicts,
+    "chat-identity": chat.identity,
+    "chat-tools": chat.tool_parsers,
     "offload": soundness.offloaded,
     "true-kl": true_kl.against_exact,
     "check-time": outside.check_time,

@@ -90,14 +90,35 @@ def server(command, log, env=None):
     """Run a server on loopback, behind `KEY`, and yield its base URL once it is healthy."""
     port = free_port()
     words = [*map(str, command), "--host", "127.0.0.1", "--port", str(port), "--api-key", KEY]
-    group = ProcessGroup(words, log, env or {})
+    with _running(words, log, env or {}, f"http://127.0.0.1:{port}/health"):
+        yield f"http://127.0.0.1:{port}/v1"
+
+
+@contextmanager
+def ollama(folder):
+    """Run Ollama on loopback. Yields its base URL, and a function that adds a model to it."""
+    address = f"127.0.0.1:{free_port()}"
+    env = {"OLLAMA_HOST": address, "OLLAMA_NO_CLOUD": "1", "HOME": str(folder)}
+
+    def create(name, weights, *lines):
+        (folder / "Modelfile").write_text("\n".join([f"FROM {weights}", *lines]))
+        command = ["ollama", "create", name, "-f", folder / "Modelfile"]
+        subprocess.run(command, env=os.environ | env, check=True, capture_output=True)
+
+    with _running(["ollama", "serve"], folder / "ollama.log", env, f"http://{address}/"):
+        yield f"http://{address}/v1", create
+
+
+@contextmanager
+def _running(words, log, env, health_url):
+    group = ProcessGroup(words, log, env)
     try:
         deadline = time.monotonic() + 600
-        while not _healthy(f"http://127.0.0.1:{port}/health"):
+        while not _healthy(health_url):
             assert group.process.poll() is None, log.read_text()[-3000:]
             assert time.monotonic() < deadline, log.read_text()[-3000:]
             time.sleep(0.5)
-        yield f"http://127.0.0.1:{port}/v1"
+        yield
     finally:
         group.process.terminate()
         group.close(grace=15)
