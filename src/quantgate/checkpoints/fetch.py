@@ -22,6 +22,7 @@ _SMALL_FILES = [
     "*.py",
     "*.yaml",
 ]
+LORA_CONFIG, LORA_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 # Mistral's own layout. Most of its repositories repeat the weights in transformers' too.
 _CONSOLIDATED = "consolidated*.safetensors"
 
@@ -48,6 +49,14 @@ def fetch_weights(source: str, revision: str | None, progress: Progress) -> Path
             break
     if not read_config(folder) or not weight_files(folder):
         raise InputError(f"{source} is not a model: it needs config.json and .safetensors weights")
+    return folder
+
+
+def fetch_lora(source: str, progress: Progress) -> Path:
+    """The local folder of a LoRA adapter in PEFT's format."""
+    folder = _fetch(source, None, [LORA_CONFIG, LORA_WEIGHTS], progress)
+    if not all((folder / name).is_file() for name in (LORA_CONFIG, LORA_WEIGHTS)):
+        raise InputError(f"{source} is not an adapter: it needs {LORA_CONFIG} and {LORA_WEIGHTS}")
     return folder
 
 

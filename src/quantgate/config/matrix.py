@@ -256,6 +256,7 @@ def _expand(entry: Entry, budgets: Mapping[str, BudgetTable], base: Path) -> Ite
             "quantization": quantization,
             "name": entry.name or "",
             "checkpoint": source(entry.checkpoint, "checkpoint"),
+            "adapter": source(entry.adapter, "adapter"),
             "tokenizer": source(entry.tokenizer, "tokenizer"),
             "python": resolve_program(entry.python, base) if entry.python else None,
             "recipe": _resolved(entry.recipe, base),
@@ -321,16 +322,23 @@ def _lost_budgets(
 def _with_references(entries: list[tuple[Variant, bool]], reference: str) -> list[Variant]:
     """Each variant gets the unnamed reference of its engine and model, or else its namesake.
 
-    A checkpoint that merely turns out to be unquantized is no reference.
+    A checkpoint that merely turns out to be unquantized is no reference. If a build has an adapter
+    and its reference has none, a copy of the reference with that adapter joins them.
     """
-    present = {(v.engine, v.model, v.build) for v, is_detected in entries if not is_detected}
-
-    def reference_of(variant: Variant) -> str:
+    present = {(v.engine, v.model, v.build): v for v, is_detected in entries if not is_detected}
+    variants = []
+    for variant, _ in entries:
+        family = variant.reference_engine or variant.engine, variant.model
         builds = (reference, replace(variant, quantization=reference).build)
-        engine = variant.reference_engine or variant.engine
-        return next((b for b in builds if (engine, variant.model, b) in present), reference)
-
-    return [replace(variant, reference=reference_of(variant)) for variant, _ in entries]
+        listed = [present[*family, build] for build in builds if (*family, build) in present]
+        fitting = [one for one in listed if one.adapter or not variant.adapter]
+        if listed and not fitting:
+            variant = replace(variant, name=variant.name or checkpoint_name(variant.adapter or ""))
+            added = replace(listed[0], name=variant.name, adapter=variant.adapter)
+            fitting = [replace(added, reference=added.build)]
+            variants += [] if fitting[0] in variants else fitting
+        variants.append(replace(variant, reference=fitting[0].build if fitting else reference))
+    return variants
 
 
 def _refuse_collisions(variants: Sequence[Variant]) -> None:

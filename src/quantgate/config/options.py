@@ -31,6 +31,7 @@ MATRIX = {
     "checkpoint": option(
         "gate these ready-made weights; may be repeated", "[QUANT=]PATH", many=True
     ),
+    "adapter": option("apply this LoRA adapter to each build and its reference", "PATH|NAME"),
     "arg": option("an engine argument, such as batch_size=4", "KEY=VALUE", many=True),
     "python": option("the interpreter that runs the engine", "PATH"),
     "timeout": option("seconds without progress after which an engine is hung", "S", float),

@@ -136,6 +136,7 @@ class Entry(TomlTable, frozen=True, kw_only=True):
     revision: Text | None = None
     checkpoint: Text | None = None
     checkpoint_revision: Text | None = None
+    adapter: Text | None = None
     tokenizer: Text | None = None
     python: Text | None = None
     trust_remote_code: bool = False

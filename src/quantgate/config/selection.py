@@ -56,10 +56,11 @@ def select(
     """Keep the variants that the options name, and derive the ones that the matrix lacks."""
 
     def derive(like: Variant, axis: str, value: Any) -> Variant:
-        # Arguments suit one engine only, and a revision or a tokenizer one model.
+        # Arguments suit one engine only, and a revision, a tokenizer or an adapter one model.
         resets: dict[str, dict[str, Any]] = {
             "engine": {"args": {}, "env": {}, "python": None, "gpus": None},
-            "model": {"revision": None, "tokenizer": None, "trust_remote_code": False},
+            "model": dict.fromkeys(("revision", "tokenizer", "adapter"))
+            | {"trust_remote_code": False},
         }
         if axis in resets:
             like = replace(like, **{axis: value}, **resets[axis], reference=reference)

@@ -211,6 +211,8 @@ def _selection(
     variant = _subset(given, ["revision", "python", "timeout", "trust-remote-code", "trace"])
     if given.get("reference_engine"):
         variant["reference_engine"] = given["reference_engine"].lower()
+    if given.get("adapter"):
+        variant["adapter"] = resolve_source(given["adapter"], cwd, "adapter")
     if "python" in variant:
         variant["python"] = resolve_program(variant["python"], cwd)
     if not 0 < variant.get("timeout", 1) <= 1e7:

@@ -98,7 +98,7 @@ class Budget:
 class Variant:
     """A model, a quantization and the engine that runs them.
 
-    `model`, `checkpoint` and `tokenizer` are Hub ids or absolute paths.
+    `model`, `checkpoint`, `adapter` and `tokenizer` are Hub ids or absolute paths.
     """
 
     engine: str
@@ -108,6 +108,8 @@ class Variant:
     revision: str | None = None
     checkpoint: str | None = None
     checkpoint_revision: str | None = None
+    # A LoRA adapter. For a server it may also be just the name under which that holds it.
+    adapter: str | None = None
     tokenizer: str | None = None
     python: str | None = None
     trust_remote_code: bool = False
@@ -153,6 +155,11 @@ class Variant:
         if self.checkpoint:
             return self.checkpoint, self.checkpoint_revision
         return self.model, self.revision
+
+    @property
+    def has_adapter_files(self) -> bool:
+        """Whether its adapter is a folder or a Hub id, and not only a server's name for one."""
+        return "/" in (self.adapter or "")
 
     @property
     def is_gguf(self) -> bool:

@@ -100,6 +100,11 @@ class PlainModel:
     @contextmanager
     def as_scorer(self) -> Iterator[Engine]:
         """The model, to score a chat server's answers. It is fetched if it is not here."""
+        if self.like.adapter and not self.like.has_adapter_files:
+            raise InputError(
+                "the server's answers are scored by the model with its adapter, so give the "
+                "adapter's folder or Hub id as `adapter`, and its name as `served_model`"
+            )
         with self.reload(_on_transformers(self.like)) as model:
             try:
                 _ = model.info
@@ -173,6 +178,8 @@ class PlainModel:
         if engine.variant.is_reference and like.engine == "transformers":
             yield engine
             return
+        if like.adapter and not like.has_adapter_files:
+            raise Unsupported(f"only the server has the adapter {like.adapter}")
         variant = _on_transformers(like)
         source, revision = variant.source
         if engine.weights is None and not is_downloaded(source, revision):

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from quantgate.checkpoints.build import locate_weights
 from quantgate.checkpoints.declared import declared_format, format_of_config
-from quantgate.checkpoints.fetch import load_tokenizer
+from quantgate.checkpoints.fetch import fetch_lora, load_tokenizer
 from quantgate.checkpoints.gguf import is_gguf, read_gguf
 from quantgate.config.formats import UNKNOWN
 from quantgate.config.quantizations import is_label
@@ -50,6 +50,7 @@ def load(variant: Variant, log: Path, progress: Progress, adapter: str) -> Loade
         launch = Launch(
             variant=variant,
             weights=str(weights or ""),
+            lora=str(fetch_lora(variant.adapter, progress)) if variant.adapter and weights else "",
             tokenizer=str(tokenizer.folder),
             end_ids=tokenizer.end_ids,
             sample=tokenizer.start_ids + tokenizer.encode_text(_SAMPLE),

@@ -231,6 +231,8 @@ class Launch:
     variant: Variant
     # The folder or file to load.
     weights: str
+    # The folder of a LoRA adapter to apply, if the variant has one.
+    lora: str = ""
     # The folder with the model's tokenizer.
     tokenizer: str
     # The tokens that end an answer.

@@ -12,6 +12,7 @@ from quantgate.allow_list import ENGINE_VARIABLE, stored_argument, stored_variab
 from quantgate.checkpoints.build import source_of
 from quantgate.checkpoints.cache import MANIFEST, file_digest, weights_digest
 from quantgate.checkpoints.declared import read_config
+from quantgate.checkpoints.fetch import LORA_CONFIG, LORA_WEIGHTS, fetch_lora
 from quantgate.checkpoints.served_files import TOKENIZER_FILES
 from quantgate.config.variant import Variant, portable_name
 from quantgate.engines.protocol import EngineInfo
@@ -19,11 +20,14 @@ from quantgate.engines.registry import engine_spec
 from quantgate.errors import InputError
 from quantgate.files import digest, read_json_object
 from quantgate.masking import HIDDEN, hidden
-from quantgate.progress import Progress
+from quantgate.progress import Progress, silent
 
 # The value of a whole section, such as `env`, of which nothing is known.
 NOT_RECORDED = "(not recorded)"
-_BOOKKEEPING = {"_name_or_path", "transformers_version", "transformers.js_config"}
+_BOOKKEEPING = {
+    *("_name_or_path", "transformers_version", "transformers.js_config"),
+    *("base_model_name_or_path", "peft_version", "auto_mapping"),
+}
 # The variables that only place a run.
 _PLACEMENT = re.compile(
     r"VISIBLE_DEVICES|DEVICE_ORDER|NUM_THREADS|_BIND$|_(LOG|LOGS|LOGGING|USAGE)(_|$)"
@@ -94,7 +98,23 @@ def _loaded_from(variant: Variant, weights: Path | None, progress: Progress) -> 
         "source_weights": source and weights_digest(source, progress),
         "checkpoint": variant.checkpoint,
         "revision": commit or variant.revision,
+        "adapter": lora_facts(variant) if weights else variant.adapter,
     }
+
+
+def lora_facts(variant: Variant) -> dict[str, Any]:
+    """The hash of a variant's LoRA adapter, and the settings that scale it."""
+    if not variant.adapter:
+        return {}
+    with suppress(InputError):
+        folder = fetch_lora(variant.adapter, silent)
+        config = read_json_object(folder / LORA_CONFIG).items()
+        settings = {key: value for key, value in config if value and not isinstance(value, list)}
+        return {
+            "weights": file_digest(folder / LORA_WEIGHTS)[:16],
+            **_without_bookkeeping(settings),
+        }
+    return {"weights": "(unreadable)"}
 
 
 def _asked_for(variant: Variant, weights: Path | None) -> dict[str, Any]:

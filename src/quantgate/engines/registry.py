@@ -73,6 +73,8 @@ class EngineSpec:
     streams: bool = False
     # Whether it is sent messages and not token ids, and so applies a chat template of its own.
     takes_messages: bool = False
+    # Whether it applies a variant's LoRA `adapter`.
+    takes_lora: bool = False
     # The URL of the server that these arguments name. Variants on one server take turns.
     server_url: Callable[[Args], str] | None = None
     # Further checks, over all the matrix's variants on this engine.
@@ -88,6 +90,11 @@ class EngineSpec:
 
     def check_variants(self, variants: Sequence[Variant]) -> None:
         for variant in variants:
+            if variant.adapter and not self.takes_lora:
+                raise InputError(
+                    f"{variant.id}: {variant.engine} cannot apply an `adapter`. Merge that into "
+                    "the checkpoint, and set `adapter` on the reference alone."
+                )
             for name, value in variant.args.items():
                 if problem := self._argument_problem(name, value):
                     raise InputError(f"{variant.id}: {problem}")

@@ -17,7 +17,7 @@ from quantgate.engines.engine import Engine
 from quantgate.engines.registry import engine_spec
 from quantgate.errors import InputError, QuantgateError, some
 from quantgate.report.drift import block_change
-from quantgate.store.snapshots import Setup, changed_values
+from quantgate.store.snapshots import UNSET, Setup, changed_values
 
 _Ranked = tuple[int, Suspect]
 _TENSORS_NAMED = 5
@@ -29,6 +29,7 @@ _CLEAR_MOVE = 0.5
 _LEAST_SIZE = 1e-3
 # By the start of a provenance key: its kind, and its rank if the outputs or if the speed failed.
 _KINDS: dict[str, tuple[SuspectKind, int, int]] = {
+    "adapter": ("weights", 95, 50),
     "config": ("config", 70, 50),
     "chat_template_kwargs": ("argument", 68, 30),
     "arg": ("argument", 65, 68),
@@ -118,7 +119,7 @@ def _unknown(before: Mapping[str, str], has_weights: bool) -> dict[str, str]:
     """The part of `before` that cannot be compared for a variant that did not load."""
     known = ["arg", "env", "chat_template_kwargs", "checkpoint"]
     if has_weights:
-        known.append("config")
+        known += ["config", "adapter"]
     return {key: value for key, value in before.items() if key.partition(".")[0] not in known}
 
 
@@ -211,9 +212,12 @@ def _settings(check: Check, changed: Mapping[str, tuple[str, str]]) -> Iterator[
     harmless = harmless.union(spec.capacity_arguments) - {"device", "base_url", "server"}
     is_incomparable = check.cause == "reference"
     arguments = [values for key, values in changed.items() if key.startswith("arg.")]
+    is_lora_moved = UNSET in changed.get("adapter.weights", ())
     for key, (old, new) in changed.items():
         section, _, name = key.partition(".")
         is_echo = section in ("setting", "dtype") and any(new == value for _, value in arguments)
+        # An adapter that has come or gone is one suspect, whatever settings it has.
+        is_echo |= section == "adapter" and name not in ("", "weights") and is_lora_moved
         if section not in _KINDS or is_echo:
             continue
         kind, rank, speed_rank = _KINDS[section]
@@ -223,7 +227,8 @@ def _settings(check: Check, changed: Mapping[str, tuple[str, str]]) -> Iterator[
             rank = _CONFIRMED
         elif section == "arg" and name in harmless:
             rank = _HARMLESS
-        where = name if name and section not in ("setting", "chat_template_kwargs") else key
+        is_bare = name and section not in ("setting", "chat_template_kwargs", "adapter")
+        where = name if is_bare else key
         yield rank, Suspect(kind, where, f"{old} -> {new}")
 
 

@@ -16,6 +16,7 @@ from quantgate.config.variant import Variant
 from quantgate.core.results import Check, CheckSpec, Invocation, Kind, NextStep
 from quantgate.core.rule import GREEN
 from quantgate.engines import host
+from quantgate.engines.provenance import lora_facts
 from quantgate.engines.registry import engine_spec
 from quantgate.errors import InputError
 from quantgate.files import cache_root, digest, shown, write_atomic
@@ -34,6 +35,7 @@ from quantgate.store.snapshots import SnapshotFile, Store
 # Those of `quantgate run` that a check takes.
 OPTIONS = (
     *("config", "engine", "reference-engine", "model", "quant", "revision", "arg", "python"),
+    "adapter",
     *("timeout", "trust-remote-code", "prompts", "max-prompts", "prompt-seed", "max-tokens"),
     *("trace", "task", "data", "limit", "out", "allow-inconclusive"),
 )
@@ -122,7 +124,7 @@ def _setup_of(reference: Variant, progress: Progress) -> list[object]:
     is_file = Path(source).is_file()
     weights = Path(source) if is_file else fetch_weights(source, revision, progress)
     versions = [version("pytest-quantgate"), host.versions("torch", reference.engine)]
-    return [source_digest(weights, progress), repr(reference), versions]
+    return [source_digest(weights, progress), repr(reference), versions, lora_facts(reference)]
 
 
 def _record(runner: Runner, reference: Variant, specs: Sequence[CheckSpec]) -> None:

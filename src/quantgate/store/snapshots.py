@@ -2,7 +2,7 @@
 
 import filecmp
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from json import dumps
 from pathlib import Path
@@ -255,7 +255,7 @@ class Store:
 
     def snapshot(self, variant: Variant, workload: str) -> SnapshotFile:
         """The variant's own snapshot."""
-        return self._file(variant.folder / workload / f"{variant.build}.json")
+        return _fitting(variant, self._file(variant.folder / workload / f"{variant.build}.json"))
 
     def _file(self, relative: Path) -> SnapshotFile:
         own = self._own_file(relative)
@@ -264,9 +264,8 @@ class Store:
 
     def reference_snapshot(self, variant: Variant, workload: str) -> SnapshotFile:
         """The snapshot of the variant's reference."""
-        return self._file(
-            variant.on_reference_engine.folder / workload / f"{variant.reference}.json"
-        )
+        folder = variant.on_reference_engine.folder
+        return _fitting(variant, self._file(folder / workload / f"{variant.reference}.json"))
 
     @cached_property
     def recorded(self) -> set[str]:
@@ -291,6 +290,11 @@ class Store:
 
     def _own_file(self, relative: Path) -> Path:
         return self.snapshots / relative
+
+
+def _fitting(variant: Variant, file: SnapshotFile) -> SnapshotFile:
+    """The shipped snapshots are of models with no adapter."""
+    return replace(file, shipped=file.shipped.with_suffix(".none")) if variant.adapter else file
 
 
 def _within_size_limit(pieces: Iterable[str], path: Path) -> Iterator[str]:

@@ -37,7 +37,7 @@ class ChatAdapter(Api):
 
     def __init__(self, launch: Launch) -> None:
         settings = ServerSettings(**{"retries": _RETRIES, **launch.variant.args})
-        self._launch, self._server = launch, Server(settings, launch.variant.model_name)
+        self._launch, self._server = launch, Server(settings, launch.variant)
         url, client = f"{settings.api}/chat/completions", self._server.client
         super().__init__(client, url, settings.workers, launch.progress)
         self._endpoint = Endpoint(client, url, self._server.model, _SAMPLE)

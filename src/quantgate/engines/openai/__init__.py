@@ -57,7 +57,7 @@ class ServerSettings:
 
 
 def check_servers(variants: Sequence[Variant]) -> None:
-    served: dict[tuple[str, str], Variant] = {}
+    served: dict[tuple[str, str | None], Variant] = {}
     for variant in variants:
         settings = ServerSettings(**variant.args)
         try:
@@ -82,7 +82,7 @@ def check_servers(variants: Sequence[Variant]) -> None:
         if unknown := [name for name in settings.skip if name not in BEHAVIOURS]:
             advice = nearest(str(unknown[0]), BEHAVIOURS)
             raise InputError(f"{variant.id}: `skip` names no behaviour {unknown[0]!r}. {advice}")
-        other = served.setdefault((settings.api, settings.served_model), variant)
+        other = served.setdefault((settings.api, settings.served_model or variant.adapter), variant)
         if (other.model, other.quantization) != (variant.model, variant.quantization):
             raise InputError(
                 f"{other.id} and {variant.id} are the same model on {settings.api}: "
@@ -95,6 +95,7 @@ SPEC = EngineSpec(
     adapter="quantgate.engines.openai.adapter:OpenAiAdapter",
     weights=None,
     streams=True,
+    takes_lora=True,
     arguments={name: kind for name, kind in ARGUMENTS.items() if name != "greedy"},
     zero_allowed=("retries",),
     server_url=lambda args: ServerSettings(**args).api,

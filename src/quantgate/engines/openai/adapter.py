@@ -21,7 +21,7 @@ _OPENAI_LOGPROBS = 5
 class OpenAiAdapter:
     def __init__(self, launch: Launch) -> None:
         settings = ServerSettings(**launch.variant.args)
-        self._server = server = Server(settings, launch.variant.model_name)
+        self._server = server = Server(settings, launch.variant)
         client, slots = server.client, server.about.get("total_slots")
         api: Api
         if server.kind == "llamacpp" and slots and not settings.scoring:

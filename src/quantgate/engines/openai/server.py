@@ -5,7 +5,9 @@ from dataclasses import replace
 from typing import Any
 
 from quantgate.config.sampling import Sampling
+from quantgate.config.variant import Variant, portable_name
 from quantgate.engines.http import Client, expecting_shape
+from quantgate.engines.lora import require_effect
 from quantgate.engines.openai import ServerSettings
 from quantgate.engines.protocol import EngineInfo
 from quantgate.errors import InputError, nearest
@@ -19,7 +21,7 @@ _PROBED_FIELDS = (
 
 
 class Server:
-    def __init__(self, settings: ServerSettings, model_name: str) -> None:
+    def __init__(self, settings: ServerSettings, variant: Variant) -> None:
         self.settings = settings
         self.client = Client(
             key=settings.key(),
@@ -27,12 +29,14 @@ class Server:
             timeout=settings.request_timeout,
             retries=settings.retries,
         )
-        self._card = self._find_model(model_name)
+        self._card = self._find_model(variant)
         owner = str(self._card.get("owned_by", "server"))
         # Ollama gives as the owner the namespace of the model, which is "library" by default.
         self.model, self.kind = self._card["id"], "ollama" if owner == "library" else owner
         page = _ABOUT.get(self.kind, "version")
         self.about = self.client.optional_json(f"{settings.root}/{page}")
+        if variant.adapter:
+            self._require_lora(variant)
 
     def describe(self, **fields: Any) -> EngineInfo:
         """What all servers have in common, with an engine's own `fields`."""
@@ -59,12 +63,32 @@ class Server:
         """A retry would hide a failure inside a timing."""
         self.client.retries = 0 if is_timed else self.settings.retries
 
-    def _find_model(self, default: str) -> Mapping[str, Any]:
-        url, wanted = f"{self.settings.api}/models", self.settings.served_model
+    def _require_lora(self, variant: Variant) -> None:
+        """vLLM and SGLang list the model under an adapter as its `parent`, to compare it with."""
+        url, parent = f"{self.settings.api}/completions", self._card.get("parent")
+
+        def top_logprobs(uses_lora: bool) -> list[float]:
+            body = {"prompt": "Once there was", "max_tokens": 1, "temperature": 0, "logprobs": 5}
+            answer = self.client.json(url, body | {"model": self.model if uses_lora else parent})
+            with expecting_shape(url):
+                return [*answer["choices"][0]["logprobs"]["top_logprobs"][0].values()]
+
+        if parent:
+            require_effect(self.model, top_logprobs)
+        elif not variant.has_adapter_files:
+            raise InputError(
+                f"{self.settings.api} does not list {self.model!r} as an adapter. If it is one, "
+                "give its folder as `adapter` and its name as `served_model`, so that the server "
+                "can be compared with the model and that adapter."
+            )
+
+    def _find_model(self, variant: Variant) -> Mapping[str, Any]:
+        url = f"{self.settings.api}/models"
+        wanted = self.settings.served_model or portable_name(variant.adapter or "")
         listing = self.client.json(url)
         with expecting_shape(url):
             cards = {str(card["id"]): card for card in listing["data"]}
-        name = wanted or (next(iter(cards)) if len(cards) == 1 else default)
+        name = wanted or (next(iter(cards)) if len(cards) == 1 else variant.model_name)
         # Ollama lists each name with its tag.
         card: Mapping[str, Any] | None = cards.get(name) or cards.get(f"{name}:latest")
         if card is None:

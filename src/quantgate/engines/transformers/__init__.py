@@ -5,6 +5,7 @@ from quantgate.engines.registry import EngineSpec, toggle
 SPEC = EngineSpec(
     adapter="quantgate.engines.transformers.adapter:TransformersAdapter",
     extra="transformers",
+    takes_lora=True,
     arguments={
         "device": str,
         "max_memory_gib": float,

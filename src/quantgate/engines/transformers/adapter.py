@@ -39,6 +39,7 @@ from quantgate.engines.transformers.batching import (
     sharing_prefixes,
 )
 from quantgate.engines.transformers.decoding import Decoder
+from quantgate.engines.transformers.lora import add_lora, without_lora_layers
 from quantgate.engines.transformers.rounding import rounding
 from quantgate.errors import Unsupported
 
@@ -59,6 +60,8 @@ class TransformersAdapter:
         if "threads" in args:
             torch.set_num_threads(args["threads"])
         self._model, self._layers = loading.load_model(launch)
+        if launch.lora:
+            add_lora(self._model, launch.lora)
         found = {parameter.device for parameter in self._model.parameters()}
         self._is_offloaded = any(device.type == "meta" for device in found)
         gpus = sorted((device for device in found if device.type == "cuda"), key=str)
@@ -79,7 +82,7 @@ class TransformersAdapter:
         method = declared_format(Path(self._launch.weights)).method
         if found["quantization"] in ("nf4", "int8"):
             method = "bitsandbytes"
-        libraries = ["torch", "transformers", *filter(None, [method])]
+        libraries = ["torch", "transformers", *filter(None, [method, self._launch.lora and "peft"])]
         config = self._model.config
         return EngineInfo(
             versions=host.versions(*libraries),
@@ -184,9 +187,9 @@ class TransformersAdapter:
             if self._devices[0].type == "cpu" and not self._timed:
                 changes.enter_context(grouping_queries())
             if self._rounded_like:
-                changes.enter_context(
-                    rounding(self._model, self._rounded_like, self._launch.variant.recipe.ignore)
-                )
+                ignore = self._launch.variant.recipe.ignore
+                with without_lora_layers(self._model):
+                    changes.enter_context(rounding(self._model, self._rounded_like, ignore))
             yield
 
     def _use_sparse_kernels(self) -> None:

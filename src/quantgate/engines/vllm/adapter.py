@@ -2,21 +2,27 @@
 
 import dataclasses
 import inspect
+import json
 import os
 import re
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Sequence
 from importlib.util import find_spec
-from typing import Any
+from pathlib import Path
+from typing import Any, get_args
+from unittest.mock import patch
 
 import torch
 import vllm
+from vllm.config.lora import MaxLoRARanks
+from vllm.lora.request import LoRARequest
 
 from quantgate.config.formats import Scheme
 from quantgate.config.sampling import MAX_LOGPROBS, WIDE_LOGPROBS, Sampling
 from quantgate.config.variant import Variant
 from quantgate.engines import host
+from quantgate.engines.lora import require_effect
 from quantgate.engines.protocol import (
     Completion,
     EngineInfo,
@@ -76,9 +82,12 @@ class VllmAdapter:
         arguments = _llm_arguments(launch)
         self._has_probe = arguments.get("worker_extension_cls") == _PROBE
         self._llm = vllm.LLM(**arguments)
+        self._lora = LoRARequest("adapter", 1, launch.lora) if launch.lora else None
         self._steps = _StepWatcher(self._llm.llm_engine.engine_core, launch.progress)
         # Kernels are compiled on first use. That is load time, not part of a round.
         self.generate([launch.sample], Sampling(max_tokens=2, ignore_eos=True))
+        if launch.lora:
+            require_effect(launch.lora, self._next_logprobs)
 
     def describe(self) -> EngineInfo:
         from vllm.platforms import current_platform
@@ -188,7 +197,14 @@ class VllmAdapter:
 
     def _run(self, prompts: Sequence[Tokens], parameters: object) -> list[Any]:
         inputs = [{"prompt_token_ids": list(prompt)} for prompt in prompts]
-        return self._llm.generate(inputs, parameters, use_tqdm=False) if inputs else []
+        if not inputs:
+            return []
+        return list(self._llm.generate(inputs, parameters, use_tqdm=False, lora_request=self._lora))
+
+    def _next_logprobs(self, uses_lora: bool) -> list[float]:
+        with patch.object(self, "_lora", self._lora if uses_lora else None):
+            [answer] = self.generate([self._launch.sample], Sampling(max_tokens=1, logprobs=5))
+        return [logprob for _, logprob in answer.logprobs[0].top]
 
     def _parameters(self, sampling: Sampling, **more: object) -> Any:
         return vllm.SamplingParams(
@@ -249,8 +265,16 @@ def _llm_arguments(launch: Launch) -> dict[str, Any]:
         "disable_log_stats": False,
         "worker_extension_cls": _PROBE,
         "max_logprobs": WIDE_LOGPROBS,
+        **(_lora_arguments(Path(launch.lora)) if launch.lora else {}),
         **variant.args,
     }
+
+
+def _lora_arguments(folder: Path) -> dict[str, Any]:
+    config = json.loads((folder / "adapter_config.json").read_bytes())
+    rank, sizes = config.get("r", 1), get_args(MaxLoRARanks)
+    most = next((size for size in sizes if size >= max(rank, 8)), rank)
+    return {"enable_lora": True, "max_lora_rank": most}
 
 
 def _lists_widely(config: Any) -> bool:
