@@ -19,6 +19,7 @@ DOUBLED, SHIFTED, REORDERED = (1.0, 0.1, 1.0), (0.4, 0.39, 0.4), (1.4, 1.0, 0.1)
         ([(0.3, 0.1, 0.3), (0.12, 0.1, 0.12), (5.0, 0.1, 5.0)], []),
         ([ROUNDED, DOUBLED, ROUNDED], [1]),
         ([ROUNDED, REORDERED, ROUNDED], [1]),
+        ([DOUBLED] * 2 + [ROUNDED] * 30, [0, 1]),
         ([CALIBRATED, CALIBRATED, SHIFTED], [2]),
         ([REORDERED, REORDERED, (1.4, 1.0, 0.4)], [2]),
     ],

@@ -4,7 +4,7 @@ import json
 import os
 import subprocess
 import time
-from itertools import chain, repeat
+from itertools import chain, count, repeat
 from pathlib import Path
 
 import pytest
@@ -19,6 +19,7 @@ from quantgate import Engine, InputError, Prompt, Variant
 from quantgate.cli.main import main
 from quantgate.config.grids import claimed_format
 from quantgate.data.tokenizer import Tokenizer
+from quantgate.engines.chat.adapter import chat_settings
 from quantgate.report.failure import failure_note
 
 KEY = "sk-very-secret-0123456789"
@@ -54,10 +55,14 @@ def outcomes(check):
     return {one.name: one.outcome for one in check.behaviours}
 
 
+def not_passed(check):
+    return [one.name for one in check.behaviours if one.outcome != "pass"]
+
+
 def test_a_sound_server_passes_every_behaviour_and_is_then_gated(server):
     recorded, again = drift(server), drift(server, update=False)
     assert (recorded.update, again.verdict) == ("stored", "pass")
-    assert ({*outcomes(again).values()}, len(again.gates)) == ({"pass"}, 9)
+    assert (not_passed(again), len(again.gates)) == (["temperature", "top_p"], 10)
     assert any("which model it runs was not checked" in note for note in again.notes)
     assert main(["report", "quantgate-results", "--html=report.html"]) == 0
 
@@ -78,6 +83,8 @@ def test_a_sound_server_passes_every_behaviour_and_is_then_gated(server):
         ("call left as text", "tool_calls", "did not arrive as a tool call"),
         ("arguments cut", "tool_calls", "arrived damaged"),
         ("streamed call lost", "tool_calls", "the streamed tool call is '[]'"),
+        ("streamed arguments lost", "tool_calls", "the streamed tool call is"),
+        ("hidden system prompt", "prompt_tokens", "Suspect a hidden system prompt"),
         ("schema ignored", "json_schema", "does not fit the schema"),
     ],
 )
@@ -92,6 +99,40 @@ def test_a_fault_fails_its_own_behaviour_and_is_never_accepted(server, fault, be
     assert (f"{behaviour}: " in check.reason, words in check.reason) == (True, True)
     assert f"To see the fault in {behaviour}:\n  curl -sS {server.url}/" in failure_note(check)
     assert drift(server, {"skip": [*failed]}).verdict == "pass"
+
+
+@pytest.mark.parametrize(("fault", "outcome"), [("", "pass"), ("streamed content lost", "fail")])
+def test_streams_are_judged_though_the_reasoning_never_repeats(server, fault, outcome):
+    numbers, encode = count(), server.tokenizer.encode_text
+    thought = "<think>Let me think about this, try {}.</think>It is so."
+    server.write = lambda *_: [*encode(thought.format(next(numbers))), 2]
+    server.faults.add(fault)
+    assert outcomes(drift(server))["streaming"] == outcome
+
+
+def test_a_budget_that_cannot_be_judged_is_no_pass(server):
+    configure(server, budget={"bf16": {"kl": 0.1}})
+    [check] = quantgate.run(kinds=["drift"], update=True).checks
+    assert (check.verdict, "with `ladder = false`" in check.reason) == ("inconclusive", True)
+
+
+@pytest.mark.parametrize(
+    ("args", "key"),
+    [
+        ({"base_url": "http://localhost:8000"}, KEY),
+        ({"base_url": "https://provider.example/v1"}, None),
+        ({"base_url": "https://provider.example/v1", "api_key_env": "OPENAI_API_KEY"}, KEY),
+    ],
+)
+def test_another_host_gets_only_a_key_that_was_named_for_it(monkeypatch, args, key):
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    assert chat_settings(args).key() == key
+
+
+def test_a_gateway_need_not_list_its_models(server):
+    server.fault = lambda handler, _: "models" in handler.path and handler.reply("no", 404)
+    assert drift(server).verdict == "invalid"
+    assert drift(server, {"served_model": "any"}).verdict == "pass"
 
 
 def test_the_curl_line_repeats_the_request_and_no_file_has_the_key(server):
@@ -128,13 +169,22 @@ def test_a_missing_or_damaged_snapshot_is_no_pass(server):
 
 def test_a_strict_api_is_sent_only_what_it_takes(server):
     server.refused = {"max_tokens", "top_k", "min_p", "seed", "logprobs", "return_token_ids"}
-    assert {*outcomes(drift(server)).values()} == {"pass"}
+    assert not_passed(drift(server)) == ["temperature", "top_p"]
 
 
 def stalling(server):
     def change(events):
         yield from events[:2]
         server.closing.wait(60)
+
+    return change
+
+
+def pinging(server):
+    def change(events):
+        yield from events[:2]
+        while not server.closing.wait(0.05):
+            yield b": ping\n\n"
 
     return change
 
@@ -148,6 +198,7 @@ def hanging_up(events):
     ("change", "words"),
     [
         (stalling, "sent nothing for 0.5 s"),
+        (pinging, "sent nothing for 0.5 s"),
         (lambda _: hanging_up, "dropped the connection"),
         (lambda _: lambda events: events[:-2], "ended early"),
         (lambda _: lambda events: [events[0], '{"choices": [', *events[1:]], "JSON object"),
@@ -158,7 +209,7 @@ def hanging_up(events):
 )
 def test_a_broken_stream_is_invalid(server, change, words):
     server.change_stream = change(server)
-    check = drift(server, {"request_timeout": 0.5})
+    check = drift(server, {"request_timeout": 0.5 if change in (stalling, pinging) else 60})
     assert (check.verdict, words in check.reason) == ("invalid", True), check.reason
 
 

@@ -123,6 +123,12 @@ def test_a_server_within_its_claim_is_still_held_to_its_snapshot(server):
     assert check.updated.startswith("logit gap ")
 
 
+def test_answers_that_turn_into_broken_characters_are_no_pass(server):
+    write, garbage = server.write, server.tokenizer.encode_text("\ufffd!" * 7)
+    server.write = lambda *asked: [*write(*asked)[:4], *garbage][: asked[2]["max_tokens"]]
+    assert checked(server).verdict == "fail"
+
+
 class Words:
     """A tokenizer in which "ab" is one token, and also two."""
 

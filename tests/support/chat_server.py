@@ -85,11 +85,12 @@ class ChatHandler(Handler):
         faults = self.server.faults
         yield {"role": "assistant", "content": ""}
         for key in ("reasoning_content", "content"):
-            text = message.get(key) or ""
+            text = "" if f"streamed {key} lost" in faults else message.get(key) or ""
             yield from ({key: one} for one in (text[1:] if "stream drops text" in faults else text))
         for call in () if "streamed call lost" in faults else message.get("tool_calls", ()):
             yield {"tool_calls": [{"index": 0, "function": {"name": call["function"]["name"]}}]}
-            for piece in call["function"]["arguments"]:
+            is_lost = "streamed arguments lost" in faults
+            for piece in "{}" if is_lost else call["function"]["arguments"]:
                 yield {"tool_calls": [{"index": 0, "function": {"arguments": piece}}]}
 
 

@@ -161,8 +161,10 @@ class Handler(BaseHTTPRequestHandler):
         self.send_header("Transfer-Encoding", "chunked")
         self.end_headers()
         for event in chain(events, ["[DONE]"]):
-            line = event if isinstance(event, str) else json.dumps(event, ensure_ascii=False)
-            data = f"data: {line}\r\n\r\n".encode()
+            line = (
+                event if isinstance(event, str | bytes) else json.dumps(event, ensure_ascii=False)
+            )
+            data = line if isinstance(line, bytes) else f"data: {line}\r\n\r\n".encode()
             self.wfile.write(b"%x\r\n%s\r\n" % (len(data), data))
         self.wfile.write(b"0\r\n\r\n")
         return True

@@ -44,6 +44,8 @@ _ROOM, _ROOM_TO_REASON = 48, 2048
 # Just over 4,096, where several servers cut a prompt by default.
 _LONG_PROMPT_TOKENS = 4400
 _STREAM_TRIES = 4
+# So many characters of an answer repeat even on a noisy server.
+_BEGINNING = 16
 _BROKEN = "\ufffd"
 _EXCERPT = 80
 
@@ -95,8 +97,9 @@ def with_losses(now: Sequence[Behaviour], accepted: Collection[str]) -> list[Beh
     """A behaviour that passed when the server was accepted fails if it is gone."""
 
     def is_gone(one: Behaviour) -> bool:
-        # A model that no longer makes the call may not have been shown the tools.
-        return one.outcome == "absent" or (one.name, one.outcome) == ("tool_calls", "untested")
+        # A model that no longer calls or ends may have been denied its tools or its end token.
+        is_telling = one.name in ("tool_calls", "end_token")
+        return one.outcome == "absent" or (is_telling and one.outcome == "untested")
 
     lost = {"outcome": "fail", "is_lost": True}
     return [structs.replace(b, **lost) if b.name in accepted and is_gone(b) else b for b in now]
@@ -140,6 +143,8 @@ class _Trials:
         if reply.tokens and not reply.reasoning:
             ends = self._tokenizer.end_ids
             own = self._tokenizer.decode([t for t in reply.tokens if t not in ends])
+            if self._tokenizer.marks:  # A parser drops the marks of reasoning that is empty.
+                own = own.rpartition(self._tokenizer.marks.reply.strip())[2]
             if own.strip().rstrip(_BROKEN) != text and not self._leaked(text):
                 detail = f"its text is {_cut(text)}, but its tokens spell {_cut(own)}"
                 raise _Finding("fail", detail, reply)
@@ -208,9 +213,8 @@ class _Trials:
         reply = self._reply(whole)
         if not self._has_call(reply):
             raise _Finding("untested", "the model made no call", reply)
-        streamed = self._reply(replace(whole, stream=True))
-        if not self._has_call(streamed):
-            self._compare_streamed(whole)
+        self._has_call(self._reply(replace(whole, stream=True)))
+        self._compare_streamed(whole, "tool call")
 
     def json_schema(self) -> None:
         question = replace(self._question("Name the capital of Norway, in JSON."), schema=_CITY)
@@ -261,22 +265,28 @@ class _Trials:
                 return stop, text[:at]
         raise _Untestable("untested", "the model wrote too little to stop within", reply)
 
-    def _compare_streamed(self, question: Question) -> None:
-        """Rounding may change an answer, so a stream fails only if it never equals a whole one."""
-        wholes, streams = [_outcome(self._reply(question))], []
-        for _ in range(_STREAM_TRIES):
-            reply = self._reply(replace(question, stream=True), is_fresh=True)
-            streams.append(_outcome(reply))
+    def _compare_streamed(self, question: Question, *only: str) -> None:
+        """Rounding may change an answer, so a stream fails only in a part that always repeats."""
+
+        def parts(reply: ServerReply) -> dict[str, object]:
+            return {k: v for k, v in _outcome(reply).items() if k in only or not only}
+
+        wholes, streams = [parts(self._reply(question))], []
+        for again in range(_STREAM_TRIES):
+            reply = self._reply(replace(question, stream=True), is_fresh=bool(again))
+            streams.append(parts(reply))
             if any(one in wholes for one in streams):
                 return
-            wholes.append(_outcome(self._reply(question, is_fresh=True)))
-        if any(one in wholes for one in streams):
-            return
-        if any(one != wholes[-1] for one in wholes[1:]):
+            wholes.append(parts(self._reply(question, is_fresh=True)))
+        # The first may have been computed with an empty prefix cache.
+        stable = {k: v for k, v in wholes[-1].items() if all(one[k] == v for one in wholes[1:])}
+        for name, value in stable.items():
+            if all(one[name] not in (value, wholes[0][name]) for one in streams):
+                own, whole = _cut(str(streams[-1][name])), _cut(str(value))
+                detail = f"the streamed {name} is {own}, and the whole one is {whole}"
+                raise _Finding("fail", detail, reply)
+        if "beginning" not in stable and not any(one in wholes for one in streams):
             raise _Finding("untested", "its answers do not repeat", reply)
-        name = next(name for name, value in wholes[-1].items() if streams[-1][name] != value)
-        own, whole = (_cut(str(one[name])) for one in (streams[-1], wholes[-1]))
-        raise _Finding("fail", f"the streamed {name} is {own}, and the whole one is {whole}", reply)
 
     def _has_call(self, reply: ServerReply) -> bool:
         """Whether the model's call has arrived. One that has been damaged or lost raises."""
@@ -334,6 +344,8 @@ def _outcome(reply: ServerReply) -> Mapping[str, object]:
         "reasoning": reply.reasoning.strip().rstrip(_BROKEN),
         "tool call": [(name, _parsed(arguments)) for name, arguments in reply.calls],
         "`finish_reason`": reply.finish_reason,
+        "beginning": (reply.reasoning + reply.content).strip()[:_BEGINNING].rstrip(_BROKEN),
+        "content": "present" if reply.content.strip() else "empty",
     }
 
 

@@ -49,11 +49,16 @@ class Baseline:
     is_unverified: bool = False
 
 
+def other_engine_floor(finest_rung: float, thresholds: Thresholds) -> float:
+    """What other kernels may cost a model whose finest rung has this figure."""
+    return max(thresholds.other_engine_kl, 2 * thresholds.peer_factor * finest_rung)
+
+
 def other_engine_limits(ladder: Ladder | None, thresholds: Thresholds) -> Limits:
     """For the KL between the unquantized model on two engines."""
     if thresholds.source("kl") == "user":
         return Limits.budget(thresholds.budget.kl, "user")
-    measured = 2 * thresholds.peer_factor * (ladder.noise if ladder else 0.0)
+    measured = other_engine_floor(ladder.noise if ladder else 0.0, thresholds)
     if measured > thresholds.other_engine_kl:
         return Limits.budget(measured, "calibrated")
     return Limits.budget(thresholds.other_engine_kl, "default")

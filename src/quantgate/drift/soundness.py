@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from quantgate.config.grids import WeightError
 from quantgate.core.payloads import BlockShift, OddMatrix
@@ -23,7 +24,7 @@ from quantgate.engines.protocol import Completion
 
 # Outputs that are this far from the reference's, relative to its size, are unrelated to it.
 _UNRELATED = 1.0
-_MUCH_CLOSER = 0.8
+_MUCH_CLOSER, _METHOD_SHARE = 0.8, 0.25
 # The relative error of storing a matrix or its scales in bf16.
 _LEAST_ERROR = 0.004
 
@@ -51,14 +52,25 @@ def judged_matrices(errors: Sequence[WeightError]) -> list[OddMatrix]:
     kinds = defaultdict(list)
     for one in errors:
         kinds[re.sub(r"\d+(?=\.)", "*", one.name)].append(one)
-    found = [matrix for kind in kinds.values() for matrix in _among_its_kind(kind)]
+    # Smoothing or reordering is the checkpoint's method only if it shows in much of some kind.
+    shares = [_is_closer(kind).mean(0) for kind in kinds.values()]
+    methods = np.max(shares, axis=0, initial=0) > _METHOD_SHARE
+    found = [matrix for kind in kinds.values() for matrix in _among_its_kind(kind, methods)]
     return sorted(found, key=lambda matrix: -matrix.excess)
 
 
-def _among_its_kind(kind: Sequence[WeightError]) -> Iterator[OddMatrix]:
-    forms = np.array([[one.as_stored, one.rescaled, one.reordered] for one in kind])
+def _forms(kind: Sequence[WeightError]) -> NDArray[np.float64]:
+    return np.array([[one.as_stored, one.rescaled, one.reordered] for one in kind])
+
+
+def _is_closer(kind: Sequence[WeightError]) -> NDArray[np.bool_]:
+    """For each matrix and form, whether it is much closer to the model's than as it is stored."""
+    return _forms(kind) < _MUCH_CLOSER * _forms(kind)[:, :1]
+
+
+def _among_its_kind(kind: Sequence[WeightError], methods: NDArray[np.bool_]) -> Iterator[OddMatrix]:
     # Scales or an order that only one matrix needs undone are a fault, and no method.
-    is_method = (forms < _MUCH_CLOSER * forms[:, :1]).sum(0) > 1
+    is_method, forms = methods & (_is_closer(kind).sum(0) > 1), _forms(kind)
     errors = np.where(is_method, forms, forms[:, :1]).min(1)
     for at, one in enumerate(kind if len(kind) > 1 else ()):
         usual = float(np.median(np.delete(errors, at)))

@@ -41,6 +41,22 @@ class _Reset(EngineError):
     """The connection could not be made, or was dropped."""
 
 
+class _Watched(httpx.SyncByteStream):
+    """Times out a stream of events that sends only the comments which keep a connection alive."""
+
+    def __init__(self, stream: Any, timeout: float) -> None:
+        self._stream, self._timeout, self.last_event = stream, timeout, time.monotonic()
+
+    def __iter__(self) -> Iterator[bytes]:
+        for chunk in self._stream:
+            yield chunk
+            if time.monotonic() - self.last_event > self._timeout:
+                raise httpx.ReadTimeout("no event")
+
+    def close(self) -> None:
+        self._stream.close()
+
+
 class Client:
     """One server's thread-safe connection pool. `key_name` is the variable that holds `key`."""
 
@@ -94,7 +110,9 @@ class Client:
                 response.read()
                 self._object(response.text, url)
                 raise EngineError(f"{url} ignored `stream`, and answered in one piece")
+            response.stream = stream = _Watched(response.stream, self._timeout)
             for event in EventSource(response).iter_sse():
+                stream.last_event = time.monotonic()
                 if event.data.strip() not in ("", "[DONE]"):
                     yield self._object(event.data, url)
 
@@ -173,7 +191,8 @@ class Client:
         if status in (401, 403):
             # The body is left out: servers quote the key back, whole or in part.
             problem = "rejected the key in" if self._key else "wants a key: set"
-            return Refused(f"{url} {problem} ${self._key_name} (HTTP {status})", status)
+            where = f"${self._key_name}" if self._key_name else "`api_key_env` to its variable"
+            return Refused(f"{url} {problem} {where} (HTTP {status})", status)
         wait = _seconds(response.headers.get("retry-after"))
         if wait and wait <= _MAX_WAIT:
             self._quiet_until = max(self._quiet_until, time.monotonic() + wait)

@@ -17,6 +17,8 @@ _SETTINGS = {
 
 
 def _identity(gate: GateResult, check: Check) -> Wording:
+    if not check.metrics["prompts"]:
+        return Wording("its `kl` budget cannot be judged with `ladder = false`")
     if gate.value is None:
         return Wording("too little of its text could be matched with the model's tokens")
     figure = f"its {_FIGURES[gate.metric]} is {gate.value:.4f} nats a token"

@@ -13,6 +13,7 @@ from quantgate.data.tokenizer import Tokenizer
 from quantgate.drift.kl import divergence, logit_gaps
 from quantgate.engines.logprobs import NO_TOKEN, Floats, Logprobs
 from quantgate.engines.protocol import ListedToken, PackedPositions, Position, ServerReply, Tokens
+from quantgate.errors import InputError
 
 # One token's logit gap counts up to this many nats, so that no single token decides.
 LARGEST_GAP = 3.0
@@ -40,6 +41,17 @@ class Answer:
         tokens = reply.tokens or _from_logprobs(reply, text, tokenizer)
         is_exact = bool(tokens)
         tokens = tokens or tokenizer.encode_text(text)
+        if (
+            not is_exact
+            and tokenizer.marks
+            and (reply.completion_tokens or 0) > 2 * len(tokens) + 8
+        ):
+            raise InputError(
+                f"the server counts {reply.completion_tokens} tokens in an answer that shows "
+                f"{len(tokens)}, so it hides the model's reasoning, and the answer cannot be "
+                "scored. Switch reasoning off in `chat_template_kwargs`, or set `ladder = false` "
+                "to gate only its behaviours."
+            )
         has_end = tokens and tokens[-1] in tokenizer.end_ids
         if (reply.finish_reason == "stop" and not has_end) or not tokens:
             tokens += tokenizer.end_ids[-1:]
@@ -101,17 +113,29 @@ class Scored:
 
         If the tokens were sampled from the model as `sampling` says, the mean of these is 0.5.
         """
-        model, sharpness = self.model, 1 / sampling.temperature
-        weights, last = np.exp(model.top * sharpness), np.exp(model.top[:, -1:])
-        unlisted = (1 - np.exp(model.top).sum(1, keepdims=True)).clip(0)
+        model = self.model
+        listed, unlisted = self._quantile_table(sampling)
+        is_chosen = model.top_ids == model.tokens[:, None]
+        return np.asarray(np.where(is_chosen.any(1), (listed * is_chosen).sum(1), unlisted))
+
+    def quantiles_if_ignored(self, sampling: Sampling) -> tuple[Floats, Floats]:
+        """What to expect of `quantiles` if the server is greedy, and if it samples plainly."""
+        listed, unlisted = self._quantile_table(sampling)
+        shares = np.exp(self.model.top)
+        return listed[:, 0], (listed * shares).sum(1) + unlisted * (1 - shares.sum(1))
+
+    def _quantile_table(self, sampling: Sampling) -> tuple[Floats, Floats]:
+        """At each position, the quantile of each listed token, and that of any other."""
+        top, sharpness = self.model.top, 1 / sampling.temperature
+        weights, last = np.exp(top * sharpness), np.exp(top[:, -1:])
+        unlisted = (1 - np.exp(top).sum(1, keepdims=True)).clip(0)
         # The unlisted tokens are taken to be spread evenly in probability, below the last listed.
         unlisted *= last ** (sharpness - 1) / sharpness
         shares = weights / (weights.sum(1, keepdims=True) + unlisted)
         above, listed = shares.cumsum(1) - shares, shares.sum(1)
         kept = np.maximum((shares * (above < sampling.top_p)).sum(1), sampling.top_p)
-        is_chosen = model.top_ids == model.tokens[:, None]
-        own = ((above + shares / 2) * is_chosen).sum(1)
-        return np.asarray((np.where(is_chosen.any(1), own, (listed + kept) / 2) / kept).clip(max=1))
+        own = (above + shares / 2) / kept[:, None]
+        return own.clip(max=1), ((listed + kept) / 2 / kept).clip(max=1)
 
     def passes_an_end(self, tokenizer: Tokenizer) -> bool:
         """Whether it goes on at a place where the model is all but sure to end."""
@@ -127,7 +151,9 @@ def _surely_its_own(answer: Answer, model: Logprobs, tokenizer: Tokenizer) -> in
     token that fits the text too. From there on the context is in doubt, so the rest is left out.
     """
     tokens, ends = answer.tokens, tokenizer.end_ids
-    is_better = (model.top > model.chosen[:, None]) & (model.top_ids != NO_TOKEN)
+    # A token that the model would hardly choose excuses nothing, however well it fits.
+    floor = np.maximum(model.chosen, model.top[:, 0] - LARGEST_GAP)
+    is_better = (model.top > floor[:, None]) & (model.top_ids != NO_TOKEN)
     for at in map(int, np.flatnonzero(is_better.any(1))):
         better = model.top_ids[at][is_better[at]].tolist()
         if tokens[at] in ends and {*better} & {*ends}:
@@ -143,6 +169,6 @@ def _surely_its_own(answer: Answer, model: Logprobs, tokenizer: Tokenizer) -> in
             if at == 0 or tokens[at] in ends:
                 piece = piece.strip()
             is_part = "\ufffd" in piece and not rest[:2].isascii()
-            if is_part or rest.startswith((piece, "\ufffd")) or piece.startswith(rest):
+            if is_part or rest.startswith(piece) or piece.startswith(rest):
                 return at
     return len(tokens)

@@ -7,6 +7,7 @@ from typing import Literal
 from msgspec import structs
 
 from quantgate.config.grids import Peer, claimed_format
+from quantgate.config.sampling import Sampling
 from quantgate.core.payloads import Behaviour, ChatPayload, Metrics, WorstPrompt
 from quantgate.core.results import Check, Problem
 from quantgate.core.rule import Estimate, Gate, Limits
@@ -14,15 +15,18 @@ from quantgate.drift import behaviour
 from quantgate.drift.chat.accepted import AcceptedAnswer, AcceptedChat
 from quantgate.drift.chat.answers import Scored
 from quantgate.drift.chat.identity import Judge, Placing, looks_at, mean_of
-from quantgate.drift.chat.measure import Examiner, Identity, is_decided
+from quantgate.drift.chat.measure import SAMPLINGS, Examiner, Identity, as_conversation, is_decided
 from quantgate.drift.metrics import token_mean
 from quantgate.drift.probe import DriftProbe
+from quantgate.engines.protocol import Question
 from quantgate.errors import SnapshotLost
 from quantgate.files import shown
 from quantgate.steps import Comparison, Context, Steps, failing
 from quantgate.store.snapshots import changes
 
 _WORST_PROMPTS, _GIST_CHARACTERS = 5, 300
+# The prompts that are sent only to have their tokens counted.
+_COUNTED = 12
 
 
 @dataclass(frozen=True)
@@ -95,7 +99,20 @@ class ChatDrift(Steps[_Baseline, _Findings]):
         )
 
     def _unexamined(self) -> _Findings:
-        return _Findings(behaviour.behaviours_of(self.engine))
+        engine, skipped = self.engine, self.variant.args.get("skip", ())
+        found = behaviour.behaviours_of(engine)
+        if "prompt_tokens" not in skipped:
+            sent = [engine.as_sent(as_conversation(p)) for p in self._workload.prompts[:_COUNTED]]
+            questions = [Question(one, Sampling(max_tokens=1, temperature=1.0)) for one in sent]
+            replies = engine.ask(questions, "counting its prompts")
+            found.insert(0, behaviour.prompt_tokens([*zip(map(len, sent), replies, strict=True)]))
+        why = "it takes the model to judge a sampler"
+        found += [Behaviour(name, "untested", why) for name in SAMPLINGS if name not in skipped]
+        if self.context.thresholds.source("kl") != "user":
+            return _Findings(found)
+        # The user's budget has no figure to judge.
+        gates = Judge(self.context.thresholds, 1).identity({}, None, is_dense=False)
+        return _Findings(found, Identity(gates=gates))
 
     def _examined(self, baseline: _Baseline) -> _Findings:
         engine, workload = self.engine, self._workload

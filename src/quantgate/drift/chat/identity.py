@@ -17,13 +17,15 @@ from quantgate.core.statistics import Ratio, fewest_units
 from quantgate.core.thresholds import Thresholds
 from quantgate.drift.chat.answers import LARGEST_GAP, Scored
 from quantgate.drift.ladder import Divergences, Ladder
+from quantgate.drift.limits import other_engine_floor
+from quantgate.drift.metrics import token_mean
 from quantgate.drift.noise import ALPHA
 from quantgate.engines.logprobs import Logprobs
 
 _FIRST_LOOK = 12
 # Over all the looks, the chance that a gate fails a server which is just at its tolerance.
 _FALSE_ALARMS = 0.01
-# A figure has to come from this share of the tokens that were scored.
+# A figure has to come from this share of the answers' tokens.
 _LEAST_SHOWN = 0.5
 
 
@@ -47,7 +49,7 @@ def totals_of(scored: Sequence[Scored], others: Sequence[Logprobs] = ()) -> Tota
                 found[metric][one.answer.prompt.id] = Total(
                     round(float(values.sum()), 5), len(values)
                 )
-    least = _LEAST_SHOWN * sum(len(one.model) for one in scored)
+    least = _LEAST_SHOWN * sum(len(one.answer.tokens) for one in scored)
     return {k: by_id for k, by_id in found.items() if sum(t.tokens for t in by_id.values()) > least}
 
 
@@ -57,6 +59,12 @@ def mean_of(totals: Mapping[str, Total]) -> float:
 
 def _ratio(totals: Mapping[str, Total]) -> Ratio:
     return Ratio.of([one.nats for one in totals.values()], [one.tokens for one in totals.values()])
+
+
+def shift_if_ignored(scored: Sequence[Scored], sampling: Sampling) -> float:
+    """The least that the mean quantile of these tokens moves if `sampling` is not honoured."""
+    cases = zip(*(one.quantiles_if_ignored(sampling) for one in scored), strict=True)
+    return min(abs((token_mean(case) or 0.5) - 0.5) for case in cases)
 
 
 def looks_at(prompts: int) -> list[int]:
@@ -73,13 +81,19 @@ class Judge:
     # How many looks the error rates are shared among.
     looks: int
 
-    def identity(self, totals: Totals, peer: Totals | None, is_dense: bool) -> list[Gate]:
-        """Each figure against what the claimed quantization explains, which `peer` has measured."""
+    def identity(
+        self, totals: Totals, peer: Totals | None, is_dense: bool, finest: Totals | None = None
+    ) -> list[Gate]:
+        """Each figure against what the claimed quantization explains, which `peer` has measured.
+
+        `finest` is from the ladder's finest rung, which shows how much other kernels may cost.
+        """
         if not totals:
             return [Gate("identity", Estimate(None), self._budget(None), metric="logit_gap")]
         gates = []
         for metric, by_id in totals.items():
-            limits = self._budget(mean_of(peer[metric]) if peer else 0.0 if is_dense else None)
+            usual = mean_of(peer[metric]) if peer else 0.0 if is_dense else None
+            limits = self._budget(usual, mean_of(finest[metric]) if finest else 0.0)
             gates.append(
                 Gate("identity", self._estimate(_ratio(by_id), limits), limits, metric=metric)
             )
@@ -108,7 +122,9 @@ class Judge:
         """How far the sampled tokens' mean quantile is from 0.5. `gap` is what the weights cost."""
         each = [one.quantiles(sampling) - 0.5 for one in scored if len(one.model)]
         shift = self.thresholds.rank_shift
-        limits = Limits(shift + gap / 2, 3 * shift + gap / 2)
+        # A confident model leaves a sampler little to choose, so its faults move the ranks less.
+        least = min(shift, shift_if_ignored(scored, sampling) / 3) if name else shift
+        limits = Limits(least + gap / 2, 3 * shift + gap / 2)
         if not each:
             return Gate("token_ranks", Estimate(None), limits, group=name)
         sums, counts = np.array([*map(np.sum, each)]), [*map(len, each)]
@@ -117,12 +133,12 @@ class Judge:
         shifted = replace(up if is_up else down, high=max(up.high, down.high))
         return Gate("token_ranks", shifted, limits, name, "rise" if is_up else "fall")
 
-    def _budget(self, usual: float | None) -> Limits:
+    def _budget(self, usual: float | None, finest: float = 0.0) -> Limits:
         """`usual` is the figure that the claimed format gives, if that is known."""
         thresholds, source = self.thresholds, self.thresholds.source("kl")
         if source == "user" or usual is None:
             return Limits.budget(thresholds.budget.kl, source)
-        tolerance = thresholds.peer_factor * usual + thresholds.other_engine_kl
+        tolerance = thresholds.peer_factor * usual + other_engine_floor(finest, thresholds)
         return Limits(
             tolerance, thresholds.max_loss_factor * tolerance, "peer" if usual else source
         )

@@ -11,16 +11,25 @@ from quantgate.core.rule import Gate
 from quantgate.data.chat import with_tools_as_text
 from quantgate.data.prompts import Prompt
 from quantgate.drift.chat.answers import Answer, Scored
-from quantgate.drift.chat.identity import Judge, Placing, Totals, looks_at, mean_of, totals_of
+from quantgate.drift.chat.identity import (
+    Judge,
+    Placing,
+    Totals,
+    looks_at,
+    mean_of,
+    shift_if_ignored,
+    totals_of,
+)
 from quantgate.drift.ladder import RUNGS
 from quantgate.drift.workload import Workload
 from quantgate.engines.engine import Engine
 from quantgate.engines.logprobs import Logprobs
 from quantgate.engines.protocol import Question, ServerReply, samplings
 from quantgate.errors import EngineError, InputError
+from quantgate.steps import not_passing
 
 # By behaviour, a setting that moves the ranks of sampled tokens far if it is ignored.
-_SAMPLINGS = {"temperature": Sampling(temperature=0.5), "top_p": Sampling(temperature=1, top_p=0.5)}
+SAMPLINGS = {"temperature": Sampling(temperature=0.5), "top_p": Sampling(temperature=1, top_p=0.5)}
 
 
 class _Refusal(EngineError):
@@ -68,6 +77,9 @@ class Examiner:
             if is_greedy:
                 is_dense = bool(self._server.variant.scheme.dtype)
                 gates = judge.identity(found.totals, found.peer, is_dense)
+                if not_passing(gates):
+                    finest = totals_of(scored, self._in_place(Rung(RUNGS[0]), scored))
+                    gates = judge.identity(found.totals, found.peer, is_dense, finest)
                 found = replace(found, gates=[*gates, *judge.regression(found.totals, accepted)])
             else:
                 gate = judge.ranks("", scored, sampling, found.peer_gap)
@@ -84,19 +96,22 @@ class Examiner:
     def samplers(self, gap: float) -> Iterator[tuple[Behaviour, list[Gate]]]:
         """Whether it honours each sampling setting. `gap` is what its weights may cost."""
         skipped = self._server.variant.args.get("skip", ())
-        for name, sampling in (pair for pair in _SAMPLINGS.items() if pair[0] not in skipped):
+        for name, sampling in (pair for pair in SAMPLINGS.items() if pair[0] not in skipped):
             try:
                 for scored in self._looks(sampling):
                     gate = self._judge.ranks(name, scored, sampling, gap)
-                    if is_decided([gate]):
+                    is_ruled_out = gate.estimate.high < shift_if_ignored(scored, sampling) + gap / 2
+                    if gate.verdict == "fail" or (gate.verdict == "pass" and is_ruled_out):
                         break
             except _Refusal as refusal:
                 yield Behaviour(name, "absent", str(refusal), refusal.reply.curl), []
                 continue
             if gate.verdict == "fail":
                 yield Behaviour(name, "fail", curl=scored[0].answer.reply.curl), [gate]
-            else:
+            elif gate.verdict == "pass" and is_ruled_out:
                 yield Behaviour(name, "pass"), [gate]
+            else:
+                yield Behaviour(name, "untested", "too few of its tokens were in doubt"), [gate]
 
     def would_end(self, prompt: Prompt, reply: ServerReply) -> bool:
         [scored] = self._scored([Answer.of(prompt, reply, self._tokenizer)])

@@ -2,7 +2,9 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, fields
+from ipaddress import ip_address
 from urllib.parse import urlsplit
 
 from quantgate.config.variant import Variant
@@ -46,9 +48,16 @@ class ServerSettings:
     def root(self) -> str:
         return self.api.removesuffix("/v1")
 
+    @property
+    def is_local(self) -> bool:
+        host = urlsplit(self.base_url).hostname or ""
+        with suppress(ValueError):
+            return ip_address(host).is_loopback
+        return host == "localhost"
+
     def key(self) -> str | None:
         key = os.environ.get(self.api_key_env, "").strip()
-        if not key and self.api_key_env != ServerSettings.api_key_env:
+        if not key and self.api_key_env not in ("", ServerSettings.api_key_env):
             # Not quoted, in case the key itself was put there.
             raise InputError("the variable that `api_key_env` names is not set")
         if not (key.isascii() and key.isprintable()):

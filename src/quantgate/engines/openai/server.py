@@ -6,7 +6,7 @@ from typing import Any
 
 from quantgate.config.sampling import Sampling
 from quantgate.config.variant import Variant, portable_name
-from quantgate.engines.http import Client, expecting_shape
+from quantgate.engines.http import Client, Refused, expecting_shape
 from quantgate.engines.lora import require_effect
 from quantgate.engines.openai import ServerSettings
 from quantgate.engines.protocol import EngineInfo
@@ -85,9 +85,13 @@ class Server:
     def _find_model(self, variant: Variant) -> Mapping[str, Any]:
         url = f"{self.settings.api}/models"
         wanted = self.settings.served_model or portable_name(variant.adapter or "")
-        listing = self.client.json(url)
-        with expecting_shape(url):
-            cards = {str(card["id"]): card for card in listing["data"]}
+        try:
+            with expecting_shape(url):
+                cards = {str(card["id"]): card for card in self.client.json(url)["data"]}
+        except Refused as error:
+            if not (wanted and error.is_unsupported):
+                raise
+            return {"id": wanted}  # A gateway need not list its models.
         name = wanted or (next(iter(cards)) if len(cards) == 1 else variant.model_name)
         # Ollama lists each name with its tag.
         card: Mapping[str, Any] | None = cards.get(name) or cards.get(f"{name}:latest")
