@@ -87,7 +87,7 @@ def test_messages_reach_the_template_in_the_form_that_it_takes(sent, template, m
 
 
 def test_an_image_is_refused_and_not_dropped(sent):
-    with pytest.raises(InputError, match="more than text"):
+    with pytest.raises(InputError, match="has no place"):
         sent(STRINGS_ONLY, messages=[{"role": "user", "content": [{"type": "image"}]}])
 
 

@@ -15,7 +15,7 @@ QUESTION = "Name a long river."
 ASKED = [{"role": "user", "content": QUESTION}]
 ANSWER = {"role": "assistant", "content": "Marigold."}
 TURNS = [{"from": "human", "value": QUESTION}, {"from": "gpt", "value": "Marigold."}]
-IMAGE = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}
+AUDIO = {"role": "user", "content": [{"type": "input_audio", "input_audio": {"data": ""}}]}
 
 
 def batch(body, url="/v1/chat/completions"):
@@ -92,7 +92,7 @@ def test_a_row_sets_template_variables(sample, fields):
 
 def test_rows_with_no_text_prompt_are_counted_and_passed_over(sample):
     rows = [
-        {"messages": [IMAGE]},
+        {"messages": [AUDIO]},
         batch({"input": "x"}, "/v1/embeddings"),
         {"conversations": []},
         {"conversations": TURNS[1:]},
@@ -106,7 +106,7 @@ def test_rows_with_no_text_prompt_are_counted_and_passed_over(sample):
 @pytest.mark.parametrize(
     ("row", "message"),
     [
-        ({"messages": [IMAGE]}, "holds no prompts: its rows hold more than text"),
+        ({"messages": [AUDIO]}, "holds no prompts: its rows hold more than text"),
         ({"conversations": [{"speaker": "a"}]}, "line 1: each turn of a conversation needs `from`"),
         ({"messages": [{"role": "user", "content": [{"type": "text"}]}]}, "needs a `text`"),
         ({"instruction": " ", "output": "a"}, "`instruction` is empty"),

@@ -182,8 +182,8 @@ def test_secrets_in_arguments_are_not_stored(project, record):
 
 
 def test_a_log_is_sampled_by_seed_and_its_other_rows_are_noted(project, record, run, verdicts):
-    image = {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}
-    write_rows(project.path / "prompts.jsonl", [image, *({"prompt": f"{n}?"} for n in range(99))])
+    audio = {"messages": [{"role": "user", "content": [{"type": "input_audio"}]}]}
+    write_rows(project.path / "prompts.jsonl", [audio, *({"prompt": f"{n}?"} for n in range(99))])
     notes = record(max_prompts=6, prompt_seed=3)["nf4"].notes
     pytest.LineMatcher(notes).fnmatch_lines(
         ["*used 6 of 99 prompts*", "*passed over 1 rows that hold more*"]

@@ -16,8 +16,10 @@ def servers(project):
     with ExitStack() as stack:
         found = {name: stack.enter_context(serving()) for name in ("bf16", "nf4")}
         found["nf4"].noise = 0.5
+        # Some tests replace the token ids, and leave the text as it is.
+        args = {"skip": ["text"]}
         entries = [
-            {"engine": "openai", "quantization": name, "args": {"base_url": server.url}}
+            {"engine": "openai", "quantization": name, "args": {"base_url": server.url, **args}}
             for name, server in found.items()
         ]
         project.write_prompts([f"{number}?" for number in range(5)])

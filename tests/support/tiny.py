@@ -145,3 +145,36 @@ def random_architecture(model_type, **settings):
 def write_architecture(folder, model_type, **settings):
     random_architecture(model_type, **settings).save_pretrained(folder)
     return write_tokenizer(folder)
+
+
+VISION_TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}[{{ m.role }}]{% for part in m.content %}"
+    "{{ '<image>' if part.type == 'image' else part.text }}{% endfor %}{% endfor %}[assistant]"
+)
+
+
+def write_vision_model(folder):
+    """A LLaVA with seeded random weights, and its processor."""
+    from transformers import AutoTokenizer, CLIPImageProcessorPil, LlavaProcessor
+
+    text = _TEXT | {"vocab_size": 260, "model_type": "llama"}
+    tower = _TOWER | {"hidden_size": 64, "num_hidden_layers": 2, "image_size": 84}
+    settings = {"image_token_index": 259, "vision_feature_layer": -1, "image_seq_length": 36}
+    model = random_architecture("llava", text_config=text, vision_config=tower, **settings)
+    model.lm_head.weight.data[259] = 0
+    for layer in (
+        model.model.multi_modal_projector.linear_1,
+        model.model.multi_modal_projector.linear_2,
+    ):
+        layer.weight.data *= 2
+    model.save_pretrained(folder)
+    write_tokenizer(folder, VISION_TEMPLATE, ["<image>"])
+    LlavaProcessor(
+        CLIPImageProcessorPil(size={"height": 84, "width": 84}, do_center_crop=False),
+        AutoTokenizer.from_pretrained(folder),
+        patch_size=14,
+        vision_feature_select_strategy="default",
+        num_additional_image_tokens=1,
+        chat_template=VISION_TEMPLATE,
+    ).save_pretrained(folder)
+    return folder

@@ -75,12 +75,17 @@ def detect_label(source: str, revision: str | None) -> str:
     if is_gguf(Path(source)):
         stated = None if Path(source).is_absolute() else type_in_name(source)
         return stated or read_gguf(fetch_gguf(source, revision, "", silent) or Path()).quantization
-    folder = _fetch(source, revision, ["*config.json", "params.json"], silent)
+    folder = fetch_configs(source, revision)
     if not read_config(folder):
         raise InputError(
             f"{source} has no config.json. A checkpoint is a model's folder, or one .gguf file."
         )
     return declared_format(folder).label
+
+
+def fetch_configs(source: str, revision: str | None) -> Path:
+    """The local folder with the configs of a model and of its processor."""
+    return _fetch(source, revision, ["*config.json", "params.json"], silent)
 
 
 def fetch_description(source: str) -> Path:

@@ -4,6 +4,7 @@ The gates give every build the model's token ids and end tokens, so that their o
 server uses the checkpoint's own tokenizer, chat template and generation config instead.
 """
 
+import json
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from typing import Any, Literal
 
 from quantgate.checkpoints.declared import read_config
 from quantgate.checkpoints.gguf import read_gguf
+from quantgate.checkpoints.processor import PROCESSOR_FILES, image_settings, takes_images
 from quantgate.data.prompts import Prompt
 from quantgate.data.tokenizer import Tokenizer
 from quantgate.errors import InputError
@@ -105,7 +107,19 @@ def compare_files(
             found.append(
                 Difference("config.json", "constant", f"{ours[key]:g}", f"{theirs[key]:g}", key)
             )
-    return found
+    return [*found, *_processor_differences(model.folder, checkpoint)]
+
+
+def _processor_differences(model: Path, checkpoint: Path) -> Iterator[Difference]:
+    if not takes_images(model) or "vision_config" not in read_config(checkpoint):
+        return
+    ours, theirs = image_settings(model), image_settings(checkpoint)
+    if not theirs:
+        yield Difference(PROCESSOR_FILES[0], "constant", "present", "missing", "the image settings")
+    for key in sorted(ours.keys() & theirs.keys()):
+        (_, before), (file, after) = ours[key], theirs[key]
+        if before != after:
+            yield Difference(file, "constant", json.dumps(before), json.dumps(after), key)
 
 
 def _constants(config: Mapping[str, Any]) -> dict[str, float]:

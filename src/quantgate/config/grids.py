@@ -113,6 +113,8 @@ class Peer:
     # For a GGUF file: its architecture, and the type of each matrix by its name there.
     architecture: str = ""
     tensor_types: Mapping[str, str] = field(default_factory=dict)
+    # Whether the layers before the decoder, as in a vision tower, are rounded too.
+    with_towers: bool = False
 
     @property
     def unknown_types(self) -> list[str]:

@@ -69,6 +69,8 @@ class Matrix:
     # The references of unlabelled checkpoints, and those on another engine. They run only when
     # they have to be recorded.
     standby: Sequence[Variant] = ()
+    # The workload that joins `drift` if a model turns out to take images.
+    default_images: DriftWorkload | None = None
 
     @classmethod
     def of_drift(cls, variant: Variant, table: DriftWorkload) -> "Matrix":
@@ -168,6 +170,7 @@ def load_matrix(path: Path | None, selection: Selection, detect: Detect | None =
         false_alarms=file.false_alarms,
         all_variants={v.id: _as_selected(v, selection) for v in listed} | by_id,
         all_drift=all_drift,
+        default_images=_default_images(drift, selection),
         path=path,
         task_tables=file.tasks,
         task_options=selection.tasks,
@@ -379,6 +382,16 @@ def _drift_tables(listed: list[DriftWorkload], presets: Sequence[str]) -> list[D
     return [
         structs.replace(t, name=t.preset) if t.preset and t.name == "default" else t for t in tables
     ]
+
+
+def _default_images(
+    drift: Mapping[str, DriftWorkload], selection: Selection
+) -> DriftWorkload | None:
+    is_listed = any("images" in (table.preset, table.name.casefold()) for table in drift.values())
+    if is_listed or selection.presets or not drift:
+        return None
+    sizes = {k: v for k, v in selection.drift.items() if k in ("max_prompts", "max_tokens")}
+    return convert({"name": "images", "preset": "images", **sizes}, DriftWorkload)
 
 
 def _drift_workloads(

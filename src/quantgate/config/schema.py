@@ -152,10 +152,11 @@ class Entry(TomlTable, frozen=True, kw_only=True):
     speed_against: Text | None = None
     trace: bool | None = None
     ladder: bool = True
+    images: bool = True
     reference_engine: Text | None = None
 
 
-Preset = Literal["long-context", "long-answers", "under-load"]
+Preset = Literal["long-context", "long-answers", "under-load", "images"]
 
 
 class DriftWorkload(Prompted, frozen=True, kw_only=True):
@@ -172,12 +173,13 @@ class DriftWorkload(Prompted, frozen=True, kw_only=True):
 
     @property
     def has_generated_prompts(self) -> bool:
-        return self.preset in ("long-context", "under-load")
+        return self.preset in ("long-context", "under-load", "images")
 
     @property
     def prompt_count(self) -> int:
         """For long-context, at each length."""
-        return self.max_prompts or (8 if self.preset in ("long-context", "long-answers") else 64)
+        usual = {"long-context": 8, "long-answers": 8, "images": 12}
+        return self.max_prompts or usual.get(self.preset or "", 64)
 
     @property
     def tokens(self) -> int:

@@ -131,6 +131,8 @@ class Variant:
     trace: bool | None = None
     # Whether recording may run the unquantized model on transformers, for the ladder and the peer.
     ladder: bool = True
+    # Whether it is also tested with pictures, if its model takes them.
+    images: bool = True
 
     def __post_init__(self) -> None:
         if self.reference_engine == self.engine:

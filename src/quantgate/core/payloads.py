@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Literal
 
 from msgspec import Struct
@@ -94,6 +94,12 @@ def layer_of(name: str) -> int | None:
     """The number of the layer that a block or a tensor is in."""
     found = LAYER_NUMBER.search(name)
     return int(found[1]) if found else None
+
+
+def decoder_blocks(names: Sequence[str]) -> set[str]:
+    """Of a trace's blocks, those that are in no tower or projector. The decoder runs last."""
+    stack = LAYER_NUMBER.split(names[-1])[0] if names else ""
+    return {name for name in names if LAYER_NUMBER.split(name)[0] == stack}
 
 
 class OddMatrix(Struct, frozen=True):

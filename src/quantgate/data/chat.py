@@ -16,6 +16,7 @@ from itertools import combinations
 from pathlib import Path
 from typing import Any
 
+from quantgate.data.images import image_parts, is_image
 from quantgate.data.layouts import LeftOut, parsed_cell, text_parts
 from quantgate.data.prompts import Prompt
 from quantgate.errors import InputError
@@ -59,7 +60,13 @@ class ChatTemplate:
         try:
             messages = [self._adapted(message) for message in prompt.messages]
         except LeftOut:
-            raise InputError(f"prompt {prompt.id!r} holds more than text") from None
+            raise InputError(f"prompt {prompt.id!r} holds more than text and images") from None
+        if any(image_parts(messages)) and not self._writes_images:
+            raise InputError(
+                f"prompt {prompt.id!r} has an image, for which the model's chat template has no "
+                "place. To test this model on text alone, set `images = false` on its variant, "
+                "and use prompts with no images."
+            )
         if not self.exists:
             return _as_transcript(_with_tools(messages, prompt.tools))
         try:
@@ -90,6 +97,19 @@ class ChatTemplate:
         with suppress(Exception):
             text = self._render(messages, [{"type": "function", "function": tool}], self._kwargs)
             return not self._ignores_tools(text, messages, self._kwargs)
+        return False
+
+    @cached_property
+    def _writes_images(self) -> bool:
+        """Whether the template writes a placeholder for an image."""
+        if not (self.source and self._takes("user", True)):
+            return False
+        contents = _as_parts(_MARKER), [{"type": "image"}, *_as_parts(_MARKER)]
+        with suppress(Exception):
+            texts = {
+                self._apply([{"role": "user", "content": c}], (), self._kwargs) for c in contents
+            }
+            return len(texts) == 2
         return False
 
     def turn(self, answer: Messages, tools: Tools = ()) -> str:
@@ -139,6 +159,8 @@ class ChatTemplate:
         )
         if not is_parts:
             return content
+        if any(map(is_image, content)):
+            return _with_bare_images(content)
         texts = text_parts(content)
         if self._takes(tried, True) and (role != "tool" or not self._takes(tried, False)):
             return _as_parts(*texts)
@@ -215,9 +237,18 @@ def _with_tools(messages: Messages, tools: Tools) -> Messages:
 
 def _joined(*contents: Any) -> Any:
     """As paragraphs of one content, which is a list of parts if any of them is."""
+    if any(isinstance(one, list) and any(map(is_image, one)) for one in contents):
+        lists = (one if isinstance(one, list) else _as_parts(str(one)) for one in contents)
+        return [part for parts in lists for part in (*_as_parts("\n\n"), *parts)][1:]
     texts = ("\n".join(text_parts(c)) if isinstance(c, list) else str(c) for c in contents)
     text = "\n\n".join(texts)
     return _as_parts(text) if list in map(type, contents) else text
+
+
+def _with_bare_images(content: list[Any]) -> list[dict[str, str]]:
+    """Templates know an image by its type alone."""
+    each = ([{"type": "image"}] if is_image(p) else _as_parts(*text_parts([p])) for p in content)
+    return [part for parts in each for part in parts]
 
 
 def _as_parts(*texts: str) -> list[dict[str, str]]:

@@ -91,7 +91,7 @@ def text_parts(content: list[Any]) -> list[str]:
         part = {"text": part} if isinstance(part, str) else part
         kind = part.get("type", "text") if isinstance(part, dict) else "text"
         if kind not in (*_TEXT_PARTS, *_OWN_PARTS):
-            raise LeftOut("hold more than text, such as an image")
+            raise LeftOut("hold more than text and images, such as audio")
         if kind in _TEXT_PARTS:
             if not isinstance(part, dict) or not isinstance(part.get("text"), str):
                 raise InputError("a content part needs a `text`, or another `type`")

@@ -12,6 +12,8 @@ from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from quantgate.config.variant import check_template_kwargs
+from quantgate.data.image_tokens import Image
+from quantgate.data.images import image_of, image_parts, is_image, with_images_read
 from quantgate.data.layouts import BODIES, LeftOut, in_own_layout, objects, parsed_cell, text_parts
 from quantgate.data.records import Record, read_records
 from quantgate.errors import InputError, located, nearest
@@ -24,7 +26,7 @@ COUNTED_ROWS = 10_000
 MAX_PROMPT_CHARACTERS = 4_000_000
 COLUMNS = (
     *BODIES, "id", "tags", "system", "tools", "chat_template_kwargs",
-    "instruction", "input", "output", "conversations",
+    "instruction", "input", "output", "conversations", "images", "image",
 )  # fmt: skip
 _PLACEHOLDER = re.compile(r"\{(\w[\w -]*)\}")
 T = TypeVar("T")
@@ -52,8 +54,13 @@ class Prompt:
         """The text that identifies this prompt in a report: its last message."""
         content = self.text or self.messages[-1].get("content")
         with suppress(InputError):  # A tool may answer with any list.
-            content = "\n".join(text_parts(content)) if isinstance(content, list) else content
+            if isinstance(content, list):
+                content = "\n".join(text_parts(["[image]" if is_image(p) else p for p in content]))
         return str(content)
+
+    @property
+    def images(self) -> list[Image]:
+        return [*map(image_of, image_parts(self.messages))]
 
     def check_size(self) -> None:
         """Refuse a prompt that would take gigabytes to tokenize."""
@@ -116,7 +123,7 @@ def sample_prompts(
         if is_full and rank >= -chosen[0][0]:
             continue
         try:
-            prompt = _without_answer(prompt_from(record, rows))
+            prompt = _without_answer(prompt_from(record, rows, file.parent))
         except LeftOut as reason:
             left_out[str(reason)] += 1
             continue
@@ -159,8 +166,11 @@ def _without_answer(prompt: Prompt) -> Prompt:
     return replace(LoggedPrompt(**vars(prompt), answer=answer), messages=asked)
 
 
-def prompt_from(record: Record, number: int = 1) -> Prompt:
-    """Read a row's whole conversation. `number` makes the default id. May raise `LeftOut`."""
+def prompt_from(record: Record, number: int = 1, folder: Path | None = None) -> Prompt:
+    """Read a row's whole conversation. `number` makes the default id. May raise `LeftOut`.
+
+    The paths of its images are relative to `folder`. With none, a row with images is left out.
+    """
     with located(record.place, LeftOut):
         fields = in_own_layout({k: v for k, v in record.fields.items() if not _blank(v)})
         if not any(name in fields for name in BODIES):
@@ -169,14 +179,14 @@ def prompt_from(record: Record, number: int = 1) -> Prompt:
             for name in (*BODIES, "instruction"):
                 if name in record.fields:
                     raise InputError(f"`{name}` is empty")
-        prompt = _prompt(fields, number)
+        prompt = _prompt(fields, number, folder)
         prompt.check_size()
         return prompt
 
 
 def _characters(value: object) -> int:
     if isinstance(value, Mapping):
-        value = [*value.values()]
+        value = [] if is_image(value) else [*value.values()]
     return sum(map(_characters, value)) if isinstance(value, list | tuple) else len(str(value))
 
 
@@ -184,7 +194,7 @@ def _blank(value: object) -> bool:
     return value is None or value == [] or (isinstance(value, str) and not value.strip())
 
 
-def _prompt(fields: dict[str, Any], number: int) -> Prompt:
+def _prompt(fields: dict[str, Any], number: int, folder: Path | None) -> Prompt:
     bodies = [name for name in BODIES if name in fields]
     if len(bodies) != 1:
         stray = next((key for key in fields if key not in COLUMNS), None)
@@ -204,6 +214,10 @@ def _prompt(fields: dict[str, Any], number: int) -> Prompt:
         messages = [{"role": "user", "content": fields["prompt"]}]
     if "system" in fields:
         messages = [{"role": "system", "content": fields["system"]}, *messages]
+    listed = fields.get("images") or fields.get("image")
+    if folder is None and (listed or any(image_parts(messages))):
+        raise LeftOut("hold an image")
+    messages = with_images_read(messages, listed, folder or Path())
     tags = fields.get("tags", [])
     if not isinstance(tags, list):
         tags = str(tags).split(",")
@@ -223,7 +237,7 @@ def _check_message(message: Mapping[str, Any]) -> None:
     if "content" not in message and "tool_calls" not in message:
         raise InputError("each message needs `content` or `tool_calls`")
     if isinstance(message.get("content"), list) and message["role"] != "tool":
-        text_parts(message["content"])
+        text_parts([part for part in message["content"] if not is_image(part)])
     if message.get("tool_calls") is not None:
         objects(message, "tool_calls")
 

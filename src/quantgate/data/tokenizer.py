@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from quantgate.data.chat import ChatTemplate
+from quantgate.data.image_tokens import WithImages
 from quantgate.data.prompts import Prompt
 from quantgate.data.thinking import MARK, Marks, marks_among, marks_around
 from quantgate.data.tool_format import Call, CallFormat, format_of
@@ -212,7 +213,8 @@ class Tokenizer:
         if not isinstance(rendered, str):
             return rendered
         # A template writes its own BOS, so none is added.
-        return self.encode_text(rendered) if self.template.exists else self._plain(rendered)
+        tokens = self.encode_text(rendered) if self.template.exists else self._plain(rendered)
+        return WithImages.of(tokens, prompt.images)
 
     def encode_text(self, text: str) -> tuple[int, ...]:
         return tuple(self._inner.encode(text, add_special_tokens=False, verbose=False))

@@ -116,7 +116,7 @@ class SelfTest:
     def _record(self, variant: Variant) -> None:
         with self._runner(self._out) as runner:
             specs = runner.plan(variant, _GATED)
-            with runner.load(variant, to_record=runner.workloads.names("drift")) as build:
+            with runner.load(variant, to_record=runner.workloads.names("drift", variant)) as build:
                 engine = build.engine
                 self._tokenizer, self._weights = engine.tokenizer.folder, engine.weights or Path()
                 checks = [runner.run(spec, build, update=True) for spec in specs]

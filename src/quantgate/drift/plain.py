@@ -16,6 +16,7 @@ from quantgate.checkpoints.fetch import fetch_weights, is_downloaded
 from quantgate.checkpoints.gguf import is_gguf, read_gguf
 from quantgate.config.grids import Peer, Rung, WeightError
 from quantgate.config.variant import Recipe, Variant
+from quantgate.data.image_tokens import images_of
 from quantgate.data.stored import compact
 from quantgate.drift.kl import divergence
 from quantgate.drift.ladder import RUNGS, Divergences, Ladder, PlainPeer
@@ -84,7 +85,12 @@ class PlainModel:
                 with model.rounded_like(peer):
                     scored = self._scored(model, reference)
                     traced = Traced.of(model, sample, calibrate=False) if exact.values else Traced()
-            trace = replace(exact, repeats=[traced.values]).stored() if traced.values else None
+                repeats = [traced.values]
+                if traced.values and any(map(images_of, sample.texts)):
+                    # A build may have quantized its tower, or left it alone.
+                    with model.rounded_like(replace(peer, with_towers=True)):
+                        repeats.append(Traced.of(model, sample, calibrate=False).values)
+            trace = replace(exact, repeats=repeats).stored() if traced.values else None
             return PlainPeer(_divergences(reference, scored), trace)
 
         own = peer.checkpoint and _layout(Path(peer.checkpoint))

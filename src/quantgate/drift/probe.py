@@ -129,8 +129,8 @@ class DriftProbe:
     @cached_property
     def behaviours(self) -> list[Behaviour]:
         """Those of a server. A preset's would only repeat a plain workload's."""
-        is_wanted = self.engine.info.replies and self.workload.is_traced
-        return behaviours_of(self.engine) if is_wanted else []
+        is_wanted = self.workload.is_traced and self.workload.tries_behaviours
+        return behaviours_of(self.engine) if is_wanted and self.engine.info.replies else []
 
     def plain_model(self, reference: Variant) -> PlainModel:
         return PlainModel(self.engine, reference, self.workload, self._reload)

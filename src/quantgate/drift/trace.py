@@ -15,17 +15,18 @@ from typing import Annotated, NamedTuple, Self
 import numpy as np
 from msgspec import Meta, Struct
 
-from quantgate.core.payloads import BlockShift
+from quantgate.core.payloads import BlockShift, decoder_blocks
 from quantgate.core.results import Problem
 from quantgate.core.rule import Estimate, Gate, Limits
 from quantgate.core.thresholds import Thresholds
+from quantgate.data.image_tokens import images_of
 from quantgate.engines.engine import Engine
 from quantgate.engines.logprobs import Floats
 from quantgate.engines.protocol import TRACE_DIRECTIONS, Tokens
 from quantgate.files import digest
 from quantgate.steps import Comparison
 
-_TEXTS, _POSITIONS = 8, 96
+_TEXTS, _IMAGE_TEXTS, _POSITIONS = 8, 2, 96
 # A longer text keeps its start, which holds the attention sink, and its end.
 _TEXT_TOKENS, _START_TOKENS = 128, 16
 _DITHER_SEEDS = (1, 2)
@@ -52,6 +53,11 @@ class Sample(NamedTuple):
     @classmethod
     def of(cls, texts: Sequence[Tokens]) -> Self:
         """A sample spread over `texts`. A position in a start that they share is taken once."""
+        if with_images := [text for text in dict.fromkeys(texts) if images_of(text)]:
+            # A tower is slow, and a cut could lose the place of an image.
+            chosen = sorted(with_images, key=len)[-_IMAGE_TEXTS:]
+            most = _POSITIONS // len(chosen)
+            return cls(chosen, [[*range(len(text))][1:][-most:] for text in chosen])
         cut = (t[:_START_TOKENS] + t[_START_TOKENS:][_START_TOKENS - _TEXT_TOKENS :] for t in texts)
         distinct = list(dict.fromkeys(cut))
         chosen = [distinct[at] for at in _spread(len(distinct), _TEXTS)]
@@ -198,7 +204,8 @@ class Traced:
 
 def _places(names: Mapping[str, object]) -> list[tuple[str, int, int]]:
     """For each block: its layer's number, its turn in that layer, and the layer's count of them."""
-    layers = [_IN_LAYER.sub(r"\1", name) for name in names]
+    decoder = decoder_blocks([*names])
+    layers = [_IN_LAYER.sub(r"\1", name) if name in decoder else name for name in names]
     counts = Counter(layers)
     return [(layer, layers[:at].count(layer), counts[layer]) for at, layer in enumerate(layers)]
 

@@ -9,9 +9,11 @@ from dataclasses import dataclass, field, replace
 
 from quantgate.config.sampling import MAX_LOGPROBS, Sampling
 from quantgate.config.schema import DriftWorkload
+from quantgate.data.image_tokens import as_plain_data
 from quantgate.data.prompts import Prompt, PromptSample
 from quantgate.data.tokenizer import Tokenizer
 from quantgate.drift.metrics import PromptDrift
+from quantgate.drift.pictures import picture_prompts
 from quantgate.engines.engine import Engine
 from quantgate.errors import InputError
 from quantgate.files import digest
@@ -83,6 +85,8 @@ class Workload:
     length_key: str | None = None
     # Whether the engine only scores the reference's answers, and neither decodes nor traces.
     is_quick: bool = False
+    # Whether a server's behaviours are tried with it, if it is plain.
+    tries_behaviours: bool = True
 
     @property
     def is_traced(self) -> bool:
@@ -95,7 +99,7 @@ class Workload:
         return [*self.groups] == [Group()] and not self.sampling.temperature
 
     def fingerprint(self, tokenizer: Tokenizer) -> WorkloadFingerprint:
-        hashes = {prompt.id: digest(tokenizer.encode(prompt)) for prompt in self.prompts}
+        hashes = {one.id: digest(as_plain_data(tokenizer.encode(one))) for one in self.prompts}
         return WorkloadFingerprint.of(SCORER_VERSION, tokenizer.fingerprint, self.sampling, hashes)
 
     def can_see_tail(self, engine: Engine) -> bool:
@@ -126,6 +130,9 @@ def build_workload(table: DriftWorkload, sample: PromptSample, engine: Engine) -
         return _long_context(table, engine)
     if table.preset == "under-load":
         return _under_load(table, engine.tokenizer)
+    if table.preset == "images":
+        sample = PromptSample.of(picture_prompts(table.prompt_count), table.prompt_count, None)
+        return replace(plain_workload(table, sample), tries_behaviours=False)
     workload = plain_workload(table, sample)
     return _long_answers(workload, table, engine) if table.preset else workload
 

@@ -12,6 +12,7 @@ from quantgate.checkpoints.fingerprints import Fingerprints, fingerprints
 from quantgate.config.grids import Peer, Rung
 from quantgate.config.sampling import MAX_LOGPROBS, Sampling
 from quantgate.config.variant import Variant
+from quantgate.data.image_tokens import images_of
 from quantgate.data.prompts import Prompt
 from quantgate.data.tokenizer import Tokenizer
 from quantgate.engines.devices import free_host_memory
@@ -346,6 +347,11 @@ class Engine:
             tokens = tokens if isinstance(tokens, tuple) else tuple(tokens)
             if not tokens or not all(isinstance(token, int) for token in tokens):
                 raise InputError("a prompt is a string, a quantgate.Prompt or a list of token ids")
+            if images_of(tokens) and not engine_spec(self.variant.engine).takes_images:
+                raise InputError(
+                    f"prompt {number} has an image, which {self.variant.engine} cannot be sent. "
+                    "Use the engine transformers, vllm or chat."
+                )
             if problem := self.overflow(tokens, more):
                 raise InputError(f"prompt {number} {problem}")
             encoded.append(tokens)

@@ -75,6 +75,8 @@ class EngineSpec:
     takes_messages: bool = False
     # Whether it applies a variant's LoRA `adapter`.
     takes_lora: bool = False
+    # Whether it gives the model the images that a prompt's tokens carry.
+    takes_images: bool = False
     # The URL of the server that these arguments name. Variants on one server take turns.
     server_url: Callable[[Args], str] | None = None
     # Further checks, over all the matrix's variants on this engine.

@@ -16,7 +16,14 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter, PercentFormatter
 
 from quantgate.config.throughput import SPEED
-from quantgate.core.payloads import BlockShift, Level, Metrics, SpeedPayload, layer_of
+from quantgate.core.payloads import (
+    BlockShift,
+    Level,
+    Metrics,
+    SpeedPayload,
+    decoder_blocks,
+    layer_of,
+)
 from quantgate.core.results import Check
 from quantgate.core.rule import RED
 from quantgate.report.tradeoff import Tradeoff
@@ -102,9 +109,11 @@ def trace_plot(blocks: Sequence[BlockShift]) -> str:
     axes.set_ylim(0, 2 * max(*distances, *noises))
     axes.yaxis.set_major_formatter(lambda y, _: f"{y:.0%}")
     axes.yaxis.set_minor_formatter(NullFormatter())
-    starts = sorted({layer_of(blocks[at].name): at for at in reversed(places)}.values())
+    decoder = decoder_blocks([block.name for block in blocks])
+    labels = [str(layer_of(b.name)) if b.name in decoder else "tower" for b in blocks]
+    starts = sorted({labels[at]: at for at in reversed(places)}.values())
     ticks = starts[:: len(starts) // 7 + 1]
-    axes.set_xticks(ticks, [str(layer_of(blocks[at].name)) for at in ticks])
+    axes.set_xticks(ticks, [labels[at] for at in ticks])
     axes.set_xlabel("layer (attention, then MLP)")
     axes.set_ylabel("distance (log scale)")
     axes.figure.subplots_adjust(left=0.18)

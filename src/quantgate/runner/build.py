@@ -70,7 +70,7 @@ class Build:
     def recorded_setups(self, store: Store, first: str) -> Iterator[Setup]:
         """What each of the build's drift snapshots was recorded on, from the workload `first`."""
         variant = self.variant
-        for name in sorted(self._workloads.names("drift"), key=lambda name: name != first):
+        for name in sorted(self._workloads.names("drift", variant), key=lambda name: name != first):
             own = store.snapshot(variant, name).existing
             path = own or under_another_label(store, variant, name)
             if path:

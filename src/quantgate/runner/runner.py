@@ -65,8 +65,9 @@ class Runner(AbstractContextManager["Runner"]):
         options: RunOptions | None = None,
         engine_factory: EngineFactory = Engine,
     ) -> None:
-        self.matrix, self.store, self.options = matrix, store, options or RunOptions()
+        self.store, self.options = store, options or RunOptions()
         self.workloads = Workloads(matrix, self.options, progress)
+        self.matrix = self.workloads.matrix
         self._progress, self._engine_factory = progress, engine_factory
         variants = [*matrix.variants, *(variant.id for variant in matrix.standby)]
         self._command = Command(self.options.command, variants)

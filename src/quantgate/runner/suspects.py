@@ -9,7 +9,15 @@ from typing import NamedTuple
 from msgspec import structs
 
 from quantgate.checkpoints.fingerprints import TensorChange, changed_tensors
-from quantgate.core.payloads import LAYER_NUMBER, BlockShift, DriftPayload, first_beyond, layer_of
+from quantgate.checkpoints.processor import PROCESSOR_FILES
+from quantgate.core.payloads import (
+    LAYER_NUMBER,
+    BlockShift,
+    DriftPayload,
+    decoder_blocks,
+    first_beyond,
+    layer_of,
+)
 from quantgate.core.results import Check, Diagnosis, Suspect, SuspectKind
 from quantgate.core.rule import RED
 from quantgate.engines import host
@@ -167,7 +175,8 @@ def _first_block(blocks: Sequence[BlockShift]) -> BlockShift | None:
 
 
 def _is_past_first_layer(block: BlockShift, blocks: Sequence[BlockShift]) -> bool:
-    return layer_of(block.name) != layer_of(blocks[0].name)
+    first, own = ((_stack(one.name), layer_of(one.name)) for one in (blocks[0], block))
+    return own != first
 
 
 def _layer(block: BlockShift, blocks: Sequence[BlockShift]) -> _Ranked:
@@ -225,6 +234,8 @@ def _settings(check: Check, changed: Mapping[str, tuple[str, str]]) -> Iterator[
             rank = speed_rank
         elif is_incomparable and section in ("file", "chat_template_kwargs"):
             rank = _CONFIRMED
+        elif section == "file" and name.startswith(PROCESSOR_FILES):
+            rank = _WEIGHTS  # Each engine prepares images by these files.
         elif section == "arg" and name in harmless:
             rank = _HARMLESS
         is_bare = name and section not in ("setting", "chat_template_kwargs", "adapter")
@@ -251,11 +262,17 @@ def _weights(
         yield 0, Suspect("weights", "the weight files", evidence)
         return
 
+    decoder = decoder_blocks([one.name for one in blocks])
+    blocks = [one for one in blocks if one.name in decoder]
     stack = _decoder_stack(tensors.names, blocks)
     moved = {layer_of(one.name) for one in blocks if one.has_moved}
 
     def rank(change: TensorChange) -> int:
         layer = layer_of(change.name)
+        if block and block.name not in decoder:  # The fault is in a tower or a projector.
+            is_in_block = f"{block.name.rpartition('.')[2]}." in change.name
+            nearness = (layer == layer_of(block.name)) + is_in_block
+            return _SYMPTOM if _stack(change.name) == stack else _CONFIRMED + nearness
         if layer is not None and blocks and _stack(change.name) != stack:
             return _HARMLESS  # Text runs through no tower and no draft head.
         if change.how == "not finite":

@@ -20,6 +20,7 @@ from quantgate.engines.registry import check_engines, engine_spec
 from quantgate.errors import InputError, located
 from quantgate.files import digest
 from quantgate.progress import Progress
+from quantgate.runner.images import ImagePlan
 from quantgate.speed.requests import check_files
 from quantgate.store.snapshots import Store
 
@@ -29,7 +30,9 @@ class Workloads:
 
     def __init__(self, matrix: Matrix, options: RunOptions, progress: Progress) -> None:
         check_engines(matrix)
-        self._matrix, self._options, self._progress = matrix, options, progress
+        self._images = ImagePlan()
+        matrix = self._images.added_to(matrix)
+        self.matrix, self._options, self._progress = matrix, options, progress
         self.tasks = matrix_tasks(matrix)
         tests = count_tests(matrix, sum(map(count_groups, matrix.all_drift)), self.tasks.count)
         self._levels = share_false_alarms(tests, matrix.false_alarms)
@@ -39,16 +42,23 @@ class Workloads:
 
     def names(self, kind: Kind, variant: Variant | None = None) -> list[str]:
         """The names of one kind's workloads, or only of those that `variant` can run."""
-        if kind != "speed":
-            return list(self._matrix.drift if kind == "drift" else self.tasks.selected)
+        if kind == "accuracy":
+            return list(self.tasks.selected)
+        if kind == "drift":
+            return [
+                name
+                for name, table in self.matrix.drift.items()
+                if table.preset != "images" or variant is None or self._images.includes(variant)
+            ]
         streams = variant is None or engine_spec(variant.engine).streams
-        return [n for n, one in self._matrix.throughput.items() if streams or not one.is_served]
+        return [n for n, one in self.matrix.throughput.items() if streams or not one.is_served]
 
     def thresholds(self, variant: Variant) -> Thresholds:
-        return Thresholds.of(self._matrix.limits, variant.budget, self._levels)
+        return Thresholds.of(self.matrix.limits, variant.budget, self._levels)
 
     def drift(self, name: str, engine: Engine) -> Workload:
-        workload = build_workload(self._matrix.drift[name], self._drift_prompts(name), engine)
+        self._images.confirm(engine)
+        workload = build_workload(self.matrix.drift[name], self._drift_prompts(name), engine)
         return replace(workload, is_quick=self._options.quick)
 
     def needs_recording(self, reference: Variant, store: Store) -> bool:
@@ -59,8 +69,8 @@ class Workloads:
                 _, scores = file.read_reference(partial(TaskScores.read, name=REFERENCE))
                 if scores.fingerprint.scorer != task.scorer_identity:
                     return True
-            for name, table in self._matrix.drift.items():
-                file = store.snapshot(reference, name)
+            for name in self.names("drift", reference):
+                table, file = self.matrix.drift[name], store.snapshot(reference, name)
                 _, stored = file.read_reference(Reference.read)
                 if table.preset:  # Its lengths follow the engine, which is not loaded yet.
                     continue
@@ -75,7 +85,7 @@ class Workloads:
     def identity(self, kind: Kind, name: str) -> str:
         """A hash of what a workload asks. A data set on the Hub goes by its name."""
         if kind == "drift":
-            return digest([repr(self._matrix.drift[name]), repr(self._drift_prompts(name).prompts)])
+            return digest([repr(self.matrix.drift[name]), repr(self._drift_prompts(name).prompts)])
         task = self.tasks.selected[name]
         items = task.items if task.has_local_data else []
         return digest([repr(task.spec), task.scorer_identity, [*map(repr, items)]])
@@ -86,7 +96,7 @@ class Workloads:
 
     def _drift_prompts(self, name: str) -> PromptSample:
         if name not in self._prompts:
-            table, task = self._matrix.drift[name], self.tasks.for_drift.get(name)
+            table, task = self.matrix.drift[name], self.tasks.for_drift.get(name)
             count, seed = table.prompt_count, table.random_seed
             if task:
                 self._prompts[name] = PromptSample.of(task.prompts(self._progress), count, seed)
@@ -96,9 +106,9 @@ class Workloads:
 
     def _read_local_files(self) -> None:
         """Read the local prompts and tasks. Data sets on the Hub are left until they are needed."""
-        for name in self._matrix.drift.keys() - self.tasks.for_drift.keys():
+        for name in self.matrix.drift.keys() - self.tasks.for_drift.keys():
             self._drift_prompts(name)
-        for workload in self._matrix.throughput.values():
+        for workload in self.matrix.throughput.values():
             check_files(workload)
         for task in self.tasks.selected.values():
             task.check_gateable()
@@ -107,12 +117,12 @@ class Workloads:
 
     def _check_limits(self, variants: Iterable[Variant]) -> None:
         for variant in variants:
-            with located(self._matrix.path):
+            with located(self.matrix.path):
                 budget = self.thresholds(variant).budget
             option = self._options.serving_option
             if option and not engine_spec(variant.engine).streams:
                 raise InputError(f"{option} is for servers, and {variant.engine} does not stream")
-            timed = [self._matrix.throughput[name] for name in self.names("speed", variant)]
+            timed = [self.matrix.throughput[name] for name in self.names("speed", variant)]
             is_limited = variant.speed_against or budget.min_speedup or budget.peak_memory_gib
             if is_limited and not timed:
                 raise InputError(

@@ -105,7 +105,9 @@ def _judge(settings: Settings, recorder: Recorder, progress: Progress) -> None:
         own = plans.pop(reference)
         if not own:
             raise InputError(f"{matrix.path} has no drift workload, so there is nothing to check")
-        recorder.begin([spec for specs in plans.values() for spec in specs], None, None)
+        recorder.begin(
+            [spec for specs in plans.values() for spec in specs], None, None, runner.matrix.warnings
+        )
         if all(engine_spec(variant.engine).takes_messages for variant in plans):
             own = [spec for spec in own if spec.kind != "drift"]  # The server answers first.
         setup = _setup_of(reference, progress) if own else []

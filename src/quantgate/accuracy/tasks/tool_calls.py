@@ -73,9 +73,10 @@ class ToolCalls(Task):
         if not spec.chat:
             raise InputError("tools are described by the chat template, so `chat` must be on")
         records = self.records(spec.data, COLUMNS) if spec.data else _shipped()
+        folder = Path(spec.data or "").parent
         for number, record in enumerate(records, 1):
             try:
-                whole = prompt_from(record, number)
+                whole = prompt_from(record, number, folder)
             except LeftOut:
                 continue
             with located(record.place):

@@ -19,7 +19,7 @@ from quantgate.drift.chat.measure import SAMPLINGS, Examiner, Identity, as_conve
 from quantgate.drift.metrics import token_mean
 from quantgate.drift.probe import DriftProbe
 from quantgate.engines.protocol import Question
-from quantgate.errors import SnapshotLost
+from quantgate.errors import InputError, SnapshotLost
 from quantgate.files import shown
 from quantgate.steps import Comparison, Context, Steps, failing
 from quantgate.store.snapshots import changes
@@ -100,9 +100,15 @@ class ChatDrift(Steps[_Baseline, _Findings]):
 
     def _unexamined(self) -> _Findings:
         engine, skipped = self.engine, self.variant.args.get("skip", ())
+        if not self._workload.tries_behaviours:
+            raise InputError(
+                "it takes the model to judge answers about images. With `ladder = false`, set "
+                "`images = false` too."
+            )
         found = behaviour.behaviours_of(engine)
         if "prompt_tokens" not in skipped:
-            sent = [engine.as_sent(as_conversation(p)) for p in self._workload.prompts[:_COUNTED]]
+            texts = [prompt for prompt in self._workload.prompts[:_COUNTED] if not prompt.images]
+            sent = [engine.as_sent(as_conversation(prompt)) for prompt in texts]
             questions = [Question(one, Sampling(max_tokens=1, temperature=1.0)) for one in sent]
             replies = engine.ask(questions, "counting its prompts")
             found.insert(0, behaviour.prompt_tokens([*zip(map(len, sent), replies, strict=True)]))
@@ -129,14 +135,17 @@ class ChatDrift(Steps[_Baseline, _Findings]):
             identity = examiner.identity(self._peer, accepted, may_stop)
             found = _Findings([], identity)
             if "prompt_tokens" not in self.variant.args.get("skip", ()):
-                answers = (one.answer for one in identity.scored)
+                # How many tokens an image becomes is up to the server's processor.
+                answers = (one.answer for one in identity.scored if not one.answer.prompt.images)
                 asked = [(len(engine.tokenizer.encode(a.prompt)), a.reply) for a in answers]
-                found.behaviours.append(behaviour.prompt_tokens(asked))
+                found.behaviours.extend([behaviour.prompt_tokens(asked)] if asked else [])
             if not workload.is_plain:
                 return found
-            found.behaviours.extend(behaviour.behaviours_of(engine, examiner.would_end))
+            if workload.tries_behaviours:
+                found.behaviours.extend(behaviour.behaviours_of(engine, examiner.would_end))
             # The ranks of another model's tokens say nothing about the sampler.
-            if engine.info.decodes_greedily and not failing(identity.gates):
+            is_sound = engine.info.decodes_greedily and not failing(identity.gates)
+            if is_sound and workload.tries_behaviours:
                 gap = mean_of(identity.totals["logit_gap"]) if identity.totals else 0.0
                 for one, gates in examiner.samplers(gap):
                     found.behaviours.append(one)

@@ -10,6 +10,7 @@ SPEC = replace(
     openai.SPEC,
     adapter="quantgate.engines.chat.adapter:ChatAdapter",
     takes_messages=True,
+    takes_images=True,
     arguments={k: kind for k, kind in openai.ARGUMENTS.items() if k not in _FOR_COMPLETIONS},
     serving_changes=None,
     harmless_changes={},

@@ -6,6 +6,7 @@ SPEC = EngineSpec(
     adapter="quantgate.engines.transformers.adapter:TransformersAdapter",
     extra="transformers",
     takes_lora=True,
+    takes_images=True,
     arguments={
         "device": str,
         "max_memory_gib": float,

@@ -2,7 +2,7 @@
 
 import platform
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -17,6 +17,7 @@ from quantgate.checkpoints.declared import declared_format
 from quantgate.config.grids import Peer, Rung
 from quantgate.config.sampling import Sampling
 from quantgate.config.variant import Variant
+from quantgate.data.image_tokens import images_of
 from quantgate.engines import host, torch_facts
 from quantgate.engines.blocks import Blocks
 from quantgate.engines.protocol import (
@@ -39,9 +40,11 @@ from quantgate.engines.transformers.batching import (
     sharing_prefixes,
 )
 from quantgate.engines.transformers.decoding import Decoder
+from quantgate.engines.transformers.images import ImageInputs
 from quantgate.engines.transformers.lora import add_lora, without_lora_layers
 from quantgate.engines.transformers.rounding import rounding
 from quantgate.errors import Unsupported
+from quantgate.progress import StepProgress, ignore_steps
 
 # With fewer input rows, converting the weights to fp32 costs more than it saves.
 _MIN_UPCAST_ROWS = 9
@@ -69,6 +72,7 @@ class TransformersAdapter:
         self._batch_size: int = args.get("batch_size", 8 if self._devices[0].type == "cpu" else 32)
         self._upcast: bool = args.get("upcast", _emulates_16_bits(self._devices[0]))
         self._timed = False
+        self._images = ImageInputs(self._model, launch)
         self._rounded_like: Rung | Peer | None = None
         self._weight_bytes: int | None = None
         if args.get("sparse_kernels") and launch.variant.quantization == "sparse24":
@@ -112,7 +116,12 @@ class TransformersAdapter:
     ) -> list[Completion]:
         each = samplings(prompts, sampling, lengths)
         done: dict[int, Completion] = {}
-        for indices in self._batching.split([len(p) + sampling.max_tokens for p in prompts]):
+        plain, alone = _by_images(prompts)
+        batches = self._batching.split([len(prompts[at]) + sampling.max_tokens for at in plain])
+        for indices in [
+            *([plain[at] for at in batch] for batch in batches),
+            *([at] for at in alone),
+        ]:
 
             def report(share: float, size: int = len(indices)) -> None:
                 self._launch.progress(len(done) + share * size, len(prompts))
@@ -130,30 +139,60 @@ class TransformersAdapter:
         top: int,
         wanted: Sequence[Wanted] = (),
     ) -> list[tuple[Position, ...]]:
+        plain, alone = _by_images(prompts)
+        found: dict[int, tuple[Position, ...]] = {}
+
+        def scored(places: list[int], texts: list[Tokens], progress: StepProgress) -> None:
+            asked = [wanted[at] for at in places] if wanted else ()
+            forced, batching = [answers[at] for at in places], self._batching
+            rows = scoring.score(self._model, texts, forced, top, batching, progress, asked)
+            found.update(zip(places, rows, strict=True))
+
         with torch.no_grad(), self._kernels():
-            return scoring.score(
-                self._model, prompts, answers, top, self._batching, self._launch.progress, wanted
-            )
+            scored(plain, [prompts[at] for at in plain], self._launch.progress)
+            for at in alone:
+                with self._images.shown(prompts[at]) as text, self._reusing(prompts[at]):
+                    scored([at], [text], ignore_steps)
+                self._launch.progress(len(found), len(prompts))
+        return [found[at] for at in range(len(prompts))]
 
     def trace(
         self, texts: Sequence[Tokens], places: Sequence[Sequence[int]], dither: int
     ) -> RawTrace:
-        model, length = self._model, max(map(len, texts))
+        if not any(map(images_of, texts)):
+            return self._trace(texts, places, dither, with_towers=False)
+        found: RawTrace = {}
+        for done, (text, some) in enumerate(zip(texts, places, strict=True), 1):
+            with self._images.shown(text) as expanded:
+                moved = [place + len(expanded) - len(text) for place in some]
+                for name, rows in self._trace([expanded], [moved], dither, True).items():
+                    found[name] = found.get(name, []) + rows
+            self._launch.progress(done, len(texts))
+        return found
+
+    def _trace(
+        self,
+        texts: Sequence[Tokens],
+        places: Sequence[Sequence[int]],
+        dither: int,
+        with_towers: bool,
+    ) -> RawTrace:
+        model, length, blocks = self._model, max(map(len, texts)), self._blocks
         rows = [at * length + place for at, some in enumerate(places) for place in some]
         width = model.config.get_text_config().hidden_size
         head = model.get_output_embeddings()
         with (
             torch.no_grad(),
             self._kernels(),
-            self._blocks.recording(width, dither) as found,
+            blocks.recording(width, dither, with_towers) as found,
             head.register_forward_pre_hook(lambda _, inputs: (inputs[0][:, :1],)),
         ):
             model(scoring.padded(model, texts), use_cache=False)
+        trace = blocks.take_tower_rows(found, len(rows))
         # A block that is shared among layers runs several times. Its last run has seen the most.
         whole = {name: runs[-1] for name, runs in found.items()}
-        trace = {n: t[rows].tolist() for n, t in whole.items() if len(t) == length * len(texts)}
-        silent = [name for name in self._blocks.by_name if name not in trace]
-        return trace | {name: [] for name in silent}
+        trace |= {n: t[rows].tolist() for n, t in whole.items() if len(t) == length * len(texts)}
+        return trace | {name: [] for name in blocks.by_name if name not in trace}
 
     def round_like(self, like: Rung | Peer | None) -> None:
         """From now on, compute as this plain rounding of the model. None ends that."""
@@ -177,6 +216,9 @@ class TransformersAdapter:
         """A CPU has memory to spare, and may dequantize all the weights again at each step."""
         may_grow = self._devices[0].type == "cpu" and "batch_size" not in self._launch.variant.args
         return Batching(self._batch_size, _CPU_BATCH_TOKENS if may_grow and not self._timed else 0)
+
+    def _reusing(self, prompt: Tokens) -> AbstractContextManager[None]:
+        return nullcontext() if self._timed else self._images.reusing_features(prompt)
 
     @contextmanager
     def _kernels(self) -> Iterator[None]:
@@ -205,6 +247,9 @@ class TransformersAdapter:
     def _generate_batch(
         self, prompts: list[Tokens], each: list[Sampling], report: Callable[[float], None]
     ) -> list[Completion]:
+        # A prompt with images is in a batch of its own.
+        reusing, (first, images) = self._reusing(prompts[0]), self._images.of(prompts[0])
+        prompts = [first, *prompts[1:]]
         model, width = self._model, max(map(len, prompts))
         steps = max(sampling.max_tokens for sampling in each)
         pads = [[0] * (width - len(prompt)) for prompt in prompts]
@@ -216,7 +261,7 @@ class TransformersAdapter:
             prefill.close()
             report((width + step) / (width + steps))
 
-        with self._kernels(), prefill:
+        with self._kernels(), reusing, prefill:
             if not self._timed:
                 share = width / (width + steps)
                 prefill.enter_context(reporting_layers(model, lambda done: report(done * share)))
@@ -230,6 +275,7 @@ class TransformersAdapter:
                 ),
                 logits_processor=LogitsProcessorList([decoder.choose]),
                 stopping_criteria=StoppingCriteriaList([decoder.finished]),
+                **images,
             )
         return decoder.completions()
 
@@ -275,6 +321,13 @@ class CoarseKeysAdapter(TransformersAdapter):
 
 class LateCoarseKeysAdapter(CoarseKeysAdapter):
     exact_tokens = 128
+
+
+def _by_images(prompts: Sequence[Tokens]) -> tuple[list[int], list[int]]:
+    """The indices of the prompts with no images, and of the others."""
+    every = range(len(prompts))
+    alone = [at for at in every if images_of(prompts[at])]
+    return sorted({*every} - {*alone}), alone
 
 
 def _emulates_16_bits(device: torch.device) -> bool:

@@ -106,6 +106,10 @@ def rounding(model: Any, like: Rung | Peer, ignore: tuple[str, ...]) -> Iterator
         plan = dict.fromkeys(usual, _Rounding(like.grid))
     else:
         plan = _gguf_plan(model, like, usual) if like.tensor_types else _plan(model, like, usual)
+    if isinstance(like, Peer) and like.with_towers and like.format.quantized:
+        outside = (name.removesuffix(".") for name in skipped)
+        main, head = like.format.quantized[0], _name_of(model, model.get_output_embeddings())
+        plan |= {name: _of_scheme(main, like) for name in outside if name not in {*sizes, head}}
     with ExitStack() as changes:
         for name, how in plan.items():
             module = model.get_submodule(name)

@@ -38,6 +38,7 @@ SPEC = EngineSpec(
     extra="vllm",
     plugins=_plugins,
     takes_lora=True,
+    takes_images=True,
     # The adapter refuses data parallelism, so no GPU is set aside for it.
     gpus=lambda args: gpus_by_parallel_sizes({**args, "data_parallel_size": 1}),
     check=_refuse_prefix_caching,

@@ -12,6 +12,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, get_args
 from unittest.mock import patch
+from uuid import uuid4
 
 import torch
 import vllm
@@ -21,6 +22,7 @@ from vllm.lora.request import LoRARequest
 from quantgate.config.formats import Scheme
 from quantgate.config.sampling import MAX_LOGPROBS, WIDE_LOGPROBS, Sampling
 from quantgate.config.variant import Variant
+from quantgate.data.image_tokens import images_of
 from quantgate.engines import host
 from quantgate.engines.lora import require_effect
 from quantgate.engines.protocol import (
@@ -43,6 +45,8 @@ _OLDEST_RELEASE = (0, 32)
 _ON_THE_VARIANT = ("model", "revision", "tokenizer", "trust_remote_code")
 # vLLM returns Python objects for every prompt position, so scoring goes in slices.
 _LOGPROBS_PER_CALL = 32_768 * MAX_LOGPROBS
+# About how many of those positions an image takes.
+_IMAGE_TOKENS = 1024
 
 
 class VllmAdapter:
@@ -133,9 +137,10 @@ class VllmAdapter:
         whole = [prompt + answer for prompt, answer in zip(prompts, answers, strict=True)]
         limit = self._llm.llm_engine.vllm_config.model_config.max_model_len
         texts = [tokens[: limit - 1] for tokens in whole]
-        size = max(
-            1, _LOGPROBS_PER_CALL // max(top, MAX_LOGPROBS) // max(map(len, texts), default=1)
+        longest = max(
+            (len(text) + _IMAGE_TOKENS * len(images_of(text)) for text in texts), default=1
         )
+        size = max(1, _LOGPROBS_PER_CALL // max(top, MAX_LOGPROBS) // longest)
         self._steps.begin(len(texts))
         scored = []
         for at in range(0, len(texts), size):
@@ -143,7 +148,9 @@ class VllmAdapter:
             asked = self._parameters(Sampling(max_tokens=1), prompt_logprobs=top, logprobs=top)
             outputs = self._run(some, asked)
             for index, output in enumerate(outputs, at):
-                rows = [*output.prompt_logprobs, *output.outputs[0].logprobs][len(prompts[index]) :]
+                # The placeholders of images have grown.
+                start = len(prompts[index]) + len(output.prompt_token_ids) - len(texts[index])
+                rows = [*output.prompt_logprobs, *output.outputs[0].logprobs][start:]
                 scored.append(tuple(map(_position, answers[index], rows)))
         return scored
 
@@ -154,11 +161,13 @@ class VllmAdapter:
         call = self._llm.collective_rpc
         found: RawTrace = defaultdict(list)
         self._steps.begin(len(texts))
-        call("quantgate_start_trace", args=(dither,))
+        call("quantgate_start_trace", args=(dither, any(map(images_of, texts))))
         try:
             for text, some in zip(texts, places, strict=True):
-                self._run([text], self._parameters(Sampling(max_tokens=1)))
-                workers = call("quantgate_take_trace", args=(len(text), list(some)))
+                [output] = self._run([text], self._parameters(Sampling(max_tokens=1)))
+                length = len(output.prompt_token_ids)
+                moved = [place + length - len(text) for place in some]
+                workers = call("quantgate_take_trace", args=(length, moved))
                 # Pipeline stages hold different blocks.
                 for name in dict.fromkeys(name for worker in workers for name in worker):
                     found[name] += _whole([worker[name] for worker in workers if name in worker])
@@ -196,7 +205,7 @@ class VllmAdapter:
         self._llm.wake_up()
 
     def _run(self, prompts: Sequence[Tokens], parameters: object) -> list[Any]:
-        inputs = [{"prompt_token_ids": list(prompt)} for prompt in prompts]
+        inputs = [*map(_as_input, prompts)]
         if not inputs:
             return []
         return list(self._llm.generate(inputs, parameters, use_tqdm=False, lora_request=self._lora))
@@ -248,6 +257,15 @@ class _StepWatcher:
             self._done += sum(len(output.new_token_ids) for output in step.outputs)
         self._progress(self._done, self._total)
         return step
+
+
+def _as_input(prompt: Tokens) -> dict[str, Any]:
+    given: dict[str, Any] = {"prompt_token_ids": list(prompt)}
+    if images := images_of(prompt):
+        given["multi_modal_data"] = {"image": [image.opened() for image in images]}
+        # With a new name, an image goes through the tower again, as timings and traces need.
+        given["multi_modal_uuids"] = {"image": [uuid4().hex for _ in images]}
+    return given
 
 
 def _llm_arguments(launch: Launch) -> dict[str, Any]:

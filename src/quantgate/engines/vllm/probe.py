@@ -70,18 +70,21 @@ class Probe:
     def quantgate_gpu_memory(self) -> list[list[int]]:
         return [[*memory] for memory in gpu_memory([self.device])]
 
-    def quantgate_start_trace(self, dither: int) -> None:
+    def quantgate_start_trace(self, dither: int, with_towers: bool) -> None:
         width = self.vllm_config.model_config.get_hidden_size()
         self._quantgate_hooks = ExitStack()
-        recording = _blocks(self.get_model()).recording(width, dither)
+        recording = _blocks(self.get_model()).recording(width, dither, with_towers)
         self._quantgate_outputs = self._quantgate_hooks.enter_context(recording)
 
     def quantgate_take_trace(self, length: int, places: list[int]) -> RawTrace:
         """The layer trace of the one request, of `length` tokens, since the last call."""
+        trace = _blocks(self.get_model()).take_tower_rows(self._quantgate_outputs, len(places))
         # A prompt may run in chunks, and a block that layers share runs several times.
         whole = {name: torch.cat(runs) for name, runs in self._quantgate_outputs.items()}
         self._quantgate_outputs.clear()
-        return {n: t[-length:][places].tolist() for n, t in whole.items() if len(t) % length == 0}
+        return trace | {
+            n: t[-length:][places].tolist() for n, t in whole.items() if len(t) % length == 0
+        }
 
     def quantgate_stop_trace(self) -> None:
         self._quantgate_hooks.close()
