@@ -1,6 +1,7 @@
 """Which model a chat server runs, from its text alone. The model is tiny, with random weights."""
 
 import pytest
+import tomli_w
 import torch
 from support.chat_server import serving_chat
 from support.tiny import write_random_model
@@ -121,6 +122,21 @@ def test_a_server_within_its_claim_is_still_held_to_its_snapshot(server):
         assert check.failed_gates == {"identity_regression"}
     [check] = quantgate.run(kinds=["drift"], update=True, accept_regression=True, **given).checks
     assert check.updated.startswith("logit gap ")
+
+
+def test_a_check_sends_no_other_servers_key_and_publishes_no_address(server, monkeypatch, tmp_path):
+    monkeypatch.setenv("GATEWAY_KEY", "the-gateways-own-secret")
+    args = {"base_url": "http://127.0.0.1:1/v1", "api_key_env": "GATEWAY_KEY"}
+    entry = {"engine": "chat", "model": str(server.tokenizer.folder), "quantization": "bf16"}
+    (tmp_path / "quantgate.toml").write_text(tomli_w.dumps({"variants": [entry | {"args": args}]}))
+    keys, given = set(), options(server, "tool_calls") | {"card": "card.md", "max_tokens": 8}
+    server.fault = lambda handler, _: keys.add(handler.headers["Authorization"])
+    assert quantgate.check(f"{server.url}/chat/completions", **given).ok
+    card = (tmp_path / "card.md").read_text()
+    assert ("gateway" in str(keys), "127.0.0.1" in card) == (False, False)
+    server.fault = lambda handler, _: handler.reply("who are you?", 401)
+    assert not quantgate.check(server.url, **given).ok
+    assert (tmp_path / "card.md").read_text() == card
 
 
 def test_answers_that_turn_into_broken_characters_are_no_pass(server):

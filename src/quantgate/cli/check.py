@@ -9,7 +9,7 @@ from quantgate.config import options
 from quantgate.config.options import option
 from quantgate.config.settings import Settings
 from quantgate.files import shown
-from quantgate.report.card import as_screen
+from quantgate.report.card import as_screen, has_card
 from quantgate.report.figures import printable
 from quantgate.standalone.check import OPTIONS, check_targets
 
@@ -35,6 +35,7 @@ def main(parser: ArgumentParser, argv: list[str]) -> int:
         status.clear()
     lines = as_screen(results, sys.stdout.isatty())
     lines += map(printable, results.problems)
-    lines += [f"Wrote {shown(parsed.card)}"] if parsed.card else []
+    if parsed.card:
+        lines.append(f"{'Wrote' if has_card(results) else 'Did not write'} {shown(parsed.card)}")
     print("\n".join(lines))
     return results.exit_status or 0

@@ -192,6 +192,8 @@ def load_matrix(path: Path | None, selection: Selection, detect: Detect | None =
 def _own_entries(file: MatrixFile, selection: Selection, base: Path) -> Iterator[Entry]:
     """The entries of the selected model. Another's budget or server says nothing about it."""
     for entry in file.variants:
+        if entry.args.get("base_url") != selection.args.get("base_url"):
+            continue  # Nor may another server's key be sent to this one.
         names = as_list(entry.engine or "transformers")
         engines = [name for name in names if name.lower() in selection.only_engines]
         for model in as_list(entry.model) if engines else ():

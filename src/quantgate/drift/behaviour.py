@@ -66,6 +66,7 @@ def behaviours_of(engine: Engine, would_end: WouldEnd | None = None) -> list[Beh
     found = []
     for name in [name for name in every if name not in engine.variant.args.get("skip", ())]:
         try:
+            trials.doing = f"trying its {name}"
             every[name]()
             found.append(Behaviour(name, "pass"))
         except _Finding as finding:
@@ -136,6 +137,8 @@ class _Trials:
         may_reason = engine.takes_messages and engine.tokenizer.marks
         self._room = _ROOM_TO_REASON if may_reason else _ROOM
         self._replies: dict[str, ServerReply] = {}
+        # What the progress line says.
+        self.doing = ""
 
     def text(self) -> None:
         reply = self._ask(_WIDE)
@@ -323,7 +326,7 @@ class _Trials:
     def _reply(self, question: Question, is_fresh: bool = False) -> ServerReply:
         key = repr(question)
         if is_fresh or key not in self._replies:
-            [self._replies[key]] = self._engine.ask([question], "trying its behaviours")
+            [self._replies[key]] = self._engine.ask([question], self.doing)
         reply = self._replies[key]
         if reply.refusal:
             raise _Finding("absent", reply.refusal, reply)

@@ -1,6 +1,9 @@
 """The outcome of `quantgate check`: one screen for a terminal, or a section of a model card."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+
+from msgspec import structs
 
 from quantgate.core.payloads import ChatPayload, Metrics
 from quantgate.core.results import Check, build_verdicts
@@ -43,6 +46,7 @@ def as_screen(results: Results, colour: bool) -> list[str]:
         lines += [printable(f"  Suspect: {suspect}") for suspect in check.suspects[:1]]
         lines += [f"  {printable(line)}" for line in (check.problem.log if check.problem else ())]
     lines += dict.fromkeys(printable(note) for check in checks for note in check.notes)
+    lines += map(printable, results.warnings)
     worst_first = sorted(checks, key=lambda check: check.verdict in GREEN)
     curls = [step for check in checks for step in curl_steps(check)]
     for step in curls or [step for check in worst_first for step in check.next_steps][:1]:
@@ -50,11 +54,16 @@ def as_screen(results: Results, colour: bool) -> list[str]:
     return lines
 
 
+def has_card(results: Results) -> bool:
+    """Whether anything was measured. Otherwise an earlier card is worth more than a new one."""
+    return any(check.gates for check in results.checks)
+
+
 def as_card(results: Results) -> str:
     """A section in Markdown, with the figures and how they were measured."""
-    checks = results.checks
+    checks = [*map(_without_address, results.checks)]
     versions = {name: one for c in checks if c.ran for name, one in c.ran.versions.items()}
-    devices = dict.fromkeys(check.ran.device for check in checks if check.ran)
+    devices = dict.fromkeys(check.ran.device for check in checks if check.ran and check.ran.device)
     how = "The model answered each prompt greedily, and the build scored the same tokens."
     if any(check.payload_as(ChatPayload) for check in checks):
         how = "The server answered each prompt, and the model scored its tokens."
@@ -77,8 +86,19 @@ def as_card(results: Results) -> str:
     return "\n".join(blocks)
 
 
+def _without_address(check: Check) -> Check:
+    """A card is for publishing, and a server's name, notes and device all hold its address."""
+    if not (check.ran and check.ran.device_type == "server"):
+        return check
+    notes = [note.replace(check.variant, "The server") for note in check.notes]
+    notes = [note for note in notes if check.ran.device not in note]
+    return structs.replace(check, name="", notes=notes, ran=replace(check.ran, device=""))
+
+
 def _against(checks: Sequence[Check]) -> str:
     first = checks[0]
+    if not any(check.gates for check in checks):
+        return "Nothing was measured."
     prompts = max(check.metrics.get("prompts") or 0 for check in checks)
     on = f", over {count(prompts, 'prompt')}" if prompts else ""
     engine = first.reference_engine or first.engine

@@ -24,7 +24,7 @@ from quantgate.masking import shell_command
 from quantgate.ownership import Output, sealed
 from quantgate.progress import Progress
 from quantgate.report.accepted import read_summary
-from quantgate.report.card import as_card
+from quantgate.report.card import as_card, has_card
 from quantgate.report.wording import curl_steps
 from quantgate.runner.runner import Runner
 from quantgate.standalone.targets import as_options, matrix_of
@@ -86,7 +86,7 @@ def check_targets(
             check.verdict in settings.failing_verdicts for check in recorder.results.checks
         )
         recorder.finish(FAILED if is_red else 0, all_skipped=False)
-    if card:
+    if card and has_card(recorder.results):
         Output.CARD.write(card, sealed(as_card(recorder.results)))
     return recorder.results
 

@@ -23,6 +23,8 @@ def as_options(targets: Sequence[str], settings: Settings, progress: Progress) -
     """The options with which `quantgate run` would run the same builds."""
     given = {"reference_engine": _TRUSTED_ENGINE, **settings.given}
     urls = [target for target in targets if re.match("https?://", target)]
+    if bare := [target for target in targets if re.match(r"[\w.-]+:\d+(/|$)", target)]:
+        raise InputError(f"a server's URL begins with http:// or https://, and {bare[0]} does not")
     if not targets:
         raise InputError("name a target: a folder, a Hub id, a GGUF file or a server's URL")
     if len(given.get("model", [])) > 1:

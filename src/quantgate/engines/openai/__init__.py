@@ -1,6 +1,7 @@
 """Any OpenAI-compatible server that is already running: its arguments, and their checks."""
 
 import os
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, fields
@@ -40,8 +41,8 @@ class ServerSettings:
 
     @property
     def api(self) -> str:
-        """The API's base URL. A bare host gets the customary `/v1`."""
-        url = self.base_url.rstrip("/")
+        """The API's base URL. A bare host gets the customary `/v1`, and a route is left off."""
+        url = re.sub("(/chat)?/completions$", "", self.base_url.rstrip("/"))
         return url if urlsplit(url).path else f"{url}/v1"
 
     @property

@@ -29,7 +29,10 @@ class Server:
             timeout=settings.request_timeout,
             retries=settings.retries,
         )
+        # A server that is down should not look like a model that is slow to load.
+        self.client.retries = min(settings.retries, ServerSettings.retries)
         self._card = self._find_model(variant)
+        self.client.retries = settings.retries
         owner = str(self._card.get("owned_by", "server"))
         # Ollama gives as the owner the namespace of the model, which is "library" by default.
         self.model, self.kind = self._card["id"], "ollama" if owner == "library" else owner
@@ -97,7 +100,8 @@ class Server:
         card: Mapping[str, Any] | None = cards.get(name) or cards.get(f"{name}:latest")
         if card is None:
             advice = nearest(name, cards) if cards else "It lists none."
-            raise InputError(f"{url} does not list {name!r}: set `served_model`. {advice}")
+            verb = "correct" if self.settings.served_model else "set"
+            raise InputError(f"{url} does not list {name!r}: {verb} `served_model`. {advice}")
         return card
 
 
