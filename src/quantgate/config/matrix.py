@@ -368,7 +368,8 @@ def _workloads(listed: list[W], changes: Mapping[str, Any], base: Path, kind: st
         if fields.get("slo") and "slo" in changes:  # Each limit is a key of its own.
             given["slo"] = structs.asdict(fields["slo"]) | changes["slo"]
         changed = convert(given, type(workload))
-        if changed.subset_seed and changed.random_seed is None:
+        is_seeded = changed.random_seed is not None or fields.get("preset") == "production"
+        if changed.subset_seed and not is_seeded:
             raise InputError(f'{kind} {changed.name!r}: `subset_seed` needs subset = "random"')
         check_template_kwargs(changed.chat_template_kwargs)
         if changed.name.casefold() in map(str.casefold, named):
@@ -410,6 +411,10 @@ def _drift_workloads(
                 f"drift {name!r}: {table.preset} writes its own prompts, so it takes neither "
                 "`prompts` nor `task`"
             )
-        if table.max_length and table.preset != "long-context":
-            raise InputError(f'drift {name!r}: `max_length` is for preset = "long-context"')
+        if table.max_length and table.preset not in ("long-context", "production"):
+            raise InputError(
+                f'drift {name!r}: `max_length` is for preset = "long-context" or "production"'
+            )
+        if table.total_tokens and table.preset != "production":
+            raise InputError(f'drift {name!r}: `total_tokens` is for preset = "production"')
     return workloads

@@ -66,7 +66,7 @@ THROUGHPUT = {
 }
 DRIFT = {
     "preset": option(
-        "measure drift on long-context, long-answers, under-load or images; may be repeated",
+        "run production, images, long-context, long-answers or under-load; may be repeated",
         "NAME",
         many=True,
     ),

@@ -97,6 +97,7 @@ class RegressionTable(LimitTable, frozen=True, kw_only=True):
     ratio: Annotated[float, Meta(ge=1, le=100)] | None = None
     min_rise: Nats | None = None
     decode_gap: Annotated[float, Meta(gt=0, le=100)] | None = None
+    unlikely_rate: Share | None = None
 
 
 class AccuracyTable(LimitTable, frozen=True, kw_only=True):
@@ -156,7 +157,7 @@ class Entry(TomlTable, frozen=True, kw_only=True):
     reference_engine: Text | None = None
 
 
-Preset = Literal["long-context", "long-answers", "under-load", "images"]
+Preset = Literal["long-context", "long-answers", "under-load", "images", "production"]
 
 
 class DriftWorkload(Prompted, frozen=True, kw_only=True):
@@ -168,7 +169,9 @@ class DriftWorkload(Prompted, frozen=True, kw_only=True):
     task: Name | None = None
     max_prompts: Count | None = None
     max_tokens: Count | None = None
-    # long-context: the most tokens in a prompt and its answer, if the model takes as many.
+    # production: about how many tokens are generated in all.
+    total_tokens: Annotated[int, Meta(ge=1, le=2_000_000)] | None = None
+    # long-context and production: the most tokens in a prompt and its answer.
     max_length: Annotated[int, Meta(ge=1, le=2**22)] | None = None
 
     @property

@@ -139,6 +139,34 @@ class ChatPayload(Struct, frozen=True, kw_only=True, omit_defaults=True, tag="ch
     peer_error: str | None = None
 
 
+ConditionName = Literal["length", "position", "cache", "concurrency", "time"]
+
+
+class Condition(Struct, frozen=True):
+    """What a fault under production traffic goes with."""
+
+    name: ConditionName
+    # The value from which on the fault shows, and the fault's figure from there on and before.
+    start: float
+    within: float
+    elsewhere: float
+
+
+class UnlikelyToken(Struct, frozen=True):
+    before: str
+    token: str
+    logprob: float
+
+
+class ProductionPayload(Struct, frozen=True, kw_only=True, omit_defaults=True, tag="production"):
+    """What the `production` preset found, besides its gates and metrics."""
+
+    condition: Condition | None = None
+    # The first few.
+    unlikely: list[UnlikelyToken] = []
+    sampling: dict[str, float] = {}
+
+
 class DriftPayload(Struct, frozen=True, kw_only=True, omit_defaults=True, tag="drift"):
     """What a drift check found, besides its gates and metrics."""
 
@@ -291,7 +319,9 @@ class SpeedPayload(Struct, frozen=True, kw_only=True, omit_defaults=True, tag="s
     outputs: list[tuple[str, str]] = []
 
 
-Payload = DriftPayload | ChatPayload | AccuracyPayload | PooledPayload | SpeedPayload
+Payload = (
+    DriftPayload | ChatPayload | ProductionPayload | AccuracyPayload | PooledPayload | SpeedPayload
+)
 
 
 class KlBasis(Struct, frozen=True, tag="kl"):

@@ -15,6 +15,7 @@ from quantgate.core.payloads import (
     DriftPayload,
     Metrics,
     Payload,
+    ProductionPayload,
     WorstPrompt,
 )
 from quantgate.core.rule import GateName, GateResult, Verdict, overall, worst
@@ -36,6 +37,7 @@ REGRESSION_GATES: set[GateName] = {
     "kl_regression",
     "identity_regression",
     "decode_gap",
+    *("served_gap", "unlikely_tokens", "acceptance_rate"),
     "accuracy_regression",
 }
 SuspectKind = Literal[
@@ -290,6 +292,11 @@ class Check(CheckSpec, frozen=True, kw_only=True):
         """Those of a server. Other engines have none."""
         payload = self.payload
         return payload.behaviours if isinstance(payload, DriftPayload | ChatPayload) else []
+
+    @property
+    def stands_alone(self) -> bool:
+        """Whether it is a drift check that needs no snapshot of a reference."""
+        return isinstance(self.payload, ChatPayload | ProductionPayload)
 
     @property
     def misbehaves(self) -> bool:

@@ -31,6 +31,7 @@ GateName = Literal[
     "empty_answers", "changed_answers", "files", "block_error", "degenerate_answers",
     "weight_error", "trusted_reference",
     "identity", "identity_regression", "token_ranks", "behaviour",
+    "served_gap", "unlikely_tokens", "acceptance_rate",
     "accuracy_drop", "accuracy_regression", "likeness", "length_ratio",
     "speed_limit", "speed_step", "speed_creep", "slowdown", "speedup", "saved_timing",
     "power",

@@ -78,6 +78,10 @@ class Thresholds:
     # The tolerated shift in the mean quantile of sampled tokens, which is 0.5 if all is well.
     # Ignoring a temperature of 0.5 or a `top_p` of 0.5 shifts it by over 0.1.
     rank_shift: float = 0.04
+    # Under production traffic, the share of tokens that may be unlikely. Sampling explains half.
+    unlikely_rate: float = 2e-5
+    # The share by which the acceptance rate of speculative decoding may fall.
+    acceptance_fall: float = 0.1
     # The share of the answers that may be empty. Beyond it, most prompts show nothing.
     empty_share: float = 0.5
 

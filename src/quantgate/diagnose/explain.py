@@ -6,7 +6,6 @@ from pathlib import Path
 import numpy as np
 
 from quantgate.config.variant import Variant
-from quantgate.core.payloads import ChatPayload
 from quantgate.core.results import Check, CheckSpec
 from quantgate.core.rule import RED
 from quantgate.diagnose.attribute import attribute
@@ -59,10 +58,10 @@ class Explanation:
             check, engine = first_failure(runner, build, planned), build.engine
             name = f"{check.variant}, {check.subject}"
             self._say(f"{name}: {check.verdict}: {check.reason}")
-            if check.payload_as(ChatPayload):
+            if check.stands_alone:
                 return (
                     check,
-                    f"{name}: {check.reason}. A chat server shows nothing more to examine.",
+                    f"{name}: {check.reason}. There is no reference snapshot to examine it with.",
                 )
             is_sound = _is_no_regression(check, self._variant) and bool(engine.weights)
             is_wanted = is_sound and self._attributes

@@ -19,7 +19,7 @@ from quantgate.config.schema import ThroughputWorkload
 from quantgate.config.settings import RunOptions
 from quantgate.config.variant import Budget, Variant
 from quantgate.core.payloads import DriftPayload, Metrics, layer_of
-from quantgate.core.results import Check, Kind, Suspect
+from quantgate.core.results import Check, CheckSpec, Kind, Suspect
 from quantgate.core.rule import RED, Verdict, worst
 from quantgate.diagnose.plant import CannotPlant, ModelCopy
 from quantgate.diagnose.trials import ScaledBlock, Trial
@@ -115,7 +115,7 @@ class SelfTest:
 
     def _record(self, variant: Variant) -> None:
         with self._runner(self._out) as runner:
-            specs = runner.plan(variant, _GATED)
+            specs = _planned(runner, variant)
             with runner.load(variant, to_record=runner.workloads.names("drift", variant)) as build:
                 engine = build.engine
                 self._tokenizer, self._weights = engine.tokenizer.folder, engine.weights or Path()
@@ -132,7 +132,7 @@ class SelfTest:
             self._changed(trial) as variant,
             self._runner(self._out / trial.name, self._engine_for(trial)) as runner,
         ):
-            if specs := runner.plan(variant, _GATED):
+            if specs := _planned(runner, variant):
                 return _judged(runner.run_build(variant, specs))
         raise Unsupported("the matrix has no drift workload and no task")
 
@@ -243,6 +243,12 @@ def _points_to(suspect: Suspect, place: str) -> bool:
     if suspect.kind == "layer":
         return f"{place}.".startswith(f"{suspect.where}.")
     return f".{place}." in f".{suspect.where}."
+
+
+def _planned(runner: Runner, variant: Variant) -> list[CheckSpec]:
+    """The production preset compares a build with itself, so no change of the weights shows."""
+    specs = runner.plan(variant, _GATED)
+    return [spec for spec in specs if not runner.workloads.is_production(spec.workload)]
 
 
 def _judged(checks: list[Check]) -> list[Check]:

@@ -151,7 +151,7 @@ def count_groups(table: DriftWorkload) -> int:
         return len(_context_lengths(table.longest))
     if table.preset == "long-answers":
         return len(_bands(table.tokens))
-    return 2 if table.preset == "under-load" else 1
+    return {"under-load": 2, "production": 8}.get(table.preset or "", 1)
 
 
 def _long_context(table: DriftWorkload, engine: Engine) -> Workload:
@@ -258,11 +258,17 @@ class _Needle:
         return Prompt(text=text, id=id_, tags=[tag])
 
 
+def document(seed: str, tokens: int, tokenizer: Tokenizer) -> str:
+    """A seeded password, and then about this many tokens of seeded sentences."""
+    password = " ".join(_Needle.seeded(seed).words)
+    return f"The password is: {password}.{_filler(seed, tokens, tokenizer)}"
+
+
 def _filler(seed: str, tokens: int, tokenizer: Tokenizer) -> str:
     """Seeded sentences, cut to this many tokens."""
     chance = random.Random(f"filler {seed}")
     choices = [phrases.split("|") for phrases in _FILLER_PHRASES]
-    # Each phrase is at least one token.
-    phrases = (choices[at % len(choices)] for at in range(tokens))
+    # The four phrases of a sentence are at least eight tokens.
+    phrases = (choices[at % len(choices)] for at in range(tokens // 2 + 8))
     text = "".join(f" {some[int(chance.random() * len(some))]}" for some in phrases)
     return tokenizer.decode(tokenizer.encode_text(text)[:tokens])

@@ -235,6 +235,11 @@ class Engine:
         host = Memory(self._loaded.remote.group.resident_bytes(), free_host_memory())
         return host, [Memory(*gpu) for gpu in gpus]
 
+    def speculation(self) -> tuple[int, int]:
+        """The tokens that speculative decoding has drafted so far, and those that were accepted."""
+        drafted, accepted = self._call("reading its counters", "speculation").value
+        return drafted, accepted
+
     def peak_memory(self) -> int | None:
         """Peak memory in bytes since the last call."""
         peak: int | None = self._call("reading its memory use", "peak_memory").value

@@ -103,6 +103,12 @@ class Client:
         except EngineError:
             return {}
 
+    def optional_text(self, url: str) -> str:
+        """GET a page that only some servers have. Empty if this one lacks it."""
+        with suppress(EngineError):
+            return self._request(url, None)
+        return ""
+
     def events(self, url: str, body: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
         """Stream the server-sent events of a POST. They are not retried here."""
         with self._open(url, body) as response:

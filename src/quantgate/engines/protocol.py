@@ -249,9 +249,10 @@ class Adapter(Protocol):
     Raise `Unsupported` for what this machine or engine cannot do, and `InputError` for a
     setting that is refused. Any other exception ends the engine.
 
-    Three methods are optional. A static `require(variant)` is called before any weights are
+    Four methods are optional. A static `require(variant)` is called before any weights are
     fetched. `expect(load)` is called before timed rounds, and with None after them. `gpu_memory()`
     returns the `Memory` of each GPU in use, which shows whether a second engine fits.
+    `speculation()` returns how many tokens have been drafted so far, and how many accepted.
     """
 
     def __init__(self, launch: Launch) -> None: ...
@@ -380,6 +381,10 @@ class AdapterHost:
         """The memory of each GPU in use. Empty if the adapter uses none, or cannot tell."""
         read = getattr(self._adapter, "gpu_memory", None)
         return list(read()) if read else []
+
+    def speculation(self) -> tuple[int, int]:
+        read = getattr(self._adapter, "speculation", None)
+        return read() if read else (0, 0)
 
     def run_round(self, traffic: Traffic) -> Served:
         adapter: Any = self._adapter

@@ -11,6 +11,7 @@ from quantgate.accuracy import scores
 from quantgate.data.stored import OtherFormat
 from quantgate.drift.accepted import Accepted
 from quantgate.drift.chat.accepted import AcceptedChat
+from quantgate.drift.production.accepted import AcceptedProduction
 from quantgate.drift.reference import read_reference_summary
 from quantgate.errors import InputError, trying_to
 from quantgate.files import shown
@@ -29,10 +30,9 @@ def read_summary(path: Path) -> Summary:
     """The summary of any snapshot. It is worked out from the content, so an edit cannot fake it."""
     with suppress(OtherFormat):
         return read_reference_summary(path)
-    with suppress(OtherFormat):
-        return Accepted.read(path).summary
-    with suppress(OtherFormat):
-        return AcceptedChat.read(path).summary
+    for kind in (Accepted, AcceptedChat, AcceptedProduction):
+        with suppress(OtherFormat):
+            return kind.read(path).summary
     with suppress(OtherFormat):
         return scores.TaskScores.read(path, scores.REFERENCE).summary
     return scores.TaskScores.read(path, scores.ACCEPTED).summary

@@ -7,11 +7,13 @@ from quantgate.core.payloads import (
     ChatPayload,
     DriftPayload,
     PooledPayload,
+    ProductionPayload,
     SpeedPayload,
     WorstPrompt,
 )
 from quantgate.core.results import Check
 from quantgate.core.rule import RED
+from quantgate.report import production
 from quantgate.report.accuracy import flip_lines
 from quantgate.report.figures import nats, percent, printable, quoted
 
@@ -31,6 +33,8 @@ def failure_note(check: Check) -> str:
             lines += _drift_lines(check)
         case ChatPayload() if check.failed_gates & {"identity", "identity_regression"}:
             lines += _chat_lines(check)
+        case ProductionPayload() as payload:
+            lines += production.failure_lines(payload)
         case AccuracyPayload(flips=flips, outputs_in=folder) if flips:
             lines += [*flip_lines(flips), f"  The graded answers are in {folder}."]
         case PooledPayload(drops=drops):

@@ -7,13 +7,14 @@ from quantgate.core.payloads import (
     AccuracyPayload,
     ChatPayload,
     DriftPayload,
+    ProductionPayload,
     SpeedPayload,
     TraceGap,
 )
 from quantgate.core.results import Check
 from quantgate.core.rule import RED
 from quantgate.drift.gates import MIN_PROMPTS
-from quantgate.report import chat, speed
+from quantgate.report import chat, production, speed
 from quantgate.report.accuracy import spread_line
 from quantgate.report.commands import Command
 from quantgate.report.drift import file_difference
@@ -49,6 +50,8 @@ def notes(check: Check, command: Command) -> list[str]:
             found += _baseline_notes(check, payload, command)
         case ChatPayload() as payload:
             found += chat.notes(check, payload)
+        case ProductionPayload() as payload:
+            found += production.notes(check, payload)
         case AccuracyPayload() as payload:
             found += _accuracy_notes(check, payload, command)
         case SpeedPayload() as payload:

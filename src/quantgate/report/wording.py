@@ -5,10 +5,10 @@ from collections.abc import Iterable, Iterator
 from msgspec import structs
 
 from quantgate.config.quantizations import QUANTIZATIONS
-from quantgate.core.payloads import ChatPayload, DriftPayload, ScoreBasis
+from quantgate.core.payloads import DriftPayload, ScoreBasis
 from quantgate.core.results import ALL_TASKS, Check, Invocation, NextStep
 from quantgate.core.rule import GREEN, RED, GateResult
-from quantgate.report import accuracy, chat, drift, speed
+from quantgate.report import accuracy, chat, drift, production, speed
 from quantgate.report.commands import Command
 from quantgate.report.figures import Wording
 from quantgate.report.notes import notes
@@ -54,7 +54,7 @@ def curl_steps(check: Check) -> list[NextStep]:
 
 def _can_be_explained(check: Check) -> bool:
     """`explain` works on teacher-forced logprobs, which say nothing more about these."""
-    return check.failed_gates != {"behaviour"} and not check.payload_as(ChatPayload)
+    return check.failed_gates != {"behaviour"} and not check.stands_alone
 
 
 def _remedy(check: Check, command: Command) -> Iterator[NextStep]:
@@ -159,9 +159,9 @@ def _with_update(text: str, check: Check) -> str:
         return f"{text.removesuffix('.')}, so nothing was recorded"
     if check.update == "refused":
         withheld = "not recorded, since another check of this build is red"
-        is_against_itself = check.is_reference and check.kind == "drift"
+        is_against_itself = check.is_reference and check.kind == "drift" and not check.stands_alone
         return withheld if is_against_itself else f"{withheld}: {text}"
-    if not check.is_reference or check.payload_as(ChatPayload):
+    if not check.is_reference or check.stands_alone:
         return f"accepted: {text}"
     if check.verdict not in GREEN or check.changes is not None:  # The stored reference was kept.
         return text
@@ -191,6 +191,6 @@ def _by_group(texts: Iterable[tuple[str, str]]) -> list[str]:
 def _wording(gate: GateResult, check: Check) -> Wording:
     if check.kind == "accuracy":
         return accuracy.wording(gate)
-    if gate.name in chat.WORDINGS:
-        return chat.WORDINGS[gate.name](gate, check)
+    if own := (chat.WORDINGS | production.WORDINGS).get(gate.name):
+        return own(gate, check)
     return drift.wording(gate, check) if check.kind == "drift" else speed.wording(gate, check)

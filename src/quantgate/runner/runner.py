@@ -21,6 +21,7 @@ from quantgate.core.rule import decide
 from quantgate.drift.chat.check import ChatDrift
 from quantgate.drift.check import ReferenceDrift, VariantDrift, read_reference
 from quantgate.drift.probe import HarmlessLoad, with_harmless_changes
+from quantgate.drift.production.check import ProductionDrift
 from quantgate.engines.engine import Engine
 from quantgate.errors import InputError, QuantgateError
 from quantgate.files import digest
@@ -215,6 +216,10 @@ class Runner(AbstractContextManager["Runner"]):
     def _steps(self, spec: CheckSpec, build: Build, update: bool, timer: Timer) -> Steps[Any, Any]:
         # This asks the engine first, so that a variant that cannot run here is always a skip.
         context, name = self.context(build, spec.workload, update), spec.workload
+        if spec.kind == "drift" and self.workloads.is_production(name):
+            return ProductionDrift(
+                context, self.workloads.traffic(name, build.engine), build.reload
+            )
         if spec.kind == "drift" and build.engine.takes_messages:
             return ChatDrift(context, build.drift_probe(name))
         if spec.kind == "drift":
@@ -297,6 +302,7 @@ class Runner(AbstractContextManager["Runner"]):
         self, variant: Variant, workloads: Sequence[str]
     ) -> dict[str, HarmlessLoad]:
         """Measure noise on other kernels, first, as two loads may not fit on the device."""
+        workloads = [name for name in workloads if not self.workloads.is_production(name)]
         changed = with_harmless_changes(variant) if workloads and not variant.is_reference else None
         if changed is None:
             return {}

@@ -3,16 +3,19 @@
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
+from itertools import filterfalse
 
 from quantgate.accuracy.scores import REFERENCE, TaskScores
 from quantgate.accuracy.tasks.registry import matrix_tasks
 from quantgate.checkpoints.fetch import load_tokenizer
 from quantgate.config.matrix import Matrix
+from quantgate.config.schema import DriftWorkload
 from quantgate.config.settings import RunOptions
 from quantgate.config.variant import Variant
 from quantgate.core.results import Kind
 from quantgate.core.thresholds import Thresholds, count_tests, share_false_alarms
 from quantgate.data.prompts import PromptSample, sample_prompts
+from quantgate.drift.production.traffic import Traffic
 from quantgate.drift.reference import Reference
 from quantgate.drift.workload import Workload, build_workload, count_groups, plain_workload
 from quantgate.engines.engine import Engine
@@ -45,11 +48,7 @@ class Workloads:
         if kind == "accuracy":
             return list(self.tasks.selected)
         if kind == "drift":
-            return [
-                name
-                for name, table in self.matrix.drift.items()
-                if table.preset != "images" or variant is None or self._images.includes(variant)
-            ]
+            return [name for name, table in self.matrix.drift.items() if self._runs(table, variant)]
         streams = variant is None or engine_spec(variant.engine).streams
         return [n for n, one in self.matrix.throughput.items() if streams or not one.is_served]
 
@@ -61,6 +60,14 @@ class Workloads:
         workload = build_workload(self.matrix.drift[name], self._drift_prompts(name), engine)
         return replace(workload, is_quick=self._options.quick)
 
+    def is_production(self, name: str) -> bool:
+        return name in self.matrix.drift and self.matrix.drift[name].preset == "production"
+
+    def traffic(self, name: str, engine: Engine) -> Traffic:
+        table = self.matrix.drift[name]
+        questions = plain_workload(table, self._drift_prompts(name)).prompts
+        return Traffic.of(table, questions, engine.tokenizer, engine.info)
+
     def needs_recording(self, reference: Variant, store: Store) -> bool:
         """Whether a snapshot of `reference` is missing, or is of other prompts or graders."""
         try:
@@ -69,7 +76,7 @@ class Workloads:
                 _, scores = file.read_reference(partial(TaskScores.read, name=REFERENCE))
                 if scores.fingerprint.scorer != task.scorer_identity:
                     return True
-            for name in self.names("drift", reference):
+            for name in filterfalse(self.is_production, self.names("drift", reference)):
                 table, file = self.matrix.drift[name], store.snapshot(reference, name)
                 _, stored = file.read_reference(Reference.read)
                 if table.preset:  # Its lengths follow the engine, which is not loaded yet.
@@ -94,10 +101,17 @@ class Workloads:
         for task in self.tasks.selected.values():
             task.close()
 
+    def _runs(self, table: DriftWorkload, variant: Variant | None) -> bool:
+        if table.preset == "production":
+            return not self._options.quick
+        return table.preset != "images" or variant is None or self._images.includes(variant)
+
     def _drift_prompts(self, name: str) -> PromptSample:
         if name not in self._prompts:
             table, task = self.matrix.drift[name], self.tasks.for_drift.get(name)
-            count, seed = table.prompt_count, table.random_seed
+            # For production, `max_prompts` is how many requests are served at once.
+            count = DriftWorkload().prompt_count if self.is_production(name) else table.prompt_count
+            seed = table.random_seed
             if task:
                 self._prompts[name] = PromptSample.of(task.prompts(self._progress), count, seed)
             else:
@@ -119,6 +133,12 @@ class Workloads:
         for variant in variants:
             with located(self.matrix.path):
                 budget = self.thresholds(variant).budget
+            is_served = any(map(self.is_production, self.names("drift", variant)))
+            if is_served and engine_spec(variant.engine).takes_messages:
+                raise InputError(
+                    f"{variant.id}: a chat server cannot score its own answers, as the preset "
+                    '`production` needs. Use engine = "openai", or a matrix without that preset.'
+                )
             option = self._options.serving_option
             if option and not engine_spec(variant.engine).streams:
                 raise InputError(f"{option} is for servers, and {variant.engine} does not stream")

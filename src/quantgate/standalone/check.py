@@ -110,6 +110,7 @@ def _judge(settings: Settings, recorder: Recorder, progress: Progress) -> None:
         )
         if all(engine_spec(variant.engine).takes_messages for variant in plans):
             own = [spec for spec in own if spec.kind != "drift"]  # The server answers first.
+        own = [spec for spec in own if not runner.workloads.is_production(spec.workload)]
         setup = _setup_of(reference, progress) if own else []
         store.keys = {
             spec.workload: digest([setup, runner.workloads.identity(spec.kind, spec.workload)])

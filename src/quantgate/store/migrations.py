@@ -25,6 +25,7 @@ FormatName = Literal[
     "quantgate-reference",
     "quantgate-accepted",
     "quantgate-chat-accepted",
+    "quantgate-production-accepted",
     "quantgate-task-reference",
     "quantgate-task-accepted",
     "quantgate-results",

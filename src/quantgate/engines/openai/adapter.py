@@ -1,5 +1,6 @@
 """Connects to an OpenAI-compatible server, and probes which request fields it applies."""
 
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from quantgate.engines.openai.endpoint import Endpoint
 from quantgate.engines.openai.server import SamplingProbe, Server
 from quantgate.engines.openai.sglang import SglangApi
 from quantgate.engines.protocol import EngineInfo, Launch, Load, Question, ServerReply, Tokens
+from quantgate.engines.vllm import SPECULATION_COUNTERS
 from quantgate.errors import EngineError, Unsupported
 
 _OPENAI_LOGPROBS = 5
@@ -55,6 +57,21 @@ class OpenAiAdapter:
         if load:
             self._api.require_sampling(load.sampling)
         self._server.set_timed(load is not None)
+
+    def speculation(self) -> tuple[int, int]:
+        """From vLLM's Prometheus counters, which also count what others ask of the server."""
+        server = self._server
+        page = (
+            server.client.optional_text(f"{server.settings.root}/metrics")
+            if server.kind == "vllm"
+            else ""
+        )
+        lines = (
+            re.findall(rf"(?m)^{name}_total(?:{{.*}})? (\d\S*)", page)
+            for name in SPECULATION_COUNTERS
+        )
+        drafted, accepted = (int(sum(map(float, values))) for values in lines)
+        return drafted, accepted
 
     def peak_memory(self) -> None:
         return None

@@ -8,6 +8,7 @@ from quantgate.errors import InputError
 
 # The quantization methods that have moved out of vLLM, and their packages.
 PLUGINS = {"bitsandbytes": "vllm-bnb-plugin", "gguf": "vllm-gguf-plugin"}
+SPECULATION_COUNTERS = "vllm:spec_decode_num_draft_tokens", "vllm:spec_decode_num_accepted_tokens"
 
 
 def plugin_method(variant: Variant) -> str | None:
@@ -29,7 +30,7 @@ def _refuse_prefix_caching(variants: Sequence[Variant]) -> None:
         if variant.args.get("enable_prefix_caching"):
             raise InputError(
                 f"{variant.id}: enable_prefix_caching would inflate throughput: leave it out. "
-                "The drift preset under-load switches it on for itself."
+                "The drift presets production and under-load switch it on for themselves."
             )
 
 

@@ -6,7 +6,7 @@ import json
 import os
 import re
 from bisect import bisect_left, bisect_right
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
@@ -36,7 +36,7 @@ from quantgate.engines.protocol import (
     samplings,
 )
 from quantgate.engines.torch_facts import Layer, dtype_name, summarize
-from quantgate.engines.vllm import PLUGINS, plugin_method
+from quantgate.engines.vllm import PLUGINS, SPECULATION_COUNTERS, plugin_method
 from quantgate.errors import InputError, Unsupported, nearest
 from quantgate.progress import StepProgress
 
@@ -188,6 +188,13 @@ class VllmAdapter:
     def _traces(self) -> bool:
         """Whether a layer trace is possible. Compiled graphs bypass a module's hooks."""
         return self._has_probe and self._llm.llm_engine.vllm_config.model_config.enforce_eager
+
+    def speculation(self) -> tuple[int, int]:
+        counts: Counter[str] = Counter()
+        for metric in self._llm.get_metrics() if self._llm.llm_engine.log_stats else ():
+            counts[metric.name] += getattr(metric, "value", 0)
+        drafted, accepted = (int(counts[name]) for name in SPECULATION_COUNTERS)
+        return drafted, accepted
 
     def peak_memory(self) -> int | None:
         peaks = self._llm.collective_rpc("quantgate_peak_memory") if self._has_probe else []

@@ -1,0 +1,31 @@
+"""The `production` preset on real engines, with a random model."""
+
+import pytest
+from support import real
+from support.traffic import SPECULATING, write_confident_model, write_matrix
+
+import quantgate
+
+SMALL = {"total_tokens": 1000, "max_length": 1024}
+
+
+@pytest.fixture
+def model(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return write_confident_model(tmp_path / "model")
+
+
+def test_transformers_passes(model, in_this_process):
+    write_matrix(model, {"quantization": "fp32"}, SMALL)
+    [check] = quantgate.run(kinds=["drift"], update=True).checks
+    assert (check.verdict, check.metrics["cache_hit_rate"]) == ("pass", 0), check.reason
+
+
+@pytest.mark.vllm
+def test_vllm_passes_with_its_prefix_cache_and_speculation(model):
+    args = real.VLLM_ARGS | SPECULATING
+    write_matrix(model, {"engine": "vllm", "python": real.vllm_python(), "args": args}, SMALL)
+    [check] = quantgate.run(kinds=["drift"], update=True).checks
+    assert check.verdict == "pass", check.reason
+    assert check.metrics["cache_hit_rate"] > 0.5
+    assert 0 < check.metrics["acceptance_rate"] < 1
