@@ -209,6 +209,5 @@ def _once(folder, size):
     check = project.run(update=True)
     own = time.perf_counter() - start - sum(project.server.seconds)
     peak = host.take_peak_resident(os.getpid()) / 2**20
-    print(
-        f"{check.metrics['generated_tokens']:,} tokens: {check.verdict}, {own:.1f} s, {peak:.0f} MiB"
-    )
+    tokens = check.metrics["generated_tokens"]
+    print(f"{tokens:,} tokens: {check.verdict}, {own:.1f} s, {peak:.0f} MiB")

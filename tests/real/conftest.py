@@ -2,6 +2,8 @@ import pytest
 from support import real
 from support.in_process import InProcess
 
+from quantgate.process.remote import Remote
+
 
 @pytest.fixture
 def real_project(pytester, tiny_tokenizer):
@@ -21,7 +23,11 @@ class InProcessCompressor(InProcess):
 @pytest.fixture
 def in_this_process(monkeypatch):
     """For a test with many loads, each of which would import torch again in a child process."""
-    monkeypatch.setattr("quantgate.engines.loading.Remote", InProcess)
+
+    def remote(label, log, progress, python, *rest):
+        return (Remote if python else InProcess)(label, log, progress, python, *rest)
+
+    monkeypatch.setattr("quantgate.engines.loading.Remote", remote)
     monkeypatch.setattr("quantgate.drift.plain.Remote", InProcess)
     monkeypatch.setattr("quantgate.checkpoints.build.Remote", InProcessCompressor)
     monkeypatch.setattr("quantgate.diagnose.sensitivity.client.Remote", InProcess)

@@ -18,6 +18,8 @@ _WORKFLOWS = {
     ".github/workflows/quantgate-nightly.yml": "nightly.yml",
     ".github/workflows/quantgate-pull-request.yml": "pull-request.yml",
 }
+# The template has this as a comment, and a nightly gets it switched on.
+_PRODUCTION = '# [[drift]]\n# preset = "production"\n'
 _REQUIREMENTS = "requirements-quantgate.txt"
 
 
@@ -30,6 +32,7 @@ def main(parser: ArgumentParser, argv: list[str]) -> int:
     names = _FILES | (_WORKFLOWS if parsed.github else {})
     files = {name: (templates / source).read_text("utf-8") for name, source in names.items()}
     if parsed.github:
+        files[CONFIG_NAME] = files[CONFIG_NAME].replace(_PRODUCTION, _PRODUCTION.replace("# ", ""))
         files[_REQUIREMENTS] = (
             "# The workflows install this, and then whatever else the matrix needs.\n"
             "# Pin your engine's version here.\n"
