@@ -14,7 +14,7 @@ import numpy as np
 from support import real
 from support.in_process import InProcess
 from support.loaded import LoadedProject, Server
-from support.traffic import SPECULATING, write_confident_model, write_matrix
+from support.traffic import REPAIRED, SPECULATING, WITH_SUPPORT, write_confident_model, write_matrix
 from support.vision import FAULTS, with_fault
 
 import quantgate
@@ -92,14 +92,19 @@ IN_VLLM = {
 }
 
 
-def on_vllm(scratch, runs=20):
-    """Sound runs with other seeds against one snapshot, and then faults, on a random model."""
+def on_vllm(scratch, runs=20, sampler="repaired"):
+    """Sound runs with other seeds against one snapshot, and then faults, on a random model.
+
+    With another `sampler`, vLLM keeps the fault that `support.vllm_repair` mends.
+    """
     os.chdir(scratch)
     model, engines = write_confident_model(scratch / "model"), {}
     args = real.VLLM_ARGS | SPECULATING | {"max_model_len": 8192, "max_num_seqs": 48}
     # Room for five of the longest conversations, so that the cache has to evict.
     args |= {"kv_cache_memory_bytes": 5 * 6144 * 512}
     entry = {"engine": "vllm", "python": real.vllm_python(), "args": args, "ladder": False}
+    if sampler == "repaired":
+        entry |= {"args": args | REPAIRED, "env": WITH_SUPPORT}
 
     def engine(variant, logs, progress):
         kept = engines.setdefault(repr(variant.args), Kept(variant, logs))
@@ -122,6 +127,9 @@ def on_vllm(scratch, runs=20):
         for seed in range(int(runs) + 1):
             check = run({"subset_seed": seed}, update=not seed)
             yield f"seed {seed}: {check.verdict}: {check.metrics} {check.failed_gates or ''}"
+            if check.update == "refused":
+                yield check.reason
+                return
         assert run({}, update=True).verdict == "pass"
         for seed, (name, fault) in enumerate(IN_VLLM.items(), 100):
             with patch.object(Kept, "fault", staticmethod(fault)):

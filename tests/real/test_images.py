@@ -22,7 +22,7 @@ SMALL = {"max_prompts": 6, "max_tokens": 8}
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    return tiny.write_vision_model(tmp_path_factory.mktemp("vision") / "llava")
+    return tiny.write_vision_model(tmp_path_factory.mktemp("vision") / "tiny")
 
 
 @pytest.fixture(autouse=True)
@@ -51,7 +51,7 @@ def test_faults_that_text_does_not_show_fail_with_the_right_suspect(model, tmp_p
 
 @pytest.mark.parametrize(
     ("fault", "suspect"),
-    [("tower", "layers.1.mlp"), ("projector", "projector"), ("mean", "processor_config.json")],
+    [("tower", "layers.1.mlp"), ("projector", "connector"), ("mean", "processor_config.json")],
 )
 def test_a_check_finds_them_with_no_snapshot(model, tmp_path, fault, suspect):
     variant = Variant(engine="transformers", model=str(model), quantization="w8a16")

@@ -2,7 +2,7 @@
 
 import pytest
 from support import real
-from support.traffic import SPECULATING, write_confident_model, write_matrix
+from support.traffic import REPAIRED, SPECULATING, WITH_SUPPORT, write_confident_model, write_matrix
 
 import quantgate
 
@@ -23,8 +23,8 @@ def test_transformers_passes(model, in_this_process):
 
 @pytest.mark.vllm
 def test_vllm_passes_with_its_prefix_cache_and_speculation(model):
-    args = real.VLLM_ARGS | SPECULATING
-    write_matrix(model, {"engine": "vllm", "python": real.vllm_python(), "args": args}, SMALL)
+    entry = {"engine": "vllm", "python": real.vllm_python(), "env": WITH_SUPPORT}
+    write_matrix(model, entry | {"args": real.VLLM_ARGS | SPECULATING | REPAIRED}, SMALL)
     [check] = quantgate.run(kinds=["drift"], update=True).checks
     assert check.verdict == "pass", check.reason
     assert check.metrics["cache_hit_rate"] > 0.5

@@ -154,27 +154,24 @@ VISION_TEMPLATE = (
 
 
 def write_vision_model(folder):
-    """A LLaVA with seeded random weights, and its processor."""
-    from transformers import AutoTokenizer, CLIPImageProcessorPil, LlavaProcessor
+    """An Idefics3 with seeded random weights, and a processor that cuts images into tiles."""
+    from transformers import AutoTokenizer, Idefics3Processor
+    from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 
-    text = _TEXT | {"vocab_size": 260, "model_type": "llama"}
-    tower = _TOWER | {"hidden_size": 64, "num_hidden_layers": 2, "image_size": 84}
-    settings = {"image_token_index": 259, "vision_feature_layer": -1, "image_seq_length": 36}
-    model = random_architecture("llava", text_config=text, vision_config=tower, **settings)
-    model.lm_head.weight.data[259] = 0
-    for layer in (
-        model.model.multi_modal_projector.linear_1,
-        model.model.multi_modal_projector.linear_2,
-    ):
-        layer.weight.data *= 2
+    tiles = [f"<row_{row}_col_{column}>" for row in range(1, 7) for column in range(1, 7)]
+    special = ["<image>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>", *tiles]
+    text = _TEXT | {"vocab_size": 259 + len(special), "model_type": "llama"}
+    tower = _TOWER | {"hidden_size": 64, "num_hidden_layers": 2, "image_size": 56}
+    settings = {"image_token_id": 259, "pad_token_id": 0, "scale_factor": 2}
+    model = random_architecture("idefics3", text_config=text, vision_config=tower, **settings)
+    model.lm_head.weight.data[259:] = 0
     model.save_pretrained(folder)
-    write_tokenizer(folder, VISION_TEMPLATE, ["<image>"])
-    LlavaProcessor(
-        CLIPImageProcessorPil(size={"height": 84, "width": 84}, do_center_crop=False),
+    write_tokenizer(folder, VISION_TEMPLATE, special)
+    sizes = {"size": {"longest_edge": 112}, "max_image_size": {"longest_edge": 56}}
+    Idefics3Processor(
+        Idefics3ImageProcessorPil(**sizes),
         AutoTokenizer.from_pretrained(folder),
-        patch_size=14,
-        vision_feature_select_strategy="default",
-        num_additional_image_tokens=1,
+        image_seq_len=4,
         chat_template=VISION_TEMPLATE,
     ).save_pretrained(folder)
     return folder

@@ -9,6 +9,8 @@ from support.tiny import write_random_model
 
 _NGRAMS = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1}
 SPECULATING = {"speculative_config": _NGRAMS | {"prompt_lookup_max": 3}, "max_num_seqs": 16}
+REPAIRED = {"worker_extension_cls": "support.vllm_repair.Repair"}
+WITH_SUPPORT = {"PYTHONPATH": str(Path(__file__).parents[1])}
 
 
 def write_confident_model(folder):

@@ -47,7 +47,7 @@ def _unlikely_tokens(gate: GateResult, check: Check) -> Wording:
     )
     if "served_gap" in check.failed_gates:
         return Wording(text, seen)
-    return Wording(f"{text}. {_condition(check, '{:.3g} in 10,000', 10_000)}", seen)
+    return Wording(f"{text}. {_condition(check, '{:,.1f} in 10,000', 10_000)}", seen)
 
 
 def _condition(check: Check, figure: str, scale: float) -> str:
