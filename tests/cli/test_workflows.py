@@ -101,6 +101,7 @@ def test_a_pull_request(play, project):
         ({"engine": "vllm", "checkpoint": "owner/not-fetched"}, "[vllm]", {"vllm"}),
         ({"engine": "vllm", "quantization": "bf16", "python": "env/bin/python"}, "", set()),
         ({"engine": "openai", "quantization": "awq"}, "", set()),
+        ({"engine": "chat", "quantization": "awq", "ladder": False}, "", set()),
     ],
 )
 def test_they_install_what_the_matrix_names(project, capsys, entry, extras, packages):

@@ -62,6 +62,8 @@ def extras_for(matrix: Matrix) -> list[str]:
         spec = engine_spec(variant.engine)
         if spec.extra and not variant.python:
             found.add(spec.extra)
+        if spec.takes_messages and variant.ladder and not variant.recipe.python:
+            found.add("transformers")  # The model scores the server's answers.
         builder = "gguf" if spec.weights == "gguf" else variant.scheme.builder
         if builder and spec.weights and not variant.checkpoint and not variant.recipe.python:
             found.add(_BUILDER_EXTRAS[builder])
