@@ -70,11 +70,17 @@ def sent(tmp_path):
         (STRINGS_ONLY, tool_log(), f"[user]{QUESTION}[assistant]stock(item=lamp)[tool]3"),
         (STRINGS_ONLY, tool_log(""), f"[user]{QUESTION}[assistant]stock()[tool]3"),
         (
-            "{{ '>' + messages[1].tool_calls[0].function.arguments }}",
+            "{{ messages[0].content }}{{ '>' + messages[1].tool_calls[0].function.arguments }}"
+            "{{ messages[2].content }}",
             tool_log(),
-            '>{"item": "lamp"}',
+            f'{QUESTION}>{{"item": "lamp"}}3',
         ),
-        ("<{{ messages[1].content }}>", tool_log(), "<>"),
+        (
+            "{% for m in messages %}<{{ m.content }}>"
+            "{{ m.tool_calls[0].function.arguments.values() | join if m.tool_calls }}{% endfor %}",
+            tool_log(),
+            f"<{QUESTION}><>lamp<3>",
+        ),
         (
             "{% for m in messages if m.role in ('system', 'user') %}{{ m.content }}{% endfor %}",
             [{"role": "developer", "content": "Be brief. "}, *ASKED],
@@ -156,7 +162,9 @@ def compare_with_transformers(ours, theirs, messages):
 def compare_tool_log(ours, theirs):
     parsed = tool_log({"item": "lamp"}, content="")
     expected = own_ids(theirs, parsed, TOOLS)
-    if expected and expected != own_ids(theirs, parsed):
+    assert "lamp" in text_of(ours, messages=tool_log(), tools=TOOLS).rpartition(QUESTION)[2]
+    has_call = expected and "lamp" in theirs.decode(expected).rpartition(QUESTION)[2]
+    if has_call and expected != own_ids(theirs, parsed):
         assert ours.encode(Prompt(messages=tool_log(), tools=TOOLS)) == expected
 
 
@@ -173,3 +181,35 @@ def test_a_tekken_tokenizer_gives_the_ids_that_transformers_gives(tmp_path):
     assert (ours.start_ids, ours.end_ids, min(ours.ordinary_ids)) == ((1,), (2,), 1000)
     assert ours.decode(ours.encode(Prompt(text="नमस्ते"))) == "नमस्ते"
     assert ours.template.unused_kwargs == {"enable_thinking"}
+
+
+LISTED_ROLES = (
+    "{% for m in messages %}{% if m.role in ('user', 'assistant') %}[{{ m.role }}]{{ m.content }}"
+    "{% endif %}{% endfor %}"
+)
+ALTERNATING = (
+    "{% for m in messages %}{% if (m.role == 'user') != (loop.index is odd) %}"
+    "{{ raise_exception('alternate') }}{% endif %}[{{ m.role }}]{{ m.content }}{% endfor %}"
+)
+
+
+@pytest.mark.parametrize("template", [LISTED_ROLES, ALTERNATING])
+def test_a_template_with_no_place_for_a_turn_still_gets_its_text(sent, template):
+    call = {"id": "c", "function": {"name": "book", "arguments": '{"room": "Elm"}'}}
+    messages = [
+        {"role": "system", "content": "Be brief."},
+        {"role": "user", "content": "Book one."},
+        {"role": "assistant", "content": None, "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "c", "content": "Ticket 5"},
+        {"role": "user", "content": "Which?"},
+    ]
+    assert sent(template, messages=messages) == (
+        '[user]Be brief.\n\nBook one.[assistant]{"name": "book", "arguments": {"room": "Elm"}}'
+        "[user]The tool answered:\n\nTicket 5\n\nWhich?"
+    )
+
+
+def test_a_role_that_the_template_would_drop_is_an_error(sent):
+    messages = [{"role": "critic", "content": "Too long."}, {"role": "user", "content": "Again."}]
+    with pytest.raises(InputError, match="would drop the turn of 'critic'"):
+        sent(LISTED_ROLES, messages=messages)

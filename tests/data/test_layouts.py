@@ -159,3 +159,20 @@ def test_a_long_array_that_is_cut_off_says_where(tmp_path, monkeypatch):
     (tmp_path / "p.json").write_text('[{"prompt": "a"}, {"prompt": "b"}, {"pro')
     with pytest.raises(InputError, match="after item 2: not valid JSON"):
         read_prompts(str(tmp_path / "p.json"))
+
+
+def test_a_sharegpt_turn_that_calls_a_function_is_a_tool_call(sample):
+    def row(call):
+        turns = ("human", "Book."), ("function_call", call), ("observation", "Done.")
+        return {"conversations": [{"from": who, "value": text} for who, text in turns]}
+
+    [prompt] = sample([row('{"name": "book", "arguments": {"room": "Elm"}}')]).prompts
+    [call] = prompt.messages[1]["tool_calls"]
+    assert call["function"] == {"name": "book", "arguments": {"room": "Elm"}}
+    with pytest.raises(InputError, match="line 1: a turn that calls a function needs JSON"):
+        sample([row("book(Elm)")])
+
+
+def test_of_a_users_turns_with_no_answers_the_first_is_the_prompt(sample):
+    [prompt] = sample([{"question_id": 1, "turns": ["Describe it.", "Now briefly."]}]).prompts
+    assert prompt.gist == "Describe it."

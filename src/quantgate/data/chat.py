@@ -50,6 +50,7 @@ class ChatTemplate:
         # The names of `chat_template_kwargs` that were given, and that the template never reads.
         self.unused_kwargs: set[str] = set()
         self._takes = cache(self._probe)
+        self._skipped: dict[str, bool] = {}
 
     def render(self, prompt: Prompt, continues: bool = False) -> Rendered:
         """Apply the template. With `continues`, the last message is the start of the answer."""
@@ -58,7 +59,7 @@ class ChatTemplate:
         if continues:
             kwargs |= {"continue_final_message": True, "add_generation_prompt": False}
         try:
-            messages = [self._adapted(message) for message in prompt.messages]
+            messages = [*map(self._adapted, self._with_every_turn(prompt))]
         except LeftOut:
             raise InputError(f"prompt {prompt.id!r} holds more than text and images") from None
         if any(image_parts(messages)) and not self._writes_images:
@@ -84,7 +85,7 @@ class ChatTemplate:
             prompt = with_tools_as_text(prompt)
         messages = [
             {**one, "tool_calls": _with_arguments(one, _as_text)} if one.get("tool_calls") else one
-            for one in prompt.messages
+            for one in self._with_every_turn(prompt)
         ]
         fields = {"messages": messages, "tools": [*prompt.tools], "chat_template_kwargs": kwargs}
         return {name: value for name, value in fields.items() if value}
@@ -98,6 +99,46 @@ class ChatTemplate:
             text = self._render(messages, [{"type": "function", "function": tool}], self._kwargs)
             return not self._ignores_tools(text, messages, self._kwargs)
         return False
+
+    def _with_every_turn(self, prompt: Prompt) -> Messages:
+        """The messages in a form of which the template prints all. It may skip a role unasked."""
+        messages = [*prompt.messages]
+        if not (self.exists and self._is_jinja):
+            return messages
+        has_tool_turns = any(one["role"] == "tool" or one.get("tool_calls") for one in messages)
+        if has_tool_turns and not self._writes_tool_turns:
+            messages = _with_tool_turns_as_text(messages)
+        if messages[0]["role"] in ("system", "developer") and self._skips("system"):
+            messages = _without_system_role([{**messages[0], "role": "system"}, *messages[1:]])
+        roles = {one["role"] for one in messages} - {"user", "assistant", "tool", "developer"}
+        if skipped := sorted(filter(self._skips, roles)):
+            raise InputError(
+                f"the chat template would drop the turn of {skipped[0]!r} in prompt {prompt.id!r}"
+            )
+        return messages
+
+    def _skips(self, role: str) -> bool:
+        """Whether the template accepts a turn of this role, and prints none of it."""
+        messages = [{"role": role, "content": _MARKER}, {"role": "user", "content": "Hello"}]
+        if role not in self._skipped:
+            self._skipped[role] = False
+            with suppress(Exception):
+                text = self._apply([*map(self._adapted, messages)], (), self._kwargs)
+                self._skipped[role] = _MARKER not in text
+        return self._skipped[role]
+
+    @cached_property
+    def _writes_tool_turns(self) -> bool:
+        """Whether the template prints a call, and its result."""
+        about = {"name": "probe", "description": "Does nothing", "parameters": {"type": "object"}}
+        function = {"name": "probe", "arguments": {"text": "ARGUMENT"}}
+        call = {"id": "call00001", "type": "function", "function": function}
+        turns: Messages = [
+            {"role": "assistant", "content": "", "tool_calls": [call]},
+            {"role": "tool", "tool_call_id": call["id"], "name": "probe", "content": "RESULT"},
+        ]
+        text = self.turn(turns, [{"type": "function", "function": about}])
+        return "ARGUMENT" in text and "RESULT" in text
 
     @cached_property
     def _writes_images(self) -> bool:
@@ -233,6 +274,26 @@ def _with_tools(messages: Messages, tools: Tools) -> Messages:
         return [{**first, "content": _joined(first["content"], note)}, *messages[1:]]
     content = _as_parts(note) if isinstance(first.get("content"), list) else note
     return [{"role": "system", "content": content}, *messages]
+
+
+def _with_tool_turns_as_text(messages: Messages) -> Messages:
+    """Calls become the model's text, and their results a user's."""
+    found: Messages = []
+    for one in messages:
+        parts = [one["content"]] if one.get("content") else []
+        calls = _with_arguments(one, _as_object) if one.get("tool_calls") else []
+        parts += [json.dumps(call.get("function", call), ensure_ascii=False) for call in calls]
+        if one["role"] == "tool":
+            result = one.get("content")
+            parts = [
+                "The tool answered:",
+                result if isinstance(result, str) else json.dumps(result),
+            ]
+        role = "user" if one["role"] == "tool" else one["role"]
+        if found and found[-1]["role"] == role:  # Many templates want the roles to alternate.
+            parts.insert(0, found.pop()["content"])
+        found.append({"role": role, "content": _joined(*parts)})
+    return found
 
 
 def _joined(*contents: Any) -> Any:

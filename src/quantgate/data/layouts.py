@@ -19,7 +19,8 @@ _OWN_PARTS = ("thinking", "refusal")
 # The keys under which batch files and proxies keep the request.
 _ENVELOPES = ("body", "request")
 _IDS = ("id", "custom_id", "prompt_id", "request_id", "conversation_id")
-_SHAREGPT_ROLES = {"human": "user", "observation": "tool"}
+_SHAREGPT_ROLES = {"human": "user", "observation": "tool", "function_response": "tool"}
+_SHAREGPT_CALLS = ("function_call", "tool_call")
 
 
 class LeftOut(InputError):
@@ -47,6 +48,10 @@ def in_own_layout(row: Row) -> Row:
         found = {"messages": _sharegpt(objects(row, turn_keys[0]))}
     elif "input" in row:
         found = _responses(row)
+    elif isinstance(turns := parsed_cell(row.get("turns")), list) and turns:
+        found = {
+            "prompt": turns[0]
+        }  # As in MT-Bench, whose later turns follow the model's answers.
     else:
         return row
     if ids := [row[key] for key in _IDS if key in row]:
@@ -128,16 +133,27 @@ def _sharegpt(turns: list[Row]) -> list[Row]:
             if "from" not in turn or "value" not in turn:
                 raise InputError("each turn of a conversation needs `from` and `value`")
             speaker = str(turn["from"]).lower()
-            role = _SHAREGPT_ROLES.get(speaker, speaker)
+            role = _SHAREGPT_ROLES.get(speaker.replace("-", "_"), speaker)
             if role not in ("system", "user", "tool"):
                 role = "assistant"  # Answers are filed under the name of the model that gave them.
-            turn = {"role": role, "content": turn["value"]}
+            is_call = speaker.replace("-", "_") in _SHAREGPT_CALLS
+            turn = _calling(turn["value"]) if is_call else {"role": role, "content": turn["value"]}
         # Long conversations are split, so a row may open with the answer to a lost question.
         if turn["role"] != "assistant" or any(m["role"] != "system" for m in messages):
             messages.append(turn)
     if not any(message["role"] == "user" for message in messages):
         raise LeftOut("have no user's turn")
     return messages
+
+
+def _calling(value: Any) -> Row:
+    """The model's turn, from one call or a list of them in JSON."""
+    calls = parsed_cell(value)
+    calls = calls if isinstance(calls, list) and calls else [calls]
+    if not all(isinstance(call, dict) and call.get("name") for call in calls):
+        raise InputError("a turn that calls a function needs JSON with its `name` and `arguments`")
+    made = (_tool_call({**call, "call_id": f"call{at:05}"}) for at, call in enumerate(calls))
+    return {"role": "assistant", "content": "", "tool_calls": [*made]}
 
 
 def _responses(row: Row) -> Row:

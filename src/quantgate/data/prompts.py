@@ -26,7 +26,7 @@ COUNTED_ROWS = 10_000
 MAX_PROMPT_CHARACTERS = 4_000_000
 COLUMNS = (
     *BODIES, "id", "tags", "system", "tools", "chat_template_kwargs",
-    "instruction", "input", "output", "conversations", "images", "image",
+    "instruction", "input", "output", "conversations", "turns", "images", "image",
 )  # fmt: skip
 _PLACEHOLDER = re.compile(r"\{(\w[\w -]*)\}")
 T = TypeVar("T")
