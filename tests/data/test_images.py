@@ -50,6 +50,8 @@ def test_every_form_gives_the_same_prompt(folder):
         {"input": [{"role": "user", "content": in_responses}]},
         {"conversations": [{"from": "human", "value": "<image>What?"}], "image": "a b.png"},
         {"prompt": "What?", "image": "a b.png"},
+        {"prompt": "What?", "image_url": {"url": url}},
+        {"messages": [{"role": "user", "content": "What?", "images": [data]}]},
     ]
     tokenizer = Tokenizer(write_tokenizer(folder / "model", VISION_TEMPLATE, ["<image>"]))
     [tokens] = {tokenizer.encode(read(folder, row)) for row in rows}

@@ -12,9 +12,13 @@ import quantgate
 from quantgate import Engine, InputError, Prompt, Variant
 from quantgate.checkpoints.fetch import load_tokenizer
 from quantgate.cli.main import main
+from quantgate.config.schema import ThroughputWorkload
+from quantgate.data.image_tokens import images_of
+from quantgate.data.tokenizer import Tokenizer
 from quantgate.drift.pictures import picture_prompts
 from quantgate.engines.loading import weights_for
 from quantgate.progress import silent
+from quantgate.speed.requests import Requests
 
 pytestmark = pytest.mark.usefixtures("in_this_process")
 SMALL = {"max_prompts": 6, "max_tokens": 8}
@@ -99,6 +103,21 @@ def test_an_image_that_cannot_be_sent_is_an_error(model, tmp_path):
         engine.generate(picture_prompts(1))
     with pytest.raises(InputError, match="would test nothing"):
         gate(model=text_only, preset="images")
+
+
+def test_a_timing_sends_the_images_of_its_prompts(model, tmp_path):
+    (tmp_path / "a.png").write_bytes(picture_prompts(1)[0].images[0].data)
+    write_rows(tmp_path / "own.jsonl", [{"prompt": "What?", "image": "a.png"}])
+    workload = ThroughputWorkload(prompts=str(tmp_path / "own.jsonl"), requests=2)
+    assert all(map(images_of, Requests(workload, Tokenizer(model)).for_round(1).prompts))
+    timed = {"throughput_prompts": "own.jsonl", "requests": 2, "rounds": 1, "output_len": 2}
+    assert quantgate.run(kinds=["speed"], model=model, quant="bf16", **timed).ok
+
+
+def test_a_model_that_has_lost_its_processor_gets_a_warning(model, tmp_path):
+    bare = shutil.copytree(model, tmp_path / "bare", ignore=shutil.ignore_patterns("*processor*"))
+    results = quantgate.run(kinds=["drift"], model=bare, quant="bf16", update=True, **SMALL)
+    assert "is tested on text alone, since the model has no image" in results.warnings[0]
 
 
 def test_images_can_be_switched_off(model, tmp_path):

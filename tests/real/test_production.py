@@ -29,3 +29,12 @@ def test_vllm_passes_with_its_prefix_cache_and_speculation(model):
     assert check.verdict == "pass", check.reason
     assert check.metrics["cache_hit_rate"] > 0.5
     assert 0 < check.metrics["acceptance_rate"] < 1
+
+
+@pytest.mark.llamacpp
+def test_llamacpp_passes_with_its_prefix_cache(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    keys = {"total_tokens": 1, "max_length": 400, "max_tokens": 2, "max_prompts": 2}
+    write_matrix(real.MODEL, {"engine": "llamacpp", "quantization": "q8_0"}, keys)
+    [check] = quantgate.run(kinds=["drift"], update=True).checks
+    assert (check.verdict, check.metrics["cache_hit_rate"] > 0.3) == ("pass", True), check.reason

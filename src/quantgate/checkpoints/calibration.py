@@ -6,6 +6,7 @@ from itertools import islice
 from pathlib import Path
 
 from quantgate.config.variant import Recipe
+from quantgate.data.images import listed_images
 from quantgate.data.layouts import LeftOut, in_own_layout
 from quantgate.data.prompts import Prompt, prompt_from, read_prompts
 from quantgate.data.records import Record, read_source
@@ -68,4 +69,4 @@ def _calibration_prompt(record: Record, columns: Sequence[str]) -> Prompt | None
     kind = column if column in _COLUMNS else "text"
     if isinstance(value, list):
         kind = "conversations" if column == "conversations" else "messages"
-    return prompt_from(Record(place, {kind: value}))
+    return prompt_from(Record(place, {kind: value, "images": listed_images(fields)}))

@@ -14,6 +14,7 @@ from quantgate.files import read_json_object
 
 Config = Mapping[str, Any]
 # The format's own limit.
+LORA_CONFIG, LORA_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _MAX_HEADER_BYTES = 100_000_000
 _DTYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
 

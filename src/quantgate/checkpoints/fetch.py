@@ -4,7 +4,7 @@ import os
 from contextlib import nullcontext
 from pathlib import Path
 
-from quantgate.checkpoints.declared import declared_format, read_config
+from quantgate.checkpoints.declared import LORA_CONFIG, LORA_WEIGHTS, declared_format, read_config
 from quantgate.checkpoints.gguf import is_gguf, pick_gguf, read_gguf, type_in_name
 from quantgate.config.variant import Variant
 from quantgate.data.tokenizer import Tokenizer
@@ -22,7 +22,6 @@ _SMALL_FILES = [
     "*.py",
     "*.yaml",
 ]
-LORA_CONFIG, LORA_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 # Mistral's own layout. Most of its repositories repeat the weights in transformers' too.
 _CONSOLIDATED = "consolidated*.safetensors"
 

@@ -1,5 +1,7 @@
 """The settings with which a vision-language model's processor prepares an image."""
 
+import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +13,12 @@ PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 
 def takes_images(folder: Path) -> bool:
     return "vision_config" in read_config(folder) and bool(image_settings(folder))
+
+
+def may_take_images(folder: Path) -> bool:
+    """Whether its config names a part for images, in any layout."""
+    keys = re.findall(r'"(\w+)": [{"]', json.dumps(read_config(folder)))
+    return any(re.match(r"(mm_)?(vision|visual)|img_processor", key) for key in keys)
 
 
 def image_settings(folder: Path) -> dict[str, tuple[str, Any]]:

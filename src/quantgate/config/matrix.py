@@ -337,6 +337,7 @@ def _with_references(entries: list[tuple[Variant, bool]], reference: str) -> lis
         builds = (reference, replace(variant, quantization=reference).build)
         listed = [present[*family, build] for build in builds if (*family, build) in present]
         fitting = [one for one in listed if one.adapter or not variant.adapter]
+        fitting.sort(key=lambda one: one.adapter != variant.adapter)
         if listed and not fitting:
             variant = replace(variant, name=variant.name or checkpoint_name(variant.adapter or ""))
             added = replace(listed[0], name=variant.name, adapter=variant.adapter)

@@ -9,6 +9,8 @@ MAX_LOGPROBS = 20
 # For KL over the whole vocabulary: the tokens that are drawn from the rest at each position, and
 # how many top tokens an engine is asked for if it cannot look up chosen ones.
 TAIL_TOKENS, WIDE_LOGPROBS = 4, 256
+# A `seed` for which vLLM is sent none. With one, it would not use the sampler that it serves with.
+UNSEEDED = -(2**31)
 
 
 @dataclass(frozen=True, kw_only=True)

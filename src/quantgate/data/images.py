@@ -34,6 +34,20 @@ def image_parts(messages: Sequence[Mapping[str, Any]]) -> Iterator[Mapping[str, 
     return (part for one in contents if isinstance(one, list) for part in one if is_image(part))
 
 
+def listed_images(row: Mapping[str, Any]) -> object:
+    """The value of a row's or a message's own column of images, if it has one."""
+    names = (
+        "images",
+        "image",
+        "image_url",
+        "image_urls",
+        "image_path",
+        "image_paths",
+        "image_file",
+    )
+    return next(filter(None, map(row.get, names)), None)
+
+
 def as_part(data: bytes) -> Row:
     """The content part for the bytes of an image file."""
     url = f"data:{_checked(data)[1]};base64,{base64.b64encode(data).decode()}"
@@ -46,6 +60,8 @@ def image_of(part: Mapping[str, Any]) -> Image:
 
 def with_images_read(messages: list[Row], listed: object, folder: Path) -> list[Row]:
     """Read each image into its message. `listed` is the row's own column of them, if it has one."""
+    # Ollama's API lists them on the message, in base64.
+    messages = [_with_own_images(one) if listed_images(one) else one for one in messages]
     listed = parsed_cell(listed) or listed or []
     files = [*listed] if isinstance(listed, list) else [listed]
     if files and not any(image_parts(messages)):
@@ -64,6 +80,18 @@ def with_images_read(messages: list[Row], listed: object, folder: Path) -> list[
         {**one, "content": [*map(read, one["content"])]} if any(image_parts([one])) else one
         for one in messages
     ]
+
+
+def _with_own_images(message: Row) -> Row:
+    listed, content = listed_images(message), message.get("content") or ""
+    parts = [
+        {"type": "image", "data" if re.fullmatch(r"[\w+/=]{64,}", str(one)) else "path": one}
+        for one in (listed if isinstance(listed, list) else [listed])
+    ]
+    parts += content if isinstance(content, list) else [{"type": "text", "text": content}]
+    return {key: value for key, value in message.items() if value is not listed} | {
+        "content": parts
+    }
 
 
 def _with_places(messages: list[Row], count: int) -> list[Row]:
@@ -97,7 +125,7 @@ def _source(part: Mapping[str, Any]) -> object:
 
 def _read(source: object, folder: Path) -> bytes:
     if isinstance(source, Mapping):  # As `datasets` stores an image.
-        source = source.get("bytes") or source.get("path")
+        source = source.get("bytes") or _source(source)
     if isinstance(source, bytes):
         return source
     if not isinstance(source, str):

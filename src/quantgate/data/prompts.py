@@ -13,7 +13,7 @@ from typing import Any, Self, TypeVar
 
 from quantgate.config.variant import check_template_kwargs
 from quantgate.data.image_tokens import Image
-from quantgate.data.images import image_of, image_parts, is_image, with_images_read
+from quantgate.data.images import image_of, image_parts, is_image, listed_images, with_images_read
 from quantgate.data.layouts import BODIES, LeftOut, in_own_layout, objects, parsed_cell, text_parts
 from quantgate.data.records import Record, read_records
 from quantgate.errors import InputError, located, nearest
@@ -214,8 +214,10 @@ def _prompt(fields: dict[str, Any], number: int, folder: Path | None) -> Prompt:
         messages = [{"role": "user", "content": fields["prompt"]}]
     if "system" in fields:
         messages = [{"role": "system", "content": fields["system"]}, *messages]
-    listed = fields.get("images") or fields.get("image")
-    if folder is None and (listed or any(image_parts(messages))):
+    listed = listed_images(fields)
+    if folder is None and (
+        listed or any(image_parts(messages)) or any(map(listed_images, messages))
+    ):
         raise LeftOut("hold an image")
     messages = with_images_read(messages, listed, folder or Path())
     tags = fields.get("tags", [])

@@ -15,6 +15,7 @@ from quantgate.config.quantizations import quantization_named
 from quantgate.core.payloads import DriftPayload
 from quantgate.core.results import Check
 from quantgate.core.thresholds import Thresholds
+from quantgate.data.image_tokens import images_of
 from quantgate.drift.measure import Measurement
 from quantgate.drift.metrics import chosen_logprobs, token_mean
 from quantgate.drift.workload import Workload
@@ -73,6 +74,8 @@ def write_script(
             f"No script was written: alone, the worst prompt's logprobs move by only {seen:.3f} a "
             "token, which is too near their noise."
         )
+    if images_of(prompt) or (variant.adapter and not is_server):
+        return "No script was written: it could not apply this check's images or adapter."
     facts = check.provenance
     config = read_config(engine.weights) if engine.weights else {}
     environment = Environment(

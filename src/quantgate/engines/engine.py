@@ -169,6 +169,8 @@ class Engine:
         given: Sequence[AnyPrompt] = traffic.prompts
         sampling, shared = traffic.sampling, 0
         if self.takes_messages:
+            if any(map(images_of, traffic.prompts)):
+                raise InputError("a chat server is timed on text alone, and a prompt has an image")
             given = [self.tokenizer.as_message(tokens) for tokens in traffic.prompts]
             # Not every chat server can be made to ignore its end token.
             sampling, shared = replace(sampling, ignore_eos=False), self.tokenizer.template_size

@@ -11,8 +11,8 @@ from typing import Any
 from quantgate.allow_list import ENGINE_VARIABLE, stored_argument, stored_variable
 from quantgate.checkpoints.build import source_of
 from quantgate.checkpoints.cache import MANIFEST, file_digest, weights_digest
-from quantgate.checkpoints.declared import read_config
-from quantgate.checkpoints.fetch import LORA_CONFIG, LORA_WEIGHTS, fetch_lora
+from quantgate.checkpoints.declared import LORA_CONFIG, LORA_WEIGHTS, read_config
+from quantgate.checkpoints.fetch import fetch_lora
 from quantgate.checkpoints.served_files import TOKENIZER_FILES
 from quantgate.config.variant import Variant, portable_name
 from quantgate.engines.protocol import EngineInfo

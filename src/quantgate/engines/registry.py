@@ -83,6 +83,8 @@ class EngineSpec:
     check: Callable[[Sequence[Variant]], None] | None = None
     # The arguments that batch requests and switch the prefix cache on, as when it is served.
     serving_changes: ArgsChange | None = None
+    # The argument that sets its longest context, if `serving_changes` shortens that.
+    length_argument: str = ""
     # The arguments under which it gives a layer trace, if it does not give one under all.
     tracing_changes: ArgsChange | None = None
     # On a type of device, the arguments under which it can sleep, or None if it cannot there.

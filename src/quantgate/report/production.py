@@ -7,6 +7,7 @@ from quantgate.core.results import Check
 from quantgate.core.rule import GateResult
 from quantgate.report.figures import Wording, count, quoted, whole
 
+_KEYS = {"served_gap": "`decode_gap`", "unlikely_tokens": "`unlikely_rate`"}
 # By condition: its name, and the tokens that have it.
 _CONDITIONS = {
     "length": ("length", "contexts of {:,.0f} tokens or more"),
@@ -91,6 +92,12 @@ def failure_lines(payload: ProductionPayload) -> Iterator[str]:
 
 
 def notes(check: Check, payload: ProductionPayload) -> Iterator[str]:
+    keys = [key for name, key in _KEYS.items() if name in check.failed_gates]
+    if keys and not check.remedy:
+        yield (
+            f"No update accepts this of {check.variant}. If you know it to be only noise, raise "
+            f"{' and '.join(keys)} under [regression] in the matrix file."
+        )
     metrics, rate = check.metrics, check.metrics["acceptance_rate"]
     drafts = "" if rate is None else f" Speculative decoding kept {rate:.0%} of its drafts."
     yield (

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from quantgate.config.sampling import Sampling
 from quantgate.config.schema import Range, ThroughputWorkload
+from quantgate.data.image_tokens import images_of
 from quantgate.data.layouts import text_parts
 from quantgate.data.lengths import sample_lengths
 from quantgate.data.prompts import LoggedPrompt, Prompt, sample_prompts
@@ -74,13 +75,14 @@ class Requests:
         work: list[object] = [chosen, self._sampling.max_tokens, workload.streams, inputs]
         work += [self._lengths] if self._lengths else []
         work += [[workload.request_rate, workload.seed]] if workload.request_rate else []
+        work += [image.key for shape in self._shapes for image in images_of(shape.tail)]
         return digest(work)
 
     def for_round(self, number: int, rate: float | None = None) -> Traffic:
         """At `rate` requests a second, or else the workload's. A sweep's own are sent at once."""
         rng = random.Random(f"{self._seed}/{number}")
         prompts = [
-            (*head, *rng.choices(self._vocabulary, k=count), *tail)
+            head + tuple(rng.choices(self._vocabulary, k=count)) + tail
             for head, count, tail, _ in self._shapes
         ]
         workload = self._workload

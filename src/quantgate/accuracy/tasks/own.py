@@ -21,6 +21,7 @@ from quantgate.accuracy.tasks.spec import TemplateSpec
 from quantgate.accuracy.tasks.translation import sentence_chrf
 from quantgate.config.parse import resolve_path
 from quantgate.config.schema import Text
+from quantgate.data.images import listed_images
 from quantgate.data.layouts import Row, parsed_cell
 from quantgate.data.prompts import fill, placeholders
 from quantgate.data.records import text_of
@@ -69,6 +70,8 @@ class OwnTask(QuestionTask):
             place, row = record
             if missing := [name for name in needed if name not in row]:
                 raise InputError(f"{place}: no column {missing[0]!r}. {nearest(missing[0], row)}")
+            if listed_images({name: row[name] for name in row if name not in needed}):
+                raise InputError(f"{place}: it has an image, and this task sends text alone")
             if not names:
                 raise InputError(
                     f"task {spec.name!r}: its template names no column, as in {{question}}"

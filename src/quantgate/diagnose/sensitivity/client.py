@@ -9,10 +9,11 @@ from typing import Any, TypeVar
 
 from quantgate.checkpoints.cache import cached_value, source_digest
 from quantgate.config.variant import Variant
+from quantgate.data.image_tokens import images_of
 from quantgate.data.stored import compact
 from quantgate.diagnose.sensitivity.protocol import Effect, Form, Layout, ScoredText, Source
 from quantgate.engines.protocol import fill_batches
-from quantgate.errors import EngineError
+from quantgate.errors import EngineError, InputError
 from quantgate.process.remote import Remote, Wait
 from quantgate.progress import Progress
 
@@ -42,6 +43,8 @@ class Sensitivities:
     """Estimates the KL that quantizing each weight adds. The model loads only on a cache miss."""
 
     def __init__(self, variant: Variant, folder: Path, log: Path, progress: Progress) -> None:
+        if variant.adapter:
+            raise InputError("each weight's share is estimated with no adapter: merge that first")
         self._variant, self._folder, self._log, self._progress = variant, folder, log, progress
         self.key = [source_digest(folder, progress), variant.recipe.ignore]
         self._remote: Remote | None = None
@@ -54,6 +57,8 @@ class Sensitivities:
         self, texts: Sequence[ScoredText], sources: Callable[[], Sequence[Source]], key: object
     ) -> list[Effect]:
         """The KL per scored token of each weight in each form. `key` identifies the sources."""
+        if any(images_of(text.tokens) for text in texts):
+            raise InputError("each weight's share is estimated on text, and a prompt has an image")
         batches, totals = [*_batches(texts)], defaultdict[tuple[str, Form], float](float)
         tokens = sum(len(text.tokens) - text.start for batch in batches for text in batch)
         for number, batch in enumerate(batches, 1):

@@ -40,7 +40,6 @@ _NEARBY_BITS = (-1.0, -0.5, -0.25, 0.25, 0.5, 1.0, 2.0)
 _LOADING_KEYS = (
     *("engine", "model", "quantization", "revision", "tokenizer", "python", "checkpoint"),
     *("checkpoint_revision", "trust_remote_code", "chat_template_kwargs", "args", "env"),
-    "adapter",
 )
 
 

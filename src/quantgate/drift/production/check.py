@@ -112,11 +112,13 @@ class ProductionDrift(Steps[_Baseline, Findings]):
         ).text()
 
     def _as_served(self) -> AbstractContextManager[Engine]:
-        change, variant = engine_spec(self.variant.engine).serving_changes, self.variant
-        if change is None:
+        spec, variant = engine_spec(self.variant.engine), self.variant
+        if spec.serving_changes is None:
             return nullcontext(self.engine)
         self.engine.unload()
-        changed = {**variant.args, **change(variant.args)}
+        changed = {**variant.args, **spec.serving_changes(variant.args)}
+        if spec.length_argument:  # An engine keeps a few tokens of its context for itself.
+            changed[spec.length_argument] = self._traffic.max_length + 8
         # A user who serves with the prefix cache off has said so.
         changed |= {name: value for name, value in variant.args.items() if value is False}
         return self._reload(replace(variant, args=changed))

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
-from quantgate.config.sampling import MAX_LOGPROBS, Sampling
+from quantgate.config.sampling import MAX_LOGPROBS, UNSEEDED, Sampling
 from quantgate.config.schema import DriftWorkload
 from quantgate.data.prompts import Prompt
 from quantgate.data.tokenizer import Tokenizer
@@ -54,11 +54,14 @@ class Traffic:
     concurrency: int
     crowds: int
     max_length: int
+    seed: int
 
     @classmethod
     def of(
         cls, table: DriftWorkload, questions: Sequence[Prompt], tokenizer: Tokenizer, on: EngineInfo
     ) -> Self:
+        if any(prompt.images for prompt in questions):
+            raise InputError("the preset `production` sends text alone, and a prompt has an image")
         total, longest = _ON_A_CPU if on.device_type == "cpu" else _ON_A_GPU
         total, longest = table.total_tokens or total, table.max_length or longest
         # It takes two crowds to tell the time into the run from the turn of a conversation.
@@ -70,8 +73,8 @@ class Traffic:
         if not table.max_tokens:
             tokens = max(min(tokens, longest // (4 * TURNS)), 1)
         crowds = max(math.ceil(total / ((crowd + TURNS) * TURNS * tokens)), 2)
-        sampling = _own_sampling(tokenizer, tokens, table.subset_seed)
-        return cls(tokenizer, questions, sampling, crowd, crowds, longest)
+        sampling = _own_sampling(tokenizer, tokens)
+        return cls(tokenizer, questions, sampling, crowd, crowds, longest, table.subset_seed)
 
     @property
     def tokens(self) -> int:
@@ -102,7 +105,7 @@ class Traffic:
                 f"{self.sampling.max_tokens}. Raise `max_length`, or lower `max_tokens`."
             )
         size = int(share * room)
-        seed = f"{self.sampling.seed} {f'shared {size}' if is_shared else number}"
+        seed = f"{self.seed} {f'shared {size}' if is_shared else number}"
         system = {"role": "system", "content": document(seed, size, self.tokenizer)}
         opening = self._encoded([system, {"role": "user", "content": first}])
         # Text that was cut to a number of tokens may take a few more when it is encoded again.
@@ -125,7 +128,7 @@ class Traffic:
         return self.tokenizer.encode(Prompt(messages=messages, chat_template_kwargs=variables))
 
 
-def _own_sampling(tokenizer: Tokenizer, tokens: int, seed: int) -> Sampling:
+def _own_sampling(tokenizer: Tokenizer, tokens: int) -> Sampling:
     """As the model's generation config has it. Where that is silent, servers sample plainly."""
     config = read_json_object(tokenizer.folder / "generation_config.json")
     names = ("temperature", "top_p", "top_k", "repetition_penalty")
@@ -133,5 +136,5 @@ def _own_sampling(tokenizer: Tokenizer, tokens: int, seed: int) -> Sampling:
     own |= {name: config[name] for name in names if config.get(name)}
     if config.get("do_sample") is False or config.get("temperature") == 0:
         own = {"temperature": 0.0, "repetition_penalty": own.get("repetition_penalty", 1.0)}
-    own |= {"top_k": max(own.get("top_k", 0), 0), "seed": seed}
+    own |= {"top_k": max(own.get("top_k", 0), 0), "seed": UNSEEDED}
     return Sampling(max_tokens=tokens, ignore_eos=True, logprobs=MAX_LOGPROBS, **own)

@@ -29,6 +29,7 @@ SPEC = EngineSpec(
     zero_allowed=("gpu_layers",),
     capacity_arguments=("server", "threads", "slots"),
     serving_changes=_as_served,
+    length_argument="context",
     harmless_changes={
         "threads": toggle("threads", 1, 2),
         "batch": _with_flags("-ub", "13"),

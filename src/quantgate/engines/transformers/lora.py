@@ -8,6 +8,7 @@ from unittest.mock import patch
 
 from safetensors import safe_open
 
+from quantgate.checkpoints.declared import LORA_WEIGHTS
 from quantgate.errors import InputError
 
 
@@ -18,7 +19,7 @@ def add_lora(model: Any, folder: str) -> None:
         report = model.load_adapter(folder)
     except (ValueError, RuntimeError) as error:
         raise InputError(f"the adapter {folder} does not fit this model: {error}") from None
-    with safe_open(f"{folder}/adapter_model.safetensors", "pt") as file:
+    with safe_open(f"{folder}/{LORA_WEIGHTS}", "pt") as file:
         weights = [key for key in file.keys() if "lora_A" not in key]  # noqa: SIM118
         if not any(file.get_tensor(key).any() for key in weights):
             raise InputError(f"the adapter {folder} changes nothing: its weights are all zero")

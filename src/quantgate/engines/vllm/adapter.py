@@ -8,6 +8,7 @@ import re
 from bisect import bisect_left, bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, get_args
@@ -19,8 +20,9 @@ import vllm
 from vllm.config.lora import MaxLoRARanks
 from vllm.lora.request import LoRARequest
 
+from quantgate.checkpoints.declared import LORA_CONFIG, LORA_WEIGHTS, safetensors_header
 from quantgate.config.formats import Scheme
-from quantgate.config.sampling import MAX_LOGPROBS, WIDE_LOGPROBS, Sampling
+from quantgate.config.sampling import MAX_LOGPROBS, UNSEEDED, WIDE_LOGPROBS, Sampling
 from quantgate.config.variant import Variant
 from quantgate.data.image_tokens import images_of
 from quantgate.engines import host
@@ -126,6 +128,7 @@ class VllmAdapter:
     ) -> list[Completion]:
         each = samplings(prompts, sampling, lengths)
         self._steps.begin(sum(one.max_tokens for one in each))
+        each = [replace(one, seed=UNSEEDED) for one in each] if sampling.seed == UNSEEDED else each
         outputs = self._run(prompts, [self._parameters(one) for one in each])
         return [_completion(output, self._steps.times) for output in outputs]
 
@@ -215,7 +218,18 @@ class VllmAdapter:
         inputs = [*map(_as_input, prompts)]
         if not inputs:
             return []
-        return list(self._llm.generate(inputs, parameters, use_tqdm=False, lora_request=self._lora))
+        try:
+            outputs = self._llm.generate(
+                inputs, parameters, use_tqdm=False, lora_request=self._lora
+            )
+        except ValueError as error:  # Such as a prompt that its images have made too long.
+            if not any(map(images_of, prompts)):
+                raise
+            raise InputError(
+                f"vLLM refused a prompt with an image: {error} To test text alone, set `images = "
+                "false` on the variant."
+            ) from None
+        return list(outputs)
 
     def _next_logprobs(self, uses_lora: bool) -> list[float]:
         with patch.object(self, "_lora", self._lora if uses_lora else None):
@@ -231,7 +245,7 @@ class VllmAdapter:
             top_p=sampling.top_p,
             top_k=sampling.top_k,
             min_p=0.0,
-            seed=sampling.seed if sampling.temperature else None,
+            seed=sampling.seed if sampling.temperature and sampling.seed != UNSEEDED else None,
             repetition_penalty=sampling.repetition_penalty,
             frequency_penalty=sampling.frequency_penalty,
             presence_penalty=sampling.presence_penalty,
@@ -296,10 +310,14 @@ def _llm_arguments(launch: Launch) -> dict[str, Any]:
 
 
 def _lora_arguments(folder: Path) -> dict[str, Any]:
-    config = json.loads((folder / "adapter_config.json").read_bytes())
+    config = json.loads((folder / LORA_CONFIG).read_bytes())
     rank, sizes = config.get("r", 1), get_args(MaxLoRARanks)
     most = next((size for size in sizes if size >= max(rank, 8)), rank)
-    return {"enable_lora": True, "max_lora_rank": most}
+    # vLLM 0.32 otherwise wraps the head too, and then fails on prompt logprobs.
+    paths = [key.partition(".lora_")[0] for key in safetensors_header(folder / LORA_WEIGHTS)]
+    names = {path.rpartition(".")[2] for path in paths}
+    names |= {"experts"} if any(".experts" in path for path in paths) else set()
+    return {"enable_lora": True, "max_lora_rank": most, "lora_target_modules": sorted(names)}
 
 
 def _lists_widely(config: Any) -> bool:
