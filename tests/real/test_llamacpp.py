@@ -154,6 +154,8 @@ def test_a_pair_of_files_with_the_wrong_rope_base_is_refused(logs, tmp_path, mon
     sound = real.weights("llamacpp", "q8_0", logs)
     checks = quantgate.check(sound, "q8_0.gguf", **options).checks
     assert [check.verdict for check in checks] == ["pass", "fail"]
+    # At 4 bits, rounding would hide most of it from the KL.
+    assert "has rope_theta = 10000, where the model has 100000" in checks[1].reason
     options |= {"engine": "llamacpp", "quant": "bf16", "checkpoint": "bf16=bf16.gguf"}
     [check] = quantgate.run(kinds=["drift"], update=True, **options).checks
     assert (check.failed_gates, check.update) == ({"trusted_reference"}, "refused")

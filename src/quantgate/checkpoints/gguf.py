@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from gguf import TensorNameMap
 
 _PLAIN = {"bf16": "bf16", "f16": "fp16", "f32": "fp32"}
+# A converter copies these as they are. It may fold other constants into tensors.
+_CONSTANTS = {"rope_theta": "rope.freq_base", "rms_norm_eps": "attention.layer_norm_rms_epsilon"}
 _LISTS = re.compile(r"tokenizer\.ggml\.(tokens|token_type|scores|merges)")
 _HUB_ID = re.compile(r"(?:https://huggingface\.co/)?([\w.-]+/[\w.-]+)/?")
 _SHARD = re.compile(r"-\d{5}(-of-\d{5}\.gguf)$")
@@ -37,6 +39,8 @@ class GgufFacts:
     types: dict[str, str]
     # The Hub id of the model that it says it was made from.
     base_model: str | None
+    # Those that it states, by their names in a config.json.
+    constants: dict[str, float]
 
     @property
     def mix(self) -> str:
@@ -92,7 +96,7 @@ def _named(kind: str) -> re.Pattern[str]:
 
 def read_gguf(path: Path) -> GgufFacts:
     """Read a GGUF file's quantization and metadata. Cached, as a vocabulary is slow to parse."""
-    facts = remembered("gguf-3", shards(path), lambda: json.dumps(asdict(_read(path))))
+    facts = remembered("gguf-4", shards(path), lambda: json.dumps(asdict(_read(path))))
     return GgufFacts(**json.loads(facts))
 
 
@@ -167,6 +171,11 @@ def _read(path: Path) -> GgufFacts:
         architecture=str(fields.get("general.architecture")),
         types={t.name: _type_of(t) for t in tensors if len(t.shape) > 1},
         base_model=_base_model(fields),
+        constants={
+            name: float(fields[key])
+            for name, ending in _CONSTANTS.items()
+            if (key := f"{fields.get('general.architecture')}.{ending}") in fields
+        },
     )
 
 

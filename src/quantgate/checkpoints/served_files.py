@@ -101,13 +101,17 @@ def compare_files(
             return [Difference(" or ".join(changed), "unreadable", after=str(error), state="any")]
         found += _tokenizer_differences(model, own, changed, prompts)
     found += _generation_differences(model, own, checkpoint)
-    ours, theirs = (_constants(read_config(folder)) for folder in (model.folder, checkpoint))
+    found += _constant_differences(model, "config.json", _constants(read_config(checkpoint)))
+    return [*found, *_processor_differences(model.folder, checkpoint)]
+
+
+def _constant_differences(
+    model: Tokenizer, file: str, theirs: Mapping[str, float]
+) -> Iterator[Difference]:
+    ours = _constants(read_config(model.folder))
     for key in sorted(ours.keys() & theirs.keys()):
         if not math.isclose(ours[key], theirs[key], rel_tol=1e-6):
-            found.append(
-                Difference("config.json", "constant", f"{ours[key]:g}", f"{theirs[key]:g}", key)
-            )
-    return [*found, *_processor_differences(model.folder, checkpoint)]
+            yield Difference(file, "constant", f"{ours[key]:g}", f"{theirs[key]:g}", key)
 
 
 def _processor_differences(model: Path, checkpoint: Path) -> Iterator[Difference]:
@@ -243,6 +247,7 @@ def _gguf_differences(
     name = f"{file.name}'s tokenizer.chat_template"
     if model.template.source and model.template.source != facts.chat_template:
         yield _token_difference(model, own, name, prompts) or Difference(name, "no_effect")
+    yield from _constant_differences(model, f"{file.name}'s metadata", facts.constants)
     # llama.cpp adds the end tokens that it knows by their text, so the file need not list all.
     if facts.eos_id is not None and facts.eos_id not in model.end_ids:
         before, after = _named({*model.end_ids}, model), _named({facts.eos_id}, model)
