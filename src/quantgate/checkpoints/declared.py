@@ -13,8 +13,8 @@ from quantgate.config.formats import UNKNOWN, Format, Scheme
 from quantgate.files import read_json_object
 
 Config = Mapping[str, Any]
-# The format's own limit.
 LORA_CONFIG, LORA_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+# The format's own limit.
 _MAX_HEADER_BYTES = 100_000_000
 _DTYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
 
