@@ -1,26 +1,21 @@
 """From a matrix file and options to the variants and workloads of a run."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import product
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from msgspec import structs
 
 from quantgate.config import throughput
+from quantgate.config.entries import Detect, budget_of, listed_variants, with_references
 from quantgate.config.parse import (
-    convert,
     parse_matrix,
     resolve_path,
-    resolve_program,
-    resolve_source,
 )
 from quantgate.config.quantizations import (
     by_quantization,
     canonical,
-    is_label,
-    labelled,
     names_a_format,
     quantization_named,
 )
@@ -33,13 +28,15 @@ from quantgate.config.schema import (
     as_list,
 )
 from quantgate.config.selection import Selection, TaskOptions, adjusted, plain_reference, select
-from quantgate.config.variant import Budget, Recipe, Variant, check_template_kwargs, checkpoint_name
+from quantgate.config.variant import Variant
+from quantgate.config.workloads import (
+    default_images,
+    drift_tables,
+    drift_workloads,
+    named_workloads,
+)
 from quantgate.errors import InputError, located, nearest
 from quantgate.files import shipped_root
-
-# Gives the label of a checkpoint, from its source and its revision.
-Detect = Callable[[str, str | None], str]
-W = TypeVar("W", DriftWorkload, ThroughputWorkload)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -129,22 +126,22 @@ def load_matrix(path: Path | None, selection: Selection, detect: Detect | None =
     with located(f"{path}{overridden}"):
         reference = canonical(file.reference)
         budgets = by_quantization(file.budget.items(), "[budget]")
-        entries = list(_listed(file, budgets, path.parent, detect))
-        listed = _with_references(entries, reference)
+        entries = list(listed_variants(file, budgets, path.parent, detect))
+        listed = with_references(entries, reference)
         # A ready-made checkpoint may have any label.
         labels = {*(v.quantization for v in listed), *selection.own_labels}
         for name in (*budgets, reference):
             if name not in labels and not names_a_format(name):
                 quantization_named(name)  # Refuses a misspelling.
         _refuse_collisions(listed)
-        all_drift = _drift_tables(file.drift, selection.presets)
-        drift = _drift_workloads(all_drift, selection, path.parent)
-        speed = _workloads(file.throughput, selection.throughput, path.parent, "throughput")
+        all_drift = drift_tables(file.drift, selection.presets)
+        drift = drift_workloads(all_drift, selection, path.parent)
+        speed = named_workloads(file.throughput, selection.throughput, path.parent, "throughput")
         speed = throughput.expand(speed.values())
     for name in selection.quantizations:
         if name not in labels:
             quantization_named(name)
-    variants = select(listed, selection, lambda name: _budget(name, budgets), reference)
+    variants = select(listed, selection, lambda name: budget_of(name, budgets), reference)
     _refuse_collisions(variants)
     by_id = _in_running_order(variants)
     detected = [variant.checkpoint for variant, is_detected in entries if is_detected]
@@ -170,7 +167,7 @@ def load_matrix(path: Path | None, selection: Selection, detect: Detect | None =
         false_alarms=file.false_alarms,
         all_variants={v.id: _as_selected(v, selection) for v in listed} | by_id,
         all_drift=all_drift,
-        default_images=_default_images(drift, selection),
+        default_images=default_images(drift, selection),
         path=path,
         task_tables=file.tasks,
         task_options=selection.tasks,
@@ -216,83 +213,6 @@ def _in_running_order(variants: Sequence[Variant]) -> dict[str, Variant]:
     return {variant.id: variant for variant in ordered}
 
 
-def _listed(
-    file: MatrixFile, budgets: Mapping[str, BudgetTable], base: Path, detect: Detect | None
-) -> Iterator[tuple[Variant, bool]]:
-    """Each variant, and whether its label was detected."""
-    for number, entry in enumerate(file.variants, 1):
-        with located(f"variants #{number}"):
-            whole = entry if entry.quantization else _detected(entry, base, detect)
-            for variant in _expand(whole, budgets, base):
-                yield variant, not entry.quantization
-
-
-def _detected(entry: Entry, base: Path, detect: Detect | None) -> Entry:
-    if not entry.checkpoint or not detect:
-        raise InputError("it needs a `quantization`, or a `checkpoint` in which to detect one")
-    source = resolve_source(entry.checkpoint, base, "checkpoint")
-    return structs.replace(
-        entry,
-        quantization=detect(source, entry.checkpoint_revision),
-        name=entry.name or checkpoint_name(source),
-        engine=entry.engine or ("llamacpp" if source.lower().endswith(".gguf") else None),
-    )
-
-
-def _expand(entry: Entry, budgets: Mapping[str, BudgetTable], base: Path) -> Iterator[Variant]:
-    engines = as_list(entry.engine or "transformers")
-    models, names = as_list(entry.model), as_list(entry.quantization or [])
-    if entry.checkpoint and len(models) * len(names) > 1:
-        raise InputError("a checkpoint is one model in one quantization: give it its own entry")
-
-    def source(text: str | None, key: str) -> str | None:
-        return resolve_source(text, base, key) if text else None
-
-    for engine, model, name in product(engines, models, names):
-        quantization = canonical(name)
-        if not is_label(name):
-            raise InputError(f"the label {name!r} takes up to 64 letters, digits and ._-")
-        if not entry.checkpoint and not names_a_format(quantization):
-            quantization_named(name)
-        resolved: dict[str, Any] = {
-            "engine": engine.lower(),
-            "reference_engine": entry.reference_engine and entry.reference_engine.lower(),
-            "model": resolve_source(model, base, "model"),
-            "quantization": quantization,
-            "name": entry.name or "",
-            "checkpoint": source(entry.checkpoint, "checkpoint"),
-            "adapter": source(entry.adapter, "adapter"),
-            "tokenizer": source(entry.tokenizer, "tokenizer"),
-            "python": resolve_program(entry.python, base) if entry.python else None,
-            "recipe": _resolved(entry.recipe, base),
-            "budget": _budget(quantization, budgets).with_limits(entry.budget.given()),
-            "speed_against": _build_named(entry.speed_against) if entry.speed_against else None,
-        }
-        # Each key of an entry is a field of the variant.
-        yield Variant(**structs.asdict(entry) | resolved)
-
-
-def _build_named(text: str) -> str:
-    quantization, plus, name = text.partition("+")
-    return canonical(quantization) + plus + name
-
-
-def _resolved(recipe: Recipe, base: Path) -> Recipe:
-    text = recipe.calibration
-    return replace(
-        recipe,
-        calibration=resolve_source(text, base, "calibration") if text else text,
-        python=resolve_program(recipe.python, base) if recipe.python else None,
-        converter=resolve_program(recipe.converter, base),
-        quantizer=resolve_program(recipe.quantizer, base),
-    )
-
-
-def _budget(quantization: str, budgets: Mapping[str, BudgetTable]) -> Budget:
-    default = Budget(kl=labelled(quantization).max_kl)
-    return default.with_limits(budgets.get(quantization, BudgetTable()).given())
-
-
 def _unused_budgets(
     budgets: Mapping[str, BudgetTable], listed: Sequence[Variant], selected: Sequence[Variant]
 ) -> Iterator[str]:
@@ -312,7 +232,7 @@ def _lost_budgets(
     budgets: Mapping[str, BudgetTable], listed: Sequence[Variant], selected: Sequence[Variant]
 ) -> Iterator[tuple[Variant, str]]:
     """Each variant that the options brought in, and that a listed variant's own budget misses."""
-    with_own = [v for v in listed if v.budget != _budget(v.quantization, budgets)]
+    with_own = [v for v in listed if v.budget != budget_of(v.quantization, budgets)]
     for variant in selected:
         name = variant.quantization
         is_unlisted = all(other.quantization != name for other in listed)
@@ -324,29 +244,6 @@ def _lost_budgets(
             yield variant, text
 
 
-def _with_references(entries: list[tuple[Variant, bool]], reference: str) -> list[Variant]:
-    """Each variant gets the unnamed reference of its engine and model, or else its namesake.
-
-    A checkpoint that merely turns out to be unquantized is no reference. If a build has an adapter
-    and its reference has none, a copy of the reference with that adapter joins them.
-    """
-    present = {(v.engine, v.model, v.build): v for v, is_detected in entries if not is_detected}
-    variants = []
-    for variant, _ in entries:
-        family = variant.reference_engine or variant.engine, variant.model
-        builds = (reference, replace(variant, quantization=reference).build)
-        listed = [present[*family, build] for build in builds if (*family, build) in present]
-        fitting = [one for one in listed if one.adapter or not variant.adapter]
-        fitting.sort(key=lambda one: one.adapter != variant.adapter)
-        if listed and not fitting:
-            variant = replace(variant, name=variant.name or checkpoint_name(variant.adapter or ""))
-            added = replace(listed[0], name=variant.name, adapter=variant.adapter)
-            fitting = [replace(added, reference=added.build)]
-            variants += [] if fitting[0] in variants else fitting
-        variants.append(replace(variant, reference=fitting[0].build if fitting else reference))
-    return variants
-
-
 def _refuse_collisions(variants: Sequence[Variant]) -> None:
     seen: set[str] = set()
     for variant in variants:
@@ -356,66 +253,3 @@ def _refuse_collisions(variants: Sequence[Variant]) -> None:
                 f"two variants are both {variant.id}: give one a `name` in the matrix file"
             )
         seen.add(variant.id.casefold())
-
-
-def _workloads(listed: list[W], changes: Mapping[str, Any], base: Path, kind: str) -> dict[str, W]:
-    named: dict[str, W] = {}
-    for workload in listed:
-        fields = structs.asdict(workload)
-        for key in ("prompts", "lengths"):
-            if fields.get(key):
-                fields[key] = str(resolve_path(fields[key], base))
-        given = {**fields, **changes}
-        if fields.get("slo") and "slo" in changes:  # Each limit is a key of its own.
-            given["slo"] = structs.asdict(fields["slo"]) | changes["slo"]
-        changed = convert(given, type(workload))
-        is_seeded = changed.random_seed is not None or fields.get("preset") == "production"
-        if changed.subset_seed and not is_seeded:
-            raise InputError(f'{kind} {changed.name!r}: `subset_seed` needs subset = "random"')
-        check_template_kwargs(changed.chat_template_kwargs)
-        if changed.name.casefold() in map(str.casefold, named):
-            raise InputError(f"two {kind} workloads are named {changed.name!r}: set `name`")
-        named[changed.name] = changed
-    return named
-
-
-def _drift_tables(listed: list[DriftWorkload], presets: Sequence[str]) -> list[DriftWorkload]:
-    """The file's drift tables, and a new one for each preset option that the file lacks."""
-    lacking = [preset for preset in presets if all(table.preset != preset for table in listed)]
-    tables = [*listed, *(convert({"preset": preset}, DriftWorkload) for preset in lacking)]
-    return [
-        structs.replace(t, name=t.preset) if t.preset and t.name == "default" else t for t in tables
-    ]
-
-
-def _default_images(
-    drift: Mapping[str, DriftWorkload], selection: Selection
-) -> DriftWorkload | None:
-    is_listed = any("images" in (table.preset, table.name.casefold()) for table in drift.values())
-    if is_listed or selection.presets or not drift:
-        return None
-    sizes = {k: v for k, v in selection.drift.items() if k in ("max_prompts", "max_tokens")}
-    return convert({"name": "images", "preset": "images", **sizes}, DriftWorkload)
-
-
-def _drift_workloads(
-    tables: list[DriftWorkload], selection: Selection, base: Path
-) -> dict[str, DriftWorkload]:
-    chosen = [t for t in tables if t.preset in selection.presets or not selection.presets]
-    if "prompts" in selection.drift:
-        # The option is for the workloads that read prompts, if there are any.
-        chosen = [table for table in chosen if not table.has_generated_prompts] or chosen
-    workloads = _workloads(chosen, selection.drift, base, "drift")
-    for name, table in workloads.items():
-        if table.has_generated_prompts and (table.prompts or table.task):
-            raise InputError(
-                f"drift {name!r}: {table.preset} writes its own prompts, so it takes neither "
-                "`prompts` nor `task`"
-            )
-        if table.max_length and table.preset not in ("long-context", "production"):
-            raise InputError(
-                f'drift {name!r}: `max_length` is for preset = "long-context" or "production"'
-            )
-        if table.total_tokens and table.preset != "production":
-            raise InputError(f'drift {name!r}: `total_tokens` is for preset = "production"')
-    return workloads

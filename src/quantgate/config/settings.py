@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import Any, Literal, Self, get_args
 
 from quantgate.config import options
+from quantgate.config.entries import Detect
 from quantgate.config.formats import UNKNOWN
-from quantgate.config.matrix import Detect, Matrix, default_matrix, load_matrix
+from quantgate.config.matrix import Matrix, default_matrix, load_matrix
 from quantgate.config.parse import (
     parse_matrix,
     parse_value,
