@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
 from quantgate.checkpoints.gguf import is_gguf
@@ -16,12 +17,31 @@ from quantgate.core.thresholds import Thresholds
 from quantgate.engines.engine import Engine
 from quantgate.engines.provenance import model_weights
 from quantgate.engines.registry import engine_spec
-from quantgate.errors import InputError, ReferenceUnusable
+from quantgate.errors import InputError, ReferenceUnusable, SnapshotLost
 from quantgate.files import shown
 from quantgate.store.snapshots import SnapshotFile, Store
 
 # Starts a variant in a process of its own, beside or in place of the check's engine.
 Reload = Callable[[Variant], AbstractContextManager[Engine]]
+
+
+class HasProvenance(Protocol):
+    @property
+    def provenance(self) -> Mapping[str, str]:
+        """What the baseline was recorded on. Empty if there is none."""
+
+
+A = TypeVar("A", bound=HasProvenance)
+
+
+@dataclass(frozen=True)
+class OwnSnapshot(Generic[A]):
+    """What a build was accepted as, for a check that compares it with nothing else."""
+
+    # None if there is nothing to hold the build to.
+    accepted: A | None = None
+    problem: Problem | None = None
+    provenance: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -69,6 +89,25 @@ class Context:
             )
         return file
 
+    def read_own(self, read: Callable[[Path], A]) -> OwnSnapshot[A]:
+        """The baseline of a check that has no reference."""
+        if self.options.is_standalone:
+            return OwnSnapshot()
+        file = replace(self.file, may_start_over=self.starts_over)
+        try:
+            stored = file.read_before_update(read)
+        except SnapshotLost as error:
+            return OwnSnapshot(problem=Problem("not_accepted", str(error), is_lost=True))
+        if stored is None:
+            missing = Problem("not_accepted", f"no accepted snapshot at {shown(file.own)}.")
+            return OwnSnapshot(problem=None if self.update else missing)
+        return OwnSnapshot(None if self.starts_over else stored, provenance=stored.provenance)
+
+    @property
+    def starts_over(self) -> bool:
+        """Whether this run replaces the snapshot, however much worse the build has become."""
+        return self.update and self.options.accept_regression
+
     def nothing_in_common(self, units: str) -> Problem:
         """The problem of an update that shares no prompt or item with the snapshot it replaces."""
         message = (
@@ -78,7 +117,7 @@ class Context:
         )
         return Problem("input", message)
 
-    def require_weights_of(self, reference: "HasProvenance") -> None:
+    def require_weights_of(self, reference: HasProvenance) -> None:
         """On an update, raise if the model's weights are no longer those of its reference."""
         engine, other = self.engine, self.reference
         is_shared = (engine.variant.model, engine.variant.revision) == (other.model, other.revision)
@@ -104,12 +143,6 @@ class Comparison(NamedTuple):
     def joined(self, other: "Comparison") -> "Comparison":
         """The gates of both, and the first problem."""
         return Comparison([*self.gates, *other.gates], self.problem or other.problem)
-
-
-class HasProvenance(Protocol):
-    @property
-    def provenance(self) -> Mapping[str, str]:
-        """What the baseline was recorded on. Empty if there is none."""
 
 
 B = TypeVar("B", bound=HasProvenance)

@@ -146,8 +146,8 @@ def test_a_chat_server_is_sent_them(model, tmp_path, server_key):
         options = {"engine": "chat", "quant": "bf16", "preset": "images", "max_prompts": 12}
         [check] = gate(model=model, arg={"base_url": url}, update=True, **options).values()
         assert check.verdict == "pass", check.reason
-        # To the model that it is now compared with, the server's projector is wrong.
-        with_fault(model, tmp_path / "other" / model.name, "projector")
+        # To the model that it is now compared with, the server's image mean is wrong.
+        with_fault(model, tmp_path / "other" / model.name, "mean")
         [check] = gate(
             model=tmp_path / "other" / model.name, arg={"base_url": url}, **options
         ).values()

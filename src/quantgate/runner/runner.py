@@ -19,9 +19,10 @@ from quantgate.config.variant import Variant
 from quantgate.core.results import Check, CheckSpec, Kind, Problem
 from quantgate.core.rule import decide
 from quantgate.drift.chat.check import ChatDrift
-from quantgate.drift.check import ReferenceDrift, VariantDrift, read_reference
+from quantgate.drift.check import ReferenceDrift, read_reference
 from quantgate.drift.probe import HarmlessLoad, with_harmless_changes
 from quantgate.drift.production.check import ProductionDrift
+from quantgate.drift.variant_check import VariantDrift
 from quantgate.engines.engine import Engine
 from quantgate.errors import InputError, QuantgateError
 from quantgate.files import digest

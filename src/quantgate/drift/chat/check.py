@@ -1,6 +1,6 @@
 """The steps of a drift check on a chat server, which needs no snapshot of a reference."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
@@ -19,9 +19,9 @@ from quantgate.drift.chat.measure import SAMPLINGS, Examiner, Identity, as_conve
 from quantgate.drift.metrics import token_mean
 from quantgate.drift.probe import DriftProbe
 from quantgate.engines.protocol import Question
-from quantgate.errors import InputError, SnapshotLost
+from quantgate.errors import InputError
 from quantgate.files import shown
-from quantgate.steps import Comparison, Context, Steps, failing
+from quantgate.steps import Comparison, Context, OwnSnapshot, Steps, failing
 from quantgate.store.snapshots import changes
 
 _WORST_PROMPTS, _GIST_CHARACTERS = 5, 300
@@ -29,12 +29,7 @@ _WORST_PROMPTS, _GIST_CHARACTERS = 5, 300
 _COUNTED = 12
 
 
-@dataclass(frozen=True)
-class _Baseline:
-    # None if there is nothing to hold the server to.
-    accepted: AcceptedChat | None = None
-    problem: Problem | None = None
-    provenance: Mapping[str, str] = field(default_factory=dict)
+_Baseline = OwnSnapshot[AcceptedChat]
 
 
 @dataclass(frozen=True)
@@ -60,21 +55,9 @@ class ChatDrift(Steps[_Baseline, _Findings]):
 
     def load(self) -> _Baseline:
         context, file = self.context, self.context.file
-        if context.options.is_standalone:
-            return _Baseline()
-        try:
-            may_start_over = file.may_start_over and context.update
-            stored = replace(file, may_start_over=may_start_over).read_before_update(
-                AcceptedChat.read
-            )
-        except SnapshotLost as error:
-            return _Baseline(problem=Problem("not_accepted", str(error), is_lost=True))
-        if stored is None:
-            missing = Problem("not_accepted", f"no accepted snapshot at {shown(file.own)}.")
-            return _Baseline(problem=None if context.update else missing)
-        if context.update and context.options.accept_regression:
-            return _Baseline(provenance=stored.provenance)
-        problem = None
+        found = context.read_own(AcceptedChat.read)
+        if (stored := found.accepted) is None:
+            return found
         if differences := stored.fingerprint.differences(self._fingerprint):
             # Its behaviours, and the prompts that have stayed, are still held to the snapshot.
             then, now = stored.fingerprint.prompts, self._fingerprint.prompts

@@ -1,8 +1,8 @@
 """The steps of the `production` preset, which compares a build with itself."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 import numpy as np
 from msgspec import structs
@@ -17,9 +17,8 @@ from quantgate.drift.production.measure import rescore, serve
 from quantgate.drift.production.traffic import Traffic
 from quantgate.engines.engine import Engine
 from quantgate.engines.registry import engine_spec
-from quantgate.errors import SnapshotLost
 from quantgate.files import shown
-from quantgate.steps import Comparison, Context, Reload, Steps, failing
+from quantgate.steps import Comparison, Context, OwnSnapshot, Reload, Steps, failing
 from quantgate.store.snapshots import changes
 
 _EXAMPLES, _LEAD_TOKENS = 3, 12
@@ -27,11 +26,7 @@ _EXAMPLES, _LEAD_TOKENS = 3, 12
 _LEAST_SHARE = 0.75
 
 
-@dataclass(frozen=True)
-class _Baseline:
-    accepted: AcceptedProduction | None = None
-    problem: Problem | None = None
-    provenance: Mapping[str, str] = field(default_factory=dict)
+_Baseline = OwnSnapshot[AcceptedProduction]
 
 
 class ProductionDrift(Steps[_Baseline, Findings]):
@@ -46,19 +41,9 @@ class ProductionDrift(Steps[_Baseline, Findings]):
 
     def load(self) -> _Baseline:
         context, file = self.context, self.context.file
-        if context.options.is_standalone:
-            return _Baseline()
-        starts_over = context.update and context.options.accept_regression
-        try:
-            file = replace(file, may_start_over=starts_over)
-            stored = file.read_before_update(AcceptedProduction.read)
-        except SnapshotLost as error:
-            return _Baseline(problem=Problem("not_accepted", str(error), is_lost=True))
-        if stored is None:
-            missing = Problem("not_accepted", f"no accepted snapshot at {shown(file.own)}.")
-            return _Baseline(problem=None if context.update else missing)
-        if starts_over:
-            return _Baseline(provenance=stored.provenance)
+        found = context.read_own(AcceptedProduction.read)
+        if (stored := found.accepted) is None:
+            return found
         smaller = [
             f"`{key}` {then:,} -> {self._size[key]:,}"
             for key, then in stored.size.items()
