@@ -33,6 +33,12 @@ def in_this_process(monkeypatch):
     monkeypatch.setattr("quantgate.diagnose.sensitivity.client.Remote", InProcess)
 
 
+@pytest.fixture
+def vllm_in_one_process(monkeypatch):
+    """vLLM then imports itself once, and not three times."""
+    monkeypatch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
+
+
 @pytest.fixture(scope="session")
 def logs(tmp_path_factory):
     return tmp_path_factory.mktemp("logs")

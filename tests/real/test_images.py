@@ -127,6 +127,7 @@ def test_images_can_be_switched_off(model, tmp_path):
 
 
 @pytest.mark.vllm
+@pytest.mark.usefixtures("vllm_in_one_process")
 def test_vllm_sees_images_as_transformers_does(model, tmp_path):
     on_vllm = {"engine": "vllm", "python": real.vllm_python(), "arg": real.VLLM_ARGS}
     options = {"quant": "bf16", "preset": "images", **on_vllm}
@@ -139,6 +140,7 @@ def test_vllm_sees_images_as_transformers_does(model, tmp_path):
 
 
 @pytest.mark.vllm
+@pytest.mark.usefixtures("vllm_in_one_process")
 def test_a_chat_server_is_sent_them(model, tmp_path, server_key):
     served = shutil.copytree(model, tmp_path / "served")
     command = real.vllm_server_command(served)

@@ -70,6 +70,7 @@ def test_an_engine_with_no_adapters_refuses_one(gate, lora):
 
 
 @pytest.mark.vllm
+@pytest.mark.usefixtures("vllm_in_one_process")
 def test_vllm_applies_an_adapter_as_peft_does(gate, lora, tmp_path):
     on_vllm = {"engine": "vllm", "python": real.vllm_python(), "args": real.VLLM_ARGS}
     entry = {"quantization": "bf16", "adapter": str(lora), **on_vllm}

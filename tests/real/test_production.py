@@ -22,6 +22,7 @@ def test_transformers_passes(model, in_this_process):
 
 
 @pytest.mark.vllm
+@pytest.mark.usefixtures("vllm_in_one_process")
 def test_vllm_passes_with_its_prefix_cache_and_speculation(model):
     entry = {"engine": "vllm", "python": real.vllm_python(), "env": WITH_SUPPORT}
     write_matrix(model, entry | {"args": real.VLLM_ARGS | SPECULATING | REPAIRED}, SMALL)
