@@ -10,7 +10,7 @@ from support.gated import run_checks
 from support.server import serving
 from support.timings import simulated_engine
 
-from quantgate import Completion, Engine, Sampling, Variant
+from quantgate import Completion, Engine, InputError, Sampling, Variant
 from quantgate.cli.main import main
 from quantgate.config.parse import convert
 from quantgate.config.schema import ThroughputWorkload
@@ -218,3 +218,19 @@ def test_a_sweep_names_no_rate_that_the_server_cannot_sustain():
     assert queued(0.1, request_rate="sweep", slo={"latency": 99})[
         "max_request_rate"
     ] == pytest.approx(10)
+
+
+def test_any_percentile_is_reported_and_gated(serve):
+    speed = {"metrics": ["tpot_p75"], "history": "nights"}
+    [check] = serve(
+        {"update": True}, speed, concurrency=2, max_seconds={"ttft_p99.9": 1e-9}, percentiles=[10]
+    )
+    assert (check.verdict, "ttft_p99.9 is" in check.reason) == ("fail", True)
+    levels = [check.metrics[f"latency_p{level}"] for level in (10, 50, 75, 95, 99.9)]
+    assert levels == sorted(levels)
+
+
+@pytest.mark.parametrize("name", ["ttft_p101", "ttft_95", "ttft_p95.0", "goodput"])
+def test_a_limit_on_no_percentile_is_refused(serve, name):
+    with pytest.raises(InputError, match=f"max_seconds: unknown metric '{name}'"):
+        serve(concurrency=1, max_seconds={name: 1})

@@ -137,7 +137,7 @@ def load_matrix(path: Path | None, selection: Selection, detect: Detect | None =
         all_drift = drift_tables(file.drift, selection.presets)
         drift = drift_workloads(all_drift, selection, path.parent)
         speed = named_workloads(file.throughput, selection.throughput, path.parent, "throughput")
-        speed = throughput.expand(speed.values())
+        speed = throughput.expand(speed.values(), file.speed.metrics)
     for name in selection.quantizations:
         if name not in labels:
             quantization_named(name)

@@ -56,12 +56,6 @@ def as_list(value: str | list[str]) -> list[str]:
 Nats = Annotated[float, Meta(ge=0, le=100)]
 Positive = Annotated[float, Meta(gt=0)]
 Change = Annotated[float, Meta(gt=0, le=100)]
-Latency = Literal[
-    "ttft_p50", "ttft_p90", "ttft_p99",
-    "tpot_p50", "tpot_p90", "tpot_p99",
-    "itl_p50", "itl_p90", "itl_p99",
-    "latency_p50", "latency_p90", "latency_p99",
-]  # fmt: skip
 Rate = Literal[
     "output_tokens_per_second",
     "total_tokens_per_second",
@@ -71,7 +65,6 @@ Rate = Literal[
     "goodput",
     "max_request_rate",
 ]
-SpeedMetric = Literal[Rate, Latency, "peak_memory_bytes"]
 
 
 class LimitTable(TomlTable, frozen=True, kw_only=True):
@@ -108,7 +101,7 @@ class AccuracyTable(LimitTable, frozen=True, kw_only=True):
 
 class SpeedTable(LimitTable, frozen=True, kw_only=True):
     # These two say what is gated. The rest are limits.
-    metrics: Annotated[tuple[SpeedMetric, ...], Meta(min_length=1)] = ()
+    metrics: Annotated[tuple[Text, ...], Meta(min_length=1)] = ()
     history: Text | None = None
 
     confirmations: Index | None = None
@@ -240,7 +233,9 @@ class ThroughputWorkload(Sampled, frozen=True, kw_only=True):
         PerSecond | Annotated[list[PerSecond], Meta(min_length=1)] | Literal["sweep"] | None
     ) = None
     slo: Slo | None = None
-    max_seconds: dict[Latency, Seconds] = field(default_factory=dict)
+    max_seconds: dict[str, Seconds] = field(default_factory=dict)
+    # Those of latency to report, besides the usual ones and those that are gated.
+    percentiles: list[Annotated[float, Meta(ge=0, le=100)]] = field(default_factory=list)
     at_least: dict[Rate, PerSecond] = field(default_factory=dict)
 
     @property

@@ -1,13 +1,14 @@
 """Expands and checks the `[[throughput]]` tables, and says which metrics each can be gated on."""
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import product
 from typing import get_args
 
 from msgspec import structs
 
-from quantgate.config.schema import Latency, Range, ThroughputWorkload
-from quantgate.errors import InputError, located
+from quantgate.config.schema import Range, Rate, ThroughputWorkload
+from quantgate.errors import InputError, located, nearest
 
 SPEED = "output_tokens_per_second"
 PHASE_RATES = ("prefill_tokens_per_second", "decode_tokens_per_second")
@@ -15,12 +16,35 @@ THROUGHPUTS = (SPEED, "total_tokens_per_second", "requests_per_second")
 MAX_RATE = "max_request_rate"
 # Other tools take an SLO in milliseconds. From these figures up, it was surely meant so.
 _SURELY_MILLISECONDS = {"ttft": 200, "tpot": 10, "itl": 10, "latency": 2000}
+_SPANS = ("ttft", "tpot", "itl", "latency")
+_USUAL_PERCENTILES = (50, 90, 95, 99)
+_PERCENTILE = re.compile(rf"(?:{'|'.join(_SPANS)})_p(100|[1-9]?\d(?:\.\d{{0,3}}[1-9])?)")
 
 
-def expand(workloads: Iterable[ThroughputWorkload]) -> dict[str, ThroughputWorkload]:
-    """Check the workloads, and expand each into one level for each rate and concurrency."""
+def percentile_of(metric: str) -> float | None:
+    """99.9 for `ttft_p99.9`. None for a metric that is no latency."""
+    found = _PERCENTILE.fullmatch(metric)
+    return float(found[1]) if found else None
+
+
+def percentiles(workload: ThroughputWorkload) -> list[float]:
+    """Those at which its latencies are reported."""
+    return sorted({*_USUAL_PERCENTILES, *workload.percentiles})
+
+
+def expand(
+    workloads: Iterable[ThroughputWorkload], gated: Sequence[str] = ()
+) -> dict[str, ThroughputWorkload]:
+    """Check the workloads, and expand each into one level for each rate and concurrency.
+
+    `gated` are the metrics that the user listed under [speed].
+    """
+    _check_names(gated, [*get_args(Rate), "peak_memory_bytes"], "speed, metrics")
     named: dict[str, ThroughputWorkload] = {}
     for level in (level for workload in workloads for level in _levels(workload)):
+        asked = (percentile_of(metric) for metric in (*gated, *level.max_seconds))
+        more = [one for one in asked if one is not None]
+        level = structs.replace(level, percentiles=[*level.percentiles, *more])
         if named.setdefault(level.name.casefold(), level) != level:
             raise InputError(f"two throughput workloads are named {level.name!r}: set `name`")
         with located(f"throughput {level.name!r}"):
@@ -64,9 +88,20 @@ def _gateable(workload: ThroughputWorkload) -> set[str]:
     return {
         "peak_memory_bytes",
         *(() if workload.rate else (*THROUGHPUTS, *PHASE_RATES)),
-        *(get_args(Latency) if workload.is_served else ()),
+        *(_latencies(percentiles(workload)) if workload.is_served else ()),
         *(["goodput"] if workload.slo else ()),
     }
+
+
+def _latencies(levels: Iterable[float]) -> list[str]:
+    return [f"{span}_p{level:g}" for level in levels for span in _SPANS]
+
+
+def _check_names(metrics: Iterable[str], others: Sequence[str], place: str) -> None:
+    for metric in metrics:
+        if metric not in others and percentile_of(metric) is None:
+            advice = nearest(metric, [*others, *_latencies(_USUAL_PERCENTILES)])
+            raise InputError(f"{place}: unknown metric {metric!r}. {advice}")
 
 
 def _levels(workload: ThroughputWorkload) -> Iterator[ThroughputWorkload]:
@@ -84,6 +119,7 @@ def _suffix(level: ThroughputWorkload) -> str:
 def _check(workload: ThroughputWorkload) -> None:
     _ = workload.sampling  # Building it checks the sampling keys.
     _check_lengths(workload)
+    _check_names(workload.max_seconds, (), "max_seconds")
     if not workload.is_served and (workload.slo or workload.max_seconds):
         key = "slo" if workload.slo else "max_seconds"
         raise InputError(f"`{key}` is for latency, which needs `concurrency` or `request_rate`")

@@ -6,15 +6,14 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from quantgate.config.throughput import SPEED
+from quantgate.config.throughput import SPEED, percentile_of
 from quantgate.core.payloads import AccuracyPayload, ScoreBasis, SpeedPayload
 from quantgate.core.results import Check, build_verdicts
-from quantgate.core.rule import Verdict, overall
+from quantgate.core.rule import GateResult, Verdict, overall
 from quantgate.data.tables import guarded
 from quantgate.errors import some
 from quantgate.report import figures
 from quantgate.report.accuracy import with_interval
-from quantgate.speed.metrics import PERCENTILES
 from quantgate.store.history import Runs
 
 # By metric: the heading, and how the figure is shown.
@@ -31,6 +30,7 @@ _MATRIX_COLUMNS = {
 }
 # By gate, the figure that it holds to a fixed limit. A `speed_limit` names its own.
 _BUDGETS = {"kl_budget": "kl", "top1_budget": "top1_agreement", "speedup": "relative_speed"}
+_PERCENTILES = (50, 90, 99)
 _SPANS = {"ttft": "first token", "tpot": "per token", "latency": "whole request"}
 _SERVING_COLUMNS = {
     "max_request_rate": ("most req/s", figures.request_rate),
@@ -162,9 +162,9 @@ def serving_table(checks: Sequence[Check]) -> Table:
     for check in (c for c in checks if c.kind == "speed" and "errors" in c.metrics):
         get, cells = check.metrics.get, []
         for span in _SPANS:
-            levels = [figures.milliseconds(get(f"{span}_p{p}")) for p in PERCENTILES]
+            levels = [figures.milliseconds(get(f"{span}_p{p}")) for p in _PERCENTILES]
             limits = [
-                f"{gate.metric.rpartition('_')[2]} at most {figures.milliseconds(gate.limit)}"
+                _against_limit(gate)
                 for gate in check.gates
                 if gate.name == "speed_limit" and gate.metric.startswith(span)
             ]
@@ -175,6 +175,14 @@ def serving_table(checks: Sequence[Check]) -> Table:
     spans = [f"{label}: p50 / p90 / p99" for label in _SPANS.values()]
     heads = [*spans, *(head for head, _ in _SERVING_COLUMNS.values())]
     return Table.of("Serving", ["check", *heads, "this check"], rows)
+
+
+def _against_limit(gate: GateResult) -> str:
+    """A limit on latency, with its figure if the table has no column for that percentile."""
+    level, most = gate.metric.rpartition("_")[2], figures.milliseconds(gate.limit)
+    is_shown = percentile_of(gate.metric) in _PERCENTILES
+    own = "" if is_shown else f" {figures.milliseconds(gate.value)},"
+    return f"{level}{own} at most {most}"
 
 
 def accuracy_table(checks: Sequence[Check]) -> Table:

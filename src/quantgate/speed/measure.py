@@ -119,7 +119,7 @@ class ThroughputProbe:
             # Its throughput stays that of the saturated rounds.
             metrics = self._sweep(metrics["requests_per_second"] or 0.0) | metrics
         elif workload.is_served:
-            metrics |= serving_metrics(rounds, workload.slo)
+            metrics |= serving_metrics(rounds, workload)
         return metrics | {"peak_memory_bytes": self.engine.peak_memory()}
 
     def _sweep(self, saturated: float) -> Metrics:
@@ -133,7 +133,7 @@ class ThroughputProbe:
 
         def meets(rate: float) -> bool:
             rounds = [self._run(self._traffic(rate), f"the sweep, at {rate:.3g} requests/s")]
-            swept[rate] = speed_metrics(rounds) | serving_metrics(rounds, slo)
+            swept[rate] = speed_metrics(rounds) | serving_metrics(rounds, self.workload)
             self._read_yardstick()
             return (swept[rate]["slo_attainment"] or 0.0) >= slo.share
 

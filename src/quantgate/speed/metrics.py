@@ -9,8 +9,8 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from quantgate.config.schema import Slo
-from quantgate.config.throughput import MAX_RATE
+from quantgate.config.schema import ThroughputWorkload
+from quantgate.config.throughput import MAX_RATE, percentiles
 from quantgate.core.payloads import Metrics
 from quantgate.engines.logprobs import Floats
 from quantgate.engines.protocol import Completion, Served
@@ -19,7 +19,6 @@ from quantgate.engines.protocol import Completion, Served
 _NEARLY_FULL = 0.9
 # The phases count as apart if they share no more than this part of the prefill time.
 _APART = 0.01
-PERCENTILES = (50, 90, 99)
 # These are 0 when no request meets the SLO. That has no logarithm, and is worse than any figure.
 SLO_RATES = ("goodput", MAX_RATE)
 _NEXT_TO_NONE = 1e-6
@@ -147,18 +146,18 @@ def speed_metrics(rounds: Sequence[Round]) -> Metrics:
     }
 
 
-def serving_metrics(rounds: Sequence[Round], slo: Slo | None) -> Metrics:
+def serving_metrics(rounds: Sequence[Round], workload: ThroughputWorkload) -> Metrics:
     """Percentiles of latency in seconds, and goodput, over the requests of all rounds."""
     answers = [answer for r in rounds for answer in r.served.completions]
     each, seconds = [*map(_latencies, answers)], sum(r.seconds for r in rounds)
     samples = {n: [one[n] for one in each if n in one] for n in ("ttft", "tpot", "latency")}
     samples["itl"] = [gap for answer in answers for gap in np.diff((answer.times or ())[1:])]
     metrics: Metrics = {
-        f"{name}_p{level}": float(np.percentile(values, level)) if values else None
+        f"{name}_p{level:g}": float(np.percentile(values, level)) if values else None
         for name, values in samples.items()
-        for level in PERCENTILES
+        for level in percentiles(workload)
     }
-    if slo:
+    if slo := workload.slo:
         good = sum(all(one.get(n, 0) <= limit for n, limit in slo.limits.items()) for one in each)
         metrics |= {"goodput": good / seconds, "slo_attainment": good / len(each)}
     return metrics | {
