@@ -106,14 +106,17 @@ def test_a_build_has_one_name_and_one_verdict_and_a_caveat_names_its_check(words
     assert "vllm awq" not in words
 
 
-def advice(tmp_path, speeds):
+def advice(tmp_path, speeds, prices=(None, None)):
     """`speeds` has, for each night, those of bf16 and of fp8."""
     results = [night(number) for number in range(len(speeds))]
     for one, pair in zip(results, speeds, strict=True):
         one.checks = one.checks[:6]
-        for at, speed in zip((1, 4), pair, strict=True):
+        for at, speed, price in zip((1, 4), pair, prices, strict=True):
             speed, *timing = speed if isinstance(speed, tuple) else (speed, "a", "b")
-            one.checks[at] = replace(one.checks[at], metrics={SPEED: speed}, timing=Timing(*timing))
+            metrics = {SPEED: speed}
+            if price:
+                metrics |= {"price_per_hour": price, "cost_per_million_tokens": price / speed}
+            one.checks[at] = replace(one.checks[at], metrics=metrics, timing=Timing(*timing))
     runs = written(tmp_path, *results)
     return next(tradeoffs(runs.latest.checks, runs.nights)).advice
 
@@ -135,6 +138,19 @@ def advice(tmp_path, speeds):
 )
 def test_the_fastest_is_named_on_the_historys_evidence(tmp_path, speeds, said):
     assert said in advice(tmp_path, speeds)
+
+
+@pytest.mark.parametrize(
+    ("prices", "said"),
+    [
+        ((100, 100), "Cheapest within budget: vllm-model0-fp8, at 0.678 for a million"),
+        ((100, 100), "That saves 48% to 52% against bf16."),
+        ((100, 400), "Cheapest within budget: vllm-model0-bf16"),
+        ((100, 200), "cannot tell which is the cheapest"),
+    ],
+)
+def test_the_cheapest_is_named_on_the_same_evidence(tmp_path, prices, said):
+    assert said in advice(tmp_path, [(100, 200), (50, 101), (80, 159)], prices)
 
 
 @pytest.mark.parametrize("builds", [2, 5, 30])

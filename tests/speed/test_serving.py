@@ -16,6 +16,7 @@ from quantgate.config.parse import convert
 from quantgate.config.schema import ThroughputWorkload
 from quantgate.engines.protocol import Traffic
 from quantgate.speed.measure import ThroughputProbe
+from quantgate.speed.metrics import token_cost
 from quantgate.speed.requests import poisson_arrivals
 
 
@@ -234,3 +235,21 @@ def test_any_percentile_is_reported_and_gated(serve):
 def test_a_limit_on_no_percentile_is_refused(serve, name):
     with pytest.raises(InputError, match=f"max_seconds: unknown metric '{name}'"):
         serve(concurrency=1, max_seconds={name: 1})
+
+
+def test_a_cost_is_that_of_a_load_within_the_slo():
+    def cost(**keys):
+        workload = convert({"requests": 400, "output_len": 2, **keys}, ThroughputWorkload)
+        return token_cost(queued(0.1, **keys), 7.2, workload)["cost_per_million_tokens"]
+
+    # The server's capacity is 10 requests a second, or 72,000 tokens an hour.
+    assert cost(request_rate="sweep", slo={"latency": 99}) == pytest.approx(100)
+    assert cost(request_rate="sweep", slo={"latency": 0.25}) > 150
+    assert cost(request_rate=5, slo={"latency": 99}) == pytest.approx(200, rel=0.01)
+    assert cost(request_rate=5, slo={"latency": 0.1001}) is None
+
+
+def test_the_price_is_an_option(serve):
+    [check] = serve({"price_per_hour": 3.6}, concurrency=2)
+    expected = 1000 / check.metrics["output_tokens_per_second"]
+    assert check.metrics["cost_per_million_tokens"] == pytest.approx(expected)

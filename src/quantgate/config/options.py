@@ -60,6 +60,7 @@ THROUGHPUT = {
         "the seconds within which a request counts as goodput", "ttft=S,tpot=S", many=True
     ),
     **SAMPLING,
+    "price-per-hour": option("what the hardware costs, to work out that of tokens", "PRICE", float),
     "history": option("gate speed on the earlier runs in this folder, and add this one", "DIR"),
     "accept-speed": flag("take this run's timings as the new baseline in the history"),
     "show-outputs": flag("print the last round's outputs"),

@@ -144,6 +144,7 @@ class Entry(TomlTable, frozen=True, kw_only=True):
     budget: BudgetTable = BudgetTable()
     # Another build of this engine and model, to time in alternation with this one.
     speed_against: Text | None = None
+    price_per_hour: Annotated[float, Meta(gt=0, le=1e9)] | None = None
     trace: bool | None = None
     ladder: bool = True
     images: bool = True

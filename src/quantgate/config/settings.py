@@ -209,7 +209,11 @@ def _selection(
     given: Mapping[str, Any], cwd: Path, task: Mapping[str, Any], detect: Detect
 ) -> Selection:
     remember(given)  # Before an error can quote an option.
-    variant = _subset(given, ["revision", "python", "timeout", "trust-remote-code", "trace"])
+    variant = _subset(
+        given, ["revision", "python", "timeout", "trust-remote-code", "trace", "price-per-hour"]
+    )
+    if not 0 < variant.get("price_per_hour", 1) <= 1e9:
+        raise InputError(f"the price per hour must be above 0, not {variant['price_per_hour']}")
     if given.get("reference_engine"):
         variant["reference_engine"] = given["reference_engine"].lower()
     if given.get("adapter"):
@@ -265,7 +269,10 @@ def _selection(
 
 def _throughput_keys(given: Mapping[str, Any], cwd: Path) -> dict[str, Any]:
     """A file that is named as an option replaces the keys that it cannot stand beside."""
-    keys = _subset(given, options.THROUGHPUT.keys() - {"show-outputs", "history", "accept-speed"})
+    keys = _subset(
+        given,
+        options.THROUGHPUT.keys() - {"show-outputs", "history", "accept-speed", "price-per-hour"},
+    )
     if file := keys.pop("throughput_prompts", None):
         path = str(resolve_path(file, cwd))
         keys = {"input_len": None, "lengths": None, "prompts": path, **keys}

@@ -14,6 +14,7 @@ SPEED = "output_tokens_per_second"
 PHASE_RATES = ("prefill_tokens_per_second", "decode_tokens_per_second")
 THROUGHPUTS = (SPEED, "total_tokens_per_second", "requests_per_second")
 MAX_RATE = "max_request_rate"
+COST = "cost_per_million_tokens"
 # Other tools take an SLO in milliseconds. From these figures up, it was surely meant so.
 _SURELY_MILLISECONDS = {"ttft": 200, "tpot": 10, "itl": 10, "latency": 2000}
 _SPANS = ("ttft", "tpot", "itl", "latency")

@@ -127,6 +127,8 @@ class Variant:
     # The engine of that variant, if it is not this one's. Speed is still compared on its own.
     reference_engine: str | None = None
     speed_against: str | None = None
+    # What the hardware that it runs on costs, in any currency.
+    price_per_hour: float | None = None
     # Whether to take a layer trace. Unset, it is taken where that needs no further load.
     trace: bool | None = None
     # Whether recording may run the unquantized model on transformers, for the ladder and the peer.

@@ -52,6 +52,11 @@ def request_rate(value: float | None) -> str:
     return rate(value) if value is None or value >= 10 else f"{value:.2f}"
 
 
+def price(value: float | None) -> str:
+    """In the user's own currency, to three figures."""
+    return rate(value) if value is None or value >= 10 else f"{value:#.3g}"
+
+
 def milliseconds(seconds: float | None) -> str:
     return rate(None if seconds is None else seconds * 1000)
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from quantgate.config.throughput import SPEED, percentile_of
+from quantgate.config.throughput import COST, SPEED, percentile_of
 from quantgate.core.payloads import AccuracyPayload, ScoreBasis, SpeedPayload
 from quantgate.core.results import Check, build_verdicts
 from quantgate.core.rule import GateResult, Verdict, overall
@@ -20,6 +20,7 @@ from quantgate.store.history import Runs
 _MATRIX_COLUMNS = {
     "output_tokens_per_second": ("tokens/s", figures.rate),
     "relative_speed": ("vs {}", figures.times),
+    COST: ("cost / 1M tokens", figures.price),
     "bits_per_weight": ("bits", figures.hundredths),
     "equivalent_bits": ("as good as", figures.equivalent_bits),
     "weight_bytes": ("weights", figures.size),

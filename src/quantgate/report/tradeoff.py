@@ -4,19 +4,20 @@ A run's rounds share whatever the machine did in that minute, so the unit of evi
 """
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from statistics import fmean, stdev
 from typing import NamedTuple
 
 from scipy.special import stdtrit
 
-from quantgate.config.throughput import SPEED
+from quantgate.config.throughput import COST, MAX_RATE, SPEED
+from quantgate.core.payloads import Metrics
 from quantgate.core.results import Check, build_verdicts
 from quantgate.core.rule import RED, Verdict
 from quantgate.errors import some
-from quantgate.report.figures import count, nats, rate, size
+from quantgate.report.figures import count, nats, price, rate, size
 from quantgate.report.tables import Cell, caveat, evidence
 from quantgate.store.history import Night
 
@@ -86,6 +87,8 @@ class Tradeoff:
     memory_label: str
     # The model's builds that lack a timing or a KL in this run.
     unmeasured: Sequence[str] = ()
+    # Which build is the cheapest, if they have prices.
+    on_cost: str = ""
 
     @property
     def front(self) -> list[Candidate]:
@@ -115,7 +118,7 @@ class Tradeoff:
         red = [f"{c.variant} ({c.caveat})" for c in self.candidates if c.verdict in RED]
         groups = {"red": red, "not measured": self.unmeasured}
         ends = (f" Left out as {why}: {some(names)}." for why, names in groups.items() if names)
-        return self._ranking + "".join(ends)
+        return self._ranking + "".join(ends) + (f" {self.on_cost}" if self.on_cost else "")
 
     @property
     def _ranking(self) -> str:
@@ -158,7 +161,7 @@ def tradeoffs(checks: Sequence[Check], nights: Sequence[Night]) -> Iterator[Trad
         candidates = [
             Candidate(
                 variant=check.variant,
-                timings=_timings(check, nights),
+                timings=_timings(check, nights, lambda metrics: metrics.get(SPEED)),
                 hardware=check.timing.hardware if check.timing else "",
                 drift=drifts[check.variant],
                 memory=check.metrics.get("peak_memory_bytes" if has_peak else "weight_bytes"),
@@ -169,7 +172,39 @@ def tradeoffs(checks: Sequence[Check], nights: Sequence[Night]) -> Iterator[Trad
         ]
         if candidates:
             rest = sorted({check.variant for check in own} - {check.variant for check in both})
-            yield Tradeoff(model, candidates, "peak memory" if has_peak else "weights", rest)
+            label = "peak memory" if has_peak else "weights"
+            yield Tradeoff(model, candidates, label, rest, _cheapest(candidates, own, nights))
+
+
+def _cheapest(builds: Sequence[Candidate], checks: Sequence[Check], nights: Sequence[Night]) -> str:
+    """The sound build whose tokens cost least: on the first sweep, or else the first workload."""
+    sweeps = [check for check in checks if MAX_RATE in check.metrics]
+    priced = _first(sweeps or checks, COST)
+    candidates = []
+    for build in (one for one in builds if one.variant in priced):
+        check = priced[build.variant]
+        tokens = partial(_tokens_for_money, check.metrics["price_per_hour"] or 0.0)
+        candidates.append(replace(build, timings=_timings(check, nights, tokens)))
+    close = Tradeoff("", candidates, "").contenders
+    if sum(one.verdict not in RED for one in candidates) < 2:
+        return ""
+    if len(close) > 1:
+        names = some([one.variant for one in close], most=5)
+        return f"These runs cannot tell which is the cheapest of {names}."
+    [best], load = close, "at the highest load within the SLO" if sweeps else "at this load"
+    text = f"Cheapest within budget: {best.variant}, at {price(1 / best.speed.value)} for a million"
+    text += f" output tokens {load}, and a KL of {nats(best.kl)}."
+    for other in (one for one in candidates if one.drift.is_reference and one is not best):
+        if bounds := best.over(other).interval:
+            least, most = (f"{1 - 1 / bound:.0%}" for bound in bounds)
+            text += f" That saves {least} to {most} against {other.drift.build}."
+    return text
+
+
+def _tokens_for_money(price_now: float, metrics: Metrics) -> float | None:
+    """The millions of tokens that a run would give for one unit of money, at today's price."""
+    cost, price_then = metrics.get(COST), metrics.get("price_per_hour")
+    return price_then / (cost * price_now) if cost and price_then else None
 
 
 def _first(checks: Sequence[Check], metric: str) -> dict[str, Check]:
@@ -179,26 +214,29 @@ def _first(checks: Sequence[Check], metric: str) -> dict[str, Check]:
     return {c.variant: c for c in measured if c.workload == measured[0].workload}
 
 
-def _timings(check: Check, nights: Sequence[Night]) -> dict[int, float]:
-    """The last runs of the same work on the same hardware, since its speed was last accepted.
+def _timings(
+    check: Check, nights: Sequence[Night], figure: Callable[[Metrics], float | None]
+) -> dict[int, float]:
+    """`figure` in the last runs of the same work and hardware, since its speed was last accepted.
 
     A build that has just become slower is shown as it is now.
     """
     now, last = check.timing, len(nights) - 1
-    found, ids = {last: math.log(check.metrics[SPEED] or 1.0)}, {now and now.id}
+    found, ids = {last: math.log(figure(check.metrics) or 1.0)}, {now and now.id}
     if check.verdict == "fail" or (now and now.accepted):
         return found
     weights = check.provenance.get("weights")
     for at in reversed(range(last)):
         past = next((one for one in nights[at].checks if one.key == check.key), None)
-        speed = past.metrics.get(SPEED) if past else None
+        speed = figure(past.metrics) if past else None
         if not past or not speed or past.verdict in RED:
             continue
         if len(found) == _MOST_RUNS or past.provenance.get("weights") != weights:
             break
         then = past.timing
         if not (now and then) or (
-            (then.work, then.hardware) == (now.work, now.hardware) and then.id not in ids
+            (then.work, then.hardware, then.slo) == (now.work, now.hardware, now.slo)
+            and then.id not in ids
         ):
             found[at] = math.log(speed)
             ids.add(then and then.id)

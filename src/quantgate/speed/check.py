@@ -26,6 +26,7 @@ from quantgate.speed.history_gates import wants_another_run
 from quantgate.speed.interleave import Interleaver
 from quantgate.speed.machine import Yardstick
 from quantgate.speed.measure import ThroughputProbe, Timer
+from quantgate.speed.metrics import token_cost
 from quantgate.steps import Comparison, Context, Reload, Steps
 from quantgate.store.history import EarlierRuns, Past
 from quantgate.store.snapshots import changes
@@ -89,6 +90,8 @@ class SpeedSteps(Steps[SpeedBaseline, SpeedMeasurement]):
         speed = metrics[SPEED] or 0.0
         reference = speed if self.variant.is_reference else self._reference_speed
         metrics["relative_speed"] = speed / reference if reference and not workload.rate else None
+        if price := self.variant.price_per_hour:
+            metrics |= token_cost(metrics, price, workload)
         if workload.rate:
             metrics["request_rate"] = workload.rate
         if info.max_in_flight and not workload.is_served:

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from quantgate.config.schema import ThroughputWorkload
-from quantgate.config.throughput import MAX_RATE, percentiles
+from quantgate.config.throughput import COST, MAX_RATE, percentiles
 from quantgate.core.payloads import Metrics
 from quantgate.engines.logprobs import Floats
 from quantgate.engines.protocol import Completion, Served
@@ -165,6 +165,18 @@ def serving_metrics(rounds: Sequence[Round], workload: ThroughputWorkload) -> Me
         "client_cpu": sum(r.served.cpu_seconds for r in rounds) / seconds,
         "client_lag_seconds": max(r.served.lag_seconds for r in rounds),
     }
+
+
+def token_cost(metrics: Metrics, price_per_hour: float, workload: ThroughputWorkload) -> Metrics:
+    """The price of a million output tokens, at a load that the build can keep up within its SLO."""
+    rate = metrics["requests_per_second"] or 0.0
+    if workload.is_sweep:
+        rate = metrics[MAX_RATE] or 0.0
+    elif workload.slo and (metrics["slo_attainment"] or 0.0) < workload.slo.share:
+        rate = 0.0
+    each_hour = 3600 * rate * (metrics["output_tokens"] or 0) / workload.requests
+    cost = 1e6 * price_per_hour / each_hour if each_hour else None
+    return {"price_per_hour": price_per_hour, COST: cost}
 
 
 def is_rate(name: str) -> bool:
