@@ -69,26 +69,26 @@ class Kept(Engine):
         pass
 
     def generate_with_logprobs(self, prompts, sampling):
-        def as_read(prompt):
-            start = self.fault and self.fault(self, prompts, prompt)
-            if not start:
-                return prompt
-            # As if the blocks of another text were read. The last tokens are computed afresh.
-            return prompt[:start] + (40,) * len(prompt[start:-8]) + prompt[start:][-8:]
-
-        found = super().generate_with_logprobs([*map(as_read, prompts)], sampling)
+        answers, logprobs = super().generate_with_logprobs(prompts, sampling)
+        for at, (prompt, answer) in enumerate(zip(prompts, answers, strict=True)):
+            if start := self.fault and self.fault(self, prompts, prompt, answer):
+                # As if the blocks of another text were read. The last tokens are computed afresh.
+                read = prompt[:start] + (40,) * len(prompt[start:-8]) + prompt[start:][-8:]
+                [wrong], [logprobs[at]] = super().generate_with_logprobs([read], sampling)
+                answers[at] = replace(wrong, cached_tokens=answer.cached_tokens)
         self.served += len(prompts) * sampling.max_tokens
-        self.seen |= {prompt[:4001] for prompt in prompts}
-        return found
+        return answers, logprobs
 
 
 # Each gives the first token that is misread, if any is.
 IN_VLLM = {
-    "past 4,000 shared tokens": lambda engine, _, prompt: (
-        len(prompt) > 4001 and prompt[:4001] in engine.seen and 4000
+    "past 4,000 shared tokens": lambda _, wave, prompt, answer: (
+        answer.cached_tokens > 4000 and 4000
     ),
-    "in full batches": lambda _, prompts, prompt: len(prompts) >= 40 and len(prompt) // 2,
-    "after sustained load": lambda engine, _, prompt: engine.served > 2500 and len(prompt) // 2,
+    "in full batches": lambda _, wave, prompt, answer: len(wave) >= 40 and len(prompt) // 2,
+    "after sustained load": lambda engine, _, prompt, answer: (
+        engine.served > 2500 and len(prompt) // 2
+    ),
 }
 
 
@@ -108,7 +108,7 @@ def on_vllm(scratch, runs=20, sampler="repaired"):
 
     def engine(variant, logs, progress):
         kept = engines.setdefault(repr(variant.args), Kept(variant, logs))
-        kept.served, kept.seen = 0, set()
+        kept.served = 0
         return kept
 
     def run(keys, update=False):
