@@ -47,7 +47,7 @@ from quantgate.errors import Unsupported
 from quantgate.progress import StepProgress, ignore_steps
 
 # With fewer input rows, converting the weights to fp32 costs more than it saves.
-_MIN_UPCAST_ROWS = 9
+_MIN_UPCAST_ROWS, _MIN_ATTENTION_ROWS = 9, 1024
 _CPU_BATCH_TOKENS = 4096
 
 
@@ -225,7 +225,7 @@ class TransformersAdapter:
         """Timed rounds run on the kernels that transformers itself would use."""
         with ExitStack() as changes:
             if self._upcast and not self._timed:
-                changes.enter_context(_upcast_linear_layers())
+                changes.enter_context(_upcast_products())
             if self._devices[0].type == "cpu" and not self._timed:
                 changes.enter_context(grouping_queries())
             if self._rounded_like:
@@ -335,17 +335,28 @@ def _emulates_16_bits(device: torch.device) -> bool:
     return on_x86 and not torch.cpu._is_avx512_bf16_supported()
 
 
-def _upcast_linear_layers() -> AbstractContextManager[object]:
-    """Run linear layers in fp32, which is faster on CPUs that emulate 16-bit arithmetic.
+@contextmanager
+def _upcast_products() -> Iterator[None]:
+    """Multiply matrices in fp32, which is faster on CPUs that emulate 16-bit arithmetic.
 
     The 16-bit kernels accumulate in fp32 too, so only the order of the sums changes.
     """
-    original = torch.nn.functional.linear
 
-    def linear(input: Any, weight: Any, bias: Any = None) -> torch.Tensor:
-        if input.numel() < _MIN_UPCAST_ROWS * input.shape[-1]:
-            return original(input, weight, bias)
-        wide_bias = None if bias is None else bias.float()
-        return original(input.float(), weight.float(), wide_bias).to(input.dtype)
+    def upcast(original: Any, least_rows: int) -> Any:
+        def product(input: Any, *rest: Any, **more: Any) -> Any:
+            is_narrow = input.dtype in (torch.bfloat16, torch.float16)
+            if more or not is_narrow or input.numel() < least_rows * input.shape[-1]:
+                return original(input, *rest, **more)
+            wide = (one.float() if torch.is_tensor(one) else one for one in (input, *rest))
+            return original(*wide).to(input.dtype)
 
-    return patch.object(torch.nn.functional, "linear", linear)
+        return product
+
+    functional = torch.nn.functional
+    with (
+        patch.object(functional, "linear", upcast(functional.linear, _MIN_UPCAST_ROWS)),
+        # A vision tower spends most of its time in these: its patches, and eager attention.
+        patch.object(functional, "conv2d", upcast(functional.conv2d, _MIN_UPCAST_ROWS)),
+        patch.object(torch, "matmul", upcast(torch.matmul, _MIN_ATTENTION_ROWS)),
+    ):
+        yield
