@@ -131,7 +131,8 @@ class Client:
             return after_reset and isinstance(error, _Reset)
 
         def when_allowed() -> T:
-            time.sleep(max(self._quiet_until - time.monotonic(), 0) if self.retries else 0)
+            if self.retries and (wait := self._quiet_until - time.monotonic()) > 0:
+                time.sleep(wait)
             return request()
 
         retrying = tenacity.Retrying(

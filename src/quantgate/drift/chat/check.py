@@ -58,6 +58,7 @@ class ChatDrift(Steps[_Baseline, _Findings]):
         found = context.read_own(AcceptedChat.read)
         if (stored := found.accepted) is None:
             return found
+        problem = None
         if differences := stored.fingerprint.differences(self._fingerprint):
             # Its behaviours, and the prompts that have stayed, are still held to the snapshot.
             then, now = stored.fingerprint.prompts, self._fingerprint.prompts
