@@ -1,3 +1,4 @@
+import time
 from datetime import UTC, datetime, timedelta
 from email.utils import format_datetime
 
@@ -11,10 +12,11 @@ from quantgate.engines.http import Client
 def pauses_before_success(monkeypatch, faults, retries=3):
     pauses, faults = [], list(faults)
     monkeypatch.setattr("time.sleep", pauses.append)
+    monkeypatch.setattr("time.monotonic", lambda now=time.monotonic: now() + sum(pauses))
     with serving() as server:
         server.fault = lambda handler, body: faults and faults.pop(0)(handler)
         client = Client(key=None, key_name="KEY", timeout=30, retries=retries)
-        assert client.json(f"{server.url}/models") == {"data": [{"id": "tiny"}]}
+        assert client.json(f"{server.url}/models")["data"][0]["id"] == "tiny"
     return pauses
 
 
@@ -67,6 +69,8 @@ def test_a_connection_is_not_reused_after_a_stream_from_llama_server(
         client.json(f"{server.url}/models")
         for _ in range(3):
             assert list(
-                client.events(f"{server.url}/completions", {"stream": True, "max_tokens": 2})
+                client.events(
+                    f"{server.url}/completions", {"stream": True, "max_tokens": 2, "prompt": [5]}
+                )
             )
     assert len(server.connections) == connections

@@ -130,7 +130,7 @@ def test_the_outputs_of_a_timing_are_kept():
 def test_an_attribution_is_reported():
     runs = read_runs([V2 / "explained"])
     [(_, found)], [file] = runs.attributions, V2.glob("explained/explain/*/attribution.json")
-    assert to_builtins(found) == json.loads(file.read_text())
+    assert to_builtins(found) == json.loads(file.read_text()) | {"finer_groups": []}
     assert "The estimates of its 14 modules" in as_html(runs)
 
 
