@@ -162,9 +162,15 @@ def test_what_engines_fuse_is_found_by_its_shared_input(pytester):
 
 @pytest.mark.parametrize("quantization", ["w4a16", "nf4", "awq"])
 def test_explain_shares_out_a_builds_drift_and_the_report_draws_it(model, quantization, capsys):
+    texts = (
+        "The harbour was dredged twice in the nineteenth century, first for coal barges.",
+        "A cell membrane is a double layer of lipids with proteins set into it.",
+    )
+    write_rows(Path("texts.jsonl"), [{"text": text} for text in texts])
     Path("quantgate.toml").write_text(
         f'[[variants]]\nmodel = "{model}"\nquantization = ["bf16", "{quantization}"]\n'
-        f"recipe = {{ samples = 2, sample_tokens = 64 }}\n[budget.{quantization}]\nkl = 1e-3"
+        'recipe = { calibration = "texts.jsonl", sample_tokens = 64 }\n'
+        f"[budget.{quantization}]\nkl = 1e-3"
     )
     assert main(["run", "-k", "drift", "--snapshot-update", *PROMPTS]) == 1
     assert main(["explain", *PROMPTS]) == 0
