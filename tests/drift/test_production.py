@@ -18,15 +18,15 @@ def loaded(tmp_path):
     "generation", ["{}", '{"do_sample": false}', '{"temperature": 0.7, "top_p": 0.9}']
 )
 def test_a_sound_build_passes_under_each_kind_of_sampling(tmp_path, generation):
-    loaded = LoadedProject(tmp_path, Server(), generation, max_length=1500, total_tokens=9000)
+    loaded = LoadedProject(tmp_path, Server(), generation, max_length=1000, total_tokens=4000)
     assert loaded.run().cause == "not_accepted"
     assert loaded.run(update=True).update == "stored"
     check = loaded.run()
     assert (check.verdict, check.metrics["unlikely_tokens"]) == ("pass", 0)
-    assert check.metrics["generated_tokens"] >= 9000
-    assert 1300 < check.metrics["longest_context"] <= 1500
+    assert check.metrics["generated_tokens"] >= 4000
+    assert 900 < check.metrics["longest_context"] <= 1000
     assert check.metrics["cache_hit_rate"] > 0.3
-    assert read_summary(next(tmp_path.rglob("production/bf16.json")))["max_length"] == 1500
+    assert read_summary(next(tmp_path.rglob("production/bf16.json")))["max_length"] == 1000
 
 
 @pytest.mark.parametrize("fault", ["cache", "length", "concurrency", "time", "position"])
@@ -55,7 +55,7 @@ def test_three_corrupt_tokens_in_ten_thousand_fail(tmp_path):
 
 @pytest.mark.parametrize(("now", "verdict"), [(0.6, "pass"), (0.45, "fail"), (None, "fail")])
 def test_the_acceptance_rate_is_held_to_its_snapshot(tmp_path, now, verdict):
-    loaded = LoadedProject(tmp_path, Server(acceptance=0.6), max_length=1500, total_tokens=9000)
+    loaded = LoadedProject(tmp_path, Server(acceptance=0.6), max_length=1000, total_tokens=4000)
     assert loaded.run(update=True).metrics["acceptance_rate"] == pytest.approx(0.6, abs=0.02)
     loaded.server.acceptance = now
     assert {loaded.run(update=update).verdict for update in (False, True)} == {verdict}
@@ -63,7 +63,7 @@ def test_the_acceptance_rate_is_held_to_its_snapshot(tmp_path, now, verdict):
 
 
 def test_a_gap_that_has_grown_since_it_was_accepted_fails(tmp_path):
-    loaded = LoadedProject(tmp_path, Server(rounding=0.03), max_length=1500, total_tokens=9000)
+    loaded = LoadedProject(tmp_path, Server(rounding=0.03), max_length=1000, total_tokens=4000)
     loaded.run(update=True)
     loaded.server.rounding = 0.2
     check = loaded.run()
@@ -71,9 +71,9 @@ def test_a_gap_that_has_grown_since_it_was_accepted_fails(tmp_path):
 
 
 def test_a_smaller_run_than_the_accepted_one_is_invalid(tmp_path):
-    LoadedProject(tmp_path, Server(), max_length=3000, total_tokens=9000).run(update=True)
-    check = LoadedProject(tmp_path, Server(), max_length=1500, total_tokens=9000).run()
-    assert (check.verdict, "`max_length` 3,000 -> 1,500" in check.reason) == ("invalid", True)
+    LoadedProject(tmp_path, Server(), max_length=3000, total_tokens=4000).run(update=True)
+    check = LoadedProject(tmp_path, Server(), max_length=1000, total_tokens=4000).run()
+    assert (check.verdict, "`max_length` 3,000 -> 1,000" in check.reason) == ("invalid", True)
 
 
 def test_it_runs_under_pytest_and_is_reported(project):

@@ -98,7 +98,11 @@ def test_a_fault_fails_its_own_behaviour_and_is_never_accepted(server, fault, be
     assert len(failed) <= 2
     assert (f"{behaviour}: " in check.reason, words in check.reason) == (True, True)
     assert f"To see the fault in {behaviour}:\n  curl -sS {server.url}/" in failure_note(check)
-    assert drift(server, {"skip": [*failed]}).verdict == "pass"
+
+
+def test_a_behaviour_can_be_skipped(server):
+    server.faults.add("stop ignored")
+    assert drift(server, {"skip": ["stop_strings"]}).verdict == "pass"
 
 
 @pytest.mark.parametrize(("fault", "outcome"), [("", "pass"), ("streamed content lost", "fail")])

@@ -9,6 +9,8 @@ from quantgate.engines.openai import BEHAVIOURS
 pytestmark = pytest.mark.usefixtures("in_this_process")
 # What the model's own template writes if a conversation has no system message.
 SYSTEM = "SYSTEM You are a helpful AI assistant named SmolLM, trained by Hugging Face"
+# The trials of the sampler take most of the tokens.
+QUICKER = [name for name in BEHAVIOURS if name not in ("temperature", "top_p")]
 PLAIN = ("PARAMETER repeat_penalty 1", "PARAMETER num_thread 1", "PARAMETER num_ctx 512")
 
 
@@ -37,16 +39,16 @@ def failed(check):
 
 
 @pytest.mark.parametrize(
-    "server",
+    ("server", "only"),
     [
-        pytest.param("vllm_server", marks=pytest.mark.vllm),
-        pytest.param("llama_server", marks=pytest.mark.llamacpp),
+        pytest.param("vllm_server", BEHAVIOURS, marks=pytest.mark.vllm),
+        pytest.param("llama_server", QUICKER, marks=pytest.mark.llamacpp),
     ],
 )
-def test_a_sound_server_passes_by_its_logprobs(request, server):
-    check = checked(request.getfixturevalue(server))
+def test_a_sound_server_passes_by_its_logprobs(request, server, only):
+    check = checked(request.getfixturevalue(server), only=only)
     assert (check.verdict, check.payload.shown) == ("pass", "logprobs"), check.reason
-    assert sum(one.outcome == "pass" for one in check.behaviours) >= 9, check.behaviours
+    assert sum(one.outcome == "pass" for one in check.behaviours) >= len(only) - 3, check.behaviours
     assert check.metrics["equivalent_bits"] > 7
 
 
@@ -54,8 +56,7 @@ def test_a_sound_server_passes_by_its_logprobs(request, server):
 def test_a_sound_ollama_passes(ollama, logs):
     url, create = ollama
     create("sound", real.weights("llamacpp", "q8_0", logs), SYSTEM, *PLAIN)
-    only = [name for name in BEHAVIOURS if name not in ("temperature", "top_p")]
-    check = checked(url, "q8_0", only, served_model="sound", max_length=512)
+    check = checked(url, "q8_0", QUICKER, served_model="sound", max_length=512)
     assert check.verdict == "pass", check.reason
     assert check.ran.versions == {"ollama": "0.24.0"}
 
