@@ -13,7 +13,7 @@ from quantgate.config.schema import ThroughputWorkload
 from quantgate.config.throughput import expand, gated_metrics, table_name
 from quantgate.data.lengths import sample_lengths
 from quantgate.data.tokenizer import Tokenizer
-from quantgate.speed.requests import Requests, check_files, poisson_arrivals
+from quantgate.speed.requests import Requests, check_files, poisson_arrivals, repeated_share
 
 
 def levels(**keys):
@@ -105,6 +105,113 @@ def test_answers_are_as_long_as_the_logged_ones_with_their_reasoning(lengths_of,
         lengths_of(requests=3, **keys)
 
 
+@pytest.fixture
+def requests_of(tmp_path, tiny_tokenizer):
+    def requests_of(name="", text="", key="lengths", **keys):
+        if name:
+            (tmp_path / name).write_text(text)
+            keys[key] = str(tmp_path / name)
+        [workload] = levels(**keys).values()
+        check_files(workload)
+        return Requests(workload, tiny_tokenizer)
+
+    return requests_of
+
+
+def test_prefixes_are_shared_within_a_round_and_fresh_in_the_next(requests_of):
+    requests = requests_of(requests=8, input_len=20, shared_prefix=80, prefixes=2)
+    first, second = (requests.for_round(number).prompts for number in (1, 2))
+    assert {len(prompt) for prompt in first} == {100}
+    assert [len({prompt[:80] for prompt in one}) for one in (first, first + second)] == [2, 4]
+    assert repeated_share(first) == pytest.approx(0.6, abs=0.02)
+    assert requests.work != requests_of(requests=8, input_len=100).work
+
+
+def as_jsonl(*rows):
+    return "\n".join(map(json.dumps, rows))
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        (
+            "azure.csv",
+            "TIMESTAMP,ContextTokens,GeneratedTokens\n2023-11-16 18:15:46.6805900,7,2\n"
+            "2023-11-16 18:15:48.6805900,9,2\n2023-11-16 18:15:47.1805900,8,2\n",
+        ),
+        ("burst.csv", "Timestamp,Request tokens,Response tokens\n5,7,2\n5.2,4,0\n5.5,8,2\n7,9,2\n"),
+        (
+            "bench.json",
+            '{"input_lens": [7, 8, 9], "output_lens": [2, 2, 2], "start_times": [1, 1.5, 3]}',
+        ),
+        *(
+            (
+                "a.jsonl",
+                as_jsonl(
+                    *(
+                        {**row(7 + n, t), "output_length": 2, "output_len": 2}
+                        for n, t in enumerate((0, 0.5, 2))
+                    )
+                ),
+            )
+            for row in (
+                lambda n, t: {"input_length": n, "timestamp": 1000 * t},
+                lambda n, t: {"input_length": n, "timestamp": t, "chat_id": n},
+                lambda n, t: {"input_len": n, "timestamp": 1000 * (1.7e9 + t)},
+                lambda n, t: {
+                    "input_len": n,
+                    "created_at": f"2026-01-01T0{n - 7}:00:0{t:.1f}+0{n - 7}:00",
+                },
+            )
+        ),
+    ],
+)
+def test_a_trace_is_replayed_in_its_order_of_arrival(requests_of, name, text):
+    requests = requests_of(name, text, requests=3, request_rate="logged")
+    traffic = requests.for_round(1)
+    assert traffic.arrivals == pytest.approx([0, 0.5, 2])
+    assert ([*map(len, traffic.prompts)], requests.rate) == ([7, 8, 9], pytest.approx(1))
+
+
+def test_a_replay_keeps_what_the_logs_prompts_share(requests_of):
+    rows = [
+        {"system": "s" * 200, "prompt": f"{n}?", "created": 1_700_000_000 + n} for n in range(4)
+    ]
+    keys = {"requests": 4, "request_rate": "logged"}
+    kept, off = (
+        requests_of("a.jsonl", as_jsonl(*rows), "prompts", **keys, **more)
+        for more in ({}, {"shared_prefix": 0})
+    )
+    first, second = (kept.for_round(number).prompts for number in (1, 2))
+    assert repeated_share(first) > 0.6
+    assert repeated_share([first[0], second[0]]) < 0.02 > repeated_share(off.for_round(1).prompts)
+
+
+def test_a_trace_shares_the_blocks_that_it_names(requests_of):
+    blocks = ([1, 2, 3], [1, 2, 4], [5, 6, 7])
+    rows = [{"input_length": 40, "output_length": 2, "hash_ids": ids} for ids in blocks]
+    requests = requests_of("a.jsonl", as_jsonl(*rows), requests=6, shared_prefix="logged")
+    # Two blocks of 16 tokens, once in each pass over the file.
+    assert repeated_share(requests.for_round(1).prompts) == pytest.approx(64 / 240, abs=0.03)
+
+
+@pytest.mark.parametrize(
+    ("times", "message"),
+    [
+        (["", 1], "line 2: .* needs a time in each row"),
+        (["3/1/2026 12:00", 1], "line 2: `timestamp` must be a number of seconds or a time"),
+        (["nan", 1], "must be a number of seconds"),
+        ([4, 4], "all have the same time"),
+        ([0, 90_000], "span 25.0 hours"),
+        ([1], "has only 1 requests to replay"),
+    ],
+)
+def test_a_log_that_cannot_be_replayed_is_refused(requests_of, times, message):
+    text = "timestamp,input_len,output_len\n" + "".join(f"{time},5,2\n" for time in times)
+    with pytest.raises(InputError, match=message):
+        requests_of("a.csv", text, requests=2, request_rate="logged")
+
+
 def test_each_rate_and_concurrency_is_a_workload():
     found = levels(name="gpt-r1", request_rate=[0.5, 20], concurrency=4)
     assert [*found] == ["gpt-r1-r0.5-c4", "gpt-r1-r20-c4"]
@@ -130,7 +237,7 @@ def test_throughput_is_not_gated_where_the_rate_fixes_it(keys, gated):
     [
         ({"slo": {"ttft": 1}}, "`slo` is for latency"),
         ({"request_rate": "sweep"}, "so it needs one"),
-        ({"request_rate": 0}, 'a list of them, or "sweep"'),
+        ({"request_rate": 0}, 'a list of them, "sweep" or "logged"'),
         ({"request_rate": float("inf")}, "request_rate"),
         ({"request_rate": 1, "slo": {"ttft": 500}}, "for 500 ms, write 0.5"),
         ({"request_rate": 1, "slo": {"ttf": 1}}, "unknown key 'ttf' in slo"),
@@ -142,6 +249,9 @@ def test_throughput_is_not_gated_where_the_rate_fixes_it(keys, gated):
         ({"input_len": [8, 16]}, "a range such as"),
         ({"input_len": {"min": 9, "max": 8}}, "above its `max`"),
         ({"output_len": "logged"}, "needs `prompts`"),
+        ({"request_rate": "logged"}, "needs a log"),
+        ({"request_rate": "logged", "lengths": "a.csv", "subset": "random"}, "a lower rate"),
+        ({"prefixes": 2}, "needs a number of tokens"),
         ({"lengths": "a.csv", "output_len": 4}, "takes the place of"),
     ],
 )

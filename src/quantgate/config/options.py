@@ -53,9 +53,10 @@ THROUGHPUT = {
     "rounds": option("timed rounds", "N", int),
     "concurrency": option("stream from a server, this many requests at once", "N[,N...]"),
     "request-rate": option(
-        "stream in an open loop, this many requests a second; or find the most that meet --slo",
-        "R[,R...]|sweep",
+        "send this many requests a second; or find the most that meet --slo; or replay a log",
+        "R[,R...]|sweep|logged",
     ),
+    "shared-prefix": option("begin every request with the same N tokens", "N|logged"),
     "slo": option(
         "the seconds within which a request counts as goodput", "ttft=S,tpot=S", many=True
     ),

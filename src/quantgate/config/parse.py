@@ -52,7 +52,7 @@ def convert(data: object, kind: type[T]) -> T:
         elif place.endswith("put_len"):
             problem += ". Give one number, or a range such as { min = 64, max = 512 }"
         elif "request_rate" in place:
-            problem += '. Give requests a second, a list of them, or "sweep". '
+            problem += '. Give requests a second, a list of them, "sweep" or "logged". '
             problem += "For no limit, use `concurrency`"
         elif ".slo." in f".{place}":
             problem += ". Give a number of seconds, such as 0.5"

@@ -231,8 +231,15 @@ class ThroughputWorkload(Sampled, frozen=True, kw_only=True):
     # With either, it is a serving benchmark. A list becomes one workload for each level.
     concurrency: Count | Annotated[list[Count], Meta(min_length=1)] | None = None
     request_rate: (
-        PerSecond | Annotated[list[PerSecond], Meta(min_length=1)] | Literal["sweep"] | None
+        PerSecond
+        | Annotated[list[PerSecond], Meta(min_length=1)]
+        | Literal["sweep", "logged"]
+        | None
     ) = None
+    # The tokens that come before each request's own, and how many such prefixes there are.
+    # "logged": prompts share what they share in the file, as they do by default in a replay.
+    shared_prefix: Index | Literal["logged"] | None = None
+    prefixes: Count = 1
     slo: Slo | None = None
     max_seconds: dict[str, Seconds] = field(default_factory=dict)
     # Those of latency to report, besides the usual ones and those that are gated.
@@ -247,6 +254,19 @@ class ThroughputWorkload(Sampled, frozen=True, kw_only=True):
     def rate(self) -> float | None:
         """Its fixed request rate."""
         return self.request_rate if isinstance(self.request_rate, int | float) else None
+
+    @property
+    def is_replay(self) -> bool:
+        return self.request_rate == "logged"
+
+    @property
+    def is_paced(self) -> bool:
+        """Whether its schedule sets the throughput, so that all builds have the same."""
+        return bool(self.rate) or self.is_replay
+
+    @property
+    def shares_as_logged(self) -> bool:
+        return self.shared_prefix == "logged" or (self.is_replay and self.shared_prefix is None)
 
     @property
     def is_sweep(self) -> bool:

@@ -279,13 +279,13 @@ def _throughput_keys(given: Mapping[str, Any], cwd: Path) -> dict[str, Any]:
     if file := keys.get("lengths"):
         replaced = dict.fromkeys(("prompts", "input_len", "output_len"))
         keys = {**replaced, **keys, "lengths": str(resolve_path(file, cwd))}
-    for key in ("input_len", "output_len"):
+    for key in ("input_len", "output_len", "shared_prefix"):
         if keys.get(key) is not None:
             text = str(keys[key])
             ends = re.fullmatch(r"(\d+) *[-,] *(\d+)", text)
             keys[key] = {"min": int(ends[1]), "max": int(ends[2])} if ends else parse_value(text)
     for key in ("concurrency", "request_rate"):
-        if keys.get(key, "sweep") != "sweep":
+        if keys.get(key, "sweep") not in ("sweep", "logged"):
             keys[key] = [parse_value(level) for level in _split([keys[key]])]
     if "slo" in keys:
         pairs = _pairs({"slo": _split(keys["slo"])}, "slo")

@@ -15,6 +15,7 @@ PHASE_RATES = ("prefill_tokens_per_second", "decode_tokens_per_second")
 THROUGHPUTS = (SPEED, "total_tokens_per_second", "requests_per_second")
 MAX_RATE = "max_request_rate"
 COST = "cost_per_million_tokens"
+ENERGY = "joules_per_token"
 # Other tools take an SLO in milliseconds. From these figures up, it was surely meant so.
 _SURELY_MILLISECONDS = {"ttft": 200, "tpot": 10, "itl": 10, "latency": 2000}
 _SPANS = ("ttft", "tpot", "itl", "latency")
@@ -64,7 +65,7 @@ def gated_metrics(workload: ThroughputWorkload, listed: Sequence[str]) -> list[s
         return chosen
     if workload.is_sweep:
         return [MAX_RATE]
-    return ["latency_p50" if workload.rate else SPEED]
+    return ["latency_p50" if workload.is_paced else SPEED]
 
 
 def idle_metrics(workloads: Sequence[ThroughputWorkload], listed: Sequence[str]) -> Iterator[str]:
@@ -88,7 +89,7 @@ def _gateable(workload: ThroughputWorkload) -> set[str]:
         return {"peak_memory_bytes", *THROUGHPUTS, MAX_RATE}
     return {
         "peak_memory_bytes",
-        *(() if workload.rate else (*THROUGHPUTS, *PHASE_RATES)),
+        *(() if workload.is_paced else (*THROUGHPUTS, *PHASE_RATES)),
         *(_latencies(percentiles(workload)) if workload.is_served else ()),
         *(["goodput"] if workload.slo else ()),
     }
@@ -120,6 +121,7 @@ def _suffix(level: ThroughputWorkload) -> str:
 def _check(workload: ThroughputWorkload) -> None:
     _ = workload.sampling  # Building it checks the sampling keys.
     _check_lengths(workload)
+    _check_log(workload)
     _check_names(workload.max_seconds, (), "max_seconds")
     if not workload.is_served and (workload.slo or workload.max_seconds):
         key = "slo" if workload.slo else "max_seconds"
@@ -148,6 +150,18 @@ def _check(workload: ThroughputWorkload) -> None:
             "goodput is always below the `request_rate`, so `at_least` cannot be met. To ask that "
             "nearly all requests meet the `slo`, set its `attainment`."
         )
+
+
+def _check_log(workload: ThroughputWorkload) -> None:
+    for key in ("request_rate", "shared_prefix"):
+        if getattr(workload, key) == "logged" and not (workload.prompts or workload.lengths):
+            raise InputError(f'{key} = "logged" needs a log, in `prompts` or in `lengths`')
+    if workload.is_replay and workload.random_seed is not None:
+        raise InputError(
+            "a random subset of a log has a lower rate than the log: leave out `subset`"
+        )
+    if workload.prefixes > 1 and workload.shared_prefix in (None, 0, "logged"):
+        raise InputError("`prefixes` needs a number of tokens in `shared_prefix`")
 
 
 def _check_lengths(workload: ThroughputWorkload) -> None:

@@ -1,9 +1,10 @@
-"""Reads the token counts of requests from a serving log or a trace."""
+"""Reads requests from a serving log or a trace that has their token counts, and no text."""
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from quantgate.data.arrivals import TIME_COLUMNS, seconds_of, time_column
 from quantgate.data.layouts import BODIES, parsed_cell
 from quantgate.data.prompts import take_subset
 from quantgate.data.records import Record, read_records
@@ -26,32 +27,65 @@ _CACHED = ("cache_read_input_tokens", "cache_creation_input_tokens")
 _LONGEST = 2**24
 
 
-def sample_lengths(path: str, count: int, seed: int | None) -> list[tuple[int, int]]:
-    """The input and output tokens of the first `count` requests, or with `seed`, as many at random.
+class LoggedRequest(NamedTuple):
+    input_len: int
+    output_len: int
+    # In seconds, if it was asked for.
+    arrival: float = 0.0
+    # The ids of the prompt's blocks of tokens. Prompts that begin with the same ids share a prefix.
+    blocks: tuple[str, ...] = ()
+
+
+def sample_lengths(
+    path: str, count: int, seed: int | None, with_arrivals: bool = False
+) -> list[LoggedRequest]:
+    """The first `count` requests, or with `seed`, as many at random.
 
     A request with an error or no output has failed, and is passed over.
     """
-    chosen = take_subset(_lengths(Path(path)), count, seed)
+    chosen = take_subset(_logged(Path(path), with_arrivals), count, seed)
     if not chosen:
         raise InputError(f"{path} holds no request with both input and output tokens")
     return chosen
 
 
-def _lengths(path: Path) -> Iterator[tuple[int, int]]:
+def _logged(path: Path, with_arrivals: bool) -> Iterator[LoggedRequest]:
     names = [name for pair in _COLUMNS for name in pair]
-    for record in read_records(path, [*names, *(f"usage.{name}" for name in names), *_ENVELOPES]):
+    columns = [*names, *(f"usage.{name}" for name in names), *_ENVELOPES, "hash_ids"]
+    for record in read_records(path, [*columns, *(TIME_COLUMNS if with_arrivals else ())]):
         with located(record.place):
-            yield from (counts for counts in _counts(record) if all(counts))
+            fields = _unwrapped(record)
+            blocks = parsed_cell(fields.get("hash_ids")) or []
+            if not isinstance(blocks, list):
+                raise InputError("`hash_ids` must be a list")
+            for at, counts in enumerate(_counts(fields)):
+                if all(counts):
+                    arrival = _arrival(fields, at) if with_arrivals else 0.0
+                    yield LoggedRequest(*counts, arrival, tuple(map(str, blocks)))
 
 
-def _counts(record: Record) -> list[tuple[int, int]]:
-    """A row is one request, or in the results of `vllm bench`, all of them."""
+def _arrival(fields: dict[str, Any], at: int) -> float:
+    column = time_column(fields)
+    value = fields[column]
+    if isinstance(value, list):
+        value = value[at] if at < len(value) else None
+    # Mooncake's traces count milliseconds. Qwen's have the same columns, a `chat_id` and seconds.
+    is_mooncake = column == "timestamp" and "input_length" in fields and "chat_id" not in fields
+    return seconds_of(column, value, is_mooncake)
+
+
+def _unwrapped(record: Record) -> dict[str, Any]:
     # A data frame flattens an object into columns such as `usage.prompt_tokens`.
     fields = {name.rpartition("usage.")[2]: value for name, value in record.fields.items()}
     for key in _ENVELOPES:
         inner = parsed_cell(fields.get(key))
         if isinstance(inner, dict):
             fields |= inner
+    return fields
+
+
+def _counts(fields: dict[str, Any]) -> list[tuple[int, int]]:
+    """A row is one request, or in the results of `vllm bench`, all of them."""
     if fields.get("error") or fields.get("usage", True) is None:
         return []
     # Anthropic's API counts these apart from `input_tokens`.

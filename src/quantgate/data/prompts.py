@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from quantgate.config.variant import check_template_kwargs
+from quantgate.data.arrivals import TIME_COLUMNS, seconds_of, time_column
 from quantgate.data.image_tokens import Image
 from quantgate.data.images import image_of, image_parts, is_image, listed_images, with_images_read
 from quantgate.data.layouts import BODIES, LeftOut, in_own_layout, objects, parsed_cell, text_parts
@@ -93,6 +94,8 @@ class PromptSample:
     has_more: bool = False
     # By reason, the rows that were met and hold no text prompt.
     left_out: Mapping[str, int] = field(default_factory=dict)
+    # When each prompt arrived, in seconds, if that was asked for.
+    arrivals: Sequence[float] = ()
 
     @classmethod
     def of(cls, prompts: Sequence[Prompt], count: int, seed: int | None) -> Self:
@@ -105,17 +108,17 @@ def read_prompts(path: str | None) -> list[Prompt]:
 
 
 def sample_prompts(
-    path: str | None, count: int | None = None, seed: int | None = None
+    path: str | None, count: int | None = None, seed: int | None = None, with_arrivals: bool = False
 ) -> PromptSample:
     """The first `count` prompts of a file, or with `seed`, as many at random.
 
     The file is read as a stream, and only the chosen prompts are held.
     """
     file = Path(path) if path else shipped_root() / "fixtures" / "prompts" / "default.jsonl"
-    records = enumerate(read_records(file, COLUMNS), 1)
+    records = enumerate(read_records(file, COLUMNS + TIME_COLUMNS * with_arrivals), 1)
     left_out: Counter[str] = Counter()
     # The worst rank is at the top of the heap.
-    chosen: list[tuple[float, int, str, Prompt]] = []
+    chosen: list[tuple[float, int, str, Prompt, float]] = []
     rows = 0
     for rows, record in records:
         rank = rows if seed is None else _random_rank(seed, rows - 1)
@@ -128,7 +131,7 @@ def sample_prompts(
             left_out[str(reason)] += 1
             continue
         add = heapq.heapreplace if is_full else heapq.heappush
-        add(chosen, (-rank, rows, record.place, prompt))
+        add(chosen, (-rank, rows, record.place, prompt, _arrival(record) if with_arrivals else 0.0))
         if seed is None and len(chosen) == count:
             break
     rows += sum(1 for _ in islice(records, COUNTED_ROWS))
@@ -136,12 +139,20 @@ def sample_prompts(
         why = "".join(f": its rows {reason}" for reason, _ in left_out.most_common(1))
         raise InputError(f"{file} holds no prompts{why}")
     by_id: dict[str, Prompt] = {}
-    for _, _, place, prompt in sorted(chosen, key=lambda entry: entry[1]):
+    chosen.sort(key=lambda entry: entry[1])
+    for _, _, place, prompt, _ in chosen:
         if prompt.id in by_id:
             raise InputError(f"{place}: the id {prompt.id!r} is used twice")
         by_id[prompt.id] = prompt
     has_more = next(records, None) is not None
-    return PromptSample(list(by_id.values()), rows, has_more, left_out)
+    arrivals = [arrival for *_, arrival in chosen if with_arrivals]
+    return PromptSample(list(by_id.values()), rows, has_more, left_out, arrivals)
+
+
+def _arrival(record: Record) -> float:
+    with located(record.place):
+        column = time_column(record.fields)
+        return seconds_of(column, record.fields[column])
 
 
 def take_subset(rows: Iterable[T], count: int | None, seed: int | None) -> list[T]:

@@ -149,7 +149,7 @@ class Workloads:
                     f"{variant.id} has a limit on speed or memory, but no throughput workload runs "
                     "on it. Add one with neither `concurrency` nor `request_rate`."
                 )
-            if budget.min_speedup and all(workload.rate for workload in timed):
+            if budget.min_speedup and all(workload.is_paced for workload in timed):
                 raise InputError(
                     f"{variant.id} has a `min_speedup`, but at a fixed `request_rate` every build "
                     "has the same throughput. Add a throughput workload without one."

@@ -88,7 +88,7 @@ def serve(engine: Engine, traffic: Traffic) -> ServedTraffic:
             own, prompts, known, answers, logprobs, strict=True
         ):
             # A server need not say what came from its cache, so it is taken to keep all it can.
-            cached = hit if engine.info.keeps_cache else answer.cached_tokens
+            cached = hit if engine.info.device_type == "server" else answer.cached_tokens
             request = Request(one.conversation.number, len(prompt), cached, len(wave), start)
             one.answers.append((request, replace(rows, top=rows.top.astype(np.float32))))
             one.rest += answer.tokens

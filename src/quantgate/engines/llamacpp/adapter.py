@@ -81,6 +81,7 @@ class LlamaCppAdapter:
             max_length=min(self._max_length, self._context) - _SPARE_TOKENS,
             beyond_top="wide",
             scores_by_decoding=True,
+            keeps_cache=self._args.get("prefix_cache", False),
             batch_size=4 * self._untimed_size[0],
             settings={"tensor_types": facts.mix},
         )

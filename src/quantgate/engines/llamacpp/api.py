@@ -109,7 +109,8 @@ class LlamaApi(Api):
         times = [time.perf_counter()]
         pieces: list[str] = []
         last: dict[str, Any] = {}
-        for last in self._client.events(self.url, _body(prompt, sampling, stream=True)):
+        body = _body(prompt, sampling, stream=True) | {"cache_prompt": self._prefix_cache}
+        for last in self._client.events(self.url, body):
             pieces.append(last.get("content", ""))
             # The closing event follows the last token at once, unless that was half a character.
             if not last.get("stop") or len(times) <= sampling.max_tokens:

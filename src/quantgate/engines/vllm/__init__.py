@@ -1,10 +1,7 @@
 """vLLM's offline engine. Its adapter checks the arguments against the installed vLLM's own."""
 
-from collections.abc import Sequence
-
 from quantgate.config.variant import Variant
 from quantgate.engines.registry import EngineSpec, gpus_by_parallel_sizes, toggle
-from quantgate.errors import InputError
 
 # The quantization methods that have moved out of vLLM, and their packages.
 PLUGINS = {"bitsandbytes": "vllm-bnb-plugin", "gguf": "vllm-gguf-plugin"}
@@ -25,15 +22,6 @@ def _plugins(variant: Variant) -> list[str]:
     return packages
 
 
-def _refuse_prefix_caching(variants: Sequence[Variant]) -> None:
-    for variant in variants:
-        if variant.args.get("enable_prefix_caching"):
-            raise InputError(
-                f"{variant.id}: enable_prefix_caching would inflate throughput: leave it out. "
-                "The drift presets production and under-load switch it on for themselves."
-            )
-
-
 SPEC = EngineSpec(
     adapter="quantgate.engines.vllm.adapter:VllmAdapter",
     extra="vllm",
@@ -42,7 +30,6 @@ SPEC = EngineSpec(
     takes_images=True,
     # The adapter refuses data parallelism, so no GPU is set aside for it.
     gpus=lambda args: gpus_by_parallel_sizes({**args, "data_parallel_size": 1}),
-    check=_refuse_prefix_caching,
     harmless_changes={
         "batch": toggle("max_num_seqs", 13, 8),
         # Not the other way round: a model that is run eagerly may not compile.

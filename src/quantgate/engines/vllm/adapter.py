@@ -117,6 +117,7 @@ class VllmAdapter:
             batch_size=config.scheduler_config.max_num_seqs,
             beyond_top="wide" if _lists_widely(config.model_config) else "none",
             traces=self._traces,
+            keeps_cache=bool(config.cache_config.enable_prefix_caching),
             settings={
                 "max_num_seqs": str(config.scheduler_config.max_num_seqs),
                 "kv_cache_dtype": str(config.cache_config.cache_dtype),
