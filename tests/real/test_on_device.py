@@ -192,3 +192,20 @@ def test_two_builds_on_vllm_are_timed_in_few_loads(configure, device, share, mod
     how = check.payload.interleaved["bf16"]
     assert (how.mode, how.fell_back) == (mode, None)
     assert check.verdict in ("pass", "inconclusive")
+
+
+@pytest.mark.parametrize("device", [pytest.param("cuda", marks=ON_CUDA)])
+@pytest.mark.skipif(bool(torch.version.hip), reason="NVML is NVIDIA's")
+def test_nvml_gives_the_energy_and_sees_a_neighbour(configure, device, capsys):
+    configure("llama", {"engine": "transformers", "quantization": "bf16"})
+
+    def timed():
+        return quantgate.run(kinds=["speed"], output_len=1000).checks[0]
+
+    alone = timed()
+    show(capsys, device, f"NVML: {alone.timing.gpu}, {alone.metrics['joules_per_token']} J/token")
+    # An earlier test may have left this process on the GPU.
+    assert "shared" in alone.timing.gpu or alone.metrics["joules_per_token"] > 0
+    torch.ones(1, device=device)
+    beside = timed()
+    assert ("shared" in beside.timing.gpu, beside.metrics["joules_per_token"]) == (True, None)

@@ -15,6 +15,7 @@ from quantgate.config.variant import Variant
 from quantgate.data.image_tokens import images_of
 from quantgate.data.prompts import Prompt
 from quantgate.data.tokenizer import Tokenizer
+from quantgate.engines import nvml
 from quantgate.engines.devices import free_host_memory
 from quantgate.engines.loading import Loaded, load
 from quantgate.engines.logprobs import Logprobs, checked_logprobs
@@ -236,6 +237,18 @@ class Engine:
         gpus = self._call("reading its memory use", "gpu_memory").value
         host = Memory(self._loaded.remote.group.resident_bytes(), free_host_memory())
         return host, [Memory(*gpu) for gpu in gpus]
+
+    def gpu_processes(self) -> set[nvml.GpuProcess]:
+        """Its processes on NVIDIA's GPUs. For a server, they are found only on this machine."""
+        info = self.info
+        listed = set() if info.device_type == "cpu" else nvml.gpu_processes()
+        if not listed:
+            return set()
+        is_server, loaded = info.device_type == "server", self._loaded
+        pids = nvml.server_pids(info.device) if is_server else loaded.remote.group.pids()
+        own = {one for one in listed if one.pid in pids}
+        # In a container, NVML may know them by other ids.
+        return own if own or is_server else loaded.new_on_gpus & listed
 
     def speculation(self) -> tuple[int, int]:
         """The tokens that speculative decoding has drafted so far, and those that were accepted."""

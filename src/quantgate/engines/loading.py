@@ -12,6 +12,7 @@ from quantgate.config.formats import UNKNOWN
 from quantgate.config.quantizations import is_label
 from quantgate.config.variant import Variant
 from quantgate.data.tokenizer import Tokenizer
+from quantgate.engines import nvml
 from quantgate.engines.protocol import EngineInfo, Launch
 from quantgate.engines.registry import engine_spec
 from quantgate.errors import EngineError, QuantgateError
@@ -32,11 +33,13 @@ class Loaded:
     weights: Path | None
     info: EngineInfo
     seconds: float
+    # The processes that appeared on its GPUs as it loaded.
+    new_on_gpus: set[nvml.GpuProcess]
 
 
 def load(variant: Variant, log: Path, progress: Progress, adapter: str) -> Loaded:
     """Start the engine's process, load the variant in it, and check the weights' label."""
-    extra = engine_spec(variant.engine).extra
+    extra, on_gpus = engine_spec(variant.engine).extra, nvml.gpu_processes()
     remote = Remote(variant.id, log, progress, variant.python, variant.env, extra)
     wait = Wait("loading", variant.load_timeout, "load_timeout")
     weights = None
@@ -65,7 +68,9 @@ def load(variant: Variant, log: Path, progress: Progress, adapter: str) -> Loade
         if isinstance(error, QuantgateError):
             error.weights = weights
         raise
-    return Loaded(remote, tokenizer, weights, info, reply.seconds)
+    return Loaded(
+        remote, tokenizer, weights, info, reply.seconds, nvml.started_since(on_gpus, variant.env)
+    )
 
 
 def weights_for(

@@ -218,7 +218,7 @@ class EngineInfo:
     # Whether it is a server that answers a `Question`, and whether it takes a temperature of 0.
     replies: bool = False
     decodes_greedily: bool = True
-    # Whether a prefix cache may outlive this run.
+    # Whether a prefix cache may hold the prompts of an earlier timing.
     keeps_cache: bool = False
     # Settings in force that the user may not have chosen, such as the number of threads.
     settings: Mapping[str, str] = field(default_factory=dict)

@@ -102,6 +102,9 @@ class ProcessGroup:
 
         return paused
 
+    def pids(self) -> set[int]:
+        return {process.pid for process in self._members()}
+
     def resident_bytes(self) -> int:
         total = 0
         for process in self._members():
