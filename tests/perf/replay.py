@@ -6,14 +6,13 @@ stores the present ones.
 """
 
 import json
-import math
 from collections import Counter
 from functools import cache
 from itertools import product
 from pathlib import Path
 
 import numpy as np
-from perf import rules
+from perf import rules, speed_nights
 from support.noisy import Gpu, NoisyProject
 
 MEASURED = Path(__file__).with_name("measured")
@@ -103,21 +102,17 @@ def pair_cases(scratch):
 
 
 def history_cases(scratch):
-    past, verdicts = [], {0: [], 0.2: []}
-    for night in measured("nights.json"):
-        if len(past) >= 20:
-            verdicts[night["slowdown"]].append(rules.history(past, [night["costs"]], rules.ALONE))
-        if not night["slowdown"]:
-            past.append(night["costs"])
-    for slowdown, found in verdicts.items():
-        yield f"history, each night's first run, {slowdown:.0%} slower", not slowdown, found
-    for slowdown, level in product((0, 0.2), LEVELS):
-        rng, found = np.random.default_rng(0), []
-        for _ in range(300):
-            drawn = rng.choice(past, 23, replace=False)
-            drawn[20:, 0] += math.log1p(slowdown)
-            found.append(rules.history(drawn[:20], drawn[20:], LEVELS[level]))
-        yield f"history, nights drawn, {slowdown:.0%} slower, {level}", not slowdown, found
+    for name, slowdown, level in product(speed_nights.ENGINES, (0, 0.2), LEVELS):
+        nights = speed_nights.measured(name)
+        verdicts = [
+            rules.worst(
+                gate.verdict
+                for gate in speed_nights.judged(nights[:at], night, slowdown, LEVELS[level])
+            )
+            for at, night in enumerate(nights)
+            if at >= 20
+        ]
+        yield f"history, {name}, {slowdown:.0%} slower, {level}", not slowdown, verdicts
 
 
 CASES = {

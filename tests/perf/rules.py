@@ -20,8 +20,6 @@ from quantgate.drift.kl import Divergence
 from quantgate.drift.limits import Baseline
 from quantgate.drift.metrics import PromptDrift
 from quantgate.drift.noise import Noise
-from quantgate.speed.history_gates import history_gates
-from quantgate.speed.machine import MachineFit, RunCosts
 from quantgate.speed.paired_gates import PairTest
 
 __all__ = ["interleaved", "worst"]
@@ -71,14 +69,3 @@ def accuracy(items, down, up, step, tolerated, level):
 
 def pairs(costs):
     return overall([PairTest(costs, Thresholds(), max(40, *map(len, costs)), True).slowdown()])
-
-
-def history(past, tonight, levels):
-    return overall(history_of(past, tonight, levels))
-
-
-def history_of(past, tonight, levels):
-    """Each run is the cost of a round, followed by those of the yardstick's parts."""
-    past, tonight = ([RunCosts(run[0], tuple(run[1:])) for run in runs] for runs in (past, tonight))
-    fit = MachineFit([past], on_cpu=True, window=20)
-    return history_gates([past], tonight, Thresholds(levels=levels), fit)

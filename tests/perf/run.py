@@ -19,6 +19,7 @@ from perf import (
     simulated,
     sound_nights,
     soundness,
+    speed_nights,
     speed_rules,
     tasks,
     traffic,
@@ -41,6 +42,7 @@ BENCHMARKS = {
     "replay": replay.replay,
     "drift-rules": drift_rules.table,
     "speed-rules": speed_rules.table,
+    "speed-history": speed_nights.history_table,
     "accuracy-rules": simulated.accuracy,
     "gpu-noise": simulated.gpu_noise,
     "night": sound_nights.red_nights,
@@ -48,6 +50,7 @@ BENCHMARKS = {
     "night-power": simulated.night_power,
     "pooled": simulated.pooled,
     "fastest": simulated.fastest,
+    "cheapest": serving.equal_builds,
     "graders": tasks.graders,
 }
 # These are slow or need public data, and run only when named.
@@ -82,7 +85,9 @@ ON_REQUEST = {
     "explain-vllm": diagnosis.on_vllm,
     "presets": drift_rules.presets,
     "measure-pairs": speed_rules.measure_pairs,
-    "measure-history": speed_rules.measure_history,
+    "measure-history": speed_nights.measure_history,
+    "speed-ratio": speed_nights.ratio_to_itself,
+    "capacity": serving.known_capacity,
 }
 
 if __name__ == "__main__":

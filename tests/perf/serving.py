@@ -1,4 +1,4 @@
-"""quantgate's figures on vLLM, beside vLLM's own step times, `vllm bench serve` and GuideLLM."""
+"""quantgate's figures on vLLM, beside other tools', and on servers whose capacity is known."""
 
 import json
 import os
@@ -6,11 +6,24 @@ import re
 import shutil
 import statistics
 import subprocess
+import threading
+import time
+from functools import partial
+from types import SimpleNamespace
 
+import numpy as np
+import tomli_w
 from perf.harness import throughput
 from support import real
+from support.server import serving
+from support.timings import md1_rate, simulated_engine, through_a_queue
+from support.tiny import write_tokenizer
 
+import quantgate
+from quantgate.config.schema import Slo
+from quantgate.core.speeds import on_machine_of
 from quantgate.engines.devices import visible_devices
+from quantgate.report.tradeoff import Candidate, Tradeoff
 
 REQUESTS, STREAMS, INPUT_LEN, OUTPUT_LEN = 12, 4, 64, 32
 # The `vllm` script does not start in the CPU build. This runs the command once for each line.
@@ -43,8 +56,6 @@ def step_times(scratch, runs=5):
 
 def other_tools(scratch, rounds=6):
     """On one server, in turn. The server has the first core, and the clients have the others."""
-    if not shutil.which("guidellm"):
-        raise SystemExit("put guidellm on PATH, from an environment of its own")
     model, (first, *others) = real.weights("vllm", "bf16", scratch), visible_devices().cores
     os.environ.update(OPENAI_API_KEY=real.KEY, GUIDELLM__MAX_WORKER_PROCESSES="1")
     command = ["taskset", "-c", first, *real.vllm_server_command(model)]
@@ -62,6 +73,8 @@ def other_tools(scratch, rounds=6):
             "quantgate": lambda seed: ours(engine, seed),
             "GuideLLM": lambda seed: guidellm(scratch, root, model, seed),
         }
+        if not shutil.which("guidellm"):  # It needs an environment of its own.
+            del tools["GuideLLM"]
         found = {name: [] for name in tools}
         ours(engine, 0)
         for turn in range(int(rounds)):
@@ -70,7 +83,7 @@ def other_tools(scratch, rounds=6):
                 yield "{}: {:.1f} tokens/s, TTFT {:.0f} ms, TPOT {:.1f} ms".format(
                     name, *found[name][-1]
                 )
-    for name in ("vllm bench", "GuideLLM"):
+    for name in found.keys() - {"quantgate"}:
         for at, metric in enumerate(("throughput", "TTFT", "TPOT")):
             ratios = [a[at] / b[at] for a, b in zip(found["quantgate"], found[name], strict=True)]
             yield (
@@ -125,3 +138,60 @@ def guidellm(scratch, root, model, seed):
         metrics["time_to_first_token_ms"]["successful"]["median"],
         metrics["inter_token_latency_ms"]["successful"]["median"],
     )
+
+
+def known_capacity(scratch, runs=5):
+    """A server that takes exactly 20 ms for each request, one at a time."""
+    service, slo, price, answer = 0.02, 0.08, 2.0, 4
+    turn, free = threading.Lock(), [0.0]
+
+    def queue(handler, body):
+        with turn:
+            free[0] = done = max(free[0], time.monotonic()) + service * bool(body.get("stream"))
+        time.sleep(max(done - time.monotonic(), 0))
+
+    truth = md1_rate(service, slo - service, 0.9)
+    true_cost = 1e6 * price / (3600 * truth * answer)
+    model = str(write_tokenizer(scratch / "model"))
+    with serving() as server:
+        server.fault = queue
+        entry = {
+            "engine": "openai",
+            "model": model,
+            "quantization": "bf16",
+            "price_per_hour": price,
+        }
+        shape = {"requests": 200, "input_len": 4, "output_len": answer, "warmup": 0}
+        for run in range(int(runs)):
+            sweep = shape | {"request_rate": "sweep", "slo": {"latency": slo}, "seed": 10 * run}
+            matrix = {"variants": [entry | {"args": {"base_url": server.url}}], "throughput": sweep}
+            (scratch / "quantgate.toml").write_text(tomli_w.dumps(matrix))
+            found = quantgate.run(
+                config=scratch / "quantgate.toml", kinds=["speed"], out=scratch / "out"
+            )
+            get = found.checks[0].metrics.get
+            rate = [get(f"max_request_rate{end}") / truth for end in ("", "_low", "_high")]
+            cost = get("cost_per_million_tokens") / true_cost
+            yield "of the truth: the rate is {:.3f} [{:.3f}, {:.3f}], the cost {:.3f}".format(
+                *rate, cost
+            )
+
+
+def equal_builds(scratch, runs=1000):
+    """How often one run names the cheapest among builds that are all the same simulated queue."""
+    rng = np.random.default_rng(0)
+
+    def build(number):
+        luck = rng.lognormal(0, 0.03)
+        engine = simulated_engine(partial(through_a_queue, service=0.1 * luck))
+        keys = {"request_rate": "sweep", "slo": Slo(latency=0.4), "seed": 10 * number}
+        metrics = throughput(engine, requests=200, input_len=2, output_len=2, warmup=0, **keys)
+        timed = SimpleNamespace(metrics=metrics, timing=None)
+        cost = on_machine_of(timed, timed, "max_request_rate").inverse
+        return Candidate(str(number), cost, 1, None, None, "pass", "")
+
+    pool = [*map(build, range(200))]
+    for builds in (2, 5):
+        draws = (rng.choice(len(pool), builds, replace=False) for _ in range(int(runs)))
+        named = [Tradeoff("", [pool[at] for at in drawn], True).has_winner for drawn in draws]
+        yield f"among {builds} equal builds, a winner is named {np.mean(named):.1%} of the time"

@@ -1,15 +1,13 @@
 """Error rates by seeded simulation, through the real gate functions."""
 
-import json
 import math
 from collections import Counter
 from functools import cache
 from itertools import product
-from pathlib import Path
 
 import numpy as np
 from msgspec import structs
-from perf import rules
+from perf import rules, speed_nights
 from perf.sound_nights import speed_verdict
 from support.nights import named_fastest
 from support.noisy import Gpu, NoisyProject
@@ -121,8 +119,7 @@ def night_power(scratch):
 
 def fastest(scratch, histories=1000):
     """How often the report names one build the fastest, with timings drawn from measured nights."""
-    nights = json.loads(Path(__file__).with_name("measured").joinpath("nights.json").read_text())
-    speeds = [night["speed"] for night in nights if not night["slowdown"]]
+    speeds = [math.exp(-night["runs"][0][0]) for night in speed_nights.measured("llamacpp")]
     rng = np.random.default_rng(0)
     yield f"the timings vary by {np.std(np.log(speeds)):.0%}"
     for builds, runs, gain in product((2, 5, 30), (3, 10, 20), (1, 2)):

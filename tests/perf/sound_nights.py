@@ -11,7 +11,7 @@ from itertools import chain
 
 import numpy as np
 from msgspec import structs
-from perf import replay, rules, speed_rules
+from perf import replay, rules, speed_nights
 from support.gated import items, stored
 from support.project import CHECKOUT
 
@@ -24,10 +24,8 @@ from quantgate.config.selection import Selection
 from quantgate.config.variant import Budget
 from quantgate.core.payloads import AccuracyPayload
 from quantgate.core.results import Check, CheckSpec
-from quantgate.core.rule import GREEN, decide, worst
+from quantgate.core.rule import GREEN, worst
 from quantgate.core.thresholds import Thresholds, count_tests, share_false_alarms
-from quantgate.speed.gates import MOST_DISTURBED_RUNS, is_disturbed
-from quantgate.speed.history_gates import wants_another_run
 
 
 @dataclass(frozen=True)
@@ -156,18 +154,12 @@ def drift_verdict(rng, levels):
 
 
 def speed_verdict(rng, levels, slowdown=0.0, history=20, disturbed_runs=0):
-    """Runs drawn at random: a history, then one run, and more if that looks slow."""
-    drawn = rng.choice(speed_rules.unchanged_runs(), history + 5, replace=False)
-    drawn[history:, 0] += math.log1p(slowdown)
-    runs = 0
-    while True:
-        runs += 1
-        gates = rules.history_of(drawn[:history], drawn[history : history + runs], levels)
-        is_off = is_disturbed(gates, Thresholds())
-        is_excused = is_off and disturbed_runs < MOST_DISTURBED_RUNS
-        found = [decide(replace(g, must_decide=g.must_decide and not is_excused)) for g in gates]
-        if not wants_another_run(found, runs, Thresholds()):
-            return worst(gate.verdict for gate in found), is_off
+    """Nights drawn at random: a history, and one to judge. Also whether it was too disturbed."""
+    nights = speed_nights.measured(rng.choice(speed_nights.ENGINES))
+    night, *past = rng.choice(nights, history + 1, replace=False)
+    gates = speed_nights.judged(past, night, slowdown, levels, disturbed_runs)
+    verdict = worst(gate.verdict for gate in gates)
+    return verdict, verdict != "pass" and gates[0].basis.is_disturbed
 
 
 def speed_verdicts(rng, levels, nights, history=20):

@@ -1,21 +1,16 @@
-"""The speed gates on real runs, beside pytest-benchmark's `median:10%`."""
+"""The interleaved speed gate on real runs."""
 
 import json
 import math
-import random
 import statistics
-import subprocess
-import sys
 from collections import Counter
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cache
 from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np
 import tomli_w
-from perf import rules
 from support import real
 from support.project import CHECKOUT
 from support.timings import interleaved
@@ -23,14 +18,8 @@ from support.timings import interleaved
 from quantgate import Engine
 from quantgate.config.matrix import load_matrix
 from quantgate.config.selection import Selection
-from quantgate.config.throughput import SPEED
-from quantgate.core.thresholds import Thresholds
 from quantgate.engines import loading
 from quantgate.runner.runner import Runner
-from quantgate.speed.history_gates import history_gates
-from quantgate.speed.machine import YARDSTICK_METRICS, RunCosts
-from quantgate.store.history import add_to_history
-from quantgate.store.results import Results
 from quantgate.store.snapshots import Store
 
 MEASURED = Path(__file__).parent / "measured"
@@ -42,16 +31,6 @@ ENTRY = {
     "args": {"context": 64, "threads": 1, "gpu_layers": 0},
 }
 WORKLOAD = {"requests": 1, "input_len": 2, "output_len": 4}
-LIMITS = Thresholds()
-# It takes the processor in bursts, for about the share of the time that it is given.
-NEIGHBOUR = """
-import random, sys, time
-while True:
-    end = time.monotonic() + (burst := random.expovariate(20))
-    while time.monotonic() < end:
-        pass
-    time.sleep(burst * (1 / float(sys.argv[1]) - 1))
-"""
 
 
 class Slow(Engine):
@@ -98,18 +77,6 @@ def storing(name):
         yield add
 
 
-@contextmanager
-def neighbour(share):
-    """On the cores of this process, which should be confined to one."""
-    process = share and subprocess.Popen([sys.executable, "-c", NEIGHBOUR, str(share)])
-    try:
-        yield
-    finally:
-        if process:
-            process.kill()
-            process.wait()
-
-
 def measure_pairs(scratch, count=40):
     """Comparisons through the real gate. In every fourth, one side is really 10% slower."""
     variants = [ENTRY, ENTRY | {"name": "new", "speed_against": "q8_0"}]
@@ -124,38 +91,8 @@ def measure_pairs(scratch, count=40):
             yield f"{slowdown:.0%} slower: {check.verdict}, {seen:+.0%}, {loads} loads"
 
 
-def measure_history(scratch, count=100):
-    """Nights through the real gate, of which a third have a neighbour.
-
-    From the 20th on, one in four is really 20% slower. Those stay out of the history even if
-    they pass, as if they had been reverted.
-    """
-    rng = random.Random(0)
-    with storing("nights.json") as add:
-        for number in range(int(count)):
-            share = round(rng.uniform(0.3, 1), 2) * (rng.random() < 1 / 3)
-            slowdown = 0.2 * (number >= LIMITS.repeats.window and number % 4 == 3)
-            with neighbour(share):
-                check, _ = speed_check(scratch, [ENTRY], slowdown, history="nights")
-            if not slowdown:
-                results = Results(quantgate="", started=f"{number:04}", checks=[check])
-                add_to_history(scratch / "nights", results)
-            row = {"slowdown": slowdown, "neighbour": share, "verdict": check.verdict}
-            row["speed"] = round(check.metrics[SPEED], 3)
-            figures = ("mean_round_seconds", *YARDSTICK_METRICS)
-            row["costs"] = [round(math.log(check.metrics[name]), 4) for name in figures]
-            add(row)
-            step = check.gates[0]
-            yield f"{row}: {step.value or 0:+.1%}, within {step.interval}"
-
-
 def measured(name):
     return json.loads((MEASURED / name).read_text())
-
-
-@cache
-def unchanged_runs():
-    return np.array([night["costs"] for night in measured("nights.json") if not night["slowdown"]])
 
 
 def table(scratch):
@@ -168,7 +105,6 @@ def table(scratch):
             f"and {len(costs) / len(some):.0f} pairs; a pair is "
             f"{math.expm1(statistics.fmean(costs)):+.1%} ± {statistics.stdev(costs):.1%}"
         )
-    yield from history_table()
     rng = np.random.default_rng(0)
     for rounds, loads in ((0.02, 0.01), (0.02, 0.03), (0.02, 0.05), (0.1, 0.02)):
         shares = (
@@ -181,25 +117,3 @@ def table(scratch):
             f"simulated, rounds vary by {rounds:.0%} and loads by {loads:.0%}: "
             f"{' / '.join(f'{share:.1%}' for share in shares)} fail unchanged and 10% slower"
         )
-
-
-def history_table():
-    """The other two rules are replayed on each night's first run."""
-    past, found = [], {}
-    for night in measured("nights.json"):
-        cost = -math.log(night["speed"])
-        if len(past) >= LIMITS.repeats.window:
-            verdicts = {
-                "quantgate": night["verdict"],
-                "with no yardstick": rules.overall(
-                    history_gates([[*map(RunCosts, past)]], [RunCosts(cost)], LIMITS)
-                ),
-                "median:10%": "fail" if cost - past[-1] > math.log(1.1) else "pass",
-            }
-            for rule, verdict in verdicts.items():
-                key = rule, night["slowdown"], bool(night["neighbour"])
-                found.setdefault(key, Counter())[verdict] += 1
-        past += [] if night["slowdown"] else [cost]
-    for (rule, slowdown, is_busy), verdicts in sorted(found.items()):
-        yield f"history, {rule}, {slowdown:.0%} slower{', neighbour' * is_busy}: {dict(verdicts)}"
-    yield f"{len(past)} unchanged nights vary by {statistics.stdev(past):.1%}"

@@ -128,7 +128,7 @@ def test_its_history_still_gates_speed_and_is_left_alone(release, monkeypatch):
     for file in Path("history").iterdir():
         file.write_text(re.sub(r'"beads; .*"', lambda _: json.dumps(hardware), file.read_text()))
     before = contents("history")
-    assert speed(arg={"seconds": 1.5}).failed_gates == {"speed_step"}
+    assert speed(arg={"seconds": 2}).failed_gates == {"speed_step"}
     assert speed().verdict == "pass"
     assert contents("history").items() > before.items()
 

@@ -118,22 +118,22 @@ def advice(tmp_path, speeds, prices=(None, None)):
                 metrics |= {"price_per_hour": price, "cost_per_million_tokens": price / speed}
             one.checks[at] = replace(one.checks[at], metrics=metrics, timing=Timing(*timing))
     runs = written(tmp_path, *results)
-    return next(tradeoffs(runs.latest.checks, runs.nights)).advice
+    return [*tradeoffs(runs.latest.checks, runs.nights)][-1].advice
 
 
 @pytest.mark.parametrize(
     ("speeds", "said"),
     [
-        ([(100, 200)], "Too few runs"),
-        ([(100, 110), (105, 95), (98, 120)], "too close to call among vllm-model0-fp8, vllm-"),
+        ([(100, 200)], "too close to call"),
+        ([(100, 110), (105, 95), (98, 120)], "too close to call: vllm-model0-fp8 at"),
         (
             [(100, 200), (50, 101), (80, 159)],
-            "2.00x as fast as vllm-model0-bf16 [1.91, 2.10] over 3",
+            "That is 1.95 to 2.06 times as fast as bf16",
         ),
         # The last night alone would name the other.
-        ([(100, 200)] * 12 + [(100, 90)], "Fastest within budget: vllm-model0-fp8"),
-        ([(100, (200, "other work", "b"))] * 5 + [(100, 90)], "Too few runs"),
-        ([(100, 200)] * 5 + [(100, (90, "a", "b", True))], "Too few runs"),
+        ([(100, 200)] * 12 + [(100, 90)], "The fastest sound build is vllm-model0-fp8"),
+        ([(100, (200, "other work", "b"))] * 5 + [(100, 90)], "too close to call"),
+        ([(100, 200)] * 5 + [(100, (90, "a", "b", True))], "too close to call"),
     ],
 )
 def test_the_fastest_is_named_on_the_historys_evidence(tmp_path, speeds, said):
@@ -143,10 +143,10 @@ def test_the_fastest_is_named_on_the_historys_evidence(tmp_path, speeds, said):
 @pytest.mark.parametrize(
     ("prices", "said"),
     [
-        ((100, 100), "Cheapest within budget: vllm-model0-fp8, at 0.678 for a million"),
-        ((100, 100), "That saves 48% to 52% against bf16."),
-        ((100, 400), "Cheapest within budget: vllm-model0-bf16"),
-        ((100, 200), "cannot tell which is the cheapest"),
+        ((100, 100), "The cheapest sound build is vllm-model0-fp8, at 0.627 [0.618, 0.636] for 1M"),
+        ((100, 100), "That saves 49% to 51% against bf16. In quality it costs a KL of 0.0099"),
+        ((100, 400), "The cheapest sound build is vllm-model0-bf16"),
+        ((100, 200), "The cheapest sound build is too close to call"),
     ],
 )
 def test_the_cheapest_is_named_on_the_same_evidence(tmp_path, prices, said):
@@ -203,7 +203,7 @@ def test_the_worst_prompts_lead_with_the_figure_that_orders_them(runs, words):
     ("metric", "said"), [(SPEED, "speed at 0.22x"), ("ttft_p99", "ttft_p99 at 4.49x")]
 )
 def test_a_change_in_speed_is_a_ratio(metric, said):
-    gate = GateResult(name="speed_step", verdict="pass", metric=metric, basis=HistoryBasis())
+    gate = GateResult(name="speed_step", verdict="pass", metric=metric, basis=HistoryBasis(fails_above=3))
     gate = replace(gate, value=0, limit=0.1, min_detectable=3.49)
     assert wording(gate, night(0).checks[1]).could_see.startswith(said)
 

@@ -38,7 +38,7 @@ def test_the_verdict_and_what_changed_come_first(report):
         "Changed between those two: version.vllm: 0.32.0 -\\> 0.33.0",
         "No longer run: vllm-model0-fp8, drift",
         "| build |",
-        "Too few runs to name the fastest",
+        "The fastest sound build is too close to call",
     ]
     places = [text.index(words) for words in expected]
     assert places == sorted(places)

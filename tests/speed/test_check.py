@@ -4,16 +4,19 @@ import json
 import re
 import shutil
 import time
+from unittest.mock import patch
 
 import psutil
 import pytest
 from support.gated import run_checks
+from support.scripted import Scripted
 
 import quantgate
 from quantgate import Engine, InputError
 from quantgate.checkpoints.fetch import detect_label
 from quantgate.config.settings import Settings
 from quantgate.engines.registry import EngineSpec
+from quantgate.report.terminal import closing_lines
 from quantgate.runner.runner import Runner
 from quantgate.speed import interleave
 from quantgate.speed.machine import Reading, Yardstick
@@ -73,17 +76,19 @@ class TestHistory:
 
     def test_a_slow_run_that_a_fresh_one_does_not_confirm_passes(self, night, project):
         check = night([1.5, 1.0])
-        assert (check.verdict, len(project.journal("load"))) == ("pass", 2)
+        assert (check.verdict, len(project.journal("load"))) == ("pass", 3)
 
     def test_a_slow_night_is_told_from_a_slow_build(self, night):
         first = night(0.99, machine=2)
         assert first.verdict == "measured"
-        assert "a machine that ran at 0.50x its usual speed, which does not rule" in first.reason
+        assert "The machine, at 0.50x its usual speed, accounts for 0.50x, which" in first.reason
         assert "not gated, since the machine was disturbed" in first.reason
-        assert night(0.99, machine=2).verdict == "pass"
+        later = [night(0.99, machine=m).verdict for m in (2, 1, 2, 2, 1, 1, 2)]
+        assert (later[-1], {*later}) == ("pass", {"measured", "pass"})
         check = night(1.25, machine=2)
         assert check.verdict == "fail"
-        assert re.match(r"speed is 0.(79|80)x .* after allowing for a machine", check.reason)
+        assert re.match(r"speed is 0.40x .* leaves 0.(79|80)x. It fails under 0.9\dx", check.reason)
+        assert str(check.suspects[-1]) == "the machine (device): it ran at 0.50x its usual speed"
 
     def test_a_change_on_the_first_slow_night_is_not_learned_as_the_machine(self, night):
         changed = {"version": "2", "feels_it": False}
@@ -127,7 +132,7 @@ class TestHistory:
     def test_a_history_that_is_cut_short_still_fails_a_gross_slowdown(self, night, project):
         for file in sorted((project.path / "nights").iterdir())[1:]:
             file.unlink()
-        assert [night(seconds).verdict for seconds in (10, 2)] == ["fail", "measured"]
+        assert [night(seconds).verdict for seconds in (10, 1.8)] == ["fail", "measured"]
 
     def test_a_recording_begins_a_history_only_for_a_new_build(self, night):
         assert quantgate.run(kinds=["drift"], update=True).ok
@@ -152,6 +157,69 @@ class TestHistory:
         assert (check.verdict, check.gates[0].more_needed) == ("invalid", 1)
         [note] = check.notes
         assert f"{second.name} is damaged" in note
+
+
+@pytest.mark.parametrize(
+    ("seconds", "versions", "is_suspect"),
+    [((2, 2), "11", True), ((2, 1), "11", False), ((1, 2), "11", False), ((2, 2), "22", False)],
+)
+def test_the_machine_is_the_suspect_if_all_slow_down_unchanged(
+    project, seconds, versions, is_suspect
+):
+    def night(seconds, versions="11", **options):
+        builds = zip(("bf16", "nf4"), seconds, versions, strict=True)
+        args = {name: {"seconds": 1, "version": version} for name, _, version in builds}
+        for name, own in zip(args, seconds, strict=True):
+            paces[name] = own
+        project.configure(args, speed={"history": "nights", "min_runs": 3, "confirmations": 0})
+        return quantgate.run(kinds=["speed"], **options).checks
+
+    paces, set_clock = {}, Scripted._set_clock
+    with patch.object(
+        Scripted,
+        "_set_clock",
+        lambda own, _: set_clock(own, paces[own.launch.variant.quantization]),
+    ):
+        for number in range(3):
+            night((1, 1), accept_speed=not number)
+        failed = [check for check in night(seconds, versions) if check.verdict == "fail"]
+    assert len(failed) == seconds.count(2)
+    for check in failed:
+        assert any("The machine is the suspect" in note for note in check.notes) == is_suspect
+        assert ("the machine" in [one.where for one in check.suspects]) == is_suspect
+
+
+class TestRatio:
+    def run(self, project, monkeypatch, seconds, machine):
+        """The machine takes `machine` times as long while nf4 is timed."""
+
+        def read(yardstick, _):
+            return Reading(1 if yardstick._engine.variant.is_reference else machine, 0.1, 0.1)
+
+        monkeypatch.setattr(Yardstick, "read", read)
+        project.configure([paced(1.0), paced(seconds, quantization="nf4")])
+        return "\n".join(closing_lines(quantgate.run(kinds=["speed"]).checks, colour=False))
+
+    @pytest.mark.parametrize(
+        ("seconds", "machine", "shown"),
+        [
+            (0.5, 1, "2.00x [1.89, 2.12]"),
+            (1.02, 1, "unclear [0.92, 1.04]"),
+            (1.5, 2, "unclear [0.63, 2.83]"),
+            (0.8, 0.5, "unclear [0.29, 1.33]"),
+            (0.5, 2, "2.00x [1.89, 8.48]"),
+        ],
+    )
+    def test_its_interval_includes_the_machine(self, project, monkeypatch, seconds, machine, shown):
+        text = self.run(project, monkeypatch, seconds, machine)
+        assert shown in text
+        assert ("cannot tell which build is faster" in text) == shown.startswith("unclear")
+
+    def test_a_speedup_that_the_machine_explains_is_left_to_pairs(self, project, monkeypatch):
+        self.run(project, monkeypatch, 0.4, 0.4)
+        variants = [paced(1.0), paced([0.4, 1.0], quantization="nf4")]
+        project.configure(variants, budget={"nf4": {"min_speedup": 1.5}})
+        assert timed(project).verdict != "pass"
 
 
 class TestPairs:

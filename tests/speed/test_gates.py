@@ -15,7 +15,7 @@ from quantgate.core.rule import decide, worst
 from quantgate.core.thresholds import Repeats, Thresholds
 from quantgate.speed.gates import SpeedBaseline, SpeedMeasurement, compare
 from quantgate.speed.history_gates import history_gates
-from quantgate.speed.machine import MachineFit, RunCosts
+from quantgate.speed.prediction import RunCost
 from quantgate.store.history import Past
 
 LIMITS = Thresholds()
@@ -34,8 +34,8 @@ def in_turn(costs):
 
 
 def history(epochs, runs, limits=LIMITS):
-    past = [[*map(RunCosts, epoch)] for epoch in epochs]
-    return [*map(decide, history_gates(past, [*map(RunCosts, runs)], limits))]
+    past = [[*map(RunCost, epoch)] for epoch in epochs]
+    return [*map(decide, history_gates(past, [*map(RunCost, runs)], limits))]
 
 
 def against_history(epochs, runs):
@@ -119,7 +119,7 @@ def test_a_change_under_the_minimum_passes_however_steady_the_history():
 
 
 def test_too_little_history_says_how_much_is_missing():
-    [gate] = history([STEADY[:3]], [1.0])
+    [gate] = history([STEADY[:3]], [0.5])
     assert (gate.verdict, gate.more_needed) == ("measured", 2)
 
 
@@ -172,38 +172,29 @@ class TestResidentPairs:
             assert (overall([gate]), test.need(gate)) == ("inconclusive", "loads")
 
 
-def with_yardstick(past, runs, on_cpu=True):
-    fit = MachineFit([past], on_cpu, LIMITS.repeats.window)
-    return overall(history_gates([past], runs, LIMITS, fit))
-
-
 class TestYardstick:
-    QUIET = tuple(RunCosts(cost, (0, -cost / 2, cost / 2)) for cost in STEADY)
+    QUIET = tuple(RunCost(cost, (0, -cost / 2, cost / 2)) for cost in STEADY)
 
-    def verdict(self, past, own, yardstick, on_cpu=True):
-        run = RunCosts(math.log(own), (math.log(yardstick), 0, 0))
-        return with_yardstick(past, [run], on_cpu)
+    def gates(self, past, own, yardstick, **options):
+        run = RunCost(math.log(own), (math.log(yardstick), 0, 0))
+        return history_gates([past], [run], LIMITS, **options)
 
-    def with_slow_nights(self, slope):
-        return [
-            *self.QUIET,
-            *(
-                RunCosts(slope * y + e, (y, 0, 0))
-                for y, e in ((0.7, 0.01), (0.6, -0.01), (-0.2, 0))
-            ),
-        ]
+    def verdict(self, *arguments, **options):
+        return overall(self.gates(*arguments, **options))
+
+    def with_slow_nights(self, slope, scatter=0.01):
+        nights = ((0.7, 1), (0.6, -1), (-0.2, 0), (0.8, -1), (0.5, 1), (0.7, 0))
+        return [*self.QUIET, *(RunCost(slope * y + scatter * e, (y, 0, 0)) for y, e in nights)]
 
     def test_a_slow_night_is_no_regression_and_hides_none(self):
         past = self.with_slow_nights(1)
         assert [self.verdict(past, own, 2) for own in (2, 2.4)] == ["pass", "fail"]
 
     @pytest.mark.parametrize(
-        ("costs", "verdict"),
-        [((0.2, 0.05, 0.2), "fail"), ((0.2, 0.05, 0.05), "pass"), ((0.05, 0.2, 0.2), "pass")],
+        ("costs", "verdict"), [((0.2, 0.05, 0.2), "fail"), ((0.9, 0.05, 0.05), "pass")]
     )
-    def test_one_confirmation_in_two_is_enough(self, costs, verdict):
-        runs = [RunCosts(cost, (0, 0, 0)) for cost in costs]
-        assert with_yardstick(self.with_slow_nights(1), runs) == verdict
+    def test_the_middle_run_counts(self, costs, verdict):
+        assert against_history([STEADY], costs) == verdict
 
     def test_a_fast_night_hides_no_regression(self):
         assert self.verdict(self.with_slow_nights(1), 1.0, 0.8) == "fail"
@@ -211,22 +202,42 @@ class TestYardstick:
     @pytest.mark.parametrize("on_cpu", [True, False])
     def test_a_busy_host_excuses_no_engine_that_has_never_felt_one(self, on_cpu):
         past = self.with_slow_nights(0)
-        assert [self.verdict(past, own, 2, on_cpu) for own in (1, 1.25)] == ["pass", "fail"]
+        assert [self.verdict(past, own, 2, on_cpu=on_cpu) for own in (1, 1.25)] == ["pass", "fail"]
 
     @pytest.mark.parametrize("on_cpu", [True, False])
     def test_the_first_slow_night_is_undecided_unless_the_answer_is_plain(self, on_cpu):
-        verdicts = [self.verdict(self.QUIET, own, 2, on_cpu) for own in (1, 2, 4)]
-        assert verdicts == ["pass", "inconclusive", "fail"]
+        verdicts = [self.verdict(self.QUIET, own, 2, on_cpu=on_cpu) for own in (1, 2, 5, 10)]
+        assert verdicts == ["pass", "inconclusive", "inconclusive", "fail"]
+
+    def test_an_engine_that_is_erratic_on_slow_nights_is_still_gated_on_quiet_ones(self):
+        past = self.with_slow_nights(2.5, scatter=0.3)
+        assert [self.verdict(past, own, 1) for own in (1, 1.2)] == ["pass", "fail"]
+        assert self.verdict(past, 2**2.5 * 1.3, 2) == "inconclusive"
+
+    @pytest.mark.parametrize("runs", [1, 4, 10, 16])
+    @pytest.mark.parametrize("machine", [0.5, 1, 2, 3])
+    @pytest.mark.parametrize("gpu_is_slowed", [False, True])
+    def test_three_times_slower_is_never_green(self, runs, machine, gpu_is_slowed):
+        past, options = self.with_slow_nights(1)[:runs], {"gpu_is_slowed": gpu_is_slowed}
+        verdict = self.verdict(past, 3 * machine, machine, may_wait=True, **options)
+        assert verdict in ("fail", "inconclusive")
+
+    @pytest.mark.parametrize("machine", [0.7, 1, 2, 9])
+    def test_the_stated_limits_predict_the_verdict(self, machine):
+        past = self.with_slow_nights(1, scatter=0.08)
+        for own in machine * np.geomspace(0.8, 4, 40):
+            step = decide(self.gates(past, own, machine)[0])
+            basis = step.basis
+            assert (1 + basis.measured) / (1 + basis.allowed_for) == pytest.approx(1 + step.value)
+            assert (step.verdict == "fail") == (step.value > basis.fails_above)
+            assert (step.verdict == "pass") == (step.value <= basis.passes_up_to)
 
     def test_it_learns_which_kind_of_slowness_the_engine_feels(self):
         nights = np.random.default_rng(0).uniform(0, 0.5, (20, 3))
-        past = [
-            RunCosts(1.5 * arithmetic, (waiting, memory, arithmetic))
-            for waiting, memory, arithmetic in nights
-        ]
+        past = [RunCost(1.5 * parts[2], parts) for parts in nights]
 
         def verdict(*yardstick):
-            return with_yardstick(past, [RunCosts(0.6, yardstick)])
+            return overall(history_gates([past], [RunCost(0.6, yardstick)], LIMITS))
 
         assert (verdict(0.1, 0.1, 0.4), verdict(0.4, 0.4, 0.25)) == ("pass", "fail")
 

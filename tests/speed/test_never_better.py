@@ -14,8 +14,8 @@ from quantgate.core.rule import decide
 from quantgate.core.thresholds import Repeats, Thresholds
 from quantgate.speed.gates import SpeedBaseline, SpeedMeasurement, compare
 from quantgate.speed.history_gates import history_gates
-from quantgate.speed.machine import RunCosts
 from quantgate.speed.paired_gates import Interleaving
+from quantgate.speed.prediction import RunCost
 
 LIMITS = Thresholds(repeats=Repeats(max_pairs=16))
 # On a log scale: from a trifle to 150 times as slow.
@@ -52,7 +52,7 @@ def test_a_steady_slowdown_between_the_two_limits_fails_before_it_can_pass():
 
 
 def against_history(history, now):
-    return map(decide, history_gates([[*map(RunCosts, history)]], [RunCosts(now)], LIMITS))
+    return map(decide, history_gates([[*map(RunCost, history)]], [RunCost(now)], LIMITS))
 
 
 @settings(max_examples=80)

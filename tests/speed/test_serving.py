@@ -3,14 +3,15 @@
 import json
 import threading
 import time
+from functools import partial
 from pathlib import Path
 
 import pytest
 from support.gated import run_checks
 from support.server import serving
-from support.timings import simulated_engine
+from support.timings import md1_rate, simulated_engine, through_a_queue
 
-from quantgate import Completion, Engine, InputError, Sampling, Variant
+from quantgate import Engine, InputError, Sampling, Variant
 from quantgate.cli.main import main
 from quantgate.config.parse import convert
 from quantgate.config.schema import ThroughputWorkload
@@ -184,15 +185,7 @@ def test_the_report_plots_latency_against_throughput(serve, project):
 
 def queued(service, **keys):
     """The metrics of a server that answers one request at a time, in `service` seconds each."""
-
-    def answer(traffic):
-        free, answers = 0.0, []
-        for due in traffic.arrivals:
-            free = max(free, due) + service
-            times = (due, free - service / 2, free)
-            answers.append(Completion(tokens=(5, 5), finish_reason="length", times=times))
-        return answers
-
+    answer = partial(through_a_queue, service=service)
     workload = convert({"requests": 400, "output_len": 2, **keys}, ThroughputWorkload)
     return ThroughputProbe(simulated_engine(answer), workload).measure()
 
@@ -207,12 +200,34 @@ def test_goodput_counts_the_requests_that_meet_every_limit():
 
 def test_a_sweep_finds_the_highest_rate_that_meets_the_slo():
     slo = {"latency": 0.25}
-    found = queued(0.1, request_rate="sweep", slo=slo)
+    found = queued(0.1, request_rate="sweep", slo=slo, rounds=1)
     best = found["max_request_rate"]
     at, above = (queued(0.1, request_rate=best * more, slo=slo) for more in (1, 1.05))
     assert found["slo_attainment"] == at["slo_attainment"] >= 0.9 > above["slo_attainment"]
     assert found["requests_per_second"] == pytest.approx(10)
     assert queued(0.12, request_rate="sweep", slo=slo)["max_request_rate"] < best / 1.2
+
+
+def test_a_sweeps_interval_holds_the_rate_of_an_endless_round():
+    keys = {"request_rate": "sweep", "slo": {"latency": 0.25}}
+    found = [queued(0.1, seed=10 * seed, **keys) for seed in range(8)]
+    truth = md1_rate(service=0.1, wait=0.15, share=0.9)
+    assert all(one["max_request_rate_low"] < truth < one["max_request_rate_high"] for one in found)
+    assert [one["max_request_rate"] for one in found] == pytest.approx([truth] * 8, rel=0.1)
+
+
+def test_a_replay_with_shared_prefixes_states_the_hit_rate(serve, server):
+    rows = ({"system": "s" * 99, "prompt": str(n), "timestamp": n / 100} for n in range(6))
+    Path("log.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    options = {"throughput_prompts": "log.jsonl", "request_rate": "logged"}
+    [check] = serve(options)
+    assert check.metrics["request_rate"] == pytest.approx(100)
+    assert "but no cache hit was reported" in " ".join(check.notes)
+    server.cached_share = 0.5
+    [check] = serve(options)
+    assert check.metrics["cache_hit_rate"] == pytest.approx(0.5, abs=0.01)
+    assert "50% came from the prefix cache" in " ".join(check.notes)
+    assert serve(request_rate=200, input_len=20)[0].verdict == "invalid"
 
 
 def test_a_sweep_names_no_rate_that_the_server_cannot_sustain():

@@ -44,7 +44,7 @@ class InProcess(Remote):
         self._channel = Mailbox()
         self._server = child._Server(Mailbox())
         self._clock = time.perf_counter
-        self.group = SimpleNamespace(pauser=lambda: nullcontext, resident_bytes=lambda: 0)
+        self.group = SimpleNamespace(pauser=lambda: nullcontext, resident_bytes=lambda: 0, pids=set)
 
     def close(self):
         self._failure = self._failure or EngineError(f"{self._label} has been closed")

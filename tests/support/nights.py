@@ -11,7 +11,7 @@ from quantgate import EngineInfo
 from quantgate.core.payloads import SpeedPayload, WorstPrompt
 from quantgate.core.results import Check, Invocation, NextStep, Problem
 from quantgate.core.rule import GateResult
-from quantgate.report.tradeoff import Candidate, Tradeoff
+from quantgate.report.tradeoff import Candidate, Tradeoff, over_runs
 from quantgate.store.results import Results
 
 HOSTILE = "<script>alert(1)</script> | `a` ``` **b** [c](http://127.0.0.1/) @d $x^2$ &amp; =1+1"
@@ -163,9 +163,9 @@ def named_fastest(rng, speeds, builds, runs, gain):
     """The one build that a report names, if any. Build "0" is `gain` times as fast as the rest."""
     timings = rng.choice(speeds, (builds, runs))
     timings[0] *= gain
+    means = over_runs([dict(enumerate(map(math.log, row))) for row in timings])
     candidates = [
-        Candidate(str(n), dict(enumerate(map(math.log, row))), "", None, None, "pass", "")
-        for n, row in enumerate(timings)
+        Candidate(str(n), mean, runs, None, None, "pass", "") for n, mean in enumerate(means)
     ]
-    leader, *rivals = Tradeoff("model", candidates, "").contenders
+    leader, *rivals = Tradeoff("model", candidates).contenders
     return None if rivals else leader.variant

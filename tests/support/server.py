@@ -64,7 +64,7 @@ class Server(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}/v1"
         # Any of: ids, prompt_logprobs, logprobs, extensions.
         self.features = {"ids", "prompt_logprobs", "logprobs", "extensions"}
-        self.noise = 0.0
+        self.noise = self.cached_share = 0.0
         self.models, self.kind = ["tiny"], "server"
         # Called with the handler and the request's body. True if it has answered.
         self.fault = lambda handler, body: False
@@ -152,7 +152,11 @@ class Handler(BaseHTTPRequestHandler):
         # U+2028 is a line break to Python, and must not be one to the client.
         events = [{"id": "\u2028", "choices": [{"index": 0, "text": piece}]} for piece in pieces]
         events[-1]["choices"][0]["finish_reason"] = "length"
-        usage = {"choices": [], "usage": {"completion_tokens": count}}
+        cached = {"cached_tokens": int(self.server.cached_share * len(body["prompt"]))}
+        usage = {
+            "choices": [],
+            "usage": {"completion_tokens": count, "prompt_tokens_details": cached},
+        }
         return self.send_events(events[:-1] if cut else [*events, usage])
 
     def send_events(self, events):

@@ -6,6 +6,8 @@ from contextlib import nullcontext
 from dataclasses import replace
 from types import SimpleNamespace
 
+from scipy.optimize import brentq
+
 from quantgate import Completion
 from quantgate.core.rule import decide
 from quantgate.core.thresholds import Thresholds
@@ -55,9 +57,31 @@ def simulated_engine(answer, stamps=lambda times: times):
         tokenizer=SimpleNamespace(ordinary_ids=[5, 6], start_ids=()),
         timing=lambda load: nullcontext(),
         peak_memory=lambda: None,
+        gpu_processes=set,
         load_seconds=0,
         run_round=run_round,
     )
+
+
+def through_a_queue(traffic, service):
+    """The answers of a server that takes one request at a time, for `service` seconds each."""
+    free, answers = 0.0, []
+    for due in traffic.arrivals:
+        free = max(free, due) + service
+        times = (due, free - service / 2, free)
+        answers.append(Completion(tokens=(5, 5), finish_reason="length", times=times))
+    return answers
+
+
+def md1_rate(service, wait, share):
+    """The Poisson rate at which `share` of the requests to one steady worker wait under `wait`."""
+
+    def within(rate):  # Erlang's formula for an M/D/1 queue.
+        terms = (rate * (k * service - wait) for k in range(int(wait / service) + 1))
+        total = sum(x**k / math.factorial(k) * math.exp(-x) for k, x in enumerate(terms))
+        return (1 - rate * service) * total
+
+    return brentq(lambda rate: within(rate) - share, 1e-9, 1 / service)
 
 
 def scheduled(prompts, lengths, prefill=1.0, decode=1.0, budget=2048, seats=256):

@@ -270,6 +270,10 @@ class PooledPayload(Struct, frozen=True, tag="pooled"):
     members: list[str]
 
 
+# What slows a GPU down: heat, its hardware's protection, a setting, or another process.
+GpuCondition = Literal["hot", "slowed", "clocks_set", "power_limited", "shared"]
+
+
 class Level(Struct, frozen=True, order=True):
     """The load on a server in one serving workload."""
 
@@ -353,16 +357,18 @@ class ScoreBasis(Struct, frozen=True, kw_only=True, omit_defaults=True, tag="sco
 class HistoryBasis(Struct, frozen=True, tag="history"):
     """How a timing was compared with earlier runs."""
 
-    # The runs that this check made, and how many of them are as slow as the figure.
+    # The runs that this check made. The figures are those of the middle one.
     runs: int = 1
-    agreeing: int = 1
-    # How much slower than usual the machine was, and how much of the build's time that excuses.
+    # Each of these is a relative rise in time: of the build as it was measured, of the yardstick,
+    # and the part of the first that the second explains.
+    measured: float = 0.0
     machine: float = 0.0
     allowed_for: float = 0.0
-    # How much longer the slowest of this check's runs took than the fastest.
-    spread: float = 0.0
-    # The furthest that the machine was from its usual speed, in any of them.
-    disturbance: float = 0.0
+    # With the machine allowed for: the rise above which it fails, and up to which it passes.
+    fails_above: float | None = None
+    passes_up_to: float | None = None
+    # Whether the machine was off its usual speed, or its GPU was throttled or shared.
+    is_disturbed: bool = False
 
 
 class PairBasis(Struct, frozen=True, tag="pairs"):

@@ -13,6 +13,7 @@ from quantgate.core.payloads import (
     BlockShift,
     ChatPayload,
     DriftPayload,
+    GpuCondition,
     Metrics,
     Payload,
     ProductionPayload,
@@ -143,6 +144,8 @@ class Timing(Struct, frozen=True):
     # The yardstick that was timed between its rounds, and the SLO of its goodput.
     yardstick: str = ""
     slo: dict[str, float | None] = {}
+    # What slowed the engine's GPUs during it.
+    gpu: list[GpuCondition] = []
 
 
 class Invocation(Struct, frozen=True):

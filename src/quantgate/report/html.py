@@ -12,8 +12,14 @@ from quantgate.report import exhibits, figures, plots, trends
 from quantgate.report.accuracy import flip_lines
 from quantgate.report.drift import attribution_sentences, block_change
 from quantgate.report.overview import overview
-from quantgate.report.tables import accuracy_table, kl_legend, matrix_tables, serving_table
-from quantgate.report.tradeoff import CONFIDENCE, tradeoffs
+from quantgate.report.tables import (
+    accuracy_table,
+    kl_legend,
+    matrix_tables,
+    serving_table,
+    speed_legend,
+)
+from quantgate.report.tradeoff import tradeoffs
 from quantgate.store.history import Runs
 
 # Of builds that are not red, this many get a plot of their own.
@@ -62,6 +68,7 @@ def as_html(runs: Runs) -> str:
         overview=overview(runs),
         matrix=list(matrix_tables(in_order)),
         kl_legend=kl_legend(in_order),
+        speed_legend=speed_legend(in_order),
         serving=serving_table(in_order),
         accuracy=accuracy_table(in_order),
         notes=list(dict.fromkeys(note for check in in_order for note in check.notes)),
@@ -104,7 +111,6 @@ def as_html(runs: Runs) -> str:
         links=evidence.links,
         marks=marks,
         palette=plots.PALETTE,
-        confidence=f"{CONFIDENCE:.0%}",
     )
 
 

@@ -9,7 +9,13 @@ from quantgate.report.alerts import Alert
 from quantgate.report.exhibits import exhibits, text_of
 from quantgate.report.figures import printable, quoted, when
 from quantgate.report.overview import overview
-from quantgate.report.tables import Table, accuracy_table, matrix_tables, serving_table
+from quantgate.report.tables import (
+    Table,
+    accuracy_table,
+    matrix_tables,
+    serving_table,
+    speed_legend,
+)
 from quantgate.report.tradeoff import tradeoffs
 from quantgate.store.history import Runs
 
@@ -67,12 +73,12 @@ def _blocks(runs: Runs) -> Iterator[str]:
     for number, alert in enumerate(seen.alerts):
         yield _alert(alert) if alert.is_red and number < _ALERTS_IN_FULL else _in_brief(alert)
     yield from _bullets("### Since the run before", [*seen.changed, *seen.not_compared])
-    advice = {found.model: found.advice for found in tradeoffs(checks, runs.nights)}
+    ranked = [*tradeoffs(checks, runs.nights)]
     for table in (*matrix_tables(checks), serving_table(checks), accuracy_table(checks)):
         if table.rows:
             yield from table_blocks(table)
-        if table.title in advice:
-            yield f"{text(advice[table.title])}\n"
+        yield from (f"{text(one.advice)}\n" for one in ranked if one.model == table.title)
+    yield from (f"{text(legend)}\n" for legend in [speed_legend(checks)] if legend)
     yield from _bullets("### Figures that moved, and passed", seen.moved)
     yield from _bullets("### Notes", list(dict.fromkeys(n for c in checks for n in c.notes)))
 

@@ -70,29 +70,28 @@ def as_svg(axes: Any) -> str:
 
 @styled
 def tradeoff_plot(tradeoff: Tradeoff) -> str:
-    """Plot speed against KL. Variants are numbered, as the list beside the plot is."""
+    """Plot speed or cost against KL. Builds are numbered, as the list beside the plot is."""
     points, front = tradeoff.candidates, tradeoff.front
-    largest = max(point.memory or 0 for point in points) or 1
     axes = new_axes(3.6)
-    steps = [p.kl for p in front], [p.speed.value for p in front]
+    steps = [p.kl for p in front], [p.figure.value for p in front]
     axes.step(*steps, "--", where="post", color=INK, linewidth=1, alpha=0.6)
     for number, point in enumerate(points, 1):
-        speed, bounds, _ = point.speed
+        value, *bounds = point.figure
         colour = PALETTE[0] if point in front else PALETTE[-1]
         colour = FAIL if point.verdict in RED else colour
-        area = max(1100 * (point.memory or 0) / largest, 120)
-        axes.scatter(point.kl, speed, area, color=colour, alpha=0.45, zorder=3, clip_on=False)
-        axes.text(point.kl, speed, str(number), ha="center", va="center", zorder=4)
-        if bounds:
+        axes.scatter(point.kl, value, 260, color=colour, alpha=0.45, zorder=3, clip_on=False)
+        axes.text(point.kl, value, str(number), ha="center", va="center", zorder=4)
+        if point.figure.is_bounded:
             axes.plot([point.kl] * 2, bounds, "_-", color=colour, linewidth=1)
     axes.set_xscale("symlog", linthresh=0.001, linscale=0.5)
     axes.set_xlim(-0.0005, max(2 * max(point.kl for point in points), 0.01))
     axes.set_xticks([x for x in (0, 0.001, 0.01, 0.1, 1, 10) if x <= axes.get_xlim()[1]])
-    axes.set_ylim(0, 1.25 * max(point.speed.value for point in points))
+    tops = (p.figure.high if p.figure.is_bounded else p.figure.value for p in points)
+    axes.set_ylim(0, 1.12 * max(tops))
     axes.xaxis.set_major_formatter(PLAIN)
     axes.yaxis.set_major_formatter(PLAIN)
     axes.set_xlabel("KL from the reference (log scale; less is better)")
-    axes.set_ylabel("output tokens/s")
+    axes.set_ylabel("cost of 1M output tokens" if tradeoff.is_cost else "output tokens/s")
     return as_svg(axes)
 
 
@@ -150,6 +149,15 @@ class LoadCurves:
     lines: dict[str, list[tuple[float, float]]]
     slo: float | None
 
+    @property
+    def frontier(self) -> list[tuple[float, float]]:
+        """The points that no other beats in both throughput and latency, the fastest first."""
+        found: list[tuple[float, float]] = []
+        for speed, latency in sorted(chain(*self.lines.values()), key=lambda p: (-p[0], p[1])):
+            if not found or latency < found[-1][1]:
+                found.append((speed, latency))
+        return found
+
 
 def load_curves(checks: Sequence[Check]) -> Iterator[LoadCurves]:
     """The curves of each model and serving workload, over its levels or the rates of its sweep."""
@@ -179,6 +187,8 @@ def load_plot(curves: LoadCurves) -> str:
     axes.figure.subplots_adjust(left=0.21)  # Milliseconds run to five digits.
     for line, colour in zip(curves.lines.values(), PALETTE, strict=False):
         axes.plot(*zip(*line, strict=True), "o-", color=colour, linewidth=1.2, markersize=4)
+    frontier = zip(*curves.frontier, strict=True)
+    axes.plot(*frontier, color=INK, linewidth=7, alpha=0.15, solid_capstyle="round", zorder=1)
     if curves.slo:
         axes.axhline(curves.slo, linestyle="--", color=INK, linewidth=0.8)
     speeds, latencies = zip(*chain(*curves.lines.values()), strict=True)

@@ -1,9 +1,16 @@
 """Puts the speed gates into words, and adds the caveats of a timing."""
 
+import math
 from collections.abc import Iterator
 
 from quantgate.config.throughput import MAX_RATE, SPEED
-from quantgate.core.payloads import HistoryBasis, PairBasis, SavedTimingBasis, SpeedPayload
+from quantgate.core.payloads import (
+    GpuCondition,
+    HistoryBasis,
+    PairBasis,
+    SavedTimingBasis,
+    SpeedPayload,
+)
 from quantgate.core.results import Check
 from quantgate.core.rule import GREEN, GateResult
 from quantgate.report.figures import Wording, count, rate
@@ -22,8 +29,13 @@ _BUSY_CLIENT = 0.5
 _LATE_CLIENT, _LEAST_LAG = 0.2, 0.02
 # An open loop that reaches under this share of its rate is worth a mention.
 _SHORT_ROUND = 0.8
-# The least change in the machine's own speed that is worth a mention.
-_OTHER_NIGHT = 0.05
+_GPU_CONDITIONS: dict[GpuCondition, str] = {
+    "hot": "throttled by heat",
+    "slowed": "slowed by its hardware's protection",
+    "clocks_set": "set to lower clocks",
+    "power_limited": "set to a power limit below its default",
+    "shared": "shared with another process",
+}
 
 
 def around(reasons: list[str], check: Check) -> list[str]:
@@ -31,6 +43,8 @@ def around(reasons: list[str], check: Check) -> list[str]:
     parts = [_headline(check), *reasons] if check.verdict in GREEN else [*reasons]
     history = (check.payload_as(SpeedPayload) or SpeedPayload()).history
     in_a_row = history.disturbed_runs if history else 0
+    if check.verdict != "pass" and check.gates and gpu_state(check):
+        parts.append(gpu_state(check))
     if check.update == "stored":
         parts.append("accepted as the new baseline")
     elif check.verdict == "measured" and not check.gates:
@@ -52,6 +66,12 @@ def around(reasons: list[str], check: Check) -> list[str]:
     return parts
 
 
+def gpu_state(check: Check) -> str:
+    """What slowed the GPU during a timing. Empty if nothing did."""
+    states = [_GPU_CONDITIONS[name] for name in (check.timing.gpu if check.timing else ())]
+    return f"the GPU was {' and '.join(states)}" if states else ""
+
+
 def _noisy_history(check: Check) -> Iterator[str]:
     doubts = (gate for gate in check.gates if gate.verdict == "inconclusive")
     if any(isinstance(g.basis, HistoryBasis) and check.metrics.get(g.metric) for g in doubts):
@@ -65,7 +85,9 @@ def _headline(check: Check) -> str:
     get = check.metrics.get
     text = f"{rate(get(SPEED))} output tokens/s"
     if get(MAX_RATE):
-        return f"meets the SLO at up to {get(MAX_RATE):.3g} requests/s; {text} when saturated"
+        low, high = get(f"{MAX_RATE}_low"), get(f"{MAX_RATE}_high")
+        most = f"{get(MAX_RATE):.3g} requests/s" + (f" [{low:.3g}, {high:.3g}]" if low else "")
+        return f"meets the SLO at up to {most}; {text} when saturated"
     if get("goodput") is not None:
         text += f", goodput {get('goodput'):.3g} requests/s"
     return f"{text}, median latency {get('latency_p50'):.3g} s" if get("request_rate") else text
@@ -73,9 +95,32 @@ def _headline(check: Check) -> str:
 
 def notes(check: Check, payload: SpeedPayload) -> Iterator[str]:
     """The caveats of a timing."""
-    for note in (*_client_notes(check), *_slo_notes(check, payload), *_pair_notes(payload)):
+    gpu = (
+        [f"{gpu_state(check)}, so the build may be faster than shown."] if gpu_state(check) else []
+    )
+    for note in (
+        *gpu,
+        *_cache_notes(check),
+        *_client_notes(check),
+        *_slo_notes(check, payload),
+        *_pair_notes(payload),
+    ):
         yield f"{check.variant}, {check.workload}: {note}"
     yield from payload.history.problems if payload.history else ()
+
+
+def _cache_notes(check: Check) -> Iterator[str]:
+    repeated, hits = check.metrics.get("repeated_tokens"), check.metrics.get("cache_hit_rate")
+    if repeated is None:
+        return
+    text = f"{repeated:.0%} of the prompt tokens repeat a prefix"
+    if hits or repeated < 0.01:
+        yield f"{text}, and {hits or 0:.0%} came from the prefix cache."
+    else:
+        yield (
+            f"{text}, but no cache hit was reported. Either the prefix cache is off, or the "
+            "server does not report hits: vLLM's needs --enable-prompt-tokens-details."
+        )
 
 
 def _client_notes(check: Check) -> Iterator[str]:
@@ -114,7 +159,7 @@ def _slo_notes(check: Check, payload: SpeedPayload) -> Iterator[str]:
     if payload.sweep and payload.level and payload.level.concurrency:
         most = payload.level.concurrency
         yield f"the sweep had at most {most} requests in flight, as `concurrency` says."
-    if get(MAX_RATE) and get(MAX_RATE) == answered:
+    if get(MAX_RATE) and math.isclose(get(MAX_RATE) or 0, answered or 0):
         yield (
             f"the SLO is met even at the rate that saturates the server with {get('requests')} "
             "requests. With more `requests` it may sustain a higher one."
@@ -191,13 +236,24 @@ def _too_few_runs(gate: GateResult, check: Check) -> Wording:
 
 
 def _speed_step(gate: GateResult, basis: HistoryBasis) -> Wording:
-    runs, agreeing = basis.runs, basis.agreeing
-    agreement = _best_of(runs) if agreeing == runs else f", in {agreeing} of {runs} runs"
-    return Wording(
-        f"{_metric(gate)} is {_ratio(gate, gate.value)} that of the last {gate.sample_size} runs "
-        f"{_interval(gate)}{agreement}{_on_this_machine(gate, basis)}",
-        f"{_metric(gate)} at {_ratio(gate, gate.min_detectable)} its history's",
-    )
+    """The figure as measured, what was allowed for the machine, and the limits on what is left."""
+    text = f"{_metric(gate)} is {_ratio(gate, basis.measured)} that of the last "
+    text += count(gate.sample_size or 0, "run")
+    text += f", in the middle one of {basis.runs} timings" if basis.runs > 1 else ""
+    if _ratio(gate, basis.measured) != _ratio(gate, gate.value):
+        text += (
+            f". The machine, at {1 / (1 + basis.machine):.2f}x its usual speed, accounts for "
+            f"{_ratio(gate, basis.allowed_for)}, which leaves {_ratio(gate, gate.value)}"
+        )
+    worse = "under" if is_rate(gate.metric) else "over"
+    limits = []
+    if basis.fails_above is not None:
+        limits.append(f"fails {worse} {_ratio(gate, basis.fails_above)}")
+    if basis.passes_up_to is not None and gate.verdict not in ("pass", "fail"):
+        limits.append(f"needs {_ratio(gate, basis.passes_up_to)} to pass")
+    could_see = f"{_metric(gate)} at {_ratio(gate, gate.min_detectable)} its history's"
+    text += f". It {' and '.join(limits)}" if limits else ""
+    return Wording(text, "" if basis.fails_above is None else could_see)
 
 
 def _speed_creep(gate: GateResult, basis: HistoryBasis) -> Wording:
@@ -205,20 +261,10 @@ def _speed_creep(gate: GateResult, basis: HistoryBasis) -> Wording:
         return Wording("")
     verb = "shows" if gate.verdict == "fail" else "may show"
     return Wording(
-        f"{_metric(gate)} {verb} a slow creep: in the last {gate.sample_size} runs it is "
-        f"{_ratio(gate, gate.value)} that of the first ones {_interval(gate)}"
-        f"{_on_this_machine(gate, basis)}"
+        f"{_metric(gate)} {verb} a slow creep: with the machine allowed for, in the last "
+        f"{gate.sample_size} runs it is {_ratio(gate, gate.value)} that of the first ones "
+        f"{_interval(gate)}"
     )
-
-
-def _on_this_machine(gate: GateResult, basis: HistoryBasis) -> str:
-    text = ""
-    if abs(basis.allowed_for) >= _OTHER_NIGHT:
-        usual = 1 / (1 + basis.machine)
-        text = f", after allowing for a machine that ran at {usual:.2f}x its usual speed"
-    if gate.verdict not in ("pass", "fail"):
-        text += f", which does not rule out {_ratio(gate, gate.max_loss)}"
-    return text
 
 
 def _slowdown(gate: GateResult, basis: PairBasis) -> Wording:

@@ -2,11 +2,11 @@
 
 import csv
 import io
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from quantgate.config.throughput import COST, SPEED, percentile_of
+from quantgate.config.throughput import COST, ENERGY, MAX_RATE, SPEED, percentile_of
 from quantgate.core.payloads import AccuracyPayload, ScoreBasis, SpeedPayload
 from quantgate.core.results import Check, build_verdicts
 from quantgate.core.rule import GateResult, Verdict, overall
@@ -21,6 +21,7 @@ _MATRIX_COLUMNS = {
     "output_tokens_per_second": ("tokens/s", figures.rate),
     "relative_speed": ("vs {}", figures.times),
     COST: ("cost / 1M tokens", figures.price),
+    ENERGY: ("J / token", figures.price),
     "bits_per_weight": ("bits", figures.hundredths),
     "equivalent_bits": ("as good as", figures.equivalent_bits),
     "weight_bytes": ("weights", figures.size),
@@ -37,6 +38,7 @@ _SERVING_COLUMNS = {
     "max_request_rate": ("most req/s", figures.request_rate),
     "goodput": ("good req/s", figures.request_rate),
     "slo_attainment": ("in SLO", figures.percent),
+    "cache_hit_rate": ("cache hits", figures.percent),
     "requests": ("requests", figures.whole),
     "errors": ("errors", figures.whole),
 }
@@ -99,6 +101,18 @@ def kl_legend(checks: Sequence[Check]) -> str:
     return f"KL is in nats. For {some(bounded)} it is a lower bound, from the top 20 tokens."
 
 
+def speed_legend(checks: Sequence[Check]) -> str:
+    """What the ratios of speeds mean. Empty if there are none."""
+    ratios = [c for c in checks if c.metrics.get("relative_speed") and not c.is_reference]
+    if not ratios:
+        return ""
+    text = "A ratio of speeds has its 95% interval, which includes what the machine did meanwhile."
+    known = ({k: v for k, v in check.metrics.items() if v is not None} for check in ratios)
+    if any(_relative_speed(metrics).startswith("unclear") for metrics in known):
+        text += ' "unclear" means that this run cannot tell which build is faster.'
+    return text
+
+
 def evidence(metric: str, checks: Sequence[Check]) -> list[str]:
     """The budget and the sample size of one of the matrix's figures."""
     limits = [
@@ -151,10 +165,37 @@ def matrix_tables(checks: Sequence[Check]) -> Iterator[Table]:
 
 def _matrix_cells(checks: Sequence[Check]) -> list[Cell]:
     metrics = {k: v for c in reversed(checks) for k, v in c.metrics.items() if v is not None}
-    return [
-        figure_cell(show, metrics.get(name), evidence(name, checks))
+    cells = {
+        name: _with_bounds(show, metrics, name, evidence(name, checks))
         for name, (_, show) in _MATRIX_COLUMNS.items()
-    ]
+    }
+    if "relative_speed" in metrics and not checks[0].is_reference:
+        cells["relative_speed"] = cells["relative_speed"]._replace(text=_relative_speed(metrics))
+    return [*cells.values()]
+
+
+def _with_bounds(
+    show: Callable[[float | None], str],
+    metrics: Mapping[str, float | None],
+    name: str,
+    evidence: Sequence[str] = (),
+) -> Cell:
+    cell = figure_cell(show, metrics.get(name), evidence)
+    low, high = metrics.get(f"{name}_low"), metrics.get(f"{name}_high")
+    if low and high and name in (COST, MAX_RATE):
+        return cell._replace(text=f"{cell.text} [{show(low)}, {show(high)}]")
+    return cell
+
+
+def _relative_speed(metrics: Mapping[str, float]) -> str:
+    """The ratio to the reference's speed, or "unclear" if either build may be the faster."""
+    value, low, high = (metrics.get(f"relative_speed{end}") for end in ("", "_low", "_high"))
+    if low and high:
+        bounds = f"{low:.2f}, {high:.2f}"
+        return f"unclear [{bounds}]" if low <= 1 <= high else f"{value:.2f}x [{bounds}]"
+    if low and low > 1:
+        return f"over {low:.2f}x"
+    return f"under {high:.2f}x" if high and high < 1 else f"unclear ({value:.2f}x)"
 
 
 def serving_table(checks: Sequence[Check]) -> Table:
@@ -171,7 +212,7 @@ def serving_table(checks: Sequence[Check]) -> Table:
             ]
             is_known = get(f"{span}_p50") is not None
             cells.append(Cell(f"{' / '.join(levels)} ms" if is_known else "", limits))
-        cells += [figure_cell(show, get(name)) for name, (_, show) in _SERVING_COLUMNS.items()]
+        cells += [_with_bounds(show, check.metrics, n) for n, (_, show) in _SERVING_COLUMNS.items()]
         rows.append(TableRow(f"{check.variant}, {check.workload}", cells, check.verdict))
     spans = [f"{label}: p50 / p90 / p99" for label in _SPANS.values()]
     heads = [*spans, *(head for head, _ in _SERVING_COLUMNS.values())]

@@ -11,7 +11,15 @@ from rich.text import Text
 from quantgate.core.payloads import SpeedPayload
 from quantgate.core.results import Check
 from quantgate.report.figures import printable, quoted
-from quantgate.report.tables import Table, accuracy_table, kl_legend, matrix_tables, serving_table
+from quantgate.report.tables import (
+    Table,
+    accuracy_table,
+    kl_legend,
+    matrix_tables,
+    serving_table,
+    speed_legend,
+)
+from quantgate.report.tradeoff import tradeoffs
 
 _COLOURS = {
     **dict.fromkeys(("pass", "caught", "quiet"), "green"),
@@ -24,11 +32,14 @@ def closing_lines(checks: Sequence[Check], colour: bool) -> list[str]:
     """The summary that ends a run: its tables, its notes, and each check that did not pass."""
     lines = [line for check in checks for line in _outputs(check)]
     for table in matrix_tables(checks):
-        lines += [printable(table.title), *lines_of(table, colour), ""]
+        costs = [one for one in tradeoffs(checks) if one.is_cost and one.model == table.title]
+        advice = [printable(one.advice) for one in costs]
+        lines += [printable(table.title), *lines_of(table, colour), *advice, ""]
     for table in (serving_table(checks), accuracy_table(checks)):
         lines += [*lines_of(table, colour), ""] if table.rows else []
     if any(check.metrics.get("kl") is not None for check in checks):
         lines.append(printable(kl_legend(checks)))
+    lines += filter(None, [speed_legend(checks)])
     if sighted := [check for check in checks if check.could_see]:
         lines.append("The smallest regression that each check could detect:")
         lines += [printable(f"  {c.variant}, {c.subject}: {c.could_see}") for c in sighted]

@@ -1,54 +1,36 @@
-"""Speed against drift for each model, and which build is the fastest within its budget.
+"""Ranks each model's sound builds by speed and by cost, and weighs the winner against its drift.
 
-A run's rounds share whatever the machine did in that minute, so the unit of evidence is the run.
+A winner is named only if its 95% interval is clear of every other build's.
 """
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from statistics import fmean, stdev
 from typing import NamedTuple
 
 from scipy.special import stdtrit
 
 from quantgate.config.throughput import COST, MAX_RATE, SPEED
-from quantgate.core.payloads import Metrics
 from quantgate.core.results import Check, build_verdicts
 from quantgate.core.rule import RED, Verdict
+from quantgate.core.speeds import Bounded, on_machine_of
 from quantgate.errors import some
-from quantgate.report.figures import count, nats, price, rate, size
-from quantgate.report.tables import Cell, caveat, evidence
+from quantgate.report.figures import count, equivalent_bits, nats, price, rate, size
+from quantgate.report.tables import caveat
 from quantgate.store.history import Night
 
-# The leader is picked after the fact, and must be clear of every other build.
-CONFIDENCE = 0.99
+# With fewer runs of a build than this, its interval comes from the rounds of the last one.
 _FEWEST_RUNS, _MOST_RUNS = 3, 20
 
 
-class RunMean(NamedTuple):
-    """A geometric mean over runs, with its confidence interval."""
+class Candidate(NamedTuple):
+    """One build. `figure` is its output tokens a second, or the price of a million of them."""
 
-    value: float
-    # None if the runs are too few.
-    interval: tuple[float, float] | None
-    runs: int
-
-    @classmethod
-    def of(cls, logarithms: Sequence[float]) -> "RunMean":
-        runs, mean = len(logarithms), fmean(logarithms or [0.0])
-        if runs < _FEWEST_RUNS:
-            return cls(math.exp(mean), None, runs)
-        margin = float(stdtrit(runs - 1, (1 + CONFIDENCE) / 2)) * stdev(logarithms) / runs**0.5
-        return cls(math.exp(mean), (math.exp(mean - margin), math.exp(mean + margin)), runs)
-
-
-@dataclass(frozen=True)
-class Candidate:
     variant: str
-    # By run, the logarithm of its output tokens a second.
-    timings: Mapping[int, float]
-    hardware: str
+    figure: Bounded
+    runs: int
     drift: Check
     # The peak where every variant reports one, and otherwise the weights.
     memory: float | None
@@ -57,154 +39,186 @@ class Candidate:
     caveat: str
 
     @property
-    def speed(self) -> RunMean:
-        return RunMean.of([*self.timings.values()])
-
-    @property
     def kl(self) -> float:
         return self.drift.metrics["kl"] or 0.0
-
-    def over(self, other: "Candidate") -> RunMean:
-        """Its speed as a multiple of the other's, paired by run."""
-        shared = self.timings.keys() & other.timings.keys()
-        return RunMean.of([self.timings[run] - other.timings[run] for run in shared])
-
-    @property
-    def figures(self) -> str:
-        speed = self.speed
-        bounds = f" [{', '.join(map(rate, speed.interval))}]" if speed.interval else ""
-        parts = [
-            f"{rate(speed.value)} tokens/s{bounds} over {count(speed.runs, 'run')}",
-            f"KL {Cell(nats(self.kl), evidence('kl', [self.drift]))}",
-        ]
-        return ", ".join(parts + ([size(self.memory)] if self.memory else []))
 
 
 @dataclass(frozen=True)
 class Tradeoff:
+    """One model's builds, by speed or by cost."""
+
     model: str
     candidates: list[Candidate]
-    memory_label: str
+    is_cost: bool = False
+    # For a cost, the load at which it was measured.
+    load: str = ""
+    memory_label: str = ""
     # The model's builds that lack a timing or a KL in this run.
     unmeasured: Sequence[str] = ()
-    # Which build is the cheapest, if they have prices.
-    on_cost: str = ""
+    on_same_hardware: bool = True
 
     @property
     def front(self) -> list[Candidate]:
-        """Those that no other beats in both speed and drift, by rising drift."""
+        """The builds that are not red, and that no other such build beats on both axes."""
         front: list[Candidate] = []
-        for one in sorted(self.candidates, key=lambda c: (c.kl, -c.speed.value)):
-            if not front or one.speed.value > front[-1].speed.value:
+        for one in sorted(self._sound, key=lambda candidate: candidate.kl):
+            if not front or self._merit(one).value > self._merit(front[-1]).value:
                 front.append(one)
         return front
 
     @property
     def contenders(self) -> list[Candidate]:
-        """The leader of those within budget, and those that it is not surely faster than."""
-        if not self._sound:
-            return []
-        leader, *others = self._sound
-        leads = ((other, leader.over(other).interval) for other in others)
-        return [leader, *(other for other, bounds in leads if not bounds or bounds[0] <= 1)]
+        """The leader of the builds that are not red, and those whose intervals overlap with its."""
+        least = self._merit(self._sound[0]).low if self._sound else 0.0
+        return [one for one in self._sound if self._merit(one).high >= least]
 
-    @cached_property
-    def _sound(self) -> list[Candidate]:
-        sound = (candidate for candidate in self.candidates if candidate.verdict not in RED)
-        return sorted(sound, key=lambda candidate: -candidate.speed.value)
+    @property
+    def has_winner(self) -> bool:
+        return len(self._sound) > 1 and len(self.contenders) == 1
 
     @property
     def advice(self) -> str:
         red = [f"{c.variant} ({c.caveat})" for c in self.candidates if c.verdict in RED]
         groups = {"red": red, "not measured": self.unmeasured}
-        ends = (f" Left out as {why}: {some(names)}." for why, names in groups.items() if names)
-        return self._ranking + "".join(ends) + (f" {self.on_cost}" if self.on_cost else "")
+        parts = [self._ranking]
+        parts += [f"{c.variant} is {c.verdict} on {c.caveat}." for c in self._doubtful]
+        parts += [f"Left out as {why}: {some(names)}." for why, names in groups.items() if names]
+        if not self.on_same_hardware:
+            parts.append("These builds were not all timed on the same hardware.")
+        return " ".join(parts)
+
+    def figures(self, one: Candidate) -> str:
+        parts = [f"{self._amount(one)} over {count(one.runs, 'run')}", f"KL {nats(one.kl)}"]
+        return ", ".join(parts + ([size(one.memory)] if one.memory else []))
+
+    @cached_property
+    def _sound(self) -> list[Candidate]:
+        sound = (candidate for candidate in self.candidates if candidate.verdict not in RED)
+        return sorted(sound, key=lambda candidate: -self._merit(candidate).value)
+
+    @property
+    def _doubtful(self) -> list[Candidate]:
+        return [c for c in self.contenders[:3] if c.verdict in ("inconclusive", "skipped")]
+
+    def _merit(self, one: Candidate) -> Bounded:
+        return one.figure.inverse if self.is_cost else one.figure
+
+    def _amount(self, one: Candidate) -> str:
+        value, low, high = one.figure
+        shown = price if self.is_cost else rate
+        bounds = f" [{shown(low)}, {shown(high)}]" if one.figure.is_bounded else ""
+        return f"{shown(value)}{bounds} {'for 1M output tokens' if self.is_cost else 'tokens/s'}"
 
     @property
     def _ranking(self) -> str:
+        best = "cheapest" if self.is_cost else "fastest"
         if not self._sound:
-            return "No build can be named the fastest."
-        (leader, *others), close = self._sound, self.contenders
-        doubts = [f" {c.variant} is {c.verdict} on {c.caveat}." for c in close[:3] if c.caveat]
-        if not others:
-            return f"Only {leader.variant} can be ranked, at {leader.figures}.{''.join(doubts)}"
-        if len({one.hardware for one in self._sound}) > 1:
-            doubts.append(" These builds were not all timed on the same hardware.")
-        rival = close[1] if len(close) > 1 else others[0]
-        lead = leader.over(rival)
-        if not lead.interval:
-            return (
-                "Too few runs to name the fastest within budget: it takes "
-                f"{_FEWEST_RUNS} of each build, since timings vary from run to run. Report on a "
-                "history."
-            )
-        margin = (
-            f"{lead.value:.2f}x as fast as {rival.variant} [{lead.interval[0]:.2f}, "
-            f"{lead.interval[1]:.2f}] over {lead.runs} runs"
-        )
-        text = f"Fastest within budget: {leader.variant}, at {leader.figures}. It is {margin}."
-        if len(close) > 1:
-            names = some([one.variant for one in close], most=5)
-            text = f"The fastest within budget is too close to call among {names}. The first is "
-            text += f"{margin}."
-        return text + "".join(doubts)
+            return f"No build can be named the {best}."
+        leader, close = self._sound[0], self.contenders
+        if len(self._sound) == 1:
+            return f"Only {leader.variant} can be ranked, at {self.figures(leader)}."
+        if not self.has_winner:
+            listed = some([f"{one.variant} at {self._amount(one)}" for one in close], "; ", 4)
+            more = "more runs in a history" if leader.runs >= _FEWEST_RUNS else "more `rounds`"
+            return f"The {best} sound build is too close to call: {listed}. It takes {more}."
+        text = f"The {best} sound build is {leader.variant}, at {self._amount(leader)}{self.load}."
+        reference = next((one for one in self.candidates if one.drift.is_reference), None)
+        if leader is reference:
+            return text
+        return f"{text}{self._gain(leader, reference) if reference else ''} {_quality(leader)}"
+
+    def _gain(self, leader: Candidate, reference: Candidate) -> str:
+        ours, theirs = self._merit(leader), self._merit(reference)
+        if not (ours.is_bounded and theirs.is_bounded):
+            return ""
+        low, high, name = ours.low / theirs.high, ours.high / theirs.low, reference.drift.build
+        if self.is_cost:
+            return f" That saves {1 - 1 / low:.0%} to {1 - 1 / high:.0%} against {name}."
+        return f" That is {low:.2f} to {high:.2f} times as fast as {name}."
 
 
-def tradeoffs(checks: Sequence[Check], nights: Sequence[Night]) -> Iterator[Tradeoff]:
-    """Each model's speed against its drift, on the first workload of each kind."""
-    verdicts = build_verdicts(checks)
+def _quality(one: Candidate) -> str:
+    get = one.drift.metrics.get
+    text = f"In quality it costs a KL of {nats(one.kl)}"
+    if get("equivalent_bits") is not None:
+        text += f", as plain rounding to {equivalent_bits(get('equivalent_bits'))} would"
+    if (agreement := get("top1_agreement")) is not None:
+        text += f", and its likeliest token differs {1 - agreement:.1%} of the time"
+    return f"{text}."
+
+
+def tradeoffs(checks: Sequence[Check], nights: Sequence[Night] = ()) -> Iterator[Tradeoff]:
+    """For each model: its speed on the first workload, and its cost on the first sweep, if any."""
     for model in dict.fromkeys(check.model for check in checks):
         own = [check for check in checks if check.model == model]
-        drifts, speeds = _first(own, "kl"), _first(own, SPEED)
-        both = [c for c in speeds.values() if c.variant in drifts and c.metrics[SPEED]]
-        has_peak = all(check.metrics.get("peak_memory_bytes") for check in both)
-        candidates = [
-            Candidate(
-                variant=check.variant,
-                timings=_timings(check, nights, lambda metrics: metrics.get(SPEED)),
-                hardware=check.timing.hardware if check.timing else "",
-                drift=drifts[check.variant],
-                memory=check.metrics.get("peak_memory_bytes" if has_peak else "weight_bytes"),
-                verdict=verdicts[check.variant],
-                caveat=caveat(check.variant, own),
-            )
-            for check in both
-        ]
-        if candidates:
-            rest = sorted({check.variant for check in own} - {check.variant for check in both})
-            label = "peak memory" if has_peak else "weights"
-            yield Tradeoff(model, candidates, label, rest, _cheapest(candidates, own, nights))
+        sweeps = [check for check in own if MAX_RATE in check.metrics]
+        load = " at the highest load within the SLO" if sweeps else ""
+        found = (
+            _tradeoff(own, _first(own, SPEED), nights),
+            _tradeoff(own, _first(sweeps or own, COST), nights, load),
+        )
+        yield from (one for one in found if one.candidates)
 
 
-def _cheapest(builds: Sequence[Candidate], checks: Sequence[Check], nights: Sequence[Night]) -> str:
-    """The sound build whose tokens cost least: on the first sweep, or else the first workload."""
-    sweeps = [check for check in checks if MAX_RATE in check.metrics]
-    priced = _first(sweeps or checks, COST)
+def _tradeoff(
+    checks: Sequence[Check],
+    timed: Mapping[str, Check],
+    nights: Sequence[Night],
+    load: str | None = None,
+) -> Tradeoff:
+    """With a `load`, it is of cost."""
+    is_cost, verdicts, drifts = load is not None, build_verdicts(checks), _first(checks, "kl")
+    both = [check for check in timed.values() if check.variant in drifts and check.metrics[SPEED]]
+    metric = MAX_RATE if load else SPEED
+    timings = [_timings(check, nights, metric) for check in both]
+    has_peak = all(check.metrics.get("peak_memory_bytes") for check in both)
     candidates = []
-    for build in (one for one in builds if one.variant in priced):
-        check = priced[build.variant]
-        tokens = partial(_tokens_for_money, check.metrics["price_per_hour"] or 0.0)
-        candidates.append(replace(build, timings=_timings(check, nights, tokens)))
-    close = Tradeoff("", candidates, "").contenders
-    if sum(one.verdict not in RED for one in candidates) < 2:
-        return ""
-    if len(close) > 1:
-        names = some([one.variant for one in close], most=5)
-        return f"These runs cannot tell which is the cheapest of {names}."
-    [best], load = close, "at the highest load within the SLO" if sweeps else "at this load"
-    text = f"Cheapest within budget: {best.variant}, at {price(1 / best.speed.value)} for a million"
-    text += f" output tokens {load}, and a KL of {nats(best.kl)}."
-    for other in (one for one in candidates if one.drift.is_reference and one is not best):
-        if bounds := best.over(other).interval:
-            least, most = (f"{1 - 1 / bound:.0%}" for bound in bounds)
-            text += f" That saves {least} to {most} against {other.drift.build}."
-    return text
+    for check, runs, mean in zip(both, timings, over_runs(timings), strict=True):
+        figure = mean or on_machine_of(both[0], check, metric)
+        if is_cost:  # At today's price.
+            figure = figure.inverse.times((check.metrics[COST] or 0) * (check.metrics[metric] or 0))
+        memory = check.metrics.get("peak_memory_bytes" if has_peak else "weight_bytes")
+        name, used = check.variant, len(runs) if mean else 1
+        candidates.append(
+            Candidate(
+                name, figure, used, drifts[name], memory, verdicts[name], caveat(name, checks)
+            )
+        )
+    # A server's hardware is not known.
+    local = (c for c in both if not c.ran or c.ran.device_type != "server")
+    return Tradeoff(
+        checks[0].model,
+        candidates,
+        is_cost,
+        load or "",
+        "peak memory" if has_peak else "weights",
+        sorted(verdicts.keys() - {check.variant for check in both}),
+        len({check.timing.hardware for check in local if check.timing}) < 2,
+    )
 
 
-def _tokens_for_money(price_now: float, metrics: Metrics) -> float | None:
-    """The millions of tokens that a run would give for one unit of money, at today's price."""
-    cost, price_then = metrics.get(COST), metrics.get("price_per_hour")
-    return price_then / (cost * price_now) if cost and price_then else None
+def over_runs(timings: Sequence[Mapping[int, float]]) -> list[Bounded | None]:
+    """Each build's geometric mean with its interval, or None if it has too few runs.
+
+    `timings` has each build's logarithms, by run. What the builds have in common in a run is the
+    machine's doing. That is taken out, so that all are shown as on the last run's machine.
+    """
+    known = [(runs, fmean(runs.values())) for runs in timings if len(runs) >= _FEWEST_RUNS]
+    shifts: dict[int, list[float]] = {}
+    for runs, mean in known:
+        for at, value in runs.items():
+            shifts.setdefault(at, []).append(value - mean)
+    machine = {at: fmean(each) if len(each) > 1 else 0.0 for at, each in shifts.items()}
+    # A build's own noise is a part of what has been taken out.
+    inflation = math.sqrt(len(known) / (len(known) - 1)) if len(known) > 1 else 1.0
+
+    def mean_of(runs: Mapping[int, float]) -> Bounded:
+        values = [value - machine[at] + machine[max(machine)] for at, value in runs.items()]
+        error = inflation * stdev(values) / math.sqrt(len(values))
+        margin = float(stdtrit(len(values) - 1, 0.975)) * error
+        return Bounded(*(math.exp(fmean(values) + end) for end in (0, -margin, margin)))
+
+    return [mean_of(runs) if len(runs) >= _FEWEST_RUNS else None for runs in timings]
 
 
 def _first(checks: Sequence[Check], metric: str) -> dict[str, Check]:
@@ -214,21 +228,19 @@ def _first(checks: Sequence[Check], metric: str) -> dict[str, Check]:
     return {c.variant: c for c in measured if c.workload == measured[0].workload}
 
 
-def _timings(
-    check: Check, nights: Sequence[Night], figure: Callable[[Metrics], float | None]
-) -> dict[int, float]:
-    """`figure` in the last runs of the same work and hardware, since its speed was last accepted.
+def _timings(check: Check, nights: Sequence[Night], metric: str) -> dict[int, float]:
+    """The metric in the last runs of the same work and hardware, since the speed was last accepted.
 
     A build that has just become slower is shown as it is now.
     """
     now, last = check.timing, len(nights) - 1
-    found, ids = {last: math.log(figure(check.metrics) or 1.0)}, {now and now.id}
+    found, ids = {last: math.log(check.metrics[metric] or 1.0)}, {now and now.id}
     if check.verdict == "fail" or (now and now.accepted):
         return found
     weights = check.provenance.get("weights")
     for at in reversed(range(last)):
         past = next((one for one in nights[at].checks if one.key == check.key), None)
-        speed = figure(past.metrics) if past else None
+        speed = past.metrics.get(metric) if past else None
         if not past or not speed or past.verdict in RED:
             continue
         if len(found) == _MOST_RUNS or past.provenance.get("weights") != weights:

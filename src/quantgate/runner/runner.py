@@ -14,7 +14,6 @@ from quantgate.checkpoints.fetch import weight_files
 from quantgate.config.matrix import Matrix
 from quantgate.config.selection import parse_shard, shard_of
 from quantgate.config.settings import RunOptions
-from quantgate.config.throughput import SPEED
 from quantgate.config.variant import Variant
 from quantgate.core.results import Check, CheckSpec, Kind, Problem
 from quantgate.core.rule import decide
@@ -73,8 +72,8 @@ class Runner(AbstractContextManager["Runner"]):
         self._progress, self._engine_factory = progress, engine_factory
         variants = [*matrix.variants, *(variant.id for variant in matrix.standby)]
         self._command = Command(self.options.command, variants)
-        # Output tokens a second, by variant and workload.
-        self._speeds: dict[tuple[str, str], float | None] = {}
+        # By variant and workload.
+        self._timings: dict[tuple[str, str], Check] = {}
         self._pending: dict[tuple[str, str, str], _Pending] = {}
 
     def run(
@@ -230,11 +229,11 @@ class Runner(AbstractContextManager["Runner"]):
             accuracy = RecordScores if update and spec.is_reference else CompareScores
             return accuracy(context, build.accuracy_probe(name))
         own_reference = replace(build.variant, reference_engine=None).reference_id
-        reference_speed = self._speeds.get((own_reference, name))
+        reference = self._timings.get((own_reference, name))
         context = replace(context, update=self.options.accept_speed)
         starts_over = self.options.accept_regression
         may_begin = update and (starts_over or not self.store.was_recorded(build.variant))
-        return SpeedSteps(context, self.matrix, timer, build.reload, reference_speed, may_begin)
+        return SpeedSteps(context, self.matrix, timer, build.reload, reference, may_begin)
 
     def _idle_template_variable(self, engine: Engine) -> Problem | None:
         """The problem if the matrix sets a variable for this model alone, to no effect."""
@@ -259,7 +258,7 @@ class Runner(AbstractContextManager["Runner"]):
     def _with_engine(self, check: Check, engine: Engine) -> Check:
         info = engine.info
         if check.kind == "speed":
-            self._speeds[check.variant, check.workload] = check.metrics[SPEED]
+            self._timings[check.variant, check.workload] = check
         sizes = {"weight_bytes": info.weight_bytes, "bits_per_weight": info.bits_per_weight}
         if self.options.is_standalone and engine.weights and info.kernels == "expanded":
             # A check is about the checkpoint, and not about this engine's way of loading it.

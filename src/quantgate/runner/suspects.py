@@ -14,17 +14,20 @@ from quantgate.core.payloads import (
     LAYER_NUMBER,
     BlockShift,
     DriftPayload,
+    HistoryBasis,
     decoder_blocks,
     first_beyond,
     layer_of,
 )
 from quantgate.core.results import Check, Diagnosis, Suspect, SuspectKind
 from quantgate.core.rule import RED
+from quantgate.core.speeds import MACHINE
 from quantgate.engines import host
 from quantgate.engines.engine import Engine
 from quantgate.engines.registry import engine_spec
 from quantgate.errors import InputError, QuantgateError, some
 from quantgate.report.drift import block_change
+from quantgate.report.speed import gpu_state
 from quantgate.store.snapshots import UNSET, Setup, changed_values
 
 _Ranked = tuple[int, Suspect]
@@ -33,6 +36,8 @@ _TENSORS_NAMED = 5
 _OUTLIER = 5
 # This share of its noise is more than one kernel that does not repeat itself moves a block by.
 _CLEAR_MOVE = 0.5
+# A machine that takes this much longer than usual is a suspect.
+_SLOW_MACHINE = 0.1
 # A fingerprint's own rounding is of this size.
 _LEAST_SIZE = 1e-3
 # By the start of a provenance key: its kind, and its rank if the outputs or if the speed failed.
@@ -155,6 +160,7 @@ def rank_suspects(
     changed = changed_values(before, now) if before else {}
     block = _first_block(check.blocks)
     ranked = [*_served_files(check), *_odd_matrices(check), *_settings(check, changed)]
+    ranked += _machine(check)
     if "weights" in changed:
         weights = _weights(tensors, changed["weights"], block, check.blocks)
         ranked += [(rank // 3 if check.kind == "speed" else rank, one) for rank, one in weights]
@@ -163,6 +169,16 @@ def rank_suspects(
     elif block:
         ranked.append(_layer(block, check.blocks))
     return [suspect for _, suspect in sorted(ranked, key=lambda entry: -entry[0])]
+
+
+def _machine(check: Check) -> Iterator[_Ranked]:
+    """A slow machine has been allowed for, but a build may feel it more than it has before."""
+    if state := gpu_state(check):
+        yield _CONFIRMED, Suspect("device", MACHINE, state)
+    slowdowns = (gate.basis.machine for gate in check.gates if isinstance(gate.basis, HistoryBasis))
+    if (slowdown := max(slowdowns, default=0.0)) >= _SLOW_MACHINE:
+        evidence = f"it ran at {1 / (1 + slowdown):.2f}x its usual speed"
+        yield _SYMPTOM, Suspect("device", MACHINE, evidence)
 
 
 def _first_block(blocks: Sequence[BlockShift]) -> BlockShift | None:

@@ -9,6 +9,7 @@ from quantgate.config.matrix import Matrix
 from quantgate.config.throughput import MAX_RATE, SPEED, gated_metrics, table_name
 from quantgate.core.payloads import HistoryBasis, HistoryUse, Level, PairedSpeeds, SpeedPayload
 from quantgate.core.results import Check, Problem, Timing
+from quantgate.core.speeds import Timed, speed_ratio
 from quantgate.engines import host
 from quantgate.engines.engine import Engine
 from quantgate.engines.registry import engine_spec
@@ -18,9 +19,8 @@ from quantgate.speed.gates import (
     SpeedMeasurement,
     comparable,
     compare,
-    is_disturbed,
+    is_gpu_slowed,
     next_pair,
-    strict_gates,
 )
 from quantgate.speed.history_gates import wants_another_run
 from quantgate.speed.interleave import Interleaver
@@ -35,7 +35,7 @@ _HISTORY_GATES = ("speed_step", "speed_creep")
 
 
 class SpeedSteps(Steps[SpeedBaseline, SpeedMeasurement]):
-    """Times a build. `reference_speed` is the reference's in this same run, if it was timed.
+    """Times a build. `reference` is its reference's timing in this same run, if there is one.
 
     `may_begin` says that the run records the build afresh, and so may begin its history.
     """
@@ -46,14 +46,14 @@ class SpeedSteps(Steps[SpeedBaseline, SpeedMeasurement]):
         matrix: Matrix,
         timer: Timer,
         reload: Reload,
-        reference_speed: float | None,
+        reference: Timed | None,
         may_begin: bool = False,
     ) -> None:
         super().__init__(context)
         # Speed is compared on the build's own engine, whichever its drift is compared with.
         self.variant = replace(self.variant, reference_engine=None)
         self._matrix, self._timer, self._reload = matrix, timer, reload
-        self._reference_speed, self._may_begin = reference_speed, may_begin
+        self._reference, self._may_begin = reference, may_begin
         self._workload = matrix.throughput[context.workload]
         self._probe = self._probe_of(self.engine)
         # The other build that is being timed in turn, and what keeps the two loaded.
@@ -74,26 +74,32 @@ class SpeedSteps(Steps[SpeedBaseline, SpeedMeasurement]):
             history=earlier.runs if is_gated else None,
             provenance=earlier.provenance,
             disturbed_runs=earlier.disturbed,
+            usual_gpu=earlier.baseline_gpu,
             against=variant.speed_against,
-            reference=None if variant.is_reference or workload.rate else variant.reference,
+            reference=None if variant.is_reference or workload.is_paced else variant.reference,
         )
 
     def measure(self, baseline: SpeedBaseline) -> SpeedMeasurement:
         workload, info = self._workload, self.engine.info
+        metrics = self._probe.measure(self._timer)
         timing = Timing(
             self._probe.requests.work,
             host.hardware(info.device),
-            yardstick=Yardstick(self.engine).name if self._matrix.history else "",
+            yardstick=Yardstick(self.engine).name,
             slo=structs.asdict(workload.slo) if workload.slo else {},
+            gpu=self._probe.gpu.conditions,
         )
-        metrics = self._probe.measure(self._timer)
-        speed = metrics[SPEED] or 0.0
-        reference = speed if self.variant.is_reference else self._reference_speed
-        metrics["relative_speed"] = speed / reference if reference and not workload.rate else None
+        metrics["relative_speed"] = None
+        if self.variant.is_reference and not workload.is_paced:
+            metrics["relative_speed"] = 1.0
+        elif self._reference and not workload.is_paced:
+            metrics |= speed_ratio(Past(timing, metrics), self._reference).as_metrics(
+                "relative_speed"
+            )
         if price := self.variant.price_per_hour:
             metrics |= token_cost(metrics, price, workload)
-        if workload.rate:
-            metrics["request_rate"] = workload.rate
+        if workload.is_paced:
+            metrics["request_rate"] = self._probe.requests.rate
         if info.max_in_flight and not workload.is_served:
             metrics["requests_in_flight"] = min(info.max_in_flight, workload.requests)
         return SpeedMeasurement([metrics], timing, on_cpu=info.device_type == "cpu")
@@ -115,8 +121,12 @@ class SpeedSteps(Steps[SpeedBaseline, SpeedMeasurement]):
         if wants_another_run(single, len(measurement.runs), thresholds):
             self.engine.unload()
             with self._reload(self.variant) as engine:
-                run = self._probe_of(engine).measure()
-            return replace(measurement, runs=[*measurement.runs, run])
+                probe = self._probe_of(engine)
+                runs = [*measurement.runs, probe.measure()]
+            gpu = sorted({*measurement.timing.gpu, *probe.gpu.conditions})
+            return replace(
+                measurement, runs=runs, timing=structs.replace(measurement.timing, gpu=gpu)
+            )
         wanted = next_pair(measurement, baseline, thresholds)
         if wanted is None:
             return None
@@ -132,12 +142,13 @@ class SpeedSteps(Steps[SpeedBaseline, SpeedMeasurement]):
         self, check: Check, measurement: SpeedMeasurement, baseline: SpeedBaseline
     ) -> Check:
         probe, workload = self._probe, self._workload
+        swept = probe.searches[0].tried if probe.searches else {}
         level = Level(table_name(workload), workload.streams or 0, workload.rate or 0)
         payload = SpeedPayload(
             round_seconds=[one.seconds for one in probe.rounds],
             level=level if workload.is_served else None,
             slo_share=workload.slo.share if workload.slo else None,
-            sweep=[{"request_rate": rate, **probe.swept[rate]} for rate in sorted(probe.swept)],
+            sweep=[{"request_rate": rate, **swept[rate]} for rate in sorted(swept)],
             interleaved={
                 build: PairedSpeeds(
                     one.mode,
@@ -189,25 +200,25 @@ class SpeedSteps(Steps[SpeedBaseline, SpeedMeasurement]):
             return structs.replace(check, updated=self._accepted_change(measurement))
         other_work = sum(past.timing.work != timing.work for past in history)
         other_hardware = len(history) - other_work - len(comparable(history, timing))
-        thresholds, problems = self.context.thresholds, self.context.store.history.problems
+        problems = self.context.store.history.problems
         undecided = [gate for gate in check.gates if gate.verdict in ("inconclusive", "measured")]
-        disturbed = is_disturbed(strict_gates(measurement, baseline, thresholds).gates, thresholds)
+        bases = [gate.basis for gate in undecided if isinstance(gate.basis, HistoryBasis)]
+        disturbed = any(basis.is_disturbed for basis in bases)
         in_a_row = baseline.disturbed_runs + 1 if disturbed else 0
         used = HistoryUse(problems, other_work, other_hardware, in_a_row)
         check, changed = (
             check.with_payload(history=used),
             changes(baseline.provenance, self.engine.provenance),
         )
+        check = structs.replace(check, changes=changed if baseline.provenance else None)
         if check.failed_gates & {*_HISTORY_GATES}:
-            return structs.replace(check, changes=changed, remedy="accept_speed")
+            return structs.replace(check, remedy="accept_speed")
         if check.cause == "lost_history":
             return structs.replace(check, remedy="begin_history")
-        # The history would learn a slower build as the effect of a slow machine.
-        excused = [g.basis.allowed_for for g in undecided if isinstance(g.basis, HistoryBasis)]
-        is_in_doubt = disturbed or max(excused, default=0.0) >= thresholds.min_change
-        timing = structs.replace(
-            timing, left_out=is_in_doubt and bool(changed), disturbed=disturbed
-        )
+        # The history would learn a slower build as the effect of a slow machine, and a slowed GPU
+        # as the usual speed.
+        left_out = (disturbed and bool(changed)) or is_gpu_slowed(timing, baseline)
+        timing = structs.replace(timing, left_out=left_out and bool(history), disturbed=disturbed)
         return structs.replace(check, timing=timing)
 
     def _outputs(self) -> list[tuple[str, str]]:
@@ -217,8 +228,8 @@ class SpeedSteps(Steps[SpeedBaseline, SpeedMeasurement]):
         return [(decode(prompt), answer.text) for prompt, answer in answers]
 
     def _probe_of(self, engine: Engine) -> ThroughputProbe:
-        yardstick = Yardstick(engine) if self._matrix.history else None
-        return ThroughputProbe(engine, self._workload, yardstick)
+        has_history = bool(self._matrix.history)
+        return ThroughputProbe(engine, self._workload, Yardstick(engine), adds_rounds=has_history)
 
     def _interleaver_for(self, build: str, baseline: SpeedBaseline) -> Interleaver:
         if self._interleaver and self._interleaver[0] == build:

@@ -1,24 +1,25 @@
 """Compares a timing with its limits, its history and other builds. Pure functions."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import get_args
 
 from quantgate.config.throughput import MAX_RATE, SPEED, THROUGHPUTS
-from quantgate.core.payloads import HistoryBasis, Metrics
+from quantgate.core.payloads import GpuCondition, Metrics
 from quantgate.core.results import Problem, Timing
 from quantgate.core.rule import Estimate, Gate, Limits
+from quantgate.core.speeds import yardstick_costs
 from quantgate.core.thresholds import Thresholds
 from quantgate.speed.history_gates import history_gates, runs_known
-from quantgate.speed.machine import YARDSTICK_METRICS, MachineFit, RunCosts
 from quantgate.speed.metrics import SLO_RATES, cost
 from quantgate.speed.paired_gates import Interleaving, Need, PairTest
+from quantgate.speed.prediction import RunCost
 from quantgate.steps import Comparison
 from quantgate.store.history import Past
 
-# Two single runs, of two builds, give their ratio of speeds to within this factor.
+# Whatever their interval, two single runs give a ratio of speeds only to within this factor.
 _SINGLE_RUN_NOISE = 1.5
 # Short rounds are cheap, so by default a pair of loads gets a minute of them, up to this many.
 _SECONDS_A_LOAD, _MOST_SHORT_PAIRS = 60, 150
@@ -54,6 +55,8 @@ class SpeedBaseline:
     provenance: Mapping[str, str] = field(default_factory=dict)
     # How many of them, in a row up to the last, were on a machine too disturbed to decide.
     disturbed_runs: int = 0
+    # What slowed the GPU when the baseline was accepted, and is therefore a part of it.
+    usual_gpu: Collection[GpuCondition] = ()
     # The builds that it must keep up with, and must beat by `min_speedup`.
     against: str | None = None
     reference: str | None = None
@@ -62,17 +65,7 @@ class SpeedBaseline:
 def compare(
     measurement: SpeedMeasurement, baseline: SpeedBaseline, thresholds: Thresholds
 ) -> Comparison:
-    """The gates that the matrix asks for. On a disturbed machine, they may be left undecided."""
-    gates, problem = strict_gates(measurement, baseline, thresholds)
-    if baseline.disturbed_runs < MOST_DISTURBED_RUNS and is_disturbed(gates, thresholds):
-        gates = [replace(gate, must_decide=False) if _is_time(gate) else gate for gate in gates]
-    return Comparison(gates, problem)
-
-
-def strict_gates(
-    measurement: SpeedMeasurement, baseline: SpeedBaseline, thresholds: Thresholds
-) -> Comparison:
-    """The gates, before a disturbance excuses any. Each metric that they judge must be reported."""
+    """The gates that the matrix asks for. Each metric that they judge must be reported."""
     runs = measurement.runs
     at_most = dict(baseline.at_most)
     if thresholds.budget.peak_memory_gib is not None:
@@ -90,6 +83,8 @@ def strict_gates(
         for metric, limit in limits.items()
         if metric not in unreported
     ]
+    if is_gpu_slowed(measurement.timing, baseline):
+        gates = [gate if gate.metric.endswith("_bytes") else _unless_met(gate) for gate in gates]
     for metric in compared:
         if metric not in unreported:
             gates += _compared(metric, measurement, baseline, thresholds)
@@ -103,18 +98,9 @@ def strict_gates(
     return Comparison(gates, Problem("input", message))
 
 
-def is_disturbed(gates: Sequence[Gate], thresholds: Thresholds) -> bool:
-    """Whether a time is inconclusive, on a machine that was `min_change` off its usual speed.
-
-    Only the yardstick can show that. A slow run of the build itself must never excuse it.
-    """
-    found = (gate.basis for gate in gates if isinstance(gate.basis, HistoryBasis))
-    is_off = any(one.disturbance >= thresholds.min_change for one in found)
-    return is_off and any(gate.verdict == "inconclusive" and _is_time(gate) for gate in gates)
-
-
-def _is_time(gate: Gate) -> bool:
-    return not gate.metric.endswith("_bytes")
+def is_gpu_slowed(timing: Timing, baseline: SpeedBaseline) -> bool:
+    """Whether the GPU was throttled or shared in a way that the baseline's was not."""
+    return bool({*timing.gpu}.difference(baseline.usual_gpu))
 
 
 def next_pair(
@@ -175,12 +161,18 @@ def _limit_gate(metric: str, limit: float, higher_is_better: bool, runs: Sequenc
     return Gate("speed_limit", Estimate.exact(best, len(runs)), limits, metric=metric)
 
 
+def _unless_met(gate: Gate) -> Gate:
+    """A limit that is missed on a slowed GPU may be met on a sound one, so it cannot fail."""
+    unknown = {"high": math.inf} if gate.limits.higher_is_better else {"low": -math.inf}
+    return replace(gate, estimate=replace(gate.estimate, **unknown))  # type: ignore[arg-type]
+
+
 def _compared(
     metric: str, measurement: SpeedMeasurement, baseline: SpeedBaseline, thresholds: Thresholds
 ) -> list[Gate]:
     gates = []
     if baseline.history is not None:
-        gates += _against_history(metric, measurement, baseline.history, thresholds)
+        gates += _against_history(metric, measurement, baseline, thresholds)
     if baseline.against:
         gates.append(
             _pair_test(measurement, baseline, thresholds, baseline.against, metric).slowdown()
@@ -192,14 +184,13 @@ def _compared(
 
 
 def _against_history(
-    metric: str, measurement: SpeedMeasurement, history: Sequence[Past], thresholds: Thresholds
+    metric: str, measurement: SpeedMeasurement, baseline: SpeedBaseline, thresholds: Thresholds
 ) -> list[Gate]:
-    """Allows for the machine's speed, once enough runs have timed tonight's yardstick."""
-    now = measurement.timing
+    now, is_time = measurement.timing, not metric.endswith("_bytes")
 
     def epochs(needs_yardstick: bool) -> list[list[Metrics]]:
         found: list[list[Metrics]] = [[]]
-        for past in comparable(history, now):
+        for past in comparable(baseline.history or (), now):
             if past.timing.accepted:
                 found.append([])
             has_same_slo = metric not in SLO_RATES or past.timing.slo == now.slo
@@ -208,19 +199,26 @@ def _against_history(
                 found[-1].append(past.metrics)
         return found
 
-    def costs(run: Metrics) -> RunCosts:
+    def costs(run: Metrics) -> RunCost:
         own = cost(run, metric) or 0.0
-        if is_fitted and metric in THROUGHPUTS:
+        if metric in THROUGHPUTS:
             # By the mean round, as the yardstick is. On a machine that is now fast and now slow,
             # the median lands on one side or the other.
             own += (cost(run, "mean_round_seconds") or 0) - (cost(run, "round_seconds") or 0)
-        return RunCosts(own, tuple(cost(run, name) or 0.0 for name in YARDSTICK_METRICS))
+        waiting, *work = yardstick_costs(run if is_time else {})
+        # Only the time spent waiting for a core means the same on every yardstick.
+        return RunCost(own, [waiting, *(work if has_same_yardstick else [0.0] * len(work))])
 
-    has_enough = runs_known(epochs(needs_yardstick=True)) >= thresholds.repeats.min_runs
-    is_fitted = has_enough and bool(now.yardstick) and not metric.endswith("_bytes")
-    past = [[*map(costs, epoch)] for epoch in epochs(is_fitted)]
-    fit = MachineFit(past, measurement.on_cpu, thresholds.repeats.window) if is_fitted else None
-    return history_gates(past, [*map(costs, measurement.runs)], thresholds, fit)
+    known, with_yardstick = (runs_known(epochs(needed)) for needed in (False, True))
+    has_same_yardstick = with_yardstick >= min(known, thresholds.repeats.min_runs)
+    return history_gates(
+        [[*map(costs, epoch)] for epoch in epochs(has_same_yardstick)],
+        [*map(costs, measurement.runs)],
+        thresholds,
+        on_cpu=measurement.on_cpu,
+        may_wait=baseline.disturbed_runs < MOST_DISTURBED_RUNS,
+        gpu_is_slowed=is_time and is_gpu_slowed(now, baseline),
+    )
 
 
 def _speedup_gate(
@@ -228,11 +226,10 @@ def _speedup_gate(
 ) -> Gate:
     """One run of each build is enough to pass an ample speed-up. Otherwise, pairs decide."""
     assert baseline.reference
-    required, seen = thresholds.budget.min_speedup or 0.0, measurement.runs[0].get("relative_speed")
-    gate = _pair_test(measurement, baseline, thresholds, baseline.reference, SPEED).speedup(
-        required
-    )
-    if seen is None or seen / _SINGLE_RUN_NOISE < required:
+    required, get = thresholds.budget.min_speedup or 0.0, measurement.runs[0].get
+    test = _pair_test(measurement, baseline, thresholds, baseline.reference, SPEED)
+    gate, seen = test.speedup(required), get("relative_speed") or 0.0
+    low = min(seen / _SINGLE_RUN_NOISE, get("relative_speed_low") or 0.0)
+    if low < required:
         return gate
-    low, high = seen / _SINGLE_RUN_NOISE, seen * _SINGLE_RUN_NOISE
-    return replace(gate, estimate=Estimate(seen, low, high, min_detectable=required))
+    return replace(gate, estimate=Estimate(seen, low, min_detectable=required))

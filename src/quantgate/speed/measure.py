@@ -7,27 +7,34 @@ import time
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from itertools import count, pairwise
 
 from quantgate.config.schema import ThroughputWorkload
-from quantgate.config.throughput import MAX_RATE, PHASE_RATES
+from quantgate.config.throughput import ENERGY, MAX_RATE, PHASE_RATES
 from quantgate.core.payloads import Metrics
 from quantgate.engines.engine import Engine
 from quantgate.engines.protocol import Traffic
 from quantgate.errors import EngineError, InputError
+from quantgate.speed.gpu import GpuMonitor
 from quantgate.speed.machine import Reading, Yardstick, as_metrics
-from quantgate.speed.metrics import Round, median_rate, serving_metrics, speed_metrics
+from quantgate.speed.metrics import (
+    Round,
+    cache_metrics,
+    median_rate,
+    serving_metrics,
+    speed_metrics,
+)
 from quantgate.speed.requests import Requests
+from quantgate.speed.sweep import Search, search, sweep_metrics
 
 # Engines cache whole blocks, so a chance match of a leading token or two is no cache hit.
 _CHANCE_MATCH = 4
-# Against a yardstick, rounds are added until the ratio has this standard error, or there are this
-# many, or they have taken this long.
+# For a history, rounds are added until their ratio to the yardstick has this standard error, or
+# there are this many, or they have taken this long.
 _PRECISION, _MOST_ROUNDS, _MOST_SECONDS = 0.02, 36, 60.0
 # Rounds that are within this factor of each other need no more, whatever the yardstick does.
 _STEADY = 1.01
-# A sweep goes down to 1/16 of the saturated rate, and narrows its answer to within 5%.
-_HALVINGS, _BISECTIONS = 4, 4
 
 # Calls a function so many times. The function runs one round and returns the engine's seconds.
 Timer = Callable[[Callable[[], float], int], None]
@@ -45,7 +52,10 @@ class RequestsFailed(EngineError):
 
 
 class ThroughputProbe:
-    """One run of a workload. Runs with the same `salt` have the same prompts."""
+    """One run of a workload. Runs with the same `salt` have the same prompts.
+
+    With `adds_rounds`, it goes on past the workload's rounds while the timing is noisy.
+    """
 
     def __init__(
         self,
@@ -53,13 +63,15 @@ class ThroughputProbe:
         workload: ThroughputWorkload,
         yardstick: Yardstick | None = None,
         salt: str = "",
+        adds_rounds: bool = False,
     ) -> None:
+        self._adds_rounds = adds_rounds
+        self.gpu = GpuMonitor(())
         self.engine, self.workload, self._yardstick = engine, workload, yardstick
         self.rounds: list[Round] = []
         # The yardstick's, from before the first timed round to after the last.
         self.readings: list[Reading] = []
-        # The metrics at each request rate that a sweep has tried.
-        self.swept: dict[float, Metrics] = {}
+        self.searches: list[Search] = []
         # A server may still have the prompts of an earlier run with this seed in its cache.
         salt = secrets.token_hex(8) if engine.info.keeps_cache else salt
         self.requests = Requests(workload, engine.tokenizer, salt)
@@ -79,18 +91,19 @@ class ThroughputProbe:
             return self.rounds[-1].seconds
 
         with self.warmed_up(workload.warmup):
+            self.gpu = GpuMonitor(self.engine.gpu_processes())
             self._read_yardstick()
             timer(timed_round, workload.rounds)
             while self._needs_another_round():
                 timed_round()
-            metrics = self._metrics(self.rounds, has_sweep=True)
+            metrics = self._metrics(self.rounds, searches=workload.rounds)
         metrics |= as_metrics(self.readings) if self.readings else {}
         return metrics | {"load_seconds": self.engine.load_seconds}
 
     def sample(self, wanted: Collection[str], label: str) -> Metrics:
         """One round, within `warmed_up`. Metrics that take further work are there if `wanted`."""
         one = self._round(label, has_phases=any(name in wanted for name in PHASE_RATES))
-        return self._metrics([one], has_sweep=MAX_RATE in wanted)
+        return self._metrics([one], searches=int(MAX_RATE in wanted))
 
     @contextmanager
     def warmed_up(self, rounds: int) -> Iterator[None]:
@@ -110,39 +123,37 @@ class ThroughputProbe:
                     f"request {number} from {file} {problem}: leave it out, or raise that length"
                 )
 
-    def _metrics(self, rounds: list[Round], has_sweep: bool) -> Metrics:
+    def _metrics(self, rounds: list[Round], searches: int) -> Metrics:
         workload, metrics = self.workload, speed_metrics(rounds)
         if not workload.request_rate:
             metrics["prefill_tokens_per_second"] = median_rate(one.prefill_rate for one in rounds)
             metrics["decode_tokens_per_second"] = median_rate(one.decode_rate for one in rounds)
-        if workload.is_sweep and has_sweep:
+        if self.requests.share_prefixes:
+            metrics |= cache_metrics(rounds)
+        if workload.is_sweep and searches:
             # Its throughput stays that of the saturated rounds.
-            metrics = self._sweep(metrics["requests_per_second"] or 0.0) | metrics
+            found = self._sweep(metrics, searches)
+            metrics = found | metrics | {ENERGY: found[ENERGY]}
         elif workload.is_served:
             metrics |= serving_metrics(rounds, workload)
         return metrics | {"peak_memory_bytes": self.engine.peak_memory()}
 
-    def _sweep(self, saturated: float) -> Metrics:
-        """The highest request rate that meets the SLO, with the latencies at that rate.
-
-        Above the saturated rate the queue grows without end, though a short round may not show it.
-        """
-        slo, swept = self.workload.slo, self.swept
+    def _sweep(self, saturated: Metrics, searches: int) -> Metrics:
+        """The highest request rate that meets the SLO, with the latencies at that rate."""
+        slo, most, self.searches = self.workload.slo, saturated["requests_per_second"] or 0.0, []
         assert slo
-        swept.clear()
 
-        def meets(rate: float) -> bool:
-            rounds = [self._run(self._traffic(rate), f"the sweep, at {rate:.3g} requests/s")]
-            swept[rate] = speed_metrics(rounds) | serving_metrics(rounds, self.workload)
+        def run(number: int, rate: float) -> Metrics:
+            label = f"search {number + 1} of {searches}, at {rate:.3g} requests/s"
+            rounds = [self._run(self._traffic(rate, number), label)]
             self._read_yardstick()
-            return (swept[rate]["slo_attainment"] or 0.0) >= slo.share
+            return speed_metrics(rounds) | serving_metrics(rounds, self.workload)
 
-        good = next(filter(meets, (saturated / 2**n for n in range(_HALVINGS + 1))), 0.0)
-        bad = 2 * good
-        for _ in range(_BISECTIONS if 0 < good < saturated else 0):
-            middle = math.sqrt(good * bad)
-            good, bad = (middle, bad) if meets(middle) else (good, middle)
-        return swept[good or min(swept)] | {MAX_RATE: good}
+        for number in range(searches):
+            near = self.searches[0].rate if number else None
+            if near != 0:  # If no rate meets the SLO, one search is enough.
+                self.searches.append(search(partial(run, number), slo.share, most, near))
+        return sweep_metrics(self.searches, saturated["round_spread"])
 
     def _round(self, label: str, has_phases: bool) -> Round:
         """With `has_phases`, prefill is timed alone too, unless timestamps set it apart."""
@@ -161,7 +172,7 @@ class ThroughputProbe:
 
     def _needs_another_round(self) -> bool:
         seconds = [one.seconds for one in self.rounds]
-        if not self.readings or len(seconds) >= _MOST_ROUNDS or sum(seconds) >= _MOST_SECONDS:
+        if not self._adds_rounds or len(seconds) >= _MOST_ROUNDS or sum(seconds) >= _MOST_SECONDS:
             return False
         around = map(statistics.geometric_mean, pairwise(one.seconds for one in self.readings))
         ratios = [math.log(own / read) for own, read in zip(seconds, around, strict=True)]
@@ -170,13 +181,15 @@ class ThroughputProbe:
         is_steady = max(seconds) <= _STEADY * min(seconds)
         return not is_steady and statistics.stdev(ratios) / math.sqrt(len(ratios)) > _PRECISION
 
-    def _traffic(self, rate: float | None = None) -> Traffic:
-        return self.requests.for_round(next(self._numbers), rate)
+    def _traffic(self, rate: float | None = None, search: int = 0) -> Traffic:
+        return self.requests.for_round(next(self._numbers), rate, search)
 
     def _run(self, traffic: Traffic, label: str) -> Round:
-        """Time one round. A failed request or a hit in the prefix cache is an error."""
+        """Time one round. A failed request is an error, and so is a cache hit that is not meant."""
         start = time.perf_counter()
-        served, seconds = self.engine.run_round(traffic, f"in {label}")
+        with self.gpu.watching() as energy:
+            served, seconds = self.engine.run_round(traffic, f"in {label}")
+            wall_seconds = time.perf_counter() - start
         if served.errors:
             failed, requests = len(served.errors), len(traffic.prompts)
             reason = f"{failed} of {requests} requests failed in {label}: {served.errors[0]}"
@@ -184,6 +197,7 @@ class ThroughputProbe:
                 reason += " If the server turns away what it has no room for, set `concurrency`."
             raise RequestsFailed(reason, failed)
         hits = (answer.cached_tokens for answer in served.completions)
-        if cached := sum(tokens for tokens in hits if tokens > _CHANCE_MATCH):
+        cached = sum(tokens for tokens in hits if tokens > _CHANCE_MATCH)
+        if cached and not self.requests.share_prefixes:
             raise EngineError(f"{cached} prompt tokens of {label} came from a prefix cache")
-        return Round(seconds, time.perf_counter() - start, traffic.prompts, served)
+        return Round(seconds, wall_seconds, traffic.prompts, served, joules=energy.joules)

@@ -10,10 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from quantgate.config.schema import ThroughputWorkload
-from quantgate.config.throughput import COST, MAX_RATE, percentiles
+from quantgate.config.throughput import COST, ENERGY, MAX_RATE, percentiles
 from quantgate.core.payloads import Metrics
 from quantgate.engines.logprobs import Floats
 from quantgate.engines.protocol import Completion, Served
+from quantgate.speed.requests import repeated_share
 
 # The steps that give the decode rate have at least this share of the largest batch.
 _NEARLY_FULL = 0.9
@@ -96,6 +97,8 @@ class Round:
     served: Served
     # Of another round, with prompts of the same lengths and a single token for each answer.
     prefill_only_seconds: float | None = None
+    # The energy that the engine's GPUs used.
+    joules: float | None = None
 
     @cached_property
     def phases(self) -> Phases:
@@ -132,6 +135,10 @@ def speed_metrics(rounds: Sequence[Round]) -> Metrics:
     requests, given, made = len(rounds[0].prompts), rounds[0].input_tokens, rounds[0].output_tokens
     seconds = statistics.median(r.seconds for r in rounds)
     wall_seconds = sum(r.wall_seconds for r in rounds)
+    log_seconds, joules = (
+        [math.log(r.seconds) for r in rounds],
+        median_rate(r.joules for r in rounds),
+    )
     return {
         "output_tokens_per_second": made / seconds,
         "total_tokens_per_second": (given + made) / seconds,
@@ -139,10 +146,21 @@ def speed_metrics(rounds: Sequence[Round]) -> Metrics:
         "round_seconds": seconds,
         "mean_round_seconds": statistics.geometric_mean(r.seconds for r in rounds),
         "rounds": len(rounds),
+        "round_spread": statistics.stdev(log_seconds) if len(rounds) > 1 else None,
+        ENERGY: joules and joules / made,
         "requests": requests,
         "input_tokens": given,
         "output_tokens": made,
         "harness_overhead": wall_seconds / sum(r.seconds for r in rounds) - 1,
+    }
+
+
+def cache_metrics(rounds: Sequence[Round]) -> Metrics:
+    """The share of prompt tokens that repeat, and the share that the engine found in its cache."""
+    hits = sum(answer.cached_tokens for r in rounds for answer in r.served.completions)
+    return {
+        "repeated_tokens": repeated_share(rounds[0].prompts),
+        "cache_hit_rate": hits / sum(r.input_tokens for r in rounds),
     }
 
 
@@ -176,7 +194,11 @@ def token_cost(metrics: Metrics, price_per_hour: float, workload: ThroughputWork
         rate = 0.0
     each_hour = 3600 * rate * (metrics["output_tokens"] or 0) / workload.requests
     cost = 1e6 * price_per_hour / each_hour if each_hour else None
-    return {"price_per_hour": price_per_hour, COST: cost}
+    found = {"price_per_hour": price_per_hour, COST: cost}
+    for end, other_end in (("low", "high"), ("high", "low")):
+        if cost and (bound := metrics.get(f"{MAX_RATE}_{other_end}")):
+            found[f"{COST}_{end}"] = cost * rate / bound
+    return found
 
 
 def is_rate(name: str) -> bool:

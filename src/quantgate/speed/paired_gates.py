@@ -15,6 +15,7 @@ from scipy.special import ndtri, stdtrit
 
 from quantgate.core.payloads import Metrics, Mode, PairBasis
 from quantgate.core.rule import POWER, Estimate, Gate, Limits, verdict_of
+from quantgate.core.speeds import LOAD_NOISE
 from quantgate.core.statistics import TWO_SIDED, mean_lower_bound, standard_error
 from quantgate.core.thresholds import Thresholds
 from quantgate.engines.logprobs import Floats
@@ -27,8 +28,6 @@ Need = Literal["rounds", "loads", "reloading"]
 
 # The standard deviation of one pair's cost on a very noisy machine.
 _WORST_NOISE = 0.5
-# The standard deviation that is allowed for between one pair of loads and the next.
-_LOAD_NOISE = 0.03
 # The pairs of loads that a pass takes, and that a failure takes.
 _LOADS_TO_PASS, _LOADS_TO_FAIL = 2, 3
 # Pairs of loads that are surely this far apart are too unlike for three of them to decide.
@@ -75,7 +74,7 @@ class PairTest:
     def speedup(self, required: float) -> Gate:
         """The gate on this build's speed over the other's."""
         # With a load for each timing, the loads' luck is already a part of each pair's noise.
-        load_noise = _LOAD_NOISE if self.shares_loads else 0.0
+        load_noise = LOAD_NOISE if self.shares_loads else 0.0
         estimate = self._estimate(load_noise, 2 * TWO_SIDED, -math.log(required))
         limits = Limits.budget(required, "user", higher_is_better=True)
         as_speed = estimate.converted(lambda cost: math.exp(-cost))
@@ -131,14 +130,14 @@ class PairTest:
             errors, loads = self._errors, len(means)
             # A mean plus one standard error cannot fall when one of its values rises.
             low = min(low, float((means + errors).min()) - least)
-            high = max(high + _LOAD_NOISE / math.sqrt(loads), float(means.max()))
+            high = max(high + LOAD_NOISE / math.sqrt(loads), float(means.max()))
             if loads < _LOADS_TO_FAIL:
                 low = min(low, tolerance - least)
             if loads < _LOADS_TO_PASS:
                 high = math.inf
             error = max(math.hypot(*errors) / loads, standard_error(means) if loads > 1 else 0.0)
             in_each = float(ndtri(POWER ** (1 / _LOADS_TO_FAIL)))
-            to_fail += in_each * math.hypot(_LOAD_NOISE, errors.mean()) - float(errors.mean())
+            to_fail += in_each * math.hypot(LOAD_NOISE, errors.mean()) - float(errors.mean())
             most_pairs *= _LOADS_TO_FAIL
         by_noise = float(stdtrit(len(costs) - 1, 1 - level)) * error
         by_power = float(stdtrit(len(costs) - 1, POWER)) * error

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from msgspec import Struct, field
 
-from quantgate.core.payloads import Metrics
+from quantgate.core.payloads import GpuCondition, Metrics
 from quantgate.core.results import Check, CheckSpec, Timing
 from quantgate.core.rule import RED
 from quantgate.data.stored import OtherFormat
@@ -60,6 +60,12 @@ class EarlierRuns(Struct):
     provenance: dict[str, str] = field(default_factory=dict)
     # How many of the latest runs, in a row, were on a machine too disturbed to decide.
     disturbed: int = 0
+
+    @property
+    def baseline_gpu(self) -> list[GpuCondition]:
+        """What slowed the GPU in the run that was last accepted, or else in the first."""
+        accepted = [run for run in self.runs if run.timing.accepted] or self.runs[:1]
+        return accepted[-1].timing.gpu if accepted else []
 
 
 class History(Struct):

@@ -8,11 +8,12 @@ from pathlib import Path
 from msgspec import Struct
 
 from quantgate.core.results import Check, CheckSpec
+from quantgate.core.speeds import with_machine_as_suspect, with_relative_speeds
 from quantgate.errors import InputError, some
 from quantgate.ownership import Busy, Output, locked
 from quantgate.store.history import add_to_history
 from quantgate.store.migrations import read_migrated
-from quantgate.store.results import FORMAT, Results, Shard, timestamp, with_relative_speeds
+from quantgate.store.results import FORMAT, Results, Shard, timestamp
 
 # pytest's exit statuses.
 FAILED, USAGE_ERROR = 1, 4
@@ -98,6 +99,8 @@ class Recorder:
                 f"The run stopped early, and {len(missing)} of {len(self._planned)} checks were "
                 f"never made or stored: {some(missing)}."
             )
+        if not results.shard:
+            results.checks = with_machine_as_suspect(results.checks)
         results.ended = timestamp()
         results.exit_status = exit_status or (FAILED if results.problems else 0)
         if problem := self._try_to_write():

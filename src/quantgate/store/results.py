@@ -1,15 +1,13 @@
 """`results.json`: every check of one run."""
 
 import secrets
-from collections.abc import Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Self
 
 import msgspec
-from msgspec import Struct, field, structs
+from msgspec import Struct, field
 
-from quantgate.config.throughput import SPEED
 from quantgate.core.results import Check
 from quantgate.core.rule import GREEN, Verdict, overall
 from quantgate.ownership import Output
@@ -91,24 +89,3 @@ class Results(Struct, kw_only=True):
 def timestamp() -> str:
     """The present time, as results hold it."""
     return datetime.now(UTC).isoformat(timespec="milliseconds")
-
-
-def with_relative_speeds(checks: Sequence[Check]) -> list[Check]:
-    """The checks, with each timing's speed over that of its reference on the same hardware.
-
-    The reference may have been timed by another worker or shard.
-    """
-
-    def key(check: Check, build: str) -> tuple[str, ...]:
-        hardware = check.timing.hardware if check.timing else ""
-        return check.kind, check.engine, check.model, build, check.workload, hardware
-
-    speeds = {key(check, check.build): check.metrics.get(SPEED) for check in checks}
-    found = []
-    for check in checks:
-        own, theirs = check.metrics.get(SPEED), speeds.get(key(check, check.reference))
-        # At a fixed request rate, every build has the same throughput.
-        if own and theirs and "request_rate" not in check.metrics:
-            check = structs.replace(check, metrics=check.metrics | {"relative_speed": own / theirs})
-        found.append(check)
-    return found

@@ -5,9 +5,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime, timedelta
 from itertools import islice, permutations
 
+from quantgate.core.speeds import with_machine_as_suspect, with_relative_speeds
 from quantgate.errors import InputError
 from quantgate.files import digest
-from quantgate.store.results import Results, with_relative_speeds
+from quantgate.store.results import Results
 
 # The user's own, and then those of GitHub Actions, GitLab CI and Buildkite.
 _RUN_VARIABLES = ("QUANTGATE_RUN_ID", "GITHUB_RUN_ID", "CI_PIPELINE_ID", "BUILDKITE_BUILD_ID")
@@ -50,6 +51,7 @@ def merge_shards(parts: Sequence[Results], last_merge: str = "", run_id: str = "
             found = ["It made no check."]
         problems += [f"Shard {index} of {count}: {problem}" for problem in found]
     checks = with_relative_speeds([c for index in sorted(by_index) for c in by_index[index].checks])
+    checks = with_machine_as_suspect(checks)
     order = {variant: at for at, variant in enumerate(shards[0].variants)}
     checks.sort(key=lambda check: order.get(check.variant, len(order)))
     if all(check.verdict == "skipped" for check in checks):
