@@ -42,7 +42,7 @@ def graders(scratch, characters=200_000):
     loops = [loop * (int(characters) // len(loop)) for loop in LOOPS]
     for name, (grader, row) in graded.items():
         if name == "math500":  # math-verify has a time limit of its own.
-            grader._equivalence.check = lambda *_: ("", False)
+            grader._equivalence.check = lambda *_: False
         frames = [str, lambda text: f"The answer is \\boxed{{{text}}}"]
         if name == "health_literacy":
             frames[1] = lambda text: json.dumps({"low_health_literacy": text})

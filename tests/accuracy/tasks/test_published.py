@@ -5,7 +5,7 @@ import random
 from pathlib import Path
 
 import pytest
-from support.data import public, read_rows, write_rows
+from support.data import graded_endings, public, read_rows, task, write_rows
 
 from quantgate.cli.main import main
 
@@ -26,8 +26,9 @@ def test_gsm8k_grades_are_the_authors(score, model):
     assert [row["correct"] for row in rows] == [row["published_correct"] for row in rows]
 
 
-@pytest.mark.parametrize(("model", "right"), [("gpt", 471), ("qwen3", 298)])
+@pytest.mark.parametrize(("model", "right"), [("gpt", 481), ("qwen3", 299)])
 def test_math500_grades(score, model, right):
+    """math-verify alone finds 471 and 298. It does not read `pi` with no backslash."""
     rows = score("math500", public("math500", "outputs", f"{model}.jsonl"))
     assert sum(row["correct"] for row in rows) == pytest.approx(right, abs=1)
 
@@ -103,3 +104,31 @@ def test_lm_evals_samples_are_compared_filter_by_filter(capsys):
     assert main(["compare", *files, "--json"]) == 1
     found = json.loads(capsys.readouterr().out)
     assert [(f["n"], f["verdict"]) for f in found["filters"].values()] == [(12, "inconclusive")] * 2
+
+
+def test_lm_eval_logs_that_name_no_filter_have_one_for_each_pass(tmp_path, capsys):
+    for name, right in (("ref", 54), ("new", 30)):
+        passes = [[1.0] * 60, [float(n < right) for n in range(60)]]
+        rows = [
+            {"doc_id": n, "filtered_resps": ["a"], "exact_match": score}
+            for scores in passes
+            for n, score in enumerate(scores)
+        ]
+        write_rows(tmp_path / name / "samples_sums.jsonl", rows)
+    assert main(["compare", str(tmp_path / "ref"), str(tmp_path / "new")]) == 1
+    assert "fail" in capsys.readouterr().out.lower()
+
+
+def test_the_original_math_layout_has_its_answer_in_its_solution(tmp_path):
+    rows = [{"problem": "Halve 1.", "solution": "It is $\\boxed{\\frac{1}{2}}$."}]
+    [item] = task("math500", data=str(write_rows(tmp_path / "math.jsonl", rows))).items
+    assert item.fields["gold_answer"] == "\\frac{1}{2}"
+
+
+@pytest.mark.parametrize(
+    ("name", "rows", "disagreements"), [("development", 660, 5), ("held_out", 120, 2)]
+)
+def test_the_graders_agree_with_the_labelled_endings(name, rows, disagreements):
+    graded = [*graded_endings(name)]
+    missed = [row["id"] for row in graded if row["outcome"] != row["expected_outcome"]]
+    assert (len(graded), len(missed) <= disagreements) == (rows, True), missed

@@ -21,8 +21,8 @@ from quantgate.progress import Progress, ticking
 
 # In a file stem, stands for the time at which the run starts.
 TIME = "{time}"
-# Raise this whenever grading changes. Scores from two versions are never compared.
-GRADER_VERSION = 2
+# The `grader_version` of the tasks that extract a number, a letter or an expression.
+EXTRACTING_VERSION = 3
 # The column with the marks around an output's reasoning. The first is empty if the prompt held it.
 MARKS = "reasoning_marks"
 
@@ -106,6 +106,8 @@ class Export(NamedTuple):
 class Task(ABC):
     """A data set and its grader. Subclasses implement `read_items` and `judge`."""
 
+    # Raise this whenever grading changes. Scores from two versions are never compared.
+    grader_version: ClassVar[int] = 2
     # Its name in the matrix file and on the command line.
     kind: ClassVar[str]
     spec_type: ClassVar[type[TaskSpec]] = TaskSpec
@@ -199,7 +201,7 @@ class Task(ABC):
 
     @property
     def scorer_identity(self) -> str:
-        return f"{self.kind} {GRADER_VERSION}"
+        return f"{self.kind} {self.grader_version}"
 
     @cached_property
     def items(self) -> list[Item]:
@@ -234,7 +236,7 @@ class Task(ABC):
             text = "" if failed or row.get("skipped") else text_of(row, self.graded_columns[0])
             cut_off = row.get("finish_reason") == "length"
             graded = row | self.judge(self.reply(text, row), row, cut_off)
-        graded["grader"] = f"{self.spec.name} {GRADER_VERSION}"
+        graded["grader"] = f"{self.spec.name} {self.grader_version}"
         if row.get("skipped"):
             graded["outcome"] = "skipped"
         elif failed:

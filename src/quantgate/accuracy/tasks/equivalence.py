@@ -4,35 +4,42 @@ Its own limit is an alarm signal, which cannot interrupt one huge integer operat
 9^9^9^9. So it runs in a child process, which can be killed.
 """
 
+import cmath
 import logging
 import resource
 import tempfile
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from quantgate.accuracy.tasks.answers import without_ordinal
 from quantgate.errors import EngineError
 from quantgate.process.remote import Remote, Wait
 from quantgate.progress import silent
 
 TIME_LIMIT = 5.0
 _MEMORY_LIMIT = 4 << 30
+# Two numbers that are this close, relative to their size, differ only by rounding.
+_ROUNDING = 1e-4
 
 
 def _prepare_child() -> None:
     logging.getLogger("math_verify").setLevel(logging.ERROR)
     # The parser builds its tables on first use, which must not count against an answer.
-    _check_in_child(r"\frac{1}{\sqrt{2}}", r"\boxed{(x + 1)^2 \cdot \sin \pi}")
+    _check_in_child(r"\frac{1}{\sqrt{2}}", r"(x + 1)^2 \cdot \sin \pi")
     with suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_DATA, (_MEMORY_LIMIT, _MEMORY_LIMIT))
 
 
-def _check_in_child(gold: str, answer: str) -> tuple[str | None, bool]:
+def _check_in_child(gold: str, answer: str) -> bool:
     from math_verify import parse, verify
 
-    expected = parse(f"\\boxed{{{gold}}}", parsing_timeout=None)
-    found = parse(answer, parsing_timeout=None)
-    return str(found[-1]) if found else None, verify(expected, found, timeout_seconds=None)
+    expected, found = (parse(f"\\boxed{{{one}}}", parsing_timeout=None) for one in (gold, answer))
+    if not verify(expected, found, timeout_seconds=None, allow_set_relation_comp=True):
+        return False
+    # math-verify rounds to six decimals, at which all small numbers are equal.
+    with suppress(TypeError, ValueError, OverflowError, IndexError):
+        left, right = complex(expected[0]), complex(found[0])
+        return abs(left) > 0.01 or cmath.isclose(left, right, rel_tol=_ROUNDING)
+    return True
 
 
 class Equivalence:
@@ -42,18 +49,16 @@ class Equivalence:
         self._open = ExitStack()
         self._child: Remote | None = None
 
-    def check(self, gold: str, answer: str) -> tuple[str | None, bool] | None:
-        """What was read from `answer`, and whether it equals `gold`. None if time ran out."""
+    def check(self, gold: str, answer: str) -> bool | None:
+        """Whether two expressions in LaTeX are equal. None if time ran out."""
         child = self._child = self._child or self._start()
-        gold, answer = without_ordinal(gold), without_ordinal(answer)
         wait = Wait("grading", TIME_LIMIT, "")
         try:
             reply = child.call(f"{__name__}:_check_in_child", gold, answer, wait=wait)
         except EngineError:
             self.close()
             return None
-        checked: tuple[str | None, bool] = reply.value
-        return checked
+        return bool(reply.value)
 
     def close(self) -> None:
         self._child = None

@@ -12,9 +12,10 @@ from pathlib import Path
 from statistics import fmean
 from typing import ClassVar
 
-from quantgate.accuracy.tasks.answers import json_values, numbers_in, values_of
+from quantgate.accuracy.tasks.answers import json_values
 from quantgate.accuracy.tasks.base import TIME, Generation, Item, Tally, Task
 from quantgate.accuracy.tasks.languages import is_mostly
+from quantgate.accuracy.tasks.numeric import numbers_in, values_of
 from quantgate.accuracy.tasks.spec import Options, TaskSpec
 from quantgate.config.options import option
 from quantgate.config.schema import Text

@@ -13,9 +13,10 @@ from typing import Any, Self
 
 from msgspec import structs
 
-from quantgate.accuracy.tasks import answers
 from quantgate.accuracy.tasks.answers import Found, json_values, outcome_of, same_json
-from quantgate.accuracy.tasks.base import GRADER_VERSION, Item
+from quantgate.accuracy.tasks.base import EXTRACTING_VERSION, Item
+from quantgate.accuracy.tasks.choices import judge_choice
+from quantgate.accuracy.tasks.numeric import judge_number
 from quantgate.accuracy.tasks.reasoning import QuestionTask
 from quantgate.accuracy.tasks.spec import TemplateSpec
 from quantgate.accuracy.tasks.translation import sentence_chrf
@@ -93,9 +94,9 @@ class OwnTask(QuestionTask):
         reply = text.strip()
         match str(self.spec.scorer).lower():
             case "numeric":
-                return answers.judge_number(text, gold, cut_off)
+                return judge_number(text, gold, cut_off)
             case "choice":
-                return answers.judge_choice(text, gold, cut_off, "ABCDEFGHIJ")
+                return judge_choice(text, gold, cut_off, "ABCDEFGHIJ")
             case "exact":
                 right = _normalized(reply) == _normalized(gold)
                 return outcome_of(Found(reply, right) if reply else None, right, cut_off)
@@ -106,13 +107,18 @@ class OwnTask(QuestionTask):
         return self._judge_by_function(reply, gold, cut_off)
 
     @property
+    def grader_version(self) -> int:  # type: ignore[override]
+        extracts = str(self.spec.scorer).lower() in ("numeric", "choice")
+        return EXTRACTING_VERSION if extracts else super().grader_version
+
+    @property
     def scorer_identity(self) -> str:
         if not self._is_function:
-            return f"{str(self.spec.scorer).lower()} {GRADER_VERSION}"
+            return f"{str(self.spec.scorer).lower()} {self.grader_version}"
         code = ""
         with suppress(OSError, TypeError):
             code = inspect.getsource(self._function)
-        return f"{str(self.spec.scorer).rpartition(':')[2]} {digest(code)} {GRADER_VERSION}"
+        return f"{str(self.spec.scorer).rpartition(':')[2]} {digest(code)} {self.grader_version}"
 
     @property
     def numeric_columns(self) -> Collection[str]:

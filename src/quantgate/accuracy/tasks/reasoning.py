@@ -7,10 +7,12 @@ from collections.abc import Collection, Iterator
 from itertools import islice, permutations
 from typing import ClassVar, NamedTuple
 
-from quantgate.accuracy.tasks import answers
-from quantgate.accuracy.tasks.answers import Found, outcome_of
-from quantgate.accuracy.tasks.base import Generation, Item, Task
-from quantgate.accuracy.tasks.equivalence import TIME_LIMIT, Equivalence
+from quantgate.accuracy.tasks.answers import final_boxes
+from quantgate.accuracy.tasks.base import EXTRACTING_VERSION, Generation, Item, Task
+from quantgate.accuracy.tasks.choices import judge_choice
+from quantgate.accuracy.tasks.equivalence import Equivalence
+from quantgate.accuracy.tasks.expressions import judge_expression
+from quantgate.accuracy.tasks.numeric import gold_number, judge_number
 from quantgate.accuracy.tasks.spec import Options, TaskSpec
 from quantgate.config.options import option
 from quantgate.config.schema import Index, Text
@@ -62,6 +64,7 @@ class ReasoningTask(QuestionTask):
 
     spec: ReasoningSpec
     spec_type = ReasoningSpec
+    grader_version = EXTRACTING_VERSION
     hub_id: ClassVar[str]
     # The split that few-shot examples come from, if the data set has one.
     shots_split: ClassVar[str | None] = None
@@ -119,11 +122,11 @@ class Gsm8k(ReasoningTask):
     def problem(self, record: Record) -> Exercise:
         answer = record.required_text("answer")
         with located(record.place):
-            answers.gold_number(answer)
+            gold_number(answer)
         return Exercise(record.required_text("question"), answer, _CALCULATOR_NOTE.sub("", answer))
 
     def judge(self, text: str, row: Row, cut_off: bool) -> Row:
-        return answers.judge_number(text, text_of(row, "gold_answer"), cut_off)
+        return judge_number(text, text_of(row, "gold_answer"), cut_off)
 
 
 class Math500(ReasoningTask):
@@ -140,7 +143,9 @@ class Math500(ReasoningTask):
         self._equivalence = Equivalence()
 
     def problem(self, record: Record) -> Exercise:
-        answer = record.required_text("answer")
+        # The original MATH has its answer only in its solution's box.
+        boxed = "answer" not in record.fields and final_boxes(record.optional_text("solution"))
+        answer = ", ".join(boxed) if boxed else record.required_text("answer")
         worked = record.fields.get("solution") or f"\\boxed{{{answer}}}"
         return Exercise(record.required_text("problem"), answer, str(worked))
 
@@ -148,33 +153,7 @@ class Math500(ReasoningTask):
         gold = text_of(row, "gold_answer").strip()
         if not gold:
             raise InputError("'gold_answer' is empty")
-        reply = answers.own_reply(text)
-        gold = ", ".join(answers.final_boxes(gold)) or gold
-        boxed = answers.final_boxes(reply)
-        if boxed:
-            found = Found(", ".join(boxed), True)
-            expression = f"\\boxed{{{found.text}}}"
-        elif stated := next(filter(None, answers.stated_answers(reply)), None):
-            found, expression = Found(stated.rstrip(". "), True), f"The final answer is {stated}"
-        elif cut_off or not reply.strip():
-            return outcome_of(None, False, cut_off)
-        else:
-            found, expression = None, reply.strip().rpartition("\n\n")[2][-2000:]
-        if found and "".join(found.text.split()) == "".join(gold.split()):
-            return outcome_of(found, True, cut_off)
-        if found and answers.in_other_bases(gold, found.text.strip("$")):
-            return outcome_of(found, False, cut_off)
-        checked = self._equivalence.check(gold, expression)
-        if checked is None:
-            note = {"note": f"not shown to be equal within {TIME_LIMIT:g} s"}
-            return outcome_of(found or Found(expression, False), False, cut_off) | note
-        read, equal = checked
-        if len(boxed) > 1 and not equal:  # They may be one value in several forms.
-            each = (self._equivalence.check(gold, f"\\boxed{{{box}}}") for box in boxed)
-            equal = all(one is not None and one[1] for one in each)
-        if not boxed:  # Prose counts as an answer only if it holds some mathematics.
-            found = Found(read, found is not None) if read else None
-        return outcome_of(found, equal, cut_off)
+        return judge_expression(text, gold, cut_off, self._equivalence)
 
     def close(self) -> None:
         self._equivalence.close()
@@ -205,4 +184,4 @@ class Gpqa(ReasoningTask):
 
     def judge(self, text: str, row: Row, cut_off: bool) -> Row:
         gold = text_of(row, "gold_answer")
-        return answers.judge_choice(text, gold, cut_off, _LETTERS)
+        return judge_choice(text, gold, cut_off, _LETTERS)
