@@ -1,11 +1,10 @@
 """Finds a model's tokenizer, config and weights on disk, downloading them from the Hub."""
 
-import os
-from contextlib import nullcontext
 from pathlib import Path
 
 from quantgate.checkpoints.declared import LORA_CONFIG, LORA_WEIGHTS, declared_format, read_config
 from quantgate.checkpoints.gguf import is_gguf, pick_gguf, read_gguf, type_in_name
+from quantgate.checkpoints.hub import download
 from quantgate.config.variant import Variant
 from quantgate.data.tokenizer import Tokenizer
 from quantgate.errors import InputError
@@ -116,24 +115,7 @@ def _fetch(source: str, revision: str | None, patterns: list[str], progress: Pro
         if revision:
             raise InputError(f"{source} is a folder, so it has no revision {revision!r}")
         return Path(source)
-    from huggingface_hub import snapshot_download
-    from huggingface_hub.utils.tqdm import disable_progress_bars
-
-    # The Hub draws its bars even for files that are cached. The user's own setting is kept.
-    quiet = nullcontext if "HF_HUB_DISABLE_PROGRESS_BARS" in os.environ else disable_progress_bars
     # Subfolders repeat the weights for other runtimes.
     others = ["*/*"] if patterns == [_CONSOLIDATED] else ["*/*", "consolidated*"]
     ignored = None if patterns[-1].endswith(".gguf") else others
-    try:
-        with ticking(progress, f"fetching {source}"), quiet():
-            folder = snapshot_download(
-                source, revision=revision, allow_patterns=patterns, ignore_patterns=ignored
-            )
-    except Exception as error:  # The Hub's errors and its HTTP client's share no base class.
-        cause = next(iter(str(error).strip().splitlines()), type(error).__name__)
-        at = f" at revision {revision}" if revision else ""
-        raise InputError(
-            f"{source}{at} is not a folder here, and the Hub did not serve it ({cause}). "
-            "Check the name; a gated or private model needs `hf auth login`."
-        ) from None
-    return Path(folder)
+    return download(source, revision, patterns, ignored, progress)
