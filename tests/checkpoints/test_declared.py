@@ -83,3 +83,20 @@ def test_a_folder_that_is_no_checkpoint_is_named(tmp_path, content, message):
         (tmp_path / "config.json").write_text(content)
     with pytest.raises(InputError, match=message):
         detect_label(str(tmp_path), None)
+
+
+@pytest.mark.parametrize(
+    ("top", "within", "experts"),
+    [
+        ({}, {"quantized_layers": {"layers.0.mlp.experts": {"quant_algo": "NVFP4"}}}, "nvfp4"),
+        ({"expert_dtype": "fp4"}, {}, "mxfp4"),
+    ],
+)
+def test_experts_that_are_stated_apart_count_most(tmp_path, top, within, experts):
+    stated = {"quant_method": "fp8", "weight_block_size": [128, 128], **within}
+    folder(tmp_path, {"config.json": {"quantization_config": stated, **top}})
+    found = declared_format(tmp_path)
+    assert (found.label, [one.weights for one in found.schemes]) == (
+        "mixed",
+        [experts, "fp8_block"],
+    )

@@ -93,7 +93,7 @@ def test_a_checkpoint_may_have_any_label(project, checkpoint, verdicts, label):
         (SETTINGS, {"chat_template": TEMPLATE + "{% if tools %}!{% endif %}"}, "with tools"),
         (SETTINGS, {"eos_token": "<pad>"}, "ends answers at 0 (<pad>), 2 (</s>)"),
         (GENERATION, {"eos_token_id": 0}, "ends answers at 0 (<pad>), where the model ends"),
-        (GENERATION, {"stop_strings": ["\n"]}, "changes where answers stop"),
+        (GENERATION, {"stop_strings": ["\n"]}, "changes its answers: stop_strings"),
         ("tokenizer.json", {"post_processor": None}, "changes the tokens of plain text"),
         ("tokenizer.json", {"model": 1}, "cannot be served"),
     ],
@@ -153,3 +153,29 @@ def test_accepting_another_vocabulary_accepts_no_other_template(checkpoint, reco
     edit(checkpoint / SETTINGS, chat_template="{% broken %}")
     check = run()["nf4"]
     assert (check.verdict, "becomes an error (" in check.reason) == ("fail", True)
+
+
+def test_the_references_own_checkpoint_is_compared_too(project, checkpoint, run):
+    edit(checkpoint / SETTINGS, chat_template="{{ messages[0].content }}")
+    project.configure([{"quantization": "bf16", "checkpoint": "built"}])
+    check = run(update=True)["bf16"]
+    assert (check.failed_gates, check.update) == ({"files"}, "refused")
+    assert "--accept-files" in check.next_steps[-1].run.command
+    assert run(update=True, accept_files=True)["bf16"].update == "stored"
+    assert run()["bf16"].verdict == "pass"
+    edit(checkpoint / GENERATION, eos_token_id=[7])
+    assert "ends answers at 7" in run()["bf16"].reason
+
+
+@pytest.mark.parametrize(
+    ("quantization", "advice"),
+    [("bf16", "give --reference fp8 --quant fp8"), ("w4a16", "only from an unquantized model")],
+)
+def test_a_model_with_no_bf16_is_refused_before_it_loads_as_another(
+    project, run, quantization, advice
+):
+    edit(project.model / "config.json", quantization_config={"quant_method": "fp8"})
+    project.configure([{"quantization": "bf16"}])
+    assert advice in run(quant=quantization, update=True)[quantization].reason
+    assert project.journal("load") == []
+    assert run(quant="fp8", reference="fp8", update=True)["fp8"].reason == "recorded the reference"

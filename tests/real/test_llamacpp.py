@@ -11,6 +11,7 @@ from support import real
 
 import quantgate
 from quantgate import Engine, EngineError, Variant
+from quantgate.checkpoints.served_files import compare_files
 from quantgate.cli.main import main
 
 pytestmark = pytest.mark.llamacpp
@@ -155,7 +156,22 @@ def test_a_pair_of_files_with_the_wrong_rope_base_is_refused(logs, tmp_path, mon
     checks = quantgate.check(sound, "q8_0.gguf", **options).checks
     assert [check.verdict for check in checks] == ["pass", "fail"]
     # At 4 bits, rounding would hide most of it from the KL.
-    assert "has rope_theta = 10000, where the model has 100000" in checks[1].reason
+    assert "rope_theta = 10000, where the model has 100000" in checks[1].reason
     options |= {"engine": "llamacpp", "quant": "bf16", "checkpoint": "bf16=bf16.gguf"}
     [check] = quantgate.run(kinds=["drift"], update=True, **options).checks
-    assert (check.failed_gates, check.update) == ({"trusted_reference"}, "refused")
+    assert (check.failed_gates, check.update) == ({"files", "trusted_reference"}, "refused")
+
+
+def test_a_file_that_splits_text_by_another_rule_is_refused(logs, tmp_path):
+    sound = real.weights("llamacpp", "q8_0", logs)
+    bad = shutil.copyfile(sound, tmp_path / "bad.gguf")
+    field = GGUFReader(bad, "r+").fields["tokenizer.ggml.pre"]
+    field.parts[field.data[0]][:] = list(b"falcon")
+
+    def differences(file):
+        with real.engine("llamacpp", logs, "q8_0", checkpoint=str(file)) as engine:
+            return [
+                one.file for one in compare_files(engine.tokenizer, file, [], engine.own_tokens)
+            ]
+
+    assert (differences(sound), differences(bad)) == ([], ["bad.gguf's tokenizer"])

@@ -52,7 +52,8 @@ def declared_format(checkpoint: Path) -> Format:
     config = read_config(checkpoint)
     tables = [table for table in (config, config.get("text_config")) if isinstance(table, dict)]
     if found := _quantization_config(checkpoint, tables):
-        return format_of_config(found)
+        # DeepSeek states its experts' type apart from the rest.
+        return format_of_config({"expert_dtype": config.get("expert_dtype"), **found})
     dtypes = (str(table.get(key)) for table in tables for key in ("dtype", "torch_dtype"))
     return Format((Scheme(next((_DTYPES[d] for d in dtypes if d in _DTYPES), "bf16")),))
 
@@ -70,11 +71,19 @@ def format_of_config(config: Config) -> Format:
     method = str(config.get("quant_method") or _unnamed_method(config)).lower().replace("_", "-")
     method = next((name for name in _READERS if method.startswith(name)), method)
     try:
-        schemes = tuple(dict.fromkeys(_READERS[method](config)))
+        schemes = tuple(dict.fromkeys([*_experts(config), *_READERS[method](config)]))
         kv_cache = _kv_cache(config)
     except (LookupError, TypeError, ValueError, AttributeError):
         schemes, kv_cache = (), None
     return Format(schemes or (Scheme("bf16" if kv_cache else UNKNOWN),), method, kv_cache)
+
+
+def _experts(config: Config) -> Iterator[Scheme]:
+    """What a config of any method says of the experts apart. They hold most of the weights."""
+    if config.get("quantized_layers"):
+        yield from _modelopt(config)
+    elif config.get("expert_dtype") == "fp4":
+        yield Scheme("mxfp4")
 
 
 def _quantization_config(checkpoint: Path, tables: Sequence[Config]) -> Config:

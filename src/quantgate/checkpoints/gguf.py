@@ -18,7 +18,19 @@ if TYPE_CHECKING:
 
 _PLAIN = {"bf16": "bf16", "f16": "fp16", "f32": "fp32"}
 # A converter copies these as they are. It may fold other constants into tensors.
-_CONSTANTS = {"rope_theta": "rope.freq_base", "rms_norm_eps": "attention.layer_norm_rms_epsilon"}
+_CONSTANTS = {
+    "rope_parameters.rope_theta": "rope.freq_base",
+    "rope_parameters.factor": "rope.scaling.factor",
+    "rope_parameters.original_max_position_embeddings": "rope.scaling.original_context_length",
+    "rms_norm_eps": "attention.layer_norm_rms_epsilon",
+    "layer_norm_eps": "attention.layer_norm_epsilon",
+    "max_position_embeddings": "context_length",
+    "sliding_window": "attention.sliding_window",
+    "num_experts_per_tok": "expert_used_count",
+    "routed_scaling_factor": "expert_weights_scale",
+    "attn_logit_softcapping": "attn_logit_softcapping",
+    "final_logit_softcapping": "final_logit_softcapping",
+}
 _LISTS = re.compile(r"tokenizer\.ggml\.(tokens|token_type|scores|merges)")
 _HUB_ID = re.compile(r"(?:https://huggingface\.co/)?([\w.-]+/[\w.-]+)/?")
 _SHARD = re.compile(r"-\d{5}(-of-\d{5}\.gguf)$")
@@ -96,7 +108,7 @@ def _named(kind: str) -> re.Pattern[str]:
 
 def read_gguf(path: Path) -> GgufFacts:
     """Read a GGUF file's quantization and metadata. Cached, as a vocabulary is slow to parse."""
-    facts = remembered("gguf-4", shards(path), lambda: json.dumps(asdict(_read(path))))
+    facts = remembered("gguf-5", shards(path), lambda: json.dumps(asdict(_read(path))))
     return GgufFacts(**json.loads(facts))
 
 
@@ -174,7 +186,9 @@ def _read(path: Path) -> GgufFacts:
         constants={
             name: float(fields[key])
             for name, ending in _CONSTANTS.items()
-            if (key := f"{fields.get('general.architecture')}.{ending}") in fields
+            if isinstance(
+                fields.get(key := f"{fields.get('general.architecture')}.{ending}"), int | float
+            )
         },
     )
 

@@ -5,8 +5,8 @@ server uses the checkpoint's own tokenizer, chat template and generation config 
 """
 
 import json
-import math
-from collections.abc import Iterator, Mapping, Sequence
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
 from pathlib import Path
@@ -15,6 +15,7 @@ from typing import Any, Literal
 from quantgate.checkpoints.declared import read_config
 from quantgate.checkpoints.gguf import read_gguf
 from quantgate.checkpoints.processor import PROCESSOR_FILES, image_settings, takes_images
+from quantgate.checkpoints.settings import Setting, changed_constants, changed_settings
 from quantgate.data.prompts import Prompt
 from quantgate.data.tokenizer import Tokenizer
 from quantgate.errors import InputError
@@ -24,13 +25,18 @@ _VOCABULARIES = ("tokenizer.json", "tekken.json", "tokenizer.model", "vocab.json
 _TEMPLATES = ("chat_template.jinja", "tokenizer_config.json", "chat_template.json")
 TOKENIZER_FILES = (*_VOCABULARIES, *_TEMPLATES, "special_tokens_map.json", "added_tokens.json")
 _GENERATION = "generation_config.json"
-_STOP_KEYS = ("stop_strings", "max_new_tokens", "min_new_tokens", "forced_eos_token_id")
+# A generation config is compared whole. These are compared elsewhere, or change no answer.
+_IRRELEVANT = re.compile(
+    r"_.*|.*_version|(bos|eos|pad)_token_id|use_cache|cache_.*|output_.*|return_.*"
+)
+# These are defaults that a request overrides.
 _SAMPLING_KEYS = (
-    *("do_sample", "temperature", "top_p", "top_k", "min_p", "repetition_penalty"),
+    *("do_sample", "temperature", "top_p", "top_k", "min_p", "repetition_penalty", "max_length"),
     *("presence_penalty", "no_repeat_ngram_size", "suppress_tokens", "bad_words_ids"),
 )
 _EXCERPT = 40
 
+_PLAIN_TEXT = "She'd paid $12345.67,\n\n\tif (x) { y }  naïve 東京 नमस्ते 🙂"
 _QUESTION = {"role": "user", "content": "What is the weather in Oslo?"}
 _CITY = {"type": "object", "properties": {"city": {"type": "string", "description": "Its name"}}}
 _FUNCTION = {"name": "weather", "description": "Gives the weather", "parameters": _CITY}
@@ -53,12 +59,14 @@ _PROBES = (
         ],
         tools=_TOOLS,
     ),
-    Prompt(id="plain text", text="She'd paid $12345.67,\n\n\tif (x) { y }  naïve 東京 नमस्ते 🙂"),
+    Prompt(id="plain text", text=_PLAIN_TEXT),
 )
 
+# Gives the ids of a plain text, or None if the engine cannot.
+Tokenize = Callable[[str], Sequence[int] | None]
 Subject = Literal[
     "unreadable", "vocabulary", "prompt_tokens", "end_tokens", "stopping", "constant",
-    "sampling", "no_tokenizer", "no_effect",
+    "sampling", "setting", "no_tokenizer", "no_effect",
 ]  # fmt: skip
 
 
@@ -77,7 +85,7 @@ class Difference:
 
     @property
     def is_harmless(self) -> bool:
-        return self.subject in ("sampling", "no_tokenizer", "no_effect")
+        return self.subject in ("sampling", "setting", "no_tokenizer", "no_effect")
 
     @property
     def key(self) -> str:
@@ -85,11 +93,14 @@ class Difference:
 
 
 def compare_files(
-    model: Tokenizer, checkpoint: Path, prompts: Sequence[Prompt]
+    model: Tokenizer, checkpoint: Path, prompts: Sequence[Prompt], tokenize: Tokenize | None = None
 ) -> list[Difference]:
-    """Find where a checkpoint's tokenizer, template or configs are not its model's."""
+    """Find where a checkpoint's tokenizer, template or configs are not its model's.
+
+    `tokenize` runs a GGUF file's own tokenizer.
+    """
     if checkpoint.is_file():
-        return list(_gguf_differences(model, checkpoint, prompts))
+        return list(_gguf_differences(model, checkpoint, prompts, tokenize))
     changed = [n for n in TOKENIZER_FILES if _content(model.folder / n) != _content(checkpoint / n)]
     own, found = model, []
     if not any((checkpoint / name).exists() for name in TOKENIZER_FILES):
@@ -101,17 +112,13 @@ def compare_files(
             return [Difference(" or ".join(changed), "unreadable", after=str(error), state="any")]
         found += _tokenizer_differences(model, own, changed, prompts)
     found += _generation_differences(model, own, checkpoint)
-    found += _constant_differences(model, "config.json", _constants(read_config(checkpoint)))
+    found += _as_differences("config.json", changed_settings(model.folder, checkpoint))
     return [*found, *_processor_differences(model.folder, checkpoint)]
 
 
-def _constant_differences(
-    model: Tokenizer, file: str, theirs: Mapping[str, float]
-) -> Iterator[Difference]:
-    ours = _constants(read_config(model.folder))
-    for key in sorted(ours.keys() & theirs.keys()):
-        if not math.isclose(ours[key], theirs[key], rel_tol=1e-6):
-            yield Difference(file, "constant", f"{ours[key]:g}", f"{theirs[key]:g}", key)
+def _as_differences(file: str, settings: Iterable[Setting]) -> Iterator[Difference]:
+    for key, before, after, is_harmless in settings:
+        yield Difference(file, "setting" if is_harmless else "constant", before, after, key)
 
 
 def _processor_differences(model: Path, checkpoint: Path) -> Iterator[Difference]:
@@ -124,22 +131,6 @@ def _processor_differences(model: Path, checkpoint: Path) -> Iterator[Difference
         (_, before), (file, after) = ours[key], theirs[key]
         if before != after:
             yield Difference(file, "constant", json.dumps(before), json.dumps(after), key)
-
-
-def _constants(config: Mapping[str, Any]) -> dict[str, float]:
-    """The decoder's real-valued settings, and those of RoPE, in any version's layout.
-
-    A wrong size would stop the weights from loading. A wrong constant may show only at length.
-    """
-    text = {**config, **(config.get("text_config") or {})}
-    rope = text.get("rope_parameters") or text.get("rope_scaling") or {}
-    flat = {"rope_factor": 1.0} if text.get("rope_theta") or rope else {}
-    flat |= text | {f"rope_{key.removeprefix('rope_')}": value for key, value in rope.items()}
-    return {
-        key: value
-        for key, value in flat.items()
-        if isinstance(value, float) or (key.startswith("rope_") and type(value) is int)
-    }
 
 
 def _content(file: Path) -> bytes | None:
@@ -160,14 +151,16 @@ def _tokenizer_differences(
         # The first of these that exists is the one in force, unless the model's has been lost.
         there = [n for n in _TEMPLATES if (own.folder / n).exists() or not own.template.exists]
         blamed = next((name for name in there if name in changed), changed[0])
-    if found := _token_difference(model, own, blamed, prompts):
+    # Its text has every merge that the vocabulary needs.
+    everything = Prompt(id="the whole vocabulary", text=model.decode(model.ordinary_ids))
+    if found := _token_difference(model, own, blamed, prompts, everything):
         yield found
     elif not moved:
         yield Difference(" and ".join(changed), "no_effect")
 
 
 def _token_difference(
-    model: Tokenizer, own: Tokenizer, file: str, prompts: Sequence[Prompt]
+    model: Tokenizer, own: Tokenizer, file: str, prompts: Sequence[Prompt], *more: Prompt
 ) -> Difference | None:
     def encoded(tokenizer: Tokenizer, prompt: Prompt) -> tuple[int, ...] | None:
         try:
@@ -176,7 +169,7 @@ def _token_difference(
             errors.append(str(error).partition("\n")[0])
             return None
 
-    for prompt in (*prompts, *_PROBES):
+    for prompt in (*prompts, *_PROBES, *more):
         errors: list[str] = []
         before, after = encoded(model, prompt), encoded(own, prompt)
         if before and before != after:
@@ -190,7 +183,7 @@ def _token_difference(
                 if old == new:
                     old, new = f"ids {list(before[at : at + 6])}", f"ids {list(after[at : at + 6])}"
             state = digest([own.template.source, [encoded(own, probe) for probe in _PROBES]])
-            where = prompt.id if prompt in _PROBES else f"prompt {prompt.id!r}"
+            where = prompt.id if prompt in (*_PROBES, *more) else f"prompt {prompt.id!r}"
             return Difference(file, "prompt_tokens", old, new, where, state)
     return None
 
@@ -215,10 +208,10 @@ def _generation_differences(
             is_lost = (model.folder / file).exists()
             file = f"config.json, with no {file} beside it," if is_lost else "config.json"
         yield Difference(file, "end_tokens", _named(ours, model), _named(theirs, own))
-    for key in (*_STOP_KEYS, *_SAMPLING_KEYS):
-        if before.get(key) != after.get(key):
+    for key in sorted(before.keys() | after.keys()):
+        if before.get(key) != after.get(key) and not _IRRELEVANT.fullmatch(key):
             old, new = str(before.get(key, "unset")), str(after.get(key, "unset"))
-            subject: Subject = "stopping" if key in _STOP_KEYS else "sampling"
+            subject: Subject = "sampling" if key in _SAMPLING_KEYS else "stopping"
             yield Difference(_GENERATION, subject, old, new, key)
 
 
@@ -240,15 +233,34 @@ def _named(ids: set[Any], tokenizer: Tokenizer) -> str:
 
 
 def _gguf_differences(
-    model: Tokenizer, file: Path, prompts: Sequence[Prompt]
+    model: Tokenizer, file: Path, prompts: Sequence[Prompt], tokenize: Tokenize | None
 ) -> Iterator[Difference]:
     facts = read_gguf(file)
     own = model.with_template(facts.chat_template)
     name = f"{file.name}'s tokenizer.chat_template"
     if model.template.source and model.template.source != facts.chat_template:
         yield _token_difference(model, own, name, prompts) or Difference(name, "no_effect")
-    yield from _constant_differences(model, f"{file.name}'s metadata", facts.constants)
+    yield from _as_differences(
+        f"{file.name}'s metadata", changed_constants(model.folder, facts.constants)
+    )
+    if tokenize:
+        yield from _gguf_tokenizer_differences(model, f"{file.name}'s tokenizer", tokenize)
     # llama.cpp adds the end tokens that it knows by their text, so the file need not list all.
     if facts.eos_id is not None and facts.eos_id not in model.end_ids:
         before, after = _named({*model.end_ids}, model), _named({facts.eos_id}, model)
         yield Difference(f"{file.name}'s tokenizer.ggml.eos_token_id", "end_tokens", before, after)
+
+
+def _gguf_tokenizer_differences(
+    model: Tokenizer, file: str, tokenize: Tokenize
+) -> Iterator[Difference]:
+    """A file names its rule for splitting text, which only llama.cpp can apply."""
+    for text in (_PLAIN_TEXT, "a 1234 567890, IT'S x==y;  // snake_case CamelCase\r\n"):
+        before, after = model.encode(Prompt(text=text)), tokenize(text)
+        if after is not None and before != tuple(after):
+            at = next(n for n, (a, b) in enumerate(zip_longest(before, after)) if a != b)
+            old, new = (
+                str([model.decode([t], True) for t in ids[at : at + 4]]) for ids in (before, after)
+            )
+            yield Difference(file, "prompt_tokens", old, new, "plain text")
+            return

@@ -357,7 +357,7 @@ class ScoreBasis(Struct, frozen=True, kw_only=True, omit_defaults=True, tag="sco
 class HistoryBasis(Struct, frozen=True, tag="history"):
     """How a timing was compared with earlier runs."""
 
-    # The runs that this check made. The figures are those of the middle one.
+    # The runs that this check made.
     runs: int = 1
     # Each of these is a relative rise in time: of the build as it was measured, of the yardstick,
     # and the part of the first that the second explains.

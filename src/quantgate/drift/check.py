@@ -5,8 +5,10 @@ from dataclasses import replace
 
 from msgspec import structs
 
+from quantgate.checkpoints.served_files import Difference
 from quantgate.core.payloads import Behaviour
 from quantgate.core.results import Check, Problem
+from quantgate.core.rule import Estimate, Gate, Limits
 from quantgate.drift import gates, soundness
 from quantgate.drift.accepted import Accepted
 from quantgate.drift.behaviour import behaviour_gates, passing, with_losses
@@ -83,13 +85,40 @@ class DriftSteps(Steps[DriftSnapshots, Measurement]):
 
     def _behaviours(self, snapshots: DriftSnapshots) -> list[Behaviour]:
         """Those of a server. One that its own snapshot has, and that is gone, has failed."""
-        own = (
-            snapshots.reference
-            if self.variant.is_reference
-            else snapshots.replaced or snapshots.accepted
-        )
+        own = self._own(snapshots)
         accepted = own.behaviours if own and not self.context.starts_over else ()
         return with_losses(self._probe.behaviours, accepted)
+
+    def _own(self, snapshots: DriftSnapshots) -> Reference | Accepted | None:
+        """The build's own snapshot, even if the run is to replace it."""
+        if self.variant.is_reference:
+            return snapshots.reference
+        return snapshots.replaced or snapshots.accepted
+
+    @property
+    def _files_to_accept(self) -> list[str]:
+        return [one.key for one in self._probe.differences if not one.is_harmless]
+
+    def _failing_files(self, snapshots: DriftSnapshots) -> list[Difference]:
+        """The differences in the checkpoint's own files that matter, and are not accepted."""
+        if self.context.update and self.context.options.accept_files:
+            return []
+        own, found = self._own(snapshots), self._probe.differences
+        return [
+            one
+            for one in found
+            if not one.is_harmless and one.key not in (own.files if own else ())
+        ]
+
+    def _files_gate(self, snapshots: DriftSnapshots) -> Comparison:
+        count = len(self._failing_files(snapshots))
+        gate = Gate("files", Estimate.exact(count), Limits.budget(0, "default"))
+        return Comparison([gate] if count else [])
+
+    def _with_files(self, check: Check, snapshots: DriftSnapshots) -> Check:
+        failing = self._failing_files(snapshots)
+        others = [one for one in self._probe.differences if one not in failing]
+        return check.with_payload(failing_files=failing, passing_files=others)
 
     def _traces(self, found: Measurement, snapshots: DriftSnapshots) -> TracePair:
         """This run's trace and that of the build's own snapshot, unless the run replaces it."""
@@ -142,6 +171,7 @@ class ReferenceDrift(DriftSteps):
         if measurement.is_new_reference and baseline.reference:
             found = found.joined(self._on_shared_prompts(baseline.reference))
         found = found.joined(Comparison(behaviour_gates(self._behaviours(baseline))))
+        found = self._files_gate(baseline).joined(found)
         return found.joined(self._traces(measurement, baseline).compare())
 
     def measure_more(
@@ -159,7 +189,11 @@ class ReferenceDrift(DriftSteps):
         stored, new = baseline.reference, measurement.reference
         traces, gated = self._traces(measurement, baseline), self._baseline(measurement, stored)
         check = described(check, self.context, self._probe, measurement.prompts, traces, gated)
-        check = check.with_payload(behaviours=self._behaviours(baseline))
+        check = self._with_files(check, baseline).with_payload(
+            behaviours=self._behaviours(baseline)
+        )
+        if check.failed_gates == {"files"}:
+            return structs.replace(check, remedy="accept_files")
         if not measurement.is_new_reference:
             return structs.replace(check, remedy=snapshot_remedy(check, set()))
         check = check.with_payload(ladder_error=new.ladder.error if new.ladder else None)
@@ -173,10 +207,13 @@ class ReferenceDrift(DriftSteps):
     def snapshot(self, measurement: Measurement, baseline: DriftSnapshots) -> Iterable[str] | None:
         reference, provenance = measurement.reference, self.engine.provenance
         # One that is kept may hold a secret that is now known, and hidden.
-        if not measurement.is_new_reference and reference.provenance == provenance:
+        files = self._files_to_accept
+        is_same = (reference.provenance, reference.files) == (provenance, files)
+        if not measurement.is_new_reference and is_same:
             return None
         passed, tensors = passing(self._probe.behaviours), self._tensors()
-        return replace(reference, provenance=provenance, tensors=tensors, behaviours=passed).text()
+        added = replace(reference, tensors=tensors, behaviours=passed, files=files)
+        return replace(added, provenance=provenance).text()
 
     def _baseline(self, measurement: Measurement, stored: Reference | None) -> Baseline:
         noise = measurement.reference.noise

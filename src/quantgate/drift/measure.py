@@ -4,7 +4,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Self
 
-from quantgate.checkpoints.served_files import Difference
 from quantgate.config.grids import WeightError
 from quantgate.data.prompts import Prompt
 from quantgate.drift.accepted import Accepted
@@ -33,7 +32,6 @@ class Measurement:
     prompts: list[PromptDrift]
     traced: Traced = field(default_factory=Traced)
     # How the checkpoint's own files differ from the model's.
-    differences: Sequence[Difference] = ()
     # Whether the reference has just been recorded, from this build's own answers.
     is_new_reference: bool = False
     # While a build is recorded or checked: its plain peer, or else why it has none.

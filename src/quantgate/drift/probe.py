@@ -4,7 +4,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from quantgate.checkpoints.served_files import compare_files
+from quantgate.checkpoints.served_files import Difference, compare_files
 from quantgate.config.variant import Variant
 from quantgate.core.payloads import Behaviour
 from quantgate.drift.behaviour import behaviours_of
@@ -83,21 +83,31 @@ class DriftProbe:
         may_reload = self._spec.tracing_changes and self.engine.variant.trace
         return self.engine.info.traces or bool(may_reload)
 
+    @cached_property
+    def differences(self) -> list[Difference]:
+        """How a checkpoint's own tokenizer, template and configs differ from the model's."""
+        engine, variant = self.engine, self.engine.variant
+        if not (variant.checkpoint and engine.weights):
+            return []
+        found = compare_files(
+            engine.tokenizer, engine.weights, self.workload.prompts, engine.own_tokens
+        )
+        # The config beside a `tokenizer` need not be the model's.
+        return [
+            one
+            for one in found
+            if not (variant.tokenizer and one.subject in ("constant", "setting"))
+        ]
+
     def measure(self, reference: Reference, calibrate: bool) -> Measurement:
         """The build's drift from `reference`. With `calibrate`, its noise too."""
         for key in ((reference.hash, True), (reference.hash, calibrate)):
             if key in self._measured:
                 return replace(self._measured[key], reference=reference)
-        variant, weights = self.engine.variant, self.engine.weights
-        differences = []
-        if variant.checkpoint and weights and not variant.is_reference:
-            differences = compare_files(self.engine.tokenizer, weights, self.workload.prompts)
-        if variant.tokenizer:  # The config beside it need not be the model's.
-            differences = [one for one in differences if one.subject != "constant"]
         other_loads = {self.harmless.change: self.harmless.logprobs} if calibrate else None
         with self._running() as engine:
             found = measure(engine, self.workload, reference, other_loads)
-        self._measured[reference.hash, calibrate] = replace(found, differences=differences)
+        self._measured[reference.hash, calibrate] = found
         return self._measured[reference.hash, calibrate]
 
     def record(self) -> Measurement:

@@ -116,6 +116,7 @@ class _ReferenceFile(_ReferenceHead):
     tensors: Fingerprints = {}
     ladder: Ladder | None = None
     behaviours: list[str] = []
+    files: list[str] = []
     tails: dict[str, bytes] = {}
 
 
@@ -209,6 +210,8 @@ class Reference:
     ladder: Ladder | None = None
     # On a server, the names of those that passed.
     behaviours: list[str] = field(default_factory=list)
+    # The keys of the accepted differences between its checkpoint's files and the model's.
+    files: list[str] = field(default_factory=list)
 
     @classmethod
     def of(
@@ -244,7 +247,7 @@ class Reference:
             raise damaged(path, str(error)) from None
         if not is_intact:
             raise damaged(path, "its content does not match its hash")
-        added = file.noise, file.trace, file.tensors, file.ladder, file.behaviours
+        added = file.noise, file.trace, file.tensors, file.ladder, file.behaviours, file.files
         return cls(file.hash, file.fingerprint, file.provenance, answers, pieces, *added)
 
     @property
@@ -273,6 +276,7 @@ class Reference:
         added = {
             "ladder": self.ladder,
             "behaviours": self.behaviours,
+            "files": self.files,
             "noise": self.noise,
             "trace": self.trace,
             "tensors": self.tensors,

@@ -6,9 +6,7 @@ from functools import partial
 
 from msgspec import structs
 
-from quantgate.checkpoints.served_files import Difference
 from quantgate.core.results import REGRESSION_GATES, Check, Problem
-from quantgate.core.rule import Estimate, Gate, Limits
 from quantgate.drift import gates, soundness
 from quantgate.drift.accepted import Accepted, read_setup, under_another_label
 from quantgate.drift.behaviour import behaviour_gates, passing
@@ -75,9 +73,7 @@ class VariantDrift(DriftSteps):
         traces = self._traces(measurement, baseline).compare()
         if _has_improved(measurement, gated):  # Its blocks are expected to have moved.
             traces = Comparison([], traces.problem)
-        count = len(self._failing_files(measurement, baseline))
-        files = Gate("files", Estimate.exact(count), Limits.budget(0, "default"))
-        found = Comparison([files] if count else []).joined(self._compare(measurement, gated))
+        found = self._files_gate(baseline).joined(self._compare(measurement, gated))
         if self.context.is_first_look:
             sound = soundness.build_gates(measurement, self.context.thresholds)
             found = found.joined(Comparison(sound))
@@ -110,11 +106,8 @@ class VariantDrift(DriftSteps):
         gated = self._baseline(measurement, baseline, context.update)
         traces = self._traces(measurement, baseline)
         check = described(check, context, self._probe, prompts, traces, gated, baseline.accepted)
-        files = self._failing_files(measurement, baseline)
-        check = check.with_payload(
+        check = self._with_files(check, baseline).with_payload(
             behaviours=self._behaviours(baseline),
-            failing_files=files,
-            passing_files=[one for one in measurement.differences if one not in files],
             has_improved=_has_improved(measurement, gated),
         )
         on_update = self._compare(measurement, self._baseline(measurement, baseline, update=True))
@@ -129,7 +122,7 @@ class VariantDrift(DriftSteps):
         return structs.replace(check, remedy=snapshot_remedy(check, refused))
 
     def snapshot(self, measurement: Measurement, baseline: DriftSnapshots) -> Iterable[str]:
-        files = [one.key for one in measurement.differences if not one.is_harmless]
+        files = self._files_to_accept
         reference, provenance = measurement.reference.hash, self.engine.provenance
         accepted = Accepted.of(reference, provenance, measurement.prompts, self._groups, files)
         accepted = structs.replace(accepted, behaviours=passing(self._probe.behaviours))
@@ -162,14 +155,6 @@ class VariantDrift(DriftSteps):
         is_same_device = accepted.provenance.get("device") == self.engine.provenance.get("device")
         baseline = replace(baseline, accepted=accepted, is_same_device=is_same_device)
         return replace(baseline, noise=accepted.noise, decode_gaps=accepted.decode_gaps)
-
-    def _failing_files(self, found: Measurement, snapshots: DriftSnapshots) -> list[Difference]:
-        """The differences in the checkpoint's own files that matter, and are not accepted."""
-        if self.context.update and self.context.options.accept_files:
-            return []
-        earlier = snapshots.replaced or snapshots.accepted
-        accepted = earlier.files if earlier else []
-        return [one for one in found.differences if not one.is_harmless and one.key not in accepted]
 
 
 def _plain_kl(found: Measurement, accepted: Accepted | None) -> float | None:

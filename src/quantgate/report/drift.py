@@ -53,10 +53,11 @@ def file_difference(one: Difference) -> str:
         "vocabulary": "has another vocabulary: the id of {where!r} is {after}, not {before}",
         "prompt_tokens": "changes the tokens of {where}: {before} becomes {after}",
         "end_tokens": "ends answers at {after}, where the model ends them at {before}",
-        "stopping": "changes where answers stop: {where} is {after}, and the model's is {before}",
+        "stopping": "changes its answers: {where} is {after}, and the model's is {before}",
         "constant": "has {where} = {after}, where the model has {before}",
         "sampling": "has {where} = {after}, where the model has {before}. That is a server's "
         "default, and the gates set their own",
+        "setting": "has {where} = {after}, where the model has {before}, which is not gated",
         "no_tokenizer": "is missing, so it has to be served with the model's tokenizer",
         "no_effect": "differs from the model's, and gives the same tokens",
     }

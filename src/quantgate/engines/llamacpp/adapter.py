@@ -122,6 +122,9 @@ class LlamaCppAdapter:
         with self._running(*self._untimed_size) as api:
             return api.serve(traffic)
 
+    def tokenize(self, text: str) -> list[int]:
+        return self._server.api.tokenize(text)
+
     def gpu_memory(self) -> list[Memory]:
         return [device.memory for device in _accelerators(self._args)] if self._devices else []
 

@@ -42,8 +42,13 @@ class LlamaApi(Api):
         self._root, self._prefix_cache = root, launch.variant.args.get("prefix_cache", False)
         # More answers than slots would evict each other's prompts.
         self._lanes = min(workers, slots, MOST_LANES)
-        with expecting_shape(f"{root}/tokenize"):
-            self._plain_token: int = client.json(f"{root}/tokenize", {"content": "a"})["tokens"][-1]
+        self._plain_token = self.tokenize("a", add_special=False)[-1]
+
+    def tokenize(self, text: str, add_special: bool = True) -> list[int]:
+        url = f"{self._root}/tokenize"
+        with expecting_shape(url):
+            tokens = self._client.json(url, {"content": text, "add_special": add_special})["tokens"]
+            return [int(tokens[0]), *tokens[1:]]
 
     def score(
         self, prompts: Sequence[Tokens], answers: Sequence[Tokens], top: int
