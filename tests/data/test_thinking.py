@@ -114,3 +114,19 @@ def test_only_harmonys_own_channels_are_taken_for_them(output, reply):
 def test_the_marks_of_a_call_outlast_the_reasoning():
     call = "<|tool_call_start|>[f()]<|tool_call_end|>"
     assert after_reasoning(f"<think>Hm</think>{call}", Marks("<think>", "</think>")) == call
+
+
+@pytest.mark.parametrize(
+    ("start", "reply"),
+    [("[START OF NOTES]", "\n[START OF REPLY]\n"), ("My reasoning:\n", "\nMy answer:\n")],
+)
+def test_marks_of_any_spelling_come_from_the_template(tiny_tokenizer, start, reply):
+    source = (
+        "{% for m in messages %}<|{{ m.role }}|>{% if m.reasoning_content %}"
+        f"{start}{{{{ m.reasoning_content }}}}{reply}"
+        "{% endif %}{{ m.content }}<|end|>{% endfor %}"
+        "{% if add_generation_prompt %}<|assistant|>{% endif %}"
+    )
+    marks = tiny_tokenizer.with_template(source).marks
+    assert reply_of(f"{start}Perhaps 6.{reply}It is 8.", marks).strip() == "It is 8."
+    assert reply_of(f"{start}Perhaps 8, and once more", marks) == ""

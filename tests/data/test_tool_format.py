@@ -1,5 +1,7 @@
 """A model's tool calls are parsed in the form that its own template writes."""
 
+import json
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -89,3 +91,21 @@ PIECES = [*(text[n : n + 12] for text in WRITTEN.values() for n in range(0, len(
 def test_no_text_breaks_a_parser(parsers, text):
     for name in (*WRITTEN, "gemma4", "lfm2_2_5"):
         assert all(isinstance(call.arguments, dict) for call in parse(parsers[name], text) or ())
+
+
+@pytest.mark.parametrize(
+    "form",
+    ['{"tool_name": "NAME", "parameters": ARGS}', '{"fn": "NAME", "in": ARGS}', '{"NAME": ARGS}'],
+)
+def test_the_keys_of_a_call_come_from_the_template(tiny_tokenizer, form):
+    def call(name, arguments):
+        return "<|act|>[" + form.replace("NAME", name).replace("ARGS", arguments) + "]<|/act|>"
+
+    source = (
+        "{{ tools | tojson }}{% for m in messages %}<|{{ m.role }}|>{{ m.content }}"
+        "{% for c in m.tool_calls or [] %}"
+        + call("{{ c.function.name }}", "{{ c.function.arguments | tojson }} ")
+        + "{% endfor %}<|end|>{% endfor %}{% if add_generation_prompt %}<|assistant|>{% endif %}"
+    )
+    written = call(CALL.name, json.dumps(CALL.arguments))
+    assert parse(tiny_tokenizer.with_template(source), written) == [CALL]

@@ -98,9 +98,11 @@ def text_parts(content: list[Any]) -> list[str]:
         if kind not in (*_TEXT_PARTS, *_OWN_PARTS):
             raise LeftOut("hold more than text and images, such as audio")
         if kind in _TEXT_PARTS:
-            if not isinstance(part, dict) or not isinstance(part.get("text"), str):
+            # LLaMA-Factory calls it `value`.
+            text = part.get("text", part.get("value")) if isinstance(part, dict) else None
+            if not isinstance(text, str):
                 raise InputError("a content part needs a `text`, or another `type`")
-            texts.append(part["text"])
+            texts.append(text)
     return texts
 
 

@@ -6,7 +6,7 @@ from functools import cache
 from typing import NamedTuple
 
 # A control mark such as `<think>`, `<|end|>` or `[ARGS]`.
-MARK = r"<[^<>\n]{1,60}>|\[/?[A-Z_]{2,30}\]|◁[^◁▷]{1,30}▷"
+MARK = r"<[^<>\n]{1,60}>|\[/?[A-Z_][A-Z_ ]{1,40}\]|◁[^◁▷]{1,30}▷"
 _ATOM = re.compile(rf"{MARK}|(?:(?!{MARK})\S)+")
 _ABOUT_THINKING = re.compile("think|thought|reason", re.IGNORECASE)
 # How an opening mark is spelt, and how its closing mark is.
@@ -82,9 +82,15 @@ def unopened_mark(output: str) -> str | None:
     return None if start.search(output) else found[0]
 
 
-def marks_around(before: str, between: str) -> Marks | None:
-    """Infer the marks from a turn's text `before` its reasoning, and `between` that and a reply."""
+def marks_around(before: str, between: str, plain: str = "") -> Marks | None:
+    """Infer the marks from a turn's text `before` its reasoning, and `between` that and a reply.
+
+    `plain` is the text before a reply with no reasoning. Marks in ordinary words are found by it.
+    """
     start, reply = _own_ending(before, between), _own_ending(between, before)
+    if not re.search(MARK, added := before.removeprefix(plain).strip()) and plain and added:
+        start = added
+    reply = reply or between.strip()
     if not (start and reply):
         return None
     first = _ATOM.findall(between)[0]

@@ -110,7 +110,10 @@ class Tokenizer:
     @cached_property
     def marks(self) -> Marks | None:
         """The delimiters of the model's reasoning, such as `<think>` and `</think>`, if any."""
-        rendered = marks_around(*self._around_reasoning) if self._around_reasoning else None
+        plain = self.template.turn([{"role": "assistant", "content": "REPLY"}]).partition("REPLY")[
+            0
+        ]
+        rendered = marks_around(*self._around_reasoning, plain) if self._around_reasoning else None
         return rendered or marks_among([str(self.template.source), *self._special_texts.values()])
 
     @cached_property

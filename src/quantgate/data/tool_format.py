@@ -69,21 +69,28 @@ class _JsonObjects(CallFormat):
     """`OPENER{"name": NAME, "arguments": {...}}`, or a list of those. Llama has no opener."""
 
     opener: str = ""
+    # The template's own keys. With no `name_key`, a call is `{NAME: {...}}`.
+    name_key: str = "name"
+    arguments_key: str = "arguments"
 
     def _calls(self, reply: str, schemas: Schemas) -> Iterator[Call]:
         opening = rf"{re.escape(self.opener)}\s*(?=\S|\Z)"
         if not self.opener:
-            opening = r"""(?=\{\s*"(?:type"\s*:\s*"function"\s*,\s*")?name"\s*:)"""
+            first = re.escape(self.name_key) or "|".join(map(re.escape, schemas))
+            opening = rf"""(?=\{{\s*"(?:type"\s*:\s*"function"\s*,\s*")?(?:{first})"\s*:)"""
         pattern, at = re.compile(opening), 0
         while found := pattern.search(reply, at):
             value, at = _json_at(reply, found.end())
             for one in value if isinstance(value, list) and value else [value]:
-                keys = [key for key in _ARGUMENT_KEYS if key in one]
+                if not self.name_key:
+                    yield from (Call(*pair) for pair in dict(one).items())
+                    continue
+                keys = [key for key in (self.arguments_key, *_ARGUMENT_KEYS) if key in one]
                 # With no opener, other JSON that has a `name` is an answer in words.
-                if self.opener or keys or one["name"] in schemas:
+                if self.opener or keys or one[self.name_key] in schemas:
                     arguments = one[keys[0]] if keys else {}
                     given = json.loads(arguments) if isinstance(arguments, str) else arguments
-                    yield Call(str(one["name"]), given)
+                    yield Call(str(one[self.name_key]), given)
 
 
 @dataclass(frozen=True)
@@ -224,7 +231,10 @@ def _candidates(text: str) -> Iterator[CallFormat]:
     tail = before.rpartition(last_mark)[2] if marks else before
     opener = tail.strip() or last_mark
     if enclosing := re.search(rf"({MARK})?\s*\[?\s*\{{[^{{}}]*\Z", before):
-        yield _JsonObjects(enclosing[1] or "")
+        name_key, arguments_key = (
+            re.findall(r'"(\w+)"\s*:', part) for part in (enclosing[0], rest)
+        )
+        yield _JsonObjects(enclosing[1] or "", *(name_key[-1:] or [""]), *arguments_key[-1:])
     elif rest.strip() == "(" and marks and closers:
         yield _Pythonic(last_mark, closers[0])
     elif rest.strip() == "{":
