@@ -1,5 +1,8 @@
 """lm-eval's tasks give the item scores here that they give on its own `hf` model."""
 
+from importlib import import_module
+from importlib.util import find_spec
+
 import pytest
 from support import harness, real
 from support.data import read_rows
@@ -51,3 +54,9 @@ def test_tool_calls_run_on_a_real_model(pytester, in_this_process):
     rows = read_rows("out/tool_calls_run0.jsonl")
     assert all(row["output"].strip() and row["gold_calls"] is not None for row in rows)
     assert main(["compare", "out", "out", "--allow-inconclusive"]) == 0
+
+
+def test_the_extra_has_what_the_common_tasks_import():
+    assert import_module("lm_eval.tasks.minerva_math.utils").is_equiv("1/2", "\\frac{1}{2}")
+    # Importing IFEval itself would download a tokenizer.
+    assert all(map(find_spec, ("langdetect", "immutabledict", "nltk")))

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -44,11 +45,14 @@ def read_samples(path: Path, choice: MetricChoice, warn: Callable[[str], None]) 
     scores, offered = Scores(), set[str]()
     for task, file in (_newest_files(path, warn) if path.is_dir() else {"": path}).items():
         directions = _directions(file)
-        rows = 0
+        rows, passes = 0, Counter[str]()
         for rows, (place, row) in enumerate(read_records(file, _COLUMNS), 1):  # noqa: B007
             if "doc_id" not in row:
                 raise InputError(f"{place} has no doc_id, so it is not one of lm-eval's samples")
-            filter_name = str(row.get("filter", "none"))
+            # Older versions name no filter, and write all the items once for each.
+            passes[str(row["doc_id"])] += 1
+            number = passes[str(row["doc_id"])]
+            filter_name = str(row.get("filter", f"filter-{number}" if number > 1 else "none"))
             listed = [*map(str, row.get("metrics") or (m for m in _USUAL_METRICS if m in row))]
             if choice.metric and choice.metric in row and choice.metric not in listed:
                 listed.append(choice.metric)
