@@ -3,14 +3,13 @@
 import configparser
 import os
 import re
-import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-import yaml
 from packaging.requirements import Requirement
+from support.actions import Runner
 from support.project import CHECKOUT, git
 
 from quantgate.cli.main import main
@@ -19,38 +18,22 @@ from quantgate.config.settings import Settings
 
 
 @pytest.fixture
-def play(project, monkeypatch):
-    """Runs a workflow's own steps. Gives the gate's status and the summary."""
+def runner(project, monkeypatch):
     assert main(["init", "--github"]) == 0
     # The example asks about France, which the scripted engine knows nothing of.
     example = project.path / "test_quantgate.py"
     example.write_text(example.read_text().partition("def test_knows")[0])
-    summary = project.path / "summary.md"
-    monkeypatch.setenv("GITHUB_STEP_SUMMARY", str(summary))
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
+    return Runner(project, monkeypatch)
 
-    def in_shell(step):
-        return project.pytester.run("bash", "-ec", step).ret
 
-    def in_process(step):
-        """Much faster: the shell runs the step, but leaves its Python command to this process."""
-        stubs = "".join(f'{p}() {{ printf "%s\\n" {p} "$@"; }}\n' for p in ("pytest", "quantgate"))
-        echoed = subprocess.check_output(["bash", "-ec", stubs + step], text=True)
-        program, *words = echoed.splitlines()
-        return main(words) if program == "quantgate" else project.run(*words).ret
+@pytest.fixture
+def play(runner):
+    """Runs a workflow. Gives its status and its summary."""
 
-    def play(name, shell=False, record=False):
-        run = in_shell if shell else in_process
-        workflow = yaml.safe_load(Path(f".github/workflows/quantgate-{name}.yml").read_text())
-        steps = {step.get("name"): step for step in workflow["jobs"]["gate"]["steps"]}
-        assert "cancelled" in steps["Report"]["if"]
-        summary.write_text("")
-        if record:
-            assert steps["Record"]["if"] == "${{ inputs.record }}"
-            assert run(steps["Record"]["run"]) == 0
-        gate, report = (run(steps[name]["run"]) for name in ("Gate", "Report"))
-        assert report == 0
-        return gate, summary.read_text().replace("<!---->", "")
+    def play(name, record=False):
+        status = 0 if runner.run(name, {"record": record}) else 1
+        return status, runner.summary.read_text().replace("<!---->", "")
 
     return play
 
@@ -64,7 +47,6 @@ def test_green_nights_and_then_a_red_one(play, project):
     configure()
     status, summary = play("nightly")
     assert (status, "no reference snapshot" in summary, project.stored()) == (1, True, {})
-    shutil.rmtree("quantgate-history")
     nights = [play("nightly", record=night == 0) for night in range(4)]
     assert [status for status, _ in nights] == [0] * 4
     assert "quantgate: pass" in nights[-1][1]
@@ -87,31 +69,74 @@ def test_a_pull_request(play, project):
     project.configure({"bf16": {}, "nf4": {"noise": 0.8}})
     assert project.drift("--snapshot-update", "--qg-accept-regression").ret == 0
     git("commit", "-qam", "Accept more drift")
-    status, summary = play("pull-request", shell=True)
+    status, summary = play("pull-request")
     top, _, _ = summary.partition("2 of 2 builds passed")
     assert (status, "nf4.json: KL 0.08" in top, top != summary) == (0, True, True)
 
 
+@pytest.mark.tools
+@pytest.mark.parametrize("inputs", [{}, {"record": True, "accept-speed": True}])
+def test_a_night_on_which_any_step_fails_is_red_and_keeps_the_history(runner, project, inputs):
+    project.configure({"bf16": {"seconds": 1}})
+    assert runner.run("nightly", {"record": True})
+    assert runner.run("nightly", inputs)
+    steps = runner.ran
+    assert len(steps) == 13 + len(inputs)
+    for step in steps:
+        before = runner.newest_cache("quantgate-history-")
+        assert not runner.run("nightly", inputs, failing=step), step
+        assert runner.newest_cache("quantgate-history-").items() >= before.items() != set(), step
+    assert runner.run("nightly", {})
+
+
+@pytest.mark.tools
+def test_a_pull_request_on_which_any_step_fails_is_red(runner, project):
+    project.configure([{"quantization": "bf16"}, {"engine": "vllm", "quantization": "bf16"}])
+    assert project.drift("--snapshot-update", "-k", "drift and scripted").ret == 0
+    git("init", "-q")
+    git("add", "snapshots")
+    git("commit", "-qm", "Record")
+    git("commit", "-qm", "Change nothing", "--allow-empty")
+    assert runner.run("pull-request", {})
+    assert "vllm" not in (runner.temp / "engines.txt").read_text()
+    for step in runner.ran:
+        assert not runner.run("pull-request", {}, failing=step), step
+
+
+def test_checkpoints_are_built_apart_from_the_engines(project, capsys):
+    project.configure([{"engine": "vllm", "quantization": "fp8"}])
+    assert main(["init", "--github"]) == 0
+    assert [file.name for file in Path(".github/workflows").iterdir()] == ["quantgate-nightly.yml"]
+
+    def packages(*options):
+        capsys.readouterr()
+        assert main(["prepare", *options]) == 0
+        return {Requirement(line).name for line in capsys.readouterr().out.splitlines()}
+
+    assert packages("--requirements", f"--builder-python={sys.executable}") == {"vllm"}
+    assert {"llmcompressor", "vllm"} & packages("--builder-requirements") == {"llmcompressor"}
+
+
 @pytest.mark.parametrize(
-    ("entry", "extras", "packages"),
+    ("entry", "packages"),
     [
-        ({"engine": "vllm", "quantization": "bf16"}, "[vllm]", {"vllm"}),
-        ({"engine": "vllm", "quantization": "nf4"}, "[vllm]", {"vllm", "vllm-bnb-plugin"}),
-        ({"engine": "vllm", "quantization": "fp8"}, "[quantize,vllm]", {"vllm", "llmcompressor"}),
-        ({"engine": "vllm", "checkpoint": "owner/not-fetched"}, "[vllm]", {"vllm"}),
-        ({"engine": "vllm", "quantization": "bf16", "python": "env/bin/python"}, "", set()),
-        ({"engine": "openai", "quantization": "awq"}, "", set()),
-        ({"engine": "chat", "quantization": "awq", "ladder": False}, "", set()),
+        ({"engine": "vllm", "quantization": "bf16"}, {"vllm"}),
+        ({"engine": "vllm", "quantization": "nf4"}, {"vllm", "vllm-bnb-plugin"}),
+        ({"engine": "vllm", "quantization": "fp8"}, {"vllm", "llmcompressor"}),
+        ({"engine": "vllm", "checkpoint": "owner/not-fetched"}, {"vllm"}),
+        ({"engine": "vllm", "quantization": "bf16", "python": "env/bin/python"}, set()),
+        ({"engine": "openai", "quantization": "awq"}, set()),
+        ({"engine": "chat", "quantization": "awq", "ladder": False}, set()),
     ],
 )
-def test_they_install_what_the_matrix_names(project, capsys, entry, extras, packages):
+def test_they_install_what_the_matrix_names(project, capsys, entry, packages):
     project.configure([entry])
     assert main(["init", "--github"]) == 0
     requirement = Path("requirements-quantgate.txt").read_text().splitlines()[-1]
-    assert re.match(r"pytest-quantgate(\[.*?])?", requirement)[0] == f"pytest-quantgate{extras}"
+    assert re.match("pytest-quantgate[ =]", requirement)
     # The matrix may change later, so each run asks again.
     for workflow in Path(".github/workflows").iterdir():
-        assert "quantgate prepare --requirements >" in workflow.read_text()
+        assert "quantgate prepare --requirements " in workflow.read_text()
     capsys.readouterr()
     assert main(["prepare", "--requirements"]) == 0
     assert {Requirement(line).name for line in capsys.readouterr().out.splitlines()} == packages
@@ -122,10 +147,10 @@ def test_the_gpu_matrices_need_nothing_that_the_nightly_lacks(name):
     tox = configparser.ConfigParser(interpolation=None)
     tox.read(CHECKOUT / "tox.ini")
     matrix = Settings.at({"config": name}, CHECKOUT / "fixtures").matrix_offline()
-    matrix = matrix
     variants = matrix.variants.values()
     assert not any(variant.python or variant.recipe.python for variant in variants)
-    assert {*extras_for(matrix)} <= {*tox["testenv:nightly"]["extras"].split(", ")}
+    assert all(variant.trace for variant in variants)
+    assert {*extras_for(matrix)} - {"quantize"} <= {*tox["testenv:nightly"]["extras"].split(", ")}
 
 
 @pytest.mark.tools

@@ -15,6 +15,7 @@ from quantgate.checkpoints.calibration import calibration_file, calibration_samp
 from quantgate.checkpoints.declared import declared_format
 from quantgate.checkpoints.fetch import fetch_gguf, fetch_weights
 from quantgate.checkpoints.gguf import is_gguf, read_gguf
+from quantgate.config.formats import UNKNOWN, Format
 from quantgate.config.variant import Variant
 from quantgate.data.tokenizer import Tokenizer
 from quantgate.errors import InputError, Unsupported
@@ -43,10 +44,33 @@ def locate_weights(
         unquantized = ready or fetch_weights(source, revision, progress)
         return GgufBuilder(variant, log, progress).checkpoint(unquantized)
     weights = fetch_weights(source, revision, progress)
-    quantized = declared_format(weights).method or "quantization" in variant.args
+    published = declared_format(weights)
+    if published.quantized and not (variant.checkpoint or "quantization" in variant.args):
+        _refuse_other_format(variant, published)
+    quantized = published.method or "quantization" in variant.args
     if variant.checkpoint or quantized or scheme.builder is None:
         return weights
     return compressed_checkpoint(variant, weights, tokenizer, log, progress)
+
+
+def _refuse_other_format(variant: Variant, published: Format) -> None:
+    """A model with no bf16 release runs as it is published, or on transformers also expanded."""
+    label, scheme = published.label, variant.scheme
+    is_own = variant.quantization == label or any(
+        scheme.matches(s.label) for s in published.quantized
+    )
+    if is_own or label == UNKNOWN or (scheme.dtype and variant.engine == "transformers"):
+        return
+    if scheme.dtype:
+        raise InputError(
+            f"{variant.model_name} is published in {label}, so {variant.engine} has no "
+            f"{variant.quantization} to run. Take {label} as the reference: give --reference "
+            f'{label} --quant {label}, or set reference = "{label}" in the matrix file.'
+        )
+    raise InputError(
+        f"{variant.model_name} is published in {label}, and {variant.quantization} is built only "
+        f"from an unquantized model. Give a ready-made {variant.quantization} as a `checkpoint`."
+    )
 
 
 def source_of(variant: Variant, weights: Path, progress: Progress) -> Path | None:

@@ -57,6 +57,7 @@ def build(
         with load_quantizable_moe(kind):
             model = kind.from_pretrained(source, dtype="auto", trust_remote_code=trust)
         _quantize(model, variant, recipe or _modifiers(model, variant, ignored), samples)
+        _restore_fp32(model, Path(source))
         model.save_pretrained(target, save_compressed=True)
     # The tokenizer goes with it, so that the folder can be served as it is.
     for file in Path(source).iterdir():
@@ -125,7 +126,7 @@ def _quantize(
     from llmcompressor.pipelines.cache import IntermediatesCache
     from transformers import PreTrainedTokenizerBase
 
-    stored = model.dtype
+    stored, types = model.dtype, {name: one.dtype for name, one in model.named_parameters()}
     if not torch.accelerator.is_available():
         # llm-compressor 0.15's AWQ pins memory, which fails without an accelerator.
         IntermediatesCache.pin_memory = lambda *_: None
@@ -147,10 +148,31 @@ def _quantize(
         processor=PreTrainedTokenizerBase() if loader else None,
         trust_remote_code_model=variant.trust_remote_code,
     )
-    for parameter in model.parameters():
-        if parameter.dtype == torch.float32 and samples:
-            parameter.data = parameter.data.to(stored)
+    for name, parameter in model.named_parameters():
+        if parameter.dtype == torch.float32 and samples and "global_scale" not in name:
+            parameter.data = parameter.data.to(types.get(name, stored))
     model.config.dtype = stored
+
+
+def _restore_fp32(model: Any, source: Path) -> None:
+    """Put back what the model stores in fp32 and transformers has narrowed, such as a router."""
+    import torch
+    from safetensors import safe_open
+
+    own = dict(model.named_parameters())
+    for file in source.glob("*.safetensors"):
+        with safe_open(file, "pt") as tensors:
+            for name in own.keys() & tensors.keys():
+                parameter = own[name]
+                if (
+                    parameter.itemsize == 2
+                    and tensors.get_slice(name).get_dtype() == "F32"
+                    and not parameter.is_meta
+                ):
+                    whole = tensors.get_tensor(name).to(parameter.device)
+                    is_quantized = f"{name}_scale" in own
+                    if not is_quantized and torch.equal(whole.to(parameter.dtype), parameter):
+                        parameter.data = whole
 
 
 def _modifiers(model: Any, variant: Variant, ignored: list[str]) -> list[Any]:

@@ -7,17 +7,15 @@ from importlib.metadata import distribution
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from quantgate.cli.prepare import DISTRIBUTION, extras_for
+from quantgate.cli.prepare import DISTRIBUTION
 from quantgate.config.options import CONFIG_NAME
 from quantgate.config.settings import Settings
 from quantgate.errors import InputError
 from quantgate.files import shipped_root, write_atomic
 
 _FILES = {"quantgate.toml": "quantgate.toml", "test_quantgate.py": "example_test.py"}
-_WORKFLOWS = {
-    ".github/workflows/quantgate-nightly.yml": "nightly.yml",
-    ".github/workflows/quantgate-pull-request.yml": "pull-request.yml",
-}
+_NIGHTLY = {".github/workflows/quantgate-nightly.yml": "nightly.yml"}
+_PULL_REQUEST = {".github/workflows/quantgate-pull-request.yml": "pull-request.yml"}
 # The template has this as a comment, and a nightly gets it switched on.
 _PRODUCTION = '# [[drift]]\n# preset = "production"\n'
 _REQUIREMENTS = "requirements-quantgate.txt"
@@ -29,14 +27,18 @@ def main(parser: ArgumentParser, argv: list[str]) -> int:
     parser.add_argument("--github", action="store_true", help="write GitHub Actions workflows too")
     parsed = parser.parse_args(argv)
     templates = shipped_root() / "fixtures" / "init"
-    names = _FILES | (_WORKFLOWS if parsed.github else {})
+    names = _FILES | (_NIGHTLY if parsed.github else {})
+    if parsed.github and _runs_on_a_cpu(parsed.folder):
+        names |= _PULL_REQUEST
+    elif parsed.github:
+        print("Wrote no workflow for pull requests: every variant runs on vLLM, which needs a GPU.")
     files = {name: (templates / source).read_text("utf-8") for name, source in names.items()}
     if parsed.github:
         files[CONFIG_NAME] = files[CONFIG_NAME].replace(_PRODUCTION, _PRODUCTION.replace("# ", ""))
         files[_REQUIREMENTS] = (
             "# The workflows install this, and then whatever else the matrix needs.\n"
             "# Pin your engine's version here.\n"
-            f"{_requirement(_extras(parsed.folder))}\n"
+            f"{_requirement()}\n"
         )
     for name, text in files.items():
         target = parsed.folder / name
@@ -58,23 +60,22 @@ def main(parser: ArgumentParser, argv: list[str]) -> int:
     return 0
 
 
-def _extras(folder: Path) -> list[str]:
-    """The extras that the project's matrix needs, or else the matrix that is being written."""
+def _runs_on_a_cpu(folder: Path) -> bool:
+    """Whether a pull request has anything to gate on a hosted runner, which has no GPU."""
     with suppress(InputError):
         matrix = Settings.at({"config": CONFIG_NAME}, folder.absolute()).matrix_offline()
-        return extras_for(matrix)
-    return ["transformers"]
+        return any(variant.engine != "vllm" for variant in matrix.variants.values())
+    return True
 
 
-def _requirement(extras: list[str]) -> str:
+def _requirement() -> str:
     """A pip requirement for the installed quantgate, from where it was installed."""
     installed = distribution(DISTRIBUTION)
-    name = f"{DISTRIBUTION}[{','.join(extras)}]" if extras else DISTRIBUTION
     origin = json.loads(installed.read_text("direct_url.json") or "{}")
     if not origin:
-        return f"{name}=={installed.version}"
+        return f"{DISTRIBUTION}=={installed.version}"
     vcs = origin.get("vcs_info")
     url = f"{vcs['vcs']}+{origin['url']}@{vcs['commit_id']}" if vcs else origin["url"]
     note = "# It was installed from a local path: put a URL here that your runners can reach.\n"
     is_local = urlsplit(origin["url"]).scheme == "file"
-    return f"{note}{name} @ {url}" if is_local else f"{name} @ {url}"
+    return f"{note * is_local}{DISTRIBUTION} @ {url}"

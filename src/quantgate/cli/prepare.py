@@ -2,6 +2,7 @@
 
 import re
 from argparse import ArgumentParser
+from collections.abc import Collection
 from importlib.metadata import requires
 
 from quantgate.accuracy.tasks.registry import extras_for_tasks
@@ -28,10 +29,16 @@ def main(parser: ArgumentParser, argv: list[str]) -> int:
         action="store_true",
         help="build nothing, and print the packages that the engines and the builds need",
     )
+    parser.add_argument(
+        "--builder-requirements",
+        action="store_true",
+        help="the same, for the environment that --builder-python is to name",
+    )
     parsed = parser.parse_args(argv)
     settings = Settings.of(parsed)
-    if parsed.requirements:
-        for line in requirements_for(settings.matrix_offline()):
+    if parsed.requirements or parsed.builder_requirements:
+        listing = requirements_for if parsed.requirements else builder_requirements
+        for line in listing(settings.matrix_offline()):
             print(line)
         return 0
     matrix = settings.matrix(detect_label)
@@ -72,10 +79,22 @@ def extras_for(matrix: Matrix) -> list[str]:
 
 def requirements_for(matrix: Matrix) -> list[str]:
     """The lines of a requirements file: the packages of those extras, and the engines' plugins."""
-    variants, extras = matrix.variants.values(), extras_for(matrix)
-    of_an_extra = re.compile(r"(.+?); extra == .([\w-]+).")
-    declared = map(of_an_extra.fullmatch, requires(DISTRIBUTION) or ())
-    lines = [found[1] for found in declared if found and found[2] in extras]
-    for variant in (variant for variant in variants if not variant.python):
+    lines = _packages(extras_for(matrix))
+    for variant in (variant for variant in matrix.variants.values() if not variant.python):
         lines += engine_spec(variant.engine).plugins(variant)
     return sorted(set(lines))
+
+
+def builder_requirements(matrix: Matrix) -> list[str]:
+    """The packages that build checkpoints, and that run the unquantized model for other engines."""
+    builds = ["quantize"] if "quantize" in extras_for(matrix) else []
+    return sorted({*_packages(["transformers", *builds]), *_packages([None])})
+
+
+def _packages(extras: Collection[str | None]) -> list[str]:
+    """The requirements of these extras. None stands for quantgate's own."""
+    declared = (
+        re.fullmatch(r"(.+?)(?:; extra == .([\w-]+).)?", one)
+        for one in requires(DISTRIBUTION) or ()
+    )
+    return [found[1] for found in declared if found and found[2] in extras]

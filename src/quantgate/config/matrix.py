@@ -124,7 +124,7 @@ def load_matrix(path: Path | None, selection: Selection, detect: Detect | None =
         file = structs.replace(file, variants=parse_matrix(default_matrix()).variants)
     overridden = " (with the options given)" if selection.drift or selection.throughput else ""
     with located(f"{path}{overridden}"):
-        reference = canonical(file.reference)
+        reference = canonical(selection.reference or file.reference)
         budgets = by_quantization(file.budget.items(), "[budget]")
         entries = list(listed_variants(file, budgets, path.parent, detect))
         listed = with_references(entries, reference)

@@ -24,6 +24,7 @@ MATRIX = {
         "the matrix file (default: the nearest quantgate.toml, else the shipped one)", "FILE"
     ),
     "engine": option("run this engine; may be repeated", "NAME", many=True),
+    "reference": option("compare with this quantization, for a model with no bf16", "QUANT"),
     "reference-engine": option("compare drift and tasks with this engine's bf16", "NAME"),
     "model": option("run this Hub id or folder; may be repeated", "MODEL", many=True),
     "quant": option("run this quantization; may be repeated", "QUANT", many=True),
@@ -34,6 +35,7 @@ MATRIX = {
     "adapter": option("apply this LoRA adapter to each build and its reference", "PATH|NAME"),
     "arg": option("an engine argument, such as batch_size=4", "KEY=VALUE", many=True),
     "python": option("the interpreter that runs the engine", "PATH"),
+    "builder-python": option("the interpreter that builds checkpoints", "PATH"),
     "timeout": option("seconds without progress after which an engine is hung", "S", float),
     "trust-remote-code": flag("let the model run code of its own"),
 }

@@ -39,6 +39,9 @@ class Selection:
     throughput: Mapping[str, Any] = field(default_factory=dict)
     tasks: TaskOptions = field(default_factory=TaskOptions)
     history: str | None = None
+    reference: str | None = None
+    # For the variants that have no `recipe.python`.
+    builder_python: str | None = None
     # If set, the file's variants count only where they have a selected model and such an engine.
     only_engines: Sequence[str] = ()
 
@@ -173,6 +176,8 @@ def adjusted(variant: Variant, selection: Selection) -> Variant:
     """Apply the options' checkpoint, engine arguments and other overrides to a variant."""
     if checkpoint := selection.checkpoints.get(variant.quantization):
         variant = replace(variant, checkpoint=checkpoint, checkpoint_revision=None)
+    if selection.builder_python and not variant.recipe.python:
+        variant = replace(variant, recipe=replace(variant.recipe, python=selection.builder_python))
     return replace(variant, args={**variant.args, **selection.args}, **selection.variant)
 
 

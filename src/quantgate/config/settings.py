@@ -231,7 +231,7 @@ def _selection(
         drift |= {"subset": "random", "subset_seed": drift.pop("prompt_seed")}
     if "prompts" in drift:
         drift["prompts"] = str(resolve_path(drift["prompts"], cwd))
-    history = given.get("history")
+    history, builder = given.get("history"), given.get("builder_python")
     checkpoints = [_checkpoint(text, cwd) for text in given.get("checkpoint", [])]
     labelled = [(label, source) for label, source in dict.fromkeys(checkpoints) if label]
     # Several checkpoints of one quantization are told apart by name, as unlabelled ones are.
@@ -263,6 +263,8 @@ def _selection(
             cwd=cwd,
         ),
         only_engines=given.get("only_engines", ()),
+        reference=given.get("reference"),
+        builder_python=builder and resolve_program(builder, cwd),
         history=history and str(resolve_path(history, cwd)),
     )
 
