@@ -15,6 +15,7 @@ import numpy as np
 from support import real
 from support.neighbours import neighbours
 
+from quantgate import Engine, Variant
 from quantgate.config.schema import ThroughputWorkload
 from quantgate.config.throughput import SPEED
 from quantgate.core.results import Timing
@@ -29,23 +30,29 @@ from quantgate.store.history import Past
 
 MEASURED = Path(__file__).parent / "measured"
 FIGURES = ("round_seconds", "mean_round_seconds", *YARDSTICK_METRICS)
-ENGINES = ("vllm", "llamacpp")
+# The rule was tuned on the first two, and not on the others.
+ENGINES = ("vllm", "llamacpp", "distilgpt2", "q5_k_m")
+ON_ONE_CORE = {"context": 64, "threads": 1, "gpu_layers": 0}
 TIMING = Timing("", "")
 
 
 def engine_and_workload(name, logs):
-    """vLLM decodes a batch, and llama.cpp reads a prompt."""
+    if name == "distilgpt2":
+        variant = Variant(engine="transformers", model=f"distilbert/{name}", quantization="fp32")
+        return Engine(variant, logs), ThroughputWorkload(requests=2, input_len=4, output_len=2)
+    if name == "q5_k_m":
+        engine = real.engine("llamacpp", logs, name, args=ON_ONE_CORE)
+        return engine, ThroughputWorkload(requests=1, input_len=1, output_len=2)
     if name == "vllm":
         fields = {"python": real.vllm_python(), "args": real.VLLM_ARGS, "env": real.ON_LOOPBACK}
         shape = ThroughputWorkload(requests=2, input_len=2, output_len=2)
         return real.engine(name, logs, real.QUICK, **fields), shape
-    args = {"context": 64, "threads": 1, "gpu_layers": 0}
     shape = ThroughputWorkload(requests=1, input_len=3, output_len=1)
-    return real.engine(name, logs, "q4_0", args=args), shape
+    return real.engine(name, logs, "q4_0", args=ON_ONE_CORE), shape
 
 
 def measure_history(scratch, name, minutes=30):
-    """Adds nights of three runs. On a third of them, one or two neighbours copy memory."""
+    """Adds nights of three runs. On a third of them, one or two neighbours share the core."""
     file = MEASURED / f"nights-{name}.json"
     rows = [*map(json.dumps, measured(name))] if file.exists() else []
     rng = random.Random(f"{name}{len(rows) or ''}")
@@ -54,10 +61,12 @@ def measure_history(scratch, name, minutes=30):
         end, yardstick = time.monotonic() + 60 * float(minutes), Yardstick(engine)
         while time.monotonic() < end:
             count, runs = rng.choice([0, 0, 0, 0, 1, 2]), []
-            if name != "vllm":  # That takes too long to load.
+            if engine.variant.engine == "llamacpp":  # The others take too long to load.
                 engine.unload()
             engine.peak_memory()
-            with neighbours("memory", count, rng.uniform(0.9, 1)):
+            with neighbours(
+                "visits" if name in ENGINES[2:] else "memory", count, rng.uniform(0.9, 1)
+            ):
                 for _ in range(3):
                     probe = ThroughputProbe(engine, workload, yardstick, str(rng.random()), True)
                     metrics = probe.measure()

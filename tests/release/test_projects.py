@@ -42,7 +42,15 @@ def contents(folder):
     return {file: file.read_bytes() for file in Path(folder).rglob("*") if file.is_file()}
 
 
+@pytest.fixture
+def as_graded_then(monkeypatch):
+    """Today's graders give the scripted answers the grades that those of 0.2 gave."""
+    monkeypatch.setattr("quantgate.accuracy.tasks.reasoning.ReasoningTask.grader_version", 2)
+    monkeypatch.setattr("quantgate.accuracy.tasks.own.EXTRACTING_VERSION", 2)
+
+
 @both
+@pytest.mark.usefixtures("as_graded_then")
 def test_its_snapshots_give_the_same_verdicts_and_figures_and_are_left_alone(release):
     before = contents("snapshots")
     then = {key: old for key, old in checks("results").items() if old["kind"] in TRUSTED[release]}
@@ -70,6 +78,14 @@ def test_its_drift_snapshots_still_catch_a_worse_build(release):
 
 
 @only_v2
+def test_scores_of_the_tasks_that_extract_an_answer_are_recorded_again(release):
+    found = quantgate.run(kinds=["accuracy"], quant="nf4").checks
+    stale = {check.workload for check in found if "the grading rules have changed" in check.reason}
+    assert stale == {"gsm8k", "sums"}
+
+
+@only_v2
+@pytest.mark.usefixtures("as_graded_then")
 def test_its_noise_trace_and_scores_fail_the_build_that_they_failed_then(release):
     before, worse = contents("snapshots"), {"noise": 1.0, "scale": 1.5, "wrong": 20}
     quantgate.run(kinds=["drift", "accuracy"], quant="nf4", arg=worse)

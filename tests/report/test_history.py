@@ -203,7 +203,9 @@ def test_the_worst_prompts_lead_with_the_figure_that_orders_them(runs, words):
     ("metric", "said"), [(SPEED, "speed at 0.22x"), ("ttft_p99", "ttft_p99 at 4.49x")]
 )
 def test_a_change_in_speed_is_a_ratio(metric, said):
-    gate = GateResult(name="speed_step", verdict="pass", metric=metric, basis=HistoryBasis(fails_above=3))
+    gate = GateResult(
+        name="speed_step", verdict="pass", metric=metric, basis=HistoryBasis(fails_above=3)
+    )
     gate = replace(gate, value=0, limit=0.1, min_detectable=3.49)
     assert wording(gate, night(0).checks[1]).could_see.startswith(said)
 

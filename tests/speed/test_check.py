@@ -292,6 +292,12 @@ class TestPairs:
         assert self.order(project, "sleep").startswith("BA" + "BABA")
         assert self.order(project, "wake").startswith("BABAB")
 
+    def test_a_round_that_fails_beside_a_sleeping_build_falls_back(self, project, monkeypatch):
+        spec = EngineSpec(adapter="", sleeping_changes=lambda _: {"sleeps": True, "sound_calls": 1})
+        monkeypatch.setattr(interleave, "engine_spec", lambda _: spec)
+        check = self.run(project, 1.6, {"device_type": "cuda", "gpus": [[72, 8]]})
+        assert (check.verdict, check.payload.interleaved["bf16"].mode) == ("fail", "reloaded")
+
     def test_a_second_load_that_fails_falls_back_and_says_so(self, project):
         variants = [paced(1.0), paced(1.6, name="new", speed_against="bf16")]
         variants[0]["args"]["failing_loads"] = [2]

@@ -193,7 +193,7 @@ class TestYardstick:
     @pytest.mark.parametrize(
         ("costs", "verdict"), [((0.2, 0.05, 0.2), "fail"), ((0.9, 0.05, 0.05), "pass")]
     )
-    def test_the_middle_run_counts(self, costs, verdict):
+    def test_the_slowest_run_is_left_out(self, costs, verdict):
         assert against_history([STEADY], costs) == verdict
 
     def test_a_fast_night_hides_no_regression(self):

@@ -4,6 +4,7 @@ import json
 import threading
 import time
 from functools import partial
+from itertools import accumulate
 from pathlib import Path
 
 import pytest
@@ -11,10 +12,11 @@ from support.gated import run_checks
 from support.server import serving
 from support.timings import md1_rate, simulated_engine, through_a_queue
 
-from quantgate import Engine, InputError, Sampling, Variant
+from quantgate import Completion, Engine, InputError, Sampling, Variant
 from quantgate.cli.main import main
 from quantgate.config.parse import convert
 from quantgate.config.schema import ThroughputWorkload
+from quantgate.engines.completions import tokens_in_first
 from quantgate.engines.protocol import Traffic
 from quantgate.speed.measure import ThroughputProbe
 from quantgate.speed.metrics import token_cost
@@ -268,3 +270,27 @@ def test_the_price_is_an_option(serve):
     [check] = serve({"price_per_hour": 3.6}, concurrency=2)
     expected = 1000 / check.metrics["output_tokens_per_second"]
     assert check.metrics["cost_per_million_tokens"] == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("sizes", [[16, 16, 1], [1, 16, 16], [1] * 33])
+def test_tokens_that_come_in_the_first_chunk_are_not_counted_as_decoded_later(sizes):
+    """Prefill takes 0.1 s, and each further token 0.01 s."""
+    times = (0.0, *(0.09 + 0.01 * count for count in accumulate(sizes)))
+    first = tokens_in_first(sizes, 33)
+    answer = Completion(tokens=(5,) * 33, finish_reason="length", times=times, first_tokens=first)
+    workload = ThroughputWorkload(requests=1, output_len=33, concurrency=1)
+    found = ThroughputProbe(simulated_engine(lambda _: [answer]), workload).measure()
+    assert (found["decode_tokens_per_second"], found["tpot_p50"]) == pytest.approx((100, 0.01))
+
+
+@pytest.mark.parametrize(
+    ("refused", "verdict"), [("repeat_penalty", "measured"), ("ignore_eos", "invalid")]
+)
+def test_a_server_is_sent_each_extension_that_it_takes(serve, server, refused, verdict):
+    server.fault = lambda handler, body: refused in body and handler.reply({"error": "extra"}, 400)
+    [check] = serve(concurrency=1)
+    assert (check.verdict, "refuses `ignore_eos`" in check.reason) == (
+        verdict,
+        verdict == "invalid",
+    )
+    assert "top_k" in server.requests[-1]

@@ -24,7 +24,8 @@ from quantgate.speed.prediction import (
 )
 
 _CREEP_RUNS = 10
-_LAXEST_LEVEL = 0.025
+# The runs of one night are alike, so confirmations never make a test laxer than this.
+_LAXEST_LEVEL = 0.06
 # The level of the upper bound, which has to rule out the largest acceptable loss.
 _PASS_LEVEL = 0.05
 # A run that takes this many times as long as predicted is never green, however little is known.
@@ -46,7 +47,7 @@ def history_gates(
     may_wait: bool = False,
     gpu_is_slowed: bool = False,
 ) -> list[Gate]:
-    """The step and the creep, for the middle one of `runs`, which are this check's.
+    """The step and the creep, for `runs`, which are this check's.
 
     With `may_wait`, a gate that a disturbed machine leaves undecided is `measured`. Nothing fails
     if `gpu_is_slowed`, since nothing says by how much.
@@ -57,16 +58,14 @@ def history_gates(
     if not known:
         return [Gate("speed_step", too_few, limits, must_decide=False)]
     predictor = Predictor(epochs, on_cpu, thresholds)
-    # Until all the confirmations are in, a faster one decides nothing.
-    is_complete = len(runs) > thresholds.repeats.confirmations
-    middle = sorted(runs, key=predictor.adjusted)[(len(runs) - is_complete) // 2]
-    is_gross = predictor.adjusted(middle) - predictor.usual >= math.log(_NEVER_GREEN)
+    tonight = _counted(sorted(runs, key=predictor.adjusted), thresholds)
+    is_gross = predictor.adjusted(tonight) - predictor.usual >= math.log(_NEVER_GREEN)
     if known < thresholds.repeats.min_runs and not is_gross:
         return [Gate("speed_step", too_few, limits, must_decide=False)]
 
     is_known = known >= thresholds.repeats.min_runs
-    step = _step(predictor, middle, thresholds) if is_known else _gross_step(predictor, middle)
-    creep = _creep(epochs[-1], predictor, middle, thresholds)
+    step = _step(predictor, tonight, thresholds) if is_known else _gross_step(predictor, tonight)
+    creep = _creep(epochs[-1], predictor, tonight, thresholds)
     if gpu_is_slowed:
         step, creep = replace(step, low=-math.inf), creep and replace(creep, low=-math.inf)
     least = math.log1p(thresholds.min_change)
@@ -74,7 +73,7 @@ def history_gates(
     # A noisy machine needs a longer history. It has until the window is full.
     is_short = known < thresholds.repeats.window and predictor.noise > thresholds.min_change / 4
     must_decide = is_gross or not (is_short or (is_off and may_wait))
-    basis = _basis(step, predictor, middle, len(runs), max_loss, is_off)
+    basis = _basis(step, predictor, tonight, len(runs), max_loss, is_off)
     gates = [Gate("speed_step", step.converted(math.expm1), limits, "", "", basis, must_decide)]
     if creep:
         gates.append(replace(gates[0], name="speed_creep", estimate=creep.converted(math.expm1)))
@@ -87,6 +86,13 @@ def wants_another_run(gates: Iterable[GateResult], runs: int, thresholds: Thresh
         g.verdict == "fail" or (g.verdict != "pass" and (g.value or 0) > 0) for g in gates
     )
     return is_slow and runs <= thresholds.repeats.confirmations
+
+
+def _counted(fastest_first: Sequence[RunCost], thresholds: Thresholds) -> RunCost:
+    """The mean of a check's runs. Once all the confirmations are in, the slowest is left out."""
+    is_complete = len(fastest_first) > max(thresholds.repeats.confirmations, 1)
+    own, machines = zip(*fastest_first[: -1 if is_complete else None], strict=True)
+    return RunCost(statistics.fmean(own), [*map(statistics.fmean, zip(*machines, strict=True))])
 
 
 def _step(predictor: Predictor, run: RunCost, thresholds: Thresholds) -> Estimate:

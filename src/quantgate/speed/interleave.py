@@ -48,7 +48,7 @@ class Interleaver:
         elif self._mode == "reloaded":
             self._loads.append([self._pair_of_runs()])
         elif need == "rounds" or self._have_loaded():
-            self._loads[-1].append(self._pair_of_rounds())
+            self._add_pair_of_rounds()
         return Interleaving(self._mode, [tuple(pairs) for pairs in self._loads], self._fell_back)
 
     def close(self) -> None:
@@ -84,7 +84,7 @@ class Interleaver:
             variant = self._variants[side]
             if is_asleep:
                 changes = engine_spec(variant.engine).sleeping_changes(device_type)
-                variant = replace(variant, args={**variant.args, **(changes or {})})
+                variant = replace(variant, args={**(changes or {}), **variant.args})
             is_loaded = is_own and side == 1
             engine = self._engine if is_loaded else self._open.enter_context(self._reload(variant))
             probe = ThroughputProbe(engine, self._workload, salt=f"/loads {len(loads)}")
@@ -95,6 +95,15 @@ class Interleaver:
         # A GPU that cannot take a build back should show that now.
         self._make_awake(self._probes[_order(len(loads) + 1)[0]].engine)
         loads.append([])
+
+    def _add_pair_of_rounds(self) -> None:
+        try:
+            self._loads[-1].append(self._pair_of_rounds())
+        except EngineError as error:
+            if self._mode != "asleep":
+                raise
+            # What the sleeping build holds grows as it runs. A build's own fault will show again.
+            self._start_again("reloaded", error.headline)
 
     def _pair_of_rounds(self) -> Pair:
         done, found = sum(map(len, self._loads)), {}

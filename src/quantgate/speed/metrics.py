@@ -29,7 +29,8 @@ class Phases:
     """A round's time in prefill and in decoding. With no timestamps, it has none in either."""
 
     def __init__(self, completions: Sequence[Completion]) -> None:
-        timed = [(np.array(c.times), c.n_tokens) for c in completions if c.times]
+        # Each answer's timestamps, and its tokens after the first of them.
+        timed = [(np.array(c.times), c.n_tokens - c.first_tokens) for c in completions if c.times]
         self._timed = timed if len(timed) == len(completions) else []
         starts, firsts, lasts = (np.sort([t[at] for t, _ in self._timed]) for at in (0, 1, -1))
         self._edges = np.unique([*starts, *firsts, *lasts])
@@ -57,9 +58,9 @@ class Phases:
         None if the timestamps are too coarse to single out such a step.
         """
         gaps = [
-            (times[1:-1], times[2:], np.full(len(times) - 2, (tokens - 1) / (len(times) - 2)))
+            (times[1:-1], times[2:], np.full(len(times) - 2, tokens / (len(times) - 2)))
             for times, tokens in self._timed
-            if tokens > 1 and len(times) > 2
+            if tokens > 0 and len(times) > 2
         ]
         # Uneven answers that are timed only at their ends would give a figure only by chance.
         is_coarse = all(len(times) <= 3 for times, _ in self._timed)
@@ -220,7 +221,8 @@ def _latencies(answer: Completion) -> dict[str, float]:
     start, first, *later = answer.times or (math.nan, math.nan)
     last = later[-1] if later else first
     found = {"ttft": first - start, "latency": last - start}
-    return found | ({"tpot": (last - first) / (answer.n_tokens - 1)} if answer.n_tokens > 1 else {})
+    later_tokens = answer.n_tokens - answer.first_tokens
+    return found | ({"tpot": (last - first) / later_tokens} if later_tokens > 0 else {})
 
 
 def median_rate(rates: Iterable[float | None]) -> float | None:
