@@ -6,6 +6,7 @@ from importlib import import_module
 from itertools import count
 
 import pytest
+from support.gated import run_checks
 from support.real import free_port
 from support.server import greedy, serving, text
 
@@ -294,3 +295,25 @@ def test_behaviours_of_the_completions_route_are_gated_too(served, server):
     [check] = quantgate.run(kinds=["drift"]).checks
     assert (check.failed_gates, check.reason[:11]) == ({"behaviour"}, "streaming: ")
     assert [str(step.run)[:4] for step in check.next_steps] == ["curl", "quan"]
+
+
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [("runs on", "goes on past the model's end token"), ("garbles", "but its tokens spell")],
+)
+def test_a_server_whose_logprobs_stay_the_same_fails_on_its_answers(served, server, fault, words):
+    def tamper(answer):
+        for choice in answer["choices"]:
+            if fault == "runs on" and len(choice["token_ids"]) > 7:
+                choice["token_ids"][6] = 2
+                if rows := choice.get("logprobs"):
+                    rows["tokens"][6] = "token_id:2"
+            elif fault == "garbles":
+                choice["text"] = "".join(
+                    "\ufffd" if n % 2 else c for n, c in enumerate(choice["text"])
+                )
+
+    assert all(check.verdict == "pass" for check in run_checks(served, "drift", update=True))
+    server.tamper = tamper
+    check = run_checks(served, "drift")[0]
+    assert (check.verdict, words in check.reason) == ("fail", True)

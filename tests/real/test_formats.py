@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from support.compress import compress, recipes
 from support.tiny import write_architecture, write_random_model
+from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
 
 import quantgate
 from quantgate.cli.main import main
@@ -23,12 +24,8 @@ def _in_a_project(tmp_path, monkeypatch):
 
 
 def gate(model, checkpoint, **options):
-    check = quantgate.run(
-        model=model, checkpoint=checkpoint, update=True, **SMALL | options
-    ).checks[-1]
-
-    print(check.reason, check.problem)
-    return check
+    options = SMALL | options
+    return quantgate.run(model=model, checkpoint=checkpoint, update=True, **options).checks[-1]
 
 
 def declare(folder, quantization):
@@ -129,3 +126,21 @@ def test_native_mxfp4_is_seen_though_transformers_expands_it():
         "pass",
     )
     assert check.ran.format.schemes[0].share == pytest.approx(0.75, abs=0.01)
+
+
+def test_a_model_that_is_published_in_fp8_is_expanded_on_every_gpu(monkeypatch):
+    model = write_random_model(Path("model"), hidden_size=128, intermediate_size=128)
+    tensors = load_file(model / "model.safetensors")
+    for name in [name for name in tensors if "_proj" in name]:
+        tensors[name] = (64 * tensors[name]).to(torch.float8_e4m3fn)
+        tensors[f"{name}_scale_inv"] = torch.full((1, 1), 1 / 64)
+    save_file(tensors, model / "new", metadata={"format": "pt"})
+    (model / "new").replace(model / "model.safetensors")
+    declare(
+        model,
+        {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]},
+    )
+    # On a GPU with FP8 kernels, this step leaves the weights as they are.
+    monkeypatch.setattr(FineGrainedFP8HfQuantizer, "validate_environment", lambda *_, **__: None)
+    [check] = quantgate.run(model=model, quant="bf16", update=True, **SMALL).checks
+    assert (check.verdict, check.ran.quantization) == ("pass", "bf16"), check.reason

@@ -141,7 +141,11 @@ def on_vllm(device, quantization, **args):
 def test_vllm_records_and_times(configure, device, capsys):
     # On a CPU without VNNI, vLLM's int8 kernel drifts 60 times as far as plain rounding does here.
     budget = {"budget": {"kl": 0.05}} if device == "cpu" else {}
-    configure("llama", on_vllm(device, ["bf16"]), on_vllm(device, ["w8a8"]) | budget)
+    # From 0.35, vLLM runs Llama and Qwen2 through transformers' own model code.
+    plain, quantized = (
+        on_vllm(device, name, model_impl="transformers") for name in ("bf16", "w8a8")
+    )
+    configure("llama", plain, quantized | budget)
     checks = passing(update=True)
     drift, speed = checks["w8a8", "drift"], checks["w8a8", "speed"].metrics
     show(capsys, device, f"vLLM, w8a8: logprob noise {drift.payload.logprob_noise}")

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import tomli_w
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from support.real import as_arrays
 
 from quantgate import Engine, EngineError, InputError, Launch, Variant
@@ -165,3 +165,17 @@ def test_a_gguf_file_is_picked_by_its_type(tmp_path):
     assert pick_gguf(tmp_path, "Q2_K").name == "m-Q2_K.gguf"
     assert [file.name for file in shards(pick_gguf(tmp_path, "Q8_0"))] == parts
     assert pick_gguf(tmp_path, "Q4_K_M") is None
+
+
+@pytest.mark.usefixtures("in_this_process")
+@pytest.mark.parametrize(("name", "recipe"), [("gptq", FEW), ("w4a16", {})])
+def test_what_the_model_keeps_in_fp32_stays_so(prepare, random_model, tmp_path, name, recipe):
+    model = shutil.copytree(random_model, tmp_path / "mixed")
+    tensors = load_file(model / "model.safetensors")
+    whole = tensors["model.norm.weight"] = 1 + torch.rand(len(tensors["model.norm.weight"])) / 100
+    save_file(tensors, model / "new", metadata={"format": "pt"})
+    (model / "new").replace(model / "model.safetensors")
+    _, [built], _ = prepare(name, model=str(model), recipe=recipe)
+    stored = load_file(built / "model.safetensors")
+    assert torch.equal(stored["model.norm.weight"], whole)
+    assert stored["model.embed_tokens.weight"].dtype == torch.bfloat16

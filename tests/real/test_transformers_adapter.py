@@ -13,11 +13,13 @@ from support.tiny import ARCHITECTURES, write_architecture
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from quantgate import InputError, Launch, Sampling, Unsupported, Variant
+from quantgate.engines import host
 from quantgate.engines.protocol import Load
 from quantgate.engines.transformers import scoring
 from quantgate.engines.transformers.adapter import TransformersAdapter
 from quantgate.engines.transformers.batching import grouping_queries
 from quantgate.engines.transformers.decoding import Decoder
+from quantgate.engines.transformers.loading import _device
 
 PROMPTS = [tuple(range(5, 5 + length)) for length in (9, 2, 30, 4, 4)]
 
@@ -164,3 +166,15 @@ def test_a_models_own_code_does_not_run_unless_trusted(random_model, tmp_path):
 def test_a_device_that_is_not_there_is_a_skip(random_model):
     with pytest.raises(Unsupported, match="cuda:63 is not there"):
         load(random_model, device="cuda:63")
+
+
+def test_a_gpu_that_torch_cannot_use_is_an_error(monkeypatch, tmp_path):
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(host, "DEVICES", tmp_path)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    assert _device(None) == "cpu"
+    (tmp_path / "nvidia0").touch()
+    with pytest.raises(InputError, match=r"a GPU that torch .* cannot use"):
+        _device(None)
+    assert _device("cpu") == "cpu"

@@ -2,6 +2,8 @@
 
 import json
 import os
+from contextlib import closing
+from functools import cache
 from importlib import metadata
 from pathlib import Path
 
@@ -61,3 +63,19 @@ def installed(name, pattern):
         return sorted(metadata.distribution(name).locate_file("").glob(pattern))
     except metadata.PackageNotFoundError:
         pytest.skip(f"{name} is not installed: `tox -e test` has it")
+
+
+def graded_endings(name):
+    """Each row of a set of model-labelled endings, with its `outcome` by today's graders."""
+    rows = read_rows(Path(__file__).parents[1] / "accuracy" / "tasks" / "endings" / f"{name}.jsonl")
+    with closing(task("math500")) as math500:
+        graders = {"gsm8k": task("gsm8k"), "gpqa": task("gpqa"), "math500": math500}
+        for row in rows:
+            if "source" in row:
+                row |= _public_rows(row["source"])[row["line"] - 1]
+            yield row | grade(graders[row["task"]], row["output"], row["gold_answer"])
+
+
+@cache
+def _public_rows(source):
+    return read_rows(public(source))

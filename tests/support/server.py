@@ -111,7 +111,7 @@ class Handler(BaseHTTPRequestHandler):
     def answer(self, body):
         if self.path == "/generate":
             self.reply(as_sglang(body, self.server.noise))
-        elif "extensions" not in self.server.features and "ignore_eos" in body:
+        elif "extensions" not in self.server.features and body.keys() & {"ignore_eos", "top_k"}:
             self.reply({"error": "unknown field"}, 400)
         elif body.get("stream"):
             self.stream(body)

@@ -71,7 +71,10 @@ def attribute(
             needed = sum(file.stat().st_size for file in weight_files(model))
             if needed > shutil.disk_usage(scratch).free:
                 raise InputError(f"it takes {needed / 2**30:.1f} GiB of free disk space in {out}")
-            args = variant.args if variant.engine == "transformers" else {}
+            # compressed-tensors expands its weights where they lie, far beyond a GPU's memory.
+            expands = declared_format(weights).method == "compressed-tensors"
+            args = {"device": "cpu" if expands else "auto"}
+            args = {**variant.args} if variant.engine == "transformers" else args
             launch = Launch(
                 variant=replace(variant, args=args),
                 weights=str(weights),

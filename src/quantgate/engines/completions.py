@@ -22,6 +22,8 @@ R = TypeVar("R")
 _REPORT_SECONDS = 1.0
 # After this many failed requests, a round with no `concurrency` sends no more.
 _MOST_ERRORS = 8
+# A stream with this many chunks for each token sends them singly. Some tokens have no text.
+_ONE_BY_ONE = 0.8
 
 
 class ApiRequest(NamedTuple):
@@ -171,3 +173,10 @@ def _allow_connections(count: int) -> None:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(count + 1024, hard)), hard))
+
+
+def tokens_in_first(sizes: Sequence[int], tokens: int) -> int:
+    """How many of a stream's tokens were in its first chunk, by each chunk's ids or characters."""
+    if len(sizes) >= _ONE_BY_ONE * tokens or not sum(sizes):
+        return 1
+    return max(round(tokens * sizes[0] / sum(sizes)), 1)

@@ -250,6 +250,11 @@ class Engine:
         # In a container, NVML may know them by other ids.
         return own if own or is_server else loaded.new_on_gpus & listed
 
+    def own_tokens(self, text: str) -> list[int] | None:
+        """The ids that a GGUF file's own tokenizer gives a plain text. None on other engines."""
+        tokens: list[int] | None = self._call("tokenizing", "tokenize", text).value
+        return tokens
+
     def speculation(self) -> tuple[int, int]:
         """The tokens that speculative decoding has drafted so far, and those that were accepted."""
         drafted, accepted = self._call("reading its counters", "speculation").value

@@ -9,6 +9,8 @@ from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 
+DEVICES = Path("/dev")
+
 
 def cpu_name() -> str:
     with suppress(OSError):
@@ -23,6 +25,13 @@ def hardware(device: str) -> str:
     Histories are filed under this text, so it must not be reworded.
     """
     return f"{device}; {allotted_cores() or os.cpu_count()} cores of {cpu_name()}"
+
+
+def has_gpu() -> bool:
+    """Whether NVIDIA's or AMD's driver offers a GPU, and the environment does not hide them all."""
+    masks = (os.environ.get(f"{vendor}_VISIBLE_DEVICES") for vendor in ("CUDA", "HIP"))
+    is_hidden = any(mask in ("", "-1") for mask in masks)
+    return not is_hidden and (any(DEVICES.glob("nvidia[0-9]*")) or (DEVICES / "kfd").exists())
 
 
 def allotted_cores() -> int | None:

@@ -118,7 +118,7 @@ def _check_label(variant: Variant, info: EngineInfo) -> None:
     if not scheme.matches(found):
         advice = "Correct the label, the checkpoint or the engine arguments."
         if variant.is_reference and not variant.checkpoint and is_label(found):
-            advice += f' If the model is only published so, set reference = "{found}".'
+            advice += f" If the model is only published so, give --reference {found}."
         raise EngineError(
             f"{variant.id} is labelled {variant.quantization}, but the loaded weights are "
             f"{found}. {advice}"

@@ -66,6 +66,8 @@ class Completion:
     # Timestamps in seconds, on one clock: the start of work, the first token, any later steps that
     # the engine can time, and the last token.
     times: tuple[float, ...] | None = None
+    # How many tokens had come by the first token's timestamp. A stream may send several at once.
+    first_tokens: int = 1
     # Prompt tokens that came from a prefix cache.
     cached_tokens: int = 0
     # Set by an engine that gives `text` and no token ids; `tokens` is then that text, encoded.
@@ -131,6 +133,7 @@ class ServerReply:
     logprobs: tuple[tuple[ListedToken, ...], ...] = ()
     # As for `Completion`, if it was streamed.
     times: tuple[float, ...] | None = None
+    first_tokens: int = 1
 
 
 @dataclass(frozen=True)
@@ -385,6 +388,11 @@ class AdapterHost:
     def speculation(self) -> tuple[int, int]:
         read = getattr(self._adapter, "speculation", None)
         return read() if read else (0, 0)
+
+    def tokenize(self, text: str) -> list[int] | None:
+        """By the checkpoint's own tokenizer, if the engine runs one."""
+        own = getattr(self._adapter, "tokenize", None)
+        return own(text) if own else None
 
     def run_round(self, traffic: Traffic) -> Served:
         adapter: Any = self._adapter

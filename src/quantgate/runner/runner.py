@@ -11,6 +11,7 @@ from msgspec import structs
 from quantgate.accuracy.check import CompareScores, RecordScores
 from quantgate.accuracy.pooled import with_pooled_check
 from quantgate.checkpoints.fetch import weight_files
+from quantgate.checkpoints.hub import forget_commits
 from quantgate.config.matrix import Matrix
 from quantgate.config.selection import parse_shard, shard_of
 from quantgate.config.settings import RunOptions
@@ -209,6 +210,7 @@ class Runner(AbstractContextManager["Runner"]):
 
     def close(self) -> None:
         self.workloads.close()
+        forget_commits()
 
     def __exit__(self, *error: object) -> None:
         self.close()

@@ -35,7 +35,7 @@ from quantgate.store.snapshots import SnapshotFile, Store
 # Those of `quantgate run` that a check takes.
 OPTIONS = (
     *("config", "engine", "reference-engine", "model", "quant", "revision", "arg", "python"),
-    "adapter",
+    *("adapter", "reference", "builder-python"),
     *("timeout", "trust-remote-code", "prompts", "max-prompts", "prompt-seed", "max-tokens"),
     *("trace", "task", "data", "limit", "out", "allow-inconclusive"),
 )

@@ -108,6 +108,7 @@ class ChatAdapter(Api):
             token_count=reply.completion_tokens or len(self._tokenizer.encode_text(text)),
             finish_reason="length" if reply.finish_reason == "length" else "stop",
             times=reply.times,
+            first_tokens=reply.first_tokens,
             cached_tokens=reply.cached_tokens,
         )
 

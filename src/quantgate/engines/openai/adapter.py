@@ -9,13 +9,20 @@ from quantgate.engines.completions import Api
 from quantgate.engines.http import Client, Refused, expecting_shape
 from quantgate.engines.llamacpp.api import LlamaApi
 from quantgate.engines.openai import SCORING_ROUTES, ServerSettings
-from quantgate.engines.openai.api import ONE_TOKEN, Choice, OpenAiApi, logprob_rows, stated_id
+from quantgate.engines.openai.api import (
+    ONE_TOKEN,
+    Choice,
+    OpenAiApi,
+    extensions,
+    logprob_rows,
+    stated_id,
+)
 from quantgate.engines.openai.endpoint import Endpoint
 from quantgate.engines.openai.server import SamplingProbe, Server
 from quantgate.engines.openai.sglang import SglangApi
 from quantgate.engines.protocol import EngineInfo, Launch, Load, Question, ServerReply, Tokens
 from quantgate.engines.vllm import SPECULATION_COUNTERS
-from quantgate.errors import EngineError, Unsupported
+from quantgate.errors import EngineError, InputError, Unsupported
 
 _OPENAI_LOGPROBS = 5
 
@@ -88,11 +95,13 @@ class _ProbedApi(OpenAiApi):
         prompt = launch.sample
         first = self._try_post([prompt])
         if first is None:
-            self._extensions = False
+            self._refused = every = extensions(ONE_TOKEN)
             try:
                 first = self.post([prompt], ONE_TOKEN)
             except Refused as error:
                 raise EngineError(f"{error}. quantgate needs completions from token ids.") from None
+            self._refused = [k for k in every if not self._try_post([prompt], **{k: every[k]})]
+            first = self.post([prompt], ONE_TOKEN)
         [choice], usage = first
         if usage.get("prompt_tokens", len(prompt)) != len(prompt):
             raise EngineError(
@@ -107,6 +116,11 @@ class _ProbedApi(OpenAiApi):
             self._probe_scoring(settings.scoring, prompt)
 
     def require_sampling(self, sampling: Sampling) -> None:
+        if sampling.ignore_eos and "ignore_eos" in self._refused:
+            raise InputError(
+                f"{self.url} refuses `ignore_eos`, without which its answers have no fixed length. "
+                'Time it with engine = "chat".'
+            )
         self._sampling_probe.require(sampling)
 
     def _probe_scoring(self, wanted: str, prompt: Tokens) -> None:
@@ -140,7 +154,7 @@ class _ProbedApi(OpenAiApi):
                 self._top_logprobs, self.beyond_top = WIDE_LOGPROBS, "wide"
 
     def _sample_answer(self, sampling: Sampling) -> str | None:
-        if (sampling.top_k or sampling.repetition_penalty != 1) and not self._extensions:
+        if sampling.top_k and "top_k" in self._refused:
             return None
         choices, _ = self.post([self._launch.sample], sampling)
         with expecting_shape(self.url):

@@ -1,13 +1,13 @@
 """OpenAI's `/v1/completions`, with the extensions that the server was found to support."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 from quantgate.config.sampling import MAX_LOGPROBS, Sampling
-from quantgate.engines.completions import Api, ApiRequest
+from quantgate.engines.completions import Api, ApiRequest, tokens_in_first
 from quantgate.engines.http import Client, expecting_shape, json_float
 from quantgate.engines.openai import ServerSettings
 from quantgate.engines.protocol import Completion, Launch, Position, Tokens
@@ -20,8 +20,8 @@ Choice = dict[str, Any]
 
 class OpenAiApi(Api):
     # What the server supports, which a subclass finds by probing it.
-    # Whether it accepts fields beyond OpenAI's own.
-    _extensions = True
+    # Those of `extensions` that it refuses.
+    _refused: Collection[str] = ()
     _token_ids = False
     _top_logprobs = MAX_LOGPROBS
     # One of `SCORING_ROUTES`.
@@ -54,7 +54,7 @@ class OpenAiApi(Api):
         body = self._body([prompt], sampling)
         body |= {"stream": True, "stream_options": {"include_usage": True}}
         start = time.perf_counter()
-        # When each came, and how many tokens it showed.
+        # When each came, and how many token ids or else characters it held.
         chunks: list[tuple[float, int]] = []
         pieces: list[str] = []
         usage: Mapping[str, Any] = {}
@@ -64,9 +64,10 @@ class OpenAiApi(Api):
                 usage = event.get("usage") or usage
                 for choice in event.get("choices") or ():
                     pieces.append(choice["text"])
-                    tokens = len(choice.get("token_ids") or choice["text"][:1])
-                    chunks.append((time.perf_counter(), tokens))
-                    counted += tokens
+                    chunks.append(
+                        (time.perf_counter(), len(choice.get("token_ids") or choice["text"]))
+                    )
+                    counted += len(choice.get("token_ids") or choice["text"][:1])
                     self._under_way(counted / sampling.max_tokens)
                     reason = choice.get("finish_reason") or reason
             if reason is None:
@@ -82,6 +83,7 @@ class OpenAiApi(Api):
                 token_count=count,
                 finish_reason="stop" if reason == "stop" else "length",
                 times=(start, *(moment for moment, _ in chunks)),
+                first_tokens=tokens_in_first([size for _, size in chunks], count),
                 cached_tokens=cached_tokens(usage),
             )
 
@@ -172,16 +174,7 @@ class OpenAiApi(Api):
             "presence_penalty": sampling.presence_penalty,
             "stop": sampling.stop or None,
         }
-        extensions = {
-            "top_k": sampling.top_k or -1,
-            "min_p": 0.0,
-            "repetition_penalty": sampling.repetition_penalty,
-            "repeat_penalty": sampling.repetition_penalty,  # llama.cpp's name.
-            "ignore_eos": sampling.ignore_eos,
-            "return_token_ids": True,
-            "return_tokens_as_token_ids": True,
-        }
-        return body | extensions if self._extensions else body
+        return body | {k: v for k, v in extensions(sampling).items() if k not in self._refused}
 
     def _position(self, token: int, row: Mapping[str, Any], is_own: bool) -> Position:
         """`is_own`: whether the row's own `logprob` is that of `token`."""
@@ -207,6 +200,19 @@ class OpenAiApi(Api):
 
         folder, variant = Path(self._launch.tokenizer), self._launch.variant
         return Tokenizer(folder, variant.trust_remote_code).ids_by_text()
+
+
+def extensions(sampling: Sampling) -> dict[str, Any]:
+    """The fields beyond OpenAI's own. Each server takes some of them."""
+    return {
+        "top_k": sampling.top_k or -1,
+        "min_p": 0.0,
+        "repetition_penalty": sampling.repetition_penalty,
+        "repeat_penalty": sampling.repetition_penalty,  # llama.cpp's name.
+        "ignore_eos": sampling.ignore_eos,
+        "return_token_ids": True,
+        "return_tokens_as_token_ids": True,
+    }
 
 
 def logprob_rows(choice: Mapping[str, Any]) -> list[dict[str, Any]]:

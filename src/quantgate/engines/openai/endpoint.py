@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from quantgate.config.sampling import MAX_LOGPROBS, Sampling
+from quantgate.engines.completions import tokens_in_first
 from quantgate.engines.http import Client, Refused, expecting_shape, json_float
 from quantgate.engines.openai.api import cached_tokens, logprob_rows, stated_id
 from quantgate.engines.protocol import Conversation, ListedToken, Question, ServerReply, Tokens
@@ -51,15 +52,17 @@ class Endpoint:
     def _streamed(
         self, question: Question, body: Json, curl: str, on_token: Callable[[], None]
     ) -> ServerReply:
-        events, times = [], [time.perf_counter()]
+        events, times, sizes = [], [time.perf_counter()], []
         for event in self._client.events(self.url, body):
             events.append(event)
             if len(events) > 2 * question.sampling.max_tokens + _SPARE_EVENTS:
                 raise EngineError(f"the stream from {self.url} goes on far past `max_tokens`")
             if any(map(_has_output, event.get("choices") or ())):
                 times.append(time.perf_counter())
+                sizes.append(sum(map(_characters, event["choices"])))
                 on_token()
         reply = _reply(events, curl, self.url)
+        reply = replace(reply, first_tokens=tokens_in_first(sizes, reply.completion_tokens or 0))
         return replace(reply, times=(*times,) if times[1:] else (*times, time.perf_counter()))
 
     @cached_property
@@ -137,6 +140,14 @@ def _parts(choice: Mapping[str, Any]) -> Mapping[str, Any]:
         return {"content": choice["text"]}
     parts: Mapping[str, Any] = choice.get("message") or choice.get("delta") or {}
     return parts
+
+
+def _characters(choice: Json) -> int:
+    written = [
+        choice.get("text"),
+        *(v for k, v in (choice.get("delta") or {}).items() if k != "role"),
+    ]
+    return sum(len(str(one)) for one in written if one)
 
 
 def _has_output(choice: Mapping[str, Any]) -> bool:

@@ -1,6 +1,7 @@
 """Loads a variant with transformers."""
 
 import atexit
+import inspect
 import shutil
 import tempfile
 from collections.abc import Mapping
@@ -10,12 +11,13 @@ from typing import Any
 
 import torch
 from transformers import AutoConfig, BitsAndBytesConfig, GenerationConfig
-from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
+from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING, AUTO_QUANTIZER_MAPPING
 
 from quantgate.checkpoints import structure
 from quantgate.checkpoints.declared import declared_format
 from quantgate.config.formats import UNKNOWN, Format
 from quantgate.config.quantizations import quantization_named
+from quantgate.engines.host import has_gpu
 from quantgate.engines.protocol import Launch
 from quantgate.engines.torch_facts import Layer
 from quantgate.engines.transformers.layers import is_two_of_four, quantized_bytes, survey
@@ -43,6 +45,8 @@ def load_model(launch: Launch) -> tuple[Any, list[Layer]]:
     elif declared.method is None and variant.quantization in ("nf4", "int8"):
         skipped = structure.left_alone(dense, variant.recipe.ignore)
         options["quantization_config"] = _bitsandbytes(variant.quantization, dtype, skipped)
+    elif declared.method and variant.scheme.dtype:
+        options |= _expanding(config)
     if "attn_implementation" in args:
         options["attn_implementation"] = args["attn_implementation"]
     options |= args.get("model_args", {})
@@ -63,6 +67,17 @@ def load_model(launch: Launch) -> tuple[Any, list[Layer]]:
         raise InputError(f"{folder} lacks {len(missing)} weights, such as {min(missing)}")
     _avoid_packing_odd_layers(model)
     return model.eval(), layers
+
+
+def _expanding(config: Any) -> dict[str, Any]:
+    """Options that expand FP8 or MXFP4 weights. Left to itself, transformers decides by the GPU."""
+    holder = config if hasattr(config, "quantization_config") else config.get_text_config()
+    stated = getattr(holder, "quantization_config", None) or {}
+    kind = AUTO_QUANTIZATION_CONFIG_MAPPING.get(stated.get("quant_method"))
+    if not (kind and "dequantize" in inspect.signature(kind).parameters):
+        return {}
+    holder.quantization_config = {**stated, "dequantize": True}
+    return {"config": config}
 
 
 def _avoid_packing_odd_layers(model: Any) -> None:
@@ -127,6 +142,13 @@ def _placement(args: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _device(chosen: str | None) -> str:
+    is_for_gpus = torch.version.cuda or torch.version.hip
+    if chosen in (None, "auto") and is_for_gpus and not torch.cuda.is_available() and has_gpu():
+        raise InputError(
+            f"this machine has a GPU that torch {torch.__version__} cannot use, as when the driver "
+            "is older than torch's CUDA. Update the driver, or install a torch that suits it. To "
+            "run on the CPU, set the argument device=cpu."
+        )
     if chosen is None:
         return "cuda" if torch.cuda.is_available() else "cpu"
     if chosen == "auto":

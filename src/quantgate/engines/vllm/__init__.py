@@ -6,6 +6,8 @@ from quantgate.engines.registry import EngineSpec, gpus_by_parallel_sizes, toggl
 # The quantization methods that have moved out of vLLM, and their packages.
 PLUGINS = {"bitsandbytes": "vllm-bnb-plugin", "gguf": "vllm-gguf-plugin"}
 SPECULATION_COUNTERS = "vllm:spec_decode_num_draft_tokens", "vllm:spec_decode_num_accepted_tokens"
+# A sleeping engine keeps some of the GPU, and a waking one takes back all that it had.
+_SLEEPING = {"enable_sleep_mode": True, "gpu_memory_utilization": 0.85}
 
 
 def plugin_method(variant: Variant) -> str | None:
@@ -36,7 +38,7 @@ SPEC = EngineSpec(
         "kernel": lambda _: {"enforce_eager": True},
     },
     tracing_changes=lambda _: {"enforce_eager": True},
-    sleeping_changes=lambda device: {"enable_sleep_mode": True} if device != "cpu" else None,
+    sleeping_changes=lambda device: _SLEEPING if device != "cpu" else None,
     # None leaves it to vLLM, which caches prefixes for every model that can.
     serving_changes=lambda _: {"enable_prefix_caching": None},
 )
