@@ -117,8 +117,9 @@ class Requests:
         def tokens(piece: _Piece) -> list[int]:
             return shared(piece) if piece.name else rng.choices(self._vocabulary, k=piece.length)
 
+        # Adding the tail keeps its images, which unpacking it would drop.
         prompts = [
-            (*shape.head, *(token for one in shape.pieces for token in tokens(one)), *shape.tail)
+            (*shape.head, *(token for one in shape.pieces for token in tokens(one))) + shape.tail  # noqa: RUF005
             for shape in self._shapes
         ]
         is_scheduled = workload.is_sweep or workload.is_replay
