@@ -115,14 +115,17 @@ def test_a_run_may_compare_one_engines_bf16_with_anothers(project, noise, verdic
 @pytest.mark.parametrize(
     ("config", "wrong"),
     [
-        ({"rope_parameters": {"rope_theta": 10000.0, "rope_type": "default"}}, None),
-        ({"rope_parameters": {"rope_theta": 1000.0}}, "rope_theta"),
-        ({"rope_theta": 10000, "rope_scaling": {"type": "yarn", "factor": 4}}, "rope_factor"),
+        ({"rope_parameters": {"rope_theta": 10000.0, "rope_type": "default"}}, []),
+        ({"rope_parameters": {"rope_theta": 1000.0}}, ["rope_theta"]),
+        (
+            {"rope_theta": 10000, "rope_scaling": {"type": "yarn", "factor": 4}},
+            ["factor", "rope_type"],
+        ),
     ],
 )
 def test_a_checkpoints_constants_are_the_models(project, tiny_tokenizer, config, wrong):
     found = compare_files(Tokenizer(project.model), Path(checkpoint("c", **config)), [])
-    assert [one.where for one in found] == ([wrong] if wrong else [])
+    assert [one.where for one in found] == [f"rope_parameters.{key}" for key in wrong]
 
 
 def test_a_card_that_has_been_edited_is_kept(project):

@@ -79,9 +79,8 @@ def _settings(folder: Path) -> tuple[dict[str, Any], set[str]]:
 
     stated = read_config(folder)
     config, known = stated, {*_flat(stated)}
-    with suppress(
-        Exception
-    ):  # A model that transformers does not know is compared as it is stated.
+    # A model that transformers does not know is compared as it is stated.
+    with suppress(Exception):
         loaded = AutoConfig.from_pretrained(folder, trust_remote_code=False)
         config, known = loaded.to_dict(), {*_flat(type(loaded)().to_dict())}
     return _flat(config), {key.partition(".")[0] for key in known} | {"rope_parameters"}
@@ -94,7 +93,15 @@ def _flat(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
             found[f"{prefix}{key}"] = value
         elif key != "text_config":
             found |= _flat(value, f"{prefix}{key}.")
-    if "rope_parameters.type" in found:  # An older name, which transformers keeps beside the new.
-        found.setdefault("rope_parameters.rope_type", found["rope_parameters.type"])
-        del found["rope_parameters.type"]
+    for key in [*found]:
+        if (new := _rope_key(key)) != key:
+            found.setdefault(new, found.pop(key))
+    if found.get("rope_parameters.rope_type") == "default":
+        del found["rope_parameters.rope_type"]
     return found | (_flat(config["text_config"], prefix) if config.get("text_config") else {})
+
+
+def _rope_key(key: str) -> str:
+    """The name that transformers 5 gives a RoPE setting, which 4 may have named otherwise."""
+    key = re.sub(r"^rope_scaling\.|^(?=rope_theta$)", "rope_parameters.", key)
+    return "rope_parameters.rope_type" if key == "rope_parameters.type" else key
