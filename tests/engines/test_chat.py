@@ -19,7 +19,7 @@ from quantgate import Engine, InputError, Prompt, Variant
 from quantgate.cli.main import main
 from quantgate.config.grids import claimed_format
 from quantgate.data.tokenizer import Tokenizer
-from quantgate.engines.chat.adapter import chat_settings
+from quantgate.engines.openai import ServerSettings
 from quantgate.report.failure import failure_note
 
 KEY = "sk-very-secret-0123456789"
@@ -130,7 +130,7 @@ def test_a_budget_that_cannot_be_judged_is_no_pass(server):
 )
 def test_another_host_gets_only_a_key_that_was_named_for_it(monkeypatch, args, key):
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
-    assert chat_settings(args).key() == key
+    assert ServerSettings.of(args).key() == key
 
 
 def test_a_gateway_need_not_list_its_models(server):
@@ -157,7 +157,7 @@ def test_a_refused_feature_is_absent_and_a_lost_one_fails(server):
     server.refused = {"tools", "response_format"}
     for update in (False, True):
         check = drift(server, update=update)
-        assert "json_schema: it worked when it was accepted, and is gone" in check.reason
+        assert "json_schema: this worked when the server was accepted" in check.reason
         assert [gate.group for gate in check.gates if gate.verdict == "fail"] == ["json_schema"]
     assert drift(server, accept_regression=True).update == "stored"
     assert drift(server, update=False).verdict == "pass"

@@ -1,10 +1,10 @@
 """Runs conversations on a server's `/chat/completions`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from itertools import count
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from quantgate.config.sampling import Sampling
 from quantgate.engines.completions import Api, ApiRequest
@@ -32,18 +32,11 @@ _RETRIES = 6
 _SAMPLE = Conversation.of((), {"messages": [{"role": "user", "content": "Tell me a story."}]})
 
 
-def chat_settings(args: Mapping[str, Any]) -> ServerSettings:
-    """Another host may be anyone's, so it gets a key only from a variable that was named for it."""
-    unnamed = {} if ServerSettings(**args).is_local else {"api_key_env": ""}
-    given: dict[str, Any] = {"retries": _RETRIES, **unnamed, **args}
-    return ServerSettings(**given)
-
-
 class ChatAdapter(Api):
     logprobs = "none"
 
     def __init__(self, launch: Launch) -> None:
-        settings = chat_settings(launch.variant.args)
+        settings = ServerSettings.of({"retries": _RETRIES, **launch.variant.args})
         self._launch, self._server = launch, Server(settings, launch.variant)
         url, client = f"{settings.api}/chat/completions", self._server.client
         super().__init__(client, url, settings.workers, launch.progress)

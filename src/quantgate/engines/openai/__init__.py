@@ -1,11 +1,23 @@
-"""Any OpenAI-compatible server that is already running: its arguments, and their checks."""
+"""Any OpenAI-compatible server that is already running: its arguments, and their checks.
+
+# openai
+
+For the `/completions` of a server that is already running. `model` names the tokenizer. vLLM's
+server and `llama-server` are tested. SGLang is asked through its own `/generate`, which was written
+from its source.
+
+Servers ignore some fields silently, so quantgate probes each field that it uses, and refuses one
+that has no effect. With no logprobs, KL is unavailable and only the text is compared. For KL over
+the whole vocabulary, start vLLM with `--max-logprobs 256`.
+"""
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from ipaddress import ip_address
+from typing import Any, Self
 from urllib.parse import urlsplit
 
 from quantgate.config.variant import Variant
@@ -14,7 +26,7 @@ from quantgate.errors import InputError, nearest
 
 # Best first.
 SCORING_ROUTES = ("prompt_logprobs", "echo", "stepwise", "none")
-# What is gated of a server besides its model. docs/chat.md says what each one means.
+# What is gated of a server besides its model. drift/behaviour.py says what each one means.
 BEHAVIOURS = (
     *("prompt_tokens", "long_prompt", "text", "end_token", "stop_strings", "max_tokens", "marks"),
     *("streaming", "tool_calls", "json_schema", "temperature", "top_p"),
@@ -23,21 +35,46 @@ BEHAVIOURS = (
 
 @dataclass(frozen=True)
 class ServerSettings:
+    """The arguments of the engines `openai` and `chat`."""
+
+    #: The API's address, such as `http://HOST:8000/v1`. For `openai`, it must serve `/models`, and
+    #: `/completions` from token ids.
     base_url: str = ""
+    #: The server's name for the model. Unset, its only model, or else `model`.
     served_model: str = ""
+    #: The variable that holds the API key. Unless you set this, a key is sent only to a server on
+    #: this machine.
     api_key_env: str = "OPENAI_API_KEY"
+    #: Seconds to wait for data from the server.
     request_timeout: float = 300.0
+    #: How often a request is repeated after a 429, a 5xx or a reset, with back-off and
+    #: `Retry-After`. A timed request is never repeated.
     retries: int = 3
+    #: The prompts in each request.
     batch_size: int = 8
+    #: The concurrent requests. In a timing with no `concurrency`, `workers` times `batch_size` caps
+    #: the prompts in flight.
     workers: int = 4
+    #: The context length. 0 takes the server's.
     max_length: int = 0
+    #: How teacher-forced logprobs are asked for: `prompt_logprobs`, `echo`, `stepwise` or `none`.
+    #: Unset, the best that works.
     scoring: str = ""
-    # For llama-server, where each request says whether it may use the cache.
+    #: As for `llamacpp`, if the server is `llama-server`. Other servers cache as they were started
+    #: to.
     prefix_cache: bool = False
-    # For a chat server. False if it samples even at a temperature of 0.
+    #: For `chat`: set it to false if the server samples even at a temperature of 0.
     greedy: bool = True
-    # The names of the behaviours that are not to be gated, such as "tool_calls".
+    #: The [behaviours](gates.md#server-behaviours) that are not to be gated, such as
+    #: `["json_schema"]`.
     skip: list[str] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, args: Mapping[str, Any]) -> Self:
+        """Another host may be anyone's, so it gets a key only from a variable named for it."""
+        settings = cls(**args)
+        is_trusted = settings.is_local or "api_key_env" in args
+        return settings if is_trusted else replace(settings, api_key_env="")
 
     @property
     def api(self) -> str:

@@ -29,7 +29,7 @@ _OPENAI_LOGPROBS = 5
 
 class OpenAiAdapter:
     def __init__(self, launch: Launch) -> None:
-        settings = ServerSettings(**launch.variant.args)
+        settings = ServerSettings.of(launch.variant.args)
         self._server = server = Server(settings, launch.variant)
         client, slots = server.client, server.about.get("total_slots")
         api: Api
