@@ -1,6 +1,7 @@
-"""Saying what is going on during slow work."""
+"""Progress reports for slow work, and estimates of the time left."""
 
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -16,6 +17,33 @@ def silent(status: str) -> None:
 
 def ignore_steps(done: float, total: int) -> None:
     pass
+
+
+def duration(seconds: float) -> str:
+    """A length of time, as in "45 s", "3 min" or "1.5 h"."""
+    if seconds < 120:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
+
+
+class Countdown:
+    """Words a job's progress, with the time left at the rate that it has shown so far."""
+
+    def __init__(self) -> None:
+        self._first = (time.monotonic(), 0.0)
+        self._last = (0.0, 0)
+
+    def describe(self, done: float, total: int) -> str:
+        now, (last_done, last_total) = time.monotonic(), self._last
+        if done < last_done or (last_total and total != last_total):  # Another job has begun.
+            self._first = (now, done)
+        self._last = (done, total)
+        text = f"{done}/{total}" if isinstance(done, int) else f"{done / (total or 1):.1%}"
+        began, done_then = self._first
+        if not done_then < done < total:
+            return text
+        left = (now - began) * (total - done) / (done - done_then)
+        return f"{text}, about {duration(left)} left" if left >= 1 else text
 
 
 @contextmanager

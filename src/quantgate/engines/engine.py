@@ -52,9 +52,11 @@ _NEEDS_MESSAGES = (
 
 
 class Engine:
-    """One variant, running in a child process. Public: `variant`, `info`, `generate`, `score`.
+    """A loaded build, running in a child process. It is the value of the `engine` fixture.
 
-    Entering it loads it. A failed load is raised on use, so it fails tests and not their set-up.
+    `variant` is the build, and `info` is what was loaded. A prompt is a `Prompt`, a string (one
+    user message) or a list of token ids. A failed load is raised on first use, so it fails tests
+    and not their set-up.
     """
 
     def __init__(self, variant: Variant, logs: Path, progress: Progress = silent) -> None:
@@ -63,6 +65,8 @@ class Engine:
         self.progress = progress
         # The prompt tokens and the completion tokens that `ask` has used.
         self.tokens_asked = 0, 0
+        # Added to each line of progress, while the model computes in another manner.
+        self._manner = ""
         # None while it is unloaded.
         self._state: Loaded | QuantgateError | None = None
         try:
@@ -151,9 +155,12 @@ class Engine:
     def rounded_like(self, like: Rung | Peer) -> Iterator[None]:
         """While this is open, a dense model on transformers computes as a plain rounding of it."""
         self._call("rounding", "round_like", like)
+        target = f"{like.bits} bits" if isinstance(like, Rung) else "the build's format"
+        self._manner = f" with plain rounding to {target}"
         try:
             yield
         finally:
+            self._manner = ""
             with suppress(QuantgateError):  # An engine that has died needs no undoing.
                 self._call("rounding", "round_like", None)
 
@@ -356,7 +363,7 @@ class Engine:
         return engine_spec(self.variant.engine).adapter
 
     def _call(self, doing: str, method: str, *arguments: object) -> Reply:
-        wait = Wait(doing, self.variant.timeout, "timeout")
+        wait = Wait(doing + self._manner, self.variant.timeout, "timeout")
         return self._loaded.remote.call(method, *arguments, wait=wait)
 
     def _encode(self, prompts: Sequence[AnyPrompt], added: Sequence[int]) -> list[Tokens]:

@@ -69,7 +69,7 @@ class _Server:
             if isinstance(error, ModuleNotFoundError) and "." not in (error.name or "."):
                 return "missing", error.name
             first_line = str(error).strip().partition("\n")[0]
-            return "failed", f"{type(error).__name__}: {first_line}"
+            return "failed", f"{type(error).__name__}: {first_line}".removesuffix(": ")
 
     def _progress(self, done: float, total: int) -> None:
         with self._lock:

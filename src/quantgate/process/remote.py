@@ -17,7 +17,7 @@ from quantgate.errors import EngineError, QuantgateError, missing_extra
 from quantgate.process import child
 from quantgate.process.group import ProcessGroup
 from quantgate.process.logs import exit_reason, quoting_log
-from quantgate.progress import Progress
+from quantgate.progress import Countdown, Progress
 
 _SHUTDOWN_GRACE = 15.0
 
@@ -129,14 +129,14 @@ class Remote:
 
     def _await_reply(self, wait: Wait) -> tuple[str, Any]:
         status = f"{self._label}: {wait.doing}"
-        last_message = time.monotonic()
+        last_message, countdown = time.monotonic(), Countdown()
         while True:
             if self._channel.poll(0.5):
                 kind, payload = self._channel.recv()
                 if kind != "progress":
                     return kind, payload
                 last_message = time.monotonic()
-                status = f"{self._label}: {wait.doing}, {_how_far(*payload)}"
+                status = f"{self._label}: {wait.doing}, {countdown.describe(*payload)}"
             elif self.group.process.poll() is not None:
                 raise EOFError  # The child is dead, but a worker that it forked holds the socket.
             elif time.monotonic() - last_message > wait.timeout:
@@ -147,10 +147,6 @@ class Remote:
         self.close()
         self._failure = EngineError(quoting_log(f"{self._label} {what}", self._log))
         return self._failure
-
-
-def _how_far(done: float, total: int) -> str:
-    return f"{done}/{total}" if isinstance(done, int) else f"{done / (total or 1):.1%}"
 
 
 def _search_path(python: str | None, env: Mapping[str, str]) -> str:
