@@ -1,4 +1,4 @@
-"""Errors whose message is the whole story: they are shown without a traceback."""
+"""The errors that users can act on. They are shown as a message, without a traceback."""
 
 import difflib
 from collections.abc import Iterable, Iterator, Sequence
@@ -25,7 +25,7 @@ class QuantgateError(Exception):
 
 
 class InputError(QuantgateError):
-    """A file, an option or a request is wrong."""
+    """A file, an option or a request is wrong. It makes a check `invalid`."""
 
 
 class ReferenceUnusable(InputError):
@@ -37,11 +37,11 @@ class SnapshotLost(ReferenceUnusable):
 
 
 class EngineError(QuantgateError):
-    """An engine crashed, hung, or gave an answer that cannot be judged."""
+    """An engine crashed, hung, or gave an unusable answer. It makes a check `invalid`."""
 
 
 class Unsupported(QuantgateError):
-    """This machine or engine cannot run the variant."""
+    """This machine or engine cannot run the build. It makes a check `skipped`."""
 
 
 @contextmanager
@@ -66,8 +66,9 @@ def located(place: object, *unless: type[InputError]) -> Iterator[None]:
 
 def some(names: Sequence[str], separator: str = ", ", most: int = 3) -> str:
     """The first few of `names` for a message, and how many more there are."""
-    more = f" and {len(names) - most} more" if len(names) > most else ""
-    return separator.join(names[:most]) + more
+    if len(names) <= most + 1:  # The last name says more than "and 1 more" would.
+        return separator.join(names)
+    return f"{separator.join(names[:most])} and {len(names) - most} more"
 
 
 def nearest(word: str, known: Iterable[str]) -> str:

@@ -34,14 +34,14 @@ def test_a_tolerated_drop_is_accepted_and_then_held_to(gate, project):
     budget = {"nf4": {"accuracy_drop": 0.15}}
     assert gate(update=True, nf4=wrong(15), budget=budget)["nf4"] == "pass"
     assert gate(nf4=wrong(35), budget=budget)["nf4"] == "fail"
-    assert gate.last.reason.startswith("against its accepted scores")
+    assert "against the accepted" in gate.last.reason
     assert gate(update=True, nf4=wrong(90), budget=budget)["nf4"] == "fail"
 
 
 def test_a_subset_is_paired_on_its_own_items_and_cannot_shrink_a_snapshot(gate, project):
     gate(update=True, bf16=wrong(50), nf4=wrong(50))
     assert gate(limit=150, bf16=wrong(50), nf4=wrong(50))["nf4"] == "pass"
-    assert gate.last.notes == ["gsm8k: paired on the same 150 of the reference's 300 items."]
+    assert gate.last.notes == ["gsm8k: compared on 150 of the reference's 300 items."]
     before = project.stored()
     assert gate(limit=150, update=True) == {"bf16": "invalid", "nf4": "invalid"}
     assert project.stored() == before
@@ -77,7 +77,7 @@ def test_one_missing_reference_does_not_switch_the_translation_gate_off(gate, pr
 def test_a_suspect_is_confirmed_on_the_items_that_were_left_out(gate, project):
     gate(update=True)
     assert gate(limit=100, quant="nf4", nf4={"wrong": [*range(0, 300, 15)]})["nf4"] == "fail"
-    assert "a second look, with 1 runs of 300 items" in gate.last.reason
+    assert "a second measurement, with 1 answer to each of 300 items" in gate.last.reason
     assert project.journal("asked") == ["100 0", "200 0"]
 
 

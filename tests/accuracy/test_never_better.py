@@ -135,7 +135,7 @@ def test_the_gate_takes_no_fewer_runs_and_no_fewer_items_than_limit_asks_for(pro
         ({"runs": 1}, "invalid", "runs: 2 -> 1"),
         ({"items": 75}, "invalid", "5 of its items are no longer in the data"),
         ({"items": 75, "limit": 80}, "invalid", "5 of its items are no longer in the data"),
-        ({"limit": 75}, "pass", "paired on the same 75 of the reference's 80 items"),
+        ({"limit": 75}, "pass", "compared on 75 of the reference's 80 items"),
     ]:
         found = check(**keys)
         assert (found[0], words in found[1]) == (verdict, True), found

@@ -30,7 +30,7 @@ def test_empty_answers_are_not_recorded(check, project, task):
     found = check(True, task, reply=" ")
     assert found.verdict == "invalid"
     assert found.reason.startswith("100 of the reference's 100 answers are empty")
-    assert found.reason.endswith("so nothing was recorded")
+    assert "Nothing was recorded" in found.reason
     assert not project.stored()
 
 
@@ -70,7 +70,7 @@ def lm_eval(n, is_lost, **lost):
         (lm_eval, 101, {"resps": [["\n"]]}, "invalid", "answers are empty"),
         (graded, 200, {"outcome": "truncated"}, "inconclusive", "200 of its answers were cut off"),
         (graded, 197, {"outcome": "unparsed"}, "inconclusive", "197 of its answers hold nothing"),
-        (graded, 200, {"outcome": "wrong"}, "inconclusive", "use an easier task"),
+        (graded, 200, {"outcome": "wrong"}, "inconclusive", "Use an easier task"),
     ],
 )
 def test_the_baseline_of_compare(tmp_path, capsys, row, count, lost, verdict, words):

@@ -35,7 +35,7 @@ def compare(tmp_path, capsys):
         ),
         (graded(200), graded(50), 2, "invalid", "150 are only in"),
         (graded(9), graded(9) + graded(1), 2, "invalid", "'p0' is there twice"),
-        (graded(9), graded(9, outcome="error"), 2, "invalid", "an error is no answer"),
+        (graded(9), graded(9, outcome="error"), 2, "invalid", "an error in place of an answer"),
         (graded(9, question="a"), graded(9, question="b"), 2, "invalid", "another question"),
     ],
     ids=["drop", "gain", "few", "zero", "subset", "repeat", "error", "other items"],
@@ -165,7 +165,7 @@ def test_a_small_tasks_collapse_in_a_folder_is_never_a_pass(tmp_path, capsys):
         for name, rows in tasks.items():
             write_rows(tmp_path / side / f"samples_{name}_2026-01-02T03-04-05.6.jsonl", rows)
     assert main(["compare", str(tmp_path / "ref"), str(tmp_path / "new"), "--strict"]) == 1
-    assert "(small, acc): 0.0% against 26.7%" in capsys.readouterr().out
+    assert "(small, acc): it scores 0.0% against the reference's 26.7%" in capsys.readouterr().out
 
 
 def test_rows_of_two_graders_are_graded_again_or_paired_with_a_warning(compare):

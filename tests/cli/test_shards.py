@@ -30,7 +30,7 @@ def test_shards_split_the_variants_and_merge_into_one_run(shards, capsys):
     assert len(list(Path("nights").iterdir())) == 1
     capsys.readouterr()
     assert main(["report", "parts"]) == 0
-    assert "quantgate: pass\n\n3 of 3 builds passed" in capsys.readouterr().out
+    assert "quantgate: pass\n\nAll 3 builds passed" in capsys.readouterr().out
 
 
 def test_a_missing_repeated_or_foreign_shard_is_noticed(shards, project, capsys):
@@ -49,7 +49,7 @@ def test_a_missing_repeated_or_foreign_shard_is_noticed(shards, project, capsys)
     [
         ({"shard": "0/2"}, "I from 1 to N"),
         ({"shard": "1/3"}, "the matrix has 2 variants"),
-        ({"shard": "1/2", "update": True}, "each variant is recorded beside its own"),
+        ({"shard": "1/2", "update": True}, "each build is recorded beside its own"),
     ],
 )
 def test_shards_that_cannot_work_are_refused(project, options, message):

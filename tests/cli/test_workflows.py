@@ -55,9 +55,9 @@ def test_green_nights_and_then_a_red_one(play, project):
     assert status == 1
     assert "**scripted-tiny-nf4**, fail\n\n- drift: KL rose" in summary
     assert "- speed: speed is 0.71x that of the last 5 runs" in summary
-    assert "Suspect: scripted (version): 1 -\\> 2" in summary
+    assert "Possible cause: scripted (version): 1 -\\> 2" in summary
     page = (project.path / "quantgate-results" / "report.html").read_text()
-    assert "(6 runs in all)" in page
+    assert "the latest of 6" in page
     assert "scripted: 1 -&gt; 2" in page[page.index('id="trends"') :]
 
 
@@ -70,7 +70,7 @@ def test_a_pull_request(play, project):
     assert project.drift("--snapshot-update", "--qg-accept-regression").ret == 0
     git("commit", "-qam", "Accept more drift")
     status, summary = play("pull-request")
-    top, _, _ = summary.partition("2 of 2 builds passed")
+    top, _, _ = summary.partition("Both builds passed")
     assert (status, "nf4.json: KL 0.08" in top, top != summary) == (0, True, True)
 
 

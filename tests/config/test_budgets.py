@@ -114,7 +114,7 @@ def test_a_file_with_no_variants_may_hold_the_budgets_of_other_runs(load, quant,
 @pytest.mark.parametrize(
     ("tables", "cause"),
     [
-        ({"budget": {"awq": {"kl": 0.1}}}, "awq] matches no variant.* The variants are bf16"),
+        ({"budget": {"awq": {"kl": 0.1}}}, "awq] matches no build.* The builds are bf16"),
         ({"speed": {"metrics": ["goodput"]}}, "lists goodput, on which no workload"),
     ],
 )

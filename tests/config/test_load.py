@@ -55,7 +55,7 @@ def test_a_file_saved_on_windows(load):
         (entry() + entry("4"), "variants #2, quantization: Expected `str | array`, got `int`"),
         (entry("[]"), "length >= 1"),
         (entry(more='name = "../up"'), "name: use up to 64 letters"),
-        (entry() + entry(model='"other/m"'), "two variants are both transformers-m-bf16"),
+        (entry() + entry(model='"other/m"'), "two builds are both transformers-m-bf16"),
         (entry('["nf4", "awq"]', 'checkpoint = "a/b"'), "give it its own entry"),
         (entry(model='"./gone"'), "model './gone' is not a Hub id, and there is nothing at"),
         (entry() + "[[drift]]\n[[drift]]", "two drift workloads are named 'default'"),

@@ -53,7 +53,7 @@ def test_settings_that_do_not_explain_it_cost_one_load(project, explain):
     (project.model / "model.safetensors").write_text("other weights")
     text = explain("--other-engine=twin")
     assert "does not restore the accepted result" in text
-    assert "The first suspect that is left is the weight files" in text
+    assert "The likeliest cause that is left is the weight files" in text
     assert "the fault is in the checkpoint" in text
     assert len(project.journal("load")) == 3
 
@@ -63,7 +63,7 @@ def test_settings_that_do_not_explain_it_cost_one_load(project, explain):
 )
 def test_a_sound_build_has_nothing_to_explain(project, explain, pattern):
     text = explain("-k", pattern)
-    assert text.startswith("scripted-tiny-nf4, drift passes now. Its drift cannot be shared out")
+    assert text.startswith("scripted-tiny-nf4, drift passes now. Each module's share of the KL")
 
 
 @pytest.mark.parametrize(

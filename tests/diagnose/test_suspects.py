@@ -90,7 +90,7 @@ def test_suspects_are_in_the_message_the_results_and_both_reports(project):
     assert main(["report", "quantgate-results", "--html=r.html", "--markdown=r.md"]) == 0
     html, markdown = ((project.path / name).read_text() for name in ("r.html", "r.md"))
     assert "noise (argument): unset -> 0.9" in message
-    assert "Suspect: noise (argument): unset -\\> 0.9" in markdown
+    assert "Possible cause: noise (argument): unset -\\> 0.9" in markdown
     assert "VLLM_USE_&lt;b&gt; (environment): unset -&gt; 1" in html
 
 
@@ -99,7 +99,9 @@ def test_it_says_so_when_there_is_no_suspect(project):
     drift_of_nf4(update=True)
     check = drift_of_nf4()
     assert (check.verdict, check.suspects) == ("fail", [])
-    assert "No suspect: since the snapshot, no weight" in failure_note(check)
+    assert "No cause found. The weights, settings, versions and device have not" in failure_note(
+        check
+    )
 
 
 def test_a_build_that_no_longer_loads_has_suspects(project):

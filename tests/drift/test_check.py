@@ -22,8 +22,8 @@ def test_changed_weights_and_config_are_suspects_not_excuses(project, record, ru
     assert [check.verdict for check in checks.values()] == ["fail", "fail"]
     pytest.LineMatcher(failure_note(checks["bf16"]).splitlines()).fnmatch_lines(
         [
-            "FAIL: KL * over the default noise limit*",
-            "  the weight files (weights): their hash went from * to *",
+            "FAIL: KL * from its own snapshot is over the limit*",
+            "Likely cause: the weight files (weights): their hash went from * to *",
             "  rope_theta (config): 10000 -> 500",
         ]
     )
@@ -44,7 +44,7 @@ def test_a_fault_in_decoding_alone_fails(project, record, run, name):
     project.configure({name: {"decode_noise": 0.5}})
     check = run()[name]
     assert check.failed_gates == {"decode_gap"}
-    assert check.reason.startswith("decoding differs from teacher-forced")
+    assert check.reason.startswith("generating a text gives other logprobs")
 
 
 @pytest.mark.parametrize(("name", "verdict"), [("nf4", "fail"), ("int8", "pass")])
@@ -55,14 +55,17 @@ def test_a_weight_only_build_may_not_move_sideways(project, record, run, name, v
     record()
     project.configure({name: {"noise_seed": 1}})
     check = run()[name]
-    assert (check.verdict, "own accepted" in check.reason) == (verdict, verdict == "fail")
+    assert (check.verdict, "since they were accepted" in check.reason) == (
+        verdict,
+        verdict == "fail",
+    )
     assert check.metrics["own_logprob_shift"] > 0.045
 
 
 def test_an_improvement_passes_and_a_pass_says_what_it_could_have_seen(project, record, run):
     record()
     could_see = run()["nf4"].could_see
-    assert (could_see.startswith("KL rising to 0."), "its own logprobs" in could_see) == (True,) * 2
+    assert (could_see.startswith("a rise in KL to 0."), "in logprobs" in could_see) == (True,) * 2
     project.configure({"nf4": {"noise": 0.2}})
     check = run()["nf4"]
     assert check.verdict == "pass"
@@ -186,7 +189,7 @@ def test_a_log_is_sampled_by_seed_and_its_other_rows_are_noted(project, record, 
     write_rows(project.path / "prompts.jsonl", [audio, *({"prompt": f"{n}?"} for n in range(99))])
     notes = record(max_prompts=6, prompt_seed=3)["nf4"].notes
     pytest.LineMatcher(notes).fnmatch_lines(
-        ["*used 6 of 99 prompts*", "*passed over 1 rows that hold more*"]
+        ["*used 6 of 99 prompts*", "*skipped 1 rows that hold more*"]
     )
     assert verdicts(max_prompts=6, prompt_seed=3) == BOTH_PASS
     check = run(max_prompts=6, prompt_seed=4)["nf4"]

@@ -83,7 +83,7 @@ def test_a_budget_that_cannot_be_judged_does_not_pass(project, servers, run, bud
     matrix.write_text(matrix.read_text() + tomli_w.dumps({"budget": {"nf4": budget}}))
     check = run()["nf4"]
     assert check.verdict == "inconclusive"
-    assert check.reason.startswith("your budget cannot be judged without logprobs")
+    assert check.reason.startswith("your budget cannot be judged, because")
 
 
 def test_fewer_logprobs_are_invalid_and_no_improvement(project, servers, run):

@@ -244,10 +244,10 @@ def test_luck_in_single_prompts_does_not_make_a_sound_build_inconclusive():
 @pytest.mark.parametrize(
     ("kl", "noise", "expected", "words"),
     [
-        (0.01, 0.008, "pass", "is within the calibrated noise limit of 0.0157"),
-        (0.02, 0.008, "pass", "is not surely over the calibrated noise limit of 0.0157"),
-        (0.03, 0.008, "fail", "is over the calibrated noise limit of 0.0157"),
-        (0.03, 0.03, "inconclusive", "the reference is so noisy"),
+        (0.01, 0.008, "pass", "is within the noise-adjusted limit of 0.0157"),
+        (0.02, 0.008, "pass", "is within noise of the noise-adjusted limit of 0.0157"),
+        (0.03, 0.008, "fail", "is over the noise-adjusted limit of 0.0157"),
+        (0.03, 0.03, "inconclusive", "the reference varies so much"),
     ],
 )
 def test_a_reference_is_held_to_its_own_noise(kl, noise, expected, words):

@@ -109,7 +109,7 @@ def test_a_reference_whose_noise_blinds_its_gate_says_so(tmp_path):
     project.run(update=True)
     reference, quantized = project.run()
     assert (reference.verdict, quantized.verdict) == ("inconclusive", "pass")
-    assert "so noisy that a KL of 0.04 from its own snapshot is not ruled out" in reference.reason
+    assert "a KL of 0.04 from its own snapshot cannot be ruled out" in reference.reason
     project.gpu.worse = 2
     assert "kl_regression" in project.run()[1].failed_gates
 
@@ -125,7 +125,7 @@ def test_a_decode_gap_that_noise_does_not_explain_needs_a_quantized_cache_or_act
     _, faulty, sound = record().values()
     assert ("which its noise does not explain" in faulty.notes[0], sound.notes) == (True, [])
     check = run(quant="int8")["int8"]
-    assert check.could_see.endswith("(calibrated)")
+    assert ("decode_gap", "calibrated") in {(gate.name, gate.limit_source) for gate in check.gates}
 
 
 def test_a_rise_under_min_rise_is_not_called_no_worse(project, record, run):

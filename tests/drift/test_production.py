@@ -36,12 +36,12 @@ def test_a_fault_that_short_prompts_miss_fails_with_its_condition(loaded, fault)
     check = loaded.run(update=True, accept_regression=True)
     assert (check.verdict, check.update) == ("fail", "refused")
     assert check.payload.condition.name == fault, check.reason
-    assert "That goes with " in check.reason
+    assert "The fault depends on " in check.reason
 
 
 def test_a_fault_in_every_token_is_put_down_to_no_condition(loaded):
     loaded.server.fault = "always"
-    assert "goes with no one condition" in loaded.run(update=True).reason
+    assert "does not depend on" in loaded.run(update=True).reason
 
 
 def test_three_corrupt_tokens_in_ten_thousand_fail(tmp_path):
@@ -84,7 +84,7 @@ def test_it_runs_under_pytest_and_is_reported(project):
     noisy = {"quantization": "bf16", "args": {"decode_noise": 2.0, "exact_requests": 1}}
     project.configure([noisy], drift=[preset], throughput=[])
     assert (main(["run"]), main(["report", "quantgate-results", "--html=report.html"])) == (1, 0)
-    assert "That goes with concurrency" in (project.path / "report.html").read_text()
+    assert "The fault depends on concurrency" in (project.path / "report.html").read_text()
 
 
 def test_a_chat_server_is_refused(project, run):

@@ -26,7 +26,7 @@ def test_a_failure_shows_no_answer_of_its_own(project, record, run):
     record()
     project.configure({"bf16": {}, "nf4": {"noise": 0.8}})
     note = pytest.LineMatcher(failure_note(run(quick=True)["nf4"]).splitlines())
-    note.fnmatch_lines(["FAIL: KL rose*", '    bf16    "*"', "    Nothing was decoded*"])
+    note.fnmatch_lines(["FAIL: KL rose*", '    bf16    "*"', "    Nothing was generated*"])
     note.no_fnmatch_line('    nf4     "*')
     assert main(["report", "quantgate-results", "--html", "report.html"]) == 0
     page = Path("report.html").read_text()

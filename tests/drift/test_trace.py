@@ -63,7 +63,7 @@ def test_routing_flips_are_noise_unless_their_rate_changes():
     assert beyond(outputs(9, 0.01, flips=0.12), trace) == []
     values = outputs(9, 0.01, flips=0.08) | {BLOCK: outputs(9, 0.005, flips=0.4)[BLOCK]}
     [block] = [b for b in Traced("s", values).shifts(trace, LIMIT) if b.is_beyond]
-    assert (block.name, "routing" in block_change(block)) == (BLOCK, True)
+    assert (block.name, "other experts" in block_change(block)) == (BLOCK, True)
 
 
 def test_blocks_are_paired_by_place_and_only_on_the_same_tokens():

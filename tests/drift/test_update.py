@@ -50,7 +50,7 @@ def test_drift_over_budget_is_never_accepted(project, record, run):
     project.configure({"bf16": {}, "nf4": {"noise": 3}})
     check = run(update=True, accept_regression=True)["nf4"]
     assert (check.verdict, check.update) == ("fail", "refused")
-    assert check.reason.endswith("is over the default budget of 0.5, so nothing was recorded")
+    assert check.reason.endswith("is over the budget of 0.5. Nothing was recorded")
     assert check.metrics["kl"] > 0.5
     assert project.stored() == before
 
@@ -71,7 +71,7 @@ def test_a_new_reference_voids_accepted_drift(project, record, run, verdicts):
     assert "was replaced (its logprobs moved)" in notes[1]
     check = run()["nf4"]
     assert check.verdict == "invalid"
-    assert "nf4.json was accepted against another reference" in check.reason
+    assert "nf4.json was accepted against a reference that has" in check.reason
     record()
     assert verdicts() == BOTH_PASS
 
@@ -107,7 +107,7 @@ def test_a_damaged_snapshot_is_named_with_its_fix(project, record, run, name, da
     check = run(quant=name)[name]
     assert check.verdict == "invalid"
     pytest.LineMatcher([check.reason]).fnmatch_lines([f"*{name}.json is damaged*"])
-    assert check.next_steps[-1].text.startswith("Restore it from git")
+    assert check.next_steps[-1].text.startswith("Restore the snapshot from git")
     assert "--snapshot-update --accept-regression" in check.next_steps[-1].run.command
     assert (run(True, quant=name)[name].verdict, path.read_bytes()) == ("invalid", damage(good))
     record(quant=name, accept_regression=True)

@@ -225,7 +225,7 @@ def test_a_timed_round_is_never_retried(served, server, args):
 def test_a_stream_that_is_cut_short_is_an_error(served, server):
     server.fault = lambda handler, body: body.get("stream") and handler.stream(body, cut=True)
     served.speed("--qg-concurrency=1").stdout.fnmatch_lines(
-        ["INVALID: 1 of 2 requests*ended early"]
+        ["INVALID: 1 of 2 requests*ended early."]
     )
 
 

@@ -33,9 +33,9 @@ def test_a_drop_fails_with_its_flips_and_is_never_accepted(gate, project):
     assert gate("--snapshot-update", nf4=wrong(30))["nf4"] == "fail"
     gate.result.stdout.fnmatch_lines(
         [
-            "FAIL: 90.0% against 100.0% on 300 items: a drop of 10.0 points*",
+            "FAIL: it scores 90.0% against the reference's 100.0% on 300 items, a drop of 10.0 *",
             "  right to wrong: 30 (30 wrong)",
-            "This check could have seen: a drop of * points.",
+            "The smallest change that this check could detect: a drop of * points.",
             "*set `accuracy_drop` under [[]budget.nf4]*",
         ]
     )

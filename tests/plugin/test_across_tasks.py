@@ -34,7 +34,9 @@ def test_a_drop_that_no_task_shows_alone_fails_them_together(configure, project)
     configure(A_LITTLE)
     result = project.run("benchmarks", "--junitxml=junit.xml")
     assert (result.ret, failed()) == (1, ["all tasks"])
-    result.stdout.fnmatch_lines(["FAIL: *98.0% against 100.0% on 600 items of 3 tasks*"])
+    result.stdout.fnmatch_lines(
+        ["FAIL: *98.0% against the reference's 100.0% on 600 items of 3 tasks*"]
+    )
     assert "600 items of 3 tasks" in Path("junit.xml").read_text()
     results = quantgate.run()
     assert [check.workload for check in results.checks if check.verdict == "fail"] == ["all tasks"]

@@ -24,18 +24,19 @@ def test_a_failure_reads_in_order_and_its_command_works(project):
     result = project.drift("--junitxml=junit.xml")
     result.stdout.fnmatch_lines(
         [
-            "FAIL: KL rose from the accepted 0.0*, * times as much (*the default limit is 1.10)*",
+            "FAIL: KL rose from the accepted 0.0*, * times as much (*the limit is 1.10)*",
+            "Likely cause: noise (argument): unset -> 0.8.",
+            "To confirm the cause:",
+            "Other possible causes, the likeliest first:",
+            "  scripted (version): 1 -> 2",
             "Worst prompts:",
             "  q*: KL 0.*, accepted 0.*",
             '    prompt  "Question *?"',
             '    bf16    "*"',
             '    nf4     "*"',
-            '    They part at token *: "*" became "*". KL peaks at token *',
-            "Suspects, the likeliest first:",
-            "  scripted (version): 1 -> 2",
-            "Run it again:",
-            "Find the cause:",
-            accept := "Only if the change is intended, accept it:",
+            '    The answers first differ at token *: "*" became "*". KL peaks at token *',
+            "To run it again:",
+            accept := "If the change is intended, accept it:",
         ]
     )
     [failure] = ElementTree.parse(project.path / "junit.xml").iter("failure")

@@ -58,7 +58,7 @@ def test_targets_are_ranked_and_the_broken_one_gets_a_suspect(random_model, eigh
     verdicts = [line.split()[:2] for line in screen.splitlines() if line[4:6] == ": "]
     assert [verdict for verdict, _ in verdicts] == ["pass:", "pass:", "fail:"]
     assert verdicts[-1][1] == "broken"
-    assert "Suspect: model.layers.1.mlp.down_proj (weights)" in screen
+    assert "Likely cause: model.layers.1.mlp.down_proj (weights)" in screen
     assert Path("card.md").read_text().count("✅") == 2
     assert not Path("snapshots").exists()
 

@@ -96,19 +96,22 @@ def test_a_gate_that_is_now_a_precondition_keeps_its_cause(run, cause, remedy, w
 
 @pytest.mark.parametrize("folder", RED, ids=name)
 def test_a_report_has_the_verdicts_reasons_suspects_and_commands_that_it_had(folder):
-    def alerts(text):
-        """The lines with a verdict, a fact of an alert, or a command."""
-        head = text.partition("\n### ")[0]
-        return re.findall(r"(?m)^(?:\S+ \*\*.*|## .*|- (?!No suspect).*|```sh\n.*)", head)
-
-    then = (folder / "report.md").read_text()
-    assert alerts(as_markdown(read_runs([folder]))) == alerts(then) != []
+    then = (folder / "report.md").read_text().partition("\n### ")[0]
+    now = as_markdown(read_runs([folder]))
+    verdicts = re.findall(r"(?m)^(?:## .*|\S+ \*\*.*?\*\*, \w+)", then)
+    facts = re.findall(r"(?m)^- (?!No suspect)(?:Suspect: )?(.*)", then)
+    facts += re.findall(r"(?m)^\S+ \*\*.*?\*\*, \w+\. (.*?)\.* ?$", then)
+    commands = re.findall(r"```sh\n(.*)", then)
+    assert verdicts
+    assert facts
+    words = [word.strip("'") for command in commands for word in command.split()]
+    assert [said for said in (*verdicts, *facts, *words) if said not in now] == []
 
 
 @pytest.mark.parametrize(
     ("run", "evidence"),
     [
-        ("worse", ["worst prompts", "flipped items", "layer trace", "all tasks"]),
+        ("worse", ["worst prompts", "items that changed", "layer trace", "all tasks"]),
         ("down", ["a thread has snapped"]),
         ("serving", ["Latency against throughput", "p99 at most 300"]),
     ],

@@ -1,5 +1,6 @@
 """The HTML report in headless Chromium."""
 
+import re
 import shutil
 
 import pytest
@@ -8,6 +9,7 @@ from playwright.sync_api import sync_playwright
 from support.nights import (
     DOWN,
     HOSTILE,
+    UNSURE,
     WORSE,
     change,
     hostile_night,
@@ -90,8 +92,8 @@ def is_within(inner, outer):
 
 
 def test_every_red_build_has_one_card_in_view_that_links_to_its_evidence(troubled):
-    cards = troubled.locator(".alert.fail h2:visible, .alert.invalid h2:visible")
-    assert [title.split()[1] for title in cards.all_inner_texts()] == [WORSE, *DOWN]
+    cards = troubled.locator(".alert h2:visible")
+    assert [title.split()[1] for title in cards.all_inner_texts()] == [WORSE, *DOWN, UNSURE]
     assert troubled.evaluate("document.documentElement.scrollWidth <= innerWidth")
     links = troubled.locator(".alert.fail a")
     assert links.all_inner_texts() == ["drift: worst prompts", "drift: trend", "gsm8k: trend"]
@@ -111,7 +113,7 @@ def test_where_long_answers_part_is_in_view_and_marked(troubled):
         assert is_within(mark, box)
         marks.append(mark.evaluate("mark => getComputedStyle(mark, '::before').content"))
     assert ["ends here" in mark for mark in marks] == [False, False, False, True, True, False]
-    assert "rise +2.9500" in cards[0].inner_text()
+    assert "up 2.9500" in cards[0].inner_text()
 
 
 def test_no_label_of_a_plot_is_clipped(troubled):
@@ -134,15 +136,48 @@ def test_tables_keep_their_units_and_show_no_stray_marks(troubled):
         assert label == "first token: p50 / p90 / p99"
 
 
-def test_a_long_name_pushes_no_verdict_out_of_sight(browser, tmp_path):
-    results = change(
-        troubled_night(9), metrics={"bits_per_weight": 4.25, "peak_memory_bytes": 2**34}
-    )
+CUT_OFF = """[...document.querySelectorAll('body *:not(svg *)')].filter(one => {
+    const box = one.getBoundingClientRect();
+    const scrolls = one.clientWidth && one.scrollWidth > one.clientWidth + 1;
+    return box.width && (box.left < 0 || box.right > innerWidth + 0.5 || scrolls);
+}).map(one => one.outerHTML.slice(0, 80))"""
+SMALLEST_LABEL = """Math.min(...[...document.querySelectorAll('svg text')].map(
+    text => parseFloat(getComputedStyle(text).fontSize) * Math.hypot(
+        text.getScreenCTM().a, text.getScreenCTM().b)))"""
+
+
+@pytest.mark.parametrize("scheme", ["light", "dark"])
+def test_nothing_is_cut_off_at_any_width(browser, tmp_path, scheme):
+    widest = {"bits_per_weight": 4.25, "peak_memory_bytes": 2**34, "equivalent_bits": 4.5}
+    widest |= {"joules_per_token": 0.123, "exact_match": 1, "recovery": 0.987, "length_ratio": 1.1}
+    widest |= {"relative_speed_low": 0.46, "relative_speed_high": 2.16, "drop": 0.123}
+    widest |= {f"cost_per_million_tokens{end}": 1234.5 for end in ("", "_low", "_high")}
     ending = "-Instruct-with-a-rather-long-name-mixed-tuned"
-    results.checks = [replace(check, variant=check.variant + ending) for check in results.checks]
-    results.write(tmp_path / "results.json")
+    for number in (7, 8, 9):
+        results = change(troubled_night(number), lambda c: c.metrics, metrics=widest)
+        kept = (check for check in results.checks if check.model[-1] in "03")
+        results.checks = [replace(check, variant=check.variant + ending) for check in kept]
+        results.write(tmp_path / f"{number}.json")
     assert main(["report", str(tmp_path), "--html", str(tmp_path / "report.html")]) == 0
-    page = browser.new_page(viewport={"width": 1280, "height": 800})
+    page = browser.new_page(color_scheme=scheme)
     page.goto((tmp_path / "report.html").as_uri())
-    tables = page.locator(".scroll").all()
-    assert {one.evaluate("one => one.scrollWidth - one.clientWidth") for one in tables} == {0}
+    page.evaluate("document.querySelectorAll('details').forEach(d => d.open = true)")
+    for width in (320, 360, 414, 640, 641, 667, 768, 900, 1024, 1088, 1089, 1200, 1280, 1920):
+        page.set_viewport_size({"width": width, "height": 800})
+        assert (width, page.evaluate(CUT_OFF)) == (width, [])
+        assert page.evaluate(SMALLEST_LABEL) >= 10
+
+
+def test_the_first_screen_has_each_red_build_with_its_date_and_its_command(browser, red_night):
+    page = browser.new_page(viewport={"width": 1280, "height": 800})
+    page.goto(red_night.as_uri())
+    lines = page.locator("#summary li:has(.badge)").all()
+    assert len(lines) == 3
+    for line in lines:
+        assert re.search("New in this run|Failing since", line.inner_text())
+        command = line.locator(".command")
+        assert command.inner_text().startswith("quantgate ")
+        assert command.bounding_box()["y"] + command.bounding_box()["height"] < 800
+    for line in lines:
+        line.locator("a").click()
+        assert line.locator("a").inner_text() in page.locator(":target h2").inner_text()

@@ -57,7 +57,7 @@ def printed_steps():
     ("change", "kind"),
     [({"noise": 0.8}, "drift"), ({"seconds": 2}, "speed"), ({"wrong": [*range(30)]}, "accuracy")],
 )
-def test_a_failure_is_run_again_then_explained_and_last_accepted(
+def test_a_failure_can_be_run_again_explained_and_last_accepted(
     project, shell, capsys, change, kind
 ):
     configure(project)
@@ -65,9 +65,10 @@ def test_a_failure_is_run_again_then_explained_and_last_accepted(
     assert all(quantgate.run(kinds=["speed"], history="h").ok for _ in range(3))
     configure(project, **change)
     assert shell() == 1
-    (again, rerun), (cause, explain), (intended, accept) = printed_steps()
-    assert (again, cause) == ("Run it again:", "Find the cause:")
-    assert intended.startswith("Only if the change is intended")
+    steps = dict(printed_steps())
+    texts = ["To run it again:", "To confirm the cause:", "If the change is intended, accept it:"]
+    rerun, explain, accept = (steps[text] for text in texts)
+    assert [*steps.values()] == [*[rerun, explain][:: 1 if kind == "speed" else -1], accept]
     stored = project.stored()
     assert shell(rerun) == 1
     assert [(c["kind"], c["verdict"]) for c in project.results()["checks"]] == [(kind, "fail")]
@@ -104,7 +105,7 @@ def test_joined_commands_cover_every_check_of_a_card(project, shell):
     shell(shell.nightly, "--snapshot-update")
     configure(project, noise=0.8, wrong=[*range(30)])
     assert shell() == 1
-    (_, rerun), (_, explain), (_, accept) = printed_steps()
+    (_, explain), (_, rerun), (_, accept) = printed_steps()
     assert shell(rerun) == 1
     found = {(c["kind"], c["verdict"]) for c in project.results()["checks"]}
     assert found == {("drift", "fail"), ("accuracy", "fail")}

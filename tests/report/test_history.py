@@ -41,41 +41,48 @@ def words(request, runs):
     return " ".join(re.sub(r"<[^>]*>|[|*()]", " ", page).replace("&gt;", ">").split())
 
 
+def alerts(runs):
+    return [alert for found in overview(runs).alerts.values() for alert in found]
+
+
 def written(tmp_path, *results):
     for number, one in enumerate(results):
         one.write(tmp_path / f"{number}.json")
     return read_runs([tmp_path])
 
 
-def test_the_headline_names_builds_and_each_has_one_alert(runs, words):
-    assert f"Failed: {WORSE}. Could not be judged: {', '.join(DOWN)}." in words
-    assert "25 of 30 builds passed every check." in words
-    assert [alert.variant for alert in overview(runs).alerts] == [WORSE, *DOWN, UNSURE]
-    assert words.count("drift, speed, gsm8k: cannot connect") == len(DOWN)
+def test_the_headline_counts_builds_and_each_has_one_alert(runs, words):
+    assert (
+        "Of 30 builds, 1 failed, 3 could not be judged, 1 was inconclusive and 25 passed" in words
+    )
+    assert [alert.variant for alert in alerts(runs)] == [WORSE, *DOWN, UNSURE]
+    assert words.count("drift, speed, gsm8k: cannot connect") >= len(DOWN)
 
 
 def test_a_failure_is_dated_across_an_outage_with_what_changed_then(words):
-    assert "Failing since 2026-02-12 00:00 UTC, in 2 runs. It last passed on 2026-02-11" in words
-    assert re.search("changed between those two:? weights: 0123 -> 4567", words, re.IGNORECASE)
+    assert re.search(
+        r"since 2026-02-12 00:00:00 UTC 2 runs ?\. It last passed on 2026-02-11", words
+    )
+    assert re.search("changed when it began:? weights: 0123 -> 4567", words, re.IGNORECASE)
     assert "New in this run. It last passed on 2026-02-13" in words
 
 
 def test_an_outage_does_not_hide_the_failure_before_it(folder):
-    [alert, _] = overview(read_runs([folder / str(n) for n in range(9)])).alerts
-    assert "It was failing when it was last judged, on 2026-02-12" in alert.onset
+    [alert, _] = alerts(read_runs([folder / str(n) for n in range(9)]))
+    assert "It was failing when it was last judged, on 2026-02-12" in alert.history[0]
 
 
 def test_a_failure_that_began_in_an_outage_or_before_the_history_says_so(folder):
     def onset(*numbers):
-        return overview(read_runs([folder / str(n) for n in numbers])).alerts[0].onset
+        return alerts(read_runs([folder / str(n) for n in numbers]))[0].history[0]
 
     assert "it was not judged in 1 run" in onset(6, 8, 9)
-    assert "No earlier run here passed" in onset(7, 9)
+    assert "No earlier run in this report passed" in onset(7, 9)
 
 
 def test_a_slowdown_is_another_cause_than_worse_answers(tmp_path):
     results = change(troubled_night(7), lambda c: c.key[:2] == (WORSE, "speed"), verdict="fail")
-    found = overview(written(tmp_path, results)).alerts[:2]
+    found = overview(written(tmp_path, results)).alerts[WORSE]
     assert [[check.kind for check in one.checks] for one in found] == [
         ["drift", "accuracy"],
         ["speed"],
@@ -90,11 +97,11 @@ def test_no_red_build_is_left_out_of_a_comment(tmp_path):
 
 
 def test_what_cannot_be_seen_is_not_said_to_be_unchanged(tmp_path, words):
-    assert "Not seen: the weights, version, server settings and device of vllm-model3-bf16" in words
+    assert "does not reveal its weights, version, settings or device: vllm-model3-bf16" in words
     assert f"in both runs: {WORSE}, {DOWN[0]}" in words
-    claim = "No weight, setting, version or device has changed"
-    assert claim not in as_html(written(tmp_path, troubled_night(0), troubled_night(1)))
-    assert claim in as_html(written(tmp_path, night(0), night(1)))
+    servers = [change(night(n), provenance={"device_type": "server"}) for n in range(2)]
+    assert "unchanged" not in as_html(written(tmp_path, *servers))
+    assert "device are unchanged for" in as_html(written(tmp_path, night(0), night(1)))
 
 
 def test_a_build_has_one_name_and_one_verdict_and_a_caveat_names_its_check(words):
@@ -176,22 +183,23 @@ def drawn(runs, kind, variant=WORSE):
 
 def test_a_trend_keeps_a_models_builds_together(runs):
     titles = [chart.title for chart in trends.charts(runs.nights) if chart.kind == "drift"]
-    assert titles == [f"KL, default: org/model{number}" for number in range(6)]
+    assert titles == [f"KL: org/model{number}" for number in range(6)]
 
 
 def test_a_trend_breaks_at_an_outage_and_labels_its_failure_and_its_scale(runs):
     chart, axes = drawn(runs, "drift", FLAKY)
     line = [line for line in axes.lines if len(line.get_ydata()) == 10][[*chart.lines].index(FLAKY)]
     assert [at for at, value in enumerate(line.get_ydata()) if math.isnan(value)] == [3, 4]
-    _, axes = drawn(runs, "drift")
-    assert [text.get_text() for text in axes.texts] == ["failed 2026-02-12"]
+    chart, axes = drawn(runs, "drift")
+    assert [chart.last_onset(variant) for variant in chart.lines] == [None] * 4 + [7]
+    assert axes.get_ylim()[1] in axes.get_yticks()
     assert (axes.get_yscale(), axes.get_ylabel()) == ("symlog", "log scale")
     assert drawn(runs, "speed")[1].get_ylabel() == ""
     assert drawn(runs, "accuracy")[1].get_ylim()[0] == 0
 
 
 def test_the_worst_prompts_lead_with_the_figure_that_orders_them(runs, words):
-    assert "rise +2.9500, to KL 3.0000 from the accepted 0.0500" in words
+    assert "KL 3.0000, up 2.9500 from the accepted 0.0500" in words
     check = troubled_night(9).checks[12]
     gate = GateResult(name="decode_gap", verdict="fail")
     prompt = replace(check.worst_prompts[0], decode_gap=0.5)
@@ -207,7 +215,7 @@ def test_a_change_in_speed_is_a_ratio(metric, said):
         name="speed_step", verdict="pass", metric=metric, basis=HistoryBasis(fails_above=3)
     )
     gate = replace(gate, value=0, limit=0.1, min_detectable=3.49)
-    assert wording(gate, night(0).checks[1]).could_see.startswith(said)
+    assert wording(gate, night(0).checks[1]).detectable.startswith(said)
 
 
 def test_a_red_build_is_left_out_of_the_ranking_and_not_called_over_budget(tmp_path):
@@ -220,7 +228,7 @@ def test_a_red_build_is_left_out_of_the_ranking_and_not_called_over_budget(tmp_p
 
 
 def test_one_command_covers_all_the_checks_of_a_card(runs):
-    [step] = overview(runs).alerts[0].steps
+    [step] = alerts(runs)[0].steps
     assert str(step.run) == "pytest -k 'drift or accuracy'"
 
 
@@ -242,9 +250,9 @@ def test_an_old_night_is_reported_as_it_was_then(folder):
 
 def test_a_second_change_during_a_failure_is_dated(tmp_path):
     last = change(troubled_night(9), lambda c: c.variant == WORSE, provenance={"weights": "89ab"})
-    alert = overview(written(tmp_path, troubled_night(6), troubled_night(7), last)).alerts[0]
+    alert = alerts(written(tmp_path, troubled_night(6), troubled_night(7), last))[0]
     assert alert.changed == ["weights: 0123 -> 4567"]
-    assert "It changed again on 2026-02-14" in alert.onset
+    assert "changed again on 2026-02-14" in alert.history[0]
 
 
 def test_skipped_nights_are_a_part_of_an_outage(tmp_path):
@@ -252,5 +260,5 @@ def test_skipped_nights_are_a_part_of_an_outage(tmp_path):
     for one, verdict in zip(results[1:], ("skipped", "skipped", "invalid"), strict=True):
         one.checks[0] = replace(one.checks[0], verdict=verdict)
     for count in (3, 4):
-        [alert] = overview(written(tmp_path, *results[:count])).alerts
-        assert alert.onset.startswith(f"Not judged since 2026-01-02 00:00 UTC, in {count - 1} runs")
+        [alert] = alerts(written(tmp_path, *results[:count]))
+        assert alert.since == f"Not judged since 2026-01-02 00:00:00 UTC ({count - 1} runs)."

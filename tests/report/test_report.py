@@ -31,11 +31,11 @@ def test_the_verdict_and_what_changed_come_first(report):
     text = report(before, now).replace("<!---->", "")
     expected = [
         "## ❌ quantgate: fail",
-        "Failed: vllm-model0-awq. 3 of 4 builds passed every check.",
+        "Of 4 builds, 1 failed and 3 passed.",
         "**vllm-model0-awq**, fail",
         "drift: KL rose",
         "New in this run. It last passed on 2026-02-09",
-        "Changed between those two: version.vllm: 0.32.0 -\\> 0.33.0",
+        "Changed when it began: version.vllm: 0.32.0 -\\> 0.33.0",
         "No longer run: vllm-model0-fp8, drift",
         "| build |",
         "The fastest sound build is too close to call",

@@ -81,7 +81,7 @@ class TestHistory:
     def test_a_slow_night_is_told_from_a_slow_build(self, night):
         first = night(0.99, machine=2)
         assert first.verdict == "measured"
-        assert "The machine, at 0.50x its usual speed, accounts for 0.50x, which" in first.reason
+        assert "a machine at 0.50x its usual speed explains 0.50x, which" in first.reason
         assert "not gated, since the machine was disturbed" in first.reason
         later = [night(0.99, machine=m).verdict for m in (2, 1, 2, 2, 1, 1, 2)]
         assert (later[-1], {*later}) == ("pass", {"measured", "pass"})
@@ -100,7 +100,7 @@ class TestHistory:
         checks = [night(1, machine=m, version="2" if m > 1 else "1") for m in machines]
         verdicts = [check.verdict for check in checks]
         assert verdicts == [*["measured"] * 2, "pass", *["measured"] * 2, *["inconclusive"] * 2]
-        assert "has been disturbed in 3 runs in a row" in checks[-2].reason
+        assert "usual speed for 3 runs in a row" in checks[-2].reason
 
     def test_a_disturbed_night_does_not_excuse_a_plain_slowdown(self, night):
         assert night(10, machine=2).verdict == "fail"
@@ -125,7 +125,7 @@ class TestHistory:
 
     def test_other_hardware_or_work_needs_a_history_of_its_own(self, night):
         assert "no run of this build on this hardware" in night(9.0, device="slide rule").reason
-        assert "that did the same work" in night(9.0, options={"output_len": 2}).reason
+        assert "with the same workload" in night(9.0, options={"output_len": 2}).reason
         accepted = night(9.0, device="slide rule", options={"accept_speed": True})
         assert (accepted.update, night(9.0, device="slide rule").verdict) == ("stored", "measured")
 
@@ -235,7 +235,9 @@ class TestPairs:
 
     def test_both_stay_loaded_and_six_loads_decide(self, project, child_processes):
         check = self.run(project, 1.1)
-        assert check.reason.startswith("speed is 0.91x that of bf16, in 15 pairs")
+        assert check.reason.startswith(
+            "speed is 0.91x that of bf16 (interval: 0.89x to 0.95x), in 15"
+        )
         assert (check.verdict, self.order(project), check.notes) == ("fail", "BAABBA", [])
         # After the check's own four rounds and two warm-ups, a pair shares its prompts.
         pairs = project.journal("generate")[6:16]
@@ -248,12 +250,12 @@ class TestPairs:
     def test_loads_that_disagree_a_little_are_named(self, project):
         check = self.run(project, [1.14, 1.02, 1.14], speed={"max_pairs": 6})
         assert (check.verdict, len(project.journal("load"))) == ("inconclusive", 6)
-        assert "differed by +14%, +2%, +14% on the pairs of loads" in check.reason
+        assert "differed by +14%, +2%, +14%. If those agree" in check.reason
 
     def test_a_build_that_is_slow_on_most_loads_fails(self, project):
         check = self.run(project, [1.6, 1.6, 1.0, 1.6])
         assert check.verdict == "fail"
-        assert "one load differed too much from the next" in check.notes[0]
+        assert "differed too much between two loads" in check.notes[0]
 
     def test_an_error_in_a_later_round_is_not_put_down_to_memory(self, project):
         check = self.run(project, 1.0, {"sound_calls": 7})
@@ -278,7 +280,7 @@ class TestPairs:
     def test_with_no_room_each_timing_has_its_own_load(self, project, gpus):
         check = self.run(project, 1.6, {"device_type": "cuda", "gpus": gpus})
         assert (check.verdict, self.order(project)) == ("fail", "B" + "ABBAABBAAB")
-        assert "no room was found for bf16" in check.notes[0]
+        assert "bf16 did not fit in memory" in check.notes[0]
 
     def test_a_gpu_with_room_holds_both(self, project):
         self.run(project, 1.6, {"device_type": "cuda", "gpus": [[30, 50]]})
@@ -303,7 +305,9 @@ class TestPairs:
         variants[0]["args"]["failing_loads"] = [2]
         project.configure(variants)
         check = timed_alone(project)
-        assert check.reason.startswith("speed is 0.62x that of bf16, in 5 pairs")
+        assert check.reason.startswith(
+            "speed is 0.62x that of bf16 (interval: 0.61x to 1.00x), in 5"
+        )
         assert "the abacus is full" in check.notes[0]
 
     def test_reloading_on_request_adds_pairs_up_to_the_cap(self, project):

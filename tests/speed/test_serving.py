@@ -176,7 +176,7 @@ def test_the_report_plots_latency_against_throughput(serve, project):
     checks = serve({"request_rate": "100,400", "slo": "ttft=9, tpot=9"})
     assert [check.workload for check in checks] == ["default-r100", "default-r400"]
     project.speed("--qg-request-rate=100,400", "--qg-slo=ttft=9").stdout.fnmatch_lines(
-        ["*whole request: p50 / p90 / p99  good req/s  in SLO*"]
+        ["*whole request: p50 / p90 / p99  goodput  in SLO*"]
     )
     assert main(["report", "quantgate-results", "--html", "report.html"]) == 0
     section = (

@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from quantgate.checkpoints.served_files import Difference
 
-# Figures by name. docs/formats.md lists the names.
+# Figures by name. docs/reference/metrics.md lists the names.
 Metrics = dict[str, float | None]
 # Both builds stay on the device; they take turns on it; or each timing has a load of its own.
 Mode = Literal["resident", "asleep", "reloaded"]
@@ -175,6 +175,8 @@ class DriftPayload(Struct, frozen=True, kw_only=True, omit_defaults=True, tag="d
     is_quick: bool = False
     # Whether KL is over the whole vocabulary. If not, it is the lower bound from the top tokens.
     is_whole: bool = False
+    # The KL of plain rounding by its bits, of the same kind as the check's own KL.
+    ladder: dict[int, float] = {}
     # By the prompts' tags, or by band of positions.
     kl_by_tag: Metrics = {}
     # The usable prompts in the file, whether counting stopped early, and by cause, those left out.

@@ -170,18 +170,25 @@ class NextStep(Struct, frozen=True):
 class CheckSpec(Struct, frozen=True, kw_only=True):
     """A check that is to be made: one kind, on one variant and workload."""
 
-    # The pytest node id.
+    #: The pytest node id.
     id: str
+    #: `drift`, `speed` or `accuracy`.
     kind: Kind
+    #: The build's id.
     variant: str
+    #: The build's engine.
     engine: str
+    #: Its model.
     model: str
+    #: Its quantization.
     quantization: str
+    #: Its `name`, if it has one.
     name: str = ""
-    # The build that this one is compared with; its own, for a reference.
+    #: The build that it is compared with. For a reference, that is itself.
     reference: str = "bf16"
-    # That build's engine, if it is not this one's.
+    #: The reference's engine, if it is not this build's.
     reference_engine: str | None = None
+    #: The name of the workload or the task.
     workload: str
 
     @staticmethod
@@ -228,31 +235,53 @@ class CheckSpec(Struct, frozen=True, kw_only=True):
 class Check(CheckSpec, frozen=True, kw_only=True):
     """The result of a check, and one entry of `results.json`."""
 
+    #: The worst of the verdicts of its gates and of its `problem`.
     verdict: Verdict = "invalid"
-    # In words: why it got its verdict, its minimum detectable effects, caveats, and what to do.
+    #: The first finding, in one sentence.
+    headline: str = ""
+    #: All the findings that have that verdict, and any advice.
     reason: str = ""
+    #: Its minimum detectable effects, in words.
     could_see: str = ""
+    #: Caveats that change no verdict.
     notes: list[str] = []
+    #: What to do next. Each has a `text`, and a command to `run`.
     next_steps: list[NextStep] = []
+    #: Each gate: see the next table.
     gates: list[GateResult] = []
+    #: What kept it from being judged in full. That has a `message`, the end of the engine's `log`,
+    #: whether a snapshot `is_lost`, and a `cause`: `reference`, `not_accepted`, `lost_history`,
+    #: `lost_logprobs`, `lost_trace`, `engine`, `input`, `skipped` or `assertion`.
     problem: Problem | None = None
     remedy: Remedy | None = None
-    # On an update, whether it became the baseline. That is pending until its build has finished.
+    #: While recording: `stored` or `refused`, or `pending` until its build has finished.
     update: Literal["pending", "stored", "refused"] | None = None
-    # If it replaced a snapshot: each headline figure and version that changed, before and after.
+    #: If it replaced a snapshot: each headline figure and version, before and after.
     updated: str = ""
+    #: Its [metrics](metrics.md).
     metrics: Metrics = {}
-    # What changed since the snapshot. None if there was no snapshot to compare with.
+    #: What changed since the snapshot. Null if there was none to compare with.
     changes: list[str] | None = None
-    # On a failure, the likeliest cause first.
+    #: The [possible causes](gates.md#suspects) of a failure, the likeliest first. Each has a
+    #: `kind`, `where` and `evidence`.
     suspects: list[Suspect] = []
     diagnosis: Diagnosis | None = None
-    # The layer trace, in order of execution.
+    #: The layer trace, in order of execution. Each block has its `name`, its `distance`, `gain` and
+    #: `jumps` from the snapshot, its `noise` and `noise_jumps`, the `sameness` of its outputs, and
+    #: the `limit`.
     blocks: list[BlockShift] = []
+    #: The prompts that drifted most, with both answers.
     worst_prompts: list[WorstPrompt] = []
     payload: Payload | None = None
+    #: For speed: the `work` and `hardware` that the history files it under, whether it was
+    #: `accepted` or is `left_out`, whether the machine was too `disturbed` to decide, what slowed
+    #: its `gpu`, and the `yardstick` and `slo` that must be equal for a comparison.
     timing: Timing | None = None
+    #: What the engine loaded. `ran.format` has the checkpoint's `method`, `kv_cache` and `schemes`.
+    #: Each scheme has its `weights`, `activations`, `share` of the weights and `kernel`, and
+    #: `stored_as` if that kernel was a fallback.
     ran: EngineInfo | None = None
+    #: The weights, config, arguments, variables, versions and device.
     provenance: dict[str, str] = {}
     # The keys of `chat_template_kwargs` that the model's template does not have.
     unused_template_kwargs: list[str] = []

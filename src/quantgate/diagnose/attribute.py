@@ -37,12 +37,16 @@ _WRITE = "quantgate.diagnose.sensitivity.sources:write_dequantized"
 def unquantized_weights(variant: Variant, progress: Progress) -> Path:
     """The model's own folder, through which gradients can be taken."""
     if is_gguf(Path(variant.model)):
-        raise Unsupported(f"it takes the model's own folder, and {variant.model_name} is in GGUF")
+        raise Unsupported(f"that needs the model's own folder, and {variant.model_name} is in GGUF")
     folder = fetch_weights(variant.model, variant.revision, progress)
     if "model_type" not in read_config(folder):
-        raise Unsupported(f"it takes a model that transformers loads, unlike {variant.model_name}")
+        raise Unsupported(
+            f"that needs a model that transformers loads, unlike {variant.model_name}"
+        )
     if method := declared_format(folder).method:
-        raise InputError(f"it takes an unquantized model, and {variant.model_name} is in {method}")
+        raise InputError(
+            f"that needs an unquantized model, and {variant.model_name} is in {method}"
+        )
     return folder
 
 
@@ -70,7 +74,7 @@ def attribute(
             # On disk, and before the model is loaded, so that the two are never both in memory.
             needed = sum(file.stat().st_size for file in weight_files(model))
             if needed > shutil.disk_usage(scratch).free:
-                raise InputError(f"it takes {needed / 2**30:.1f} GiB of free disk space in {out}")
+                raise InputError(f"that needs {needed / 2**30:.1f} GiB of free disk space in {out}")
             # compressed-tensors expands its weights where they lie, far beyond a GPU's memory.
             expands = declared_format(weights).method == "compressed-tensors"
             args = {"device": "cpu" if expands else "auto"}

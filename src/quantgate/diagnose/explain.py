@@ -23,8 +23,8 @@ from quantgate.drift.workload import Workload
 from quantgate.engines.registry import engine_spec
 from quantgate.errors import QuantgateError
 from quantgate.files import shown
+from quantgate.report.causes import no_cause_found
 from quantgate.report.drift import attribution_sentences
-from quantgate.report.failure import no_suspects
 from quantgate.runner.build import Build
 from quantgate.runner.runner import Runner
 from quantgate.steps import Context
@@ -89,8 +89,10 @@ class Explanation:
         sentences = [f"{name} {verb}: {check.reason.removesuffix('.')}.", found.text]
         if not found.is_cause:
             left = "" if found.remaining is check else "that is left "
-            sentences += [f"The first suspect {left}is {s}." for s in found.remaining.suspects[:1]]
-            sentences += [no_suspects(check), self._on_other_engine(check)]
+            sentences += [
+                f"The likeliest cause {left}is {s}." for s in found.remaining.suspects[:1]
+            ]
+            sentences += [no_cause_found(check), self._on_other_engine(check)]
         return check, " ".join(filter(None, [*sentences, self._script, *shares]))
 
     def _attribution(
@@ -106,7 +108,7 @@ class Explanation:
             found = attribute(check, self._variant, weights, texts, drifts, out, progress)
         except QuantgateError as error:
             cause = error.headline.removesuffix(".")
-            return [f"Its drift cannot be shared out among its modules: {cause}."]
+            return [f"Each module's share of the KL cannot be measured: {cause}."]
         found.write(out)
         return [
             "This is where its drift comes from.",
@@ -140,7 +142,7 @@ class Explanation:
             advice = "list one that loads these weights in the matrix"
             if engine_spec(self._variant.engine).weights is None:
                 advice = "name its `checkpoint` in the matrix"
-            return f"To tell a bad checkpoint from a bad kernel takes a second engine: {advice}."
+            return f"A second engine would tell a bad checkpoint from a bad kernel: {advice}."
         try:
             with self._judge.loaded(other) as (_, build):
                 _ = build.engine.info

@@ -159,7 +159,7 @@ def first_bad(names: Sequence[str], judge: Callable[[int], Check]) -> str:
         before = f", and {names[good]} before that passes" if good >= 0 else ""
         return f"{skipped} {why}{before}."
     check = checks[bad]
-    suspect = "".join(f" The first suspect is {one}." for one in check.suspects[:1])
+    suspect = "".join(f" The likeliest cause is {one}." for one in check.suspects[:1])
     failure = f"On {names[bad]}, {check.reason.removesuffix('.')}.{suspect}"
     if skipped:
         return f"The first bad one is {names[bad]} or among {skipped}, which {why}. {failure}"

@@ -113,7 +113,7 @@ def compare(check: Check, recorded: Recorded, now: Seen, other: Seen, name: str)
     if not blocks:
         return text
     if first := first_beyond(blocks):
-        return f"{text} The two engines first part at {first.name}: {block_change(first)}."
+        return f"{text} The two engines first differ at {first.name}: {block_change(first)}."
     return f"{text} The two engines agree on all {len(blocks)} blocks."
 
 

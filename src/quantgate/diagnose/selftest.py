@@ -206,7 +206,7 @@ class SelfTest:
         assert trial.edit
         variant = self._variant
         if engine_spec(variant.engine).weights is None:
-            raise CannotPlant("a server's weights are out of reach")
+            raise CannotPlant("a server's weights cannot be changed")
         try:
             if not self._weights.is_dir():
                 raise CannotPlant("a GGUF file cannot be edited")

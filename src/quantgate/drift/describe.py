@@ -74,10 +74,11 @@ def with_scale(
     check: Check, found: Measurement, baseline: Baseline, thresholds: Thresholds
 ) -> Check:
     """A build's `check`, with its place on the ladder and how it compares with its plain peer."""
-    kl, ladder = check.metrics["kl"], baseline.ladder
-    bits = (
-        ladder.equivalent_bits(kl, is_whole(found.prompts)) if ladder and kl is not None else None
-    )
+    kl, ladder, bits = check.metrics["kl"], baseline.ladder, None
+    if ladder and kl is not None:
+        whole = is_whole(found.prompts)
+        bits = ladder.equivalent_bits(kl, whole)
+        check = check.with_payload(ladder={b: r.of_kind(whole) for b, r in ladder.rungs.items()})
     metrics = check.metrics | {"equivalent_bits": bits, "plain_kl": baseline.plain_kl}
     check = structs.replace(check, metrics=metrics).with_payload(peer_error=found.peer_error)
     if "weight_error" in check.failed_gates:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from quantgate.core.payloads import Flips, Metrics, PowerBasis, ScoreBasis
 from quantgate.core.rule import GateResult
 from quantgate.errors import some
-from quantgate.report.figures import Wording, percent, printable
+from quantgate.report.figures import Wording, count, percent, printable
 
 # By the outcome of a weak baseline's answers, what is wrong with them.
 _WEAKNESSES = {
@@ -24,106 +24,110 @@ _LM_EVAL = "lm_eval:"
 def wording(gate: GateResult) -> Wording:
     """Why an accuracy gate got its verdict, and what it could have detected."""
     if gate.name == "length_ratio":
-        return Wording(_length(gate))
+        return _length(gate)
     if gate.name == "likeness":
-        return Wording(_likeness(gate))
-    basis, detectable = gate.basis, gate.min_detectable or 0.0
+        return _likeness(gate)
+    basis = gate.basis
     if isinstance(basis, PowerBasis):
-        return Wording("" if gate.verdict == "pass" else _power(gate, basis))
+        return Wording("") if gate.verdict == "pass" else _power(gate, basis)
     if not isinstance(basis, ScoreBasis):
         return Wording("the baseline never calls a tool, so this task cannot show a lost call")
     if basis.zero_outcomes is not None:
-        return Wording(_weak_baseline(gate, basis))
-    against = "against its accepted scores, " if gate.name == "accuracy_regression" else ""
-    if basis.is_share:
-        seen = f"a drop of {100 * detectable:.1f} points"
-        return Wording(against + _drop(gate, basis), seen)
-    seen = f"a loss of {detectable:.1%}" if detectable else ""
-    return Wording(against + _relative(gate, basis), seen)
+        return _weak_baseline(gate, basis)
+    return (_drop if basis.is_share else _relative_loss)(gate, basis)
 
 
-def _power(gate: GateResult, basis: PowerBasis) -> str:
-    more = f"use {basis.needed_size or 0:,} items or more, raising `limit` if it is set"
+def _power(gate: GateResult, basis: PowerBasis) -> Wording:
+    more = f"use {basis.needed_size or 0:,} items or more (raise `limit` if it is set)"
     ways = [more] if basis.needed_size else []
     ways += [f"set `runs = {basis.needed_runs}`"] if basis.needed_runs else []
     if basis.wider_limit:
-        ways.append(f"accept a coarser gate with `max_drop = {basis.wider_limit:g}` on this task")
-    return (
-        f"on {basis.sample_size:,} items, this task can reliably rule out only a drop of "
-        f"{100 * min(gate.value or 0, 1):.1f} points, and a pass must rule out "
-        f"{100 * (gate.max_loss or 0):.3g}. Sound builds would often be inconclusive. To mend "
-        f"that, {', or '.join(ways) or 'use more items'}. A noisier build may need more"
+        ways.append(f"loosen the gate with `max_drop = {basis.wider_limit:g}` on this task")
+    return Wording(
+        f"this task is too small to gate: {basis.sample_size:,} items can reliably rule out only a "
+        f"drop of {100 * min(gate.value or 0, 1):.1f} points, and a pass must rule out "
+        f"{100 * (gate.max_loss or 0):.3g}",
+        advice="Sound builds would often be inconclusive. To mend that, "
+        f"{', or '.join(ways) or 'use more items'}. A noisier build may need more.",
     )
 
 
-def _weak_baseline(gate: GateResult, basis: ScoreBasis) -> str:
-    advice = "use an easier task or a higher max_tokens"
-    if gate.more_needed:
-        advice = f"it takes about {gate.more_needed} more items"
-    for outcome, count in (basis.zero_outcomes or {}).items():
-        if outcome in _WEAKNESSES and 2 * count > (gate.sample_size or 0):
-            advice = f"{count} of its answers {_WEAKNESSES[outcome]}"
-    return (
+def _weak_baseline(gate: GateResult, basis: ScoreBasis) -> Wording:
+    advice = _more_items(gate) or "Use an easier task or a higher max_tokens."
+    for outcome, answers in (basis.zero_outcomes or {}).items():
+        if outcome in _WEAKNESSES and 2 * answers > (gate.sample_size or 0):
+            advice = f"{answers} of its answers {_WEAKNESSES[outcome]}."
+    return Wording(
         f"the baseline scores only {basis.baseline:.1%} on {gate.sample_size} items, so this task "
-        f"cannot show a loss: {advice}"
+        "cannot show a loss",
+        advice=advice,
     )
 
 
-def _drop(gate: GateResult, basis: ScoreBasis) -> str:
-    drop, low, high = (f"{100 * (one or 0):.1f}" for one in (gate.value, *basis.interval))
+def _scores(gate: GateResult, basis: ScoreBasis, form: str) -> str:
+    baseline = "the accepted" if gate.name == "accuracy_regression" else "the reference's"
     tasks = f" of {basis.tasks} tasks" if basis.tasks else ""
-    text = (
-        f"{basis.score:.1%} against {basis.baseline:.1%} on {gate.sample_size} items{tasks}: "
-        f"a drop of {drop} points [{low}, {high}]"
+    return (
+        f"it scores {basis.score:{form}} against {baseline} {basis.baseline:{form}} on "
+        f"{gate.sample_size} items{tasks}"
     )
-    if gate.limit:
-        text += f" where {100 * gate.limit:g} are tolerated"
-    text += f", p = {basis.p_value:.2g}"
+
+
+def _drop(gate: GateResult, basis: ScoreBasis) -> Wording:
+    drop, low, high = (f"{100 * (one or 0):.1f}" for one in (gate.value, *basis.interval))
+    facts = [f"95% interval: {low} to {high}", f"p = {basis.p_value:.2g}"]
+    facts += [f"{100 * gate.limit:g} are tolerated"] if gate.limit else []
+    advice = []
     if gate.verdict == "inconclusive":
-        text += f". A drop of {100 * (gate.max_loss or 0):.3g} points is not ruled out"
-        text += _more_items(gate)
+        advice += [f"A drop of {100 * (gate.max_loss or 0):.3g} points is not ruled out."]
+        advice += [_more_items(gate)]
     if basis.first_p_value is not None:
-        text += (
-            f" (a second look, with {basis.runs} runs of {gate.sample_size} items; "
-            f"the first gave p = {basis.first_p_value:.2g})"
+        advice.append(
+            f"This is a second measurement, with {count(basis.runs, 'answer')} to each of "
+            f"{gate.sample_size} items: the first gave p = {basis.first_p_value:.2g}."
         )
-    return text
-
-
-def _relative(gate: GateResult, basis: ScoreBasis) -> str:
-    text = (
-        f"{basis.score:.4g} against {basis.baseline:.4g} on {gate.sample_size} items: "
-        f"a loss of {gate.value:.1%}"
+    return Wording(
+        f"{_scores(gate, basis, '.1%')}, a drop of {drop} points ({'; '.join(facts)})",
+        f"a drop of {100 * (gate.min_detectable or 0):.1f} points",
+        " ".join(filter(None, advice)),
     )
+
+
+def _relative_loss(gate: GateResult, basis: ScoreBasis) -> Wording:
     low, high = basis.interval
-    if low is not None and high is not None:
-        text += f" [{low:.1%}, {high:.1%}]"
-    text += f" where {100 * (gate.limit or 0):g}% is tolerated, p = {basis.p_value:.2g}"
+    facts = [] if low is None or high is None else [f"95% interval: {low:.1%} to {high:.1%}"]
+    facts += [f"p = {basis.p_value:.2g}", f"{100 * (gate.limit or 0):g}% is tolerated"]
+    advice = ""
     if gate.verdict == "inconclusive":
-        text += f". A loss of {gate.max_loss:.0%} is not ruled out{_more_items(gate)}"
-    return text
+        advice = f"A loss of {gate.max_loss:.0%} is not ruled out. {_more_items(gate)}".strip()
+    return Wording(
+        f"{_scores(gate, basis, '.4g')}, a loss of {gate.value:.1%} ({'; '.join(facts)})",
+        f"a loss of {gate.min_detectable:.1%}" if gate.min_detectable else "",
+        advice,
+    )
 
 
-def _likeness(gate: GateResult) -> str:
-    endings = {
-        "fail": ": they have next to nothing in common",
-        "inconclusive": ", which shows likeness and not quality: harmless noise changes them too. "
-        "Give the task gold answers, or a wider `max_drop`",
-    }
-    text = f"chrF++ {100 * (gate.value or 0):.1f} against the reference's own outputs"
-    return text + endings.get(gate.verdict, "")
-
-
-def _length(gate: GateResult) -> str:
-    text = f"its answers are x{gate.value:.2f} as long as the reference's"
+def _likeness(gate: GateResult) -> Wording:
+    text = f"its outputs score chrF++ {100 * (gate.value or 0):.1f} against the reference's outputs"
     if gate.verdict == "inconclusive":
-        return f"{text}, and x{gate.max_loss:g} is not ruled out{_more_items(gate)}"
-    side = "over" if gate.verdict == "fail" else "not surely over"
-    return f"{text}, {side} your limit of x{gate.limit:g}"
+        advice = (
+            "That measures similarity and not quality, and harmless noise lowers it too. Give the "
+            "task gold answers, or a wider `max_drop`."
+        )
+        return Wording(text, advice=advice)
+    return Wording(text + (": they have next to nothing in common" * (gate.verdict == "fail")))
+
+
+def _length(gate: GateResult) -> Wording:
+    text = f"its answers are {gate.value:.2f} times as long as the reference's"
+    if gate.verdict == "inconclusive":
+        text += f", and {gate.max_loss:g} times is not ruled out"
+        return Wording(text, advice=_more_items(gate))
+    return Wording(f"{text} (your limit is {gate.limit:g})")
 
 
 def _more_items(gate: GateResult) -> str:
-    return f": about {gate.more_needed} more items would decide it" if gate.more_needed else ""
+    return f"About {gate.more_needed} more items would decide it." if gate.more_needed else ""
 
 
 def with_interval(metrics: Metrics, name: str, scale: float, digits: int) -> str:
@@ -163,7 +167,7 @@ def flip_lines(flips: Flips) -> list[str]:
         labels = ("right to wrong", "wrong to right")
     lines = []
     for label, counts in zip(labels, (flips.right_to_wrong, flips.wrong_to_right), strict=True):
-        why = ", ".join(f"{count} {outcome}" for outcome, count in Counter(counts).most_common())
+        why = ", ".join(f"{n} {outcome}" for outcome, n in Counter(counts).most_common())
         lines.append(f"  {label}: {sum(counts.values())}" + (f" ({why})" if why else ""))
     if flips.fallen:
         lines.append(f"  worse now: {some(flips.fallen, most=8)}")

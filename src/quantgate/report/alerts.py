@@ -1,4 +1,4 @@
-"""What is not green: one alert for each build and cause, with when it began and what to do."""
+"""The builds that did not pass: what is wrong with each, since when, and what to do."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,20 +6,33 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from quantgate.core.results import Check, Invocation, NextStep
-from quantgate.core.rule import GREEN, RED, WORST_FIRST, Verdict
+from quantgate.core.rule import GREEN, WORST_FIRST, Verdict
 from quantgate.errors import some
-from quantgate.report.failure import no_suspects, not_seen
-from quantgate.report.figures import count, when
+from quantgate.report.causes import likely_cause
+from quantgate.report.figures import count, sentence, when
 from quantgate.store.history import CheckSummary, Night
+from quantgate.store.results import Results
 from quantgate.store.snapshots import changes
 
-# By the verdict before an alert began, the most telling first.
+# By a check's last verdict before its alert began.
 _LAST_JUDGED = {
     "fail": "It was failing when it was last judged,",
     "pass": "It last passed",
     "inconclusive": "Before that it was inconclusive,",
     "measured": "Before that it was measured with no gate,",
 }
+_STATES = {"fail": "Failing", "inconclusive": "Inconclusive"}
+
+
+class Onset(NamedTuple):
+    """When a check got the verdict that it has now."""
+
+    started: str
+    # A short sentence with the date, and then more sentences on the runs around it.
+    since: str
+    background: str
+    # What changed between the last good run and the first bad one.
+    changed: list[str]
 
 
 @dataclass(frozen=True)
@@ -27,9 +40,10 @@ class Alert:
     """The checks of one build that did not pass, for one cause."""
 
     checks: list[Check]
-    # When it began, and what changed then.
-    onset: str
-    changed: list[str]
+    # By subject, for the checks that an earlier run has too.
+    onsets: dict[str, Onset]
+    # Whether its verdict fails the run.
+    is_red: bool
 
     @property
     def variant(self) -> str:
@@ -40,16 +54,34 @@ class Alert:
         return self.checks[0].verdict
 
     @property
-    def is_red(self) -> bool:
-        return self.verdict in RED
+    def headline(self) -> str:
+        """What is wrong, in one sentence."""
+        first = self.checks[0]
+        text = first.headline or sentence(first.reason)
+        alike = [one.subject for one in self.checks if one.reason == first.reason]
+        return text if text.startswith(f"{some(alike)} ") else f"{some(alike)}: {text}"
+
+    @property
+    def since(self) -> str:
+        """When the earliest of its checks went wrong. Empty with no earlier run."""
+        return min(self.onsets.values()).since if self.onsets else ""
+
+    @property
+    def history(self) -> list[str]:
+        """Each account of how it began once, after the checks that it is true of."""
+        texts = {name: f"{one.since} {one.background}" for name, one in self.onsets.items()}
+        if len(texts) == len(self.checks) and len({*texts.values()}) == 1:
+            return [*{*texts.values()}]
+        return [f"{subjects}: {text}" for subjects, text in _shared(texts)]
+
+    @property
+    def changed(self) -> list[str]:
+        return min(self.onsets.values()).changed if self.onsets else []
 
     @property
     def reasons(self) -> list[tuple[str, str]]:
         """Each reason once, after the checks that have it."""
-        subjects: dict[str, list[str]] = {}
-        for check in self.checks:
-            subjects.setdefault(check.reason, []).append(check.subject)
-        return [(some(names, most=6), reason) for reason, names in subjects.items()]
+        return _shared({check.subject: sentence(check.reason) for check in self.checks})
 
     @property
     def suspects(self) -> list[str]:
@@ -59,8 +91,9 @@ class Alert:
         return [one for one in dict.fromkeys(ranked or listed) if one not in self.changed]
 
     @property
-    def no_suspects(self) -> str:
-        return "" if self.suspects or self.changed else no_suspects(self.checks[0])
+    def cause(self) -> str:
+        """What can be said of the cause, where there is no suspect to list."""
+        return "" if self.suspects or self.changed else likely_cause(self.checks[0])
 
     @property
     def log(self) -> list[str]:
@@ -69,33 +102,52 @@ class Alert:
     @property
     def steps(self) -> list[NextStep]:
         """The checks' next steps. Those that differ only in their tests become one."""
+        steps = [step for check in self.checks for step in check.next_steps]
+        # After an outage one command reruns every check. The longest is a timing's, which also
+        # names the history.
+        is_outage = self.checks[0].cause == "engine"
+        longest = {s.text: s.run.command for s in sorted(steps, key=lambda s: len(s.run.command))}
         found: dict[tuple[str, str], list[str]] = {}
-        # An engine that is down fails all its checks alike, and one shows whether it is back.
-        checks = self.checks[:1] if self.checks[0].cause == "engine" else self.checks
-        for step in (step for check in checks for step in check.next_steps):
-            tests = found.setdefault((step.text, step.run.command), [])
+        for step in steps:
+            command = longest[step.text] if is_outage else step.run.command
+            tests = found.setdefault((step.text, command), [])
             tests += [test for test in step.run.tests if test not in tests]
         return [NextStep(text, Invocation(run, tests)) for (text, run), tests in found.items()]
 
 
-def alerts(checks: Sequence[Check], nights: Sequence[Night]) -> list[Alert]:
-    """The alerts of a run, the worst first. `nights` end with the run of these checks."""
+def _shared(texts: dict[str, str]) -> list[tuple[str, str]]:
+    """Each different text, after the subjects that have it."""
+    subjects: dict[str, list[str]] = {}
+    for subject, text in texts.items():
+        subjects.setdefault(text, []).append(subject)
+    return [(some(names, most=6), text) for text, names in subjects.items()]
+
+
+def alerts(latest: Results, nights: Sequence[Night]) -> dict[str, list[Alert]]:
+    """The alerts of a run by build, the worst first. `nights` end with that run."""
     groups: dict[tuple[str, str, object], list[Check]] = {}
-    for check in sorted(checks, key=lambda check: WORST_FIRST.index(check.verdict)):
+    for check in sorted(latest.checks, key=lambda check: WORST_FIRST.index(check.verdict)):
         if check.verdict not in GREEN:
             groups.setdefault((check.variant, check.verdict, _cause(check)), []).append(check)
-    wanted = {check.key for check in checks if check.verdict in (*RED, "skipped")}
-    past: dict[tuple[str, str, str], list[_NightsCheck]] = {key: [] for key in wanted}
-    for night in nights if wanted else ():
+    past: dict[tuple[str, str, str], list[_NightsCheck]] = {
+        check.key: [] for members in groups.values() for check in members
+    }
+    for night in nights if past else ():
         for summary in night.checks:
-            if summary.key in wanted:
+            if summary.key in past:
                 past[summary.key].append(_NightsCheck(night.started, summary))
-    found = []
-    for members in groups.values():
-        onsets = [_onset(past[c.key]) for c in members if len(past.get(c.key, ())) > 1]
-        onset = min(onsets, default=_Onset("", 0, "", []))
-        found.append(Alert(members, onset.text, onset.changed))
-    return found
+    found = [
+        Alert(
+            members,
+            {one.subject: _onset(past[one.key]) for one in members if len(past[one.key]) > 1},
+            latest.is_red(members[0]),
+        )
+        for members in groups.values()
+    ]
+    builds: dict[str, list[Alert]] = {}
+    for alert in sorted(found, key=lambda alert: not alert.is_red):
+        builds.setdefault(alert.variant, []).append(alert)
+    return builds
 
 
 def _cause(check: Check) -> object:
@@ -110,44 +162,34 @@ class _NightsCheck(NamedTuple):
     check: CheckSummary
 
 
-class _Onset(NamedTuple):
-    """How an alert began. The least is the earliest, and then the most telling."""
-
-    started: str
-    rank: int
-    text: str
-    changed: list[str]
-
-
-def _onset(runs: Sequence[_NightsCheck]) -> _Onset:
-    """When a check began to fail, or ceased to be judged, as it is in its last run.
+def _onset(runs: Sequence[_NightsCheck]) -> Onset:
+    """When a check got the verdict of its last run.
 
     A run in which it was not judged neither ends a failure nor begins one.
     """
-    is_failing = runs[-1].check.verdict == "fail"
-    ends = [verdict for verdict in _LAST_JUDGED if not (is_failing and verdict == "fail")]
+    verdict = runs[-1].check.verdict
+    ends = [one for one in _LAST_JUDGED if one != verdict]
     start = max((at + 1 for at, run in enumerate(runs) if run.check.verdict in ends), default=0)
-    first, *later = [run for run in runs[start:] if run.check.verdict == "fail" or not is_failing]
-    state = "Failing" if is_failing else "Not judged"
-    text = f"{state} since {when(first.started)}, in {len(later) + 1} runs."
-    parts, rank, changed = [text if later else "New in this run."], 0, []
+    first, *later = [
+        run for run in runs[start:] if run.check.verdict == verdict or verdict not in _STATES
+    ]
+    state = _STATES.get(verdict, "Not judged")
+    since = f"{state} since {when(first.started)} ({len(later) + 1} runs)."
+    parts, changed = [], []
     if start:
         last = runs[start - 1]
-        rank, changed = [*_LAST_JUDGED].index(last.check.verdict), _changes(last, first)
+        changed = _changes(last, first)
         parts.append(f"{_LAST_JUDGED[last.check.verdict]} on {when(last.started)}.")
         if gap := runs[start:].index(first):
-            parts.append(f"Between those two, it was not judged in {count(gap, 'run')}.")
-        if last.check.provenance and first.check.provenance and not changed:
-            parts += ["Nothing that was recorded changed between those two."]
-            parts += [not_seen(last.check.provenance)]
+            parts.append(f"In between, it was not judged in {count(gap, 'run')}.")
     else:
-        parts.append("No earlier run here passed.")
+        parts.append("No earlier run in this report passed.")
     if again := [now for was, now in pairwise([first, *later]) if _changes(was, now)]:
         parts.append(
-            f"It changed again on {when(again[-1].started)}, so a suspect may be from then and not "
-            "from the start."
+            f"The build changed again on {when(again[-1].started)}, so a suspect may date from "
+            "then."
         )
-    return _Onset(first.started, rank, " ".join(filter(None, parts)), changed)
+    return Onset(first.started, since if later else "New in this run.", " ".join(parts), changed)
 
 
 def _changes(old: _NightsCheck, new: _NightsCheck) -> list[str]:

@@ -9,7 +9,9 @@ from quantgate.core.payloads import ChatPayload, Metrics
 from quantgate.core.results import Check, build_verdicts
 from quantgate.core.rule import GREEN
 from quantgate.report import figures, markdown
-from quantgate.report.figures import count, printable
+from quantgate.report.causes import likely_cause
+from quantgate.report.failure import step_lines
+from quantgate.report.figures import count, printable, sentence
 from quantgate.report.tables import Cell, Table, TableRow, accuracy_table, figure_cell, kl_legend
 from quantgate.report.terminal import lines_of
 from quantgate.report.wording import curl_steps
@@ -19,18 +21,22 @@ from quantgate.store.results import Results
 _COLUMNS = {
     "weight_bytes": ("size", figures.size),
     "bits_per_weight": ("bits", figures.hundredths),
-    "equivalent_bits": ("as good as", figures.equivalent_bits),
+    "equivalent_bits": ("equiv. bits", figures.equivalent_bits),
     "logit_gap": ("logit gap", figures.nats),
     "kl": ("KL", figures.nats),
-    "plain_kl": ("plain KL", figures.nats),
+    "plain_kl": ("plain-rounding KL", figures.nats),
     "kl_p99": ("KL p99", figures.nats),
     "top1_agreement": ("top-1", figures.percent),
 }
 _MEANINGS = {
-    "equivalent_bits": '"As good as" is the width at which plain rounding drifts as far.',
-    "logit_gap": '"Logit gap" is how much less likely its tokens are than the model\'s, in nats.',
-    "plain_kl": '"Plain KL" is that of plain rounding to the build\'s own format.',
-    "top1_agreement": '"Top-1" is how often it would choose the same token as the model.',
+    "bits_per_weight": "bits: the bits per weight that the build takes, scales included.",
+    "equivalent_bits": "equiv. bits: the bit width at which plain rounding (round-to-nearest) is "
+    "as good. More is better.",
+    "logit_gap": "logit gap: how much less likely its tokens are than the model's first choices.",
+    "kl": "KL: how far its next-token probabilities are from the model's. 0 means identical.",
+    "plain_kl": "plain-rounding KL: the KL of round-to-nearest in the build's own number format.",
+    "kl_p99": "KL p99: the KL that 1 token in 100 exceeds.",
+    "top1_agreement": "top-1: how often its likeliest next token is the model's.",
 }
 
 
@@ -42,16 +48,17 @@ def as_screen(results: Results, colour: bool) -> list[str]:
         lines += [*lines_of(table, colour), ""]
     lines += [*map(printable, _legend(checks)), ""]
     for check in _ranked(checks):
-        lines.append(printable(f"{check.verdict}: {_name(check, checks)}: {check.reason}"))
-        lines += [printable(f"  Suspect: {suspect}") for suspect in check.suspects[:1]]
+        lines.append(
+            printable(f"{check.verdict}: {_name(check, checks)}: {sentence(check.reason)}")
+        )
+        lines += [printable(f"  {cause}") for cause in [likely_cause(check)] if cause]
         lines += [f"  {printable(line)}" for line in (check.problem.log if check.problem else ())]
     lines += dict.fromkeys(printable(note) for check in checks for note in check.notes)
     lines += map(printable, results.warnings)
     worst_first = sorted(checks, key=lambda check: check.verdict in GREEN)
     curls = [step for check in checks for step in curl_steps(check)]
-    for step in curls or [step for check in worst_first for step in check.next_steps][:1]:
-        lines += ["", step.text, f"  {step.run}"]
-    return lines
+    steps = curls or [step for check in worst_first for step in check.next_steps][:1]
+    return [*lines, "", *step_lines(steps)] if steps else lines
 
 
 def has_card(results: Results) -> bool:
@@ -77,11 +84,8 @@ def as_card(results: Results) -> str:
     blocks = [
         "## Quantization quality\n",
         *(block for table in _tables(checks) for block in markdown.table_blocks(table)),
-        *(
-            f"{markdown.text(text)}\n"
-            for text in (" ".join(_legend(checks)), method, *notes)
-            if text
-        ),
+        "".join(f"- {markdown.text(line)}\n" for line in _legend(checks)),
+        *(f"{markdown.text(text)}\n" for text in (method, *notes)),
     ]
     return "\n".join(blocks)
 
@@ -110,7 +114,7 @@ def _legend(checks: Sequence[Check]) -> list[str]:
         name for check in checks for name, value in _figures(check).items() if value is not None
     }
     meanings = [text for name, text in _MEANINGS.items() if name in shown]
-    return [*([kl_legend(checks)] if "kl" in shown else []), *meanings]
+    return [*meanings, *([kl_legend(checks)] if "kl" in shown else [])]
 
 
 def _figures(check: Check) -> Metrics:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from quantgate.core.payloads import ChatPayload
 from quantgate.core.results import Check
 from quantgate.core.rule import GateResult
-from quantgate.report.figures import Wording, count, equivalent_bits, whole
+from quantgate.report.figures import Wording, count, equivalent_bits, sentence, whole
 
 _FIGURES = {"logit_gap": "logit gap", "kl": "KL"}
 _SAMPLER_AT_FAULT = {("logit_gap", "fail"), ("kl", "pass")}
@@ -21,46 +21,53 @@ def _identity(gate: GateResult, check: Check) -> Wording:
         return Wording("its `kl` budget cannot be judged with `ladder = false`")
     if gate.value is None:
         return Wording("too little of its text could be matched with the model's tokens")
-    figure = f"its {_FIGURES[gate.metric]} is {gate.value:.4f} nats a token"
-    seen = f"a {_FIGURES[gate.metric]} of {gate.min_detectable:.3g}" if gate.min_detectable else ""
+    figure = f"its {_FIGURES[gate.metric]} is {gate.value:.4f}"
+    detectable = (
+        f"a {_FIGURES[gate.metric]} of {gate.min_detectable:.3g}" if gate.min_detectable else ""
+    )
     # With logprobs there are two such gates, and one sentence says enough.
     same = [one for one in check.gates if (one.name, one.verdict) == (gate.name, gate.verdict)]
     if gate is not same[-1]:
-        return Wording("", seen)
+        return Wording("", detectable)
     allows = "your budget is" if gate.limit_source == "user" else f"{check.quantization} allows"
-    figure += f", and {allows} {gate.limit:.3g}{_as_good_as(check)}"
+    figure += f", and {allows} {gate.limit:.3g}{_equivalent_bits(check)}"
     if gate.verdict == "pass":
-        return Wording(f"it answers like {check.model} in {check.quantization}: {figure}", seen)
+        return Wording(
+            f"it answers like {check.model} in {check.quantization}: {figure}", detectable
+        )
     if gate.verdict == "inconclusive":
-        return Wording(f"{figure}, but {_undecided(gate)}", seen)
+        return Wording(figure, detectable, _undecided(gate))
     ruined = f", with {count(gate.ruined, 'answer')} far beyond that" if gate.ruined else ""
     return Wording(
-        f"it does not answer like {check.model} in {check.quantization}: {figure}{ruined}", seen
+        f"it does not answer like {check.model} in {check.quantization}: {figure}{ruined}",
+        detectable,
     )
 
 
-def _as_good_as(check: Check) -> str:
+def _equivalent_bits(check: Check) -> str:
     bits, low, high = (check.metrics.get(f"equivalent_bits{end}") for end in ("", "_low", "_high"))
     if bits is None or low is None or high is None:
         return ""
-    return (
-        f" (as good as {equivalent_bits(bits)}; 95% interval: {low:.1f} to {equivalent_bits(high)})"
-    )
+    interval = f"{equivalent_bits(low)} to {equivalent_bits(high)}"
+    return f" ({equivalent_bits(bits)} equivalent bits; 95% interval: {interval})"
 
 
 def _undecided(gate: GateResult) -> str:
     more = f"about {count(gate.more_needed, 'more prompt')}" if gate.more_needed else "more prompts"
-    return f"a pass must rule out {gate.max_loss:.3g}: use {more}, or raise `max_tokens`"
+    return f"A pass must rule out {gate.max_loss:.3g}. Use {more}, or raise `max_tokens`."
 
 
 def _regression(gate: GateResult, check: Check) -> Wording:
     name = _FIGURES[gate.metric]
     if gate.value is None:
         return Wording(f"no answer has a {name} both now and in its snapshot")
-    seen = f"its {name} rising by {gate.min_detectable:.3g}" if gate.min_detectable else ""
+    detectable = f"its {name} rising by {gate.min_detectable:.3g}" if gate.min_detectable else ""
     text = f"its {name} has changed by {gate.value:+.4f} since it was accepted"
-    endings = {"fail": f"{text}, and the limit is {gate.limit:.3g}", "pass": ""}
-    return Wording(endings.get(gate.verdict, f"{text}, and {_undecided(gate)}"), seen)
+    if gate.verdict == "inconclusive":
+        return Wording(text, detectable, _undecided(gate))
+    return Wording(
+        "" if gate.verdict == "pass" else f"{text} (the limit is {gate.limit:.3g})", detectable
+    )
 
 
 def _token_ranks(gate: GateResult, check: Check) -> Wording:
@@ -74,15 +81,18 @@ def _token_ranks(gate: GateResult, check: Check) -> Wording:
     mean, side = (
         (0.5 + gate.value, "rarer") if gate.metric == "rise" else (0.5 - gate.value, "likelier")
     )
-    figure = f"their mean quantile is {mean:.2f}, and should be 0.50 ± {gate.limit:.2f}"
+    figure = (
+        f"on average its tokens lie at quantile {mean:.2f} of the model's distribution, and should "
+        f"lie at 0.50 ± {gate.limit:.2f}"
+    )
     if gate.verdict == "inconclusive":
-        return Wording(f"its tokens were sampled at {setting}: {figure}, but {_undecided(gate)}")
+        return Wording(f"at {setting}, {figure}", advice=_undecided(gate))
     return Wording(f"at {setting} it picks {side} tokens than the model would: {figure}")
 
 
 def _behaviour(gate: GateResult, check: Check) -> Wording:
     [one] = [one for one in check.behaviours if one.name == gate.group]
-    lost = "it worked when it was accepted, and is gone: " if one.is_lost else ""
+    lost = "this worked when the server was accepted, and no longer does: " if one.is_lost else ""
     return Wording("" if gate.verdict == "pass" else lost + one.detail)
 
 
@@ -100,7 +110,7 @@ def behaviour_notes(check: Check) -> Iterator[str]:
         yield f"{check.variant} behaves as it should in: {', '.join(passed)}."
     for one in check.behaviours:
         if one.outcome in ("absent", "untested"):
-            yield f"{check.variant}: {one.name} is {one.outcome}: {one.detail.removesuffix('.')}."
+            yield f"{check.variant}: {one.name} is {one.outcome}, since {sentence(one.detail)}"
 
 
 def notes(check: Check, payload: ChatPayload) -> Iterator[str]:
@@ -129,9 +139,8 @@ def notes(check: Check, payload: ChatPayload) -> Iterator[str]:
         )
     elif "identity" in check.failed_gates:
         yield (
-            f"Other weights would explain the answers of {name}. So would another chat template, a "
-            "repetition penalty, or sampling at a temperature of 0. For that last, set the "
-            "argument `greedy = false`."
+            f"A repetition penalty would also explain the answers of {name}. If the server samples "
+            "even at a temperature of 0, set the argument `greedy = false`."
         )
     if payload.peer_error:
         yield (

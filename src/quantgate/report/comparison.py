@@ -49,13 +49,14 @@ def paired_report(
     for one in (one for one in comparisons if not one.part or one in counted):
         where = one.gate.group + (", lower is better" if one.metric in lower_is_better else "")
         verdict = one.verdict.upper() if one in counted else "Not counted"
-        reason, could_see = wording(decide(one.gate))
+        said = wording(decide(one.gate))
+        reason = said.in_full
         lines.append(
             printable(f"{verdict} ({where}): {reason}" if where else f"{verdict}: {reason}")
         )
         if one in counted:
             lines += flip_lines(one.flips)
-            lines += [f"  could have seen: {could_see}"] if could_see else []
+            lines += [f"  could detect: {said.detectable}"] if said.detectable else []
     if main.metric:
         result |= _by_metric([one for one in comparisons if not one.part], _worst(counted))
     tasks = _by_task(comparisons, main.metric)
@@ -74,7 +75,7 @@ def paired_report(
         result["length_ratio"] = length.value
         result["length_interval"] = None if None in bounds else bounds
         times = with_interval(found, "length_ratio", 1, 2)
-        lines.append(f"Length: its answers are x{times} as long as the reference's")
+        lines.append(f"Length: its answers are {times} times as long as the reference's")
     return Report(_worst(counted).verdict, result, lines)
 
 
@@ -113,13 +114,14 @@ def _figures(comparison: MetricComparison) -> str:
 
 def _as_json(found: MetricComparison) -> dict[str, Any]:
     statistics, flips = found.statistics, found.flips
-    reason, could_see = wording(decide(found.gate))
+    said = wording(decide(found.gate))
+    reason = said.in_full
     return {
         "verdict": found.verdict,
         **({"metric": found.metric.partition(",")[0]} if found.metric else {}),
         **({"task": found.part} if found.part else {}),
         "reason": f"{found.gate.group}: {reason}" if found.gate.group else reason,
-        "could_see": could_see,
+        "could_see": said.detectable,
         "n": statistics.items,
         "reference": statistics.baseline,
         "new": statistics.score,

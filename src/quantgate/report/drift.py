@@ -13,9 +13,8 @@ from quantgate.report.figures import Wording, count, nats
 from quantgate.store.attribution import Attribution
 
 # Where a limit came from, as the words before "limit" or "budget".
-_SOURCES = {"default": "the default", "calibrated": "the calibrated", "user": "your", "peer": "the"}
-# The same, after a minimum detectable effect.
-_SOURCE_MARKS = {"default": "", "calibrated": " (calibrated)", "user": " (your limit)", "peer": ""}
+_SOURCES = {"default": "the", "calibrated": "the noise-adjusted", "user": "your", "peer": "the"}
+_TOO_NOISY = "Make the engine deterministic and record the build again, or set your own limit."
 # A ratio to a KL that is printed as zero would mean nothing.
 _LEAST_SHOWN_KL = 5e-5
 _NAMED = 4
@@ -27,23 +26,24 @@ def wording(gate: GateResult, check: Check) -> Wording:
     """Why a drift gate got its verdict, and what it could have detected."""
     if gate.value is None:
         return Wording(
-            "your budget cannot be judged without logprobs: switch them on in the server, or "
-            "remove it"
+            "your budget cannot be judged, because the engine gives no logprobs",
+            advice="Switch logprobs on in the server, or remove the budget.",
         )
-    reason, could_see = _WORDINGS[gate.name](gate, check)
-    return Wording(reason, could_see + _SOURCE_MARKS[gate.limit_source] if could_see else "")
+    return _WORDINGS[gate.name](gate, check)
 
 
 def block_change(block: BlockShift) -> str:
     """How a block's output has changed."""
     if block.is_rerouted:
         return (
-            f"its output jumped at {block.jumps:.0%} of the positions, as when routing changes, "
-            f"where noise does that at {block.noise_jumps:.0%}"
+            f"its output jumped at {block.jumps:.0%} of the positions, as when tokens go to other "
+            f"experts, and rounding explains {block.noise_jumps:.0%}"
         )
     is_scaled = abs(block.gain - 1) > block.distance / 2
-    scaled = f" and is scaled by x{block.gain:.3g}" if is_scaled else ""
-    return f"its output moved by {block.distance:.1%}{scaled}, where its noise is {block.noise:.1%}"
+    scaled = f" and is {block.gain:.3g} times as large" if is_scaled else ""
+    return (
+        f"its output changed by {block.distance:.1%}{scaled} (rounding explains {block.noise:.1%})"
+    )
 
 
 def file_difference(one: Difference) -> str:
@@ -55,8 +55,8 @@ def file_difference(one: Difference) -> str:
         "end_tokens": "ends answers at {after}, where the model ends them at {before}",
         "stopping": "changes its answers: {where} is {after}, and the model's is {before}",
         "constant": "has {where} = {after}, where the model has {before}",
-        "sampling": "has {where} = {after}, where the model has {before}. That is a server's "
-        "default, and the gates set their own",
+        "sampling": "has {where} = {after}, where the model has {before}. That is a sampling "
+        "default, which quantgate's checks do not use",
         "setting": "has {where} = {after}, where the model has {before}, which is not gated",
         "no_tokenizer": "is missing, so it has to be served with the model's tokenizer",
         "no_effect": "differs from the model's, and gives the same tokens",
@@ -65,32 +65,35 @@ def file_difference(one: Difference) -> str:
 
 
 def _kl_budget(gate: GateResult, check: Check) -> Wording:
-    could_see = f"KL over {gate.min_detectable:.3g}"
+    detectable = f"a KL over {gate.min_detectable:.3g}"
     if gate.verdict == "inconclusive":
         return Wording(
-            f"the reference is so noisy that a KL of {gate.max_loss:.3g} from its own snapshot is "
-            "not ruled out: make the engine deterministic and record it again, or set your own "
-            "`kl` budget",
-            could_see,
+            f"the reference varies so much between runs that a KL of {gate.max_loss:.3g} from its "
+            "own snapshot cannot be ruled out",
+            detectable,
+            _TOO_NOISY,
         )
     side = "over" if gate.verdict == "fail" else "within"
     if gate.verdict == "pass" and (gate.value or 0) > (gate.limit or 0):
-        side = "not surely over"
-    name = "noise limit" if check.is_reference else "budget"
-    limit = f"{_SOURCES[gate.limit_source]} {name} of {gate.limit:.3g}"
+        side = "within noise of"
+    source, limit = _SOURCES[gate.limit_source], f"{gate.limit:.3g}"
+    if check.is_reference:
+        text = f"KL {gate.value:.4f} from its own snapshot is {side} {source} limit of {limit}"
+        return Wording(text, detectable)
+    text = f"KL {gate.value:.4f} is {side} {source} budget of {limit}"
     if gate.limit_source == "peer":
-        limit += f" (plain rounding to the same format gives {check.metrics['plain_kl']:.4f})"
-    return Wording(f"KL {gate.value:.4f} is {side} {limit}", could_see)
+        text += f" (plain rounding to the same format gives {check.metrics['plain_kl']:.4f})"
+    return Wording(text, detectable)
 
 
 def _trusted_reference(gate: GateResult, check: Check) -> Wording:
-    text = (
-        f"its KL from the same model on transformers is {gate.value:.4f}, and "
-        f"{_SOURCES[gate.limit_source]} limit is {gate.limit:.3g}. The engine, its arguments or "
-        "the conversion has changed the model. If that is intended, set `kl` under "
-        f"[budget.{check.quantization}]"
+    if gate.verdict == "pass":
+        return Wording("")
+    return Wording(
+        f"this unquantized build differs from the same model on transformers by a KL of "
+        f"{gate.value:.4f} ({_SOURCES[gate.limit_source]} limit is {gate.limit:.3g})",
+        advice=f"If that is intended, set `kl` under [budget.{check.quantization}].",
     )
-    return Wording("" if gate.verdict == "pass" else text)
 
 
 def _block_error(gate: GateResult, check: Check) -> Wording:
@@ -98,8 +101,8 @@ def _block_error(gate: GateResult, check: Check) -> Wording:
     if first is None:
         return Wording("")
     return Wording(
-        f"the output of {first.name} is {first.excess:.1f} times as far from the reference's as "
-        f"plain rounding puts it (the limit is {gate.limit:g})"
+        f"the output of {first.name} has {first.excess:.1f} times the error that plain rounding "
+        f"gives it (the limit is {gate.limit:g})"
     )
 
 
@@ -108,8 +111,8 @@ def _weight_error(gate: GateResult, check: Check) -> Wording:
     if not (payload and payload.odd_matrices):
         return Wording("")
     return Wording(
-        f"the weights of {payload.odd_matrices[0].name} are {gate.value:.1f} times as far from the "
-        f"model's as quantization explains (the limit is {gate.limit:g})"
+        f"the weights of {payload.odd_matrices[0].name} have {gate.value:.1f} times the error that "
+        f"quantization explains (the limit is {gate.limit:g})"
     )
 
 
@@ -130,65 +133,74 @@ def _top1_budget(gate: GateResult, check: Check) -> Wording:
 def _kl_regression(gate: GateResult, check: Check) -> Wording:
     assert isinstance(gate.basis, KlBasis)
     now, was = gate.basis.kl, gate.basis.accepted_kl
-    seen = f"KL rising to {gate.min_detectable * was:.4f}" if gate.min_detectable else ""
+    detectable = f"a rise in KL to {gate.min_detectable * was:.4f}" if gate.min_detectable else ""
     if gate.verdict == "pass" and now > 1.005 * was + _LEAST_SHOWN_KL:
-        return Wording(f"up from the accepted {was:.4f}, but not surely beyond the limit", seen)
+        return Wording(f"up from the accepted {was:.4f}, but within noise of the limit", detectable)
     if gate.verdict == "pass":
-        return Wording(f"no worse than the accepted {was:.4f}", seen)
+        return Wording(f"no worse than the accepted {was:.4f}", detectable)
     text = f"KL {'rose' if now > was else 'went'} from the accepted {was:.4f} to {now:.4f}"
     if was >= _LEAST_SHOWN_KL:
-        text += f", {gate.value:.2f} times as much ({_bounds(gate, '.2f')})"
-    return Wording(_with_outcome(text, gate), seen)
+        text += f", which is {gate.value:.2f} times as much ({_bounds(gate, '.2f')})"
+    return _over_prompts(text, detectable, gate)
 
 
 def _own_logprobs(gate: GateResult, check: Check) -> Wording:
-    text = f"its logprobs moved by {gate.value:.3f} a token from its own accepted ones"
-    seen = f"its own logprobs moving by {gate.min_detectable:.3f}" if gate.min_detectable else ""
-    return Wording(_with_outcome(f"{text} ({_bounds(gate, '.3g')})", gate), seen)
+    text = (
+        f"its logprobs have changed by {gate.value:.3f} per token since they were accepted "
+        f"({_bounds(gate, '.3g')})"
+    )
+    change = f"a change in logprobs of {gate.min_detectable:.3f}" if gate.min_detectable else ""
+    return _over_prompts(text, change, gate)
 
 
 def _decode_gap(gate: GateResult, check: Check) -> Wording:
-    text = f"decoding differs from teacher-forced scoring of the same tokens by {gate.value:.4f}"
-    seen = f"a decode gap of {gate.min_detectable:.4f}" if gate.min_detectable else ""
-    return Wording(_with_outcome(f"{text} a token ({_bounds(gate, '.4f')})", gate), seen)
+    text = (
+        "generating a text gives other logprobs than scoring the same text: the decode gap is "
+        f"{gate.value:.4f} ({_bounds(gate, '.4f')})"
+    )
+    gap = f"a decode gap of {gate.min_detectable:.4f}" if gate.min_detectable else ""
+    return _over_prompts(text, gap, gate)
 
 
 def _bounds(gate: GateResult, form: str) -> str:
     """The end of the interval that decided the verdict, and the limit that it was held against."""
     low, high = gate.interval or (None, None)
     if gate.verdict == "inconclusive":
-        return f"upper bound: {high:{form}}; a pass must rule out {gate.max_loss:{form}}"
+        return f"with noise it may be up to {high:{form}}, and a pass needs {gate.max_loss:{form}}"
     limit = f"{_SOURCES[gate.limit_source]} limit is {gate.limit:{form}}"
-    return limit if low is None or gate.ruined else f"lower bound: {low:{form}}; {limit}"
+    if low is None or gate.ruined:
+        return limit
+    return f"at least {low:{form}} after allowing for noise; {limit}"
 
 
-def _with_outcome(figure: str, gate: GateResult) -> str:
+def _over_prompts(finding: str, detectable: str, gate: GateResult) -> Wording:
+    """The wording of a gate on a mean over the prompts."""
     if gate.verdict == "pass":
-        return ""
+        return Wording("", detectable)
     if gate.ruined:
-        return f"{figure}, with {gate.ruined} of {gate.sample_size} prompts far beyond the limit"
+        finding += f", and {gate.ruined} of {gate.sample_size} prompts are far beyond the limit"
     if gate.verdict == "fail":
-        return figure
+        return Wording(finding, detectable)
     if gate.more_needed:
-        return f"{figure}; about {gate.more_needed} more prompts would decide it"
-    return (
-        f"{figure}; the build is too noisy for more prompts to decide it: make the engine "
-        "deterministic and record it again, or set your own limit"
-    )
+        return Wording(
+            finding, detectable, f"About {gate.more_needed} more prompts would decide it."
+        )
+    noisy = f"The build is too noisy for more prompts to decide it. {_TOO_NOISY}"
+    return Wording(finding, detectable, noisy)
 
 
 def _layer_trace(gate: GateResult, check: Check) -> Wording:
     limit, beyond = gate.limit or 0.0, sum(block.is_beyond for block in check.blocks)
     typical = statistics.median(block.noise for block in check.blocks)
-    seen = f"a typical block's output moving by {limit * typical:.1%}"
+    detectable = f"a change of {limit * typical:.1%} in a typical block's output"
     first = first_beyond(check.blocks)
     if first is None:
-        return Wording("", seen)
+        return Wording("", detectable)
     return Wording(
-        f"in {beyond} of {gate.sample_size} blocks, from {first.name} on, the output changed by "
-        f"up to {gate.value:.1f} times its noise ({_SOURCES[gate.limit_source]} limit is "
-        f"{limit:g})",
-        seen,
+        f"in {beyond} of {gate.sample_size} blocks, starting at {first.name}, the output changed "
+        f"by up to {gate.value:.1f} times what rounding can explain "
+        f"({_SOURCES[gate.limit_source]} limit is {limit:g})",
+        detectable,
     )
 
 
@@ -208,20 +220,21 @@ def _changed_answers(gate: GateResult, check: Check) -> Wording:
     elif check.is_reference or (check.changes is not None and not check.update):
         then = "its snapshot's"
     return Wording(
-        f"{gate.value:.0%} of its answers differ from {then}, and without logprobs a fault cannot "
-        "be told from harmless rounding: switch logprobs on in the server, or gate on a task"
+        f"{gate.value:.0%} of its answers differ from {then}",
+        advice="Without logprobs a fault cannot be told from harmless rounding. Switch logprobs "
+        "on in the server, or gate on a task.",
     )
 
 
 def _power(gate: GateResult, check: Check) -> Wording:
     assert isinstance(gate.basis, PowerBasis)
     needed = gate.basis.needed_size
-    first = f"use about {needed:,} prompts" if needed else "make the engine deterministic"
+    first = f"Use about {needed:,} prompts" if needed else "Make the engine deterministic"
     return Wording(
-        f"harmless changes move its KL so much that a run can reliably rule out only "
-        f"{gate.value:.2f} times the accepted KL, and a pass must rule out {gate.max_loss:.3g}. "
-        f"Sound runs would often be inconclusive. To mend that, {first}, or accept a coarser gate "
-        f"with `ratio = {gate.basis.wider_limit:g}` under [regression]"
+        f"its KL is too noisy to gate: a later run could rule out only {gate.value:.2f} times the "
+        f"accepted KL, and a pass must rule out {gate.max_loss:.3g} times",
+        advice=f"Sound runs would often be inconclusive. {first}, or loosen the gate with "
+        f"`ratio = {gate.basis.wider_limit:g}` under [regression].",
     )
 
 

@@ -32,6 +32,10 @@ class Exhibit(NamedTuple):
     # The build's own text from there on. Empty if it stops there, and None if they do not part.
     own: str | None
 
+    @property
+    def is_shaded(self) -> bool:
+        return any(token.shade for token in (*self.earlier, *self.lead, *self.rest))
+
 
 def ordering(check: Check) -> str:
     if check.payload_as(ChatPayload):
@@ -39,7 +43,7 @@ def ordering(check: Check) -> str:
     if _is_by_decode_gap(check):
         return "by their decode gap"
     is_accepted = any(prompt.accepted_kl is not None for prompt in check.worst_prompts)
-    by_rise = "by their rise in KL. Those that rose by under 10% come after, by their KL"
+    by_rise = "by their rise in KL, and then by their KL"
     return by_rise if is_accepted else "by their KL"
 
 
@@ -61,8 +65,9 @@ def _exhibit(prompt: WorstPrompt, check: Check) -> Exhibit:
     tokens = [Token(piece, kl, _shade(kl)) for piece, kl in pieces]
     figures = "" if prompt.kl is None else f"KL {nats(prompt.kl)}"
     if prompt.kl is not None and prompt.accepted_kl is not None:
-        rise = prompt.kl - prompt.accepted_kl
-        figures = f"rise {rise:+.4f}, to {figures} from the accepted {nats(prompt.accepted_kl)}"
+        rise = round(prompt.kl - prompt.accepted_kl, 4)
+        change = f"{'up' if rise > 0 else 'down'} {abs(rise):.4f} from" if rise else "equal to"
+        figures += f", {change} the accepted {nats(prompt.accepted_kl)}"
     if _is_by_decode_gap(check):
         figures = f"decode gap {nats(prompt.decode_gap)}; {figures}"
     if check.is_quick or prompt.text == prompt.reference_text:

@@ -1,6 +1,6 @@
-"""The note that a failed check leaves: verdict and figure, worst cases, suspects, next step."""
+"""The message of a failed check: what is wrong, the likely cause, one command, then the details."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 from quantgate.core.payloads import (
     AccuracyPayload,
@@ -8,114 +8,100 @@ from quantgate.core.payloads import (
     DriftPayload,
     PooledPayload,
     ProductionPayload,
-    SpeedPayload,
     WorstPrompt,
 )
-from quantgate.core.results import Check
-from quantgate.core.rule import RED
+from quantgate.core.results import Check, NextStep
 from quantgate.report import production
 from quantgate.report.accuracy import flip_lines
-from quantgate.report.figures import nats, percent, printable, quoted
+from quantgate.report.causes import likely_cause
+from quantgate.report.figures import nats, percent, printable, quoted, sentence
+from quantgate.report.terms import term_lines
+from quantgate.report.wording import deciding
 
 _PROMPTS_SHOWN = 3
 _SUSPECTS_SHOWN = 12
 _INCONCLUSIVE = (
-    "This check neither showed a loss nor ruled one out. To let such checks through unverified, "
-    "give --allow-inconclusive (in pytest, --qg-allow-inconclusive)."
+    "There was too little evidence to pass or to fail. To let such checks through unverified, give "
+    "--allow-inconclusive (in pytest, --qg-allow-inconclusive)."
 )
 
 
 def failure_note(check: Check) -> str:
     """The text that a failed test shows."""
-    lines = [f"{check.verdict.upper()}: {printable(check.reason)}"]
+    said = deciding(check)
+    first, *others = [one.finding for one in said if one.finding] or [check.reason]
+    summary = [
+        f"{check.verdict.upper()}: {sentence(first)}",
+        likely_cause(check),
+        *(one.advice for one in said),
+        "Nothing was recorded." if check.update == "refused" else "",
+    ]
+    suspects = [f"  {one}" for one in check.suspects[1:_SUSPECTS_SHOWN]]
+    if more := check.suspects[_SUSPECTS_SHOWN:]:
+        suspects.append(f"  and {len(more)} more, in results.json")
+    is_judged = check.could_see and check.verdict != "invalid"
+    paragraphs = [
+        [*map(printable, filter(None, summary)), *step_lines(check.next_steps[:1])],
+        [_INCONCLUSIVE] if check.verdict == "inconclusive" else [],
+        check.problem.log if check.problem else [],
+        _titled("Also found:", [f"  {sentence(one)}" for one in others]),
+        _titled("Other possible causes, the likeliest first:", suspects),
+        _evidence(check),
+        [f"The smallest change that this check could detect: {check.could_see}."] * bool(is_judged),
+        step_lines(check.next_steps[1:]),
+    ]
+    text = "\n\n".join("\n".join(lines) for lines in paragraphs if lines)
+    return "\n\n".join(filter(None, [text, "\n".join(term_lines(text))]))
+
+
+def step_lines(steps: list[NextStep]) -> list[str]:
+    """Each step's sentence, and its command on a line of its own."""
+    return [line for step in steps for line in (step.text, f"  {step.run}")]
+
+
+def _titled(title: str, lines: list[str]) -> list[str]:
+    return [title, *map(printable, lines)] if lines else []
+
+
+def _evidence(check: Check) -> list[str]:
+    """The figures and the examples behind the verdict."""
     match check.payload:
         case DriftPayload() if check.failed_gates != {"behaviour"}:
-            lines += _drift_lines(check)
+            return _drift_lines(check)
         case ChatPayload() if check.failed_gates & {"identity", "identity_regression"}:
-            lines += _chat_lines(check)
+            return [*_chat_lines(check)]
         case ProductionPayload() as payload:
-            lines += production.failure_lines(payload)
+            return [*production.failure_lines(payload)]
         case AccuracyPayload(flips=flips, outputs_in=folder) if flips:
-            lines += [*flip_lines(flips), f"  The graded answers are in {folder}."]
+            return [
+                "Items that changed:",
+                *flip_lines(flips),
+                f"The graded answers are in {folder}.",
+            ]
         case PooledPayload(drops=drops):
-            lines.append("  The drop on each task, in points:")
-            lines += [f"    {printable(name)}: {100 * drop:.1f}" for name, drop in drops.items()]
-    if check.could_see and check.verdict != "invalid":
-        lines += ["", f"This check could have seen: {check.could_see}."]
-    if check.suspects:
-        lines += ["", "Suspects, the likeliest first:"]
-        lines += [f"  {printable(str(one))}" for one in check.suspects[:_SUSPECTS_SHOWN]]
-        if more := check.suspects[_SUSPECTS_SHOWN:]:
-            lines.append(f"  and {len(more)} more, in results.json")
-    elif nobody := no_suspects(check):
-        lines += ["", nobody]
-    lines += check.problem.log if check.problem else []
-    lines += [""] if check.next_steps else []
-    for step in check.next_steps:
-        lines += [step.text, f"  {step.run}"]
-    if check.verdict == "inconclusive":
-        lines += ["", _INCONCLUSIVE]
-    return "\n".join(lines)
-
-
-def no_suspects(check: Check) -> str:
-    """A sentence for where a reader would look for suspects and there are none. It may be empty."""
-    then = "the last good run" if check.kind == "speed" else "the snapshot"
-    is_set_up_wrongly = check.verdict != "fail" and check.remedy
-    if check.suspects or check.verdict not in RED or not check.diagnosis or is_set_up_wrongly:
-        return ""
-    if check.diagnosis.changed is None:
-        earlier = "earlier run" if check.kind == "speed" else "snapshot of this build"
-        is_paired = isinstance(check.payload, SpeedPayload) and check.payload.interleaved
-        if check.verdict != "fail" or is_paired:
-            return ""
-        return f"No suspect: there is no {earlier} to compare with."
-    if not check.ran:
-        return f"No suspect among what is known to have changed since {then}."
-    traced = ", and no block's output differs beyond rounding" if check.blocks else ""
-    if unseen := not_seen(check.provenance):
-        return f"No suspect: all that can be seen is as it was in {then}. {unseen}"
-    return f"No suspect: since {then}, no weight, setting, version or device has changed{traced}."
-
-
-def unseen_facts(provenance: Mapping[str, str]) -> str:
-    """What may change with no trace in a build's provenance, as behind a server."""
-    versions = {value for key, value in provenance.items() if key.startswith("version.")}
-    facts = {
-        "weights": "weights" not in provenance,
-        "version": not versions or "unknown" in versions,
-        "server settings": provenance.get("device_type") == "server",
-        "device": provenance.get("device_type") == "server",
-    }
-    unseen = [name for name, is_unseen in facts.items() if is_unseen]
-    if len(unseen) > 1:
-        return f"the {', '.join(unseen[:-1])} and {unseen[-1]}"
-    return f"the {unseen[0]}" if unseen else ""
-
-
-def not_seen(provenance: Mapping[str, str]) -> str:
-    facts = unseen_facts(provenance)
-    return f"Not seen: {facts}." if facts else ""
+            lines = [f"  {name}: {100 * drop:.1f}" for name, drop in drops.items()]
+            return _titled("The drop on each task, in points:", lines)
+    return []
 
 
 def _drift_lines(check: Check) -> list[str]:
     metrics = check.metrics
     aside = f"99th percentile {nats(metrics.get('kl_p99'))}"
     if check.has_kl_bound:
-        aside = f"a lower bound, on {percent(metrics['kl_mass_covered'])} of the probability"
+        aside = "a lower bound, since the engine gives only its top logprobs"
     lines = [
         f"{check.variant} on {metrics['prompts']} prompts: KL {nats(metrics['kl'])} ({aside}), "
-        f"top-1 {percent(metrics['top1_agreement'])}, exact {percent(metrics['exact_match'])}"
+        f"top-1 {percent(metrics['top1_agreement'])}, exact match {percent(metrics['exact_match'])}"
     ]
     if check.verdict != "invalid":
-        lines += ["", "Worst prompts:"]
+        lines.append("Worst prompts:")
         for prompt in check.worst_prompts[:_PROMPTS_SHOWN]:
             lines += _prompt_lines(prompt, check)
     return lines
 
 
 def _chat_lines(check: Check) -> Iterator[str]:
-    yield from ["", "The answers that are least like the model's:"]
+    yield "The answers that are least like the model's:"
     for prompt in check.worst_prompts[:_PROMPTS_SHOWN]:
         yield f"  {printable(prompt.id)}: {quoted(prompt.text)}"
         if prompt.first_divergence is not None:
@@ -139,12 +125,14 @@ def _prompt_lines(prompt: WorstPrompt, check: Check) -> list[str]:
     lines = [f"  {printable(prompt.id + tags)}: KL {nats(prompt.kl)}{was}{gap}"]
     lines += [f"    {label:<{width}}  {text}" for label, text in rows.items()]
     if prompt.first_divergence is None:
-        parting = "Nothing was decoded" if check.is_quick else "The texts are the same"
+        parting = "Nothing was generated" if check.is_quick else "The texts are the same"
     else:
         old, new = (
             "the end" if t is None else quoted(t) for t in (prompt.reference_token, prompt.token)
         )
-        parting = f"They part at token {prompt.first_divergence + 1}: {old} became {new}"
+        parting = (
+            f"The answers first differ at token {prompt.first_divergence + 1}: {old} became {new}"
+        )
     if prompt.positions:
         at, (piece, kl) = max(enumerate(prompt.positions, 1), key=lambda entry: entry[1][1])
         parting += f". KL peaks at token {at}, {quoted(piece)}: {kl:.2f}"

@@ -5,12 +5,23 @@ from typing import NamedTuple
 
 
 class Wording(NamedTuple):
-    """One gate, in words."""
+    """One gate's result, in words."""
 
-    # Why it got its verdict. Empty for a pass that is not worth a mention.
-    reason: str
-    # Its minimum detectable effect.
-    could_see: str = ""
+    # One clause with the figure and its limit. Empty for a pass that is not worth a mention.
+    finding: str
+    # The minimum detectable effect.
+    detectable: str = ""
+    # Whole sentences that say what would mend it, where no command does.
+    advice: str = ""
+
+    @property
+    def in_full(self) -> str:
+        return f"{sentence(self.finding)} {self.advice}" if self.advice else self.finding
+
+
+def sentence(text: str) -> str:
+    """`text` with a full stop, unless it is empty or has one."""
+    return text if not text or text.endswith((".", "?")) else f"{text}."
 
 
 def printable(text: str) -> str:
@@ -36,10 +47,10 @@ nats = _or_dash("{:.4f}")
 
 
 def equivalent_bits(value: float | None) -> str:
-    """A place on the ladder, which ends at 8 bits."""
+    """A build's equivalent bits. The ladder ends at 8, so more than that cannot be told apart."""
     if value is None:
         return "-"
-    return "8+ bits" if value >= 8 else f"{value:.1f} bits"
+    return "8+" if value >= 8 else f"{value:.1f}"
 
 
 def rate(value: float | None) -> str:
@@ -70,7 +81,8 @@ def size(value: float | None) -> str:
 
 
 def when(started: str) -> str:
-    return f"{started[:10]} {started[11:16]} UTC"
+    """A run's start, to the second, so that two runs of one minute can be told apart."""
+    return f"{started[:10]} {started[11:19]} UTC"
 
 
 def count(number: float, noun: str) -> str:

@@ -1,5 +1,7 @@
 """The report as one HTML file, which loads nothing and runs no script."""
 
+import operator
+import re
 from collections import defaultdict
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -19,6 +21,7 @@ from quantgate.report.tables import (
     serving_table,
     speed_legend,
 )
+from quantgate.report.terms import Glossary
 from quantgate.report.tradeoff import tradeoffs
 from quantgate.store.history import Runs
 
@@ -49,10 +52,12 @@ def as_html(runs: Runs) -> str:
     nights, in_order, evidence = runs.nights, runs.latest.checks, _Anchors()
     checks = sorted(in_order, key=lambda check: WORST_FIRST.index(check.verdict))
     marks, days = trends.version_marks(nights), trends.run_labels(nights)
+    charts = trends.charts(nights) if len(nights) > 2 else []
     traced = sorted(
         (check for check in checks if any(block.has_moved for block in check.blocks)),
         key=lambda c: (WORST_FIRST.index(c.verdict), -(c.metrics.get("layer_trace") or 0)),
     )
+    glossary = Glossary()
     environment = Environment(
         loader=PackageLoader("quantgate.report"),
         autoescape=True,
@@ -61,8 +66,15 @@ def as_html(runs: Runs) -> str:
         lstrip_blocks=True,
     )
     environment.filters.update(
-        when=figures.when, typed=_typed, text_of=exhibits.text_of, block_change=block_change
+        when=figures.when,
+        nats=figures.nats,
+        equivalent_bits=figures.equivalent_bits,
+        typed=_typed,
+        text_of=exhibits.text_of,
+        block_change=block_change,
+        new_terms=lambda html: glossary.new_terms(_shown_text(html)),
     )
+    environment.tests.update(contains=operator.contains)
     return environment.get_template("report.html").render(
         runs=runs,
         overview=overview(runs),
@@ -73,6 +85,8 @@ def as_html(runs: Runs) -> str:
         accuracy=accuracy_table(in_order),
         notes=list(dict.fromkeys(note for check in in_order for note in check.notes)),
         tradeoffs=[(one, Markup(plots.tradeoff_plot(one))) for one in tradeoffs(in_order, nights)],
+        ladders=[(one, Markup(plots.ladder_plot(one))) for one in plots.ladders(in_order)],
+        servers=[check for check in in_order if check.behaviours],
         load_curves=[(c, Markup(plots.load_plot(c))) for c in plots.load_curves(in_order)],
         exhibits=[
             (evidence.anchor("worst prompts", c.key), c, exhibits.ordering(c), exhibits.exhibits(c))
@@ -80,7 +94,11 @@ def as_html(runs: Runs) -> str:
             if c.worst_prompts and (c.verdict != "pass" or not c.is_reference)
         ],
         flips=[
-            (evidence.anchor("flipped items", check.key), check, flip_lines(check.payload.flips))
+            (
+                evidence.anchor("items that changed", check.key),
+                check,
+                flip_lines(check.payload.flips),
+            )
             for check in checks
             if isinstance(check.payload, AccuracyPayload)
             and check.payload.flips
@@ -106,12 +124,18 @@ def as_html(runs: Runs) -> str:
                 chart,
                 Markup(trends.trend_plot(chart, days, marks)),
             )
-            for chart in (trends.charts(nights) if len(nights) > 2 else ())
+            for chart in charts
         ],
+        trend_verdicts={p.verdict for c in charts for line in c.lines.values() for p in line},
         links=evidence.links,
         marks=marks,
         palette=plots.PALETTE,
     )
+
+
+def _shown_text(html: str) -> str:
+    """The words of a part of the page, without its plots, commands and quoted prompts."""
+    return re.sub(r"(?s)<(svg|pre)\b.*?</\1>|<[^>]*>", " ", html)
 
 
 def _typed(text: str) -> str:

@@ -2,9 +2,9 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from itertools import chain
 
 from quantgate.core.results import Check
-from quantgate.errors import some
 from quantgate.report.alerts import Alert
 from quantgate.report.exhibits import exhibits, text_of
 from quantgate.report.figures import printable, quoted, when
@@ -16,6 +16,7 @@ from quantgate.report.tables import (
     serving_table,
     speed_legend,
 )
+from quantgate.report.terms import Glossary
 from quantgate.report.tradeoff import tradeoffs
 from quantgate.store.history import Runs
 
@@ -39,7 +40,7 @@ def as_markdown(runs: Runs, limit: int = COMMENT_BYTES) -> str:
     """The report on the latest run, in at most `limit` bytes."""
     kept: list[str] = []
     room = limit - len(_CUT.encode())
-    for block in _blocks(runs):
+    for block in _with_terms(_blocks(runs)):
         room -= len(block.encode()) + 1
         if room < 0:
             return "".join(kept) + _CUT
@@ -70,17 +71,25 @@ def _blocks(runs: Runs) -> Iterator[str]:
     yield f"{headline}\n\nRun of {when(runs.latest.started)}{against}.\n"
     yield from _bullets("", seen.problems)
     # Where many builds are red, most get one line, so that the cut spares them all.
-    for number, alert in enumerate(seen.alerts):
+    for number, alert in enumerate(chain(*seen.alerts.values())):
         yield _alert(alert) if alert.is_red and number < _ALERTS_IN_FULL else _in_brief(alert)
-    yield from _bullets("### Since the run before", [*seen.changed, *seen.not_compared])
+    yield from _bullets("### Since the run before", [*seen.changed, *seen.compared])
     ranked = [*tradeoffs(checks, runs.nights)]
     for table in (*matrix_tables(checks), serving_table(checks), accuracy_table(checks)):
         if table.rows:
             yield from table_blocks(table)
         yield from (f"{text(one.advice)}\n" for one in ranked if one.model == table.title)
     yield from (f"{text(legend)}\n" for legend in [speed_legend(checks)] if legend)
-    yield from _bullets("### Figures that moved, and passed", seen.moved)
+    yield from _bullets("### Figures that changed without failing", seen.moved)
     yield from _bullets("### Notes", list(dict.fromkeys(n for c in checks for n in c.notes)))
+
+
+def _with_terms(blocks: Iterator[str]) -> Iterator[str]:
+    """The blocks, and after them the definitions of the terms that they use."""
+    shown = [*blocks]
+    terms = Glossary().new_terms(" ".join(shown))
+    lines = "".join(f"- **{term.name}:** {text(term.definition)}\n" for term in terms)
+    yield from [*shown, f"<details><summary>Terms</summary>\n\n{lines}\n</details>\n"]
 
 
 def _title(alert: Alert) -> str:
@@ -88,18 +97,17 @@ def _title(alert: Alert) -> str:
 
 
 def _in_brief(alert: Alert) -> str:
-    reasons = some([f"{subjects}: {reason}" for subjects, reason in alert.reasons], "; ", 2)
-    cut = reasons if len(reasons) <= _BRIEF else f"{reasons[:_BRIEF]}.."
-    summary = f"{cut.removesuffix('.')}. {alert.onset.partition('. ')[0]}"
+    cut = alert.headline if len(alert.headline) <= _BRIEF else f"{alert.headline[:_BRIEF]}..."
+    summary = f"{cut} {alert.since}".strip()
     return f"{_title(alert)}. {text(summary)}\n"
 
 
 def _alert(alert: Alert) -> str:
     facts = [f"{subjects}: {reason}" for subjects, reason in alert.reasons[:_FACTS]]
-    facts += filter(None, [alert.onset])
-    facts += [f"Changed between those two: {change}" for change in alert.changed[:_FACTS]]
-    facts += [f"Suspect: {suspect}" for suspect in alert.suspects[:_FACTS]]
-    facts += filter(None, [alert.no_suspects])
+    facts += alert.history[:_FACTS]
+    facts += [f"Changed when it began: {change}" for change in alert.changed[:_FACTS]]
+    facts += [f"Possible cause: {suspect}" for suspect in alert.suspects[:_FACTS]]
+    facts += filter(None, [alert.cause])
     lines = [_title(alert), "", *(f"- {text(fact)}" for fact in facts), ""]
     if shown := next((c for c in alert.checks if c.worst_prompts and c.verdict == "fail"), None):
         lines += _fenced("text", _worst_prompt(shown))

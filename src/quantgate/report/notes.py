@@ -29,8 +29,8 @@ _TRACE_GAPS: dict[TraceGap, str] = {
     "error": "{variant} is judged without a layer trace: {cause}",
     "partial": "The layer trace of {variant} leaves out {cause}, which gave no output. A fault in "
     "one of them shows in the next block.",
-    "waived": "Blocks of {variant} have changed by more than their noise, which is not gated since "
-    "{cause}. Set `layer_trace` in its budget to gate it.",
+    "waived": "Block outputs of {variant} changed by more than rounding can explain. That is not "
+    "gated, since {cause}. Set `layer_trace` in its budget to gate it.",
 }
 
 
@@ -74,8 +74,8 @@ def _format_notes(check: Check) -> Iterator[str]:
         yield f"{name}: the weights cannot be seen, so its label is unverified."
     if ran.kernels == "expanded":
         yield (
-            f"{name} ran on weights expanded to dense {ran.dtype}: its drift is the "
-            "quantization's, but its speed and memory are not."
+            f"{name} ran on weights dequantized to {ran.dtype}, so its drift is realistic, but its "
+            "speed and memory use are not."
         )
     if ran.format:
         yield from _scheme_notes(name, ran.format, ran.bits_per_weight)
@@ -107,13 +107,15 @@ def _workload_notes(check: Check, payload: DriftPayload) -> Iterator[str]:
     used = check.metrics["prompts"] or 0
     if payload.ladder_error:
         yield (
-            f"{check.variant} has no ladder, and was not compared with the model on transformers: "
+            f"{check.variant} was not compared with the model on transformers, so its builds have "
+            "no equivalent bits: "
             f"{payload.ladder_error}"
         )
     if payload.peer_error:
         yield (
-            f"{check.variant} has no plain peer, so its budget is a fixed one that is loose for "
-            f"large models. Set `kl` in its budget to tighten it. The cause: {payload.peer_error}"
+            f"{check.variant} could not be compared with plain rounding, so it has a fixed budget "
+            "that is loose for large models. Set `kl` in its budget to tighten it. The cause: "
+            f"{payload.peer_error}"
         )
     if payload.is_quick:
         yield (
@@ -130,7 +132,7 @@ def _workload_notes(check: Check, payload: DriftPayload) -> Iterator[str]:
             "sets how many, and `subset` which."
         )
     for why, count in payload.left_out.items():
-        yield f"Drift workload {check.workload!r} passed over {count:,} rows that {why}."
+        yield f"Drift workload {check.workload!r} skipped {count:,} rows that {why}."
     if check.is_reference and payload.forgotten:
         yield (
             f"{check.variant} itself does not recall the start of most prompts of "
@@ -140,11 +142,14 @@ def _workload_notes(check: Check, payload: DriftPayload) -> Iterator[str]:
 
 def _recording_notes(check: Check, payload: DriftPayload) -> Iterator[str]:
     if check.is_reference and (check.metrics["prompts"] or 0) < MIN_PROMPTS:
-        yield f"With under {MIN_PROMPTS} prompts, only a budget or a ruined prompt can fail."
+        yield (
+            f"With under {MIN_PROMPTS} prompts, a build fails only if it is over its budget or if "
+            "a prompt is far worse than before."
+        )
     if check.update == "stored" and payload.replaced is not None:
         yield (
             f"The reference snapshot of {check.variant} was replaced "
-            f"({'; '.join(payload.replaced) or 'its logprobs moved'}). Any variant that this run "
+            f"({'; '.join(payload.replaced) or 'its logprobs moved'}). Any build that this run "
             "did not accept is invalid until it is accepted again."
         )
     if check.is_reference and check.metrics["reference_empty_rate"]:
@@ -160,8 +165,8 @@ def _recording_notes(check: Check, payload: DriftPayload) -> Iterator[str]:
         )
     if payload.calibration_error:
         yield (
-            f"The noise of {check.variant} could not be measured on other kernels, so its limits "
-            f"on {check.workload!r} may stay at their defaults: {payload.calibration_error}"
+            f"{check.variant} could not be loaded with other kernels to measure its noise, so its "
+            f"limits on {check.workload!r} may stay at their defaults: {payload.calibration_error}"
         )
 
 
@@ -179,7 +184,7 @@ def _baseline_notes(check: Check, payload: DriftPayload, command: Command) -> It
         yield (
             f"{variant}: {diagnosis.changed_tensors:,} of its tensors changed since the snapshot, "
             "and no gate failed on these prompts. "
-            f"Most of all: {'; '.join(diagnosis.most_changed)}."
+            f"Those that changed most: {'; '.join(diagnosis.most_changed)}."
         )
     for one in payload.passing_files:
         ending = "" if one.is_harmless else " This has been accepted."
@@ -202,13 +207,13 @@ def _accuracy_notes(check: Check, payload: AccuracyPayload, command: Command) ->
     has_budget = any(gate.name == "length_ratio" for gate in check.gates)
     if (check.metrics.get("length_ratio_low") or 0) > _NOTABLE_LENGTH and not has_budget:
         yield (
-            f"{check.variant} writes x{check.metrics['length_ratio']:.2f} as many tokens as the "
-            f"reference on {check.workload}, which takes as much from its speed-up. To gate that, "
+            f"{check.variant} writes {check.metrics['length_ratio']:.2f} times as many tokens as "
+            f"the reference on {check.workload}, which reduces its speed-up. To gate that, "
             "set `length_ratio` in its budget."
         )
     if items < payload.reference_items:
         yield (
-            f"{check.workload}: paired on the same {items} of the reference's "
+            f"{check.workload}: compared on {items} of the reference's "
             f"{payload.reference_items} items."
         )
     if payload.accepted_items is not None and payload.accepted_items < items:

@@ -1,13 +1,14 @@
 """What a report says first, whatever its format: the verdict, the alerts, and what changed."""
 
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from quantgate.core.results import Check, build_verdicts
-from quantgate.core.rule import GREEN, Verdict
+from quantgate.core.rule import GREEN, RED, Verdict
 from quantgate.errors import some
 from quantgate.report.alerts import Alert, alerts
-from quantgate.report.failure import unseen_facts
+from quantgate.report.causes import hidden_facts
 from quantgate.report.figures import count, nats, percent, rate, size
 from quantgate.store.history import Runs
 from quantgate.store.results import Results
@@ -22,24 +23,31 @@ FOLLOWED: dict[str, dict[str, tuple[str, Callable[[float | None], str], float]]]
     },
     "accuracy": {"score": ("score", percent, 0.01)},
 }
-_STATES = {
-    "fail": "Failed",
-    "invalid": "Could not be judged",
-    "inconclusive": "Inconclusive",
-    "skipped": "Skipped, wholly or in part",
+# By verdict, what is said of one build and of several.
+_STATES: dict[Verdict, tuple[str, str]] = {
+    "fail": ("failed", "failed"),
+    "invalid": ("could not be judged", "could not be judged"),
+    "inconclusive": ("was inconclusive", "were inconclusive"),
+    "skipped": ("had a skipped check", "had skipped checks"),
+    "pass": ("passed", "passed"),
+    "measured": ("was only measured", "were only measured"),
 }
 
 
 @dataclass(frozen=True)
 class Overview:
+    """The facts at the top of a report."""
+
     verdict: Verdict
-    # Sentences that name the builds which did not pass.
+    # Sentences that count the builds by their verdicts.
     headline: list[str]
     problems: list[str]
-    alerts: list[Alert]
-    # Since the run before: of what ran, what could not be compared, and the figures.
+    # By build, the worst first.
+    alerts: dict[str, list[Alert]]
+    # Since the run before: what changed, what is known not to have or cannot be seen, and the
+    # figures that moved.
     changed: list[str]
-    not_compared: list[str]
+    compared: list[str]
     moved: list[str]
 
 
@@ -51,7 +59,7 @@ def overview(runs: Runs) -> Overview:
     moved = [
         f"{new.variant}, {new.subject}: {'; '.join(_movements(old, new))}"
         for old, new in pairs
-        if new.verdict in GREEN and any(_movements(old, new))
+        if new.verdict not in RED and any(_movements(old, new))
     ]
     verdict, headline = latest.verdict, [*_headline(latest)]
     # A rerun of one check must not pass for the whole night.
@@ -68,9 +76,9 @@ def overview(runs: Runs) -> Overview:
         verdict=verdict,
         headline=headline,
         problems=[*latest.all_problems(), *runs.problems, *warnings],
-        alerts=alerts(latest.checks, runs.nights),
+        alerts=alerts(latest, runs.nights),
         changed=[*_membership(latest, previous), *_provenance(pairs)] if previous else [],
-        not_compared=[*_not_compared(pairs)],
+        compared=[*_compared(pairs)],
         moved=moved,
     )
 
@@ -79,18 +87,22 @@ def _headline(results: Results) -> Iterator[str]:
     if all(check.verdict == "skipped" for check in results.checks):
         yield "Nothing was judged."
         return
-    verdicts = build_verdicts(results.checks)
-    for verdict, state in _STATES.items():
-        if names := [name for name in verdicts if verdicts[name] == verdict]:
-            yield f"{state}: {some(names, most=5)}."
-    passed = sum(verdict == "pass" for verdict in verdicts.values())
+    builds = Counter(build_verdicts(results.checks).values())
+    counts = [
+        f"{builds[verdict]} {words[builds[verdict] > 1]}"
+        for verdict, words in _STATES.items()
+        if verdict in builds
+    ]
+    listed = " and ".join(filter(None, [", ".join(counts[:-1]), counts[-1]]))
     quick = ", in a quick run" if any(check.is_quick for check in results.checks) else ""
-    measured = sum(check.verdict == "measured" for check in results.checks)
-    gated = "gated " if measured else ""
-    if measured < len(results.checks):
-        yield f"{passed} of {count(len(verdicts), 'build')} passed every {gated}check{quick}."
-    if measured:
-        yield f"Measured with no gate: {count(measured, 'check')}."
+    if len(builds) == 1:
+        [(verdict, total)] = builds.items()
+        subject = {1: "The build", 2: "Both builds"}.get(total, f"All {total} builds")
+        yield f"{subject} {_STATES[verdict][total > 1]}{quick}."
+    else:
+        yield f"Of {builds.total()} builds, {listed}{quick}."
+    if measured := sum(check.verdict == "measured" for check in results.checks):
+        yield f"Only measured, with no gate: {count(measured, 'check')}."
     if results.all_problems():
         yield "The run as a whole has a problem."
 
@@ -124,11 +136,18 @@ def _provenance(pairs: Sequence[tuple[Check, Check]]) -> Iterator[str]:
         yield f"{change} ({some([*variants])})"
 
 
-def _not_compared(pairs: Sequence[tuple[Check, Check]]) -> Iterator[str]:
-    seen = {new.variant: new.provenance for old, new in pairs if old.provenance and new.provenance}
-    hidden: dict[str, list[str]] = {}
-    for variant, provenance in seen.items():
-        hidden.setdefault(unseen_facts(provenance), []).append(variant)
-    yield from (f"Not seen: {facts} of {some(names)}." for facts, names in hidden.items() if facts)
-    if down := [*dict.fromkeys(new.variant for _, new in pairs if new.variant not in seen)]:
-        yield f"Not compared, for want of a finished check in both runs: {some(down)}."
+def _compared(pairs: Sequence[tuple[Check, Check]]) -> Iterator[str]:
+    """Says which builds are known to be unchanged, and of which that cannot be known."""
+    both = {new.variant: (old, new) for old, new in pairs if old.provenance and new.provenance}
+    unchanged, hidden = [], defaultdict(list)
+    for variant, (old, new) in both.items():
+        if facts := hidden_facts(new.provenance):
+            hidden[facts].append(variant)
+        elif not changes(old.provenance, new.provenance):
+            unchanged.append(variant)
+    if unchanged:
+        yield f"The weights, settings, versions and device are unchanged for: {some(unchanged)}."
+    for facts, names in hidden.items():
+        yield f"A change may be hidden where the engine does not reveal its {facts}: {some(names)}."
+    if down := [*dict.fromkeys(new.variant for _, new in pairs if new.variant not in both)]:
+        yield f"Not compared, since no check finished in both runs: {some(down)}."

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, product
-from typing import Any
+from typing import Any, NamedTuple
 
 import matplotlib
 from matplotlib.colors import PowerNorm
@@ -18,6 +18,7 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter, Percent
 from quantgate.config.throughput import SPEED
 from quantgate.core.payloads import (
     BlockShift,
+    DriftPayload,
     Level,
     Metrics,
     SpeedPayload,
@@ -49,13 +50,15 @@ _STYLE: Any = {
 }
 PLAIN = FuncFormatter(lambda value, _: f"{value:,.0f}" if value >= 1000 else f"{value:g}")
 styled = matplotlib.rc_context(_STYLE)
+_LEAST_PLOTTED_KL = 1e-4
 _SPANS = {"ttft": "first token", "tpot": "per token"}
 
 
 def new_axes(height: float) -> Any:
-    figure = Figure(figsize=(4.8, height))
+    # So narrow that its text can still be read when it is scaled down to a phone's width.
+    figure = Figure(figsize=(3.9, height))
     # Fixed margins: a layout engine would draw every figure twice.
-    figure.subplots_adjust(left=0.15, right=0.96, top=0.92, bottom=0.55 / height)
+    figure.subplots_adjust(left=0.2, right=0.96, top=0.9, bottom=0.55 / height)
     return figure.add_subplot()
 
 
@@ -72,7 +75,7 @@ def as_svg(axes: Any) -> str:
 def tradeoff_plot(tradeoff: Tradeoff) -> str:
     """Plot speed or cost against KL. Builds are numbered, as the list beside the plot is."""
     points, front = tradeoff.candidates, tradeoff.front
-    axes = new_axes(3.6)
+    axes = new_axes(3.0)
     steps = [p.kl for p in front], [p.figure.value for p in front]
     axes.step(*steps, "--", where="post", color=INK, linewidth=1, alpha=0.6)
     for number, point in enumerate(points, 1):
@@ -90,8 +93,49 @@ def tradeoff_plot(tradeoff: Tradeoff) -> str:
     axes.set_ylim(0, 1.12 * max(tops))
     axes.xaxis.set_major_formatter(PLAIN)
     axes.yaxis.set_major_formatter(PLAIN)
-    axes.set_xlabel("KL from the reference (log scale; less is better)")
+    axes.set_xlabel("KL (log scale; less is better)")
     axes.set_ylabel("cost of 1M output tokens" if tradeoff.is_cost else "output tokens/s")
+    return as_svg(axes)
+
+
+class LadderPlot(NamedTuple):
+    """A model's ladder on one workload, and the builds that are placed on it."""
+
+    title: str
+    # The KL of plain rounding, by its bits.
+    rungs: dict[int, float]
+    checks: list[Check]
+
+
+def ladders(checks: Sequence[Check]) -> list[LadderPlot]:
+    """The ladders of a run. Builds with the same reference and workload share one."""
+    found: dict[tuple[str, str], LadderPlot] = {}
+    for check in checks:
+        payload = check.payload_as(DriftPayload)
+        if payload and payload.ladder and check.metrics.get("equivalent_bits") is not None:
+            title = check.model if check.subject == "drift" else f"{check.model}, {check.workload}"
+            ladder = LadderPlot(title, payload.ladder, [])
+            found.setdefault((title, repr(payload.ladder)), ladder).checks.append(check)
+    return [*found.values()]
+
+
+@styled
+def ladder_plot(ladder: LadderPlot) -> str:
+    """Plot plain rounding's KL against its bits, and each build at its equivalent bits."""
+    axes, rungs = new_axes(3.0), sorted(ladder.rungs.items())
+    axes.plot(*zip(*rungs, strict=True), ".-", color=PALETTE[-1])
+    for number, check in enumerate(ladder.checks, 1):
+        place = check.metrics["equivalent_bits"], max(check.metrics["kl"] or 0, _LEAST_PLOTTED_KL)
+        colour = FAIL if check.verdict in RED else PALETTE[0]
+        axes.scatter(*place, 260, color=colour, alpha=0.45, zorder=3, clip_on=False)
+        axes.text(*place, str(number), ha="center", va="center", zorder=4)
+    axes.set_yscale("log")
+    axes.yaxis.set_major_formatter(PLAIN)
+    axes.yaxis.set_minor_formatter(NullFormatter())
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.figure.subplots_adjust(left=0.23)
+    axes.set_xlabel("bits of plain rounding")
+    axes.set_ylabel("KL (log scale)")
     return as_svg(axes)
 
 
@@ -114,8 +158,8 @@ def trace_plot(blocks: Sequence[BlockShift]) -> str:
     ticks = starts[:: len(starts) // 7 + 1]
     axes.set_xticks(ticks, [labels[at] for at in ticks])
     axes.set_xlabel("layer (attention, then MLP)")
-    axes.set_ylabel("distance (log scale)")
-    axes.figure.subplots_adjust(left=0.18)
+    axes.set_ylabel("change (log scale)")
+    axes.figure.subplots_adjust(left=0.22)
     return as_svg(axes)
 
 
@@ -127,15 +171,15 @@ def heat_map(found: Attribution) -> str:
     layers = range(max(layer for _, layer in shares) + 1)
     cells = [[shares.get((kind, layer), math.nan) for layer in layers] for kind in kinds]
     axes = new_axes(1.5 + 0.22 * len(kinds))
-    axes.figure.subplots_adjust(left=0.27, right=0.88, top=0.97)
+    axes.figure.subplots_adjust(left=0.33, right=0.86, top=0.97)
     axes.grid(False)
     scale = PowerNorm(0.5, 0, max(shares.values()))
     image = axes.imshow(cells, "YlOrRd", scale, aspect="auto", interpolation="none")
-    axes.set_yticks(range(len(kinds)), [kind.split(".", 1)[-1][-18:] for kind in kinds], fontsize=8)
+    axes.set_yticks(range(len(kinds)), [kind.split(".", 1)[-1][-13:] for kind in kinds])
     axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
     axes.set_xlabel("layer")
     bar = axes.figure.colorbar(image, format=PercentFormatter(1), ticks=MaxNLocator(4), pad=0.02)
-    bar.set_label("share of the KL (root scale)", fontsize=8)
+    bar.set_label("share of the KL")
     return as_svg(axes)
 
 
@@ -184,7 +228,7 @@ def load_curves(checks: Sequence[Check]) -> Iterator[LoadCurves]:
 @styled
 def load_plot(curves: LoadCurves) -> str:
     axes = new_axes(2.9)
-    axes.figure.subplots_adjust(left=0.21)  # Milliseconds run to five digits.
+    axes.figure.subplots_adjust(left=0.25)  # Milliseconds run to five digits.
     for line, colour in zip(curves.lines.values(), PALETTE, strict=False):
         axes.plot(*zip(*line, strict=True), "o-", color=colour, linewidth=1.2, markersize=4)
     frontier = zip(*curves.frontier, strict=True)

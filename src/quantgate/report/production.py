@@ -19,62 +19,62 @@ _CONDITIONS = {
 
 
 def _served_gap(gate: GateResult, check: Check) -> Wording:
-    seen = f"a gap of {gate.min_detectable:.3g}" if gate.min_detectable and not gate.group else ""
-    figure = f"a KL of {gate.value:.4f}, and the limit is {gate.limit:.3g}"
+    is_whole = gate.min_detectable and not gate.group
+    detectable = f"a KL of {gate.min_detectable:.3g} under load" if is_whole else ""
+    text = (
+        "the KL between its logprobs under load and those of a request served alone is "
+        f"{gate.value:.4f} on average (the limit is {gate.limit:.3g})"
+    )
     if gate.verdict == "pass":
-        return Wording(f"under load it computes what it does alone, to {figure}", seen)
+        return Wording(text, detectable)
     if gate.verdict == "inconclusive":
-        return Wording(
-            f"under load its logprobs differ from those alone by {figure}, but a pass must rule "
-            f"out {gate.max_loss:.3g}: raise `total_tokens`",
-            seen,
-        )
+        advice = f"A pass must rule out {gate.max_loss:.3g}: raise `total_tokens`."
+        return Wording(text, detectable, advice)
     failed = [one for one in check.gates if (one.name, one.verdict) == (gate.name, "fail")]
     if gate is not failed[0]:
-        return Wording("", seen)
-    ruined = f", with {count(gate.ruined, 'answer')} far beyond that" if gate.ruined else ""
-    text = f"under load its logprobs differ from those alone by {figure}{ruined}"
-    return Wording(f"{text}. {_condition(check, 'a KL of {:.4f}', 1)}", seen)
+        return Wording("", detectable)
+    ruined = (
+        f", and is far beyond the limit in {count(gate.ruined, 'answer')}" if gate.ruined else ""
+    )
+    return Wording(text + ruined, detectable, _condition(check, "a KL of {:.4f}", 1))
 
 
 def _unlikely_tokens(gate: GateResult, check: Check) -> Wording:
     reach = 10_000 * (gate.min_detectable or 0) / (gate.sample_size or 1)
-    seen = f"{reach:.2g} unlikely tokens in 10,000"
+    detectable = f"{reach:.2g} unlikely tokens in 10,000"
     if gate.verdict == "pass":
-        return Wording("", seen)
+        return Wording("", detectable)
     text = (
-        f"it wrote {count(gate.value or 0, 'token')} in {whole(gate.sample_size)} that it could "
-        f"hardly have chosen, and chance explains {gate.limit:.0f}"
+        f"{whole(gate.value)} of its {whole(gate.sample_size)} sampled tokens are far too unlikely "
+        f"for its own sampling settings (chance explains {gate.limit:.0f})"
     )
     if "served_gap" in check.failed_gates:
-        return Wording(text, seen)
-    return Wording(f"{text}. {_condition(check, '{:,.1f} in 10,000', 10_000)}", seen)
+        return Wording(text, detectable)
+    return Wording(text, detectable, _condition(check, "{:,.1f} in 10,000", 10_000))
 
 
 def _condition(check: Check, figure: str, scale: float) -> str:
     found = (check.payload_as(ProductionPayload) or ProductionPayload()).condition
     if found is None:
-        return (
-            "That goes with no one condition: not length, position, the cache, concurrency or time"
-        )
+        return "The fault does not depend on length, position, the cache, concurrency or time."
     name, tokens = _CONDITIONS[found.name]
     return (
-        f"That goes with {name}: it is {figure.format(scale * found.within)} for "
-        f"{tokens.format(found.start)}, and {figure.format(scale * found.elsewhere)} for the rest"
+        f"The fault depends on {name}: it is {figure.format(scale * found.within)} for "
+        f"{tokens.format(found.start)}, and {figure.format(scale * found.elsewhere)} for the rest."
     )
 
 
 def _acceptance_rate(gate: GateResult, check: Check) -> Wording:
     is_sighted = (gate.min_detectable or 0) > 0
-    seen = f"the acceptance rate falling to {gate.min_detectable:.0%}" if is_sighted else ""
+    detectable = f"the acceptance rate falling to {gate.min_detectable:.0%}" if is_sighted else ""
     if gate.verdict == "pass":
-        return Wording("", seen)
+        return Wording("", detectable)
     if check.metrics["acceptance_rate"] is None:
         return Wording("it was accepted with speculative decoding, and now drafts no tokens")
     return Wording(
         f"speculative decoding keeps {gate.value:.1%} of its drafted tokens, and the least that "
         f"its snapshot allows is {gate.limit:.1%}",
-        seen,
+        detectable,
     )
 
 
@@ -86,7 +86,7 @@ WORDINGS: dict[str, Callable[[GateResult, Check], Wording]] = {
 
 
 def failure_lines(payload: ProductionPayload) -> Iterator[str]:
-    yield from ["", "Tokens that it could hardly have chosen:"] if payload.unlikely else []
+    yield from ["Tokens that were far too unlikely:"] if payload.unlikely else []
     for one in payload.unlikely:
         yield f"  {quoted(one.token)} after {quoted(one.before)}, at a logprob of {one.logprob}"
 
@@ -95,7 +95,8 @@ def notes(check: Check, payload: ProductionPayload) -> Iterator[str]:
     keys = [key for name, key in _KEYS.items() if name in check.failed_gates]
     if keys and not check.remedy:
         yield (
-            f"No update accepts this of {check.variant}. If you know it to be only noise, raise "
+            f"--snapshot-update cannot accept this failure of {check.variant}. If you know that it "
+            "is only noise, raise "
             f"{' and '.join(keys)} under [regression] in the matrix file."
         )
     metrics, rate = check.metrics, check.metrics["acceptance_rate"]

@@ -38,32 +38,34 @@ _GPU_CONDITIONS: dict[GpuCondition, str] = {
 }
 
 
-def around(reasons: list[str], check: Check) -> list[str]:
-    """The parts of a timing's reason: its gates' `reasons`, and what concerns it as a whole."""
-    parts = [_headline(check), *reasons] if check.verdict in GREEN else [*reasons]
+def around(wordings: list[Wording], check: Check) -> list[Wording]:
+    """The wordings of a timing's gates, with what concerns the timing as a whole."""
+    findings = [gpu_state(check)] if check.verdict != "pass" and check.gates else []
     history = (check.payload_as(SpeedPayload) or SpeedPayload()).history
-    in_a_row = history.disturbed_runs if history else 0
-    if check.verdict != "pass" and check.gates and gpu_state(check):
-        parts.append(gpu_state(check))
+    in_a_row, advice = history.disturbed_runs if history else 0, ""
     if check.update == "stored":
-        parts.append("accepted as the new baseline")
+        findings.append("accepted as the new baseline")
     elif check.verdict == "measured" and not check.gates:
-        parts.append("not gated, since it has no limit and no history")
+        findings.append("not gated, since it has no limit and no history")
     elif check.verdict == "measured" and in_a_row:
-        parts.append(
-            "not gated, since the machine was disturbed. "
-            f"{MOST_DISTURBED_RUNS + 1} such runs in a row are red, and this is number {in_a_row}"
+        findings.append("not gated, since the machine was not at its usual speed")
+        advice = (
+            f"{MOST_DISTURBED_RUNS + 1} such runs in a row are red, and this is number {in_a_row}."
         )
     elif check.verdict == "measured" and all(gate.value is not None for gate in check.gates):
-        parts.append("not gated, since timings as noisy as these need a longer history")
+        findings.append("not gated, since timings as noisy as these need a longer history")
     elif check.verdict == "inconclusive" and in_a_row:
-        parts.append(
-            f"the machine has been disturbed in {in_a_row} runs in a row. Free it, or if it will "
-            "stay so, use --accept-speed"
+        advice = (
+            f"The machine has not been at its usual speed for {in_a_row} runs in a row. Stop other "
+            "work on it, or if it will stay so, use --accept-speed."
         )
-    elif check.verdict == "inconclusive" and history:
-        parts += _noisy_history(check)
-    return parts
+    elif check.verdict == "inconclusive" and history and _has_noisy_history(check):
+        advice = (
+            "The history's timings vary too much for this limit. Use a quieter machine or more "
+            "`rounds`, or raise `min_change` under [speed]."
+        )
+    first = [Wording(_headline(check))] if check.verdict in GREEN else []
+    return [*first, *wordings, *map(Wording, findings), Wording("", advice=advice)]
 
 
 def gpu_state(check: Check) -> str:
@@ -72,13 +74,9 @@ def gpu_state(check: Check) -> str:
     return f"the GPU was {' and '.join(states)}" if states else ""
 
 
-def _noisy_history(check: Check) -> Iterator[str]:
-    doubts = (gate for gate in check.gates if gate.verdict == "inconclusive")
-    if any(isinstance(g.basis, HistoryBasis) and check.metrics.get(g.metric) for g in doubts):
-        yield (
-            "the history's timings vary too much for this limit. Use a quieter machine or more "
-            "`rounds`, or raise `min_change` under [speed]"
-        )
+def _has_noisy_history(check: Check) -> bool:
+    undecided = (gate for gate in check.gates if gate.verdict == "inconclusive")
+    return any(isinstance(g.basis, HistoryBasis) and check.metrics.get(g.metric) for g in undecided)
 
 
 def _headline(check: Check) -> str:
@@ -170,9 +168,9 @@ def _pair_notes(payload: SpeedPayload) -> Iterator[str]:
     for build, pairs in payload.interleaved.items():
         way = "in sleep mode" if pairs.mode == "asleep" else "by reloading both"
         if pairs.fell_back:
-            yield f"its pairs with {build} were timed again {way}, after this: {pairs.fell_back}"
+            yield f"it was timed against {build} again {way}, because: {pairs.fell_back}"
         elif pairs.mode == "reloaded" and pairs.keep_loaded:
-            yield f"no room was found for {build} beside it, so it was timed {way}."
+            yield f"{build} did not fit in memory beside it, so the two were timed {way}."
 
 
 def wording(gate: GateResult, check: Check) -> Wording:
@@ -183,8 +181,8 @@ def wording(gate: GateResult, check: Check) -> Wording:
         return Wording(f"slower than the saved timing: {gate.basis.failure}")
     is_zero = gate.value is not None and check.metrics.get(gate.metric) == 0
     if is_zero and gate.verdict not in ("pass", "fail"):
-        advice = "lower the load, or relax the `slo`"
-        return Wording(f"{_metric(gate)} is 0, so it cannot get worse: {advice}")
+        advice = "Lower the load, or relax the `slo`."
+        return Wording(f"{_metric(gate)} is 0, so it cannot get worse", advice=advice)
     if isinstance(gate.basis, PairBasis):
         return (_speedup if gate.name == "speedup" else _slowdown)(gate, gate.basis)
     if isinstance(gate.basis, HistoryBasis):
@@ -224,25 +222,25 @@ def _amount(metric: str, value: float) -> str:
 
 
 def _too_few_runs(gate: GateResult, check: Check) -> Wording:
-    parts = [f"too little history, and is gated after {count(gate.more_needed or 0, 'more run')}"]
+    parts = [f"the history needs {count(gate.more_needed or 0, 'more run')}"]
     history = (check.payload_as(SpeedPayload) or SpeedPayload()).history
     if history and history.other_work:
-        parts.append(f"{history.other_work} earlier runs did other work")
+        parts.append(f"{history.other_work} earlier runs had another workload")
     if history and history.other_hardware:
         parts.append(f"{history.other_hardware} earlier runs ran on other hardware")
     if gate.metric in SLO_RATES:
         parts.append("only runs with the same `slo` count")
-    return Wording(f"{_metric(gate)} has {'; '.join(parts)}")
+    return Wording(f"{_metric(gate)} is not gated yet: {'; '.join(parts)}")
 
 
 def _speed_step(gate: GateResult, basis: HistoryBasis) -> Wording:
     """The figure as measured, what was allowed for the machine, and the limits on what is left."""
     text = f"{_metric(gate)} is {_ratio(gate, basis.measured)} that of the last "
     text += count(gate.sample_size or 0, "run")
-    text += f", over {basis.runs} timings" if basis.runs > 1 else ""
+    text += f", timed {basis.runs} times" if basis.runs > 1 else ""
     if _ratio(gate, basis.measured) != _ratio(gate, gate.value):
         text += (
-            f". The machine, at {1 / (1 + basis.machine):.2f}x its usual speed, accounts for "
+            f"; a machine at {1 / (1 + basis.machine):.2f}x its usual speed explains "
             f"{_ratio(gate, basis.allowed_for)}, which leaves {_ratio(gate, gate.value)}"
         )
     worse = "under" if is_rate(gate.metric) else "over"
@@ -251,19 +249,19 @@ def _speed_step(gate: GateResult, basis: HistoryBasis) -> Wording:
         limits.append(f"fails {worse} {_ratio(gate, basis.fails_above)}")
     if basis.passes_up_to is not None and gate.verdict not in ("pass", "fail"):
         limits.append(f"needs {_ratio(gate, basis.passes_up_to)} to pass")
-    could_see = f"{_metric(gate)} at {_ratio(gate, gate.min_detectable)} its history's"
-    text += f". It {' and '.join(limits)}" if limits else ""
-    return Wording(text, "" if basis.fails_above is None else could_see)
+    detectable = f"{_metric(gate)} at {_ratio(gate, gate.min_detectable)} that of earlier runs"
+    text += f" (it {' and '.join(limits)})" if limits else ""
+    return Wording(text, "" if basis.fails_above is None else detectable)
 
 
 def _speed_creep(gate: GateResult, basis: HistoryBasis) -> Wording:
     if gate.verdict == "pass":
         return Wording("")
-    verb = "shows" if gate.verdict == "fail" else "may show"
+    verb = "has" if gate.verdict == "fail" else "may have"
     return Wording(
-        f"{_metric(gate)} {verb} a slow creep: with the machine allowed for, in the last "
-        f"{gate.sample_size} runs it is {_ratio(gate, gate.value)} that of the first ones "
-        f"{_interval(gate)}"
+        f"{_metric(gate)} {verb} worsened gradually: in the last {gate.sample_size} runs it is "
+        f"{_ratio(gate, gate.value)} that of the first runs {_interval(gate)}, after allowing for "
+        "the machine"
     )
 
 
@@ -272,20 +270,21 @@ def _slowdown(gate: GateResult, basis: PairBasis) -> Wording:
     if gate.value is None:
         return Wording(f"against {other}, {metric}: too few pairs were timed")
     return Wording(
-        f"{metric} is {_ratio(gate, gate.value)} that of {other}, in {gate.sample_size} pairs "
-        f"{_interval(gate)}{_if_undecided(gate, basis)}",
-        f"{metric} at {_ratio(gate, gate.min_detectable)} that of {other}, in pairs",
+        f"{metric} is {_ratio(gate, gate.value)} that of {other} {_interval(gate)}, in "
+        f"{gate.sample_size} pairs of alternating timings",
+        f"{metric} at {_ratio(gate, gate.min_detectable)} that of {other}",
+        _if_undecided(gate, basis),
     )
 
 
 def _speedup(gate: GateResult, basis: PairBasis) -> Wording:
     if gate.value is None:
         return Wording("too few pairs were timed against the reference")
-    pairs = f" in {gate.sample_size} pairs" if gate.sample_size else ""
+    pairs = f" in {gate.sample_size} pairs of timings" if gate.sample_size else ""
     return Wording(
-        f"{gate.value:.2f}x the reference's speed{pairs}, where {gate.limit:g}x is required"
-        + _if_undecided(gate, basis),
+        f"it runs at {gate.value:.2f}x the reference's speed{pairs} ({gate.limit:g}x is required)",
         f"a speed-up under {gate.min_detectable:.2f}x",
+        _if_undecided(gate, basis),
     )
 
 
@@ -295,10 +294,10 @@ def _if_undecided(gate: GateResult, basis: PairBasis) -> str:
     if basis.by_loads:
         changes = ", ".join(f"{one:+.0%}" for one in basis.by_loads)
         return (
-            f"; its time differed by {changes} on the pairs of loads: if those agree, raise "
-            "`max_pairs`, and if not, set keep_loaded = false"
+            f"On separate loads of the two builds, its time differed by {changes}. If those agree, "
+            "raise `max_pairs`, and if not, set keep_loaded = false."
         )
-    return f"; about {gate.more_needed} more pairs would decide it" if gate.more_needed else ""
+    return f"About {gate.more_needed} more pairs would decide it." if gate.more_needed else ""
 
 
 def _metric(gate: GateResult) -> str:
@@ -316,7 +315,7 @@ def _ratio(gate: GateResult, worsening: float | None) -> str:
 
 def _interval(gate: GateResult) -> str:
     bounds = [_ratio(gate, bound) for bound in gate.interval or () if bound is not None]
-    return f"[{', '.join(reversed(bounds) if is_rate(gate.metric) else bounds)}]"
+    return f"(interval: {' to '.join(reversed(bounds) if is_rate(gate.metric) else bounds)})"
 
 
 def _best_of(runs: int) -> str:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from quantgate.config.throughput import COST, ENERGY, MAX_RATE, SPEED, percentile_of
-from quantgate.core.payloads import AccuracyPayload, ScoreBasis, SpeedPayload
+from quantgate.core.payloads import AccuracyPayload, KlBasis, ScoreBasis, SpeedPayload
 from quantgate.core.results import Check, build_verdicts
 from quantgate.core.rule import GateResult, Verdict, overall
 from quantgate.data.tables import guarded
@@ -19,24 +19,30 @@ from quantgate.store.history import Runs
 # By metric: the heading, and how the figure is shown.
 _MATRIX_COLUMNS = {
     "output_tokens_per_second": ("tokens/s", figures.rate),
-    "relative_speed": ("vs {}", figures.times),
+    "relative_speed": ("speed vs {}", figures.times),
     COST: ("cost / 1M tokens", figures.price),
     ENERGY: ("J / token", figures.price),
     "bits_per_weight": ("bits", figures.hundredths),
-    "equivalent_bits": ("as good as", figures.equivalent_bits),
+    "equivalent_bits": ("equiv. bits", figures.equivalent_bits),
     "weight_bytes": ("weights", figures.size),
-    "peak_memory_bytes": ("peak", figures.size),
+    "peak_memory_bytes": ("peak memory", figures.size),
     "kl": ("KL", figures.nats),
     "top1_agreement": ("top-1", figures.percent),
-    "exact_match": ("exact", figures.percent),
+    "exact_match": ("exact match", figures.percent),
 }
-# By gate, the figure that it holds to a fixed limit. A `speed_limit` names its own.
-_BUDGETS = {"kl_budget": "kl", "top1_budget": "top1_agreement", "speedup": "relative_speed"}
+# By gate, the column whose figure it judges. Speed gates and a server's name their own metric.
+_JUDGED = {
+    **dict.fromkeys(("kl_budget", "kl_regression", "trusted_reference"), "kl"),
+    "top1_budget": "top1_agreement",
+    "speedup": "relative_speed",
+}
+# The gates whose limit is a fixed value of that figure.
+_BUDGETS = ("kl_budget", "trusted_reference", "identity", "top1_budget", "speedup", "speed_limit")
 _PERCENTILES = (50, 90, 99)
 _SPANS = {"ttft": "first token", "tpot": "per token", "latency": "whole request"}
 _SERVING_COLUMNS = {
-    "max_request_rate": ("most req/s", figures.request_rate),
-    "goodput": ("good req/s", figures.request_rate),
+    "max_request_rate": ("highest requests/s", figures.request_rate),
+    "goodput": ("goodput", figures.request_rate),
     "slo_attainment": ("in SLO", figures.percent),
     "cache_hit_rate": ("cache hits", figures.percent),
     "requests": ("requests", figures.whole),
@@ -46,10 +52,13 @@ _CSV_COLUMNS = ("id", "kind", "variant", "engine", "model", "quantization", "wor
 
 
 class Cell(NamedTuple):
+    """One figure of a table."""
+
     # Empty where there is no figure.
     text: str
-    # Its budget and its sample size.
+    # Its limit and its sample size.
     evidence: Sequence[str] = ()
+    has_failed: bool = False
 
     def __str__(self) -> str:
         has_evidence = self.text and self.evidence
@@ -57,6 +66,8 @@ class Cell(NamedTuple):
 
 
 class TableRow(NamedTuple):
+    """A name, its figures and its verdict."""
+
     name: str
     cells: list[Cell]
     verdict: Verdict
@@ -70,6 +81,8 @@ class TableRow(NamedTuple):
 
 @dataclass(frozen=True)
 class Table:
+    """A table, in a form that the terminal, Markdown and HTML can each lay out."""
+
     title: str
     # With those of the name and the verdict.
     heads: list[str]
@@ -97,8 +110,10 @@ def kl_legend(checks: Sequence[Check]) -> str:
     """What the KL of these checks is taken over."""
     bounded = [*dict.fromkeys(check.variant for check in checks if check.has_kl_bound)]
     if not bounded:
-        return "KL is in nats, over the whole vocabulary."
-    return f"KL is in nats. For {some(bounded)} it is a lower bound, from the top 20 tokens."
+        return "KL is in nats per token, over the whole vocabulary."
+    return (
+        f"KL is in nats per token. For {some(bounded)} it is a lower bound, from the top 20 tokens."
+    )
 
 
 def speed_legend(checks: Sequence[Check]) -> str:
@@ -106,25 +121,42 @@ def speed_legend(checks: Sequence[Check]) -> str:
     ratios = [c for c in checks if c.metrics.get("relative_speed") and not c.is_reference]
     if not ratios:
         return ""
-    text = "A ratio of speeds has its 95% interval, which includes what the machine did meanwhile."
+    text = "Brackets after a speed ratio hold its 95% interval, which allows for a busy machine."
     known = ({k: v for k, v in check.metrics.items() if v is not None} for check in ratios)
     if any(_relative_speed(metrics).startswith("unclear") for metrics in known):
         text += ' "unclear" means that this run cannot tell which build is faster.'
     return text
 
 
-def evidence(metric: str, checks: Sequence[Check]) -> list[str]:
-    """The budget and the sample size of one of the matrix's figures."""
-    limits = [
-        gate.limit
-        for check in checks
-        for gate in check.gates
-        if metric == (gate.metric if gate.name == "speed_limit" else _BUDGETS.get(gate.name))
-        and gate.limit is not None
-    ]
+def _column_of(gate: GateResult) -> str:
+    return _JUDGED.get(gate.name, gate.metric)
+
+
+def _other_failures(checks: Sequence[Check]) -> str:
+    """Names the failed gates whose figures have no column, so that a red row is never a riddle."""
+    failed = (gate for check in checks for gate in check.gates if gate.verdict == "fail")
+    names = dict.fromkeys(gate.name for gate in failed if _column_of(gate) not in _MATRIX_COLUMNS)
+    return f" ({', '.join(names).replace('_', ' ')})" if names else ""
+
+
+def _limit(gate: GateResult, metric: str) -> str:
+    """A gate's limit, in the unit of its column."""
+    if isinstance(gate.basis, KlBasis):
+        accepted = gate.basis.accepted_kl
+        return f"limit {(gate.limit or 0) * accepted:.3g}, from the accepted {accepted:.3g}"
+    if gate.name not in _BUDGETS:
+        return "worse than its baseline"
     side = "at most" if metric in ("kl", "peak_memory_bytes") else "at least"
     shown = "{:.3g}".format if metric == "kl" else _MATRIX_COLUMNS[metric][1]
-    parts = [f"{side} {shown(limit)}" for limit in limits[:1]]
+    return f"{side} {shown(gate.limit)}"
+
+
+def evidence(metric: str, checks: Sequence[Check]) -> list[str]:
+    """The limit that a figure broke, or else its budget, and then its sample size."""
+    gates = [gate for check in checks for gate in check.gates if _column_of(gate) == metric]
+    broken = [gate for gate in gates if gate.verdict == "fail"]
+    budgets = [gate for gate in gates if gate.name in _BUDGETS and gate.limit is not None]
+    parts = [_limit(gate, metric) for gate in (broken or budgets)[:1]]
     for check in checks:
         prompts = check.metrics.get("prompts")
         if metric == "kl" and prompts:
@@ -156,7 +188,7 @@ def matrix_tables(checks: Sequence[Check]) -> Iterator[Table]:
                 variant if workload == "default" else f"{variant}, {workload}",
                 _matrix_cells(members),
                 verdicts[variant],
-                caveat(variant, checks),
+                caveat(variant, checks) + _other_failures(members),
             )
             for (variant, workload), members in rows.items()
         ]
@@ -169,6 +201,8 @@ def _matrix_cells(checks: Sequence[Check]) -> list[Cell]:
         name: _with_bounds(show, metrics, name, evidence(name, checks))
         for name, (_, show) in _MATRIX_COLUMNS.items()
     }
+    for name in {_column_of(g) for c in checks for g in c.gates if g.verdict == "fail"} & {*cells}:
+        cells[name] = cells[name]._replace(has_failed=True)
     if "relative_speed" in metrics and not checks[0].is_reference:
         cells["relative_speed"] = cells["relative_speed"]._replace(text=_relative_speed(metrics))
     return [*cells.values()]
@@ -242,20 +276,20 @@ def accuracy_table(checks: Sequence[Check]) -> Table:
         if gate and isinstance(gate.basis, ScoreBasis) and not gate.basis.is_share:
             scores = [Cell(f"{gate.basis.score:.4g}"), Cell(f"{gate.basis.baseline:.4g}")]
             drop, unit = with_interval(check.metrics, "relative_loss", 100, 1), "%"
-        limit = [f"tolerates {100 * gate.limit:g}{unit}"] if gate and gate.limit else []
+        limit = [f"limit {100 * gate.limit:g}{unit}"] if gate and gate.limit else []
         down, up = get("right_to_wrong"), get("wrong_to_right")
         lengths = [f"at most {g.limit:g}" for g in check.gates if g.name == "length_ratio"]
         cells = [
             figure_cell(figures.whole, get("items")),
             *scores,
-            Cell(drop + unit, limit),
+            Cell(drop + unit, limit, gate is not None and gate.verdict == "fail"),
             Cell("" if down is None else f"{down:.0f}/{up:.0f}"),
             Cell(with_interval(check.metrics, "recovery", 100, 1)),
             Cell(with_interval(check.metrics, "length_ratio", 1, 2), lengths),
         ]
         name = ", ".join(filter(None, [check.variant, check.workload, metric]))
         rows.append(TableRow(name, cells, check.verdict))
-    heads = ["items", "score", "against", "drop [95%]", "down/up", "recovery, %", "length, x"]
+    heads = ["items", "score", "baseline", "drop", "worse/better", "recovery, %", "length ratio"]
     return Table.of("Accuracy", ["check", *heads, "this check"], rows)
 
 

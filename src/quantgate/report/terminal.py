@@ -10,6 +10,7 @@ from rich.text import Text
 
 from quantgate.core.payloads import SpeedPayload
 from quantgate.core.results import Check
+from quantgate.progress import duration
 from quantgate.report.figures import printable, quoted
 from quantgate.report.tables import (
     Table,
@@ -40,9 +41,9 @@ def closing_lines(checks: Sequence[Check], colour: bool) -> list[str]:
     if any(check.metrics.get("kl") is not None for check in checks):
         lines.append(printable(kl_legend(checks)))
     lines += filter(None, [speed_legend(checks)])
-    if sighted := [check for check in checks if check.could_see]:
-        lines.append("The smallest regression that each check could detect:")
-        lines += [printable(f"  {c.variant}, {c.subject}: {c.could_see}") for c in sighted]
+    if judged := [check for check in checks if check.could_see]:
+        lines.append("The smallest change that each check could detect:")
+        lines += [printable(f"  {c.variant}, {c.subject}: {c.could_see}") for c in judged]
     lines += dict.fromkeys(printable(note) for check in checks for note in check.notes)
     told: dict[tuple[str, str, str], list[str]] = {}
     for check in checks:
@@ -103,13 +104,14 @@ class Status:
         now = time.monotonic()
         if now < self._due:
             return
-        line = f"{printable(status)} ({now - self._start:.0f} s)"
+        line = f"{printable(status)} ({duration(now - self._start)} so far)"
         if self._live:
             self._emit(_ERASE + line[-(shutil.get_terminal_size().columns - 1) :])
             self.showing = True
         else:
             self._emit(f"  {line}\n")
-        self._due = now + (0.5 if self._live else 5.0)
+        # In a log, the lines of a long step get further apart, up to a minute.
+        self._due = now + (0.5 if self._live else min(max(5.0, (now - self._start) / 10), 60.0))
 
     def say(self, text: str) -> None:
         """Write a line that stays, in place of the progress line."""

@@ -80,7 +80,7 @@ class Tradeoff:
     def advice(self) -> str:
         red = [f"{c.variant} ({c.caveat})" for c in self.candidates if c.verdict in RED]
         groups = {"red": red, "not measured": self.unmeasured}
-        parts = [self._ranking]
+        parts = [self.ranking]
         parts += [f"{c.variant} is {c.verdict} on {c.caveat}." for c in self._doubtful]
         parts += [f"Left out as {why}: {some(names)}." for why, names in groups.items() if names]
         if not self.on_same_hardware:
@@ -110,7 +110,8 @@ class Tradeoff:
         return f"{shown(value)}{bounds} {'for 1M output tokens' if self.is_cost else 'tokens/s'}"
 
     @property
-    def _ranking(self) -> str:
+    def ranking(self) -> str:
+        """Names the best build, with what it gains and costs, or says why none can be named."""
         best = "cheapest" if self.is_cost else "fastest"
         if not self._sound:
             return f"No build can be named the {best}."
@@ -119,8 +120,8 @@ class Tradeoff:
             return f"Only {leader.variant} can be ranked, at {self.figures(leader)}."
         if not self.has_winner:
             listed = some([f"{one.variant} at {self._amount(one)}" for one in close], "; ", 4)
-            more = "more runs in a history" if leader.runs >= _FEWEST_RUNS else "more `rounds`"
-            return f"The {best} sound build is too close to call: {listed}. It takes {more}."
+            more = "a longer history" if leader.runs >= _FEWEST_RUNS else "more `rounds`"
+            return f"The {best} sound build is too close to call: {listed}. To decide, use {more}."
         text = f"The {best} sound build is {leader.variant}, at {self._amount(leader)}{self.load}."
         reference = next((one for one in self.candidates if one.drift.is_reference), None)
         if leader is reference:
@@ -141,7 +142,7 @@ def _quality(one: Candidate) -> str:
     get = one.drift.metrics.get
     text = f"In quality it costs a KL of {nats(one.kl)}"
     if get("equivalent_bits") is not None:
-        text += f", as plain rounding to {equivalent_bits(get('equivalent_bits'))} would"
+        text += f" ({equivalent_bits(get('equivalent_bits'))} equivalent bits)"
     if (agreement := get("top1_agreement")) is not None:
         text += f", and its likeliest token differs {1 - agreement:.1%} of the time"
     return f"{text}."

@@ -16,7 +16,7 @@ from quantgate.store.history import Night
 from quantgate.store.snapshots import changes
 
 # Beyond this, numbers on the marks would run into each other.
-_NUMBERED_MARKS = 12
+_NUMBERED_MARKS = 8
 # With more runs than this, only a point with no neighbour gets a dot.
 _DOTTED_RUNS = 40
 
@@ -41,7 +41,18 @@ class Chart:
     @property
     def title(self) -> str:
         label, *_ = next(iter(FOLLOWED[self.kind].values()))
-        return f"{label}, {self.workload}: {some(self.models)}"
+        workload = "" if self.workload == "default" else f", {self.workload}"
+        return f"{label}{workload}: {some(self.models)}"
+
+    def last_onset(self, variant: str) -> int | None:
+        """The run in which the build's latest series of failures began, if it ever failed."""
+        onset, was_failing = None, False
+        for at, point in enumerate(self.lines[variant]):
+            if point.verdict == "fail" and not was_failing:
+                onset = at
+            if point.verdict in ("pass", "measured", "inconclusive", "fail"):
+                was_failing = point.verdict == "fail"
+        return onset
 
 
 @dataclass(frozen=True)
@@ -96,7 +107,9 @@ def version_marks(nights: Sequence[Night]) -> list[Mark]:
 def run_labels(nights: Sequence[Night]) -> list[str]:
     """The runs' dates, with the time where most days have several runs."""
     days = [night.started[:10] for night in nights]
-    if len(set(days)) * 2 < len(days) or days[0] == days[-1]:
+    if days[0] == days[-1]:
+        return [night.started[11:19] for night in nights]
+    if len(set(days)) * 2 < len(days):
         return [night.started[5:16].replace("T", " ") for night in nights]
     return days
 
@@ -107,7 +120,7 @@ def trend_plot(chart: Chart, days: Sequence[str], marks: Sequence[Mark]) -> str:
 
 
 def draw_trend(chart: Chart, days: Sequence[str], marks: Sequence[Mark]) -> Any:
-    axes, last = plots.new_axes(2.7), len(days) - 1
+    axes, last = plots.new_axes(2.4), len(days) - 1
     frame = axes.get_xaxis_transform()
     for line, colour in zip(chart.lines.values(), plots.PALETTE, strict=False):
         values = [point.value for point in line]
@@ -119,46 +132,21 @@ def draw_trend(chart: Chart, days: Sequence[str], marks: Sequence[Mark]) -> Any:
         if down := [at for at, point in enumerate(line) if point.verdict == "invalid"]:
             ring = {"markerfacecolor": "none", "markersize": 5, "clip_on": False}
             axes.plot(down, [0] * len(down), "o", color=colour, transform=frame, **ring)
-    _mark_failures(axes, chart, days)
+    points = ((at, point) for line in chart.lines.values() for at, point in enumerate(line))
+    if failures := [(at, point.value) for at, point in points if point.verdict == "fail"]:
+        axes.plot(*zip(*failures, strict=True), "x", color=plots.FAIL, markeredgewidth=2)
     axes.vlines(
         [m.night for m in marks], 0, 1, plots.INK, ":", linewidth=0.8, alpha=0.6, transform=frame
     )
     step = len(marks) // _NUMBERED_MARKS + 1
     for number, mark in list(enumerate(marks, 1))[::-step]:
-        axes.text(mark.night, 1.02, f"v{number}", transform=frame, ha="center", fontsize=8)
+        axes.text(mark.night, 1.02, f"v{number}", transform=frame, ha="center")
     _scale(axes, chart)
     axes.set_xlim(-0.03 * last, 1.03 * last)
     ticks = [0, *([last // 2] if last > 5 or last % 2 == 0 else []), last]
     axes.set_xticks(ticks, [days[at] for at in ticks])
     axes.get_xticklabels()[-1].set_horizontalalignment("right")
     return axes
-
-
-def _mark_failures(axes: Any, chart: Chart, days: Sequence[str]) -> None:
-    """A cross for each, and the date on which the latest run of failures began."""
-    failures, onsets = [], []
-    for line in chart.lines.values():
-        has_passed = True
-        for at, point in enumerate(line):
-            if point.verdict == "fail" and not math.isnan(point.value):
-                failures.append((at, point.value))
-                onsets += failures[-1:] if has_passed else []
-            if point.verdict in ("pass", "measured", "inconclusive", "fail"):
-                has_passed = point.verdict != "fail"
-    if failures:
-        axes.plot(*zip(*failures, strict=True), "x", color=plots.FAIL, markeredgewidth=2)
-    if onsets:
-        at, value = max(onsets)
-        side = -1 if at > len(days) / 2 else 1
-        axes.annotate(
-            f"failed {days[at]}",
-            (at, value),
-            (6 * side, 5),
-            textcoords="offset points",
-            ha="right" if side < 0 else "left",
-            color=plots.FAIL,
-            fontsize=8,
-        )
 
 
 def _scale(axes: Any, chart: Chart) -> None:
@@ -178,5 +166,9 @@ def _scale(axes: Any, chart: Chart) -> None:
         axes.set_yscale("symlog", linthresh=max(min(peaks), 1e-4), linscale=0.5)
         axes.yaxis.set_minor_formatter(NullFormatter())
         axes.set_ylabel("log scale")
-    axes.set_ylim(0, max(peaks) * (2.5 if is_logarithmic else 1.15))
+    # The axis ends at a tick, so that the highest point lies between two.
+    top = 10 ** math.ceil(math.log10(1.05 * max(peaks))) if is_logarithmic else 1.05 * max(peaks)
+    axes.set_ylim(0, top)
+    if not is_logarithmic:
+        axes.set_ylim(0, axes.get_yticks()[-1])
     axes.yaxis.set_major_formatter(plots.PLAIN)

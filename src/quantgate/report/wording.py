@@ -10,7 +10,7 @@ from quantgate.core.results import ALL_TASKS, Check, Invocation, NextStep
 from quantgate.core.rule import GREEN, RED, GateResult
 from quantgate.report import accuracy, chat, drift, production, speed
 from quantgate.report.commands import Command
-from quantgate.report.figures import Wording
+from quantgate.report.figures import Wording, sentence
 from quantgate.report.notes import notes
 
 # A gate's minimum detectable effect is not worth a mention beside that of a finer one.
@@ -18,7 +18,7 @@ _FINER_GATES = {"kl_budget": "kl_regression", "empty_answers": "decode_gap"}
 
 
 def worded(check: Check, command: Command) -> Check:
-    """`check`, with `reason`, `could_see`, `notes` and `next_steps` filled in."""
+    """`check`, with all its fields for people filled in."""
     steps = []
     if check.verdict in RED:
         steps = [*_first_steps(check, command), *_remedy(check, command)]
@@ -26,24 +26,28 @@ def worded(check: Check, command: Command) -> Check:
         steps = [*_remedy(check, command)]
     return structs.replace(
         check,
+        headline=headline(check),
         reason=reason(check),
-        could_see=could_see(check),
+        could_see=detectable(check),
         notes=notes(check, command),
         next_steps=steps,
     )
 
 
 def _first_steps(check: Check, command: Command) -> Iterator[NextStep]:
-    """The steps that change no snapshot. One that is missing or stale needs neither."""
+    """The steps that change no snapshot, the most useful first."""
     yield from curl_steps(check)
     has_failed = bool(check.failed_gates)
     is_down = check.verdict == "invalid" and check.cause == "engine"
-    if (has_failed or is_down) and not check.update:
-        text = "Once its engine is up, run it again:" if is_down else "Run it again:"
-        yield NextStep(text, command.to_rerun(check))
     has_changed = is_down and check.diagnosis and check.diagnosis.changed
+    steps = []
+    if (has_failed or is_down) and not check.update:
+        text = "Once the engine is up, run the check again:" if is_down else "To run it again:"
+        steps.append(NextStep(text, command.to_rerun(check)))
     if (has_failed or has_changed) and check.workload != ALL_TASKS and _can_be_explained(check):
-        yield NextStep("Find the cause:", command.to_explain(check))
+        steps.append(NextStep("To confirm the cause:", command.to_explain(check)))
+    # An outage or a slow timing may pass by itself. Worse outputs seldom do.
+    yield from steps if is_down or check.kind == "speed" else reversed(steps)
 
 
 def curl_steps(check: Check) -> list[NextStep]:
@@ -62,41 +66,40 @@ def _remedy(check: Check, command: Command) -> Iterator[NextStep]:
     match check.remedy:
         case "record_reference" | "accept" if check.problem and check.problem.is_lost:
             text = (
-                "Restore it from git. Only if it is meant to go, record it afresh, which accepts "
-                "the build however much worse it has become:"
+                "Restore the snapshot from git. If you deleted it on purpose, record it again, "
+                "which accepts the build however much worse it has become:"
             )
             yield NextStep(text, accept if check.remedy == "accept" else record)
         case "record_reference":
             text = f"To record the reference from {check.reference}"
-            yield NextStep(f"{text}, and accept the rest against it:", record)
+            yield NextStep(f"{text}, and accept the other builds against it:", record)
         case "record_all":
-            text = "Only if the change is intended, record the reference and accept the rest again:"
+            text = "If the change is intended, record the reference and the other builds again:"
             yield NextStep(text, record)
         case "accept" | "accept_speed" if check.verdict != "invalid":
-            yield NextStep("Only if the change is intended, accept it:", accept)
+            yield NextStep("If the change is intended, accept it:", accept)
         case "begin_history":
-            text = "Restore the history. Only if there has never been one for this, begin it:"
+            text = "Restore the history folder. If this build has never had a history, begin one:"
             yield NextStep(text, accept)
         case "accept":
-            yield NextStep(f"To accept this {check.kind}:", accept)
+            yield NextStep(
+                "To record this build's result, so that later runs are compared with it:", accept
+            )
         case "raise_budget":
             yield NextStep(_raise_budget(check), accept)
         case "raise_decode_gap":
             text = (
-                "--snapshot-update never accepts so wide a decode gap. Suspect the KV cache, the "
-                "prefix cache and the decoding kernels. If this much is acceptable, set "
-                "`decode_gap` under [regression] in the matrix file, then run:"
+                "If this decode gap is acceptable, set `decode_gap` under [regression] in the "
+                "matrix file, then record again:"
             )
             yield NextStep(text, accept)
         case "accept_files":
-            text = (
-                "Copy the model's file into the checkpoint. If it is meant to be served as it is:"
-            )
+            text = "Copy the model's file into the checkpoint. Or, to accept the difference:"
             yield NextStep(text, command.to_accept_files(check))
         case "restore_logprobs":
             snapshot = (check.payload_as(DriftPayload) or DriftPayload()).snapshot
             text = (
-                "Give the engine its logprobs back. To gate on less from now on, delete "
+                "Switch logprobs back on in the engine. To gate without them from now on, delete "
                 f"{snapshot}, then run:"
             )
             yield NextStep(text, record if check.is_reference else accept)
@@ -107,17 +110,11 @@ def _raise_budget(check: Check) -> str:
     if check.kind == "accuracy":
         failed = [g for g in check.gates if g.verdict == "fail" and g.name != "accuracy_regression"]
         keys = " and ".join(dict.fromkeys(f"`{_budget_key(gate)}`" for gate in failed))
-        return (
-            "--snapshot-update never accepts such a loss against the reference. If it is "
-            f"acceptable, set {keys} under {table}, then run:"
-        )
+        return f"If this loss is acceptable, set {keys} under {table}, then record again:"
     known = QUANTIZATIONS.get(check.quantization)
     is_tunable = known is not None and known.is_tunable
-    tune = ", and `quantgate tune` can build a checkpoint within it" if is_tunable else ""
-    return (
-        f"--snapshot-update never accepts drift over budget{tune}. If this much is acceptable, "
-        f"raise it under {table}, then run:"
-    )
+    tune = "`quantgate tune` can build a checkpoint within the budget. " if is_tunable else ""
+    return f"{tune}If this much drift is acceptable, raise the budget under {table}, then record:"
 
 
 def _budget_key(gate: GateResult) -> str:
@@ -127,24 +124,35 @@ def _budget_key(gate: GateResult) -> str:
     return "relative_loss" if is_relative else "accuracy_drop"
 
 
-def reason(check: Check) -> str:
-    """The reasons of the gates, and of any problem, that reached the check's verdict."""
-    deciding = [gate for gate in check.gates if gate.verdict == check.verdict]
-    parts = _by_group((gate.group, _wording(gate, check).reason) for gate in deciding)
+def deciding(check: Check) -> list[Wording]:
+    """The wordings of the gates, and of any problem, that have the check's verdict."""
+    gates = [gate for gate in check.gates if gate.verdict == check.verdict]
+    said = [(gate.group, _wording(gate, check)) for gate in gates]
+    found = [*map(Wording, _by_group((group, one.finding) for group, one in said))]
+    found += [Wording("", advice=advice) for advice in dict.fromkeys(one.advice for _, one in said)]
     if check.problem and check.problem.verdict == check.verdict:
-        parts.append(check.problem.message)
-    if check.kind == "speed":
-        parts = speed.around(parts, check)
-    if check.verdict == "pass" and check.behaviours and not parts:
-        parts = ["it behaves as it should"]
-    text = "; ".join(parts)
+        found.append(Wording(check.problem.message))
+    return speed.around(found, check) if check.kind == "speed" else found
+
+
+def headline(check: Check) -> str:
+    """The first finding of the check, as a sentence."""
+    return sentence(next((one.finding for one in deciding(check) if one.finding), ""))
+
+
+def reason(check: Check) -> str:
+    """All the findings that have the check's verdict, and then the advice on them."""
+    said = deciding(check)
+    text = "; ".join(one.finding for one in said if one.finding)
+    if check.verdict == "pass" and check.behaviours and not text:
+        text = "it behaves as it should"
     if check.is_quick:
-        return f"{text} (quick: teacher-forced scoring only)"
-    if check.update == "refused" or (check.update and check.kind != "speed"):
-        return _with_update(text, check)
-    if check.verdict == "measured" and check.kind != "speed":
-        return "judged by the test's own assertions only"
-    return text
+        text += " (quick: teacher-forced scoring only)"
+    elif check.update == "refused" or (check.update and check.kind != "speed"):
+        text = _with_update(text, check)
+    elif check.verdict == "measured" and check.kind != "speed":
+        text = "judged by the test's own assertions only"
+    return Wording(text, advice=" ".join(one.advice for one in said if one.advice)).in_full
 
 
 def _with_update(text: str, check: Check) -> str:
@@ -153,10 +161,8 @@ def _with_update(text: str, check: Check) -> str:
         text = f"{items} items" if score is None else f"{score:.1%} on {items} items"
     if check.update == "pending":
         return text
-    if check.update == "refused" and check.verdict == "inconclusive":
-        return f"{text}. Nothing was recorded"
-    if check.update == "refused" and check.verdict in RED:
-        return f"{text.removesuffix('.')}, so nothing was recorded"
+    if check.update == "refused" and check.verdict in (*RED, "inconclusive"):
+        return f"{sentence(text)} Nothing was recorded"
     if check.update == "refused":
         withheld = "not recorded, since another check of this build is red"
         is_against_itself = check.is_reference and check.kind == "drift" and not check.stands_alone
@@ -170,12 +176,12 @@ def _with_update(text: str, check: Check) -> str:
     )
 
 
-def could_see(check: Check) -> str:
+def detectable(check: Check) -> str:
     """The minimum detectable effects of the check's gates."""
-    sighted = [gate for gate in check.gates if gate.min_detectable is not None]
-    names = {gate.name for gate in sighted}
-    shown = (gate for gate in sighted if _FINER_GATES.get(gate.name) not in names)
-    return "; ".join(_by_group((gate.group, _wording(gate, check).could_see) for gate in shown))
+    known = [gate for gate in check.gates if gate.min_detectable is not None]
+    names = {gate.name for gate in known}
+    shown = (gate for gate in known if _FINER_GATES.get(gate.name) not in names)
+    return "; ".join(_by_group((gate.group, _wording(gate, check).detectable) for gate in shown))
 
 
 def _by_group(texts: Iterable[tuple[str, str]]) -> list[str]:

@@ -1,4 +1,28 @@
-"""Ranks what may have caused a failure, from what differs between the snapshot and this run."""
+"""Ranks what may have caused a failure, from what differs between the snapshot and this run.
+
+# Suspects
+
+A red check lists its possible causes, the likeliest first. That takes no further load. The kinds
+are:
+
+- `weights`: a tensor that changed, and by about how much. If most did, that is one suspect, beside
+  any that changed five times more than the median.
+- `layer`: the first block that changed by more than rounding can explain, or an earlier one if all
+  before it repeat exactly.
+- `files`: a tokenizer file, a chat template, remote code, or a key of a small config file.
+- `config`, `argument`, `version`, `device`: a key, with its old and new value.
+- `environment`: one of the build's `env`, or an inherited variable such as `VLLM_*`, `NCCL_*` or
+  `CUBLAS_*`. Ports and visible devices are left out.
+
+A tensor in the first block that changed comes first. A block deep in the model comes before any
+setting, since a setting of the whole model shows in the first layer. Batch sizes and other harmless
+arguments come last, unless the speed failed.
+
+The old checkpoint need not exist, because a drift snapshot keeps a fingerprint of each tensor: a
+checksum, its norm, and eight random projections of up to 262,144 values. So any change is seen, but
+its size is a rough estimate unless it is one of scale. A changed tensor alone fails nothing, and
+gets a note.
+"""
 
 import statistics
 from collections import defaultdict
@@ -172,7 +196,7 @@ def rank_suspects(
 
 
 def _machine(check: Check) -> Iterator[_Ranked]:
-    """A slow machine has been allowed for, but a build may feel it more than it has before."""
+    """A slow machine is a suspect: the gate allows for it, but may have allowed too little."""
     if state := gpu_state(check):
         yield _CONFIRMED, Suspect("device", MACHINE, state)
     slowdowns = (gate.basis.machine for gate in check.gates if isinstance(gate.basis, HistoryBasis))
@@ -198,7 +222,7 @@ def _is_past_first_layer(block: BlockShift, blocks: Sequence[BlockShift]) -> boo
 def _layer(block: BlockShift, blocks: Sequence[BlockShift]) -> _Ranked:
     lead = "the first block that changed by more than rounding can explain"
     if not block.is_beyond:
-        lead = "every block before it repeats exactly"
+        lead = "the first block whose output changed at all"
     # A setting of the whole model shows in the first layer, and is then the better answer.
     rank = _LOCATED if _is_past_first_layer(block, blocks) else _SYMPTOM
     return rank, Suspect("layer", block.name, f"{lead}: {block_change(block)}")
@@ -266,7 +290,7 @@ def _weights(
     blocks: Sequence[BlockShift],
 ) -> Iterator[_Ranked]:
     if tensors is None:
-        evidence = "their hash went from {} to {}, and there are no fingerprints to say more"
+        evidence = "their hash went from {} to {}, and the snapshot does not list their tensors"
         yield _WEIGHTS, Suspect("weights", "the weight files", evidence.format(*hashes))
         return
     if isinstance(tensors, InputError):
@@ -307,7 +331,7 @@ def _weights(
     if 2 * len(changes) > count > 2 * _TENSORS_NAMED:
         median = statistics.median(change.size for change in changes)
         evidence = f"{len(changes):,} of {count:,} changed, by a median of {_share(median)}"
-        yield _WEIGHTS, Suspect("weights", "most tensors", f"{evidence}: this is another build")
+        yield _WEIGHTS, Suspect("weights", "most tensors", f"{evidence}, as after quantizing again")
         named = [change for change in changes if change.size > _OUTLIER * median]
         yield from ((_CONFIRMED, _tensor(change)) for change in named[:_TENSORS_NAMED])
         return
@@ -339,7 +363,7 @@ def _decoder_stack(names: Sequence[str], blocks: Sequence[BlockShift]) -> str | 
 
 def _tensor(change: TensorChange) -> Suspect:
     share = _share(change.size)
-    moved = f"it changed by about {share} of its norm"
+    moved = f"its values changed by about {share}"
     evidence = {
         "added": "it is new",
         "removed": "it is gone",
@@ -350,7 +374,7 @@ def _tensor(change: TensorChange) -> Suspect:
     if change.size < _LEAST_SIZE:
         evidence = "some of its values changed, too few to tell by how much"
     if change.norm_ratio is not None and abs(change.norm_ratio - 1) >= 0.01:
-        evidence += f", and its norm by x{change.norm_ratio:.3g}"
+        evidence += f", and its norm is {change.norm_ratio:.3g} times as large"
     if change.experts:
         evidence += (
             f", in {len(change.experts)} experts ({some([*map(str, change.experts)], most=8)})"

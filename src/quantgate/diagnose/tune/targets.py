@@ -289,7 +289,7 @@ class Gguf(Target):
         self._quantize(recipe, file, str(self.variant.scheme.gguf))
         built = _type_lines((name, tensor.type) for name, tensor in layer_tensors(file).items())
         if lost := sorted({*recipe.read_text().split()} - {*built.split()}):
-            raise EngineError(f"llama-quantize passed over {len(lost)} types, such as {lost[0]}")
+            raise EngineError(f"llama-quantize ignored {len(lost)} types, such as {lost[0]}")
 
     def weights_in(self, folder: Path) -> Path:
         return folder / "model.gguf"
