@@ -2,6 +2,7 @@
 
 import sys
 from argparse import ArgumentParser, Namespace
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -43,12 +44,20 @@ _COMMON: dict[str, Options] = {
 _PREFIX = "task_key_"
 
 
-def add_options(parser: ArgumentParser, prefix: str = "qg_", /, **groups: Options) -> None:
-    """Declare groups of options by title. Each is parsed into `prefix` and its name."""
+def add_options(
+    parser: ArgumentParser, prefix: str = "qg_", first: Sequence[str] = (), /, **groups: Options
+) -> None:
+    """Declare groups of options by title. Each is parsed into `prefix` and its name.
+
+    Those named in `first` are the common ones, which `--help` lists before any group.
+    """
+    every = {name: spec for declared in groups.values() for name, spec in declared.items()}
+    for name in first:
+        parser.add_argument(f"--{name}", dest=prefix + name.replace("-", "_"), **every[name])
     for title, declared in groups.items():
         group = parser.add_argument_group(title)
-        for name, spec in declared.items():
-            group.add_argument(f"--{name}", dest=prefix + name.replace("-", "_"), **spec)
+        for name in (name for name in declared if name not in first):
+            group.add_argument(f"--{name}", dest=prefix + name.replace("-", "_"), **declared[name])
 
 
 def terminal_status() -> Status:
@@ -63,7 +72,7 @@ def say(text: str) -> None:
 
 def add_for_generating(parser: ArgumentParser) -> None:
     own = {name: o for spec in SPEC_TYPES for name, o in spec.options.items()}
-    add_options(parser, _PREFIX, **_COMMON, **{"for some tasks": own})
+    add_options(parser, _PREFIX, ("data", "limit"), **_COMMON, **{"for some tasks": own})
     add_for_grading(parser)
 
 

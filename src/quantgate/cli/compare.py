@@ -1,4 +1,24 @@
-"""`quantgate compare`: a paired comparison of two stored files or runs."""
+"""`quantgate compare`: a paired comparison of two stored files or runs.
+
+# Details
+
+Rows are paired by `problem_id`. The verdict is `invalid` if the ids differ or repeat, a row has an
+error, over half of the reference's answers are empty, a meta file has lost its rows, the sampling
+or `max_tokens` differ, or NEW has fewer sampled runs than REF. `--json` gives `verdict`, `n`,
+`right_to_wrong`, `wrong_to_right`, `p_value`, `drop`, `interval` and `causes`, which counts the
+outcomes of the items that changed.
+
+Files from different graders are both graded again, or compared with a warning if they lack their
+outputs. Runs whose prompts differ get a warning too.
+
+Folders that lm-eval wrote with `--log_samples` are paired by task, and judged as one group. Every
+metric and filter is compared, in the direction that lm-eval's results file states or else in its
+usual one. `metric` names the one that decided.
+
+Harmless noise changes greedy text, so comparing greedy outputs catches only a collapse. It is
+`fail` if over half of the answers have become empty or chrF++ is under 10, and `inconclusive` if
+under a quarter begin with the same word.
+"""
 
 import json
 from argparse import ArgumentParser, Namespace
@@ -46,7 +66,9 @@ def main(parser: ArgumentParser, argv: list[str]) -> int:
     parser.add_argument("--json", action="store_true", help="print JSON")
     parser.add_argument("--out", type=Path, metavar="FILE", help="write the JSON here too")
     parser.add_argument("--label", help="names the comparison (default: NEW's name)")
-    parser.add_argument("--allow-inconclusive", action="store_true", help="exit with 0 on that")
+    parser.add_argument(
+        "--allow-inconclusive", action="store_true", help="exit with 0 on an inconclusive verdict"
+    )
     parser.add_argument("--strict", action="store_true", help="override --allow-inconclusive")
     parser.add_argument("--task", metavar="NAME", help="grade the outputs as this task first")
     parser.add_argument("--config", metavar="FILE", help="the matrix, for [accuracy] and tasks")

@@ -1,4 +1,33 @@
-"""`quantgate explain`: spend more loads to confirm why a check fails."""
+"""`quantgate explain`: confirms why a check fails, by running it again with changes.
+
+# Details
+
+It exits with 0 whatever it finds, except under `--git-bisect`. For each failed check:
+
+1. It runs the check again.
+2. It puts back all the arguments, variables and config keys that have changed. If that helps, it
+   puts back up to eight of them one at a time. A secret, a path or a long value cannot be put back,
+   since the snapshot does not hold it.
+3. If no setting explains a drift failure, it runs the checkpoint on a second engine:
+   `--other-engine`, or else one that is listed or installed. If that agrees with the snapshot, the
+   fault is in your engine. If it agrees with this run, the fault is in the checkpoint or in
+   something that both engines share. It also names the first block at which they differ.
+4. It writes `quantgate-results/explain/BUILD/reproduce.py`, which needs only the engine, and exits
+   with 1 while the fault is there. The script holds the one prompt whose logprobs moved most, but
+   no secret and no question of a gated data set. There is none if that prompt alone stays near its
+   noise.
+
+For a build that passes, or fails only its budget, it gives each module's share of the KL. That
+takes one backward pass, the `transformers` extra, and memory and free disk for the unquantized
+model. The shares are of the weights alone, so the output says how much of the measured KL they
+explain. Scales that AWQ or SmoothQuant moved between layers are undone first. It does not work on a
+rotated checkpoint or a server.
+
+`--pythons` and `--revisions` take at most four loads for eight entries, and skip one that cannot be
+judged. `--git-bisect` exits with 0 for a pass, and with 1 for a failure or for a crash or a NaN
+after the load. It exits with 125 for an engine that does not start or an `inconclusive` verdict,
+and with 128, which stops the bisection, for a mistake in the command or the snapshots.
+"""
 
 import textwrap
 import traceback
@@ -88,17 +117,18 @@ def _run(parser: ArgumentParser, argv: list[str]) -> int:
 
 
 def _declare(parser: ArgumentParser) -> None:
-    parser.epilog = "No snapshot, history or results.json is changed. docs/explain.md says more."
+    parser.epilog = "It takes the options of `quantgate run`, and changes no snapshot or history."
+    parser.usage = "%(prog)s [-k TEXT] [options]"
     parser.add_argument(
         "-k",
         metavar="TEXT",
-        help="the checks with TEXT in their KIND[VARIANT-WORKLOAD] (default: those that failed in "
-        "the last run, or else the drift checks)",
+        help="the checks whose name, KIND[BUILD-WORKLOAD], holds TEXT (default: those that failed "
+        "in the last run, or else the drift checks)",
     )
     parser.add_argument(
         "--no-attribution",
         action="store_true",
-        help="do not share out a build's drift among its modules, which loads the whole model",
+        help="do not measure each module's share of the KL, which loads the unquantized model",
     )
     ways = parser.add_mutually_exclusive_group()
     ways.add_argument("--other-engine", metavar="NAME", help="the engine to compare with")
@@ -131,7 +161,7 @@ def _listed(parsed: Namespace) -> list[str]:
 def _only(chosen: Mapping[Variant, list[CheckSpec]]) -> tuple[Variant, list[CheckSpec]]:
     if len(chosen) > 1:
         ids = ", ".join(variant.id for variant in chosen)
-        raise InputError(f"bisecting is for one variant. Choose it with -k, from {ids}")
+        raise InputError(f"bisecting is for one build. Choose it with -k, from {ids}")
     return next(iter(chosen.items()))
 
 

@@ -1,4 +1,17 @@
-"""`quantgate generate`: batch inference to files."""
+"""`quantgate generate`: batch inference to files.
+
+# Details
+
+Rows stream to disk in input order, with `NAME_meta.json` beside them. A rerun with other settings
+is refused. A prompt that does not fit in the context gets an `error` in its row, and the command
+then exits with 1. `--task greedy` writes the greedy outputs of a prompt file.
+
+Runs are averaged only if their meta files agree on the weights, the model config, the engine
+arguments, the items, the prompts and the sampling, and if no two sampled runs have one seed. The
+machine, the versions and capacity arguments such as `batch_size` may differ. Otherwise `generate`
+refuses the run, `compare` is `invalid`, and `score` gives no mean. Copy a run together with its
+meta file: without one, only the model and the quantization in its rows are checked.
+"""
 
 import re
 from argparse import ArgumentParser, Namespace
@@ -25,7 +38,7 @@ _OPTIONS = {
     "name": option("the output file's name, without its suffix", "NAME"),
     "run-offset": option("number the runs from N, to add to earlier ones", "N", int),
     "raw-cells": flag("do not escape TSV cells that look like formulas"),
-    "variant": option("which variant of the matrix to run", "ID"),
+    "variant": option("the id of the build to run, if the matrix has several", "ID"),
 }
 
 
@@ -35,7 +48,8 @@ def main(parser: ArgumentParser, argv: list[str]) -> int:
     parser.add_argument("--task", dest="qg_task", required=True, **names)
     parser.add_argument("--out", required=True, **option("the folder to write in", "DIR", Path))
     add_options(parser, "", output=_OPTIONS)
-    add_options(parser, engine=options.MATRIX)
+    add_options(parser, "qg_", ("model", "quant", "engine"), engine=options.MATRIX)
+    parser.usage = "%(prog)s --task NAME --out DIR [options]"
     arguments.add_for_generating(parser)
     parser.set_defaults(run_offset=0)
     parsed = parser.parse_args(argv)
@@ -85,7 +99,7 @@ def _only_variant(matrix: Matrix, parsed: Namespace) -> Variant:
         variants = [variant for variant in variants if variant.is_reference] or variants
     if len(variants) > 1:
         raise InputError(
-            "generate runs one variant. Narrow it with --engine, --model and --quant, or pass "
+            "generate runs one build. Narrow it with --engine, --model and --quant, or pass "
             f"--variant with one of: {', '.join(variant.id for variant in variants)}"
         )
     return variants[0]

@@ -31,7 +31,7 @@ def main(parser: ArgumentParser, argv: list[str]) -> int:
     if parsed.github and _runs_on_a_cpu(parsed.folder):
         names |= _PULL_REQUEST
     elif parsed.github:
-        print("Wrote no workflow for pull requests: every variant runs on vLLM, which needs a GPU.")
+        print("Wrote no workflow for pull requests: every build runs on vLLM, which needs a GPU.")
     files = {name: (templates / source).read_text("utf-8") for name, source in names.items()}
     if parsed.github:
         files[CONFIG_NAME] = files[CONFIG_NAME].replace(_PRODUCTION, _PRODUCTION.replace("# ", ""))

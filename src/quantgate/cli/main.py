@@ -11,19 +11,19 @@ from importlib import import_module
 from quantgate.errors import QuantgateError
 
 # Each is a module beside this one, with `main(parser, argv)`. Only the one in use is imported.
-_COMMANDS = {
-    "check": "say whether checkpoints are sound, with nothing recorded first",
-    "run": "measure throughput and gate drift, with the shipped tests",
-    "explain": "confirm why a check fails, or show where a build's drift comes from",
-    "tune": "choose each module's precision, and build the best checkpoint within a budget",
-    "init": "write a quantgate.toml and an example test",
-    "prepare": "build and cache the quantized checkpoints of a matrix",
-    "generate": "run a task on a model, and write the answers to files",
+COMMANDS = {
+    "check": "say whether a quantized checkpoint is sound, with nothing recorded first",
+    "run": "record builds, or check that their drift, speed and accuracy have not got worse",
+    "report": "write an HTML, Markdown or CSV report on one run or on a history of runs",
+    "explain": "confirm why a check fails, or show which modules a build's drift comes from",
+    "init": "write a quantgate.toml, an example test and, if asked, CI workflows",
+    "tune": "build the best mixed-precision checkpoint within a size or a KL budget",
+    "selftest": "plant faults in a copy of your model, and show which the gates catch",
+    "prepare": "build and cache the quantized checkpoints that quantgate.toml lists",
+    "merge": "combine the results of a run that was split into shards",
+    "generate": "run a task on one build, and write its answers to files",
     "score": "grade stored answers, with no engine",
     "compare": "compare two sets of stored answers, item by item",
-    "selftest": "plant faults in your model, and show which the gates catch",
-    "merge": "put the shards of a run together",
-    "report": "write a report on one run, two, or a folder of nights",
 }
 EXIT_BAD_INPUT = 2
 
@@ -48,12 +48,15 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _dispatch(words: list[str]) -> int:
     parser = argparse.ArgumentParser(
-        prog="quantgate", description="Gate the speed and the quality drift of quantized LLMs."
+        prog="quantgate",
+        description="Test the quality and the speed of quantized LLMs.",
+        epilog="Start with `quantgate check`. `quantgate COMMAND --help` lists its options.",
     )
     parser.add_argument("--version", action="store_true", help="show the version and exit")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND")
-    for name, summary in _COMMANDS.items():
-        commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+    for name, summary in COMMANDS.items():
+        description = f"{summary[0].upper()}{summary[1:]}."
+        commands.add_parser(name, help=summary, description=description, allow_abbrev=False)
     chosen = parser.parse_args(words[:1])
     if chosen.version:
         print("quantgate", import_module("importlib.metadata").version("pytest-quantgate"))

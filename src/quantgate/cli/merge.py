@@ -1,4 +1,21 @@
-"""`quantgate merge`: the shards of a run, as one."""
+"""`quantgate merge`: the shards of a run, as one.
+
+# Details
+
+Shards split the builds, and must all select the same tests. While recording, a build stays with its
+reference. A shard reads the history, but only the merged run is added to it. A merge that is
+refused replaces the last merge's results with its error.
+
+The shards of one run have the same `QUANTGATE_RUN_ID`, or else the same run of GitHub Actions,
+GitLab CI or Buildkite. `merge` must have the same id, or none. With an id, you can repeat a single
+shard. A shard that began over 20 hours before another is always taken to be left from an earlier
+run. Without an id, so is a shard in these cases:
+
+- It began before the end of a run that another shard replaced, or before the last whole merge into
+  `--out`, and the other shard began after that.
+- It had ended when a shard with a lower number began again in a used folder.
+- Every shard began before the last whole merge into `--out`.
+"""
 
 import sys
 from argparse import ArgumentParser

@@ -22,8 +22,15 @@ _BUILDER_EXTRAS = {"compressor": "quantize", "sparse": "transformers", "gguf": "
 
 
 def main(parser: ArgumentParser, argv: list[str]) -> int:
-    parser.epilog = "Prints each variant's id and the path of its weights, separated by a tab."
-    add_options(parser, matrix=options.MATRIX, run={k: options.RUN[k] for k in ("out", "strict")})
+    parser.epilog = "Prints each build's id and the path of its weights, separated by a tab."
+    parser.usage = "%(prog)s [options]"
+    add_options(
+        parser,
+        "qg_",
+        ("config", "model", "quant"),
+        matrix=options.MATRIX,
+        run={k: options.RUN[k] for k in ("out", "strict")},
+    )
     parser.add_argument(
         "--requirements",
         action="store_true",

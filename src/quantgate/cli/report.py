@@ -1,4 +1,26 @@
-"""`quantgate report`: one run, two, or a folder of nights."""
+"""`quantgate report`: one run, two, or a folder of nights.
+
+# Details
+
+The exit status is 2 if the run cannot be read, and earlier reports under the given names are then
+removed. A history's runs after the reported one are left out. The HTML page loads nothing and runs
+no script. Results and reports quote your drift prompts and the model's answers, so share them as
+you would those.
+
+A run in which a build was down neither begins a failure nor ends one. The suggested commands are
+made from the run's own command line, so run them where it ran. A rerun replaces
+`quantgate-results`, and its report is at best `inconclusive` while it leaves out a check that was
+red the run before.
+
+Of a model's builds that are not red, the fastest or the cheapest is named only if its 95% interval
+is clear of every other's. Speed is that of the first throughput workload, and cost that of the
+first sweep, if there is one. With three or more runs, the interval is over the last 20 of the same
+workload, weights and hardware since the speed was last accepted, and what the builds have in common
+in a run is taken out. With fewer, or if a build's speed has just failed, it comes from the last
+run.
+
+The figures under `--base` come from each snapshot's content, and not from its `summary`.
+"""
 
 import os
 import sys
@@ -32,13 +54,17 @@ def main(parser: ArgumentParser, argv: list[str]) -> int:
         metavar="DIR",
         help="a run's results or a folder of them; older first",
     )
-    parser.add_argument("--html", type=Path, metavar="FILE", help="one self-contained page")
-    parser.add_argument("--markdown", type=Path, metavar="FILE", help="fits a pull request comment")
-    parser.add_argument("--csv", type=Path, metavar="FILE", help="every check of every run")
+    parser.add_argument("--html", type=Path, metavar="FILE", help="write one self-contained page")
+    parser.add_argument(
+        "--markdown", type=Path, metavar="FILE", help="write what fits a pull request comment"
+    )
+    parser.add_argument("--csv", type=Path, metavar="FILE", help="write every check of every run")
     parser.add_argument(
         "--base", metavar="REF", help="also say how the snapshots differ from this git revision's"
     )
-    parser.add_argument("--snapshots", metavar="DIR", help="with --base (default: snapshots)")
+    parser.add_argument(
+        "--snapshots", metavar="DIR", help="the folder that --base compares (default: snapshots)"
+    )
     parsed = parser.parse_intermixed_args(argv)
     formats = {Output.HTML: parsed.html, Output.MARKDOWN: parsed.markdown, Output.CSV: parsed.csv}
     targets = {output: path for output, path in formats.items() if path}

@@ -1,4 +1,11 @@
-"""`quantgate run`: the shipped benchmarks, from any folder."""
+"""`quantgate run`: the shipped benchmarks, from any folder.
+
+# Details
+
+A run writes `results.json` and the engines' logs in `--out`. The sampling options apply to timed
+rounds only: drift sets its own, and a task's are in its table. Under pytest, each option but
+`--snapshot-update` and `-k` has the prefix `--qg-`.
+"""
 
 import atexit
 import gc
@@ -24,8 +31,17 @@ _NO_REMOTE_WORKERS = (
 
 def main(parser: ArgumentParser, argv: list[str]) -> int:
     parser.usage = "%(prog)s [options] [pytest options]"
-    parser.epilog = "Anything else goes to pytest, such as --snapshot-update, -k drift or -x."
-    add_options(parser, **options.GROUPS)
+    parser.epilog = (
+        "Any other option goes to pytest, such as -x. Exits with 0 only if every check was made, "
+        "and none failed or was inconclusive."
+    )
+    parser.add_argument(
+        "--snapshot-update",
+        action="store_true",
+        help="record the builds, in place of checking them",
+    )
+    parser.add_argument("-k", metavar="TEXT", help="only the checks that match, as in -k drift")
+    add_options(parser, "qg_", options.COMMON, **options.GROUPS)
     try:
         parsed, rest = parser.parse_known_args(argv)
     except SystemExit as stop:
@@ -52,6 +68,8 @@ def main(parser: ArgumentParser, argv: list[str]) -> int:
             f"--qg-launched-as={shlex.join(['quantgate', 'run', *argv])}",
             str(root / "benchmarks"),
             *settings.words("--qg-"),
+            *(["--snapshot-update"] if parsed.snapshot_update else []),
+            *([] if parsed.k is None else ["-k", parsed.k]),
             *rest,
         ]
     )

@@ -30,7 +30,11 @@ def main(parser: ArgumentParser, argv: list[str]) -> int:
         "Graded rows go to standard output as JSON Lines, the summary to standard error."
     )
     parser.add_argument(
-        "files", nargs="+", type=Path, metavar="FILE", help="several runs get a mean"
+        "files",
+        nargs="+",
+        type=Path,
+        metavar="FILE",
+        help="files of answers; several runs also get a mean",
     )
     parser.add_argument("--task", required=True, metavar="NAME", help=arguments.TASK_NAMES)
     parser.add_argument("--config", metavar="FILE", help="the matrix file, for a task of your own")

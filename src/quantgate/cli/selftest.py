@@ -1,4 +1,17 @@
-"""`quantgate selftest`: plant faults in the user's model, and show which the gates catch."""
+"""`quantgate selftest`: plant faults in the user's model, and show which the gates catch.
+
+# Details
+
+It records snapshots in a scratch folder, makes each change below to a scratch copy of your model,
+and runs your gates with your limits. A change counts as flagged if it would make a run red. Each
+change takes one drift check, and each of the two on speed takes four to six loads. A fault goes
+into the checkpoint where its format allows, and otherwise into the model, which is quantized again.
+A change that cannot be made, such as any to a server's weights, is listed as not applicable.
+
+Recording measures its noise with `batch` and `kernel`, so `precision` is the independent test of
+the limits. `forget`, `late-keys` and `prefix-cache` are for the presets `long-context`,
+`long-answers` and `under-load`.
+"""
 
 import json
 import sys
@@ -39,8 +52,11 @@ def main(parser: ArgumentParser, argv: list[str]) -> int:
         default=0,
         help="plant each fault of one layer N times, in seeded random layers and not in the middle",
     )
+    parser.usage = "%(prog)s [options]"
     add_options(
         parser,
+        "qg_",
+        ("model", "quant", "engine"),
         matrix=options.MATRIX,
         drift={k: v for k, v in options.DRIFT.items() if k not in _NOT_HERE},
         throughput={k: v for k, v in options.THROUGHPUT.items() if k not in _NOT_HERE},

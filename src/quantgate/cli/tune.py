@@ -1,4 +1,37 @@
-"""`quantgate tune`: choose a precision for each module, build the checkpoint, and measure it."""
+"""`quantgate tune`: choose a precision for each module, build the checkpoint, and measure it.
+
+# Details
+
+`--quant` is `w4a16` or `w8a16` for round-to-nearest, `gptq`, `awq`, or a GGUF type. `--max-bits`
+counts as `bits_per_weight` does. `--max-kl` keeps a margin of 6%, since the gate may run on other
+hardware, and usually takes one to four builds, of which at most two are on disk. A budget that
+cannot be met is refused, with the nearest one that can. An existing checkpoint is never
+overwritten. The matrix file's `recipe`, `args` and `python` apply.
+
+1. One backward pass over about 8,192 tokens, in texts cut to 2,048, estimates the KL that each
+   candidate precision of each module would add. The estimate is of the second order, and runs high
+   for very large errors. It is cached, so another budget costs only its build. The model is in
+   memory once.
+2. HiGHS picks one candidate for each group of modules, as a knapsack problem.
+3. The drift check measures the result. A build with one precision throughout is measured too, if it
+   is within half a bit of the mix, and the better is kept.
+
+The KL is measured on held-out prompts, which under `--max-kl` also decide which build is kept. With
+`--prompts`, the drift workload's are held out, and up to 32 more are for tuning. A short file is
+halved, and needs at least eight. With none, it tunes on the recipe's `calibration` text, or else on
+the model's answers to other shipped prompts.
+
+- In compressed-tensors, the candidates are 4 or 8 bits in groups of 128, 64 or 32, which vLLM's
+  Marlin kernels run. Modules that engines fuse, such as q, k and v, share one candidate, as do all
+  the experts of a layer. Round-to-nearest errors stand in for those of GPTQ and AWQ.
+- In GGUF, they are the K-quants from `q2_k` to `q6_k`, `iq4_xs` and `q8_0`. Where rows are no
+  multiple of 256, they are `iq4_nl`, `q4_1`, `q5_0`, `q5_1` and `q8_0`. `llama-quantize` tries
+  each, in files on disk. The embeddings and the head keep the types of `--quant`.
+
+Activations and floating-point formats are not tuned. With other `--widths`, check that your engine
+has a kernel for them. Tuned checkpoints have been run on transformers and llama.cpp, but not on a
+GPU.
+"""
 
 import math
 import shlex
@@ -28,7 +61,8 @@ _BUDGETS = {
 
 
 def main(parser: ArgumentParser, argv: list[str]) -> int:
-    parser.epilog = "Run the same command again to resume. docs/tune.md says more."
+    parser.epilog = "Run the same command again to resume."
+    parser.usage = "%(prog)s --quant QUANT (--max-bits B | --max-kl K) --out DIR [options]"
     budget = parser.add_mutually_exclusive_group(required=True)
     for name, spec in _BUDGETS.items():
         budget.add_argument(f"--{name}", **spec)
@@ -38,6 +72,8 @@ def main(parser: ArgumentParser, argv: list[str]) -> int:
     shown_options = ("prompts", "max-prompts", "prompt-seed", "max-tokens")
     add_options(
         parser,
+        "qg_",
+        ("model", "quant", "prompts"),
         model={name: spec for name, spec in options.MATRIX.items() if name != "checkpoint"},
         prompts={name: options.DRIFT[name] for name in shown_options},
     )
@@ -68,7 +104,7 @@ def _request(parsed: Namespace) -> Request:
     variants = {(v.engine, v.model): v for v in reversed([*matrix.variants.values()])}
     if len(variants) != 1:
         ids = ", ".join(matrix.variants)
-        raise InputError(f"tune builds one variant. With --engine and --model, choose from: {ids}")
+        raise InputError(f"tune makes one build. With --engine and --model, choose from: {ids}")
     [variant] = variants.values()
     plain = (table for table in matrix.drift.values() if not (table.preset or table.task))
     return Request(

@@ -23,14 +23,20 @@ MATRIX = {
     "config": option(
         "the matrix file (default: the nearest quantgate.toml, else the shipped one)", "FILE"
     ),
-    "engine": option("run this engine; may be repeated", "NAME", many=True),
-    "reference": option("compare with this quantization, for a model with no bf16", "QUANT"),
+    "engine": option(
+        "transformers (default), vllm, llamacpp, openai or chat; may be repeated", "NAME", many=True
+    ),
+    "reference": option("the reference's quantization, for a model with no bf16 release", "QUANT"),
     "reference-engine": option("compare drift and tasks with this engine's bf16", "NAME"),
-    "model": option("run this Hub id or folder; may be repeated", "MODEL", many=True),
-    "quant": option("run this quantization; may be repeated", "QUANT", many=True),
+    "model": option(
+        "the unquantized model: a Hub id or a folder; may be repeated", "MODEL", many=True
+    ),
+    "quant": option(
+        "a quantization, such as bf16, nf4 or q4_k_m; may be repeated", "QUANT", many=True
+    ),
     "revision": option("the model's branch, tag or commit on the Hub", "REV"),
     "checkpoint": option(
-        "gate these ready-made weights; may be repeated", "[QUANT=]PATH", many=True
+        "weights that are already quantized; may be repeated", "[QUANT=]PATH", many=True
     ),
     "adapter": option("apply this LoRA adapter to each build and its reference", "PATH|NAME"),
     "arg": option("an engine argument, such as batch_size=4", "KEY=VALUE", many=True),
@@ -60,11 +66,17 @@ THROUGHPUT = {
     ),
     "shared-prefix": option("begin every request with the same N tokens", "N|logged"),
     "slo": option(
-        "the seconds within which a request counts as goodput", "ttft=S,tpot=S", many=True
+        "latency targets in seconds; requests that meet them are goodput",
+        "ttft=S,tpot=S",
+        many=True,
     ),
     **SAMPLING,
-    "price-per-hour": option("what the hardware costs, to work out that of tokens", "PRICE", float),
-    "history": option("gate speed on the earlier runs in this folder, and add this one", "DIR"),
+    "price-per-hour": option(
+        "the hardware's price, for the cost of a million tokens", "PRICE", float
+    ),
+    "history": option(
+        "compare speed with the earlier runs in this folder, and add this run", "DIR"
+    ),
     "accept-speed": flag("take this run's timings as the new baseline in the history"),
     "show-outputs": flag("print the last round's outputs"),
 }
@@ -76,9 +88,11 @@ DRIFT = {
     ),
     "prompts": option("measure drift on these prompts in place of the shipped ones", "FILE"),
     "max-prompts": option("use no more than N prompts", "N", int),
-    "prompt-seed": option("draw them at random with this seed, not from the top", "N", int),
+    "prompt-seed": option("sample the prompts at random, with this seed", "N", int),
     "max-tokens": option("tokens compared for each prompt", "N", int),
-    "quick": flag("judge drift by teacher-forced scoring alone, as for a pull request"),
+    "quick": flag(
+        "score the reference's text and generate nothing: faster, but misses decoding faults"
+    ),
     "trace": flag("take the layer trace even where it needs one more load, as on compiled vLLM"),
     "accept-files": flag("with --snapshot-update: accept a checkpoint's own tokenizer and configs"),
 }
@@ -86,14 +100,19 @@ TASK_DATA = {
     "data": option("the task's rows: a file, a folder or a data set on the Hub", "SOURCE"),
     "limit": option("use only this many of the task's items", "N", int),
 }
-ACCURACY = {"task": option("gate on this task; may be repeated", "NAME", many=True), **TASK_DATA}
+ACCURACY = {
+    "task": option(
+        "check accuracy on this task, such as gsm8k; may be repeated", "NAME", many=True
+    ),
+    **TASK_DATA,
+}
 RUN = {
     "out": option(f"the folder for results and logs (default: {DEFAULT_OUT})", "DIR"),
     "snapshots": option("the folder of snapshots (default: snapshots)", "DIR"),
     "accept-regression": flag("with --snapshot-update: also accept a build that has got worse"),
-    "shard": option("run only part I of N of the variants", "I/N"),
-    "allow-skips": flag("pass though checks are skipped, as where an engine or a GPU is missing"),
-    "allow-inconclusive": flag("pass though checks have too little evidence to pass or fail"),
+    "shard": option("run only part I of N of the builds", "I/N"),
+    "allow-skips": flag("exit with 0 even if checks are skipped, as when a GPU is missing"),
+    "allow-inconclusive": flag("exit with 0 even if checks have too little evidence for a verdict"),
     "no-skips": flag("fail skipped checks (the default), even if allow-skips is given too"),
     "strict": flag("fail xfailed checks too, and override allow-skips and allow-inconclusive"),
 }
@@ -104,6 +123,8 @@ GROUPS = {
     "accuracy": ACCURACY,
     "run": RUN,
 }
+# What `quantgate run --help` lists first.
+COMMON = ("model", "quant", "checkpoint", "engine", "prompts", "task", "history", "config")
 ALL = {name: spec for group in GROUPS.values() for name, spec in group.items()}
 # They change what is stored, which run fails or how much it sees. `quantgate explain` does none.
 NOT_FOR_EXPLAIN = (
