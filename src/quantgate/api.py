@@ -1,4 +1,14 @@
-"""`quantgate.run` and `quantgate.check`: the checks from Python, without pytest."""
+"""`quantgate.run` and `quantgate.check`: the checks from Python, without pytest.
+
+# What is public
+
+These keep working in later releases: the commands and their options, the matrix keys,
+`QUANTGATE_CACHE`, the stored formats, test ids such as
+`test_drift[vllm-SmolLM2-135M-Instruct-gptq-default]`, the fixtures, the names on this page, and the
+entry points `quantgate.engines` and `quantgate.engine_specs`.
+
+Every submodule is internal, and the wording of messages and reports may change.
+"""
 
 import json
 import logging
@@ -41,10 +51,12 @@ def run(
     """Run the checks of a matrix, write `results.json`, and return the results.
 
     `kinds` chooses among "drift", "speed" and "accuracy". `update` records snapshots, as
-    `--snapshot-update` does. `options` are those of `quantgate run`, with underscores.
+    `--snapshot-update` does. `options` are those of `quantgate run`, with underscores. One that may
+    be repeated takes a list, and `arg` and `checkpoint` also take a dict.
 
-    A failed check is a result: see `ok` and `checks`. `InputError` is raised for a run that
-    cannot start.
+    The result has the fields of `results.json` as attributes, and `ok`, which is true if the
+    command would exit with 0. A failed check is a result. A run that cannot start raises
+    `InputError`.
     """
     # The folder comes first, so that a run that is refused for another option is recorded too.
     places = _given({"config": config, "out": options.get("out")})

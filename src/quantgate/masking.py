@@ -3,6 +3,31 @@
 In settings, a secret is known by its place: its key, the flag before it, or its part of a URL.
 `hidden` replaces those, and `remember` keeps their values so that `mask` finds them in free text,
 such as a log. An engine's own process imports this module, so it uses the standard library alone.
+
+# Secrets
+
+Snapshots, results, logs, reports and test output hold `(hidden)` in place of a secret. quantgate
+looks for secrets in `args`, `env`, `quantizer_args`, the options and its own environment:
+
+- By name: `HF_TOKEN`, `apikey`, `client_secret`, `DB_PASSWORD`, `headers.Authorization`, and the
+  variable that `api_key_env` names. `max_tokens`, `eos_token` and a dummy such as
+  `api_key = "EMPTY"` are no secrets.
+- By flag or label: `["--hf-token", "S"]`, `"--api-key=S"`, `"Authorization: Bearer S"`.
+- By form: a token of the Hugging Face Hub, OpenAI or GitHub, under any name.
+- In a URL: `https://user:S@host`, `https://host/?token=S`.
+
+Changing a secret is no change to a snapshot or the history. A suggested command names the variable
+that holds the secret, or else `$SECRET_1` for you to set.
+
+A secret may have an ordinary name, so only these arguments and variables are stored as they are:
+numbers, switches, flags, words that choose among an engine's options, and the names of a model, a
+file or a server. Any other value is kept as a hash, such as `(hash 873b)`, which still shows a
+change. It is also masked in logs and messages, unless it is a path, is made of plain words or holds
+a space.
+
+In free text, a secret is missed if it is split, is encoded other than for a URL or JSON, or has
+under 6 characters (8 for a word, 12 for a number). Prompts and the model's answers are stored as
+they are.
 """
 
 import json

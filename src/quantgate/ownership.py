@@ -1,8 +1,15 @@
-"""Decides which files may be replaced or removed: only those that quantgate wrote.
+"""Decides which files may be replaced or removed.
 
 An output at a path that the user chooses is recognized by how it starts, which also holds for a
-copy from another machine. Logs, graded answers and snapshots are at paths that quantgate makes
-from a variant's name, and are its own by that name.
+copy from another machine.
+
+# Your files
+
+quantgate replaces or removes only files that it wrote. Where you choose the path, as with `--out`
+or `--html`, the file there must be missing, empty, or an earlier output of the same kind. Anything
+else stops the command. Logs, graded answers and snapshots have paths that are made from a build's
+name, and count as quantgate's by that name. `generate` never rewrites an export that you have
+edited. A run locks its results folder, so a second run there is refused.
 """
 
 import re

@@ -1,4 +1,18 @@
-"""The steps of an accuracy check: which snapshots apply, what is measured and what is stored."""
+"""The steps of an accuracy check: which snapshots apply, what is measured and what is stored.
+
+# Accuracy
+
+- `score`, `reference_score`, `items`: the two scores, and the items that they are over.
+- `drop`, `p_value`: the reference's score less the build's, and its significance.
+- `right_to_wrong`, `wrong_to_right`: the items whose scores changed.
+- `recovery`: the score over the reference's, as on model cards. For `all tasks`, its mean over the
+  `tasks`.
+- `length_ratio`: the tokens in the build's answers over the reference's.
+- `relative_loss`: the loss in a metric that is not a share, such as perplexity.
+
+`drop`, `recovery`, `length_ratio` and `relative_loss` each have a 95% interval, with the endings
+`_low` and `_high`. A task adds its own figures, such as `lm_eval:acc`.
+"""
 
 from collections.abc import Iterable, Sequence
 from contextlib import closing
@@ -202,7 +216,7 @@ class CompareScores(_AccuracySteps):
         if differences:
             raise NotComparable(path, differences)
         if problem := mostly_empty(run_scores(reference.items)):
-            raise ReferenceUnusable(f"{problem} in {shown(path)}, so it shows too little.")
+            raise ReferenceUnusable(f"{problem} in {shown(path)}, so it cannot show a loss.")
         if self.variant.is_reference:
             return Snapshots(reference, provenance=reference.provenance)
         if context.options.is_standalone:

@@ -1,4 +1,51 @@
-"""Compares one task's scores with its baselines: on each metric and subtask, and on length."""
+"""Compares one task's scores with its baselines: on each metric and subtask, and on length.
+
+# Accuracy
+
+A build's scores are paired item by item with the reference's (**`accuracy_drop`**) and with its own
+accepted scores (**`accuracy_regression`**). Several answers to one item count as their mean. The
+second gate counts only if it fails or would fail alone, or if the task has no gold answers.
+
+With the defaults, a task fails at p < 0.01 with a drop of 1 point or more. Otherwise it passes if a
+drop of 5 points is ruled out. Right-or-wrong scores get the exact one-sided McNemar test and
+Tango's interval, and with a tolerated drop Tango's score test too. Other scores get a paired t
+test.
+
+- The interval runs from the one-sided bound at `alpha`, and from at least `min_drop` below the
+  drop, to the end of the 95% interval.
+- The tolerance is 0, or against the reference the budget's `accuracy_drop`. The largest acceptable
+  loss is `max_drop` more, or halfway from the tolerance to the baseline's whole score if that is
+  less.
+- For a metric such as perplexity, the figure is the relative loss. The tolerance is
+  `relative_loss`, or against the build's own scores `min_drop`. A perplexity of over twice what a
+  pass allows fails on any number of items.
+- **`length_ratio`** judges the answers' tokens over the reference's, if you set that budget. A pass
+  rules out twice the growth that it allows.
+- **`likeness`**, with no gold answers, is chrF++ against the reference's outputs. It fails under a
+  tenth of the full score. For the reference, or with no accepted scores for these items, a pass
+  must rule out `max_drop` under the full score.
+
+With several metrics or subtasks, the main metric on all the items gets half of the significance
+level, and the others share the rest. The main metric is the first, unless it scores under half of
+the best. A subtask counts only if it fails, or if it would fail alone and has lost half its score.
+F1 and MCC are tested over all the items, with the jackknife's standard error. F1 is that of class
+1, or the mean over more than two classes.
+
+Multiple choice by log-likelihood also has `gold_probability`, the right choice's share of the
+probability. It shows a change on fewer items. A build may be less sure than bf16 and no less right,
+so it is gated only against its own accepted scores.
+
+A check is `invalid` if the build has no accepted scores, if recorded items are missing from the
+data, if a sampled task has fewer `runs` than its snapshot, if the grader has been corrected since,
+or if over half of the reference's answers are empty. With `limit`, a run is compared on the
+recorded items that it has. A reference that scores too little to show the loss of half its score is
+`inconclusive`, and never replaces a better one.
+
+The gate **`power`** refuses to record a task that is too small for its limits. It passes if
+`drop + (z + 1.96) * standard_error` is within the largest acceptable loss. `z` is that of the
+test's level, and `drop` is the measured one, kept between 0 and the tolerance. The error comes from
+the items that differ from the reference's, or from two runs of a sampled reference.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace

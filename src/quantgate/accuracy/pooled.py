@@ -1,7 +1,16 @@
 """One verdict for a build across its tasks.
 
-Quantization lowers all tasks together, so their items as one sample show a drop that none shows
-alone.
+# Accuracy across tasks
+
+Quantization lowers all tasks together. So a build with several tasks also gets a check named
+`all tasks`, which tests all their items as one sample. Each task keeps its own verdict too.
+
+- It is made after the build's last test, and before any snapshot is stored. A failure is in the
+  exit status and the JUnit file, though no test holds it.
+- It needs all the matrix's tasks. With only some, as under `-k`, there is a note in its place.
+- If tasks have their own `max_drop`, it takes their mean over the items.
+- It leaves out a task with no gold answers or no metric that is a share, one under `xfail`, and one
+  that grades the same answers as a larger task.
 """
 
 import math

@@ -1,4 +1,17 @@
-"""The weights that a variant loads: ready-made, or built into the cache if they are missing."""
+"""The weights that a variant loads: ready-made, or built into the cache if they are missing.
+
+# Building
+
+A build with no `checkpoint` is made when it is first needed, or ahead of a run by
+`quantgate prepare`. Except in GGUF, the head, routers, vision towers, projectors and the gates of
+recurrent mixers stay unquantized. `sparse24` zeroes the two smallest of every four weights with no
+retraining, so expect it to fail on a small model. Nothing is built from a model that is published
+only in a quantized format.
+
+Checkpoints are kept in `$QUANTGATE_CACHE`, by default the user's cache folder, keyed by weights,
+recipe and tool version. Parallel runs share one, and a half-built one is never used. Nothing is
+evicted, and anything in the cache may be deleted.
+"""
 
 import shutil
 import sys

@@ -1,6 +1,34 @@
 """Reads the format that a checkpoint's own files declare, in each vendor's terms.
 
 Engines' processes import this module, so it uses the standard library alone.
+
+# Formats
+
+A checkpoint's label comes from its config, and is then checked against the loaded layers. A build
+whose weights do not match its label is `invalid`.
+
+*Run* means gated on a CPU with the real engine. *Layers* means that the format was detected in
+layers which vLLM 0.35's own classes made for an A100, an H100 and a B200, but no kernel ran. *Read*
+means written from the library's source alone.
+
+| Format | transformers | vllm |
+|---|---|---|
+| compressed-tensors: W8A8 | run | run |
+| compressed-tensors: W8A16, W4A16, FP8, FP8 by block, NVFP4, MXFP4 | run | layers |
+| compressed-tensors: W4A8 | run | layers, only for FP8 activations on an H100 |
+| compressed-tensors: mixed groups, a quantized KV cache | run | read |
+| GPTQ, AWQ, AutoRound, Quark, torchao, `quant_method = "fp8"` | read, with its package | layers |
+| ModelOpt | refused, since it would load without its scales | layers |
+| Native MXFP4, as in gpt-oss | run | layers |
+| bitsandbytes | run | read |
+
+- A note names a fallback kernel, such as FP8 that runs as `fp8a16` on an A100, and scales for a KV
+  cache that the engine does not use. transformers leaves the inputs of fused experts unquantized,
+  which is such a fallback.
+- A note says when under 80% of the weights are quantized, as with nf4 on a mixture of experts.
+- An unknown format is labelled `unknown`, and is judged on its outputs.
+- A server's weights cannot be inspected. Their size, if the server reports it, must fit the label,
+  and a quantized build's logprobs must differ from the reference's.
 """
 
 import json

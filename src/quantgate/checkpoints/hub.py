@@ -1,4 +1,11 @@
-"""Downloads from the Hugging Face Hub, at one commit for a whole run."""
+"""Downloads from the Hugging Face Hub, at one commit for a whole run.
+
+# The Hub
+
+A branch is resolved to a commit once in a run, and parallel workers share that commit. If the Hub
+fails, or is silent for 30 seconds, the commit in the cache is used. Shards on different machines
+each resolve the branch, so give those a `revision`.
+"""
 
 import errno
 import os

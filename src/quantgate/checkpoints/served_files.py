@@ -2,6 +2,26 @@
 
 The gates give every build the model's token ids and end tokens, so that their outputs compare. A
 server uses the checkpoint's own tokenizer, chat template and generation config instead.
+
+# The checkpoint's own files
+
+Each drift check compares a checkpoint's tokenizer, chat template and configs with the model's. It
+does so on your prompts, on six of its own that include tools, and on the whole vocabulary. That
+goes for the reference's checkpoint too. The gate `files` fails, and names the file, if any of these
+differs or cannot be read:
+
+- the vocabulary, or the tokens of any prompt;
+- the end tokens, or any setting of the generation config but its sampling defaults;
+- any setting of `config.json` that the model reads, with transformers' defaults filled in;
+- a setting of the image processor that both state, or the lack of a processor.
+
+These only get a note: sampling defaults, padded sizes, untied embeddings, a longer context, a
+quantization tool's own keys, no tokenizer at all, and a file that differs but gives the same
+tokens.
+
+To accept a difference, record with `--accept-files`. Any further difference fails again. For a GGUF
+file, the chat template, the end token and the constants in its metadata are compared, and llama.cpp
+runs its tokenizer on sample texts. A server's files cannot be seen.
 """
 
 import json

@@ -1,6 +1,14 @@
 """Finds the parts of a transformers model by their shape: decoder blocks, experts and routers.
 
 Names differ from one family to the next, so none is relied on. It runs in child processes.
+
+# Architectures
+
+Blocks, experts, routers and vision towers are found from a model's structure. Mixtures of experts,
+hybrids with state-space or linear attention, and vision-language models all load, build and gate.
+On text, that is tested on transformers with 13 tiny random architectures. Mistral's `tekken.json`
+needs `mistral-common`. A repository with only `consolidated*` weights is for vLLM, on which that
+layout has not been run.
 """
 
 import copy

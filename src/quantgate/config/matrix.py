@@ -1,4 +1,28 @@
-"""From a matrix file and options to the variants and workloads of a run."""
+"""From a matrix file and options to the variants and workloads of a run.
+
+# The file
+
+quantgate reads the file given as `--config`, or else the nearest `quantgate.toml` in the current
+folder or above it, up to the top of the git repository. pytest tries the current folder and its
+rootdir first. With no such file, the shipped matrix runs, with a warning unless `--model` is given.
+
+`snapshots` and `quantgate-results` are beside the nearest `quantgate.toml`, even under `--config`,
+or else in the current folder. Paths in the file are relative to the file.
+
+These are errors: an unknown key, a `[budget]` table that matches no build, and two budgets, builds,
+workloads or tasks whose names differ only by letter case or an alias.
+
+Test ids, snapshots and the history are keyed by engine, model, quantization and `name`. A folder
+counts by its own name. The revision, the checkpoint and the arguments are not in the key, because
+changes to them are what the gates judge. A build's reference is the unnamed bf16 of the same engine
+and model, or else the bf16 with the same `name`.
+
+`--engine`, `--model`, `--quant` and `--preset` select what the file lists, and add what it does
+not. The other options override keys. A build that an option adds keeps the `budget` of the entries
+of its quantization: those of its own model if that is listed, and the strictest value of each key
+if several apply. An entry's `budget` never passes to another quantization. A `--checkpoint` whose
+format would lose it such a budget is refused.
+"""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -223,7 +247,7 @@ def _unused_budgets(
         return
     for name in sorted(budgets.keys() - present):
         yield (
-            f"[budget.{name}] matches no variant, so it limits nothing. The variants are "
+            f"[budget.{name}] matches no build, so it limits nothing. The builds are "
             f"{', '.join(present)}: correct its name, list such a variant, or remove it."
         )
 
@@ -250,6 +274,6 @@ def _refuse_collisions(variants: Sequence[Variant]) -> None:
         # Letter case is ignored, as some file systems ignore it.
         if variant.id.casefold() in seen:
             raise InputError(
-                f"two variants are both {variant.id}: give one a `name` in the matrix file"
+                f"two builds are both {variant.id}: give one a `name` in the matrix file"
             )
         seen.add(variant.id.casefold())

@@ -1,4 +1,12 @@
-"""The quantizations that quantgate can make, and default budgets. A new one is a new row."""
+"""The quantizations that quantgate can make, and default budgets. A new one is a new row.
+
+# Quantizations
+
+A build's default KL budget comes from [plain rounding](gates.md#soundness). A build that cannot be
+compared with that gets the fixed budget below, which lets a sound build of a 135M model through.
+Larger models drift far less, so set your own. A checkpoint gets the budget of the coarsest scheme
+in it, and an unknown format that of 4 bits. A quantized KV cache makes it at least 0.15.
+"""
 
 import re
 from collections.abc import Iterable

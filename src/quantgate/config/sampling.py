@@ -17,6 +17,7 @@ UNSEEDED = -(2**31)
 class Sampling:
     """Sampling parameters. All are sent to the engine, so a model's own defaults never apply."""
 
+    #: The longest answer. The [sampling keys](matrix.md#sampling-keys) are fields too.
     max_tokens: int = 64
     temperature: float = 0.0
     top_p: float = 1.0
@@ -25,8 +26,11 @@ class Sampling:
     repetition_penalty: float = 1.0
     frequency_penalty: float = 0.0
     presence_penalty: float = 0.0
+    #: Ends an answer before any of these texts.
     stop: tuple[str, ...] = ()
+    #: Goes on past the end token.
     ignore_eos: bool = False
+    #: How many top logprobs to return for each token, up to 20.
     logprobs: int = 0
 
     def __post_init__(self) -> None:

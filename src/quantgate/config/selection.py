@@ -193,7 +193,7 @@ def shard_of(variants: Sequence[Variant], index: int, count: int, recording: boo
     keys = [v.reference_id if recording else v.id for v in variants]
     groups = list(dict.fromkeys(keys))
     if count > len(groups):
-        references = "references, and each variant is recorded beside its own"
+        references = "references, and each build is recorded beside its own"
         what = references if recording else "variants"
         raise InputError(
             f"{count} shards are too many: the matrix has {len(groups)} {what}. "

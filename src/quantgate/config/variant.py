@@ -25,25 +25,39 @@ def check_template_kwargs(kwargs: Mapping[str, Any]) -> None:
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
-    # GPTQ, AWQ, w4a16 and w8a16. Unset, the group size is the largest of 128, 64 and 32 that fits.
+    """How quantgate builds a checkpoint that the matrix does not name."""
+
+    #: The bits per weight, for `gptq` and `awq`.
     bits: int = 4
+    #: The weights that share a scale. Unset, the largest of 128, 64 and 32 that fits.
     group_size: int | None = None
-    # More layers to leave alone: a module's name, or "re:" and a regular expression for one.
+    #: More layers to leave unquantized: a module's name, or `re:` and a regular expression. One
+    #: that matches nothing is an error.
     ignore: tuple[str, ...] = ()
-    # GPTQ, AWQ and nvfp4: a prompt file or a `datasets` source. Unset, the model's own text.
+    #: For `gptq`, `awq` and `nvfp4`: a prompt file or a `datasets` source. Unset, the model's own
+    #: sampled answers to 48 shipped prompts. Use long rows of text like that which you serve. With
+    #: many short rows, GPTQ fits the huge activations of each first token, and does no better than
+    #: plain rounding.
     calibration: str | None = None
+    #: The configuration of that data set.
     calibration_config: str | None = None
+    #: Its split.
     calibration_split: str = "train"
+    #: Its column of text.
     calibration_column: str | None = None
+    #: The number of calibration rows.
     samples: int = 256
+    #: The most tokens in each.
     sample_tokens: int = 1024
-    # The interpreter that has llm-compressor, or the converter's dependencies.
+    #: The interpreter that has llm-compressor, or the dependencies of llama.cpp's converter.
     python: str | None = None
-    # GGUF: llama.cpp's tools, and more arguments for the quantizer, such as `--imatrix FILE`.
+    #: llama.cpp's converter, by its path or its name on PATH.
     converter: str = "convert_hf_to_gguf.py"
+    #: llama.cpp's quantizer, likewise.
     quantizer: str = "llama-quantize"
+    #: More arguments for the quantizer, such as `--imatrix FILE`.
     quantizer_args: tuple[str, ...] = ()
-    # Seconds that a build may take.
+    #: The seconds that building may take.
     timeout: float = 86_400.0
 
     def __post_init__(self) -> None:
@@ -96,7 +110,7 @@ class Budget:
 
 @dataclass(frozen=True, kw_only=True)
 class Variant:
-    """A model, a quantization and the engine that runs them.
+    """A build, as the matrix lists it: a model, a quantization and the engine that runs them.
 
     `model`, `checkpoint`, `adapter` and `tokenizer` are Hub ids or absolute paths.
     """

@@ -1,10 +1,20 @@
 """The one rule that turns a measured figure into a verdict.
 
-1. `fail` if the whole interval is beyond the tolerance.
-2. Otherwise `pass`, if the interval rules out the largest acceptable loss.
-3. Otherwise `inconclusive`, or `measured` where the gate does not have to decide yet.
+# The rule
 
-A budget is the same rule on an exact figure, with both limits at the budget.
+Each gate has a figure, an interval around it that includes the measured noise, and two limits: the
+*tolerance* and the *largest acceptable loss*.
+
+1. It is `fail` if the whole interval is beyond the tolerance.
+2. Otherwise it is `pass` if the interval rules out the largest acceptable loss.
+3. Otherwise it is `inconclusive`, after measuring as much more as the run can. A speed gate that
+   does not have to decide yet is `measured`.
+
+A budget is the same rule on an exact figure, with both limits at the budget. Each gate also states
+its minimum detectable effect: the change that would fail four times in five, at this run's noise.
+
+A check's verdict is the worst of its gates'. A build or a run is `measured` only if all its checks
+are, and a run in which nothing was judged fails.
 """
 
 import math
@@ -153,26 +163,34 @@ class Gate:
 
 
 class GateResult(Struct, frozen=True, kw_only=True):
-    """A decided gate. docs/gates.md gives each gate's name and unit."""
+    """A gate with its verdict, as `results.json` holds it."""
 
+    #: The [gate's](gates.md) name.
     name: GateName
+    #: Its verdict.
     verdict: Verdict
-    # The part of the workload that it judges, such as "2,048 tokens". Empty for the whole.
+    #: The part of the workload that it judges, such as `2,048 tokens`, a server's behaviour, or a
+    #: task's subtask and metric. Empty for the whole.
     group: str = ""
-    # For a speed gate, the metric that it judges.
+    #: For a speed gate or a chat server's, the metric that it judges.
     metric: str = ""
+    #: The figure.
     value: float | None = None
-    # The interval that was held against the limits. A missing bound is None.
+    #: The interval that was held against the limits. A missing bound is null.
     interval: tuple[float | None, float | None] | None = None
-    # The tolerance, and the largest acceptable loss.
+    #: The tolerance.
     limit: float | None = None
+    #: The largest acceptable loss.
     max_loss: float | None = None
+    #: `default`, `user`, `calibrated` (from measured noise) or `peer` (from plain rounding).
     limit_source: LimitSource = "default"
-    # The smallest `value` that would fail four times in five, at this run's noise.
+    #: The smallest `value` that would fail four times in five, at this run's noise.
     min_detectable: float | None = None
-    # How many prompts, items, runs or pairs it rests on, and about how many more would decide it.
+    #: The prompts, items, runs or pairs that it rests on.
     sample_size: int | None = None
+    #: About how many more would decide it.
     more_needed: int | None = None
+    #: How many prompts are far beyond the limit.
     ruined: int = 0
     # What the figure was worked out from, for the reason that a reader is given.
     basis: Basis | None = None

@@ -1,4 +1,16 @@
-"""Every threshold that a gate applies, and how a matrix shares out its false-alarm rate."""
+"""Every threshold that a gate applies, and how a matrix shares out its false-alarm rate.
+
+# False alarms over the matrix
+
+`false_alarms` is shared among all the statistical tests that the matrix holds, so `-k`, `--quant`
+and shards change no verdict. Accuracy gets 80% of it, since items are scarce. Drift and speed get
+10% each. A test's share sets the confidence of its lower bound. Budgets take no share, and
+`quantgate compare` is a single test.
+
+An accuracy result is measured again if it is `inconclusive`, or if it would fail alone but not at
+its share. That uses the recorded items which `limit` left out, or else four times the `runs` of a
+sampled task. Under `--allow-inconclusive`, an `inconclusive` result is left as it is.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace

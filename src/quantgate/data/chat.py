@@ -65,7 +65,7 @@ class ChatTemplate:
         if any(image_parts(messages)) and not self._writes_images:
             raise InputError(
                 f"prompt {prompt.id!r} has an image, for which the model's chat template has no "
-                "place. To test this model on text alone, set `images = false` on its variant, "
+                "place. To test this model on text alone, set `images = false` on its build, "
                 "and use prompts with no images."
             )
         if not self.exists:

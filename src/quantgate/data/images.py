@@ -1,6 +1,23 @@
 """Reads the images of a conversation, in the forms in which they are logged.
 
 Each becomes an `image_url` part with a data URL, which is what a chat server is sent.
+
+# Images
+
+A prompt may hold up to 16 images, each of up to 20 MB and 40 million pixels. Paths are relative to
+the prompt file.
+
+```json
+{"prompt": "Compare <image> with <image>.", "images": ["a.png", "b.png"]}
+```
+
+In `messages`, these content parts are read: `image_url` with a data URL, `image` with a `path`, the
+Responses API's `input_image`, and Anthropic's `source`. The images are part of the workload, so a
+snapshot is not comparable once one has changed.
+
+An image is never dropped. It is an error if an image is missing, damaged or on the web, or if the
+model or the engine takes none. Images are also refused in the `production` preset, in a task of
+your own, and when a chat server is timed.
 """
 
 import base64

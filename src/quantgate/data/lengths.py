@@ -1,4 +1,19 @@
-"""Reads requests from a serving log or a trace that has their token counts, and no text."""
+"""Reads requests from a serving log or a trace that has their token counts, and no text.
+
+# Logs of token counts
+
+`lengths` names a log in JSON Lines, JSON, CSV or TSV. A row has `prompt_tokens` and
+`completion_tokens`, `input_tokens` and `output_tokens`, `input_len` and `output_len`, or the
+columns of `vllm bench --save-detailed` or of the Mooncake, Azure or BurstGPT traces. They may be
+under `usage`, `response` or `body`. Failed requests are skipped.
+
+The first `requests` rows are used, or with `subset = "random"` a seeded sample. A shorter file is
+repeated.
+
+With `request_rate = "logged"`, a row's time is its `arrival_time`, `start_time`, `timestamp` or
+`created`: in ISO 8601, in any unit since 1970, or in seconds from any start. `timestamp_ms` and the
+Mooncake traces are in milliseconds. The replayed rows may span an hour.
+"""
 
 from collections.abc import Iterator
 from pathlib import Path

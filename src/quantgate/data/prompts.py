@@ -1,4 +1,25 @@
-"""Prompts, prompt files and prompt templates."""
+"""Prompts, prompt files and prompt templates.
+
+# Prompts
+
+A prompt file is JSON Lines, JSON, CSV, TSV, or text with one prompt a line.
+
+```json
+{"id": "refund", "tags": ["support"], "prompt": "Can I return an opened box?"}
+{"messages": [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}]}
+{"text": "def fibonacci(n):"}
+```
+
+`prompt` and `messages` go through the model's chat template, and may have `system`, `tools` and
+`chat_template_kwargs`. `text` is continued as it is. Give each row an `id` if you expect to reorder
+the file.
+
+A request log works as it is: OpenAI chat, completions and Responses requests, batch files, ShareGPT
+and Alpaca. It is read as a stream, and a last answer is left off. Content parts, tool arguments and
+roles are put in the form that the template takes. Tools that the template ignores are described in
+the system message, and calls and results that it has no place for are sent as text. Any other turn
+that it would drop is an error. Rows with audio or video are skipped, and counted in a note.
+"""
 
 import heapq
 import random
@@ -37,12 +58,15 @@ T = TypeVar("T")
 class Prompt:
     """A model's input: `messages` for the chat template, or `text` to be continued as it is."""
 
+    #: A conversation, for the chat template.
     messages: Sequence[Mapping[str, Any]] = ()
+    #: A text to continue as it is.
     text: str | None = None
+    #: The tools that the model may call.
     tools: Sequence[Mapping[str, Any]] = ()
     id: str = ""
     tags: Sequence[str] = ()
-    # Variables for the chat template, such as `enable_thinking`.
+    #: Variables for the chat template, such as `enable_thinking`.
     chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict, hash=False)
 
     def __post_init__(self) -> None:

@@ -1,6 +1,28 @@
 """Reads CSV and TSV files, and escapes cells for spreadsheets.
 
 Cells are never converted: `NA` and `007` stay text.
+
+# Encodings and tables
+
+Files are UTF-8, with or without a byte order mark. Any other encoding is refused: in Excel, save as
+"CSV UTF-8", and in PowerShell, pass `-Encoding utf8`.
+
+Every reader takes any line end, commas, semicolons or tabs, blank rows, a title above the header,
+column names in any case or spacing, and a JSON array named `.jsonl`. Cells stay text, so `NA` and
+`007` are read as typed.
+
+These are refused, because they are ambiguous or are not data:
+
+- a negative gold answer written as `3-`, `- 3` or `(3)`;
+- `1,125` or `1.125` in a file with semicolons, where either could be a decimal fraction;
+- a row of totals;
+- a spreadsheet's error, such as `#DIV/0!`, as a gold number.
+
+The limits are 16 million characters a line, 4 million a prompt, 4 million values in an item of a
+large JSON array, and 64 levels of nesting.
+
+In a TSV that quantgate writes, a cell that a spreadsheet would run as a formula gets a leading
+apostrophe, unless you give `--raw-cells`. JSON Lines are always verbatim.
 """
 
 import csv

@@ -1,4 +1,19 @@
-"""Tells a reasoning model's reply from its reasoning, and finds the marks that part the two."""
+"""Tells a reasoning model's reply from its reasoning, and finds the marks that part the two.
+
+# Reasoning models
+
+Every task grades the reply, and not the reasoning before it. The marks between the two are found in
+the model's chat template and special tokens: `<think>`, `[THINK]`, harmony's channels, or any pair
+that the template writes. Reasoning that the prompt opens is handled too.
+
+- An answer that is cut off while reasoning is `truncated` and earns nothing, so set `max_tokens` to
+  suit the model.
+- The marks stay in `output`, even where they are special tokens.
+- Outputs from another tool are read by the usual marks. If some rows of a file close reasoning that
+  they never opened, the prompt is taken to have opened it.
+- A server that returns no token ids may drop marks that are special tokens. Harmony's bare
+  `analysis` and `assistantfinal` are still read.
+"""
 
 import re
 from collections.abc import Iterable

@@ -2,6 +2,32 @@
 
 A small model may not do as it is asked, and a server need not repeat itself. So a behaviour fails
 only on evidence that neither of those explains.
+
+# Server behaviours
+
+The gate `behaviour` tries each of these on a `chat` server. Those marked * are also tried on
+`openai`. A failure prints a `curl` command that shows the fault, and that reads the API key from
+its variable.
+
+- `prompt_tokens`: `usage.prompt_tokens` equals the prompt's length in the model's own template, so
+  there is no hidden system prompt or second BOS token.
+- `long_prompt`: a prompt of 4,400 tokens, or one near `max_length`, is not cut silently.
+- `text` *: the text is that of the tokens, and characters that span tokens are whole.
+- `end_token` *: an answer ends at the model's end token, with the right `finish_reason`.
+- `stop_strings` *: an answer ends just before a `stop` string, with the reason `stop`.
+- `max_tokens` *: an answer ends at the limit, with the reason `length`.
+- `marks`: no special token or thinking mark is in the content.
+- `streaming` *: in one of four tries, a streamed answer equals the whole one in each part that
+  repeats.
+- `tool_calls`: a call that the model makes arrives as a tool call with its arguments, streamed or
+  not.
+- `json_schema`: an answer fits the schema that was asked for.
+- `temperature` and `top_p`: `token_ranks` passes with that field at 0.5.
+
+A behaviour is `absent` if the server refuses the request or the model lacks the feature. It is
+`untested` if the model gave no occasion to see it. Both get a note. One that passed when the server
+was accepted fails if it becomes absent, and `tool_calls` and `end_token` also fail if they become
+untested. `--accept-regression` records that.
 """
 
 import json

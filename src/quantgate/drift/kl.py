@@ -2,6 +2,22 @@
 
 The top tokens alone give a lower bound. With a sample of the reference's tail, and the other
 model's logprobs of the same tokens, it is estimated over the whole vocabulary.
+
+# How drift is measured
+
+The reference's snapshot holds its greedy answers. At each token it holds the top 20 logprobs, and
+four tokens drawn from the rest of the vocabulary.
+
+- The build scores those answers, teacher-forced. That gives KL and top-1 agreement. KL is exact on
+  the top 20 tokens, and is estimated from the four drawn tokens on the rest.
+- The build also generates its own greedy answers. That gives the decode gap, exact match, and the
+  rates of empty and looping answers. Harmless noise changes greedy text, so exact match is not
+  gated.
+
+KL over the whole vocabulary needs an engine that gives the logprobs of chosen tokens, or of its top
+256. Otherwise, and on very long prompts outside transformers, KL is a lower bound from the top
+tokens, and the output says so. A lower bound is compared only with another lower bound, as is every
+run against a snapshot that holds only the bound.
 """
 
 from typing import NamedTuple

@@ -1,4 +1,114 @@
-"""Each drift gate's limits and noise, as the table in docs/gates.md gives them."""
+"""Each drift gate's limits and noise. A test holds the code to the formulas below.
+
+# Drift
+
+For each gate, the first case that holds applies. T is the tolerance and L is the largest acceptable
+loss. The interval reaches at least the *noise* below and above the figure.
+
+**`kl_budget`.** KL from the reference. For the reference itself, KL from its own snapshot.
+
+- If `is_reference`: T is `max(budget, 1.96 * min(reference_noise, 0.02))`, L is
+  `2 * max(budget, 0.02)`, noise `reference_noise, reference_noise`.
+- If `plain_kl > 0`: T is `1.5 * plain_kl + max(0.01 if is_other_engine else 0.002, 1.96 *
+  min(reference_noise, 0.02))`, L is `T`.
+- If `is_dense and is_other_engine`: T is `max(0.01, 3 * rung_kl)`, L is `T`.
+- If `is_dense`: T is `max(budget, 1.96 * min(max(reference_noise, noise_kl), 0.02))`, L is `T`.
+- Otherwise: T is `max(budget, 1.96 * min(reference_noise, 0.02))`, L is `T`.
+
+**`kl_regression`.** KL divided by the accepted KL.
+
+- If `is_accepted and accepted_kl < noise_kl`: T is
+  `max(1.10, 1 + max(0.002, 1.96 * min(noise_kl, 0.02)) / accepted_kl)`, L is `max(2, 2 * T - 1)`,
+  noise `below, above`.
+- If `is_accepted`: T is `max(1.10, 1 + 0.002 / accepted_kl)`, L is `max(2, 2 * T - 1)`, noise
+  `below, above`.
+
+**`own_logprobs`.** The mean change in the build's teacher-forced logprobs since they were accepted.
+
+- If `is_accepted and is_calibrated and not has_improved`: T is `1.4 * noise_shift`, L is `1.4 * T`,
+  noise `below, above`.
+- If `is_accepted and is_weight_only and not has_improved`: T is `max(0.045, 1.4 * noise_shift)`, L
+  is `1.4 * T`, noise `below, above`.
+
+**`decode_gap`.** The decode gap. At each token it is the KL between generating and scoring, plus
+any amount over 0.25 nats by which the generated token falls short of the likeliest.
+
+- If `is_accepted and not (is_calibrated or is_weight_only)`: T is
+  `max(0.005 + max(noise_kl, accepted_kl), min(1.96 * accepted_gap, first_gap))`, L is `2 * T`,
+  noise `below, above`.
+- If `is_accepted or is_reference`: T is
+  `max(0.005 + noise_kl, min(1.96 * accepted_gap, first_gap))`, L is `2 * T`, noise `below, above`.
+- If `is_weight_only`: T is `max(0.02, 1.96 * noise_kl)`, L is `2 * T`, noise `below, above`.
+- Otherwise: T is `first_gap`, L is `2 * T`, noise `below, above`.
+
+**`layer_trace`.** The largest [change in a block's output](#the-layer-trace), in multiples of its
+noise.
+
+- If `has_trace and not has_improved`: T is `1.5 if is_same_device else 3`, L is `T`.
+
+**`empty_answers`.** The share of the answers that have become empty.
+
+- Always: T is `0.5`, L is `T`.
+
+**`top1_budget`.** Top-1 agreement, where lower is worse.
+
+- If `top1_agreement > 0`: T is `top1_agreement`, L is `T`.
+
+**`files`.** The number of new differences in
+[the checkpoint's own files](checkpoints.md#the-checkpoints-own-files).
+
+- If `has_new_files`: T is `0`, L is `T`.
+
+**`changed_answers`.** Without logprobs, the share of the answers whose text differs from the
+build's snapshot, or while recording from the reference's. Any change is `inconclusive`, since a
+fault cannot be told from noise. The reference answers twice, and must repeat itself.
+
+- If `not has_logprobs`: T is `1`, L is `0`.
+
+## The names in those formulas
+
+- `budget` and `top1_agreement` are from `[budget.QUANT]`, or are the fixed defaults.
+- `plain_kl` is the KL of plain rounding to the build's format, if you have set no `kl`. `rung_kl`
+  is that of plain rounding to 8 bits.
+- `accepted_kl` and `accepted_gap` are the KL and the decode gap in the build's snapshot.
+- `noise_kl`, `noise_shift`, `kl_swing` and `kl_error` are its [measured noise](#measured-noise).
+  `reference_noise` is the larger of the reference's noise in KL and in its decode gap.
+- `is_dense`: the build is unquantized. `is_other_engine`: its reference runs on another engine.
+- `is_weight_only`: neither its activations nor its KV cache are quantized. They are in `w8a8`,
+  `fp8`, `int8` and llama.cpp's types.
+- `is_calibrated`: other kernels changed nearly every prompt's logprobs when it was recorded, on
+  this kind of device.
+- `has_improved`: the upper bound of KL / accepted KL is under 0.9.
+- `first_gap` is `max(budget, 0.02, 1.96 * noise_kl)`.
+- `swing` is `exp(max(min(10 * kl_swing, 0.24), 1.4 * kl_swing)) - 1`.
+- `below` is `max(swing, exp(z * kl_error) - 1) * T`, where `z` is 1.64 for one check and about 4 in
+  a large matrix.
+- `above` is `swing * figure`.
+
+For example, take an accepted KL of 0.1 and a KL of 0.115 on every prompt, so that the figure is
+1.15. With no noise, `kl_regression` fails, since T is 1.1. With a `kl_swing` of 0.02 the interval
+is 0.91 to 1.4, which is not wholly beyond T and rules out L = 2, so it passes.
+
+## Further rules
+
+- For `kl_regression`, `own_logprobs` and `decode_gap`, the interval also takes in the one-sided 95%
+  bounds over the prompts. They come from a t statistic in which the largest values are capped
+  wherever that raises it, so a worse prompt never gives a better verdict. With under five prompts
+  there is no lower bound, and the upper bound is the worst prompt's figure.
+- A fault in a few prompts hardly moves a mean. So those three gates also fail if prompts are
+  *ruined*: if two prompts' totals are 3 nats over what L allows them, or one total is over twice
+  that sum. If harmless changes moved one prompt by over 1.5 nats, twice that move replaces the 3.
+- Your own limits replace the constants: `ratio` the 1.10, `min_rise` the rise, `decode_gap` the
+  0.005 and the 0.02, and `own_logprob` and `layer_trace` the whole tolerance. Setting `kl`,
+  `ratio`, `own_logprob` or `decode_gap` also sets that gate's noise to 0. With `ratio`, L is
+  `2 * T - 1`. Without logprobs, a budget that you set is `inconclusive`.
+- A check is `invalid` if it can see less than its snapshot could: fewer top logprobs, none while
+  generating, or fewer blocks in the layer trace. It is also `invalid` if a quantized server's
+  logprobs equal the reference's.
+- `--quick` generates nothing and takes no layer trace, so it leaves out `decode_gap`,
+  `empty_answers` and `layer_trace`. It cannot record, needs logprobs, and changes nothing about
+  speed or accuracy.
+"""
 
 import math
 from collections.abc import Mapping

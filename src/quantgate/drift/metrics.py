@@ -1,4 +1,30 @@
-"""The figures of drift, for each prompt and over a workload."""
+"""The figures of drift, for each prompt and over a workload.
+
+# Drift
+
+- `kl`, `kl_p99`, `kl_max`: the mean, the 99th percentile and the largest KL at a token.
+- `kl_mass_covered`: the share of the reference's probability that the top tokens cover.
+- `accepted_kl`, `plain_kl`: the KL in the build's snapshot, and that of plain rounding to its
+  format.
+- `equivalent_bits`: the bit width at which plain rounding has the build's KL.
+- `top1_agreement`: how often the build's likeliest token is the reference's.
+- `logit_gap`: the reference's top logprob, less its logprob of the build's choice.
+- `own_logprob_shift`, `decode_gap`, `layer_trace`: the figures of [their gates](gates.md#drift).
+- `decode_kl`: the KL while generating, along the prefix that is shared with the reference.
+- `exact_match`, `mean_prefix_kept`, `median_first_divergence`: how much of the reference's text the
+  build repeats.
+- `empty_rate`, `looping_rate`, `reference_empty_rate`, `reference_looping_rate`: the shares of such
+  answers.
+- `prompts`, `positions`, `decode_positions`: the prompts, and the tokens scored and generated.
+- For a chat server: `plain_logit_gap`, `equivalent_bits_low`, `equivalent_bits_high`, and the
+  `prompt_tokens` and `completion_tokens` that it used.
+- For the `production` preset: `served_gap`, `unlikely_tokens`, `acceptance_rate`, `cache_hit_rate`,
+  `generated_tokens`, `requests`, `concurrency` and `longest_context`.
+
+Checks of every kind also have `weight_bytes` and `bits_per_weight`. The bits cover every matrix of
+the decoder's blocks with its scales, fused experts included. A metric that is unavailable is null
+or absent, and never NaN.
+"""
 
 import statistics
 from collections.abc import Iterable, Mapping, Sequence

@@ -1,4 +1,26 @@
-"""How far harmless changes move a build. It is measured on recording, and sets the drift limits."""
+"""How far harmless changes move a build. It is measured on recording, and sets the drift limits.
+
+# Measured noise
+
+Recording measures how far harmless changes move a build, and stores that in its snapshot as
+`noise`. The reference's answers are scored again in another order. A quantized build is also loaded
+once more, with another batch size and attention kernel, or on vLLM in eager mode.
+
+- `kl` is the KL between the two passes, and `worst_prompt` is the most for one prompt.
+- `logprob_shift` is the mean change in a logprob, as a 95% upper bound.
+- `kl_error` is the standard error of the log ratio of the two passes' KLs from the reference.
+  `kl_swing` is how far that ratio moved beyond two standard errors, as it does for a mixture of
+  experts on a GPU.
+
+A change that moves logprobs by under 0.002 per token is not used to set a limit. On a server, and
+on other hardware than the snapshot's, noise can only widen the limits. A snapshot with no `noise`
+has the default limits until it is recorded again. While recording, a decode gap that the noise does
+not explain fails a weight-only build, and gets a note for any other.
+
+The gate `power` refuses to record a build that is so noisy that sound runs would often be
+`inconclusive`. It passes if you have set `ratio`, or if this is within L of `kl_regression`:
+`(1 + max(swing, exp(z * kl_error) - 1)) * (1 + max(swing, exp(1.64 * kl_error) - 1))`.
+"""
 
 import math
 from collections.abc import Sequence

@@ -153,7 +153,7 @@ class PlainModel:
         elif weights and declared_format(weights).method:
             peer = Peer(found, declared_group_size(weights), str(weights))
         if peer.unknown_types:
-            raise Unsupported(f"plain rounding has nothing like {' or '.join(peer.unknown_types)}")
+            raise Unsupported(f"plain rounding cannot imitate {' or '.join(peer.unknown_types)}")
         return peer
 
     def _scored(
@@ -173,7 +173,7 @@ class PlainModel:
         except (EngineError, InputError) as error:
             raise EngineError(
                 "the unquantized model, which sets the default budgets, failed on transformers. "
-                f"To gate on fixed budgets instead, set `ladder = false` on this variant. {error}"
+                f"To gate on fixed budgets instead, set `ladder = false` on this build. {error}"
             ) from None
 
     @contextmanager

@@ -27,7 +27,7 @@ from quantgate.errors import QuantgateError
 from quantgate.steps import Reload
 
 _NEEDS_LOAD = (
-    "on this engine it takes one more load, in eager mode. Set `trace = true` on the variant to "
+    "on this engine it takes one more load, in eager mode. Set `trace = true` on this build to "
     "ask for that, or `trace = false` to do without"
 )
 

@@ -1,4 +1,39 @@
-"""The reference's drift snapshot: its answers, with the logprobs that builds are compared with."""
+"""The reference's drift snapshot: its answers, with the logprobs that builds are compared with.
+
+# Snapshots
+
+They are in `snapshots/ENGINE/OWNER--MODEL/WORKLOAD/BUILD.json`. Where a project has none of its
+own, the shipped one is read. `snapshots/recorded.txt` lists them, one path a line, so that a lost
+one is noticed. In a merge conflict, keep the lines of both sides.
+
+Each begins with a `summary` for people, which quantgate never reads. Each has the `provenance` of
+its run: hashes of the weights and of the tokenizer's files, the model's config, versions, device,
+arguments and variables.
+
+- `quantgate-reference`: the workload's `fingerprint`, a `hash` of the answers, the `ladder`, the
+  `noise`, the `tails`, and for each prompt its text and one line a token.
+- `quantgate-accepted`: the hash of its `reference`, whether its KL `is_whole`, its `plain_kl`,
+  `decode_gap`, `noise` and accepted `files`. For each prompt: its KL, its number of `top_logprobs`,
+  a hash of its answer, and its logprob of each scored token.
+- `quantgate-chat-accepted`: the `fingerprint`, and for each prompt its answer's `text` and the
+  `totals` of its logit gap and KL, each as nats and tokens.
+- `quantgate-production-accepted`: the `size` of the run, its `unlikely_rate`, any `acceptance` rate
+  with its standard error, and the `gaps` of its groups.
+- `quantgate-task-reference` and `quantgate-task-accepted`: each item's id, hash, outcomes and
+  `tokens`, its `scores` or else named `metrics` with their `weights`, any `labels`, and its `part`
+  of a group. They never hold the questions. With no gold answers they hold bf16's answer.
+
+A server's drift snapshot lists the `behaviours` that passed. `noise` has an entry for each group of
+the workload, with the harmless changes behind it as `sources`. Reference and accepted drift
+snapshots hold the layer `trace` and a fingerprint of each of their `tensors`, in base64. A bank of
+experts has one fingerprint for each kind of tensor, under a name with `*`, and two bytes of
+checksum for each expert.
+
+A token's line is `[token, text, best, ids, steps]`. `best` is the top logprob, `ids` are the top 20
+tokens, and `steps` are the falls in logprob from each to the next, in thousandths. `tails` has four
+more tokens for each position, in base64: a 32-bit id and a 16-bit fall from the top. Each of the
+ladder's `rungs` has its KL and then its lower bound.
+"""
 
 import hashlib
 import json

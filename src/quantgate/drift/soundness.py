@@ -1,6 +1,34 @@
 """The gates that say whether a build was right to begin with, besides its KL budget.
 
 They are applied when it is recorded or checked. Later runs are held to what was accepted then.
+
+# Soundness
+
+These gates apply in `quantgate check`, and whenever a build is recorded. Later runs keep the KL
+budget that was found then. Your own `kl` budget replaces them all.
+
+They compare a build with plain rounding in the build's own number formats for weights, activations
+and the KV cache, layer by layer. Two poor choices are not imitated: groups of over 128 weights
+below 8 bits, and a few layers with under 4 bits where the rest have more. The ladder rounds each
+linear layer of the decoder in groups of 64, and equivalent bits are interpolated in log KL. Each
+matrix is rounded as its layer runs, so there is no second copy of the model.
+
+- **`kl_budget`** fails if KL is over 1.5 times that of plain rounding, plus a floor for noise.
+- **`block_error`** fails if a block's output has over twice the error that plain rounding gives it.
+  It needs a layer trace, and is left out for a rotated checkpoint, whose blocks all differ.
+- **`weight_error`** fails if a matrix has over twice the error of plain rounding, and twice that of
+  the other matrices of its kind. Scales or a row order that several matrices share, as after
+  smoothing, are undone first. It takes the upper-quartile row of the first 128, in
+  compressed-tensors and GGUF, apart from fused experts.
+- **`degenerate_answers`** fails if the share of looping or empty answers is surely over 10 points
+  above the reference's.
+- **`trusted_reference`** fails if another engine's bf16 differs from the model on transformers by a
+  KL of over 0.01, and of over 3 times that of plain rounding to 8 bits.
+
+A build has [a fixed budget](checkpoints.md#quantizations) instead on an `openai` server, in
+llama.cpp's `iq1` and `iq2` types, in a preset other than `images`, without transformers, or with
+`ladder = false` on it or on its reference. If the model fails on transformers, as for lack of
+memory, the check is `invalid`.
 """
 
 import re

@@ -2,6 +2,40 @@
 
 A fault shows in its own block before the rounding of later layers buries it. So the trace catches
 faults that the logprobs hide, and says where they are.
+
+# The layer trace
+
+A small fault shows clearly in its own block, and is then buried under the rounding of later ones.
+So a drift snapshot holds each block's output along eight random directions, at 96 positions of
+eight texts that are cut to 128 tokens. Presets other than `images` take no trace.
+
+To measure each block's noise, recording takes the trace twice more with every operation's result
+rounded at random by up to one step of bf16, and for a quantized build once on other kernels. The
+noise is up to tripled for a block whose output is nearly the same at every position, since its
+errors do not average out. The gate `layer_trace` fails if, in any block, one of these is over 1.5:
+
+- the median relative change of its output / its noise;
+- the median change in the output's norm / its noise, weighted by 2 × (1 - similarity of its
+  outputs);
+- 10 × (the share of positions that jump by over five times the noise - twice that share under
+  noise). So a mixture of experts may route some tokens differently, but not many more than before.
+
+A fault at under 15% of the positions, such as in one expert of many, can pass. A note on changed
+tensors may then be the only sign.
+
+- On another device than the snapshot's, the limit is 3.
+- The gate is waived if KL has clearly improved, if you have raised `own_logprob`, or if the data
+  type has changed and the weights are not stored in bf16.
+- `layer_trace` under `[budget.QUANT]` sets the limit on any device, and overrides those last two
+  waivers.
+- A snapshot with no trace is judged by the other gates. A run that cannot take its snapshot's trace
+  is `invalid`, unless the build sets `trace = false`.
+
+transformers always gives a trace, and servers and llama.cpp never do. vLLM gives one under
+`enforce_eager`. A compiled vLLM needs one more load in eager mode: ask for that with `trace = true`
+or `--trace`, both when you record and when you gate. That load judges the weights, the config and
+the eager kernels, but not the compiled graph. The trace has not been run on a GPU, with pipeline
+parallelism, or beside a compiled vLLM.
 """
 
 import base64

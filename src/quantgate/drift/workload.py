@@ -1,6 +1,21 @@
 """A drift workload: the user's prompts or a preset's, and the groups that are judged apart.
 
 Snapshots hold hashes of the prompts that are generated here, so a change to their text voids them.
+
+# Long contexts, long answers and load
+
+Each preset is a drift workload with its own snapshots. Every gate judges each of its groups apart.
+
+- **`long-context`** has seeded text that opens with a list of words, and ends by starting that list
+  again. Its groups are lengths: the engine's limit or `max_length`, a quarter of that, and so on
+  down to 256 tokens. If your builds have different limits, set `max_length`. A note names any
+  length at which the reference itself does not recall the list.
+- **`long-answers`** runs answers on past the end token, sampled at a temperature of 0.8 because
+  greedy ones loop. Its groups are tokens 1 to 64, 65 to 256, 257 to 1,024, and so on.
+- **`under-load`** has `max_prompts` requests of uneven length that share four prefixes of about 180
+  tokens. Its groups are the first eight sent alone, and all sent at once. vLLM and llama.cpp are
+  loaded again with the prefix cache on. Its decode gap is also judged while recording, against that
+  of the prompts sent alone.
 """
 
 import random

@@ -44,10 +44,11 @@ _WIDE_POSITIONS = 4096
 class Position:
     """The model's distribution at one position, before any penalty or temperature."""
 
+    #: The token that was generated or scored.
     token: int
-    # The logprob of `token`. None when it is outside `top` and the engine cannot look it up.
+    #: Its logprob. None if it is outside `top` and the engine cannot look it up.
     logprob: float | None
-    # (token, logprob), likeliest first.
+    #: Pairs of a token and its logprob, the likeliest first.
     top: tuple[tuple[int, float], ...]
     # Further tokens that quantgate asked for, or had drawn from the rest of the vocabulary.
     others: tuple[tuple[int, float], ...] = ()
@@ -57,11 +58,15 @@ class Position:
 
 @dataclass(frozen=True, kw_only=True)
 class Completion:
-    # Includes the end-of-sequence token, if one was generated.
+    """An engine's answer to one prompt."""
+
+    #: The generated tokens, with the end token if there was one.
     tokens: Tokens
+    #: `"stop"` or `"length"`.
     finish_reason: Literal["stop", "length"]
-    # Filled in by quantgate, with the model's tokenizer.
+    #: Their text. quantgate fills it in, with the model's tokenizer.
     text: str = ""
+    #: A `Position` for each token, if logprobs were asked for.
     logprobs: tuple[Position, ...] = ()
     # Timestamps in seconds, on one clock: the start of work, the first token, any later steps that
     # the engine can time, and the last token.
@@ -231,18 +236,19 @@ class EngineInfo:
 class Launch:
     """What an adapter is constructed from."""
 
+    #: The build.
     variant: Variant
-    # The folder or file to load.
+    #: The folder or file to load.
     weights: str
     # The folder of a LoRA adapter to apply, if the variant has one.
     lora: str = ""
-    # The folder with the model's tokenizer.
+    #: The folder with the model's tokenizer.
     tokenizer: str
-    # The tokens that end an answer.
+    #: The tokens that end an answer.
     end_ids: Tokens
     # A few words of plain text, to warm up or probe with.
     sample: Tokens
-    # To be called with (done, total) as work proceeds. An engine that stays silent times out.
+    #: Call it with `(done, total)` as work proceeds. An engine that stays silent times out.
     progress: StepProgress = ignore_steps
 
 
@@ -258,9 +264,11 @@ class Adapter(Protocol):
     `speculation()` returns how many tokens have been drafted so far, and how many accepted.
     """
 
-    def __init__(self, launch: Launch) -> None: ...
+    def __init__(self, launch: Launch) -> None:
+        """Load `launch.weights`, with `launch.variant.args`."""
 
-    def describe(self) -> EngineInfo: ...
+    def describe(self) -> EngineInfo:
+        """What was loaded, with the quantization as found in the loaded weights."""
 
     def generate(self, prompts: Sequence[Tokens], sampling: Sampling) -> list[Completion]:
         """One completion for each prompt, in order."""
@@ -268,10 +276,13 @@ class Adapter(Protocol):
     def score(
         self, prompts: Sequence[Tokens], answers: Sequence[Tokens], top: int
     ) -> list[tuple[Position, ...]]:
-        """Teacher-force each answer: the `top` likeliest tokens at each of its positions."""
+        """Teacher-force each answer: the `top` likeliest tokens at each of its positions.
+
+        A `top` of 1 asks for each token's own logprob, however unlikely, as lm-eval's tasks need.
+        """
 
     def peak_memory(self) -> int | None:
-        """Peak memory in bytes since the last call."""
+        """Peak memory in bytes since the last call, or None if it is unknown."""
 
 
 def samplings(

@@ -48,26 +48,31 @@ def toggle(name: str, value: object, alternative: object) -> ArgsChange:
 
 @dataclass(frozen=True, kw_only=True)
 class EngineSpec:
-    """An engine's declaration. docs/extending.md lists the fields that are public."""
+    """What an engine declares, so that its arguments are checked before anything loads.
 
-    # "module:Class". Only the engine's own process imports it.
+    Put it in a module that imports quickly, since quantgate's own process reads it.
+    """
+
+    #: The adapter, as `"module:Class"`. Only the engine's own process imports it.
     adapter: str
-    # The type of each argument. None if the adapter checks its own.
+    #: The type of each argument. None if the adapter checks its own.
     arguments: Mapping[str, Any] | None = None
-    # The numeric arguments that may be 0. All others must be positive.
+    #: The numeric arguments that may be 0. All others must be positive.
     zero_allowed: Collection[str] = ()
-    # Arguments that set capacity or placement. They may differ when `generate` resumes a run.
+    #: Those that set only capacity or placement, and so may differ when `generate` resumes.
     capacity_arguments: Collection[str] = _CAPACITY_ARGUMENTS
-    # What it loads: a model folder, a GGUF file, or nothing (a server that is already running).
+    #: What it loads: a `"folder"`, a `"gguf"` file, or None for a server that is already running.
     weights: Literal["folder", "gguf"] | None = "folder"
-    # How many GPUs these arguments need, on a host that has any.
+    #: A function from the arguments to the number of GPUs that they need.
     gpus: Callable[[Args], int] = gpus_by_parallel_sizes
-    # Changes of arguments that only reorder or re-round the arithmetic, by name.
+    #: By name, functions that return changed arguments which only reorder or re-round the
+    #: arithmetic. Recording measures noise with those named `batch` and `kernel`.
     harmless_changes: Mapping[str, ArgsChange] = field(default_factory=dict)
 
     # The extra of this package that installs what the adapter imports.
     extra: str | None = None
-    # The packages that it needs beside that, to run a variant.
+    #: A function from a build to the packages that it needs, for `quantgate prepare
+    #: --requirements`.
     plugins: Callable[[Variant], Sequence[str]] = lambda _: ()
     # Whether it streams, so that it can run a serving workload.
     streams: bool = False
@@ -81,7 +86,8 @@ class EngineSpec:
     server_url: Callable[[Args], str] | None = None
     # Further checks, over all the matrix's variants on this engine.
     check: Callable[[Sequence[Variant]], None] | None = None
-    # The arguments that batch requests and switch the prefix cache on, as when it is served.
+    #: A function that returns the arguments which batch requests and switch the prefix cache on,
+    #: for the presets `production` and `under-load`.
     serving_changes: ArgsChange | None = None
     # The argument that sets its longest context, if `serving_changes` shortens that.
     length_argument: str = ""

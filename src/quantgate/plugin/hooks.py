@@ -190,7 +190,7 @@ def _parameter(request: pytest.FixtureRequest) -> str:
 
 @pytest.fixture(scope="session")
 def qg_variant(request: pytest.FixtureRequest) -> Variant:
-    """Each variant of the matrix in turn, without loading it."""
+    """Each build of the matrix in turn, without loading it."""
     name = _parameter(request)
     return _run(request).matrix.variants[name]
 
@@ -204,7 +204,7 @@ def _qg_build(request: pytest.FixtureRequest, qg_variant: Variant) -> Iterator[B
 
 @pytest.fixture(scope="session")
 def engine(_qg_build: Build) -> Engine:
-    """Each variant of the matrix in turn, loaded once: `engine.generate(["Hello"])`."""
+    """Each build of the matrix in turn, loaded once: `engine.generate(["Hello"])`."""
     return _qg_build.engine
 
 
@@ -215,7 +215,7 @@ _qg_task = pytest.fixture(_parameter, name="_qg_task")
 
 @pytest.fixture
 def accuracy(request: pytest.FixtureRequest, _qg_build: Build, _qg_task: str) -> SnapshotGate:
-    """A variant's scores, on each task of the matrix: `assert accuracy == snapshot`."""
+    """A build's scores, on each task of the matrix: `assert accuracy == snapshot`."""
     from quantgate.plugin.values import SnapshotGate
 
     return SnapshotGate("accuracy", request.node, _qg_build)
@@ -225,7 +225,7 @@ def accuracy(request: pytest.FixtureRequest, _qg_build: Build, _qg_task: str) ->
 def drift(
     request: pytest.FixtureRequest, _qg_build: Build, _qg_drift_workload: str
 ) -> SnapshotGate:
-    """A variant's drift from its reference, on each drift workload: `assert drift == snapshot`."""
+    """A build's drift from its reference, on each drift workload: `assert drift == snapshot`."""
     from quantgate.plugin.values import SnapshotGate
 
     return SnapshotGate("drift", request.node, _qg_build)

@@ -1,4 +1,25 @@
-"""Keeps pytest's outcome and quantgate's verdicts in step, whatever ends a test."""
+"""Keeps pytest's outcome and quantgate's verdicts in step, whatever ends a test.
+
+# Skipped and unfinished checks
+
+What you deselect with paths, `-k`, `-m` or an option such as `--qg-quant` is left out. Every other
+check must end in a verdict.
+
+| What happens | By default | `--qg-allow-skips` | `--qg-strict` |
+|---|---|---|---|
+| The engine, a mark, the test or a `--benchmark-` option skips it | Fails | Skips | Fails |
+| Its parameter list is empty | Fails | Skips | Fails |
+| Its whole file skips itself | Fails | Warns | Fails |
+| It fails under `xfail` | Expected | Expected | Fails |
+| It fails, and the test catches the exception | Fails | Fails | Fails |
+| The run stops before it: `-x`, `pytest.exit`, a dead worker | Fails | Fails | Fails |
+| An accuracy test has no task | Is refused | Warns | Is refused |
+
+An accuracy test that is marked `qg_tasks_optional`, as the shipped one is, needs a task only if
+`-k` or a test path asks for `accuracy`. A test that takes `drift`, `accuracy` or `throughput` and
+never uses it fails. If your project has its own `engine` fixture, quantgate leaves those tests
+alone. Each check's verdict and metrics are JUnit properties, such as `drift.kl`.
+"""
 
 import warnings
 from collections.abc import Generator

@@ -1,4 +1,16 @@
-"""Decides which variants are also tested with images, before any of them is loaded."""
+"""Decides which variants are also tested with images, before any of them is loaded.
+
+# Images
+
+A model that takes images also gets the drift workload `images`: 12 questions about seeded pictures
+of text, bar charts and shapes, in several sizes. It has its own snapshots and ladder, and the same
+gates as text. It runs on transformers, vLLM and chat servers. Elsewhere, with arguments that switch
+images off, or with no processor, the model is tested on text and the run warns of that.
+
+Each engine prepares the images with the checkpoint's own processor, so that is under test too. The
+layer trace covers the vision tower and the projector. Plain rounding leaves the tower unquantized,
+so a quantized tower earns no wider budget.
+"""
 
 from contextlib import suppress
 from dataclasses import replace

@@ -180,7 +180,7 @@ class Runner(AbstractContextManager["Runner"]):
             name = "accept-files" if options.accept_files else "accept-regression"
             raise InputError(f"{name} is a part of recording: add --snapshot-update")
         if options.quick and update:
-            raise InputError("a quick run sees too little to be recorded: leave out --quick")
+            raise InputError("a quick run measures too little to be recorded: leave out --quick")
         if update and not options.shard:
             # Shards must all arrive at the same variants, whichever has recorded by then.
             standby = [v for v in standby if self.workloads.needs_recording(v, self.store)]

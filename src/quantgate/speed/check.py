@@ -189,7 +189,7 @@ class SpeedSteps(Steps[SpeedBaseline, SpeedMeasurement]):
         message = f"the history in {folder} holds no run of this build"
         if runs:
             is_same_work = any(past.timing.work == now.work for past in runs)
-            message += " on this hardware" if is_same_work else " that did the same work"
+            message += " on this hardware" if is_same_work else " with the same workload"
         return Problem("lost_history", message)
 
     def _with_history(

@@ -1,4 +1,19 @@
-"""Compares a timing with its limits, its history and other builds. Pure functions."""
+"""Compares a timing with its limits, its history and other builds. Pure functions.
+
+# Speed limits
+
+A speed gate's figure is a relative rise in time or size: at 0.2, the same work takes 20% longer.
+Messages give it as a ratio of the metric, here a speed of 0.83x. With no gate, a timing is
+`measured`. A gated metric that the engine does not give is `invalid`, and a goodput of 0 is
+`inconclusive`.
+
+- **`speed_limit`** applies `peak_memory_gib`, `max_seconds`, `at_least` and an SLO's `attainment`.
+  It fails only if two fresh timings are beyond the limit too.
+- **`speedup`** applies `min_speedup`. It passes at once if the run shows 1.5 times as much and its
+  interval is above the limit. Otherwise alternating timings with the reference decide it. It does
+  not apply at a fixed `request_rate`.
+- **`saved_timing`** makes pytest-benchmark's `--benchmark-compare-fail` an ordinary test failure.
+"""
 
 import math
 from collections.abc import Collection, Mapping, Sequence

@@ -1,8 +1,39 @@
-"""The speed gates against earlier runs: a step and a slow creep. The unit of evidence is the run.
+"""The speed gates against earlier runs: a sudden slowdown, and a gradual one.
 
-    figure = (this run's time / the usual time) / (the slowdown that the machine explains)
+The unit of evidence is the run, and all times are in logarithms. An epoch is the runs since one
+accepted change, oldest first.
 
-All of it is in logarithms. An epoch is the runs since one accepted change, oldest first.
+# Speed against the history
+
+A timing is compared with earlier ones of the same build, workload and hardware. If there are none,
+the history is taken to be lost, and the check is `invalid`. Timings that were `fail` or `invalid`
+never count.
+
+**`speed_step`** compares a timing with the last 20 runs:
+
+1. It takes the mean round's time over the usual time.
+2. It divides that by the slowdown which [the machine](metrics.md#the-machine) explains, by a
+   regression of this build's history on the machine's speed. On a noisy machine, rounds are added
+   until their ratio to the machine's speed is known to 2%, up to 36 rounds or a minute.
+3. What is left fails if it is beyond both `min_change` and the history's prediction interval. It
+   passes if that interval rules out twice `min_change`. The further the machine is from its usual
+   speed, the wider the interval.
+
+If a slower timing does not pass, the engine is loaded and timed twice more, and the mean of the two
+fastest counts. A timing that neither passes nor fails is `inconclusive`. It is `measured` instead
+in two cases, unless it took twice as long as predicted:
+
+- The history has under five runs, or is noisy and has under 20.
+- The machine was `min_change` off its usual speed, or the GPU was slowed. The third such run in a
+  row is `inconclusive`.
+
+On a machine that is far slower than in any earlier run, a build may slow down by up to the cube of
+the machine's factor without failing. That run joins the history, unless the build has changed too.
+If all the builds of a model slow down together, the reference too, and none has changed, the run
+names the machine as the likely cause.
+
+**`speed_creep`** has the same limits, for the last ten runs against the first ten. Its figure is
+never more than this run's own change from those first ten.
 """
 
 import math

@@ -1,4 +1,28 @@
-"""Times two builds in alternation, with as few loads as the machine's memory allows."""
+"""Times two builds in alternation, with as few loads as the machine's memory allows.
+
+# Speed against another build
+
+With `speed_against`, two builds are timed in turn, AB and then BA, so that the machine's noise
+falls on both. The gate **`slowdown`** fails a significant slowdown of `min_slowdown` or more, and
+passes once `max_slowdown` is ruled out. It is a paired t test on log times, corrected for testing
+after every pair. The slowest pairs are capped where that gives the strongest evidence, so one of
+them cannot hide a slowdown.
+
+1. If the free memory holds both builds, both stay loaded and single rounds alternate. That takes 4
+   to 6 loads. On vLLM, a `gpu_memory_utilization` of 0.4 on both leaves room.
+2. Otherwise, on vLLM on a GPU, the waiting build is put to sleep. That takes 5 to 7 loads, and host
+   memory for both sets of weights.
+3. Otherwise, or with `keep_loaded = false`, each timing has a load of its own: 11 to 81 loads.
+
+If a second load fails, the comparison starts again in the next way, and a note gives the error.
+
+Loads of one build differ a little in speed, so both builds are loaded afresh once their rounds have
+settled. A pass takes two such pairs of loads. A failure takes three, and each must show
+`min_slowdown` to within its standard error. If they disagree, the verdict is `inconclusive`, and if
+they are over 15% apart, the comparison starts again in the third way. For an engine whose loads
+differ by 5% or more, set `keep_loaded = false`. A server is never restarted, so the luck of its one
+start is a part of the result.
+"""
 
 from collections.abc import Collection, Iterator
 from contextlib import AbstractContextManager, ExitStack, nullcontext
@@ -44,7 +68,9 @@ class Interleaver:
     def provide(self, need: Need) -> Interleaving:
         """Time one more pair, or start again in a dearer mode. Returns all the pairs so far."""
         if need == "reloading":
-            self._start_again("reloaded", "one load differed too much from the next")
+            self._start_again(
+                "reloaded", "the speed differed too much between two loads of one build"
+            )
         elif self._mode == "reloaded":
             self._loads.append([self._pair_of_runs()])
         elif need == "rounds" or self._have_loaded():

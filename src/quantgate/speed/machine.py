@@ -3,6 +3,21 @@
 The yardstick is a fixed piece of work, timed between the engine's rounds in quantgate's own
 process. It uses no BLAS, no OpenMP and nothing of an engine, so no change to the build under test
 can slow it down and cancel out.
+
+# The machine
+
+Between rounds, quantgate stops the engine and times a fixed CPU workload, the *yardstick*. It gives
+`yardstick_waiting`, `yardstick_memory` and `yardstick_arithmetic`: how long the work waited for a
+core, and how fast memory and arithmetic were. `yardstick_error` is their uncertainty. Another
+number of threads or another minor release of numpy makes another yardstick. Until five runs have
+the new one, only the wait for a core is allowed for.
+
+During rounds, quantgate reads the engine's NVIDIA GPUs through NVML. That includes those of a
+server on `localhost`, if you own its processes. A GPU is named if it is throttled by heat or by its
+hardware, set to lower clocks or a lower power limit, or shared with another process. Unless the
+baseline's GPU was in the same state, such a timing can pass but cannot fail, and stays out of the
+history. A GPU at its default power limit is not throttled. Nothing is read where NVML lists no
+process of the engine, as in some containers and on MIG.
 """
 
 import statistics

@@ -1,4 +1,52 @@
-"""From timed rounds to figures of speed. docs/speed.md defines each of them."""
+"""Turns timed rounds into figures of speed.
+
+# Speed
+
+Every round does the same work: fresh seeded prompts, the end token ignored, no prefix cache unless
+you ask for one, and token counts checked. Your own prompts get two random tokens in front. Lengths
+are drawn once, so every round and build gets the same. Time is taken in the engine's process, in
+seconds. Rates are over the median round, and percentiles over all rounds. A round that does less
+work, or has a failed request, is `invalid`.
+
+- `output_tokens_per_second`: output tokens over the round's time, prefill included. It is
+  `output_throughput` in `vllm bench serve`, and has the same name in GuideLLM.
+- `total_tokens_per_second`: the same with the prompts' tokens, as `total_token_throughput`,
+  GuideLLM's `tokens_per_second` or `llama-bench`'s `pp+tg`.
+- `requests_per_second`: as `request_throughput`.
+- `prefill_tokens_per_second`: prompt tokens over the time of prefill alone, as `llama-bench`'s
+  `pp`. If requests were decoding meanwhile, it comes from a further round that stops at the first
+  token.
+- `decode_tokens_per_second`: the rate in steps that prefill nothing and decode at least nine tenths
+  of the largest batch, as `tg` for one request. Where steps are not timed, it is what decoding adds
+  to a round of prefill, which is noisy for long prompts and short answers.
+- `ttft_p50`, `ttft_p95` or any other percentile: the time to the first token. It counts from when
+  the request was due, where other tools count from when it was sent.
+- `tpot_p50` and so on: a request's time from its first token to its last, over the tokens after the
+  first. GuideLLM calls it `inter_token_latency_ms`.
+- `itl_p50` and so on: each gap between two streamed chunks.
+- `latency_p50` and so on: from when the request was due to its last token, as `e2el`.
+- `goodput`, `slo_attainment`: the requests per second that meet every limit of the `slo`, and their
+  share. As in `vllm bench`, the time includes the wait for the last answers, so a short round
+  understates goodput.
+- `max_request_rate`: the highest rate that meets the SLO, with `_low` and `_high`.
+- `cost_per_million_tokens`: the price of a million output tokens, with the work on their prompts.
+  For a sweep it is at `max_request_rate`, and has an interval. A load that misses the SLO has none.
+- `joules_per_token`: the GPUs' energy over the output tokens. It needs a round of a second or more,
+  on GPUs that are not shared.
+- `relative_speed`: the output rate over the reference's in the same run. Its 95% interval, `_low`
+  and `_high`, includes the spread of the rounds, 3% for the luck of a load, and up to twice any
+  change in the machine's speed between the two timings. One round gives no interval, and a remote
+  server can slow down unseen.
+- `repeated_tokens`, `cache_hit_rate`: the share of prompt tokens that a perfect prefix cache would
+  hold, and the share that the engine reports. Each round starts with a cold cache.
+- `peak_memory_bytes`: torch's allocated bytes on CUDA, with any KV cache that vLLM keeps outside
+  them, or the resident size on a CPU.
+- `load_seconds`, `round_seconds`, `mean_round_seconds`, `round_spread`: the time to load, the
+  median and the mean round, and the standard deviation of the rounds' log times.
+- `requests`, `requests_in_flight`, `errors`, `request_rate`: the load that was sent. `input_tokens`
+  and `output_tokens` are those of a round.
+- `harness_overhead`: the share of the timed time that was spent outside the engine's own call.
+"""
 
 import math
 import statistics

@@ -1,4 +1,24 @@
-"""Searches for the highest request rate at which a server meets its SLO."""
+"""Searches for the highest request rate at which a server meets its SLO.
+
+# Load
+
+- `concurrency = N` is a closed loop: N requests are in flight, and each answer brings the next
+  request. It is gated by default on `output_tokens_per_second`, as is a workload with no load.
+- `request_rate = R` is an open loop: requests arrive at seeded Poisson times, whether or not the
+  server keeps up. The times are the same in every round, and their mean rate is exactly R. It is
+  gated on `latency_p50`, and has no prefill or decode rate. Waiting for a `concurrency`, if both
+  are set, counts as latency.
+- `request_rate = "logged"` is the same, at the times of a log, and shares prefixes as the log does.
+- `request_rate = "sweep"` is gated on `max_request_rate`.
+
+A sweep first sends all the requests at once, to find the rate that saturates the server. It halves
+that rate up to four times until the SLO is met, and then bisects to within 5%. It fails if no rate
+meets the SLO. The search is made `rounds` times with other arrival times, and `max_request_rate` is
+the mean. Each rate takes one round, so the lowest can take 16 times as long as the first. The
+latency figures are those at the rate that was found.
+
+A note says when the client was busy for over half of the time, or sent a request late.
+"""
 
 import math
 import statistics

@@ -142,7 +142,7 @@ def _record(runner: Runner, reference: Variant, specs: Sequence[CheckSpec]) -> N
 def _with_next_step(check: Check, settings: Settings) -> Check:
     """A gate's own advice is about snapshots, and a check has none."""
     if check.verdict in GREEN:
-        text = "To record it, so that `quantgate run` gates it from then on:"
+        text = "To record this result, so that later runs fail if the build gets worse:"
         words = ["quantgate", "run", *settings.words("--"), "--snapshot-update"]
     else:
         text, out = "To see the prompts and the tokens on which it goes wrong:", settings.out

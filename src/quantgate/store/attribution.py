@@ -19,6 +19,8 @@ K = TypeVar("K", bound=Hashable)
 
 
 class ModuleShare(Struct):
+    """One module, and the KL that quantizing it adds."""
+
     name: str
     layer: int
     # Its name within a block, without the number of any expert.
@@ -29,21 +31,32 @@ class ModuleShare(Struct):
 
 
 class Attribution(Struct, kw_only=True):
+    """What `quantgate explain` writes in `explain/BUILD/`, beside the results."""
+
+    #: `quantgate-attribution`.
     format: str = FORMAT
+    #: The format's version.
     version: int = VERSION
+    #: The build's id.
     variant: str
+    #: The drift workload.
     workload: str
-    # The hash of the build's weights, as in its provenance.
+    #: The hash of the build's weights, as in its provenance.
     weights: str
-    # On the prompts that the estimates are from. Long ones were cut for the estimates alone.
+    #: The KL on the prompts that the estimates are from.
     measured_kl: float
+    #: How many prompts those are.
     prompts: int
+    #: Whether long prompts were cut for the estimates.
     is_cut: bool
+    #: Whether only the build's weights are quantized.
     is_weight_only: bool
+    #: Each module's `name`, `layer`, `kind`, number of `weights`, and the `kl` that it is estimated
+    #: to add.
     modules: list[ModuleShare]
-    # The modules whose quantized values could not be set beside the model's.
+    #: The modules that could not be matched with the model's.
     unmatched: list[str]
-    # For integer weights under 8 bits: the smaller group sizes that divide every layer.
+    #: For integer weights under 8 bits: the smaller group sizes that divide every layer.
     finer_groups: list[int] = []
 
     @property

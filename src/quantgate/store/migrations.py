@@ -2,6 +2,13 @@
 
 No other code knows which release wrote a file. Releases 0.1 and 0.2 both wrote version 1, and
 0.2 added optional fields to it.
+
+# Versions
+
+Every file that quantgate reads back has a `format` and a `version`, and is written atomically or
+appended to. Snapshots and results are at version 2, and the others at version 1. An older file is
+migrated in memory, and left as it is on disk. A file from a newer release is named, and never
+overwritten.
 """
 
 import re

@@ -1,4 +1,17 @@
-"""Keeps `results.json` and the history up to date while a run goes on."""
+"""Keeps `results.json` and the history up to date while a run goes on.
+
+# When results are replaced
+
+`results.json` is rewritten after every check, so a killed run keeps what it finished. A run
+replaces the last run's file at once if a `--qg-` option is on its command line, and otherwise when
+it collects a quantgate test or gets SIGTERM before that. It also removes the last `report.html` and
+`report.md` from that folder, and its own `--junitxml` file. So a run that is refused, is killed or
+collects nothing is reported as `invalid`. If the new file cannot be written, the old one is
+removed.
+
+`--collect-only`, `--help` and a run that collects only other tests touch nothing. The history is
+never cut.
+"""
 
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress

@@ -32,24 +32,31 @@ class Shard(Struct):
 class Results(Struct, kw_only=True):
     """One run: its checks, and how it ended."""
 
+    #: `quantgate-results`.
     format: str = FORMAT
+    #: The format's version.
     version: int = VERSION
+    #: The release that wrote it.
     quantgate: str
-    # Tells this run from any other.
+    #: The run's id.
     run: str = field(default_factory=lambda: secrets.token_hex(4))
+    #: When the run began, in UTC.
     started: str
-    # When it ended, and when the run ended whose results it replaced. Each is empty if unknown.
+    #: When it ended. Empty if that is unknown.
     ended: str = ""
+    #: When the shard or the merge whose results it replaced had ended.
     follows: str = ""
-    # As pytest's. None while the run is going, and so also if it was killed.
+    #: As pytest's. Null while the run is going, and so also if it was killed.
     exit_status: int | None = None
+    #: Which part of the matrix it covers, if it is a shard.
     shard: Shard | None = None
-    # The verdicts that an option let through.
+    #: The verdicts that an option let through.
     allowed: list[Verdict] = field(default_factory=list)
-    # What is wrong with the run as a whole.
+    #: What is wrong with the run as a whole.
     problems: list[str] = field(default_factory=list)
-    # What the user should know, though it fails nothing.
+    #: What deserves a look, though it fails nothing.
     warnings: list[str] = field(default_factory=list)
+    #: Each check: see the next table.
     checks: list[Check] = field(default_factory=list)
 
     def is_red(self, check: Check) -> bool:

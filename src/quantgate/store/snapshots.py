@@ -1,4 +1,32 @@
-"""The `Store` that a run reads and writes, and what drift and accuracy snapshots share."""
+"""The `Store` that a run reads and writes, and what drift and accuracy snapshots share.
+
+# Recording
+
+`--snapshot-update` records the reference, and accepts each other build against it. A build's
+snapshots are stored after its last check, and only if none of its checks is red. If the reference
+is withheld for that reason, the other builds are `invalid`. A new reference makes each accepted
+snapshot `invalid` until it is accepted again. An update never deletes a file, and never accepts
+drift over budget.
+
+It refuses these, unless you add `--accept-regression`:
+
+- a quantized build whose `kl_regression` or `decode_gap` does not pass;
+- a reference on which any gate but `layer_trace` does not pass;
+- task scores for which a fall is not ruled out, whatever the grader and `max_tokens`;
+- a changed workload that shares no prompt or item with the old one, so that nothing can be
+  compared;
+- a build whose snapshot is missing or damaged, though `snapshots/recorded.txt` or git's last commit
+  lists it.
+
+It also refuses a reference with over half of its answers empty, and a run with fewer logprobs than
+the snapshot that it would replace. If you mean the latter, delete that file and add
+`--accept-regression`.
+
+A check is `invalid` unless the prompts' token ids, the tokenizer, the sampling and the lengths are
+as recorded. An update of a build is `invalid` if the model's weights have changed since the
+reference was recorded, as when a branch on the Hub moves. Against a shipped snapshot from another
+type of device, only the budget applies.
+"""
 
 import filecmp
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -121,7 +149,7 @@ class SnapshotFile:
             return Snapshots(reference, accepted, replaced, provenance=accepted.provenance)
         message = f"no accepted snapshot at {own}."
         if path == self.own:
-            message = f"{own} was accepted against another reference, since recorded again."
+            message = f"{own} was accepted against a reference that has since been replaced."
         problem = None if update else Problem("not_accepted", message)
         return Snapshots(reference, replaced=replaced, problem=problem)
 

@@ -90,7 +90,9 @@ def graded_scores(records: Iterable[Record]) -> Scores:
         if outcome == "skipped":
             continue
         if outcome == "error" or row.get("error"):
-            raise NotPaired(f"{place}: an error is no answer, right or wrong ({row.get('error')})")
+            raise NotPaired(
+                f"{place}: it holds an error in place of an answer ({row.get('error')})"
+            )
         is_named = isinstance(row.get("metrics"), dict) and row["metrics"] and outcome
         if "correct" not in row and "score" not in row and not is_named:
             raise InputError(f"{place} is not graded: pass --task, or run `quantgate score` first")
@@ -170,7 +172,8 @@ def check_evidence(reference_path: Path, reference: Scores, new_path: Path, new:
     if new.runs < reference.runs and reference.settings.get("temperature") != 0:
         raise NotPaired(
             f"{new_path} holds {new.runs} of the {reference.runs} runs that {reference_path} has, "
-            "so it can show less. Add runs with `generate --run-offset`, or compare two files."
+            "so its score is less certain. Add runs with `generate --run-offset`, or compare two "
+            "files."
         )
     if problem := mostly_empty(reference.answers):
         raise NotPaired(f"{problem} in {reference_path}. Find out why, and generate it again.")

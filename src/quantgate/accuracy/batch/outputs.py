@@ -1,4 +1,27 @@
-"""Output files: rows with a meta file. Resumes and grades them, and says which may be averaged."""
+"""Output files: rows with a meta file. Resumes and grades them, and says which may be averaged.
+
+# Generation files
+
+`NAME_meta.json`, of the format `quantgate-generation`, holds each run's settings. Every JSON Lines
+row has `problem_id`, `n_tokens` and `finish_reason`, and for a reasoning model its
+`reasoning_marks`.
+
+- `TASK_runN.jsonl`, from run 0: `question`, `gold_answer`, `model`, `quantization`, `output`,
+  `time_seconds`, `tokens_per_second` and `batch_wall_seconds`. `time_seconds` is the batch's time
+  divided evenly, so it is no latency. `score` adds `extracted`, `correct`, `outcome` and `grader`.
+- For `tool_calls`: `question`, `schemas`, `gold_calls`, `output`, and `calls`, which is null if
+  they do not parse.
+- For lm-eval: `subtask`, `doc_id`, `outcome`, `metrics` with any `weights`, `labels` and
+  `lower_is_better`, and `output` or `loglikelihoods`.
+- `SRC-TGT/outputs.tsv`: `model_path`, `input`, `input_token_length`, `output`,
+  `output_token_length` and `meta`. `outputs.jsonl` beside it is verbatim.
+- For health literacy, `MODEL_INPUT_TIME.jsonl` or `--name`: `row_index`, `doc_id`, `gold_label`,
+  `source_lang`, `summary_text`, `input_text`, `subclaims`, `prediction` and `generated_text`.
+- `greedy.json`: `{NAME: {"text": ..., "token_ids": [...] or null}}`.
+- The comparison of two of those: `label`, `prompts`, `exact_match` (as `"3/12"`),
+  `mean_prefix_kept`, and `detail`, whose rows have `prompt`, `exact`, `common_prefix_chars` and
+  `ref_chars`. If it does not pass, also `verdict` and `reason`.
+"""
 
 import os
 from collections import Counter

@@ -1,6 +1,19 @@
 """Rewriting a medical text for readers of low, intermediate or proficient health literacy.
 
-The metrics count words, syllables and numbers. None of them checks medical accuracy.
+# Health-literacy rewriting
+
+`health_literacy` rewrites a medical text for a level of reader. **None of its metrics checks
+medical accuracy:** a rewrite that reverses a finding can have full coverage.
+
+Each row has `doc_id`, `fulltext`, `summary`, and a `label`: `low_`, `intermediate_` or
+`proficient_health_literacy`. Rows with a bad label or no text are kept, marked and counted.
+
+- Coverage, which is gated: the share of the summary's sentences with at least half of their content
+  words in the rewrite.
+- Valid JSON rate: the answer holds `{"LABEL": "text"}` for the row's label, fenced or not.
+- Reading grade, by label: Flesch-Kincaid for English, with syllables estimated from spelling. A
+  line break ends a sentence.
+- Unsupported numbers: those in the rewrite that are in neither the text nor the summary.
 """
 
 import re
@@ -56,6 +69,8 @@ _SPELLED = re.compile(
 
 
 class HealthLiteracySpec(TaskSpec, frozen=True, kw_only=True):
+    #: A folder with one prompt file for each level, in place of the shipped ones. They may use
+    #: `{source_lang}`, `{gold_summary}` and `{full_text}`. Other braces are literal.
     templates: Text | None = None
 
     needs_data = True

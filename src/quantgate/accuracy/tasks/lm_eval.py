@@ -1,6 +1,22 @@
 """`lm_eval:NAME`: a task or a group of lm-evaluation-harness, which supplies prompts and metrics.
 
 lm-eval is imported only when the task's items are read. Written against 0.4.13.
+
+# lm-eval's tasks
+
+With the `lm-eval` extra, `task = "lm_eval:NAME"` gates any task, group or tag of
+lm-evaluation-harness, or the path of a YAML file. Its `name` is `lm_eval-NAME` unless you give one.
+`limit` applies to each subtask. lm-eval supplies the prompts, filters and metrics, and the build
+answers. A task whose version, prompts, filters or metrics have changed is `invalid` until it is
+recorded again.
+
+- Multiple choice, log-likelihood and perplexity need teacher-forced logprobs, so a server without
+  them skips the task. llama.cpp takes a request for each scored token, which is slow.
+- Tasks with images or audio are refused.
+- A metric of the whole corpus, such as BLEU, is gated on each item's own score, and reported as
+  lm-eval aggregates it. One that gives an item no score gets a note.
+- With `chat`, a reasoning model's stop strings and filters apply to its reply alone.
+- The tests use local task files. Fetching a shipped task's data from the Hub is untested.
 """
 
 import inspect
@@ -48,17 +64,25 @@ _SAMPLING_KEYS = (
 
 
 class LmEvalSpec(TaskSpec, frozen=True, kw_only=True):
-    # As in lm-eval, a chat template is used only on request.
+    #: As lm-eval's `--apply_chat_template`.
     chat: bool = False
-    # Unset, the task's own.
+    #: As its `--num_fewshot`. Unset, the task's own.
     shots: Index | None = None
+    #: As its option of that name.
     fewshot_as_multiturn: bool = True
+    #: A folder with lm-eval tasks of your own.
     include_path: Text | None = None
+    #: One metric or a list, such as `acc_norm` or `exact_match,strict-match`. Only these are gated.
+    #: Unset, all are.
     metric: Text | Texts | None = None
+    #: The context length. Unset, the engine's. A longer prompt loses its start, with a note, and a
+    #: longer text is scored in windows.
     max_length: Count | None = None
+    #: As lm-eval's `--metadata`.
     metadata: dict[str, Any] = {}  # noqa: RUF012 (msgspec copies it)
+    #: Needed for a task that runs the model's code, such as HumanEval. quantgate has no sandbox.
     confirm_run_unsafe_code: bool = False
-    # The folder that a YAML's relative paths start from. By default, the matrix file's.
+    #: The folder that a task file's relative paths start from. Unset, the matrix file's.
     root: Text | None = None
 
     path_keys = ("include_path", "root")

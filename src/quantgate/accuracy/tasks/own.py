@@ -1,4 +1,10 @@
-"""The user's own task: a file, a prompt template and a scorer."""
+"""The user's own task: a file, a prompt template and a scorer.
+
+# Your own task
+
+A task whose `name` is not built in needs `data`, a `scorer` and a `template`. The template names
+the data's columns, as in `{question}`. Images are refused.
+"""
 
 import inspect
 import json
@@ -33,8 +39,13 @@ _SCORERS = ("exact", "numeric", "choice", "chrf", "json")
 
 
 class OwnSpec(TemplateSpec, frozen=True, kw_only=True):
+    #: `exact` (which ignores case, spacing and a final full stop), `numeric`, `choice`, `chrf`,
+    #: `json`, or `FILE.py:NAME`. Your function takes `(output, gold)`, and returns a boolean or a
+    #: number from 0 to 1.
     scorer: Text | None = None
+    #: The column of the gold answers. Unset, `answer`.
     answer_column: Text | None = None
+    #: The column that names the rows.
     id_column: Text | None = None
 
     def check(self) -> None:

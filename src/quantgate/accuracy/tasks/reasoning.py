@@ -1,4 +1,25 @@
-"""The published reasoning tasks: GSM8K, MATH-500 and GPQA-Diamond."""
+"""The published reasoning tasks: GSM8K, MATH-500 and GPQA-Diamond.
+
+# GSM8K, MATH-500 and GPQA
+
+| Task | Data | Graded by |
+|---|---|---|
+| `gsm8k` | `openai/gsm8k`, `main`, test | The final number |
+| `math500` | `HuggingFaceH4/MATH-500`, test | math-verify, with 5 seconds for each answer |
+| `gpqa` | `Idavidrein/gpqa`, `gpqa_diamond` | The letter of the choice |
+
+GPQA is gated: accept its terms on its Hub page, and run `hf auth login`. Its choices are shuffled
+by a hash of the question. Its authors ask that the questions are never published, so they stay out
+of snapshots, results and reports. The files that `quantgate generate` writes do hold them. Loading
+is tested on local copies of these data sets' layouts, and not against the Hub.
+
+Each answer gets one outcome: `correct`, `wrong`, `unparsed`, `truncated`, `empty` or `error`. An
+`error` never counts as wrong. An answer that reaches `max_tokens` is `truncated`, unless it has
+already marked its final answer with a box or with words such as "the answer is".
+
+The last marked answer counts, unless the model takes it back. Boxes joined by a comma, "and" or
+"or" are one answer. With no mark, the answer is what the closing sentence asserts.
+"""
 
 import hashlib
 import re
@@ -49,7 +70,9 @@ class Exercise(NamedTuple):
 
 
 class ReasoningSpec(TaskSpec, frozen=True, kw_only=True):
+    #: The number of few-shot examples.
     shots: Index = 0
+    #: Where they come from. Unset, the training split.
     shots_data: Text | None = None
 
     source_keys = ("data", "shots_data")

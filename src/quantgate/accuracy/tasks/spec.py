@@ -18,21 +18,32 @@ Options = Mapping[str, Mapping[str, Any]]
 
 
 class TaskSpec(Sampled, frozen=True, kw_only=True):
-    """One `[[tasks]]` table."""
+    """A task whose score is gated. It also takes the prompt keys and the sampling keys."""
 
+    #: A built-in task, or a name for one of your own.
     name: Name
-    # A built-in task, to list it again under another name.
+    #: A built-in task, to list it again under another `name`, or `lm_eval:` and one of lm-eval's.
     task: Text | None = None
+    #: A file, a folder or a data set on the Hub. Unset, the task's published set.
     data: Text | None = None
+    #: The configuration of that data set.
     data_config: Text | None = None
+    #: Its split.
     split: Text | None = None
+    #: Uses only this many items.
     limit: Count | None = None
+    #: How many answers each item gets, up to 1,000. Number N is seeded with `seed` plus N.
     runs: Annotated[int, Meta(ge=1, le=1000)] = 1
-    # For this task, in place of the key under `[accuracy]`.
+    #: The drop that a pass must rule out on this task, in place of that under `[accuracy]`.
     max_drop: Annotated[float, Meta(gt=0, le=1)] | None = None
+    #: The longest answer. Unset, 1,024; 2,048 for MATH-500 and GPQA; 512 for translation; 256 for
+    #: tool calls and your own tasks; an lm-eval task's own.
     max_tokens: Count | None = None
+    #: Ends an answer before any of these texts.
     stop: tuple[Text, ...] = ()
+    #: A system message.
     system: Text | None = None
+    #: Whether the chat template is used.
     chat: bool = True
 
     # Whether `data` is required, because the task has no data set of its own.
@@ -87,7 +98,9 @@ class TaskSpec(Sampled, frozen=True, kw_only=True):
 class TemplateSpec(TaskSpec, frozen=True, kw_only=True):
     """The keys of a task whose prompt template the user can write."""
 
+    #: The prompt, with placeholders in braces.
     template: Text | None = None
+    #: A file that holds the prompt, in place of `template`.
     template_file: Text | None = None
 
     path_keys = ("template_file",)

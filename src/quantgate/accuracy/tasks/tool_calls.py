@@ -1,4 +1,28 @@
-"""`tool_calls`: whether a build calls a tool when it should, in a form that parses, and rightly."""
+"""The `tool_calls` task: whether a build makes the right tool call, in a form that parses.
+
+# Tool calls
+
+`data` is a log of your requests with their `tools`, in any [prompt layout](inputs.md#prompts). Each
+of the model's turns is an item, and what was logged for that turn is the gold. With no `data`, the
+task has 104 requests over 10 tools, which were written for this project and are model-labelled.
+
+- `correct`: the gold calls in any order, or no call where the gold has none. Arguments that are
+  null or at their default do not count.
+- `unparsed`, `unknown_tool`, `bad_arguments`: a server could not run the call.
+- `no_call`, `needless_call`, `wrong_tool`, `wrong_arguments`: valid, but not the gold.
+
+The metric `right_call` covers the items whose gold has a call, so nothing passes against a
+reference that makes none. A request with no logged answer is gated on being `valid`, and on doing
+as the reference did: `same_as_reference` where that made a call, and `no_call_as_reference` where
+it did not. Any quantization changes some free-text arguments, so a fifth of each may differ, beyond
+`accuracy_drop`. An accepted build is held to its own shares.
+
+The format of a call is learnt from the model's chat template. That covers JSON as in Qwen, Llama
+and Mistral, harmony, tagged arguments and Python calls. An unknown format is refused, and a
+template that writes no calls is taken to want plain JSON. A server's own tool parser is not used
+here: the `tool_calls` [behaviour](gates.md#server-behaviours) tests that. The parsers are tested on
+real templates, but not on a trained model that makes right calls.
+"""
 
 import json
 from collections.abc import Iterator, Mapping, Sequence

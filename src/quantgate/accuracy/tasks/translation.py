@@ -1,4 +1,21 @@
-"""Translation between English and Indian languages, scored with sacreBLEU."""
+"""Translation between English and Indian languages, scored with sacreBLEU.
+
+# Translation
+
+`translation` works between any two of as, bn, en, gu, hi, kn, ml, mr, ne, or, pa, sa, ta, te and
+ur. Each pair is a check of its own, since quantization hurts some languages far more than others. A
+`template` may use `{text}`, `{source_lang}` and `{target_lang}`.
+
+IN22, FLORES-200 and FLORES+ are read as they are published: give `data`, `src` and `tgt`. The split
+is the first of `test`, `devtest`, `gen`, `conv`, `validation` and `dev` that the set has. This is
+tested on local copies of their layouts.
+
+The task reports sacreBLEU's corpus chrF++ and BLEU with their signatures, and the share of answers
+in the wrong script. The gate compares sentence-level chrF++. With no reference translations it
+scores against bf16's output, which measures similarity and not quality. It then fails only if the
+score falls from the accepted one, or if chrF++ is under 10. Data in which only some rows have a
+reference translation is refused.
+"""
 
 import csv
 import io
@@ -50,10 +67,16 @@ _TSV_COLUMNS = (
 
 
 class TranslationSpec(TemplateSpec, frozen=True, kw_only=True):
+    #: The code of the source language, or a list. It replaces `{src}` in paths and column names.
     src: Text | Texts | None = None
+    #: The same for the target language, and `{tgt}`.
     tgt: Text | Texts | None = None
+    #: The column to translate: a name, or a number if the table has no header. Unset, the
+    #: language's code or name, or a usual name such as `text`.
     column: Text | Count | None = None
+    #: A file with one reference translation for each row, or bf16's `outputs.tsv`.
     references: Text | None = None
+    #: The column of the reference translations.
     reference_column: Text | Count | None = None
 
     needs_data = True

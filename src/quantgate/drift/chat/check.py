@@ -66,7 +66,8 @@ class ChatDrift(Steps[_Baseline, _Findings]):
             if context.update and stored.prompts and not same:
                 problem = context.nothing_in_common("prompts")
             elif not context.update:
-                message = f"{shown(file.own)} is of another workload: {'; '.join(differences)}."
+                listed = "; ".join(differences)
+                message = f"{shown(file.own)} was recorded with another workload: {listed}."
                 problem = Problem("not_accepted", message)
             stored = structs.replace(stored, prompts=same)
         return _Baseline(stored, problem, stored.provenance)
@@ -86,8 +87,8 @@ class ChatDrift(Steps[_Baseline, _Findings]):
         engine, skipped = self.engine, self.variant.args.get("skip", ())
         if not self._workload.tries_behaviours:
             raise InputError(
-                "it takes the model to judge answers about images. With `ladder = false`, set "
-                "`images = false` too."
+                "answers about images cannot be judged without the unquantized model. With "
+                "`ladder = false`, set `images = false` too."
             )
         found = behaviour.behaviours_of(engine)
         if "prompt_tokens" not in skipped:
@@ -96,7 +97,7 @@ class ChatDrift(Steps[_Baseline, _Findings]):
             questions = [Question(one, Sampling(max_tokens=1, temperature=1.0)) for one in sent]
             replies = engine.ask(questions, "counting its prompts")
             found.insert(0, behaviour.prompt_tokens([*zip(map(len, sent), replies, strict=True)]))
-        why = "it takes the model to judge a sampler"
+        why = "a sampler cannot be judged without the unquantized model"
         found += [Behaviour(name, "untested", why) for name in SAMPLINGS if name not in skipped]
         if self.context.thresholds.source("kl") != "user":
             return _Findings(found)
@@ -162,7 +163,7 @@ class ChatDrift(Steps[_Baseline, _Findings]):
             shown=_what_was_shown(identity),
             is_greedy=self.engine.info.decodes_greedily,
             behaviours=measurement.behaviours,
-            peer_error=f"plain rounding has nothing like {variant.quantization}"
+            peer_error=f"plain rounding cannot imitate {variant.quantization}"
             if lacks_peer
             else None,
         )

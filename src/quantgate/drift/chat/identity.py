@@ -2,6 +2,30 @@
 
 Pure functions. The prompt is the unit, and the evidence is looked at after 12 prompts, 24, 48 and
 so on. The error rates are shared out among those looks, so it may stop at any of them.
+
+# A chat server's identity
+
+The server answers the drift prompts greedily, and the unquantized model scores each answer. That
+gives the logit gap, in which one token counts for at most 3 nats. If the server shows its top
+logprobs, it also gives a lower bound on KL, which is far less noisy. Plain rounding scores the same
+answers, which gives the equivalent bits with their 95% interval.
+
+If the server gives no token ids, its text is tokenized again, which may split it differently. Where
+that could explain an unlikely token, the rest of that answer is left out. If that is over half of
+the tokens, the check is `inconclusive`.
+
+- **`identity`** judges the logit gap and any KL. The tolerance is 1.5 times the figure of plain
+  rounding to the claimed format, plus the larger of 0.01 and 3 times the figure at 8 bits. Your own
+  `kl` budget replaces it. A pass rules out twice the tolerance.
+- **`identity_regression`** judges their rise since the server was accepted. The tolerance is 25%,
+  or 0.01 if that is more. A pass rules out twice the tolerance, or a doubling if that is more.
+- **`token_ranks`** judges sampled tokens: the mean probability of the likelier tokens should be
+  0.5. The tolerance is 0.04, or a third of what ignoring the sampling field would cause if that is
+  less, plus half the logit gap. A pass rules out 0.12 plus half the logit gap. A server that cannot
+  decode greedily is judged by this gate alone.
+
+The evidence is tested after 12 prompts, 24, 48 and so on, and the check stops as soon as it
+decides. Those tests share a false-alarm rate of 1% for each gate. A recording uses every prompt.
 """
 
 from collections.abc import Iterator, Mapping, Sequence

@@ -111,7 +111,14 @@ class Examiner:
             elif gate.verdict == "pass" and is_ruled_out:
                 yield Behaviour(name, "pass"), [gate]
             else:
-                yield Behaviour(name, "untested", "too few of its tokens were in doubt"), [gate]
+                yield (
+                    Behaviour(
+                        name,
+                        "untested",
+                        "the model was too sure of its tokens for sampling to show",
+                    ),
+                    [gate],
+                )
 
     def would_end(self, prompt: Prompt, reply: ServerReply) -> bool:
         [scored] = self._scored([Answer.of(prompt, reply, self._tokenizer)])

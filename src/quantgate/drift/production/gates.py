@@ -1,4 +1,25 @@
-"""The gates of the `production` preset, and the condition that a fault goes with."""
+"""The gates of the `production` preset, and the condition that a fault goes with.
+
+# Production traffic
+
+- **`served_gap`** is the mean KL between a token's top logprobs as served and as scored alone. It
+  is judged over all tokens, and over those at the far end of each condition. The tolerance is 0.02,
+  or the fixed KL budget if activations or the KV cache are quantized. It is up to three times that
+  if requests served alone are that noisy. Once accepted, it is 0.005 plus twice the accepted gap,
+  if that is less. `decode_gap` under `[regression]` replaces it. A pass rules out twice the
+  tolerance.
+- **`unlikely_tokens`** counts tokens that the build should not have sampled. The tolerance is the
+  most that chance gives at `unlikely_rate`, or at twice the accepted rate. A token is unlikely if
+  it is over 4 nats below the least that `top_p`, `top_k` or greedy decoding allows, or below the
+  logprob that it was served with. That margin grows with the build's own gap and with a repetition
+  penalty. A token is also unlikely if one as rare is sampled less than once in 100,000 times.
+- **`acceptance_rate`**, on vLLM with speculative decoding, is the share of drafted tokens that are
+  kept. It must reach 90% of the accepted rate, less three standard errors.
+
+A failure names the condition that best divides the faulty tokens from the rest: length, position in
+the answer, a cache hit, concurrency, or time into the run. A run that is a quarter smaller than its
+snapshot's is `invalid`.
+"""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence

@@ -2,6 +2,33 @@
 
 Length, cache hits, concurrency and time each vary apart from the others, so that a fault can be
 put down to one of them.
+
+# Production traffic
+
+The preset `production` looks for faults that show only in long contexts, in full batches, on a
+cache hit, after sustained load, or in one sampled token of thousands.
+
+1. The build is loaded with your `args`, and with its prefix cache on.
+2. It serves conversations of three turns, in waves that fill its batch. Their system prompts are
+   short, an eighth of the longest context, or nearly all of it, and some are shared. After each
+   wave, one conversation runs alone. Sampling follows the model's `generation_config.json`, and
+   answers run on past the end token.
+3. The build is loaded afresh, with no cache, and scores each conversation alone.
+
+So a build is compared with itself. It needs logprobs, and does not run on `chat`. A server cannot
+be loaded afresh, so there a fault that also affects scoring may be missed. `--quick` and `selftest`
+leave this preset out. Its keys have these defaults:
+
+- `total_tokens`: 100,000, or 4,000 on a CPU. A large KV cache may hold all of this: to make it
+  evict, shrink it or raise `total_tokens`.
+- `max_length`: 16,384, or 6,144 on a CPU.
+- `max_prompts`, the conversations in a wave: the engine's batch size, if `total_tokens` is enough
+  for two waves. A server is sent `workers` of them at once, and at least 16.
+- `max_tokens`: 16 to 256, as `total_tokens` allows.
+- `prompts` or `task`: the shipped prompts. Their last messages, cut to 48 tokens, are the
+  questions.
+- `subset_seed` seeds the system prompts. vLLM in process samples with no seed, as it does when it
+  serves.
 """
 
 import math

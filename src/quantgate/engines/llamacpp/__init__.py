@@ -1,4 +1,18 @@
-"""llama.cpp, through a `llama-server` that quantgate starts."""
+"""llama.cpp, through a `llama-server` that quantgate starts.
+
+# llamacpp
+
+quantgate starts `llama-server` on a free loopback port, and stops it afterwards. It is tested with
+build 9222.
+
+- The server gives no logprobs for a prompt, so teacher-forced scoring advances up to eight answers
+  by one token in each request. For that, the server restarts with more slots. Larger batches would
+  be faster, but their kernels skip the 8-bit rounding of activations that decoding has.
+- There is no memory figure on a GPU.
+- llama.cpp's frequency and presence penalties also count the prompt.
+- The server refuses an answer that is not valid UTF-8, so timed rounds and `long-answers` send a
+  grammar that allows any valid text.
+"""
 
 from quantgate.engines.registry import Args, ArgsChange, EngineSpec, toggle
 
@@ -18,12 +32,21 @@ SPEC = EngineSpec(
     weights="gguf",
     streams=True,
     arguments={
+        #: Unset, the `llama-server` on PATH.
         "server": str,
+        #: Unset, llama.cpp's own number.
         "threads": int,
+        #: The tokens in each slot. Unset, the model's, up to 8,192.
         "context": int,
+        #: Unset, llama.cpp's own number.
         "gpu_layers": int,
+        #: Unset, 1: with more, greedy output varies between runs. Timed rounds get one slot for
+        #: each concurrent request, and at a `request_rate` they get `slots`, or else four.
         "slots": int,
+        #: Lets requests reuse a slot's cached prompt. The presets `production` and `under-load` set
+        #: it, with at least four slots.
         "prefix_cache": bool,
+        #: A list of further command-line arguments.
         "extra_args": list,
     },
     zero_allowed=("gpu_layers",),

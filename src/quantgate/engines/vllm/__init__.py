@@ -1,4 +1,19 @@
-"""vLLM's offline engine. Its adapter checks the arguments against the installed vLLM's own."""
+"""vLLM's offline engine. Its adapter checks the arguments against the installed vLLM's own.
+
+# vllm
+
+`args` go to `vllm.LLM` as they are. Prefix caching is off unless you set `enable_prefix_caching` or
+use the preset `production` or `under-load`. vLLM 0.32 is tested on a CPU, also with a tensor
+parallel size of 2, and the adapter was checked against the source of 0.35.
+
+- Peak memory includes the KV cache that vLLM reserves, so compare builds by their weights.
+- The folder of `python` is put first on the engine's PATH.
+- For a model that spans hosts, set `distributed_executor_backend = "ray"` on a running Ray cluster.
+  Every node needs quantgate, and the model at the same path. This has not been run, because vLLM
+  refuses Ray on a CPU.
+- `data_parallel_size` is refused, as `vllm.LLM` refuses it. Start a server with it, and use
+  `openai`.
+"""
 
 from quantgate.config.variant import Variant
 from quantgate.engines.registry import EngineSpec, gpus_by_parallel_sizes, toggle

@@ -63,7 +63,9 @@ class VllmAdapter:
         known |= inspect.signature(vllm.LLM).parameters.keys()
         for name in variant.args:
             if name in _ON_THE_VARIANT:
-                raise InputError(f"{name} is not an engine argument here: set it on the variant")
+                raise InputError(
+                    f"{name} is not an engine argument here: set it in the [[variants]] entry"
+                )
             if name not in known:
                 raise InputError(f"vLLM has no argument {name!r}. {nearest(name, known)}")
         if variant.args.get("data_parallel_size", 1) != 1:
@@ -228,7 +230,7 @@ class VllmAdapter:
                 raise
             raise InputError(
                 f"vLLM refused a prompt with an image: {error} To test text alone, set `images = "
-                "false` on the variant."
+                "false` on the build's [[variants]] entry."
             ) from None
         return list(outputs)
 

@@ -1,4 +1,22 @@
-"""Plans a run's tests by variant, and hands each variant to a worker with the devices for it."""
+"""Plans a run's tests by variant, and hands each variant to a worker with the devices for it.
+
+# Parallel runs
+
+Each pytest-xdist worker gets its own cores and GPUs, from `CUDA_VISIBLE_DEVICES` or
+`HIP_VISIBLE_DEVICES`, or else from `nvidia-smi` or `rocminfo`. Each MIG slice counts as a GPU. A
+build runs whole on one worker that has enough GPUs. Shares are fixed for the run, the widest build
+first: with eight GPUs, `-n 4` and builds of 4, 2, 1 and 1 GPUs, the shares have those sizes. A
+worker with no GPU stays idle.
+
+- While recording, each build waits for its reference. Builds on one server take turns.
+- The controller gathers the timings into one pytest-benchmark file and one `results.json`.
+- Timing is a usage error if two workers would share a GPU, or on a CPU a core.
+- A worker that dies makes its check `invalid`. Finished results are kept.
+- Under `--tx`, no disk is shared. The controller's snapshots and history count, and recorded
+  snapshots, results and logs come back to it. A worker whose matrix file differs is a usage error.
+
+Device assignment is tested with made-up GPU names, and `--tx` with sockets on loopback.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
 
