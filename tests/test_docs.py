@@ -5,18 +5,26 @@ import json
 import re
 import shlex
 import shutil
+from pathlib import Path
 
 import msgspec
 import pytest
 from support.data import sums, write_rows
 from support.project import CHECKOUT
+from tools import write_reference
 
+import quantgate
 from quantgate.accuracy.tasks.registry import SPEC_TYPES
 from quantgate.cli.main import main
 from quantgate.config import schema
 from quantgate.config.parse import parse_matrix
+from quantgate.core.rule import GateName
+from quantgate.engines.registry import engine_spec
+from quantgate.report.terms import TERMS
 
-PAGES = [CHECKOUT / "README.md", *sorted(CHECKOUT.glob("docs/*.md"))]
+DOCS, TUTORIAL = CHECKOUT / "docs", CHECKOUT / "docs" / "tutorial.md"
+WRITTEN = [CHECKOUT / "README.md", *sorted([*DOCS.glob("*.md"), *DOCS.glob("how-to/*.md")])]
+PAGES = [*WRITTEN, *sorted(DOCS.glob("reference/*.md")), CHECKOUT / "CHANGELOG.md"]
 
 
 def blocks(page, language):
@@ -33,7 +41,9 @@ def commands(page):
 
 
 @pytest.mark.parametrize(
-    "page", [p for p in PAGES if commands(p) or blocks(p, "python")], ids=lambda page: page.name
+    "page",
+    [p for p in WRITTEN if p != TUTORIAL and (commands(p) or blocks(p, "python"))],
+    ids=lambda page: page.name,
 )
 def test_the_commands_run(page, project, forked_python, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1")
@@ -48,6 +58,7 @@ def test_the_commands_run(page, project, forked_python, monkeypatch):
     (data / "health.json").write_text(json.dumps([row]))
     for program, *words in commands(page):
         assert program in ("quantgate", "pytest")
+        words += ["--engine=solver", "--reference-engine=solver"] * (words[0] == "check")
         run = project.pytester.runpytest_subprocess if "-n" in words else project.run
         assert (main(words) if program == "quantgate" else run(*words).ret) == 0, words
     for code in blocks(page, "python"):
@@ -56,6 +67,14 @@ def test_the_commands_run(page, project, forked_python, monkeypatch):
             continue
         project.pytester.makepyfile(test_page=code)
         assert project.run("test_page.py", "--snapshot-update").ret == 0
+
+
+@pytest.mark.parametrize("page", WRITTEN, ids=lambda page: page.name)
+def test_the_commands_that_cannot_run_here_have_options_that_exist(page):
+    for line in "".join(blocks(page, "sh")).splitlines():
+        if line.startswith("quantgate "):
+            _, command, *words = shlex.split(line)
+            write_reference.parser_of(command).parse_args(words)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -77,9 +96,37 @@ def test_matrices_parse_and_links_and_environments_exist(page, tmp_path):
     )
 
 
-def test_every_key_of_the_matrix_is_documented():
-    manual = "".join(page.read_text() for page in PAGES)
+def test_the_manual_is_short():
+    assert sum(len(page.read_text().split()) for page in WRITTEN) <= 14_000
+
+
+def test_the_reference_is_up_to_date():
+    stored = {page.name: page.read_text() for page in DOCS.glob("reference/*")}
+    assert stored == write_reference.pages(), "run `tox -e docs`"
+
+
+def undocumented(names, *pages):
+    text = "".join(Path(DOCS, "reference", page).read_text() for page in pages)
+    return {name for name in names if f"`{name}`" not in text}
+
+
+def test_the_reference_has_every_key_argument_and_gate():
     tables = {t for t in vars(schema).values() if isinstance(t, msgspec.StructMeta)}
-    tables.update(SPEC_TYPES)
-    keys = {key for table in tables for key in table.__struct_fields__}
-    assert {key for key in keys if not re.search(rf"[`\[]{key}[`\]. ]", manual)} == set()
+    keys = {key for table in {*tables, *SPEC_TYPES} for key in table.__struct_fields__}
+    assert undocumented(keys - {"min", "max"}, "matrix.md", "tasks.md") == set()
+    for engine in ("transformers", "llamacpp", "openai", "chat"):
+        assert undocumented(engine_spec(engine).arguments, "engines.md") == set()
+    assert undocumented(GateName.__args__, "gates.md") == set()
+
+
+def test_the_reference_has_every_metric_of_a_run(project):
+    project.configure([{"engine": "solver", "quantization": ["bf16", "nf4"]}])
+    results = quantgate.run(kinds=["drift", "speed"], update=True)
+    names = {name for check in results.checks for name in check.metrics}
+    general = {re.sub(r"(?<!^kl)_p\d+$", "_p50", re.sub("_(low|high)$", "", n)) for n in names}
+    assert undocumented(general, "metrics.md") == set()
+
+
+def test_the_glossary_defines_each_term_as_the_messages_do():
+    glossary = (DOCS / "concepts.md").read_text()
+    assert [t.name for t in TERMS if f"- **{t.name}:** {t.definition}\n" not in glossary] == []

@@ -1,4 +1,4 @@
-"""The table of drift gates in docs/gates.md is worked by hand, and must agree with the gates."""
+"""The reference's formulas for the drift gates are worked by hand, and must agree with the code."""
 
 import math
 import random
@@ -21,30 +21,46 @@ from quantgate.drift.limits import Baseline
 from quantgate.drift.metrics import PromptDrift
 from quantgate.drift.noise import Noise
 
-PAGE = (CHECKOUT / "docs" / "gates.md").read_text()
+PAGE = " ".join((CHECKOUT / "docs" / "reference" / "gates.md").read_text().split())
 TOKENS = 4
 
 
-def table(heading):
-    """The rows under a line of column headings, as lists of cells."""
-    lines = PAGE[PAGE.index(heading) :].partition("\n\n")[0].splitlines()[2:]
-    return [[cell.strip(" `") for cell in line.split("|")[1:-1]] for line in lines]
-
-
-RULES = table("| Gate | Figure | Condition |")
-EXAMPLES = table("| Gate | Given |")
-FORMULAS = re.findall(r"\| `(first_gap|swing|below|above)` \| `(.*?)`", PAGE)
+RULES = [
+    (gate, *case)
+    for gate, text in re.findall(r"\*\*`(\w+)`\.\*\*(.*?)(?=\*\*|##)", PAGE)
+    for case in re.findall(
+        r"- (?:If `(.*?)`|\w+): T is `(.*?)`, L is `(.*?)`(?:, noise `(.*?)`)?", text
+    )
+]
+FORMULAS = re.findall(r"- `(first_gap|swing|below|above)` is `(.*?)`", PAGE)
+# The gate, what is given, the prompts and the figure. Then the interval, limits and verdict.
+EXAMPLES = [
+    "kl_regression | accepted_kl=0.1 | 32 | 1.15 | 1.15 to 1.15 | 1.1, 2 | fail",
+    "kl_regression | accepted_kl=0.1, kl_swing=0.02 | 32 | 1.15 | 0.906 to 1.4 | 1.1, 2 | pass",
+    "kl_regression | accepted_kl=0.1, kl_swing=0.6 | "
+    "32 | 1 | -0.448 to 2.32 | 1.1, 2 | inconclusive",
+    "kl_regression | accepted_kl=0.004 | 32 | 1.4 | 1.4 to 1.4 | 1.5, 2 | pass",
+    "kl_regression | accepted_kl=0.02 | 3 | 2.5 | -inf to 2.5 | 1.1, 2 | inconclusive",
+    "own_logprobs | accepted_kl=0.1, noise_shift=0.02, is_calibrated=True | "
+    "32 | 0.04 | 0.04 to 0.04 | 0.028, 0.0392 | fail",
+    "own_logprobs | accepted_kl=0.1, noise_shift=0.02, is_weight_only=True | "
+    "32 | 0.04 | 0.04 to 0.04 | 0.045, 0.063 | pass",
+    "decode_gap | accepted_kl=0.03, accepted_gap=0.02, budget=0.15 | "
+    "32 | 0.18 | 0.18 to 0.18 | 0.0392, 0.0784 | fail",
+    "kl_budget | is_reference=True, budget=0.005, reference_noise=0.03 | "
+    "32 | 0.03 | 0 to 0.06 | 0.0392, 0.04 | inconclusive",
+]
 
 
 def by_hand(gate, given, prompts, figure):
     """The interval, the limits and the verdict, from the page alone. None if no row applies."""
     names = defaultdict(float, given, max=max, min=min, exp=math.exp, z=1.6449, figure=figure)
-    for name, _, condition, noise, tolerance, largest in RULES:
+    for name, condition, tolerance, largest, noise in RULES:
         if name == gate and eval(condition or "True", {}, names):
             for key, formula in [*FORMULAS, ("T", tolerance), *FORMULAS]:
                 names[key] = eval(formula, {}, names)
             tolerance = names["T"]
-            (below, above), largest = eval(noise, {}, names), eval(largest, {}, names)
+            (below, above), largest = eval(noise or "0, 0", {}, names), eval(largest, {}, names)
             low, high = figure - below, figure + above
             if prompts < 5 and gate != "kl_budget":
                 low = -math.inf
@@ -109,9 +125,9 @@ def assert_same(found, expected, tolerance):
         assert found[2] == expected[2]
 
 
-@pytest.mark.parametrize("example", EXAMPLES, ids=lambda example: " ".join(example[:2]))
+@pytest.mark.parametrize("example", EXAMPLES)
 def test_each_example_follows_from_the_table_and_from_the_gates(example):
-    gate, given, prompts, figure, interval, limits, verdict = example
+    gate, given, prompts, figure, interval, limits, verdict = example.split(" | ")
     given = eval(f"dict({given})")
     case = gate, {"is_accepted": "is_reference" not in given, **given}, int(prompts), float(figure)
     printed = [*map(float, interval.split(" to "))], [*map(float, limits.split(","))], verdict
