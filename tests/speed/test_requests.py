@@ -202,6 +202,7 @@ def test_a_trace_shares_the_blocks_that_it_names(requests_of):
         (["3/1/2026 12:00", 1], "line 2: `timestamp` must be a number of seconds or a time"),
         (["nan", 1], "must be a number of seconds"),
         ([4, 4], "all have the same time"),
+        ([46082.5, 46082.50002], "look like a spreadsheet's dates"),
         ([0, 90_000], "span 25.0 hours"),
         ([1], "has only 1 requests to replay"),
     ],
@@ -210,6 +211,11 @@ def test_a_log_that_cannot_be_replayed_is_refused(requests_of, times, message):
     text = "timestamp,input_len,output_len\n" + "".join(f"{time},5,2\n" for time in times)
     with pytest.raises(InputError, match=message):
         requests_of("a.csv", text, requests=2, request_rate="logged")
+
+
+def test_a_count_may_have_an_exponent(requests_of):
+    requests = requests_of("a.csv", "input_len,output_len\n1.20E+02,2\n", requests=1)
+    assert requests.load.tokens == 122
 
 
 def test_each_rate_and_concurrency_is_a_workload():

@@ -16,6 +16,8 @@ TIME_COLUMNS = (
 LONGEST_REPLAY_SECONDS = 3600
 # In seconds since 1970 this is the year 5138, so a larger number is in smaller units.
 _LATEST = 1e11
+# A spreadsheet stores a date as days since 1900. These are the years 2009 to 2064.
+_SPREADSHEET_DAYS = (40_000, 60_000)
 
 
 def time_column(fields: Mapping[str, Any]) -> str:
@@ -54,6 +56,11 @@ def schedule(times: Sequence[float], requests: int, file: str) -> list[float]:
     span = max(times) - first
     if not span:
         raise InputError(f"the first {requests:,} requests of {file} all have the same time")
+    if _SPREADSHEET_DAYS[0] < first < _SPREADSHEET_DAYS[1] and span < 1:
+        raise InputError(
+            f"the times in {file}, such as {first:.5f}, look like a spreadsheet's dates in days. "
+            "Write them as seconds, or as in 2026-03-01T12:00:00.250."
+        )
     if span > LONGEST_REPLAY_SECONDS:
         raise InputError(
             f"the first {requests:,} requests of {file} span {span / 3600:,.1f} hours, and a round "

@@ -15,6 +15,7 @@ With `request_rate = "logged"`, a row's time is its `arrival_time`, `start_time`
 Mooncake traces are in milliseconds. The replayed rows may span an hour.
 """
 
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -123,8 +124,10 @@ def _counts(fields: dict[str, Any]) -> list[tuple[int, int]]:
 
 
 def _count(name: str, value: Any) -> int:
-    # A spreadsheet or a data frame may have written 512 as 512.0.
+    # A spreadsheet or a data frame may have written 512 as 512.0 or as 5.12E+02.
     text = "0" if value is None else str(value).strip().removesuffix(".0") or "0"
+    if re.fullmatch(r"\d(\.\d+)?[eE]\+?0?\d", text):
+        text = str(float(text)).removesuffix(".0")
     if not (text.isdecimal() and len(text) < 10 and int(text) <= _LONGEST):
         raise InputError(f"{name} must be a number of tokens, not {text[:40]!r}")
     return int(text)
