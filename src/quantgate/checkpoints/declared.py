@@ -8,7 +8,7 @@ A checkpoint's label comes from its config, and is then checked against the load
 whose weights do not match its label is `invalid`.
 
 *Run* means gated on a CPU with the real engine. *Layers* means that the format was detected in
-layers which vLLM 0.35's own classes made for an A100, an H100 and a B200, but no kernel ran. *Read*
+layers which vLLM 0.36's own classes made for an A100, an H100 and a B200, but no kernel ran. *Read*
 means written from the library's source alone.
 
 | Format | transformers | vllm |
