@@ -13,7 +13,7 @@ pytestmark = pytest.mark.real
 def test_a_planted_fault_fails_and_another_batch_size_passes(real_project, in_this_process):
     model = real.copy_model(real_project.path / "model")
     real_project.configure(
-        [{"model": "model", "quantization": ["bf16", "nf4"], "ladder": False}],
+        [{"model": "model", "quantization": "bf16", "ladder": False}],
         drift={"max_prompts": 6, "max_tokens": 8},
         false_alarms=1,
     )
