@@ -244,9 +244,9 @@ def test_luck_in_single_prompts_does_not_make_a_sound_build_inconclusive():
 @pytest.mark.parametrize(
     ("kl", "noise", "expected", "words"),
     [
-        (0.01, 0.008, "pass", "is within the noise-adjusted limit of 0.0157"),
-        (0.02, 0.008, "pass", "is within noise of the noise-adjusted limit of 0.0157"),
-        (0.03, 0.008, "fail", "is over the noise-adjusted limit of 0.0157"),
+        (0.01, 0.008, "pass", "is within the limit of 0.0157"),
+        (0.02, 0.008, "pass", "is within noise of the limit of 0.0157"),
+        (0.03, 0.008, "fail", "is over the limit of 0.0157"),
         (0.03, 0.03, "inconclusive", "the reference varies so much"),
     ],
 )

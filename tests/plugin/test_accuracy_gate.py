@@ -34,8 +34,7 @@ def test_a_drop_fails_with_its_flips_and_is_never_accepted(gate, project):
     gate.result.stdout.fnmatch_lines(
         [
             "FAIL: it scores 90.0% against the reference's 100.0% on 300 items, a drop of 10.0 *",
-            "  right to wrong: 30 (30 wrong)",
-            "The smallest change that this check could detect: a drop of * points.",
+            "  right to wrong: 30",
             "*set `accuracy_drop` under [[]budget.nf4]*",
         ]
     )

@@ -34,7 +34,7 @@ def test_a_failure_reads_in_order_and_its_command_works(project):
             '    prompt  "Question *?"',
             '    bf16    "*"',
             '    nf4     "*"',
-            '    The answers first differ at token *: "*" became "*". KL peaks at token *',
+            '    The answers first differ at token *: "*" became "*". KL is highest*',
             "To run it again:",
             accept := "If the change is intended, accept it:",
         ]

@@ -109,7 +109,7 @@ def test_a_build_has_one_name_and_one_verdict_and_a_caveat_names_its_check(words
         rf"{UNSURE} [\d,]+ 3 rounds .*?0\.0\d+ at most 0\.6,? 34 prompts .*?% (\D+\d+k)", words
     )
     assert re.search("inconclusive:? gsm8k", row[1])
-    assert f"{UNSURE} is inconclusive on gsm8k" in words
+    assert re.search(f"Left out as not passing: {UNSURE} +gsm8k", words)
     assert "vllm awq" not in words
 
 
@@ -223,7 +223,7 @@ def test_a_red_build_is_left_out_of_the_ranking_and_not_called_over_budget(tmp_p
     runs = written(tmp_path, results)
     said = next(tradeoffs(runs.latest.checks, runs.nights)).advice
     assert said.startswith(
-        "No build can be named the fastest. Left out as red: vllm-model0-bf16 (gsm8k)"
+        "No build can be named the fastest. Left out as not passing: vllm-model0-bf16 (gsm8k)"
     )
 
 

@@ -51,7 +51,7 @@ def test_the_report_and_the_message_say_what_is_wrong_and_what_to_run(red_night)
 
     broken = [*map(words, re.findall(r'<td[^>]*class="broken">.*?</td>', page))]
     assert len(broken) == 2
-    assert "worse than its baseline" in broken[0]
+    assert "0.35x its history, limit 0.91x" in broken[0]
     assert re.search(r"limit [\d.]+, from the accepted", broken[1])
 
     results = Results.read(red_night.with_name("quantgate-results") / "results.json")
@@ -100,7 +100,8 @@ def test_checks_that_went_wrong_in_different_runs_are_dated_apart(tmp_path):
 
 def test_an_inconclusive_build_is_at_the_top_unless_the_run_allows_it(tmp_path):
     results = change(night(0), lambda check: check.quantization == "awq", verdict="inconclusive")
-    assert "inconclusive vllm-model0-awq" in part(report_on(tmp_path, results), "summary")
+    assert "inconclusive vllm-model0-awq" in (top := part(report_on(tmp_path, results), "summary"))
+    assert "Left out as not passing: vllm-model0-awq" in top
     results.allowed.append("inconclusive")
     assert "inconclusive" not in part(report_on(tmp_path, results), "summary")
 
@@ -147,3 +148,30 @@ def test_progress_gives_the_time_left_and_starts_again_with_a_new_job(monkeypatc
     said = [countdown.describe(*step) for step in [(2, 10), (10, 10), (0, 4), (1, 4)]]
     monkeypatch.undo()
     assert said == ["2/10, about 40 s left", "10/10", "0/4", "1/4, about 30 min left"]
+
+
+def test_a_top_line_has_one_checks_finding_and_date_and_names_the_other_checks(tmp_path):
+    nights = [night(number) for number in range(3)]
+    for one in nights[1:]:
+        change(one, lambda c: c.key[:2] == ("vllm-model0-awq", "accuracy"), verdict="fail")
+    change(nights[2], lambda c: c.key[:2] == ("vllm-model0-awq", "drift"), verdict="fail")
+    line = "gsm8k: fine. Failing since 2026-01-02 00:00:00 UTC (2 runs). Also not passing: drift."
+    assert line in part(report_on(tmp_path, *nights), "summary")
+
+
+def test_an_unfinished_run_is_not_headed_as_passed_and_a_recovered_build_is_not_failing(tmp_path):
+    last = night(2)
+    last.exit_status = None
+    page = words(report_on(tmp_path, night(0), change(night(1), verdict="fail"), last))
+    assert "INVALID The run as a whole has a problem." in page
+    assert "failing since" not in page
+
+
+def test_a_build_that_has_just_slowed_is_compared_with_the_same_run_of_the_other(tmp_path):
+    nights = [night(number) for number in range(5)]
+    for one in nights:
+        one.checks = one.checks[:6]
+    for check, speed in zip(nights[-1].checks[1::3], (400, 520), strict=True):
+        check.metrics["output_tokens_per_second"] = speed
+    change(nights[-1], lambda check: check.key[:2] == ("vllm-model0-fp8", "speed"), verdict="fail")
+    assert "400 tokens/s over 1 run" in part(report_on(tmp_path, *nights), "tradeoff")

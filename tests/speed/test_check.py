@@ -82,7 +82,7 @@ class TestHistory:
         first = night(0.99, machine=2)
         assert first.verdict == "measured"
         assert "a machine at 0.50x its usual speed explains 0.50x, which" in first.reason
-        assert "not gated, since the machine was disturbed" in first.reason
+        assert "not gated, since the machine was not at its usual speed" in first.reason
         later = [night(0.99, machine=m).verdict for m in (2, 1, 2, 2, 1, 1, 2)]
         assert (later[-1], {*later}) == ("pass", {"measured", "pass"})
         check = night(1.25, machine=2)

@@ -20,7 +20,7 @@ import quantgate
 from quantgate.accuracy.tasks import health_literacy, lm_eval, own, reasoning, spec, translation
 from quantgate.cli.main import COMMANDS
 from quantgate.config import options, schema
-from quantgate.config.quantizations import QUANTIZATIONS
+from quantgate.config.quantizations import ALIASES, QUANTIZATIONS
 from quantgate.config.variant import Budget, Recipe
 from quantgate.core.results import Check, CheckSpec
 from quantgate.core.rule import GateResult
@@ -153,6 +153,7 @@ def checkpoints():
         groups.setdefault((maker, f"{one.max_kl:g}"), []).append(f"`{one.name}`")
     rows = [[", ".join(names), *group] for group, names in groups.items()]
     yield table(["Quantization", "Made by", "Fixed KL budget"], rows)
+    yield f"Aliases: {', '.join(f'`{alias}` for `{name}`' for alias, name in ALIASES.items())}."
     parts = "build", "declared", "served_files", "structure", "hub"
     yield text_of(*(f"checkpoints.{name}" for name in parts), "engines.lora")
 

@@ -48,8 +48,9 @@ def main(parser: ArgumentParser, argv: list[str]) -> int:
             write_atomic(target, text)
             print(f"Wrote {target}.")
     print(
-        "Name your model in quantgate.toml, record with `pytest --snapshot-update`, "
-        "and commit these files and `snapshots`. From then on, `pytest` is the gate.\n"
+        "`pytest` now runs the same checks as `quantgate run`. If you have not yet done so, name "
+        "your model in quantgate.toml and record with `pytest --snapshot-update`. Commit these "
+        "files and `snapshots`.\n"
         "Add quantgate-results/ and quantgate-history/ to your .gitignore."
     )
     if parsed.github:

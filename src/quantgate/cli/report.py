@@ -12,7 +12,7 @@ made from the run's own command line, so run them where it ran. A rerun replaces
 `quantgate-results`, and its report is at best `inconclusive` while it leaves out a check that was
 red the run before.
 
-Of a model's builds that are not red, the fastest or the cheapest is named only if its 95% interval
+Of a model's builds that passed, the fastest or the cheapest is named only if its 95% interval
 is clear of every other's. Speed is that of the first throughput workload, and cost that of the
 first sweep, if there is one. With three or more runs, the interval is over the last 20 of the same
 workload, weights and hardware since the speed was last accepted, and what the builds have in common

@@ -99,7 +99,7 @@ _ROWS = (
     ),
 )
 QUANTIZATIONS = {row.name: row for row in _ROWS}
-_ALIASES = {
+ALIASES = {
     "bnb_nf4": "nf4",
     "bfloat16": "bf16",
     "float16": "fp16",
@@ -122,7 +122,7 @@ def quantization_named(name: str) -> Quantization:
 
 def canonical(label: str) -> str:
     lowered = label.strip().lower()
-    return _ALIASES.get(lowered, lowered)
+    return ALIASES.get(lowered, lowered)
 
 
 def is_label(text: str) -> bool:

@@ -266,8 +266,9 @@ class _Trials:
         # Another template is another behaviour's fault, and shows in both prompts alike.
         if reply.prompt_tokens - first.prompt_tokens < 0.9 * (len(long.prompt) - len(short.prompt)):
             detail = (
-                f"it cut a prompt of {len(long.prompt):,} tokens to {reply.prompt_tokens:,}, with "
-                "no error. Give it a longer context, or state its own as the argument `max_length`"
+                f"the server cut a prompt of {len(long.prompt):,} tokens to "
+                f"{reply.prompt_tokens:,}, with no error. Raise the server's context length, or "
+                "state it as `max_length` in this build's `args` in the matrix file"
             )
             raise _Finding("fail", detail, reply)
 

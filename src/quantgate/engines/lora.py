@@ -8,8 +8,8 @@ and names it.
 
 - **transformers** applies it through PEFT. It is `invalid` if it is untrained, or if one of its
   weights is missing or has no place in the model.
-- **vllm** applies it natively. It is `invalid` if the logprobs are the same without it. One that is
-  applied in part fails `trusted_reference`.
+- **vllm** applies it natively, with `enable_lora` and `max_lora_rank` set for it. It is `invalid`
+  if the logprobs are the same without it. One that is applied in part fails `trusted_reference`.
 - **openai** and **chat** expect the server to hold it, under `served_model` or else the last part
   of `adapter`. It is `invalid` if its logprobs are those of its `parent` model. For `openai`,
   `adapter` may be just the server's name for it, and the budgets are then the fixed ones.

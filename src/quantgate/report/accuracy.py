@@ -42,12 +42,15 @@ def _power(gate: GateResult, basis: PowerBasis) -> Wording:
     ways = [more] if basis.needed_size else []
     ways += [f"set `runs = {basis.needed_runs}`"] if basis.needed_runs else []
     if basis.wider_limit:
-        ways.append(f"loosen the gate with `max_drop = {basis.wider_limit:g}` on this task")
+        ways.append(
+            f"set `max_drop = {basis.wider_limit:g}` on this task, so that a pass rules out only "
+            f"{100 * basis.wider_limit:g} points"
+        )
     return Wording(
         f"this task is too small to gate: {basis.sample_size:,} items can reliably rule out only a "
         f"drop of {100 * min(gate.value or 0, 1):.1f} points, and a pass must rule out "
-        f"{100 * (gate.max_loss or 0):.3g}",
-        advice="Sound builds would often be inconclusive. To mend that, "
+        f"{100 * (gate.max_loss or 0):.3g} points",
+        advice="Sound builds would often be inconclusive. To fix that, "
         f"{', or '.join(ways) or 'use more items'}. A noisier build may need more.",
     )
 
@@ -168,7 +171,9 @@ def flip_lines(flips: Flips) -> list[str]:
     lines = []
     for label, counts in zip(labels, (flips.right_to_wrong, flips.wrong_to_right), strict=True):
         why = ", ".join(f"{n} {outcome}" for outcome, n in Counter(counts).most_common())
-        lines.append(f"  {label}: {sum(counts.values())}" + (f" ({why})" if why else ""))
+        lines.append(
+            f"  {label}: {sum(counts.values())}" + f" ({why})" * bool({*counts} - {"wrong"})
+        )
     if flips.fallen:
         lines.append(f"  worse now: {some(flips.fallen, most=8)}")
     return [printable(line) for line in lines]

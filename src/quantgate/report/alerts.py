@@ -54,17 +54,28 @@ class Alert:
         return self.checks[0].verdict
 
     @property
+    def leading(self) -> list[Check]:
+        """The check that went wrong first, and any that did so then for the same reason."""
+
+        def start(check: Check) -> tuple[bool, str]:
+            onset = self.onsets.get(check.subject)
+            return onset is None, onset.started if onset else ""
+
+        first = min(self.checks, key=start)
+        return [c for c in self.checks if (start(c), c.reason) == (start(first), first.reason)]
+
+    @property
     def headline(self) -> str:
-        """What is wrong, in one sentence."""
-        first = self.checks[0]
-        text = first.headline or sentence(first.reason)
-        alike = [one.subject for one in self.checks if one.reason == first.reason]
-        return text if text.startswith(f"{some(alike)} ") else f"{some(alike)}: {text}"
+        """What is wrong with the leading checks. With no command, it includes any advice."""
+        first, subjects = self.leading[0], some([check.subject for check in self.leading])
+        text = first.headline if first.headline and self.steps else sentence(first.reason)
+        return text if text.startswith(f"{subjects} ") else f"{subjects}: {text}"
 
     @property
     def since(self) -> str:
-        """When the earliest of its checks went wrong. Empty with no earlier run."""
-        return min(self.onsets.values()).since if self.onsets else ""
+        """When the leading checks went wrong. Empty with no earlier run."""
+        onset = self.onsets.get(self.leading[0].subject)
+        return onset.since if onset else ""
 
     @property
     def history(self) -> list[str]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from quantgate.config.formats import DENSE_TYPES
 from quantgate.core.payloads import SpeedPayload
 from quantgate.core.results import Check
 from quantgate.core.rule import RED, GateName
@@ -23,11 +24,14 @@ _USUAL_CAUSES: dict[GateName, str] = {
 def likely_cause(check: Check) -> str:
     """The first suspect, or else what is known about the cause. It may be empty."""
     if check.suspects:
-        return f"Likely cause: {check.suspects[0]}."
+        # A check that could not be judged may have an error that no change explains.
+        return f"{'Likely' if check.verdict == 'fail' else 'Possible'} cause: {check.suspects[0]}."
     failed = (gate.name for gate in check.gates if gate.verdict == "fail")
     usual = next(filter(None, map(_USUAL_CAUSES.get, failed)), "")
-    # Coarse quantization does not explain a change in a reference, or since a build was accepted.
-    if not usual or (usual == _COARSE and (check.is_reference or check.has_regressed)):
+    # Coarse quantization explains neither an unquantized build nor a change since the snapshot.
+    has_changed = check.has_regressed or check.failed_gates & {"own_logprobs", "layer_trace"}
+    is_unquantized = check.is_reference or check.quantization in DENSE_TYPES
+    if not usual or (usual == _COARSE and (is_unquantized or has_changed)):
         return no_cause_found(check)
     return f"Likely cause: {usual}."
 
@@ -52,7 +56,7 @@ def no_cause_found(check: Check) -> str:
             f"No cause found. The engine does not reveal its {hidden}, so a change there since "
             f"{then} cannot be ruled out."
         )
-    traced = ", and no block's output differs beyond rounding" if check.blocks else ""
+    traced = ", and no block's output differs beyond noise" if check.blocks else ""
     return (
         f"No cause found. The weights, settings, versions and device have not changed since "
         f"{then}{traced}."

@@ -56,7 +56,7 @@ def paired_report(
         )
         if one in counted:
             lines += flip_lines(one.flips)
-            lines += [f"  could detect: {said.detectable}"] if said.detectable else []
+            lines += [f"  would reliably catch: {said.detectable}"] if said.detectable else []
     if main.metric:
         result |= _by_metric([one for one in comparisons if not one.part], _worst(counted))
     tasks = _by_task(comparisons, main.metric)

@@ -9,11 +9,10 @@ from quantgate.checkpoints.served_files import Difference
 from quantgate.core.payloads import BlockShift, DriftPayload, KlBasis, PowerBasis, first_beyond
 from quantgate.core.results import Check
 from quantgate.core.rule import GateResult
+from quantgate.core.thresholds import Thresholds
 from quantgate.report.figures import Wording, count, nats
 from quantgate.store.attribution import Attribution
 
-# Where a limit came from, as the words before "limit" or "budget".
-_SOURCES = {"default": "the", "calibrated": "the noise-adjusted", "user": "your", "peer": "the"}
 _TOO_NOISY = "Make the engine deterministic and record the build again, or set your own limit."
 # A ratio to a KL that is printed as zero would mean nothing.
 _LEAST_SHOWN_KL = 5e-5
@@ -37,13 +36,11 @@ def block_change(block: BlockShift) -> str:
     if block.is_rerouted:
         return (
             f"its output jumped at {block.jumps:.0%} of the positions, as when tokens go to other "
-            f"experts, and rounding explains {block.noise_jumps:.0%}"
+            f"experts, where {block.noise_jumps:.0%} is normal"
         )
     is_scaled = abs(block.gain - 1) > block.distance / 2
     scaled = f" and is {block.gain:.3g} times as large" if is_scaled else ""
-    return (
-        f"its output changed by {block.distance:.1%}{scaled} (rounding explains {block.noise:.1%})"
-    )
+    return f"its output changed by {block.distance:.1%}{scaled} (its noise is {block.noise:.1%})"
 
 
 def file_difference(one: Difference) -> str:
@@ -64,6 +61,11 @@ def file_difference(one: Difference) -> str:
     return f"the checkpoint's {one.file} {texts[one.subject].format(**vars(one))}"
 
 
+def _whose(gate: GateResult) -> str:
+    """The word before "limit" or "budget"."""
+    return "your" if gate.limit_source == "user" else "the"
+
+
 def _kl_budget(gate: GateResult, check: Check) -> Wording:
     detectable = f"a KL over {gate.min_detectable:.3g}"
     if gate.verdict == "inconclusive":
@@ -76,13 +78,17 @@ def _kl_budget(gate: GateResult, check: Check) -> Wording:
     side = "over" if gate.verdict == "fail" else "within"
     if gate.verdict == "pass" and (gate.value or 0) > (gate.limit or 0):
         side = "within noise of"
-    source, limit = _SOURCES[gate.limit_source], f"{gate.limit:.3g}"
+    source, limit = _whose(gate), f"{gate.limit:.3g}"
     if check.is_reference:
         text = f"KL {gate.value:.4f} from its own snapshot is {side} {source} limit of {limit}"
         return Wording(text, detectable)
     text = f"KL {gate.value:.4f} is {side} {source} budget of {limit}"
     if gate.limit_source == "peer":
-        text += f" (plain rounding to the same format gives {check.metrics['plain_kl']:.4f})"
+        factor, plain = Thresholds.peer_factor, check.metrics["plain_kl"] or 0.0
+        floor = (gate.limit or 0.0) - factor * plain
+        text += (
+            f" ({factor:g} times plain rounding's KL of {plain:.4f}, plus {floor:.3f} for noise)"
+        )
     return Wording(text, detectable)
 
 
@@ -91,7 +97,7 @@ def _trusted_reference(gate: GateResult, check: Check) -> Wording:
         return Wording("")
     return Wording(
         f"this unquantized build differs from the same model on transformers by a KL of "
-        f"{gate.value:.4f} ({_SOURCES[gate.limit_source]} limit is {gate.limit:.3g})",
+        f"{gate.value:.4f} ({_whose(gate)} limit is {gate.limit:.3g})",
         advice=f"If that is intended, set `kl` under [budget.{check.quantization}].",
     )
 
@@ -146,8 +152,8 @@ def _kl_regression(gate: GateResult, check: Check) -> Wording:
 
 def _own_logprobs(gate: GateResult, check: Check) -> Wording:
     text = (
-        f"its logprobs have changed by {gate.value:.3f} per token since they were accepted "
-        f"({_bounds(gate, '.3g')})"
+        f"its logprobs of the reference's tokens have moved by {gate.value:.3f} nats on average "
+        f"since they were accepted ({_bounds(gate, '.3g')})"
     )
     change = f"a change in logprobs of {gate.min_detectable:.3f}" if gate.min_detectable else ""
     return _over_prompts(text, change, gate)
@@ -155,7 +161,7 @@ def _own_logprobs(gate: GateResult, check: Check) -> Wording:
 
 def _decode_gap(gate: GateResult, check: Check) -> Wording:
     text = (
-        "generating a text gives other logprobs than scoring the same text: the decode gap is "
+        "its logprobs differ between decode and prefill on the same text: the decode gap is "
         f"{gate.value:.4f} ({_bounds(gate, '.4f')})"
     )
     gap = f"a decode gap of {gate.min_detectable:.4f}" if gate.min_detectable else ""
@@ -167,7 +173,7 @@ def _bounds(gate: GateResult, form: str) -> str:
     low, high = gate.interval or (None, None)
     if gate.verdict == "inconclusive":
         return f"with noise it may be up to {high:{form}}, and a pass needs {gate.max_loss:{form}}"
-    limit = f"{_SOURCES[gate.limit_source]} limit is {gate.limit:{form}}"
+    limit = f"{_whose(gate)} limit is {gate.limit:{form}}"
     if low is None or gate.ruined:
         return limit
     return f"at least {low:{form}} after allowing for noise; {limit}"
@@ -198,8 +204,8 @@ def _layer_trace(gate: GateResult, check: Check) -> Wording:
         return Wording("", detectable)
     return Wording(
         f"in {beyond} of {gate.sample_size} blocks, starting at {first.name}, the output changed "
-        f"by up to {gate.value:.1f} times what rounding can explain "
-        f"({_SOURCES[gate.limit_source]} limit is {limit:g})",
+        f"by up to {gate.value:.1f} times the block's normal numerical noise "
+        f"({_whose(gate)} limit is {limit:g})",
         detectable,
     )
 

@@ -39,7 +39,6 @@ def failure_note(check: Check) -> str:
     suspects = [f"  {one}" for one in check.suspects[1:_SUSPECTS_SHOWN]]
     if more := check.suspects[_SUSPECTS_SHOWN:]:
         suspects.append(f"  and {len(more)} more, in results.json")
-    is_judged = check.could_see and check.verdict != "invalid"
     paragraphs = [
         [*map(printable, filter(None, summary)), *step_lines(check.next_steps[:1])],
         [_INCONCLUSIVE] if check.verdict == "inconclusive" else [],
@@ -47,7 +46,6 @@ def failure_note(check: Check) -> str:
         _titled("Also found:", [f"  {sentence(one)}" for one in others]),
         _titled("Other possible causes, the likeliest first:", suspects),
         _evidence(check),
-        [f"The smallest change that this check could detect: {check.could_see}."] * bool(is_judged),
         step_lines(check.next_steps[1:]),
     ]
     text = "\n\n".join("\n".join(lines) for lines in paragraphs if lines)
@@ -135,5 +133,7 @@ def _prompt_lines(prompt: WorstPrompt, check: Check) -> list[str]:
         )
     if prompt.positions:
         at, (piece, kl) = max(enumerate(prompt.positions, 1), key=lambda entry: entry[1][1])
-        parting += f". KL peaks at token {at}, {quoted(piece)}: {kl:.2f}"
+        parting += (
+            f". KL is highest, at {kl:.2f}, on token {at} of the {then} answer, {quoted(piece)}"
+        )
     return [*lines, f"    {parting}."]

@@ -29,7 +29,7 @@ _TRACE_GAPS: dict[TraceGap, str] = {
     "error": "{variant} is judged without a layer trace: {cause}",
     "partial": "The layer trace of {variant} leaves out {cause}, which gave no output. A fault in "
     "one of them shows in the next block.",
-    "waived": "Block outputs of {variant} changed by more than rounding can explain. That is not "
+    "waived": "Block outputs of {variant} changed by more than numerical noise. That is not "
     "gated, since {cause}. Set `layer_trace` in its budget to gate it.",
 }
 

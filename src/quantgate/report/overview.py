@@ -87,6 +87,8 @@ def _headline(results: Results) -> Iterator[str]:
     if all(check.verdict == "skipped" for check in results.checks):
         yield "Nothing was judged."
         return
+    if results.all_problems():
+        yield "The run as a whole has a problem."
     builds = Counter(build_verdicts(results.checks).values())
     counts = [
         f"{builds[verdict]} {words[builds[verdict] > 1]}"
@@ -102,9 +104,7 @@ def _headline(results: Results) -> Iterator[str]:
     else:
         yield f"Of {builds.total()} builds, {listed}{quick}."
     if measured := sum(check.verdict == "measured" for check in results.checks):
-        yield f"Only measured, with no gate: {count(measured, 'check')}."
-    if results.all_problems():
-        yield "The run as a whole has a problem."
+        yield f"Only measured, and not gated: {count(measured, 'check')}."
 
 
 def _movements(old: Check, new: Check) -> Iterator[str]:

@@ -26,7 +26,7 @@ from quantgate.core.payloads import (
     layer_of,
 )
 from quantgate.core.results import Check
-from quantgate.core.rule import RED
+from quantgate.core.rule import GREEN
 from quantgate.report.tradeoff import Tradeoff
 from quantgate.store.attribution import Attribution
 
@@ -81,7 +81,7 @@ def tradeoff_plot(tradeoff: Tradeoff) -> str:
     for number, point in enumerate(points, 1):
         value, *bounds = point.figure
         colour = PALETTE[0] if point in front else PALETTE[-1]
-        colour = FAIL if point.verdict in RED else colour
+        colour = colour if point.is_sound else FAIL
         axes.scatter(point.kl, value, 260, color=colour, alpha=0.45, zorder=3, clip_on=False)
         axes.text(point.kl, value, str(number), ha="center", va="center", zorder=4)
         if point.figure.is_bounded:
@@ -126,7 +126,7 @@ def ladder_plot(ladder: LadderPlot) -> str:
     axes.plot(*zip(*rungs, strict=True), ".-", color=PALETTE[-1])
     for number, check in enumerate(ladder.checks, 1):
         place = check.metrics["equivalent_bits"], max(check.metrics["kl"] or 0, _LEAST_PLOTTED_KL)
-        colour = FAIL if check.verdict in RED else PALETTE[0]
+        colour = PALETTE[0] if check.verdict in GREEN else FAIL
         axes.scatter(*place, 260, color=colour, alpha=0.45, zorder=3, clip_on=False)
         axes.text(*place, str(number), ha="center", va="center", zorder=4)
     axes.set_yscale("log")

@@ -237,7 +237,7 @@ def _speed_step(gate: GateResult, basis: HistoryBasis) -> Wording:
     """The figure as measured, what was allowed for the machine, and the limits on what is left."""
     text = f"{_metric(gate)} is {_ratio(gate, basis.measured)} that of the last "
     text += count(gate.sample_size or 0, "run")
-    text += f", timed {basis.runs} times" if basis.runs > 1 else ""
+    text += f", after loading and timing it {basis.runs} times" if basis.runs > 1 else ""
     if _ratio(gate, basis.measured) != _ratio(gate, gate.value):
         text += (
             f"; a machine at {1 / (1 + basis.machine):.2f}x its usual speed explains "
@@ -252,6 +252,16 @@ def _speed_step(gate: GateResult, basis: HistoryBasis) -> Wording:
     detectable = f"{_metric(gate)} at {_ratio(gate, gate.min_detectable)} that of earlier runs"
     text += f" (it {' and '.join(limits)})" if limits else ""
     return Wording(text, "" if basis.fails_above is None else detectable)
+
+
+def limit_as_ratio(gate: GateResult) -> str:
+    """For a table: a failed gate's figure as a multiple of its baseline, and where it fails."""
+    if isinstance(gate.basis, PairBasis):
+        return f"{_ratio(gate, gate.value)} that of {gate.basis.against}"
+    text = f"{_ratio(gate, gate.value)} its history"
+    if isinstance(gate.basis, HistoryBasis) and gate.name == "speed_step":
+        text += f", limit {_ratio(gate, gate.basis.fails_above)}"
+    return text
 
 
 def _speed_creep(gate: GateResult, basis: HistoryBasis) -> Wording:

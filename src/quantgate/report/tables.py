@@ -12,7 +12,7 @@ from quantgate.core.results import Check, build_verdicts
 from quantgate.core.rule import GateResult, Verdict, overall
 from quantgate.data.tables import guarded
 from quantgate.errors import some
-from quantgate.report import figures
+from quantgate.report import figures, speed
 from quantgate.report.accuracy import with_interval
 from quantgate.store.history import Runs
 
@@ -32,12 +32,13 @@ _MATRIX_COLUMNS = {
 }
 # By gate, the column whose figure it judges. Speed gates and a server's name their own metric.
 _JUDGED = {
-    **dict.fromkeys(("kl_budget", "kl_regression", "trusted_reference"), "kl"),
+    "kl_budget": "kl",
+    "kl_regression": "kl",
     "top1_budget": "top1_agreement",
     "speedup": "relative_speed",
 }
 # The gates whose limit is a fixed value of that figure.
-_BUDGETS = ("kl_budget", "trusted_reference", "identity", "top1_budget", "speedup", "speed_limit")
+_BUDGETS = ("kl_budget", "identity", "top1_budget", "speedup", "speed_limit")
 _PERCENTILES = (50, 90, 99)
 _SPANS = {"ttft": "first token", "tpot": "per token", "latency": "whole request"}
 _SERVING_COLUMNS = {
@@ -103,7 +104,7 @@ def caveat(variant: str, checks: Sequence[Check]) -> str:
     if verdict != "pass":
         return some([check.subject for check in own if check.verdict == verdict])
     measured = [check.subject for check in own if check.verdict == "measured"]
-    return f"{some(measured)} only measured" if measured else ""
+    return f"{some(measured)} not gated" if measured else ""
 
 
 def kl_legend(checks: Sequence[Check]) -> str:
@@ -129,7 +130,8 @@ def speed_legend(checks: Sequence[Check]) -> str:
 
 
 def _column_of(gate: GateResult) -> str:
-    return _JUDGED.get(gate.name, gate.metric)
+    """The metric that a gate judges. One on a part of a workload has no column."""
+    return "" if gate.group else _JUDGED.get(gate.name, gate.metric)
 
 
 def _other_failures(checks: Sequence[Check]) -> str:
@@ -145,7 +147,7 @@ def _limit(gate: GateResult, metric: str) -> str:
         accepted = gate.basis.accepted_kl
         return f"limit {(gate.limit or 0) * accepted:.3g}, from the accepted {accepted:.3g}"
     if gate.name not in _BUDGETS:
-        return "worse than its baseline"
+        return speed.limit_as_ratio(gate)
     side = "at most" if metric in ("kl", "peak_memory_bytes") else "at least"
     shown = "{:.3g}".format if metric == "kl" else _MATRIX_COLUMNS[metric][1]
     return f"{side} {shown(gate.limit)}"
@@ -239,14 +241,16 @@ def serving_table(checks: Sequence[Check]) -> Table:
         get, cells = check.metrics.get, []
         for span in _SPANS:
             levels = [figures.milliseconds(get(f"{span}_p{p}")) for p in _PERCENTILES]
-            limits = [
-                _against_limit(gate)
-                for gate in check.gates
-                if gate.name == "speed_limit" and gate.metric.startswith(span)
-            ]
+            gates = [gate for gate in check.gates if gate.metric.startswith(span)]
+            limits = [_against_limit(gate) for gate in gates if gate.name == "speed_limit"]
+            failed = [gate for gate in gates if gate.verdict == "fail"]
+            limits += [speed.limit_as_ratio(one) for one in failed if one.name != "speed_limit"]
             is_known = get(f"{span}_p50") is not None
-            cells.append(Cell(f"{' / '.join(levels)} ms" if is_known else "", limits))
-        cells += [_with_bounds(show, check.metrics, n) for n, (_, show) in _SERVING_COLUMNS.items()]
+            cells.append(Cell(f"{' / '.join(levels)} ms" if is_known else "", limits, bool(failed)))
+        broken = {gate.metric for gate in check.gates if gate.verdict == "fail"}
+        for name, (_, show) in _SERVING_COLUMNS.items():
+            cell = _with_bounds(show, check.metrics, name)
+            cells.append(cell._replace(has_failed=name in broken))
         rows.append(TableRow(f"{check.variant}, {check.workload}", cells, check.verdict))
     spans = [f"{label}: p50 / p90 / p99" for label in _SPANS.values()]
     heads = [*spans, *(head for head, _ in _SERVING_COLUMNS.values())]
@@ -278,14 +282,20 @@ def accuracy_table(checks: Sequence[Check]) -> Table:
             drop, unit = with_interval(check.metrics, "relative_loss", 100, 1), "%"
         limit = [f"limit {100 * gate.limit:g}{unit}"] if gate and gate.limit else []
         down, up = get("right_to_wrong"), get("wrong_to_right")
+        is_too_long = "length_ratio" in check.failed_gates
         lengths = [f"at most {g.limit:g}" for g in check.gates if g.name == "length_ratio"]
+        for one in check.gates:
+            is_regression = (one.name, one.group) == ("accuracy_regression", metric)
+            if is_regression and one.verdict == "fail" and isinstance(one.basis, ScoreBasis):
+                was = format(one.basis.baseline, ".1%" if one.basis.is_share else ".4g")
+                scores[0] = Cell(scores[0].text, [f"down from the accepted {was}"], True)
         cells = [
             figure_cell(figures.whole, get("items")),
             *scores,
             Cell(drop + unit, limit, gate is not None and gate.verdict == "fail"),
             Cell("" if down is None else f"{down:.0f}/{up:.0f}"),
             Cell(with_interval(check.metrics, "recovery", 100, 1)),
-            Cell(with_interval(check.metrics, "length_ratio", 1, 2), lengths),
+            Cell(with_interval(check.metrics, "length_ratio", 1, 2), lengths, is_too_long),
         ]
         name = ", ".join(filter(None, [check.variant, check.workload, metric]))
         rows.append(TableRow(name, cells, check.verdict))

@@ -42,7 +42,7 @@ def closing_lines(checks: Sequence[Check], colour: bool) -> list[str]:
         lines.append(printable(kl_legend(checks)))
     lines += filter(None, [speed_legend(checks)])
     if judged := [check for check in checks if check.could_see]:
-        lines.append("The smallest change that each check could detect:")
+        lines.append("Each check would reliably catch the following, and may miss less:")
         lines += [printable(f"  {c.variant}, {c.subject}: {c.could_see}") for c in judged]
     lines += dict.fromkeys(printable(note) for check in checks for note in check.notes)
     told: dict[tuple[str, str, str], list[str]] = {}

@@ -30,7 +30,9 @@ TERMS = (
     ),
     Term("inconclusive", r"inconclusive", "There was too little evidence to pass or to fail."),
     Term("skipped", r"skipped", "This machine cannot run the check."),
-    Term("measured", r"only measured", "A figure was measured, but no gate applies to it."),
+    Term(
+        "measured", r"only measured", "A figure has no gate, or its speed gate cannot decide yet."
+    ),
     Term(
         "reference",
         r"reference",
@@ -74,15 +76,17 @@ TERMS = (
     Term(
         "decode gap",
         r"decode gap",
-        "The KL between a build's generating a text and its scoring the same text in one pass.",
+        "The KL between a build's own logprobs in decode and in prefill, on the same text.",
     ),
     Term(
         "logit gap",
         r"logit gap",
-        "How much less likely a server's tokens are than the model's first choices, in nats.",
+        "The reference's top logprob minus its logprob of the token that a server chose, averaged.",
     ),
     Term("block", r"blocks?", "The attention part or the MLP part of one layer."),
     Term("layer trace", r"layer trace", "A sample of each block's output, kept in the snapshot."),
+    Term("speed", r"speed", "Output tokens per second, unless another metric is named."),
+    Term("matrix file", r"matrix file", "quantgate.toml, which lists the builds and their limits."),
     Term("round", r"rounds?(?!-)", "One timed pass through a set of requests."),
     Term("SLO", r"SLO", "Service-level objective: your latency targets for a request."),
     Term("goodput", r"goodput", "The requests per second that meet the SLO."),

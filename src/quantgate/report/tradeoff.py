@@ -14,7 +14,7 @@ from scipy.special import stdtrit
 
 from quantgate.config.throughput import COST, MAX_RATE, SPEED
 from quantgate.core.results import Check, build_verdicts
-from quantgate.core.rule import RED, Verdict
+from quantgate.core.rule import GREEN, RED, Verdict
 from quantgate.core.speeds import Bounded, on_machine_of
 from quantgate.errors import some
 from quantgate.report.figures import count, equivalent_bits, nats, price, rate, size
@@ -42,6 +42,11 @@ class Candidate(NamedTuple):
     def kl(self) -> float:
         return self.drift.metrics["kl"] or 0.0
 
+    @property
+    def is_sound(self) -> bool:
+        """A build with an inconclusive or a skipped check has not been shown to be sound."""
+        return self.verdict in GREEN
+
 
 @dataclass(frozen=True)
 class Tradeoff:
@@ -59,7 +64,7 @@ class Tradeoff:
 
     @property
     def front(self) -> list[Candidate]:
-        """The builds that are not red, and that no other such build beats on both axes."""
+        """The sound builds that no other such build beats on both axes."""
         front: list[Candidate] = []
         for one in sorted(self._sound, key=lambda candidate: candidate.kl):
             if not front or self._merit(one).value > self._merit(front[-1]).value:
@@ -68,7 +73,7 @@ class Tradeoff:
 
     @property
     def contenders(self) -> list[Candidate]:
-        """The leader of the builds that are not red, and those whose intervals overlap with its."""
+        """The leader of the sound builds, and those whose intervals overlap with its."""
         least = self._merit(self._sound[0]).low if self._sound else 0.0
         return [one for one in self._sound if self._merit(one).high >= least]
 
@@ -78,10 +83,9 @@ class Tradeoff:
 
     @property
     def advice(self) -> str:
-        red = [f"{c.variant} ({c.caveat})" for c in self.candidates if c.verdict in RED]
-        groups = {"red": red, "not measured": self.unmeasured}
-        parts = [self.ranking]
-        parts += [f"{c.variant} is {c.verdict} on {c.caveat}." for c in self._doubtful]
+        red = [f"{c.variant} ({c.caveat})" for c in self.candidates if not c.is_sound]
+        groups = {"not passing": red, "not measured": self.unmeasured}
+        parts = [self._ranking]
         parts += [f"Left out as {why}: {some(names)}." for why, names in groups.items() if names]
         if not self.on_same_hardware:
             parts.append("These builds were not all timed on the same hardware.")
@@ -93,12 +97,8 @@ class Tradeoff:
 
     @cached_property
     def _sound(self) -> list[Candidate]:
-        sound = (candidate for candidate in self.candidates if candidate.verdict not in RED)
+        sound = (candidate for candidate in self.candidates if candidate.is_sound)
         return sorted(sound, key=lambda candidate: -self._merit(candidate).value)
-
-    @property
-    def _doubtful(self) -> list[Candidate]:
-        return [c for c in self.contenders[:3] if c.verdict in ("inconclusive", "skipped")]
 
     def _merit(self, one: Candidate) -> Bounded:
         return one.figure.inverse if self.is_cost else one.figure
@@ -110,7 +110,7 @@ class Tradeoff:
         return f"{shown(value)}{bounds} {'for 1M output tokens' if self.is_cost else 'tokens/s'}"
 
     @property
-    def ranking(self) -> str:
+    def _ranking(self) -> str:
         """Names the best build, with what it gains and costs, or says why none can be named."""
         best = "cheapest" if self.is_cost else "fastest"
         if not self._sound:
@@ -205,13 +205,15 @@ def over_runs(timings: Sequence[Mapping[int, float]]) -> list[Bounded | None]:
     machine's doing. That is taken out, so that all are shown as on the last run's machine.
     """
     known = [(runs, fmean(runs.values())) for runs in timings if len(runs) >= _FEWEST_RUNS]
+    if len(known) < 2:  # One build's history cannot tell the machine from the build.
+        return [None] * len(timings)
     shifts: dict[int, list[float]] = {}
     for runs, mean in known:
         for at, value in runs.items():
             shifts.setdefault(at, []).append(value - mean)
     machine = {at: fmean(each) if len(each) > 1 else 0.0 for at, each in shifts.items()}
     # A build's own noise is a part of what has been taken out.
-    inflation = math.sqrt(len(known) / (len(known) - 1)) if len(known) > 1 else 1.0
+    inflation = math.sqrt(len(known) / (len(known) - 1))
 
     def mean_of(runs: Mapping[int, float]) -> Bounded:
         values = [value - machine[at] + machine[max(machine)] for at, value in runs.items()]

@@ -45,13 +45,13 @@ class Chart:
         return f"{label}{workload}: {some(self.models)}"
 
     def last_onset(self, variant: str) -> int | None:
-        """The run in which the build's latest series of failures began, if it ever failed."""
-        onset, was_failing = None, False
+        """The run in which the build began to fail. None if it has not failed, or has recovered."""
+        onset = None
         for at, point in enumerate(self.lines[variant]):
-            if point.verdict == "fail" and not was_failing:
+            if point.verdict in ("pass", "measured", "inconclusive"):
+                onset = None
+            elif point.verdict == "fail" and onset is None:
                 onset = at
-            if point.verdict in ("pass", "measured", "inconclusive", "fail"):
-                was_failing = point.verdict == "fail"
         return onset
 
 

@@ -42,7 +42,7 @@ def _first_steps(check: Check, command: Command) -> Iterator[NextStep]:
     has_changed = is_down and check.diagnosis and check.diagnosis.changed
     steps = []
     if (has_failed or is_down) and not check.update:
-        text = "Once the engine is up, run the check again:" if is_down else "To run it again:"
+        text = "Once that is fixed, run the check again:" if is_down else "To run it again:"
         steps.append(NextStep(text, command.to_rerun(check)))
     if (has_failed or has_changed) and check.workload != ALL_TASKS and _can_be_explained(check):
         steps.append(NextStep("To confirm the cause:", command.to_explain(check)))

@@ -7,8 +7,8 @@ are:
 
 - `weights`: a tensor that changed, and by about how much. If most did, that is one suspect, beside
   any that changed five times more than the median.
-- `layer`: the first block that changed by more than rounding can explain, or an earlier one if all
-  before it repeat exactly.
+- `layer`: the first block that changed by more than its normal numerical noise, or an earlier one
+  if all before it repeat exactly.
 - `files`: a tokenizer file, a chat template, remote code, or a key of a small config file.
 - `config`, `argument`, `version`, `device`: a key, with its old and new value.
 - `environment`: one of the build's `env`, or an inherited variable such as `VLLM_*`, `NCCL_*` or
@@ -52,6 +52,7 @@ from quantgate.engines.registry import engine_spec
 from quantgate.errors import InputError, QuantgateError, some
 from quantgate.report.drift import block_change
 from quantgate.report.speed import gpu_state
+from quantgate.speed.prediction import MOST_SENSITIVE
 from quantgate.store.snapshots import UNSET, Setup, changed_values
 
 _Ranked = tuple[int, Suspect]
@@ -197,12 +198,14 @@ def rank_suspects(
 
 def _machine(check: Check) -> Iterator[_Ranked]:
     """A slow machine is a suspect: the gate allows for it, but may have allowed too little."""
-    if state := gpu_state(check):
+    timed = [g for g in check.gates if g.verdict != "pass" and g.metric != "peak_memory_bytes"]
+    if timed and (state := gpu_state(check)):
         yield _CONFIRMED, Suspect("device", MACHINE, state)
-    slowdowns = (gate.basis.machine for gate in check.gates if isinstance(gate.basis, HistoryBasis))
-    if (slowdown := max(slowdowns, default=0.0)) >= _SLOW_MACHINE:
-        evidence = f"it ran at {1 / (1 + slowdown):.2f}x its usual speed"
-        yield _SYMPTOM, Suspect("device", MACHINE, evidence)
+    for basis in [gate.basis for gate in timed if isinstance(gate.basis, HistoryBasis)][:1]:
+        could_explain = (1 + basis.machine) ** MOST_SENSITIVE >= 1 + basis.measured
+        if basis.machine >= _SLOW_MACHINE and could_explain:
+            evidence = f"it ran at {1 / (1 + basis.machine):.2f}x its usual speed"
+            yield _SYMPTOM, Suspect("device", MACHINE, evidence)
 
 
 def _first_block(blocks: Sequence[BlockShift]) -> BlockShift | None:
@@ -220,7 +223,7 @@ def _is_past_first_layer(block: BlockShift, blocks: Sequence[BlockShift]) -> boo
 
 
 def _layer(block: BlockShift, blocks: Sequence[BlockShift]) -> _Ranked:
-    lead = "the first block that changed by more than rounding can explain"
+    lead = "the first block that changed by more than its normal numerical noise"
     if not block.is_beyond:
         lead = "the first block whose output changed at all"
     # A setting of the whole model shows in the first layer, and is then the better answer.

@@ -10,7 +10,7 @@ from quantgate.text import read_lines
 NAME = "recorded.txt"
 _HEADER = """\
 # The snapshots that quantgate has recorded here. Commit this file with them.
-# If a listed one is missing, --snapshot-update does not take its build for a new one.
+# If a listed snapshot goes missing, quantgate reports it as lost and does not record it afresh.
 """
 
 

@@ -207,7 +207,7 @@ class WorkloadFingerprint(Struct, frozen=True):
         for what, ids in {
             "added": [i for i in now.prompts if i not in self.prompts],
             "removed": [i for i in self.prompts if i not in now.prompts],
-            "with other token ids or answers (the text or the chat template changed)": [
+            "whose text, chat template or gold answer changed": [
                 i for i, ids in now.prompts.items() if self.prompts.get(i, ids) != ids
             ],
         }.items():
