@@ -75,10 +75,13 @@ def test_an_improvement_passes_and_a_pass_says_what_it_could_have_seen(project, 
 @pytest.mark.parametrize(
     ("change", "named"),
     [
-        (lambda p: p.write_prompts([f"Question {n}{'?!'[n == 4]}" for n in range(12)]), "ids*'q4'"),
+        (
+            lambda p: p.write_prompts([f"Question {n}{'?!'[n == 4]}" for n in range(12)]),
+            "text*'q4'",
+        ),
         (lambda p: p.write_prompts([f"Question {n}?" for n in range(11)]), "removed: 'q11'"),
         (lambda p: p.write_prompts([f"Question {n}?" for n in range(13)]), "added: 'q12'"),
-        (lambda p: write_tokenizer(p.model, "{{ messages[0].content }}"), "chat template changed"),
+        (lambda p: write_tokenizer(p.model, "{{ messages[0].content }}"), "chat template*9 more"),
         (lambda p: p.configure(drift={"prompts": "prompts.jsonl"}), "max_tokens: 12 -> 64"),
     ],
 )

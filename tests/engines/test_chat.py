@@ -97,7 +97,7 @@ def test_a_fault_fails_its_own_behaviour_and_is_never_accepted(server, fault, be
     assert behaviour in failed
     assert len(failed) <= 2
     assert (f"{behaviour}: " in check.reason, words in check.reason) == (True, True)
-    assert f"To see the fault in {behaviour}:\n  curl -sS {server.url}/" in failure_note(check)
+    assert f"failed the test {behaviour}:\n  curl -sS {server.url}/" in failure_note(check)
 
 
 def test_a_behaviour_can_be_skipped(server):

@@ -55,7 +55,7 @@ def test_targets_are_ranked_and_the_broken_one_gets_a_suspect(random_model, eigh
     (mixed / "README.md").write_text(f"---\nbase_model: {random_model}\n---\n")
     assert main(["check", "broken", "mixed", "eight", "--card=card.md", *WORDS]) == 1
     screen = capsys.readouterr().out
-    verdicts = [line.split()[:2] for line in screen.splitlines() if line[4:6] == ": "]
+    verdicts = [line.split()[:2] for line in screen.splitlines() if line[:5] in ("pass:", "fail:")]
     assert [verdict for verdict, _ in verdicts] == ["pass:", "pass:", "fail:"]
     assert verdicts[-1][1] == "broken"
     assert "Likely cause: model.layers.1.mlp.down_proj (weights)" in screen

@@ -66,9 +66,9 @@ def test_a_fault_that_the_logprobs_hide_fails_and_is_named(model, quant):
     check = gate(quant)
     assert [one.name for one in check.gates if one.verdict == "fail"] == ["layer_trace"]
     assert [one.where for one in check.suspects] == [DOWN, "model.layers.2.mlp"]
-    assert "x1.04" in check.suspects[0].evidence
+    assert "1.04 times" in check.suspects[0].evidence
     assert main(["report", "quantgate-results", "--html=r.html"]) == 0
-    assert "First: model.layers.2.mlp: its output moved by" in Path("r.html").read_text()
+    assert "limit is model.layers.2.mlp: its output changed" in Path("r.html").read_text()
     assert quantgate.run(kinds=["drift"], update=True).ok
     assert gate(quant).verdict == "pass"
 
@@ -82,7 +82,7 @@ def test_the_gate_can_be_switched_off_and_a_changed_tensor_alone_passes(model, e
     configure(**entry | {"budget": UNCALIBRATED | entry.get("budget", {})})
     check = gate()
     assert check.verdict != "fail"
-    assert any(f"Most of all: {DOWN}" in note for note in check.notes)
+    assert any(f"Those that changed most: {DOWN}" in note for note in check.notes)
     assert ("layer_trace" in [one.name for one in check.gates], check.suspects) == (False, [])
 
 
@@ -180,7 +180,7 @@ def test_a_second_engine_tells_a_bad_kernel_from_a_bad_checkpoint(
     assert main(["explain", "-k", "nf4", "--other-engine=twin"]) == 0
     text = " ".join(capsys.readouterr().out.split())
     expected = {
-        "engine": ["is in transformers or its", "first part at model.layers.1.self_attn"],
+        "engine": ["is in transformers or its", "first differ at model.layers.1.self_attn"],
         "both": ["is in what both engines share"],
         "checkpoint": ["is in the checkpoint", "agree on all 8 blocks"],
     }

@@ -137,7 +137,7 @@ def test_a_list_never_ends_in_one_more():
 
 def test_each_term_is_found_by_its_own_pattern_only_once():
     glossary = Glossary()
-    text = "only measured, " + ", ".join(term.name for term in TERMS)
+    text = "only measured, (hash 1a2b), " + ", ".join(term.name for term in TERMS)
     assert (glossary.new_terms(text), glossary.new_terms(text)) == ([*TERMS], [])
 
 

@@ -87,7 +87,7 @@ class TestHistory:
         assert (later[-1], {*later}) == ("pass", {"measured", "pass"})
         check = night(1.25, machine=2)
         assert check.verdict == "fail"
-        assert re.match(r"speed is 0.40x .* leaves 0.(79|80)x. It fails under 0.9\dx", check.reason)
+        assert re.match(r"speed is 0.40x .* leaves 0.(79|80)x .it fails under 0.9\dx", check.reason)
         assert str(check.suspects[-1]) == "the machine (device): it ran at 0.50x its usual speed"
 
     def test_a_change_on_the_first_slow_night_is_not_learned_as_the_machine(self, night):

@@ -43,12 +43,12 @@ def _power(gate: GateResult, basis: PowerBasis) -> Wording:
     ways += [f"set `runs = {basis.needed_runs}`"] if basis.needed_runs else []
     if basis.wider_limit:
         ways.append(
-            f"set `max_drop = {basis.wider_limit:g}` on this task, so that a pass rules out only "
-            f"{100 * basis.wider_limit:g} points"
+            f"set `max_drop = {basis.wider_limit:g}` on this task, which lets a drop of up to "
+            f"{100 * basis.wider_limit:g} points go unnoticed"
         )
     return Wording(
-        f"this task is too small to gate: {basis.sample_size:,} items can reliably rule out only a "
-        f"drop of {100 * min(gate.value or 0, 1):.1f} points, and a pass must rule out "
+        f"this task is too small to gate: on {basis.sample_size:,} items, a drop of "
+        f"{100 * min(gate.value or 0, 1):.1f} points could go unnoticed, and a pass must rule out "
         f"{100 * (gate.max_loss or 0):.3g} points",
         advice="Sound builds would often be inconclusive. To fix that, "
         f"{', or '.join(ways) or 'use more items'}. A noisier build may need more.",

@@ -17,7 +17,6 @@ _USUAL_CAUSES: dict[GateName, str] = {
     **dict.fromkeys(("decode_gap", "served_gap"), _DECODING),
     "trusted_reference": "the engine, its arguments or the conversion has changed the model",
     "unlikely_tokens": "a fault in the sampler or in speculative decoding",
-    "behaviour": "the server's chat template, its parsers or its settings",
 }
 
 
@@ -26,6 +25,8 @@ def likely_cause(check: Check) -> str:
     if check.suspects:
         # A check that could not be judged may have an error that no change explains.
         return f"{'Likely' if check.verdict == 'fail' else 'Possible'} cause: {check.suspects[0]}."
+    if check.failed_gates == {"behaviour"}:  # The finding itself says what the server did wrong.
+        return ""
     failed = (gate.name for gate in check.gates if gate.verdict == "fail")
     usual = next(filter(None, map(_USUAL_CAUSES.get, failed)), "")
     # Coarse quantization explains neither an unquantized build nor a change since the snapshot.

@@ -40,7 +40,8 @@ def block_change(block: BlockShift) -> str:
         )
     is_scaled = abs(block.gain - 1) > block.distance / 2
     scaled = f" and is {block.gain:.3g} times as large" if is_scaled else ""
-    return f"its output changed by {block.distance:.1%}{scaled} (its noise is {block.noise:.1%})"
+    noise = f"normal numerical noise: {block.noise:.1%}"
+    return f"its output changed by {block.distance:.1%}{scaled} ({noise})"
 
 
 def file_difference(one: Difference) -> str:
@@ -152,7 +153,7 @@ def _kl_regression(gate: GateResult, check: Check) -> Wording:
 
 def _own_logprobs(gate: GateResult, check: Check) -> Wording:
     text = (
-        f"its logprobs of the reference's tokens have moved by {gate.value:.3f} nats on average "
+        f"on the reference's answers, its logprobs have moved by {gate.value:.3f} per token "
         f"since they were accepted ({_bounds(gate, '.3g')})"
     )
     change = f"a change in logprobs of {gate.min_detectable:.3f}" if gate.min_detectable else ""
@@ -174,7 +175,7 @@ def _bounds(gate: GateResult, form: str) -> str:
     if gate.verdict == "inconclusive":
         return f"with noise it may be up to {high:{form}}, and a pass needs {gate.max_loss:{form}}"
     limit = f"{_whose(gate)} limit is {gate.limit:{form}}"
-    if low is None or gate.ruined:
+    if low is None or low <= (gate.limit or 0):
         return limit
     return f"at least {low:{form}} after allowing for noise; {limit}"
 
@@ -183,8 +184,9 @@ def _over_prompts(finding: str, detectable: str, gate: GateResult) -> Wording:
     """The wording of a gate on a mean over the prompts."""
     if gate.verdict == "pass":
         return Wording("", detectable)
-    if gate.ruined:
-        finding += f", and {gate.ruined} of {gate.sample_size} prompts are far beyond the limit"
+    low, _ = gate.interval or (None, None)
+    if gate.ruined and (low is None or low <= (gate.limit or 0)):  # The mean alone would not fail.
+        finding += f", because {gate.ruined} of {gate.sample_size} prompts are drastically worse"
     if gate.verdict == "fail":
         return Wording(finding, detectable)
     if gate.more_needed:
@@ -203,8 +205,8 @@ def _layer_trace(gate: GateResult, check: Check) -> Wording:
     if first is None:
         return Wording("", detectable)
     return Wording(
-        f"in {beyond} of {gate.sample_size} blocks, starting at {first.name}, the output changed "
-        f"by up to {gate.value:.1f} times the block's normal numerical noise "
+        f"in {beyond} of {gate.sample_size} blocks, starting at {first.name}, the output differs "
+        f"from the snapshot's by up to {gate.value:.1f} times the block's normal numerical noise "
         f"({_whose(gate)} limit is {limit:g})",
         detectable,
     )

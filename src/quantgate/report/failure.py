@@ -14,7 +14,7 @@ from quantgate.core.results import Check, NextStep
 from quantgate.report import production
 from quantgate.report.accuracy import flip_lines
 from quantgate.report.causes import likely_cause
-from quantgate.report.figures import nats, percent, printable, quoted, sentence
+from quantgate.report.figures import nats, percent, printable, quoted, sentence, whole
 from quantgate.report.terms import term_lines
 from quantgate.report.wording import deciding
 
@@ -88,7 +88,8 @@ def _drift_lines(check: Check) -> list[str]:
     if check.has_kl_bound:
         aside = "a lower bound, since the engine gives only its top logprobs"
     lines = [
-        f"{check.variant} on {metrics['prompts']} prompts: KL {nats(metrics['kl'])} ({aside}), "
+        f"{check.variant} on {whole(metrics['prompts'])} prompts: "
+        f"KL {nats(metrics['kl'])} ({aside}), "
         f"top-1 {percent(metrics['top1_agreement'])}, exact match {percent(metrics['exact_match'])}"
     ]
     if check.verdict != "invalid":

@@ -30,9 +30,7 @@ TERMS = (
     ),
     Term("inconclusive", r"inconclusive", "There was too little evidence to pass or to fail."),
     Term("skipped", r"skipped", "This machine cannot run the check."),
-    Term(
-        "measured", r"only measured", "A figure has no gate, or its speed gate cannot decide yet."
-    ),
+    Term("measured", r"only measured", "Reported, but not judged. It does not fail the run."),
     Term(
         "reference",
         r"reference",
@@ -50,7 +48,11 @@ TERMS = (
         r"accept\w*",
         "Recorded in the build's snapshot, as the result that later runs are compared with.",
     ),
-    Term("budget", r"budgets?", "A fixed limit, such as the most KL that a build may have."),
+    Term(
+        "budget",
+        r"budgets?",
+        "A limit that does not depend on earlier runs, such as the most KL allowed.",
+    ),
     Term(
         "plain rounding",
         r"plain[ -]rounding",
@@ -84,9 +86,12 @@ TERMS = (
         "The reference's top logprob minus its logprob of the token that a server chose, averaged.",
     ),
     Term("block", r"blocks?", "The attention part or the MLP part of one layer."),
-    Term("layer trace", r"layer trace", "A sample of each block's output, kept in the snapshot."),
+    Term("layer trace", r"layer trace", "Saved activations, to find the first block that changed."),
     Term("speed", r"speed", "Output tokens per second, unless another metric is named."),
     Term("matrix file", r"matrix file", "quantgate.toml, which lists the builds and their limits."),
+    Term(
+        "hash", r"(?<=\()hash", "Stands for a value that is not stored, since it may be a secret."
+    ),
     Term("round", r"rounds?(?!-)", "One timed pass through a set of requests."),
     Term("SLO", r"SLO", "Service-level objective: your latency targets for a request."),
     Term("goodput", r"goodput", "The requests per second that meet the SLO."),

@@ -53,7 +53,8 @@ def _first_steps(check: Check, command: Command) -> Iterator[NextStep]:
 def curl_steps(check: Check) -> list[NextStep]:
     """For each behaviour of a server that failed, the request that shows it."""
     failed = (one for one in check.behaviours if one.outcome == "fail" and one.curl)
-    return [NextStep(f"To see the fault in {one.name}:", Invocation(one.curl)) for one in failed]
+    text = "To repeat the request that failed the test {}:"
+    return [NextStep(text.format(one.name), Invocation(one.curl)) for one in failed]
 
 
 def _can_be_explained(check: Check) -> bool:
@@ -72,7 +73,7 @@ def _remedy(check: Check, command: Command) -> Iterator[NextStep]:
             yield NextStep(text, accept if check.remedy == "accept" else record)
         case "record_reference":
             text = f"To record the reference from {check.reference}"
-            yield NextStep(f"{text}, and accept the other builds against it:", record)
+            yield NextStep(f"{text}, and the other builds' results against it:", record)
         case "record_all":
             text = "If the change is intended, record the reference and the other builds again:"
             yield NextStep(text, record)
@@ -114,7 +115,13 @@ def _raise_budget(check: Check) -> str:
     known = QUANTIZATIONS.get(check.quantization)
     is_tunable = known is not None and known.is_tunable
     tune = "`quantgate tune` can build a checkpoint within the budget. " if is_tunable else ""
-    return f"{tune}If this much drift is acceptable, raise the budget under {table}, then record:"
+    key = "`kl`"
+    if check.failed_gates & {"top1_budget", "kl_budget"} == {"top1_budget"}:
+        key = "`top1_agreement`"
+    return (
+        f"{tune}If this much drift is acceptable, set {key} under {table} to a value that allows "
+        "it, then record again:"
+    )
 
 
 def _budget_key(gate: GateResult) -> str:

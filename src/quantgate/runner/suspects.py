@@ -7,7 +7,7 @@ are:
 
 - `weights`: a tensor that changed, and by about how much. If most did, that is one suspect, beside
   any that changed five times more than the median.
-- `layer`: the first block that changed by more than its normal numerical noise, or an earlier one
+- `layer`: the first block that differs from the snapshot by more than noise, or an earlier one
   if all before it repeat exactly.
 - `files`: a tokenizer file, a chat template, remote code, or a key of a small config file.
 - `config`, `argument`, `version`, `device`: a key, with its old and new value.
@@ -223,7 +223,7 @@ def _is_past_first_layer(block: BlockShift, blocks: Sequence[BlockShift]) -> boo
 
 
 def _layer(block: BlockShift, blocks: Sequence[BlockShift]) -> _Ranked:
-    lead = "the first block that changed by more than its normal numerical noise"
+    lead = "the first block that differs from the snapshot by more than noise"
     if not block.is_beyond:
         lead = "the first block whose output changed at all"
     # A setting of the whole model shows in the first layer, and is then the better answer.
