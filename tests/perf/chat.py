@@ -17,7 +17,7 @@ from quantgate.core.rule import worst
 from quantgate.core.thresholds import Thresholds
 from quantgate.data.prompts import read_prompts
 from quantgate.drift.chat.answers import Answer, Scored
-from quantgate.drift.chat.identity import Judge, Placing, looks_at, mean_of, totals_of
+from quantgate.drift.chat.identity import IdentityJudge, Placing, looks_at, mean_of, totals_of
 from quantgate.drift.chat.measure import as_conversation, is_decided
 from quantgate.drift.ladder import RUNGS
 from quantgate.engines.protocol import ListedToken, ServerReply
@@ -87,7 +87,9 @@ def night(pool, rng):
     """The verdict on a server that claims bf16, on prompts drawn from the pool, and its tokens."""
     looks, drawn = looks_at(PROMPTS), rng.sample(pool, PROMPTS)
     for size in looks:
-        gates = Judge(Thresholds(), len(looks)).identity(totals_of(drawn[:size]), None, True)
+        gates = IdentityJudge(Thresholds(), len(looks)).identity(
+            totals_of(drawn[:size]), None, True
+        )
         if is_decided(gates):
             break
     return worst(gate.verdict for gate in gates), sum(len(s.answer.tokens) for s in drawn[:size])

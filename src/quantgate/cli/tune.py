@@ -46,7 +46,7 @@ from quantgate.config.options import option
 from quantgate.config.quantizations import quantization_named
 from quantgate.config.schema import DriftWorkload
 from quantgate.config.settings import Settings
-from quantgate.diagnose.tune.search import Request, Tuned, tune
+from quantgate.diagnose.tune.search import Tuned, TuneRequest, tune
 from quantgate.engines.registry import check_engines
 from quantgate.errors import InputError
 from quantgate.files import shown
@@ -86,7 +86,7 @@ def main(parser: ArgumentParser, argv: list[str]) -> int:
     return 0
 
 
-def _request(parsed: Namespace) -> Request:
+def _request(parsed: Namespace) -> TuneRequest:
     limit = parsed.max_bits if parsed.max_kl is None else parsed.max_kl
     if not 0 < limit < math.inf:
         raise InputError(f"the budget must be a positive number, not {limit:g}")
@@ -107,7 +107,7 @@ def _request(parsed: Namespace) -> Request:
         raise InputError(f"tune makes one build. With --engine and --model, choose from: {ids}")
     [variant] = variants.values()
     plain = (table for table in matrix.drift.values() if not (table.preset or table.task))
-    return Request(
+    return TuneRequest(
         variant=replace(variant, checkpoint=None, checkpoint_revision=None),
         reference=matrix.reference_of(variant),
         table=next(plain, DriftWorkload()),

@@ -32,7 +32,7 @@ _NOUNS = {
 
 
 @dataclass(frozen=True)
-class Setting:
+class ChangedSetting:
     # The first part of its provenance key, and the rest.
     section: str
     name: str
@@ -54,14 +54,14 @@ class Setting:
         return f"{_NOUNS[self.section]} {self.name} ({old} -> {new})"
 
 
-def changed_settings(check: Check) -> list[Setting]:
+def changed_settings(check: Check) -> list[ChangedSetting]:
     """The settings that differ from the snapshot's, in the order of the check's suspects."""
     changed = (check.diagnosis and check.diagnosis.changed) or {}
     found = []
     for key, (old, new) in changed.items():
         section, _, name = key.partition(".")
         if section in _NOUNS:
-            found.append(Setting(section, name, old, new))
+            found.append(ChangedSetting(section, name, old, new))
     order = {suspect.where: at for at, suspect in enumerate(check.suspects)}
     return sorted(found, key=lambda setting: order.get(setting.name, -1))
 
@@ -90,7 +90,7 @@ def find_harmful(
     if untried:
         untried = f" The snapshot lacks the old value of {untried}, so that was not tried."
 
-    def judged(chosen: Sequence[Setting]) -> Check:
+    def judged(chosen: Sequence[ChangedSetting]) -> Check:
         with put_back(variant, weights, chosen, judge.out) as restored:
             found = judge.judge(restored, [check])
         say(f"With {_listed(chosen)} put back: {found.verdict}: {found.reason}")
@@ -134,7 +134,7 @@ def _ends_alike(one: Check, other: Check) -> bool:
 
 @contextmanager
 def put_back(
-    variant: Variant, weights: Path | None, settings: Sequence[Setting], scratch: Path
+    variant: Variant, weights: Path | None, settings: Sequence[ChangedSetting], scratch: Path
 ) -> Iterator[Variant]:
     """The variant with these settings at their old values. `weights` is never changed."""
     tables: dict[str, dict[str, Any]] = {
@@ -191,5 +191,5 @@ def _parsed(text: str) -> Any:
     return text
 
 
-def _listed(settings: Sequence[Setting]) -> str:
+def _listed(settings: Sequence[ChangedSetting]) -> str:
     return some([*map(str, settings)], most=5)

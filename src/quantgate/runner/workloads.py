@@ -15,7 +15,7 @@ from quantgate.config.variant import Variant
 from quantgate.core.results import Kind
 from quantgate.core.thresholds import Thresholds, count_tests, share_false_alarms
 from quantgate.data.prompts import PromptSample, sample_prompts
-from quantgate.drift.production.traffic import Traffic
+from quantgate.drift.production.traffic import TrafficPlan
 from quantgate.drift.reference import Reference
 from quantgate.drift.workload import Workload, build_workload, count_groups, plain_workload
 from quantgate.engines.engine import Engine
@@ -63,10 +63,10 @@ class Workloads:
     def is_production(self, name: str) -> bool:
         return name in self.matrix.drift and self.matrix.drift[name].preset == "production"
 
-    def traffic(self, name: str, engine: Engine) -> Traffic:
+    def traffic(self, name: str, engine: Engine) -> TrafficPlan:
         table = self.matrix.drift[name]
         questions = plain_workload(table, self._drift_prompts(name)).prompts
-        return Traffic.of(table, questions, engine.tokenizer, engine.info)
+        return TrafficPlan.of(table, questions, engine.tokenizer, engine.info)
 
     def needs_recording(self, reference: Variant, store: Store) -> bool:
         """Whether a snapshot of `reference` is missing, or is of other prompts or graders."""

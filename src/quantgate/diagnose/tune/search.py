@@ -44,7 +44,7 @@ _LOADING_KEYS = (
 
 
 @dataclass(frozen=True)
-class Request:
+class TuneRequest:
     variant: Variant
     reference: Variant
     table: DriftWorkload
@@ -83,7 +83,7 @@ class Tuned:
     files: list[Path]
 
 
-def tune(request: Request, progress: Progress, say: Callable[[str], None]) -> Tuned:
+def tune(request: TuneRequest, progress: Progress, say: Callable[[str], None]) -> Tuned:
     variant, kind = request.variant, target_type(request.variant)
     try:
         model = unquantized_weights(variant, progress)
@@ -173,7 +173,7 @@ def smallest_within_kl(problem: Knapsack, budget: float, build: Callable[[Plan],
             aim = 0.0
 
 
-def _refuse_under(least: float, request: Request) -> None:
+def _refuse_under(least: float, request: TuneRequest) -> None:
     if request.max_bits is not None and request.max_bits < round(least, 2):
         raise _too_few_bits(request.max_bits, least)
 
@@ -227,7 +227,7 @@ def build_and_measure(plan: Plan, target: Target, held_out: HeldOut) -> Built:
     return Built(plan, held_out.measure(built, weights_digest(weights, target.progress)), folder)
 
 
-def _publish(best: Built, target: Target, request: Request, split: Split) -> list[Path]:
+def _publish(best: Built, target: Target, request: TuneRequest, split: Split) -> list[Path]:
     """The checkpoint goes last, so that it is there only with the rest."""
     out, variant = request.out, request.variant
     weights = target.weights_in(Path(CHECKPOINT))

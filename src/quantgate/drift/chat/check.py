@@ -14,7 +14,7 @@ from quantgate.core.rule import Estimate, Gate, Limits
 from quantgate.drift import behaviour
 from quantgate.drift.chat.accepted import AcceptedAnswer, AcceptedChat
 from quantgate.drift.chat.answers import Scored
-from quantgate.drift.chat.identity import Judge, Placing, looks_at, mean_of
+from quantgate.drift.chat.identity import IdentityJudge, Placing, looks_at, mean_of
 from quantgate.drift.chat.measure import SAMPLINGS, Examiner, Identity, as_conversation, is_decided
 from quantgate.drift.metrics import token_mean
 from quantgate.drift.probe import DriftProbe
@@ -102,12 +102,12 @@ class ChatDrift(Steps[_Baseline, _Findings]):
         if self.context.thresholds.source("kl") != "user":
             return _Findings(found)
         # The user's budget has no figure to judge.
-        gates = Judge(self.context.thresholds, 1).identity({}, None, is_dense=False)
+        gates = IdentityJudge(self.context.thresholds, 1).identity({}, None, is_dense=False)
         return _Findings(found, Identity(gates=gates))
 
     def _examined(self, baseline: _Baseline) -> _Findings:
         engine, workload = self.engine, self._workload
-        judge = Judge(self.context.thresholds, len(looks_at(len(workload.prompts))))
+        judge = IdentityJudge(self.context.thresholds, len(looks_at(len(workload.prompts))))
 
         def may_stop(gates: Sequence[Gate]) -> bool:
             """A snapshot holds every prompt, and those of a preset each test another thing."""

@@ -98,7 +98,7 @@ def looks_at(prompts: int) -> list[int]:
 
 
 @dataclass(frozen=True)
-class Judge:
+class IdentityJudge:
     """Makes the gates of one server."""
 
     thresholds: Thresholds

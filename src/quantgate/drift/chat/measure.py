@@ -12,7 +12,7 @@ from quantgate.data.chat import with_tools_as_text
 from quantgate.data.prompts import Prompt
 from quantgate.drift.chat.answers import Answer, Scored
 from quantgate.drift.chat.identity import (
-    Judge,
+    IdentityJudge,
     Placing,
     Totals,
     looks_at,
@@ -56,7 +56,9 @@ class Identity:
 class Examiner:
     """Puts one workload to a chat server. `model` is the unquantized model on transformers."""
 
-    def __init__(self, server: Engine, model: Engine, workload: Workload, judge: Judge) -> None:
+    def __init__(
+        self, server: Engine, model: Engine, workload: Workload, judge: IdentityJudge
+    ) -> None:
         self._server, self._model, self._judge = server, model, judge
         self._max_tokens, self._tokenizer = workload.sampling.max_tokens, server.tokenizer
         # In an order that takes in all their kinds early, since it may stop early.

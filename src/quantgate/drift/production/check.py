@@ -14,7 +14,7 @@ from quantgate.drift.production import gates
 from quantgate.drift.production.accepted import AcceptedProduction
 from quantgate.drift.production.gates import Findings
 from quantgate.drift.production.measure import rescore, serve
-from quantgate.drift.production.traffic import Traffic
+from quantgate.drift.production.traffic import TrafficPlan
 from quantgate.engines.engine import Engine
 from quantgate.engines.registry import engine_spec
 from quantgate.files import shown
@@ -30,7 +30,7 @@ _Baseline = OwnSnapshot[AcceptedProduction]
 
 
 class ProductionDrift(Steps[_Baseline, Findings]):
-    def __init__(self, context: Context, traffic: Traffic, reload: Reload) -> None:
+    def __init__(self, context: Context, traffic: TrafficPlan, reload: Reload) -> None:
         super().__init__(context)
         self._traffic, self._reload = traffic, reload
         self._size = {

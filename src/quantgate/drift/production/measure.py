@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from quantgate.config.sampling import Sampling
 from quantgate.drift.metrics import chosen_logprobs, decode_gaps
-from quantgate.drift.production.traffic import Conversation, Traffic
+from quantgate.drift.production.traffic import PlannedConversation, TrafficPlan
 from quantgate.engines.engine import Engine
 from quantgate.engines.logprobs import NO_TOKEN, Floats, Logprobs
 from quantgate.engines.protocol import Tokens
@@ -24,7 +24,7 @@ UNLIKELY_CHANCE = 1e-5
 _LARGEST_LOGIT = 30
 
 
-class Request(NamedTuple):
+class ServedRequest(NamedTuple):
     """One turn of a conversation, and the conditions under which it was served."""
 
     conversation: int
@@ -37,10 +37,10 @@ class Request(NamedTuple):
 
 @dataclass
 class _Transcript:
-    conversation: Conversation
+    conversation: PlannedConversation
     # All that follows the opening, and for each answer its request and the logprobs as served.
     rest: Tokens = ()
-    answers: list[tuple[Request, Logprobs]] = field(default_factory=list)
+    answers: list[tuple[ServedRequest, Logprobs]] = field(default_factory=list)
 
     def next_prompt(self) -> Tokens:
         if self.answers:
@@ -59,7 +59,7 @@ class ServedTraffic:
 class Rescored:
     """Each array has a row for each request, and a column for each token of its answer."""
 
-    requests: list[Request]
+    requests: list[ServedRequest]
     tokens: NDArray[np.int32]
     gaps: Floats
     # By how many nats the token was less likely than any that the sampler could have chosen.
@@ -69,7 +69,7 @@ class Rescored:
     logprobs: Floats
 
 
-def serve(engine: Engine, traffic: Traffic) -> ServedTraffic:
+def serve(engine: Engine, traffic: TrafficPlan) -> ServedTraffic:
     if engine.info.logprobs != "full":
         raise Unsupported("the preset `production` needs the logprobs of what the engine writes")
     transcripts: dict[int, _Transcript] = {}
@@ -89,7 +89,7 @@ def serve(engine: Engine, traffic: Traffic) -> ServedTraffic:
         ):
             # A server need not say what came from its cache, so it is taken to keep all it can.
             cached = hit if engine.info.device_type == "server" else answer.cached_tokens
-            request = Request(one.conversation.number, len(prompt), cached, len(wave), start)
+            request = ServedRequest(one.conversation.number, len(prompt), cached, len(wave), start)
             one.answers.append((request, replace(rows, top=rows.top.astype(np.float32))))
             one.rest += answer.tokens
         prefixes.update(one.prefix for one in wave)

@@ -63,7 +63,7 @@ _ANSWER_MARK = "quantgate answer"
 
 
 @dataclass(frozen=True)
-class Conversation:
+class PlannedConversation:
     number: int
     # The first prompt, and what comes between each answer and the next.
     opening: Tokens
@@ -73,7 +73,7 @@ class Conversation:
 
 
 @dataclass(frozen=True)
-class Traffic:
+class TrafficPlan:
     tokenizer: Tokenizer
     questions: Sequence[Prompt]
     sampling: Sampling
@@ -108,7 +108,7 @@ class Traffic:
         """How many it generates."""
         return self.crowds * (self.concurrency + TURNS) * TURNS * self.sampling.max_tokens
 
-    def waves(self) -> Iterator[Sequence[Conversation]]:
+    def waves(self) -> Iterator[Sequence[PlannedConversation]]:
         """Each wave is the next turn of these conversations. After each, another runs alone."""
         number = 0
         for at in range(self.crowds):
@@ -119,7 +119,7 @@ class Traffic:
                 yield from [[self._conversation(number, at * TURNS + turn)]] * TURNS
                 number += 1
 
-    def _conversation(self, number: int, kind: int) -> Conversation:
+    def _conversation(self, number: int, kind: int) -> PlannedConversation:
         share, is_shared = _PREFIXES[kind % len(_PREFIXES)]
         first, last = (self._question(2 * number + at) for at in (0, 1))
         follow_ups = [*map(self._follow_up, (_RECALL, last))]
@@ -137,7 +137,7 @@ class Traffic:
         opening = self._encoded([system, {"role": "user", "content": first}])
         # Text that was cut to a number of tokens may take a few more when it is encoded again.
         spare = self.max_length - TURNS * self.sampling.max_tokens - sum(map(len, follow_ups))
-        return Conversation(number, opening[-spare:], follow_ups, (seed, size))
+        return PlannedConversation(number, opening[-spare:], follow_ups, (seed, size))
 
     def _question(self, number: int) -> str:
         tokens = self.tokenizer.encode_text(self.questions[number % len(self.questions)].gist)
