@@ -47,7 +47,7 @@ def text_of(*modules, level=2):
 
 def table(heads, rows):
     lines = [heads, ["---"] * len(heads), *rows]
-    return "\n".join("| " + " | ".join(c.replace("|", "&#124;") for c in r) + " |" for r in lines)
+    return "\n".join("| " + " | ".join(c.replace("|", " or ") for c in r) + " |" for r in lines)
 
 
 def comments(source):
