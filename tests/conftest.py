@@ -123,6 +123,7 @@ def project(pytester, monkeypatch, tiny_tokenizer):
     monkeypatch.setattr("quantgate.engines.engine.load", in_process.load)
     # A scripted engine's clock is not the machine's, so the machine is steady.
     monkeypatch.setattr(Yardstick, "read", lambda *_: Reading(1.0, 0.1, 0.1))
+    monkeypatch.setattr("quantgate.speed.check.wait", lambda *_: None)
     return Project(pytester)
 
 

@@ -62,3 +62,11 @@ def ticking(progress: Progress, status: str) -> Iterator[None]:
     finally:
         done.set()
         thread.join()
+
+
+def wait(progress: Progress, seconds: float, status: str) -> None:
+    """Sleep, and show `status` with the time left."""
+    end = time.monotonic() + seconds
+    while (left := end - time.monotonic()) > 0:
+        progress(f"{status}, {duration(left)} left")
+        time.sleep(min(left, 1.0))

@@ -2,6 +2,7 @@
 
 import html
 import re
+import time
 
 from support.nights import change, night
 
@@ -9,7 +10,7 @@ from quantgate.core.payloads import Behaviour, DriftPayload
 from quantgate.core.results import Check, Diagnosis, Suspect
 from quantgate.core.rule import GateResult
 from quantgate.errors import some
-from quantgate.progress import Countdown
+from quantgate.progress import Countdown, wait
 from quantgate.report.causes import likely_cause
 from quantgate.report.failure import failure_note
 from quantgate.report.html import as_html
@@ -148,6 +149,13 @@ def test_progress_gives_the_time_left_and_starts_again_with_a_new_job(monkeypatc
     said = [countdown.describe(*step) for step in [(2, 10), (10, 10), (0, 4), (1, 4)]]
     monkeypatch.undo()
     assert said == ["2/10, about 40 s left", "10/10", "0/4", "1/4, about 30 min left"]
+
+
+def test_a_wait_lasts_as_long_as_it_says():
+    said, start = [], time.monotonic()
+    wait(said.append, -1, "overdue")
+    wait(said.append, 0.05, "waiting")
+    assert (said, time.monotonic() - start >= 0.05) == (["waiting, 0 s left"], True)
 
 
 def test_a_top_line_has_one_checks_finding_and_date_and_names_the_other_checks(tmp_path):

@@ -78,6 +78,13 @@ class TestHistory:
         check = night([1.5, 1.0])
         assert (check.verdict, len(project.journal("load"))) == ("pass", 3)
 
+    def test_only_a_slow_run_waits_and_each_of_its_repeats_does(self, night, monkeypatch):
+        waits = []
+        monkeypatch.setattr("quantgate.speed.check.wait", lambda _, left, why: waits.append(left))
+        assert (night(1.0).verdict, waits) == ("pass", [])
+        assert night(1.5).verdict == "fail"
+        assert [100 < seconds < 120 for seconds in waits] == [True, True]
+
     def test_a_slow_night_is_told_from_a_slow_build(self, night):
         first = night(0.99, machine=2)
         assert first.verdict == "measured"

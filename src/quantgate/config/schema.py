@@ -150,6 +150,9 @@ class SpeedTable(LimitTable, frozen=True, kw_only=True):
 
     #: The fresh timings that must confirm a failure against a limit or the history.
     confirmations: Index | None = None
+    #: The least seconds between those timings, including the load of the engine. A short slow spell
+    #: of the machine then spoils only one of them.
+    confirm_after: Annotated[float, Meta(ge=0, le=1e5)] | None = None
     #: The fewest earlier runs that make a history.
     min_runs: Annotated[int, Meta(ge=3)] | None = None
     #: The most earlier runs that are used.

@@ -37,6 +37,8 @@ class Repeats:
 
     # The fresh runs that are made to confirm a result against a limit or the history.
     confirmations: int = 2
+    # The least seconds from one of those runs to the next. A busy host slows adjacent runs alike.
+    confirm_after: float = 120
     # The fewest earlier runs that make a history, and the most that are used.
     min_runs: int = 5
     window: int = 20

@@ -1,5 +1,6 @@
 """The steps of a speed check: one timing, then more while a gate is undecided."""
 
+import time
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -14,6 +15,7 @@ from quantgate.engines import host
 from quantgate.engines.engine import Engine
 from quantgate.engines.registry import engine_spec
 from quantgate.files import shown
+from quantgate.progress import wait
 from quantgate.speed.gates import (
     SpeedBaseline,
     SpeedMeasurement,
@@ -119,9 +121,12 @@ class SpeedSteps(Steps[SpeedBaseline, SpeedMeasurement]):
         thresholds = self.context.thresholds
         single = [gate for gate in check.gates if gate.name in ("speed_limit", *_HISTORY_GATES)]
         if wants_another_run(single, len(measurement.runs), thresholds):
+            due = time.monotonic() + thresholds.repeats.confirm_after
             self.engine.unload()
             with self._reload(self.variant) as engine:
                 probe = self._probe_of(engine)
+                status = f"{self.variant.id} looks slow: waiting to time it again"
+                wait(engine.progress, due - time.monotonic(), status)
                 runs = [*measurement.runs, probe.measure()]
             gpu = sorted({*measurement.timing.gpu, *probe.gpu.conditions})
             return replace(

@@ -20,8 +20,11 @@ never count.
    speed, the wider the interval.
 
 If a slower timing does not pass, the engine is loaded and timed twice more, and the mean of the two
-fastest counts. A timing that neither passes nor fails is `inconclusive`. It is `measured` instead
-in two cases, unless it took twice as long as predicted:
+fastest counts. The timings are `confirm_after` seconds apart, because a shared host can slow an
+engine for a while in ways that the machine's measured speed does not show.
+
+A timing that neither passes nor fails is `inconclusive`. It is `measured` instead in two cases,
+unless it took twice as long as predicted:
 
 - The history has under five runs, or is noisy and has under 20.
 - The machine was `min_change` off its usual speed, or the GPU was slowed. The third such run in a
