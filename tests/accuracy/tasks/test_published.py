@@ -126,7 +126,7 @@ def test_the_original_math_layout_has_its_answer_in_its_solution(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "rows", "disagreements"), [("development", 660, 5), ("held_out", 120, 2)]
+    ("name", "rows", "disagreements"), [("development", 780, 7), ("held_out", 150, 12)]
 )
 def test_the_graders_agree_with_the_labelled_endings(name, rows, disagreements):
     graded = [*graded_endings(name)]

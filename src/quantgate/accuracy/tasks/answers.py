@@ -24,18 +24,23 @@ _CONCLUDED = re.compile(
     r"####[ \t]*\S{0,2}\d|\\boxed|\banswer(?: is|\W{0,3}:) *\S|^A: ", re.IGNORECASE | re.MULTILINE
 )
 # "Answer" in the languages in which models most often close.
-_ANSWER = "answer|respuesta|resposta|réponse|antwort|risposta|ответ|उत्तर|答案|答え|정답"
-# "The answer is", "Final answer:", "the correct option is", or a heading "Answer".
+_ANSWER = "answer|respuesta|resposta|réponse|antwort|risposta|ответ|उत्तर|答案|答え|正解|정답"
+# "The answer is", "Final answer:", "the correct option is", a heading "Answer", or a ticked box.
 _SAYS_ANSWER = re.compile(
-    rf"(?:(?<![a-z])(?:{_ANSWER})|\b(?:correct|right|best|final|my) (?:choice|option|result))"
-    r"(?: (?:final\w?|correct[ae]|to (?:this|the) (?:question|problem)))?[*_ ]{0,4}"
-    r"(?:[:=]|->|- |→|[是为은는は]:?|(?:is|est|es|ist|(?:would|should|must|will) be)\b:?|(?=\n))"
+    rf"(?:(?<![a-z])(?:{_ANSWER}|alternativa)"
+    r"|\b(?:correct|right|best|final|my|selected) (?:choice|option|result))"
+    r"(?: (?:final\w?|correc?t[ae]|to (?:this|the) (?:question|problem))|, [^,.\n]{1,80},)?"
+    r"[*_ ]{0,4}"
+    r"(?:[:=]|->|[-—] |→|[是为은는は]:?|(?=\n)"
+    r"|(?:is|est|es|é|ist|(?:would|should|must|will) be)\b:?)"
+    r"|故选|^[-* ]{0,4}\[x\]"
     r"|^[*#> ]{0,8}(?:result|choice|final|solution(?=\W*[^\n]{1,60}\s*\Z))[* ]{0,3}:",
     re.IGNORECASE | re.MULTILINE,
 )
 # `<answer>A</answer>`, and `"answer": "A"` in JSON.
 _TAGS_ANSWER = re.compile(
-    r"""<answer>|["'](?:final[_ ]?|correct[_ ]?)?(?:answer|choice|result)["'] ?:""", re.IGNORECASE
+    r"""<(?:final_)?answer>|["'](?:final[_ ]?|correct[_ ]?)?(?:answer|choice|result)["'] ?:""",
+    re.IGNORECASE,
 )
 _JSON_VALUE = re.compile(r"""\s*("(?:[^"\\]|\\.)*"|'[^']*'|[^,}\n]*)""")
 # GSM8K's answer lines. A Markdown heading such as "#### 1. Add the eggs" is not one.

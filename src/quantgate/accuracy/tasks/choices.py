@@ -16,7 +16,7 @@ from quantgate.data.layouts import Row
 from quantgate.errors import InputError
 
 _MARKUP = re.compile(r"\\(?:textbf|text|mathbf|mathrm)|\\[()\[\]]|[*_$`{}\"]")
-_OPTION = r"(?:option|choice|letter|answer|statement|antwort|opción|réponse|选项)"
+_OPTION = r"(?:option|choice|letter|answer|statement|antwort|opción|réponse|(?:a )?letra|选项)"
 # A letter before one of these words is a choice. Before any other, "A" and "I" are English, and
 # the rest name something, as in "B cells".
 _VERBS = (
@@ -36,12 +36,13 @@ _CLAUSE_END = re.compile(
 _REJECTS = re.compile(
     r"(?i)\b(?:not|never|no|cannot|neither|none|wrong|incorrect|ruled? out|eliminat(?:es?|ed|ing)"
     r"|fails?|nowhere|than|instead of|compared|although|though|while|whereas|runner-up|tempting"
-    r"|at first|too|violat\w+|false|miss(?:es)?|lacks?|ignores?)\b|n't|❌|不正确"
+    r"|at first|too|violat\w+|false|miss(?:es)?|lacks?|ignores?|including)\b|n't|❌|不正确"
 )
 # What stands just before or just after a letter that is being chosen.
 _CHOOSES = re.compile(
     rf"(?i)\b(?:is|ist|est|es|remains|it'?s|(?:must|should|to|will) be|go(?:ing)? with|choose"
-    rf"|select|pick|leaves|leaving|left with|matches|(?:corresponds?|closest|points) to)"
+    rf"|select|pick|leaves|leaving|left with|matches"
+    rf"|(?:corresponds?|closest|points?(?: \w+ly)?) to)"
     rf"(?: {_OPTION})?:? [(*]*$"
 )
 _IS_CHOSEN = re.compile(

@@ -25,7 +25,8 @@ _AS_LATEX = (
     (r"(?<=\d)\\[,!](?=\d{3})", ""),
     (r"\\langle(.*)\\rangle", r"(\1)"),
     (r"(?<!\d)(\d{1,30})\.(\d{0,30})\\overline\{(\d{1,30})\}", lambda m: _repeating(*m.groups())),
-    (r"\\[bB]igg?[lr]?(?![a-z])|(?<!\\)\\ |(?<=\\\\)\[\d+pt\]", ""),
+    (r"\\[bB]igg?[lr]?(?![a-z])|(?<!\\)\\ ", ""),
+    (r"(?<=\d)\{,\}(?!\d{3}\b)", "."),
     (r"^(-?\d+) (\d+)/(\d+)$", r"\1\\frac{\2}{\3}"),
     (r"_\{\\text\{(\d+)\}\}", r"_{\1}"),
     ("∪", r"\\cup "),
@@ -40,6 +41,7 @@ _AS_LATEX = (
     ("°", r"^\\circ "),
     ("[×·]", r"\\cdot "),
 )
+_ROW_SPACING = re.compile(r"(?<=\\\\)\[\d+pt\]")
 _COLUMN = re.compile(r"^\\begin\{[pb]matrix\}(.*)\\end\{[pb]matrix\}$")
 # The first of Unicode's private characters, which stand for spans of text here.
 _PRIVATE_USE = 0xE000
@@ -169,7 +171,7 @@ def _as_latex(text: str) -> str:
     def unbalanced(ordinal: re.Match[str]) -> str:
         return "}" * (ordinal[0].count("}") - ordinal[0].count("{"))
 
-    text = _ORDINAL.sub(unbalanced, text)
+    text = _ORDINAL.sub(unbalanced, _ROW_SPACING.sub("", text))
     if "&" not in text:  # A column vector may be written as a tuple.
         text = _COLUMN.sub(lambda column: "({})".format(column[1].replace("\\\\", ",")), text)
     for pattern, latex in _AS_LATEX:

@@ -12,12 +12,12 @@ _ASIDE = re.compile(
     r"(?i)[\W_]*(?:(?:and|but|so|now|also),? )?(?:(?:if|had|unless|otherwise|note|tip|indeed|please"
     r"|confidence|references?|fun fact|by the way|time taken|why not|generated)\b|n\.b\.|p\.s\."
     r"|(?:(?:sanity|quick|double|to|as a|let'?s|let me|let us|we can|you can)[ -]){0,3}"
-    r"(?:check|verif|confirm)|let me know|feel free|i hope|sources?:|a common (?:mistake|error)"
+    r"(?:check|v[eé]rif|confirm)|let me know|feel free|i hope|sources?:|a common (?:mistake|error)"
     r"|for (?:comparison|reference)|you (?:said|suggested|claimed)|many (?:students|people))"
 )
 # After one of these, the rest of the paragraph is no answer either.
 _OPENS_ASIDE = re.compile(
-    r"(?i)[\W_]*(?:(?:[a-z]+[ -]){0,2}(?:check|verification|verify|note)\W{0,3}:"
+    r"(?i)[\W_]*(?:(?:[a-z]+[ -]){0,2}(?:check|v[eé]rification|verify|note)(?:\W{0,3}:|\**$)"
     r"|why (?:not |are )?the other|(?:the )?other (?:options|choices)\W*$)"
 )
 _DECLINES = re.compile(
@@ -30,6 +30,7 @@ _BREAKS_OFF = re.compile(r"(?:[=+×/:,({-]|\b(?:to|the|is|of|and|an?|by|we|that|
 # From one of these on, a sentence explains its answer or compares it.
 _ELABORATES = re.compile(
     r"(?i)[,;—–] *(?:(?:which|who|since|because|as|with|but|although|though|while|whereas|where"
+    r"|an? \w+ of|\S+ of (?:which|whom|them)"
     r"|when|not|after|before|compared|given|made up|attained|achieved|reached|or about|up from"
     r"|down from|from|enough|so that|the|[a-z]+ing|\S+ (?:fewer|more|less))\b|i\.e\.)"
     r"| (?:because|since|when|after|(?:before|by|for) [a-z]+ing|rather than|instead of"
