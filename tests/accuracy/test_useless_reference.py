@@ -30,7 +30,7 @@ def test_empty_answers_are_not_recorded(check, project, task):
     found = check(True, task, reply=" ")
     assert found.verdict == "invalid"
     assert found.reason.startswith("100 of the reference's 100 answers are empty")
-    assert "Nothing was recorded" in found.reason
+    assert "No snapshot was written" in found.reason
     assert not project.stored()
 
 

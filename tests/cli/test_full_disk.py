@@ -120,7 +120,7 @@ def test_a_run_cannot_write_a_snapshot_and_keeps_the_old_one(forked_python, proj
     project.configure({"bf16": {"version": "2"}})
     words = ("run", "-k", "drift", "--snapshot-update")
     assert quantgate(*words, max_bytes=15_000, status=1) == []
-    assert project.check("bf16")["reason"].endswith("File too large. Nothing was recorded")
+    assert project.check("bf16")["reason"].endswith("File too large. No snapshot was written")
     assert "bf16.json" in project.check("bf16")["reason"]
     assert project.stored() == before
 

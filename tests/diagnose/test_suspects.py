@@ -83,15 +83,15 @@ def test_suspects_are_in_the_message_the_results_and_both_reports(project):
     project.configure([{"quantization": "nf4", "args": {"noise": 0.9}, "env": env}])
     message = failure_note(drift_of_nf4())
     first, *others = project.check("nf4")["suspects"]
-    assert first == {"kind": "argument", "where": "noise", "evidence": "unset -> 0.9"}
+    assert first == {"kind": "argument", "where": "noise", "evidence": "changed from unset to 0.9"}
     assert [one["where"] for one in others] == ["DB_LOGIN", "VLLM_USE_<b>"]
     assert "hunter2" not in json.dumps(project.results())
     assert "quantgate explain -k 'drift[scripted-tiny-nf4-default]'" in message
     assert main(["report", "quantgate-results", "--html=r.html", "--markdown=r.md"]) == 0
     html, markdown = ((project.path / name).read_text() for name in ("r.html", "r.md"))
-    assert "noise (argument): unset -> 0.9" in message
-    assert "Possible cause: noise (argument): unset -\\> 0.9" in markdown
-    assert "VLLM_USE_&lt;b&gt; (environment): unset -&gt; 1" in html
+    assert "noise (engine argument): changed from unset to 0.9" in message
+    assert "Possible cause: noise (engine argument): changed from unset to 0.9" in markdown
+    assert "VLLM_USE_&lt;b&gt; (environment variable): changed from unset to 1" in html
 
 
 def test_it_says_so_when_there_is_no_suspect(project):
@@ -109,7 +109,10 @@ def test_a_build_that_no_longer_loads_has_suspects(project):
     project.configure({"nf4": {"fault": "oom@load"}})
     (project.model / "config.json").write_text('{"rope_theta": 5}')
     found = [(one.where, one.evidence) for one in drift_of_nf4().suspects]
-    assert found == [("rope_theta", "10000 -> 5"), ("fault", "unset -> (hash 873b)")]
+    assert found == [
+        ("rope_theta", "changed from 10000 to 5"),
+        ("fault", "changed from unset to (hash 873b)"),
+    ]
 
 
 @pytest.mark.parametrize("name", ["VLLM_ATTENTION_BACKEND", "NCCL_ALGO"])

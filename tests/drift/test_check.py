@@ -1,6 +1,8 @@
 """A drift check against its snapshots, on a scripted engine."""
 
+import re
 import shutil
+import tomllib
 
 import numpy as np
 import pytest
@@ -24,7 +26,7 @@ def test_changed_weights_and_config_are_suspects_not_excuses(project, record, ru
         [
             "FAIL: KL * from its own snapshot is over the limit*",
             "Likely cause: the weight files (weights): their hash went from * to *",
-            "  rope_theta (config): 10000 -> 500",
+            "  rope_theta (config): changed from 10000 to 500",
         ]
     )
 
@@ -55,7 +57,7 @@ def test_a_weight_only_build_may_not_move_sideways(project, record, run, name, v
     record()
     project.configure({name: {"noise_seed": 1}})
     check = run()[name]
-    assert (check.verdict, "since they were accepted" in check.reason) == (
+    assert (check.verdict, "from those in its snapshot" in check.reason) == (
         verdict,
         verdict == "fail",
     )
@@ -108,6 +110,26 @@ def test_over_budget_the_worst_prompt_is_the_one_with_most_drift(project, record
     kls = [prompt.kl for prompt in check.worst_prompts]
     assert (check.failed_gates, check.remedy) == ({"kl_budget"}, "raise_budget")
     assert kls == sorted(kls, reverse=True)
+
+
+@pytest.mark.parametrize(
+    ("args", "budget", "keys"),
+    [
+        ({"noise": 3}, {}, {"kl"}),
+        ({}, {"top1_agreement": 0.99}, {"top1_agreement"}),
+        ({}, {"kl": 0.001, "top1_agreement": 0.99}, {"kl", "top1_agreement"}),
+        ({"decode_noise": 0.6}, {}, {"decode_gap"}),
+    ],
+)
+def test_the_limits_that_a_failure_suggests_let_it_pass(project, run, args, budget, keys):
+    builds = {"bf16": {}, "nf4": args}
+    project.configure(builds, budget={"nf4": budget})
+    advice = run(update=True)["nf4"].next_steps[-1].text
+    limits = tomllib.loads("\n".join(re.findall(r"`(\w+ = .*?)`", advice)))
+    assert {*limits} == keys
+    tables = {"regression": limits} if "[regression]" in advice else {"budget": {"nf4": limits}}
+    project.configure(builds, **tables)
+    assert [run(update=True)["nf4"].verdict, run()["nf4"].verdict] == ["pass", "pass"]
 
 
 @pytest.mark.parametrize(("noise", "if_moved"), [(0.5, "fail"), (0.2, "pass")])
@@ -175,7 +197,7 @@ def test_ones_own_snapshot_gates_on_any_device(project, record, run):
     project.configure({"nf4": {"noise": 0.8, "device_type": "cuda"}})
     check = run()["nf4"]
     assert (check.verdict, check.reason.startswith("KL rose")) == ("fail", True)
-    assert "device_type (device): cpu -> cuda" in map(str, check.suspects)
+    assert "device_type (device): changed from cpu to cuda" in map(str, check.suspects)
 
 
 def test_secrets_in_arguments_are_not_stored(project, record):

@@ -56,7 +56,7 @@ def test_a_fault_under_load_cannot_be_recorded(project, run):
     assert gaps == sorted(gaps, reverse=True)
     assert {prompt.tags[0] for prompt in check.worst_prompts} == {"under load"}
 
-    assert "set `decode_gap` under [regression]" in check.next_steps[-1].text
+    assert "set `decode_gap = 0.17` under [regression]" in check.next_steps[-1].text
     drift, regression = {"preset": "under-load", **SMALL}, {"decode_gap": 1}
     project.configure({"bf16": {}, "nf4": crowded}, drift=drift, regression=regression)
     assert run(update=True)["nf4"].update == "stored"

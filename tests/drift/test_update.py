@@ -50,7 +50,7 @@ def test_drift_over_budget_is_never_accepted(project, record, run):
     project.configure({"bf16": {}, "nf4": {"noise": 3}})
     check = run(update=True, accept_regression=True)["nf4"]
     assert (check.verdict, check.update) == ("fail", "refused")
-    assert check.reason.endswith("is over the budget of 0.5. Nothing was recorded")
+    assert check.reason.endswith("is over the budget of 0.5. No snapshot was written")
     assert check.metrics["kl"] > 0.5
     assert project.stored() == before
 

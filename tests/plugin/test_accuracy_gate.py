@@ -35,10 +35,12 @@ def test_a_drop_fails_with_its_flips_and_is_never_accepted(gate, project):
         [
             "FAIL: it scores 90.0% against the reference's 100.0% on 300 items, a drop of 10.0 *",
             "  right to wrong: 30",
-            "*set `accuracy_drop` under [[]budget.nf4]*",
+            "*set `accuracy_drop = 0.16` (16 points) under [[]budget.nf4]*",
         ]
     )
     assert project.stored() == before
+    options, budget = ("--snapshot-update", "--qg-accept-regression"), {"accuracy_drop": 0.16}
+    assert gate(*options, nf4=wrong(30), budget={"nf4": budget})["nf4"] == "pass"
 
 
 def test_the_matrixs_level_does_not_change_with_the_selection(gate, project):

@@ -25,12 +25,12 @@ def test_a_failure_reads_in_order_and_its_command_works(project):
     result.stdout.fnmatch_lines(
         [
             "FAIL: KL rose from the accepted 0.0*, * times as much (*the limit is 1.10)*",
-            "Likely cause: noise (argument): unset -> 0.8.",
+            "Likely cause: noise (engine argument): changed from unset to 0.8.",
             "To confirm the cause:",
             "Other possible causes, the likeliest first:",
-            "  scripted (version): 1 -> 2",
-            "Worst prompts:",
-            "  q*: KL 0.*, accepted 0.*",
+            "  scripted (version): changed from 1 to 2",
+            "The prompts whose KL rose most:",
+            "  q*: KL 0.* (was 0.*)",
             '    prompt  "Question *?"',
             '    bf16    "*"',
             '    nf4     "*"',

@@ -112,7 +112,8 @@ class Suspect(Struct, frozen=True):
     evidence: str
 
     def __str__(self) -> str:
-        return f"{self.where} ({self.kind}): {self.evidence}"
+        kinds = {"argument": "engine argument", "environment": "environment variable"}
+        return f"{self.where} ({kinds.get(self.kind, self.kind)}): {self.evidence}"
 
 
 class Diagnosis(Struct, frozen=True, kw_only=True, omit_defaults=True):

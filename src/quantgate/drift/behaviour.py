@@ -267,8 +267,9 @@ class _Trials:
         if reply.prompt_tokens - first.prompt_tokens < 0.9 * (len(long.prompt) - len(short.prompt)):
             detail = (
                 f"the server cut a prompt of {len(long.prompt):,} tokens to "
-                f"{reply.prompt_tokens:,}, with no error. Raise the server's context length, or "
-                "state it as `max_length` in this build's `args` in the matrix file"
+                f"{reply.prompt_tokens:,}, with no error. Raise the server's context length. If "
+                "the limit is intended, tell quantgate: give the build "
+                f"`args = {{ max_length = {reply.prompt_tokens} }}` in the matrix file"
             )
             raise _Finding("fail", detail, reply)
 

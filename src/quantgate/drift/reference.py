@@ -11,7 +11,7 @@ its run: hashes of the weights and of the tokenizer's files, the model's config,
 arguments and variables.
 
 - `quantgate-reference`: the workload's `fingerprint`, a `hash` of the answers, the `ladder`, the
-  `noise`, the `tails`, and for each prompt its text and one line a token.
+  `noise`, the `tails`, and for each prompt the answer's text and one line a token.
 - `quantgate-accepted`: the hash of its `reference`, whether its KL `is_whole`, its `plain_kl`,
   `decode_gap`, `noise` and accepted `files`. For each prompt: its KL, its number of `top_logprobs`,
   a hash of its answer, and its logprob of each scored token.

@@ -21,7 +21,8 @@ _EXCEPTION = re.compile(r"\b\w*(?:Error|Exception): \S.*")
 _SECONDARY = re.compile(r"See (root cause|stack trace)|EngineDeadError")
 _ADVICE = {
     r"(?i)out of memory|OutOfMemoryError|MemoryError|can(not|'t) allocate memory|bad_alloc": (
-        "It ran out of memory: lower the batch size or the maximum length, or use a larger device."
+        "It ran out of memory: use a larger device, or lower an engine argument: `batch_size` on "
+        "transformers, `max_model_len` or `max_num_seqs` on vLLM, `context` on llama.cpp."
     ),
     r"cpu_gemm_wna16": (
         "vLLM's W4A16 kernel for CPUs (cpu_gemm_wna16) needs AVX-512: "

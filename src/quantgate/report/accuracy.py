@@ -38,20 +38,20 @@ def wording(gate: GateResult) -> Wording:
 
 
 def _power(gate: GateResult, basis: PowerBasis) -> Wording:
-    more = f"use {basis.needed_size or 0:,} items or more (raise `limit` if it is set)"
+    more = f"use at least {basis.needed_size or 0:,} items (the task's `limit` key may cap them)"
     ways = [more] if basis.needed_size else []
     ways += [f"set `runs = {basis.needed_runs}`"] if basis.needed_runs else []
     if basis.wider_limit:
         ways.append(
-            f"set `max_drop = {basis.wider_limit:g}` on this task, which lets a drop of up to "
-            f"{100 * basis.wider_limit:g} points go unnoticed"
+            f"set `max_drop = {basis.wider_limit:g}` in its [[tasks]] table, which lets a drop "
+            f"of up to {100 * basis.wider_limit:g} points go unnoticed"
         )
     return Wording(
-        f"this task is too small to gate: on {basis.sample_size:,} items, a drop of "
-        f"{100 * min(gate.value or 0, 1):.1f} points could go unnoticed, and a pass must rule out "
-        f"{100 * (gate.max_loss or 0):.3g} points",
+        f"this task is too small to gate: a pass must show that the score fell by under "
+        f"{100 * (gate.max_loss or 0):.3g} points, and {basis.sample_size:,} items can typically "
+        f"show only that it fell by under {100 * min(gate.value or 0, 1):.1f}",
         advice="Sound builds would often be inconclusive. To fix that, "
-        f"{', or '.join(ways) or 'use more items'}. A noisier build may need more.",
+        f"{', or '.join(ways) or 'use more items'}. A build that changes many answers needs more.",
     )
 
 
@@ -79,7 +79,10 @@ def _scores(gate: GateResult, basis: ScoreBasis, form: str) -> str:
 def _drop(gate: GateResult, basis: ScoreBasis) -> Wording:
     drop, low, high = (f"{100 * (one or 0):.1f}" for one in (gate.value, *basis.interval))
     facts = [f"95% interval: {low} to {high}", f"p = {basis.p_value:.2g}"]
-    facts += [f"{100 * gate.limit:g} are tolerated"] if gate.limit else []
+    if gate.limit:
+        facts.append(f"{100 * gate.limit:g} are tolerated")
+    elif gate.verdict == "fail":
+        facts.append("a statistically significant drop fails")
     advice = []
     if gate.verdict == "inconclusive":
         advice += [f"A drop of {100 * (gate.max_loss or 0):.3g} points is not ruled out."]

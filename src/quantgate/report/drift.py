@@ -40,7 +40,7 @@ def block_change(block: BlockShift) -> str:
         )
     is_scaled = abs(block.gain - 1) > block.distance / 2
     scaled = f" and is {block.gain:.3g} times as large" if is_scaled else ""
-    noise = f"normal numerical noise: {block.noise:.1%}"
+    noise = f"rounding errors explain {block.noise:.1%}"
     return f"its output changed by {block.distance:.1%}{scaled} ({noise})"
 
 
@@ -153,8 +153,8 @@ def _kl_regression(gate: GateResult, check: Check) -> Wording:
 
 def _own_logprobs(gate: GateResult, check: Check) -> Wording:
     text = (
-        f"on the reference's answers, its logprobs have moved by {gate.value:.3f} per token "
-        f"since they were accepted ({_bounds(gate, '.3g')})"
+        f"the build's logprobs differ from those in its snapshot by {gate.value:.3f} nats "
+        f"per token ({_bounds(gate, '.3g')})"
     )
     change = f"a change in logprobs of {gate.min_detectable:.3f}" if gate.min_detectable else ""
     return _over_prompts(text, change, gate)
@@ -173,11 +173,11 @@ def _bounds(gate: GateResult, form: str) -> str:
     """The end of the interval that decided the verdict, and the limit that it was held against."""
     low, high = gate.interval or (None, None)
     if gate.verdict == "inconclusive":
-        return f"with noise it may be up to {high:{form}}, and a pass needs {gate.max_loss:{form}}"
+        return f"upper confidence bound: {high:{form}}; a pass needs under {gate.max_loss:{form}}"
     limit = f"{_whose(gate)} limit is {gate.limit:{form}}"
     if low is None or low <= (gate.limit or 0):
         return limit
-    return f"at least {low:{form}} after allowing for noise; {limit}"
+    return f"lower confidence bound: {low:{form}}; {limit}"
 
 
 def _over_prompts(finding: str, detectable: str, gate: GateResult) -> Wording:
@@ -206,7 +206,7 @@ def _layer_trace(gate: GateResult, check: Check) -> Wording:
         return Wording("", detectable)
     return Wording(
         f"in {beyond} of {gate.sample_size} blocks, starting at {first.name}, the output differs "
-        f"from the snapshot's by up to {gate.value:.1f} times the block's normal numerical noise "
+        f"from the snapshot's by up to {gate.value:.1f} times what rounding errors explain "
         f"({_whose(gate)} limit is {limit:g})",
         detectable,
     )

@@ -16,7 +16,7 @@ from quantgate.report.accuracy import flip_lines
 from quantgate.report.causes import likely_cause
 from quantgate.report.figures import nats, percent, printable, quoted, sentence, whole
 from quantgate.report.terms import term_lines
-from quantgate.report.wording import deciding
+from quantgate.report.wording import deciding, not_recorded
 
 _PROMPTS_SHOWN = 3
 _SUSPECTS_SHOWN = 12
@@ -34,7 +34,7 @@ def failure_note(check: Check) -> str:
         f"{check.verdict.upper()}: {sentence(first)}",
         likely_cause(check),
         *(one.advice for one in said),
-        "Nothing was recorded." if check.update == "refused" else "",
+        f"{not_recorded(check)}." if check.update == "refused" else "",
     ]
     suspects = [f"  {one}" for one in check.suspects[1:_SUSPECTS_SHOWN]]
     if more := check.suspects[_SUSPECTS_SHOWN:]:
@@ -86,14 +86,15 @@ def _drift_lines(check: Check) -> list[str]:
     metrics = check.metrics
     aside = f"99th percentile {nats(metrics.get('kl_p99'))}"
     if check.has_kl_bound:
-        aside = "a lower bound, since the engine gives only its top logprobs"
+        aside = "from the engine's top logprobs only, so the true KL is somewhat higher"
     lines = [
         f"{check.variant} on {whole(metrics['prompts'])} prompts: "
         f"KL {nats(metrics['kl'])} ({aside}), "
         f"top-1 {percent(metrics['top1_agreement'])}, exact match {percent(metrics['exact_match'])}"
     ]
     if check.verdict != "invalid":
-        lines.append("Worst prompts:")
+        has_risen = "kl_regression" in check.failed_gates
+        lines.append("The prompts whose KL rose most:" if has_risen else "Worst prompts:")
         for prompt in check.worst_prompts[:_PROMPTS_SHOWN]:
             lines += _prompt_lines(prompt, check)
     return lines
@@ -118,7 +119,7 @@ def _prompt_lines(prompt: WorstPrompt, check: Check) -> list[str]:
         rows[now] = quoted(prompt.text)
     width = max(map(len, rows))
     tags = f" [{', '.join(prompt.tags)}]" if prompt.tags else ""
-    was = "" if prompt.accepted_kl is None else f", accepted {nats(prompt.accepted_kl)}"
+    was = "" if prompt.accepted_kl is None else f" (was {nats(prompt.accepted_kl)})"
     has_gap = any(gate.name == "decode_gap" and gate.verdict != "pass" for gate in check.gates)
     gap = f", decode gap {nats(prompt.decode_gap)}" if has_gap else ""
     lines = [f"  {printable(prompt.id + tags)}: KL {nats(prompt.kl)}{was}{gap}"]

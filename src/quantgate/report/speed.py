@@ -237,7 +237,7 @@ def _speed_step(gate: GateResult, basis: HistoryBasis) -> Wording:
     """The figure as measured, what was allowed for the machine, and the limits on what is left."""
     text = f"{_metric(gate)} is {_ratio(gate, basis.measured)} that of the last "
     text += count(gate.sample_size or 0, "run")
-    text += ", averaged over repeated timings" if basis.runs > 1 else ""
+    text += f", when timed {basis.runs} times" if basis.runs > 1 else ""
     if _ratio(gate, basis.measured) != _ratio(gate, gate.value):
         text += (
             f"; a machine at {1 / (1 + basis.machine):.2f}x its usual speed explains "

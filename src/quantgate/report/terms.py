@@ -43,16 +43,13 @@ TERMS = (
         "KL divergence, the measure of drift, in nats per token. 0 means no drift.",
     ),
     Term("snapshot", r"snapshots?", "A file of a build's recorded outputs, kept in git."),
+    Term("history", r"history", "A folder of earlier runs, which timings are compared with."),
     Term(
         "accepted",
-        r"accept\w*",
-        "Recorded in the build's snapshot, as the result that later runs are compared with.",
+        r"accept(?!able)\w*",
+        "Recorded as the result that later runs are compared with.",
     ),
-    Term(
-        "budget",
-        r"budgets?",
-        "A limit that does not depend on earlier runs, such as the most KL allowed.",
-    ),
+    Term("budget", r"budgets?", "A limit that does not depend on earlier runs."),
     Term(
         "plain rounding",
         r"plain[ -]rounding",
@@ -83,15 +80,13 @@ TERMS = (
     Term(
         "logit gap",
         r"logit gap",
-        "The reference's top logprob minus its logprob of the token that a server chose, averaged.",
+        "The reference's top logprob minus its logprob of a server's choice, averaged over tokens.",
     ),
     Term("block", r"blocks?", "The attention part or the MLP part of one layer."),
     Term("layer trace", r"layer trace", "Saved activations, to find the first block that changed."),
     Term("speed", r"speed", "Output tokens per second, unless another metric is named."),
     Term("matrix file", r"matrix file", "quantgate.toml, which lists the builds and their limits."),
-    Term(
-        "hash", r"(?<=\()hash", "Stands for a value that is not stored, since it may be a secret."
-    ),
+    Term("hash", r"(?<=\()hash", "Shown in place of a value that may be a secret."),
     Term("round", r"rounds?(?!-)", "One timed pass through a set of requests."),
     Term("SLO", r"SLO", "Service-level objective: your latency targets for a request."),
     Term("goodput", r"goodput", "The requests per second that meet the SLO."),

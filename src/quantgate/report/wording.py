@@ -72,8 +72,7 @@ def _remedy(check: Check, command: Command) -> Iterator[NextStep]:
             )
             yield NextStep(text, accept if check.remedy == "accept" else record)
         case "record_reference":
-            text = f"To record the reference from {check.reference}"
-            yield NextStep(f"{text}, and the other builds' results against it:", record)
+            yield NextStep(f"To record {check.reference} and the builds compared with it:", record)
         case "record_all":
             text = "If the change is intended, record the reference and the other builds again:"
             yield NextStep(text, record)
@@ -89,9 +88,10 @@ def _remedy(check: Check, command: Command) -> Iterator[NextStep]:
         case "raise_budget":
             yield NextStep(_raise_budget(check), accept)
         case "raise_decode_gap":
+            gap = max(gate.value or 0.0 for gate in check.gates if gate.name == "decode_gap")
             text = (
-                "If this decode gap is acceptable, set `decode_gap` under [regression] in the "
-                "matrix file, then record again:"
+                f"If this decode gap is acceptable for every build, set `decode_gap = "
+                f"{_with_margin(gap)}` under [regression] in the matrix file, then record again:"
             )
             yield NextStep(text, accept)
         case "accept_files":
@@ -107,28 +107,45 @@ def _remedy(check: Check, command: Command) -> Iterator[NextStep]:
 
 
 def _raise_budget(check: Check) -> str:
-    table = f"[budget.{check.quantization}] in the matrix file"
+    """The lines of the matrix file that would let this result pass."""
+    then = f"under [budget.{check.quantization}] in the matrix file, then record again:"
     if check.kind == "accuracy":
-        failed = [g for g in check.gates if g.verdict == "fail" and g.name != "accuracy_regression"]
-        keys = " and ".join(dict.fromkeys(f"`{_budget_key(gate)}`" for gate in failed))
-        return f"If this loss is acceptable, set {keys} under {table}, then record again:"
+        return f"If this loss is acceptable, set {_task_budgets(check)} {then}"
     known = QUANTIZATIONS.get(check.quantization)
     is_tunable = known is not None and known.is_tunable
     tune = "`quantgate tune` can build a checkpoint within the budget. " if is_tunable else ""
-    key = "`kl`"
-    if check.failed_gates & {"top1_budget", "kl_budget"} == {"top1_budget"}:
-        key = "`top1_agreement`"
-    return (
-        f"{tune}If this much drift is acceptable, set {key} under {table} to a value that allows "
-        "it, then record again:"
-    )
+    lines = []
+    if agreements := [g.value or 0.0 for g in check.gates if g.name == "top1_budget"]:
+        least = max(1 - _with_margin(1 - min(agreements)), 0)
+        lines += [f"`top1_agreement = {least:.3g}`"] * ("top1_budget" in check.failed_gates)
+    if not lines or "kl_budget" in check.failed_gates:
+        kls = [gate.value or 0.0 for gate in check.gates if gate.name == "kl_budget"]
+        lines.append(f"`kl = {_with_margin(max(kls))}`" if kls else "`kl`")
+    return f"{tune}If this much drift is acceptable, set {' and '.join(lines)} {then}"
 
 
-def _budget_key(gate: GateResult) -> str:
-    if gate.name == "length_ratio":
-        return "length_ratio"
-    is_relative = isinstance(gate.basis, ScoreBasis) and not gate.basis.is_share
-    return "relative_loss" if is_relative else "accuracy_drop"
+def _task_budgets(check: Check) -> str:
+    """A budget for each loss that is too large, from the upper end of the loss's interval."""
+    losses: dict[str, float] = {}
+    for gate in check.gates:
+        key, loss = "accuracy_drop", None
+        if gate.name == "length_ratio":
+            key, loss = "length_ratio", gate.value
+        elif gate.name == "accuracy_drop" and isinstance(gate.basis, ScoreBasis):
+            key = "accuracy_drop" if gate.basis.is_share else "relative_loss"
+            loss = gate.basis.interval[1] or gate.value
+        if loss and gate.verdict != "pass":
+            losses[key] = max(losses.get(key, 0.0), _with_margin(loss))
+    if drop := losses.pop("accuracy_drop", None):
+        drop = min(drop, 0.99)
+    lines = [f"`accuracy_drop = {drop}` ({100 * drop:g} points)"] if drop else []
+    lines += [f"`{key} = {loss}`" for key, loss in losses.items()]
+    return " and ".join(lines) or "`accuracy_drop`"
+
+
+def _with_margin(figure: float) -> float:
+    """A limit that `figure` stays under in later runs: about 15% more, to two digits."""
+    return float(f"{1.15 * figure:.2g}")
 
 
 def deciding(check: Check) -> list[Wording]:
@@ -169,7 +186,7 @@ def _with_update(text: str, check: Check) -> str:
     if check.update == "pending":
         return text
     if check.update == "refused" and check.verdict in (*RED, "inconclusive"):
-        return f"{sentence(text)} Nothing was recorded"
+        return f"{sentence(text)} {not_recorded(check)}"
     if check.update == "refused":
         withheld = "not recorded, since another check of this build is red"
         is_against_itself = check.is_reference and check.kind == "drift" and not check.stands_alone
@@ -181,6 +198,11 @@ def _with_update(text: str, check: Check) -> str:
     return (
         f"recorded the reference: {text}" if check.kind == "accuracy" else "recorded the reference"
     )
+
+
+def not_recorded(check: Check) -> str:
+    """What a refused update means for `check`."""
+    return "The timing was not accepted" if check.kind == "speed" else "No snapshot was written"
 
 
 def detectable(check: Check) -> str:

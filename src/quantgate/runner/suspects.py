@@ -283,7 +283,7 @@ def _settings(check: Check, changed: Mapping[str, tuple[str, str]]) -> Iterator[
             rank = _HARMLESS
         is_bare = name and section not in ("setting", "chat_template_kwargs", "adapter")
         where = name if is_bare else key
-        yield rank, Suspect(kind, where, f"{old} -> {new}")
+        yield rank, Suspect(kind, where, f"changed from {old} to {new}")
 
 
 def _weights(
@@ -366,7 +366,7 @@ def _decoder_stack(names: Sequence[str], blocks: Sequence[BlockShift]) -> str | 
 
 def _tensor(change: TensorChange) -> Suspect:
     share = _share(change.size)
-    moved = f"its values changed by about {share}"
+    moved = f"it changed by about {share} of its old norm"
     evidence = {
         "added": "it is new",
         "removed": "it is gone",

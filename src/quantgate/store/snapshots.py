@@ -62,7 +62,8 @@ class NotComparable(ReferenceUnusable):
 
     def __init__(self, path: Path, differences: list[str]) -> None:
         super().__init__(
-            f"this run is not comparable with {shown(path)}: {'; '.join(differences)}."
+            f"this run is not comparable with {shown(path)}: {'; '.join(differences)}. "
+            "If you did not intend that change, undo it."
         )
 
 
