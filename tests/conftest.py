@@ -85,6 +85,11 @@ def _own_secrets(monkeypatch):
     monkeypatch.setattr(masking, "_suspected", set())
 
 
+@pytest.fixture(autouse=True)
+def _no_wait_between_timings(monkeypatch):
+    monkeypatch.setattr("quantgate.speed.check.wait", lambda *_: None)
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _own_caches(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
@@ -123,7 +128,6 @@ def project(pytester, monkeypatch, tiny_tokenizer):
     monkeypatch.setattr("quantgate.engines.engine.load", in_process.load)
     # A scripted engine's clock is not the machine's, so the machine is steady.
     monkeypatch.setattr(Yardstick, "read", lambda *_: Reading(1.0, 0.1, 0.1))
-    monkeypatch.setattr("quantgate.speed.check.wait", lambda *_: None)
     return Project(pytester)
 
 

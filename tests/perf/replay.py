@@ -107,7 +107,9 @@ def history_cases(scratch):
         verdicts = [
             rules.worst(
                 gate.verdict
-                for gate in speed_nights.judged(nights[:at], night, slowdown, LEVELS[level])
+                for gate in speed_nights.judged(
+                    speed_nights.other_nights(nights[:at], night), night, slowdown, LEVELS[level]
+                )
             )
             for at, night in enumerate(nights)
             if at >= 20

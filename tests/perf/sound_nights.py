@@ -156,7 +156,8 @@ def drift_verdict(rng, levels):
 def speed_verdict(rng, levels, slowdown=0.0, history=20, disturbed_runs=0):
     """Nights drawn at random: a history, and one to judge. Also whether it was too disturbed."""
     nights = speed_nights.measured(rng.choice(speed_nights.ENGINES))
-    night, *past = rng.choice(nights, history + 1, replace=False)
+    night = rng.choice(nights)
+    past = rng.choice(speed_nights.other_nights(nights, night), history, replace=False)
     gates = speed_nights.judged(past, night, slowdown, levels, disturbed_runs)
     verdict = worst(gate.verdict for gate in gates)
     return verdict, verdict != "pass" and gates[0].basis.is_disturbed

@@ -15,13 +15,12 @@ import numpy as np
 from support import real
 from support.neighbours import neighbours
 
-from quantgate import Engine, Variant
 from quantgate.config.schema import ThroughputWorkload
 from quantgate.config.throughput import SPEED
 from quantgate.core.results import Timing
 from quantgate.core.rule import decide, worst
 from quantgate.core.speeds import YARDSTICK_METRICS, speed_ratio
-from quantgate.core.thresholds import SINGLE_TEST_LEVELS, Thresholds
+from quantgate.core.thresholds import SINGLE_TEST_LEVELS, Repeats, Thresholds
 from quantgate.speed.gates import SpeedBaseline, SpeedMeasurement, compare
 from quantgate.speed.history_gates import wants_another_run
 from quantgate.speed.machine import Yardstick
@@ -30,55 +29,68 @@ from quantgate.store.history import Past
 
 MEASURED = Path(__file__).parent / "measured"
 FIGURES = ("round_seconds", "mean_round_seconds", *YARDSTICK_METRICS)
-# The rule was tuned on the first two, and not on the others.
-ENGINES = ("vllm", "llamacpp", "distilgpt2", "q5_k_m")
+# The rule was tuned on other builds, beside other kinds of neighbour.
+ENGINES = ("vllm", "llamacpp", "transformers")
 ON_ONE_CORE = {"context": 64, "threads": 1, "gpu_layers": 0}
 TIMING = Timing("", "")
 
 
 def engine_and_workload(name, logs):
-    if name == "distilgpt2":
-        variant = Variant(engine="transformers", model=f"distilbert/{name}", quantization="fp32")
-        return Engine(variant, logs), ThroughputWorkload(requests=2, input_len=4, output_len=2)
-    if name == "q5_k_m":
-        engine = real.engine("llamacpp", logs, name, args=ON_ONE_CORE)
-        return engine, ThroughputWorkload(requests=1, input_len=1, output_len=2)
+    if name == "transformers":
+        shape = ThroughputWorkload(requests=1, input_len=2, output_len=2)
+        return real.engine(name, logs, "fp32"), shape
     if name == "vllm":
         fields = {"python": real.vllm_python(), "args": real.VLLM_ARGS, "env": real.ON_LOOPBACK}
-        shape = ThroughputWorkload(requests=2, input_len=2, output_len=2)
-        return real.engine(name, logs, real.QUICK, **fields), shape
-    shape = ThroughputWorkload(requests=1, input_len=3, output_len=1)
-    return real.engine(name, logs, "q4_0", args=ON_ONE_CORE), shape
+        shape = ThroughputWorkload(requests=1, input_len=2, output_len=1)
+        return real.engine(name, logs, "fp32", **fields), shape
+    shape = ThroughputWorkload(requests=1, input_len=2, output_len=2)
+    return real.engine(name, logs, "q6_k", args=ON_ONE_CORE), shape
 
 
-def measure_history(scratch, name, minutes=30):
-    """Adds nights of three runs. On a third of them, one or two neighbours share the core."""
-    file = MEASURED / f"nights-{name}.json"
-    rows = [*map(json.dumps, measured(name))] if file.exists() else []
-    rng = random.Random(f"{name}{len(rows) or ''}")
+def measure_history(scratch, name, minutes=20):
+    """Times a build over and over. In a third of the runs, one or two neighbours share the core."""
+    rng, rows = random.Random(name), []
     engine, workload = engine_and_workload(name, scratch)
     with engine:
-        end, yardstick = time.monotonic() + 60 * float(minutes), Yardstick(engine)
-        while time.monotonic() < end:
-            count, runs = rng.choice([0, 0, 0, 0, 1, 2]), []
-            if engine.variant.engine == "llamacpp":  # The others take too long to load.
+        start, yardstick = time.monotonic(), Yardstick(engine)
+        while (at := time.monotonic() - start) < 60 * float(minutes):
+            count = rng.choice([0, 0, 0, 0, 1, 2])
+            if name == "llamacpp":  # The others take too long to load.
                 engine.unload()
             engine.peak_memory()
-            with neighbours(
-                "visits" if name in ENGINES[2:] else "memory", count, rng.uniform(0.9, 1)
-            ):
-                for _ in range(3):
-                    probe = ThroughputProbe(engine, workload, yardstick, str(rng.random()), True)
-                    metrics = probe.measure()
-                    runs.append([round(math.log(metrics[figure]), 4) for figure in FIGURES])
-            rows.append(json.dumps({"neighbours": count, "runs": runs}))
-            file.write_text("[\n" + ",\n".join(rows) + "\n]\n")
-    yield f"{len(rows)} nights"
+            with neighbours("bursts", count, rng.uniform(0.9, 1)):
+                probe = ThroughputProbe(engine, workload, yardstick, str(rng.random()), True)
+                metrics = probe.measure()
+            figures = [round(math.log(metrics[figure]), 4) for figure in FIGURES]
+            rows.append(json.dumps({"at": round(at), "neighbours": count, "figures": figures}))
+            (MEASURED / f"nights-{name}.json").write_text("[\n" + ",\n".join(rows) + "\n]\n")
+    yield f"{len(rows)} runs"
 
 
 @cache
-def measured(name):
-    return json.loads((MEASURED / f"nights-{name}.json").read_text())
+def measured(name, pause=Repeats.confirm_after):
+    """Each run as a night, with the two later runs that would confirm it.
+
+    Those are `pause` seconds apart, and have as many neighbours. After the last run, the series
+    starts again.
+    """
+    rows = json.loads((MEASURED / f"nights-{name}.json").read_text())
+
+    def after(index):
+        ended = rows[min(index + 1, len(rows) - 1)]["at"]
+        alike = [i for i, row in enumerate(rows) if row["neighbours"] == rows[index]["neighbours"]]
+        return next((i for i in alike if i > index and rows[i]["at"] >= ended + pause), alike[0])
+
+    nights = []
+    for index, row in enumerate(rows):
+        used = [index, after(index), after(after(index))]
+        nights.append(row | {"used": used, "runs": [rows[i]["figures"] for i in used]})
+    return nights
+
+
+def other_nights(nights, night):
+    """Those that can be the history of `night`."""
+    return [one for index, one in enumerate(nights) if index not in night["used"]]
 
 
 def as_metrics(run, slowdown=0.0):
@@ -113,9 +125,9 @@ def history_table(scratch, *names, histories=20):
         for slowdown in (0, 0.2, 2):
             found = {"quiet": Counter(), "slow": Counter()}
             plain = []
-            for at, night in enumerate(nights):
+            for night in nights:
                 for _ in range(histories):
-                    past = rng.choice(nights[:at] + nights[at + 1 :], 20, replace=False)
+                    past = rng.choice(other_nights(nights, night), 20, replace=False)
                     verdict = worst(gate.verdict for gate in judged(past, night, slowdown))
                     found["slow" if night["neighbours"] else "quiet"][verdict] += 1
                     rise = night["runs"][0][0] + math.log1p(slowdown) - past[-1]["runs"][0][0]
@@ -125,6 +137,16 @@ def history_table(scratch, *names, histories=20):
                 shares = ", ".join(f"{v} {n / verdicts.total():.1%}" for v, n in verdicts.items())
                 yield f"{name}, {slowdown:.0%} slower, {kind} nights: {shares}"
             yield f"{name}, {slowdown:.0%} slower: `median:10%` fails {np.mean(plain):.1%}"
+        hasty = measured(name, pause=0)
+        verdicts = [
+            worst(gate.verdict for gate in judged(past, night))
+            for night in hasty
+            for past in (
+                rng.choice(other_nights(hasty, night), 20, replace=False) for _ in range(5)
+            )
+        ]
+        failed = verdicts.count("fail") / len(verdicts)
+        yield f"{name}, unchanged, with no wait between the repeats: fail {failed:.1%}"
 
 
 def ratio_to_itself(scratch, name="llamacpp", runs=20):
