@@ -25,7 +25,9 @@ def in_this_process(monkeypatch):
     """For a test with many loads, each of which would import torch again in a child process."""
 
     def remote(label, log, progress, python, *rest):
-        return (Remote if python else InProcess)(label, log, progress, python, *rest)
+        # llama-server is stopped through the process group of its parent.
+        needs_child = python or label.startswith("llamacpp")
+        return (Remote if needs_child else InProcess)(label, log, progress, python, *rest)
 
     monkeypatch.setattr("quantgate.engines.loading.Remote", remote)
     monkeypatch.setattr("quantgate.drift.plain.Remote", InProcess)
