@@ -37,7 +37,7 @@ def test_a_drop_on_too_few_items_is_red(gate, size, wrong):
 def test_too_few_items_are_refused_with_both_ways_to_mend_it(gate, project):
     check = gate(20, update=True).checks[0]
     assert (check.verdict, check.update, project.stored()) == ("inconclusive", "refused", {})
-    assert "use 73 items or more" in check.reason
+    assert "use at least 73 items" in check.reason
     wider = {"max_drop": advised(check, "max_drop")}
     assert gate(20, task=wider, update=True).ok
     assert gate(20, task=wider).ok
@@ -78,7 +78,7 @@ def test_an_undecided_subset_is_decided_on_all_the_items_unless_doubt_is_allowed
 def test_no_wider_limit_is_advised_where_the_scores_are_too_low_for_it(gate):
     builds = {"bf16": {"wrong": [*range(138)]}, "nf4": {"wrong": [*range(35, 173)]}}
     check = gate(198, update=True, **builds).checks[1]
-    assert ("items or more" in check.reason, "max_drop" in check.reason) == (True, False)
+    assert ("use at least" in check.reason, "max_drop" in check.reason) == (True, False)
 
 
 def test_the_verdict_across_tasks_takes_their_second_looks(project):

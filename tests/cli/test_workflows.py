@@ -55,7 +55,7 @@ def test_green_nights_and_then_a_red_one(play, project):
     assert status == 1
     assert "**scripted-tiny-nf4**, fail\n\n- drift: KL rose" in summary
     assert "- speed: speed is 0.71x that of the last 5 runs" in summary
-    assert "Possible cause: scripted (version): 1 -\\> 2" in summary
+    assert "Possible cause: scripted (version): changed from 1 to 2" in summary
     page = (project.path / "quantgate-results" / "report.html").read_text()
     assert "the latest of 6" in page
     assert "scripted: 1 -&gt; 2" in page[page.index('id="trends"') :]

@@ -46,7 +46,7 @@ def test_a_fault_in_decoding_alone_fails(project, record, run, name):
     project.configure({name: {"decode_noise": 0.5}})
     check = run()[name]
     assert check.failed_gates == {"decode_gap"}
-    assert check.reason.startswith("its logprobs differ between decode and prefill")
+    assert check.reason.startswith("the build's logprobs differ between decode and prefill")
 
 
 @pytest.mark.parametrize(("name", "verdict"), [("nf4", "fail"), ("int8", "pass")])

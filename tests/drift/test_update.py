@@ -84,7 +84,7 @@ def test_a_missing_snapshot_is_named_with_its_fix(project, record, run, name):
     (project.path / "snapshots" / "recorded.txt").unlink()
     check = run(quant=name)[name]
     assert check.verdict == "invalid"
-    assert check.reason.endswith(f" snapshot at snapshots/scripted/tiny/default/{name}.json.")
+    assert f" snapshot at snapshots/scripted/tiny/default/{name}.json." in check.reason
     assert "--snapshot-update" in check.next_steps[-1].run.command
 
 

@@ -13,7 +13,7 @@ def test_a_quantized_variant_cannot_create_the_reference(project):
     result = project.drift("--snapshot-update", "--qg-quant=nf4")
     result.assert_outcomes(failed=1)
     result.stdout.fnmatch_lines(
-        ["INVALID: no reference snapshot at *bf16.json.", "*--snapshot-update --qg-quant=bf16"]
+        ["INVALID: no reference snapshot at *bf16.json. *", "*--snapshot-update --qg-quant=bf16"]
     )
     assert project.stored() == {}
 

@@ -97,6 +97,7 @@ def test_a_gate_that_is_now_a_precondition_keeps_its_cause(run, cause, remedy, w
 @pytest.mark.parametrize("folder", RED, ids=name)
 def test_a_report_has_the_verdicts_reasons_suspects_and_commands_that_it_had(folder):
     then = (folder / "report.md").read_text().partition("\n### ")[0]
+    then = then.replace("(argument)", "(engine argument)")
     now = as_markdown(read_runs([folder]))
     verdicts = re.findall(r"(?m)^(?:## .*|\S+ \*\*.*?\*\*, \w+)", then)
     facts = re.findall(r"(?m)^- (?!No suspect)(?:Suspect: )?(.*)", then)

@@ -268,7 +268,7 @@ class _Trials:
             detail = (
                 f"the server cut a prompt of {len(long.prompt):,} tokens to "
                 f"{reply.prompt_tokens:,}, with no error. Raise the server's context length. If "
-                "the limit is intended, tell quantgate: give the build "
+                "the limit is intended, keep quantgate's prompts within it: give the build "
                 f"`args = {{ max_length = {reply.prompt_tokens} }}` in the matrix file"
             )
             raise _Finding("fail", detail, reply)

@@ -47,11 +47,11 @@ def _power(gate: GateResult, basis: PowerBasis) -> Wording:
             f"of up to {100 * basis.wider_limit:g} points go unnoticed"
         )
     return Wording(
-        f"this task is too small to gate: a pass must show that the score fell by under "
-        f"{100 * (gate.max_loss or 0):.3g} points, and {basis.sample_size:,} items can typically "
-        f"show only that it fell by under {100 * min(gate.value or 0, 1):.1f}",
+        f"this task is too small to gate: with {basis.sample_size:,} items, even an unchanged "
+        f"build can rule out only a drop of over {100 * min(gate.value or 0, 1):.1f} points, and a "
+        f"pass must rule out {100 * (gate.max_loss or 0):.3g}",
         advice="Sound builds would often be inconclusive. To fix that, "
-        f"{', or '.join(ways) or 'use more items'}. A build that changes many answers needs more.",
+        f"{', or '.join(ways) or 'use more items'}. Noisier builds need more items.",
     )
 
 
@@ -82,7 +82,7 @@ def _drop(gate: GateResult, basis: ScoreBasis) -> Wording:
     if gate.limit:
         facts.append(f"{100 * gate.limit:g} are tolerated")
     elif gate.verdict == "fail":
-        facts.append("a statistically significant drop fails")
+        facts.append("too large to be chance")
     advice = []
     if gate.verdict == "inconclusive":
         advice += [f"A drop of {100 * (gate.max_loss or 0):.3g} points is not ruled out."]

@@ -40,7 +40,7 @@ def block_change(block: BlockShift) -> str:
         )
     is_scaled = abs(block.gain - 1) > block.distance / 2
     scaled = f" and is {block.gain:.3g} times as large" if is_scaled else ""
-    noise = f"rounding errors explain {block.noise:.1%}"
+    noise = f"floating-point noise: {block.noise:.1%}"
     return f"its output changed by {block.distance:.1%}{scaled} ({noise})"
 
 
@@ -154,7 +154,7 @@ def _kl_regression(gate: GateResult, check: Check) -> Wording:
 def _own_logprobs(gate: GateResult, check: Check) -> Wording:
     text = (
         f"the build's logprobs differ from those in its snapshot by {gate.value:.3f} nats "
-        f"per token ({_bounds(gate, '.3g')})"
+        f"on average ({_bounds(gate, '.3g')})"
     )
     change = f"a change in logprobs of {gate.min_detectable:.3f}" if gate.min_detectable else ""
     return _over_prompts(text, change, gate)
@@ -162,8 +162,8 @@ def _own_logprobs(gate: GateResult, check: Check) -> Wording:
 
 def _decode_gap(gate: GateResult, check: Check) -> Wording:
     text = (
-        "its logprobs differ between decode and prefill on the same text: the decode gap is "
-        f"{gate.value:.4f} ({_bounds(gate, '.4f')})"
+        "the build's logprobs differ between decode and prefill on the same text: the decode gap "
+        f"is {gate.value:.4f} ({_bounds(gate, '.4f')})"
     )
     gap = f"a decode gap of {gate.min_detectable:.4f}" if gate.min_detectable else ""
     return _over_prompts(text, gap, gate)
@@ -206,7 +206,7 @@ def _layer_trace(gate: GateResult, check: Check) -> Wording:
         return Wording("", detectable)
     return Wording(
         f"in {beyond} of {gate.sample_size} blocks, starting at {first.name}, the output differs "
-        f"from the snapshot's by up to {gate.value:.1f} times what rounding errors explain "
+        f"from the snapshot's by up to {gate.value:.1f} times the block's floating-point noise "
         f"({_whose(gate)} limit is {limit:g})",
         detectable,
     )

@@ -80,7 +80,7 @@ TERMS = (
     Term(
         "logit gap",
         r"logit gap",
-        "The reference's top logprob minus its logprob of a server's choice, averaged over tokens.",
+        "The reference's top logprob minus its logprob of each token that a server generated.",
     ),
     Term("block", r"blocks?", "The attention part or the MLP part of one layer."),
     Term("layer trace", r"layer trace", "Saved activations, to find the first block that changed."),

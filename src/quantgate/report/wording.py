@@ -108,7 +108,10 @@ def _remedy(check: Check, command: Command) -> Iterator[NextStep]:
 
 def _raise_budget(check: Check) -> str:
     """The lines of the matrix file that would let this result pass."""
-    then = f"under [budget.{check.quantization}] in the matrix file, then record again:"
+    then = (
+        f"under [budget.{check.quantization}] in the matrix file, which applies to every "
+        f"{check.quantization} build. Then record again:"
+    )
     if check.kind == "accuracy":
         return f"If this loss is acceptable, set {_task_budgets(check)} {then}"
     known = QUANTIZATIONS.get(check.quantization)

@@ -129,7 +129,10 @@ class SnapshotFile:
         """The path and the content of a reference snapshot, which a check cannot do without."""
         path = self.existing
         if path is None and not self.is_lost:
-            raise ReferenceUnusable(f"no reference snapshot at {shown(self.own)}.")
+            raise ReferenceUnusable(
+                f"no reference snapshot at {shown(self.own)}. If you have recorded one before, "
+                "check that it was committed."
+            )
         return path or self.own, self._read(path or self.own, read)
 
     def read_accepted(
