@@ -25,15 +25,15 @@ _CONCLUDED = re.compile(
 )
 # "Answer" in the languages in which models most often close.
 _ANSWER = "answer|respuesta|resposta|réponse|antwort|risposta|ответ|उत्तर|答案|答え|正解|정답"
-# "The answer is", "Final answer:", "the correct option is", a heading "Answer", or a ticked box.
+# "The answer is", "Final answer:", "the correct option is", a heading "Answer", or a ticked choice.
 _SAYS_ANSWER = re.compile(
-    rf"(?:(?<![a-z])(?:{_ANSWER}|alternativa)"
+    rf"(?:(?<![a-z])(?:{_ANSWER}|alternativa(?= correc?ta))"
     r"|\b(?:correct|right|best|final|my|selected) (?:choice|option|result))"
-    r"(?: (?:final\w?|correc?t[ae]|to (?:this|the) (?:question|problem))|, [^,.\n]{1,80},)?"
+    r"(?: (?:final\w?|correc?t[ae]|to (?:this|the) (?:question|problem))|, [^,.\n]{1,80},(?= is ))?"
     r"[*_ ]{0,4}"
     r"(?:[:=]|->|[-—] |→|[是为은는は]:?|(?=\n)"
     r"|(?:is|est|es|é|ist|(?:would|should|must|will) be)\b:?)"
-    r"|故选|^[-* ]{0,4}\[x\]"
+    r"|故选|^[-* ]{0,4}\[x\](?= \(?[a-j][.):])"
     r"|^[*#> ]{0,8}(?:result|choice|final|solution(?=\W*[^\n]{1,60}\s*\Z))[* ]{0,3}:",
     re.IGNORECASE | re.MULTILINE,
 )

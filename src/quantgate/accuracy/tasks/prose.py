@@ -30,7 +30,8 @@ _BREAKS_OFF = re.compile(r"(?:[=+×/:,({-]|\b(?:to|the|is|of|and|an?|by|we|that|
 # From one of these on, a sentence explains its answer or compares it.
 _ELABORATES = re.compile(
     r"(?i)[,;—–] *(?:(?:which|who|since|because|as|with|but|although|though|while|whereas|where"
-    r"|an? \w+ of|\S+ of (?:which|whom|them)"
+    r"|an? (?:half|third|quarter|(?:four|fif|six|seven|eigh|nin|ten)th) of"
+    r"|\S+ of (?:which|whom|them)"
     r"|when|not|after|before|compared|given|made up|attained|achieved|reached|or about|up from"
     r"|down from|from|enough|so that|the|[a-z]+ing|\S+ (?:fewer|more|less))\b|i\.e\.)"
     r"| (?:because|since|when|after|(?:before|by|for) [a-z]+ing|rather than|instead of"
