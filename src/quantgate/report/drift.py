@@ -175,17 +175,20 @@ def _bounds(gate: GateResult, form: str) -> str:
     if gate.verdict == "inconclusive":
         return f"upper confidence bound: {high:{form}}; a pass needs under {gate.max_loss:{form}}"
     limit = f"{_whose(gate)} limit is {gate.limit:{form}}"
-    if low is None or low <= (gate.limit or 0):
-        return limit
-    return f"lower confidence bound: {low:{form}}; {limit}"
+    return f"lower confidence bound: {low:{form}}; {limit}" if _mean_fails(gate) else limit
+
+
+def _mean_fails(gate: GateResult) -> bool:
+    """Whether the mean's whole interval is over the limit. Ruined prompts fail a gate too."""
+    low, _ = gate.interval or (None, None)
+    return low is not None and low > (gate.limit or 0)
 
 
 def _over_prompts(finding: str, detectable: str, gate: GateResult) -> Wording:
     """The wording of a gate on a mean over the prompts."""
     if gate.verdict == "pass":
         return Wording("", detectable)
-    low, _ = gate.interval or (None, None)
-    if gate.ruined and (low is None or low <= (gate.limit or 0)):  # The mean alone would not fail.
+    if gate.ruined and not _mean_fails(gate):
         finding += f", because {gate.ruined} of {gate.sample_size} prompts are drastically worse"
     if gate.verdict == "fail":
         return Wording(finding, detectable)

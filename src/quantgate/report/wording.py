@@ -7,7 +7,7 @@ from msgspec import structs
 from quantgate.config.quantizations import QUANTIZATIONS
 from quantgate.core.payloads import DriftPayload, ScoreBasis
 from quantgate.core.results import ALL_TASKS, Check, Invocation, NextStep
-from quantgate.core.rule import GREEN, RED, GateResult
+from quantgate.core.rule import GREEN, RED, GateName, GateResult
 from quantgate.report import accuracy, chat, drift, production, speed
 from quantgate.report.commands import Command
 from quantgate.report.figures import Wording, sentence
@@ -88,7 +88,7 @@ def _remedy(check: Check, command: Command) -> Iterator[NextStep]:
         case "raise_budget":
             yield NextStep(_raise_budget(check), accept)
         case "raise_decode_gap":
-            gap = max(gate.value or 0.0 for gate in check.gates if gate.name == "decode_gap")
+            gap = max(_figures(check, "decode_gap"))
             text = (
                 f"If this decode gap is acceptable for every build, set `decode_gap = "
                 f"{_with_margin(gap)}` under [regression] in the matrix file, then record again:"
@@ -107,7 +107,7 @@ def _remedy(check: Check, command: Command) -> Iterator[NextStep]:
 
 
 def _raise_budget(check: Check) -> str:
-    """The lines of the matrix file that would let this result pass."""
+    """Says which budgets would let this result pass, and where to set them."""
     then = (
         f"under [budget.{check.quantization}] in the matrix file, which applies to every "
         f"{check.quantization} build. Then record again:"
@@ -117,14 +117,19 @@ def _raise_budget(check: Check) -> str:
     known = QUANTIZATIONS.get(check.quantization)
     is_tunable = known is not None and known.is_tunable
     tune = "`quantgate tune` can build a checkpoint within the budget. " if is_tunable else ""
+    return f"{tune}If this much drift is acceptable, set {_drift_budgets(check)} {then}"
+
+
+def _drift_budgets(check: Check) -> str:
+    """A budget for top-1 if it failed, and one for KL, which replaces the soundness gates."""
     lines = []
-    if agreements := [g.value or 0.0 for g in check.gates if g.name == "top1_budget"]:
-        least = max(1 - _with_margin(1 - min(agreements)), 0)
-        lines += [f"`top1_agreement = {least:.3g}`"] * ("top1_budget" in check.failed_gates)
+    if "top1_budget" in check.failed_gates:
+        disagreement = _with_margin(1 - min(_figures(check, "top1_budget")))
+        lines.append(f"`top1_agreement = {max(1 - disagreement, 0):.3g}`")
     if not lines or "kl_budget" in check.failed_gates:
-        kls = [gate.value or 0.0 for gate in check.gates if gate.name == "kl_budget"]
+        kls = _figures(check, "kl_budget")
         lines.append(f"`kl = {_with_margin(max(kls))}`" if kls else "`kl`")
-    return f"{tune}If this much drift is acceptable, set {' and '.join(lines)} {then}"
+    return " and ".join(lines)
 
 
 def _task_budgets(check: Check) -> str:
@@ -139,11 +144,15 @@ def _task_budgets(check: Check) -> str:
             loss = gate.basis.interval[1] or gate.value
         if loss and gate.verdict != "pass":
             losses[key] = max(losses.get(key, 0.0), _with_margin(loss))
-    if drop := losses.pop("accuracy_drop", None):
-        drop = min(drop, 0.99)
+    drop = min(losses.pop("accuracy_drop", 0.0), 0.99)
     lines = [f"`accuracy_drop = {drop}` ({100 * drop:g} points)"] if drop else []
     lines += [f"`{key} = {loss}`" for key, loss in losses.items()]
     return " and ".join(lines) or "`accuracy_drop`"
+
+
+def _figures(check: Check, name: GateName) -> list[float]:
+    """The figure of the gate `name`, for each group of prompts."""
+    return [gate.value or 0.0 for gate in check.gates if gate.name == name]
 
 
 def _with_margin(figure: float) -> float:
